@@ -1,0 +1,1 @@
+"""Collectors, replay, logged trajectories and the DataModules that serve them."""

@@ -1,0 +1,1 @@
+"""Making envs of every supported kind and stepping them as one batch."""

@@ -1,0 +1,75 @@
+"""Errors that a user can mend, and the checks that raise them."""
+
+import difflib
+import importlib
+import math
+import numbers
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the fix, and the command prints it without a traceback."""
+
+
+class MissingExtraError(UsageError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on: a non-finite number, a failed save or a dead process."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f'{error.name or module} is not installed. Run: pip install "lightning-rl[{extra}]"'
+        ) from None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the known word nearest to `word`, or "" if none is near."""
+    by_lower_case = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""
+
+
+def check_number(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> float:
+    """Return `value` if it is a finite number from `low` to `high`, both included."""
+    if not (_is_finite(value) and low <= value <= high):
+        limits = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" * (low > -math.inf)
+        raise UsageError(f"{name} must be a finite number{limits}, not {value!r}.")
+    return float(value)
+
+
+def check_positive(name: str, value: float, high: float = math.inf) -> float:
+    """Return `value` if it is a finite number above 0 and at most `high`."""
+    if not (_is_finite(value) and 0 < value <= high):
+        limit = f" and at most {high:g}" if high < math.inf else ""
+        raise UsageError(f"{name} must be a number above 0{limit}, not {value!r}.")
+    return float(value)
+
+
+def check_count(name: str, value: float, low: int = 1) -> int:
+    """Return `value` as an int if it is a whole number of at least `low`. `1e6` is one."""
+    if not (_is_finite(value) and value == int(value) and value >= low):
+        raise UsageError(f"{name} must be a whole number of at least {low}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: T, choices: Iterable[object]) -> T:
+    """Return `value` if it is one of `choices`."""
+    known = list(choices)
+    if value not in known:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, known))}, not {value!r}.")
+    return value
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

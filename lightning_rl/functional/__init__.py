@@ -1,0 +1,1 @@
+"""Returns, advantages and losses as pure functions on tensors."""

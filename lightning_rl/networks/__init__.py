@@ -1,0 +1,1 @@
+"""Network recipes, and the modules that are built from them."""

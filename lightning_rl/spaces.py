@@ -1,0 +1,268 @@
+"""Observations, actions and agents as plain data, so that a checkpoint can rebuild its networks with no env."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from lightning_rl.errors import UsageError
+
+Kind = Literal["box", "discrete", "multi_discrete", "multi_binary"]
+
+# Envs write "no bound" as infinity or as the largest float.
+UNBOUNDED = 1e15
+
+
+@dataclass(frozen=True)
+class Space:
+    """One array: an action, or one part of an observation.
+
+    Inside the library an action is a flat vector. A continuous one is in policy units, where -1 and 1 stand for the
+    bounds; a discrete one holds one index from 0 for each choice. `to_env` and `from_env` convert.
+
+    Attributes:
+        low: The smallest value of each element, flattened, or one value for all. A discrete space's `start`.
+        high: The largest value, included.
+        path: The keys and indices that lead to this part in a Dict or Tuple observation.
+    """
+
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    path: tuple[str | int, ...] = ()
+
+    @classmethod
+    def of(cls, kind: Kind, shape: Any, dtype: Any, low: Any, high: Any, path: tuple[str | int, ...] = ()) -> "Space":
+        """Describe a space from numpy values."""
+        shape = tuple(int(size) for size in shape)
+
+        def plain(bound: Any) -> tuple[float, ...]:
+            values = np.broadcast_to(np.asarray(bound, np.float64), shape).ravel()
+            return tuple((values[:1] if (values == values[:1]).all() else values).tolist())
+
+        return cls(kind, shape, np.dtype(dtype).name, plain(low), plain(high), path)
+
+    @classmethod
+    def box(cls, shape: tuple[int, ...], low: Any = -math.inf, high: Any = math.inf, dtype: Any = "float32") -> "Space":
+        """Describe an array of real numbers."""
+        return cls.of("box", shape, dtype, low, high)
+
+    @classmethod
+    def discrete(cls, n: int, start: int = 0) -> "Space":
+        """Describe a choice of one in `n`."""
+        return cls.of("discrete", (), "int64", start, start + n - 1)
+
+    @cached_property
+    def name(self) -> str:
+        """The part's key under "observation" in a TensorDict; empty if the observation is this one array."""
+        return ".".join(map(str, self.path))
+
+    @cached_property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def continuous(self) -> bool:
+        """Whether this is a Box."""
+        return self.kind == "box"
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest values, each `[size]`."""
+        return np.resize(self.low, self.size), np.resize(self.high, self.size)
+
+    @cached_property
+    def finite(self) -> np.ndarray:
+        """Which elements have both bounds, `[size]`."""
+        low, high = self.bounds
+        return (np.abs(low) < UNBOUNDED) & (np.abs(high) < UNBOUNDED)
+
+    @cached_property
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and half-width of the bounds, each `[size]`: 0 and 1 where a bound is missing."""
+        low, high = np.where(self.finite, self.bounds[0], -1.0), np.where(self.finite, self.bounds[1], 1.0)
+        return (high + low) / 2, np.where(high > low, (high - low) / 2, 1.0)
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element of a discrete space can take."""
+        low, high = self.bounds
+        return () if self.continuous else tuple((high - low + 1).astype(int).tolist())
+
+    @cached_property
+    def width(self) -> int:
+        """The length as a network's input: the size, or the length of the one-hot codes. Also a mask's length."""
+        return self.size if self.continuous else sum(self.choices)
+
+    @cached_property
+    def is_image(self) -> bool:
+        """Whether convolutions suit this part: a grid of bytes or flags, or a large enough 3-D grid of floats."""
+        if not self.continuous or len(self.shape) < 2:
+            return False
+        side = sorted(self.shape)[-2]
+        if self.dtype in ("uint8", "bool"):
+            return side >= (3 if len(self.shape) > 2 else 8)
+        return len(self.shape) > 2 and side >= 8
+
+    @cached_property
+    def stored_dtype(self) -> np.dtype:
+        """The type in rollouts and replay: bytes and flags stay as they are."""
+        if self.continuous:
+            return np.dtype(self.dtype if self.dtype in ("uint8", "bool") else "float32")
+        return np.dtype("int64")
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Turn `[..., size]` actions in policy units into `[..., *shape]` in the env's units and within its bounds."""
+        low, high = self.bounds
+        if self.continuous:
+            centre, half_width = self.scaling
+            actions = np.minimum(np.maximum(centre + half_width * actions, low), high)
+            if not self.dtype.startswith("float"):
+                actions = np.rint(actions)
+        else:
+            actions = actions + low
+        return actions.astype(self.dtype).reshape(actions.shape[:-1] + self.shape)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """Turn `[..., *shape]` actions in the env's units into `[..., size]` in policy units."""
+        actions = actions.reshape((*actions.shape[: actions.ndim - len(self.shape)], self.size))
+        if self.continuous:
+            centre, half_width = self.scaling
+            return ((actions - centre) / half_width).astype(np.float32)
+        return (actions - self.bounds[0]).astype(np.int64)
+
+    def pick(self, observation: Any) -> Any:
+        """Return this part of a raw observation."""
+        for step in self.path:
+            observation = observation[step]
+        return observation
+
+    def __str__(self) -> str:
+        if self.kind == "discrete":
+            return f"Discrete({self.choices[0]}{f', start={self.low[0]:g}' * (self.low[0] != 0)})"
+        if self.kind == "multi_discrete":
+            return f"MultiDiscrete({list(self.choices)})"
+        if self.kind == "multi_binary":
+            return f"MultiBinary({self.size})"
+        return f"Box({_show(self.low)}, {_show(self.high)}, {self.shape}, {self.dtype})"
+
+
+def _show(bound: tuple[float, ...]) -> str:
+    if len(bound) == 1:
+        return f"{bound[0]:g}"
+    return "[" + ", ".join(f"{value:.4g}" for value in bound[:8]) + ", ..." * (len(bound) > 8) + "]"
+
+
+def describe_parts(parts: tuple[Space, ...]) -> str:
+    """Write an observation's parts in one line."""
+    return ", ".join(f"{part.name}: {part}" if part.path else str(part) for part in parts)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with equal spaces. A single-agent env is one group with no name and no agent axis.
+
+    Attributes:
+        observation: The observation's parts; one, unless it is a Dict or a Tuple.
+        masked: Whether each observation comes with a mask of the legal actions.
+        frame_stack: With more than 1, each part is stored as `[frame_stack, *shape]`, oldest first.
+    """
+
+    observation: tuple[Space, ...]
+    action: Space
+    name: str = ""
+    agents: tuple[str, ...] = ()
+    masked: bool = False
+    frame_stack: int = 1
+
+    @cached_property
+    def agent_shape(self) -> tuple[int, ...]:
+        """The agent axis, which follows batch and time: `(agents,)`, or `()` for a single agent."""
+        return (len(self.agents),) if self.agents else ()
+
+    def key(self, *names: str) -> tuple[str, ...]:
+        """Return the TensorDict key of one of this group's entries. Empty names are left out."""
+        return tuple(name for name in (self.name, *names) if name)
+
+    def of(self, data: Any) -> Any:
+        """Return this group's part of a TensorDict."""
+        return data[self.name] if self.name else data
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """All that an algorithm needs to know about an env or a dataset to build its networks.
+
+    Attributes:
+        state: The parts of the global state of a multi-agent env, if it has one.
+        action_repeat: How many of the env's steps each action is held for.
+    """
+
+    groups: tuple[Group, ...]
+    state: tuple[Space, ...] = ()
+    action_repeat: int = 1
+
+    @classmethod
+    def single(cls, observation: Space | tuple[Space, ...], action: Space) -> "Spaces":
+        """Describe a task with one agent."""
+        return cls((Group((observation,) if isinstance(observation, Space) else observation, action),))
+
+    @property
+    def multi_agent(self) -> bool:
+        """Whether the data has an agent axis."""
+        return bool(self.groups[0].agents)
+
+    @cached_property
+    def agents(self) -> tuple[str, ...]:
+        """Every agent's name, group by group."""
+        return tuple(agent for group in self.groups for agent in group.agents)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the description as dicts, tuples and primitives."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "Spaces":
+        """Undo `to_dict`."""
+
+        def parts(fields: Any) -> tuple[Space, ...]:
+            return tuple(Space(**part) for part in fields)
+
+        groups = tuple(
+            Group(**{**group, "observation": parts(group["observation"]), "action": Space(**group["action"])})
+            for group in plain["groups"]
+        )
+        return cls(groups, parts(plain["state"]), plain["action_repeat"])
+
+    def check_fits(self, other: "Spaces", ours: str, theirs: str) -> None:
+        """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
+        if _outline(self) != _outline(other):
+            raise UsageError(f"The spaces differ: {ours} has {self}, but {theirs} has {other}.")
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{group.name} x {len(group.agents)}: " * bool(group.agents)
+            + f"observation {describe_parts(group.observation)}"
+            + f" stacked {group.frame_stack} deep" * (group.frame_stack > 1)
+            + f", action {group.action}"
+            + " with masks" * group.masked
+            for group in self.groups
+        )
+
+
+def _outline(spaces: Spaces) -> list[Any]:
+    return [
+        (
+            bool(group.agents),
+            group.frame_stack,
+            [(part.path, part.shape, part.choices, part.continuous or part.low) for part in group.observation],
+            (group.action.shape, group.action.choices, group.action.continuous or group.action.low),
+        )
+        for group in spaces.groups
+    ]
