@@ -1,0 +1,15 @@
+"""The envs that ship with the library. Importing this package registers them with Gymnasium."""
+
+import gymnasium as gym
+
+gym.register(
+    "lightning_rl/CartPoleNoVelocity-v0",
+    entry_point=f"{__name__}.hidden_velocity:CartPoleNoVelocity",
+    max_episode_steps=500,
+    reward_threshold=475.0,
+)
+gym.register(
+    "lightning_rl/PendulumNoVelocity-v0",
+    entry_point=f"{__name__}.hidden_velocity:PendulumNoVelocity",
+    max_episode_steps=200,
+)
