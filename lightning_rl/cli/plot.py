@@ -1,0 +1,105 @@
+"""Draw the learning curves of the runs beneath some folders, and list their final scores."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from lightning_rl.results.runs import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="FOLDER", help="a run's folder, or one with runs beneath it")
+    parser.add_argument("-o", "--output", help="a .png, .svg or .pdf file (default: curves.png in the first folder)")
+    parser.add_argument("--metric", help="the logged value to draw (default: eval/return, or else train/return)")
+    parser.add_argument(
+        "--x",
+        choices=["frames", "time"],
+        default="frames",
+        help="the horizontal axis; offline runs count updates for frames (default: frames)",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from lightning_rl.results.curves import Panel, draw_curves
+    from lightning_rl.results.groups import group_runs
+    from lightning_rl.results.runs import SECONDS, find_runs
+
+    found = find_runs(args.folders)
+    metric = _choose_metric(args.metric, found)
+    against_time = args.x == "time"
+    by_panel: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    skipped = []
+    for one in found:
+        if missing := [tag for tag in [metric, *[SECONDS] * against_time] if tag not in one.scalars]:
+            skipped.append({"folder": str(one.folder), "missing": missing[0]})
+        else:
+            by_panel[one.env, "seconds" if against_time else one.step_unit].append(one)
+    if not by_panel:
+        raise UsageError(f"No run with {metric} logged {SECONDS}. Plot with --x frames.")
+
+    panels, rows = [], []
+    for (env, unit), runs in sorted(by_panel.items()):
+        groups = group_runs(runs)
+        curves = {label: [one.curve(metric, against_time) for one in group] for label, group in groups.items()}
+        panels.append(Panel(curves, title=env, x_label=unit, y_label=metric))
+        rows += [{"env": env, "label": label, **_final_scores(group, metric)} for label, group in groups.items()]
+    output = Path(args.output) if args.output else Path(args.folders[0]) / "curves.png"
+    draw_curves(*panels, path=output)
+    return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped}
+
+
+def describe(report: dict[str, Any]) -> str:
+    table = [["env", "group", "runs", "after", "mean", "interquartile mean"]]
+    notes = [f"Left out {run['folder']}: it logged no {run['missing']}." for run in report["skipped"]]
+    for group in report["groups"]:
+        steps = [run["step"] for run in group["runs"]]
+        after = " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})) + f" {group['step_unit']}"
+        scores = [_describe_estimate(group[name]) for name in ("mean", "interquartile_mean")]
+        table.append([group["env"] or "-", group["label"], str(len(steps)), after, *scores])
+        seeds = [run["seed"] for run in group["runs"] if run["seed"] is not None]
+        if len(set(seeds)) < len(seeds):
+            notes.append(f"Runs of {group['label']} share a seed, so its intervals may be too narrow.")
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    heading = f"Final {report['metric']}, with 95% bootstrap intervals over runs:"
+    return "\n".join([heading, *lines, *notes, f"Wrote {report['picture']}"])
+
+
+def _choose_metric(asked: str | None, runs: list["Run"]) -> str:
+    logged = sorted({tag for run in runs for tag in run.scalars})
+    if not logged:
+        raise UsageError("These runs have logged nothing yet. Plot them after their first epoch.")
+    wanted = [asked] if asked else ["eval/return", "train/return"]
+    for tag in wanted:
+        if tag in logged:
+            return tag
+    hint = suggestion(asked, logged) if asked else ""
+    raise UsageError(f"No run logged {' or '.join(wanted)}.{hint} Give --metric one of: {', '.join(logged)}.")
+
+
+def _final_scores(runs: list["Run"], metric: str) -> dict[str, Any]:
+    from lightning_rl.results.statistics import estimate, interquartile_mean
+
+    finals = [max(run.scalars[metric].items()) for run in runs]
+    scores = [score for _, score in finals]
+    return {
+        "step_unit": runs[0].step_unit,
+        "mean": estimate(scores)._asdict(),
+        "interquartile_mean": estimate(scores, interquartile_mean)._asdict(),
+        "runs": [
+            {"folder": str(run.folder), "seed": run.seed, "step": step, "score": score}
+            for run, (step, score) in zip(runs, finals, strict=True)
+        ],
+    }
+
+
+def _describe_estimate(estimate: dict[str, float | None]) -> str:
+    def number(value: float) -> str:
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+    value, *bounds = (number(part) for name in ("value", "low", "high") if (part := estimate[name]) is not None)
+    return f"{value} [{', '.join(bounds)}]" if bounds else value

@@ -1,0 +1,90 @@
+"""Statistics over seeds: the interquartile mean, bootstrap intervals and the band around a mean curve."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lightning_rl.errors import UsageError
+
+CONFIDENCE = 0.95
+RESAMPLES = 2000
+BAND_POINTS = 500
+
+
+class Curve(NamedTuple):
+    """One run's values `y` at rising `x`."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Estimate(NamedTuple):
+    """A statistic and its interval. One score gives no interval."""
+
+    value: float
+    low: float | None
+    high: float | None
+
+
+class Band(NamedTuple):
+    """The mean over runs and its interval at each `x`."""
+
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def mean(scores: ArrayLike) -> np.ndarray:
+    """The mean along the last axis."""
+    return np.mean(np.asarray(scores), axis=-1)
+
+
+def interquartile_mean(scores: ArrayLike) -> np.ndarray:
+    """The mean along the last axis without the lowest and highest `n // 4` scores, so the plain mean below 4."""
+    ordered = np.sort(scores, axis=-1)
+    count = ordered.shape[-1]
+    return mean(ordered[..., count // 4 : count - count // 4])
+
+
+def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = mean) -> Estimate:
+    """`statistic` of one score per seed, with its 95% percentile bootstrap interval."""
+    values = np.asarray(scores, dtype=float)
+    if values.ndim != 1 or not values.size or not np.isfinite(values).all():
+        raise UsageError(f"scores must be a list of finite numbers, one per seed, not {values.tolist()}.")
+    if values.size == 1:
+        return Estimate(float(statistic(values)), None, None)
+    low, high = _interval(values, statistic)
+    return Estimate(float(statistic(values)), float(low), float(high))
+
+
+def as_curve(x: ArrayLike, y: ArrayLike) -> Curve:
+    """Check two sequences and return them as a curve."""
+    curve = Curve(np.asarray(x, dtype=float), np.asarray(y, dtype=float))
+    if curve.x.ndim != 1 or curve.x.shape != curve.y.shape or not curve.x.size:
+        raise UsageError(f"A curve needs as many x as y, at least one, not shapes {curve.x.shape} and {curve.y.shape}.")
+    if not np.isfinite(curve).all() or (np.diff(curve.x) < 0).any():
+        raise UsageError("A curve needs finite numbers and rising x. Drop the other points and sort the rest.")
+    return curve
+
+
+def band(curves: Sequence[Curve]) -> Band:
+    """The mean of the curves and its 95% bootstrap interval, over the stretch of x that all of them cover.
+
+    Curves are interpolated linearly and never extended. The band is empty if they share no stretch.
+    """
+    start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    x = np.unique(np.concatenate([curve.x for curve in curves]))
+    x = x[(x >= start) & (x <= end)]
+    if x.size > BAND_POINTS:
+        x = np.linspace(start, end, BAND_POINTS)
+    values = np.stack([np.interp(x, *curve) for curve in curves], axis=-1)
+    low, high = np.array([_interval(scores, mean) for scores in values]).reshape(-1, 2).T
+    return Band(x, mean(values), low, high)
+
+
+def _interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    picks = np.random.default_rng(0).integers(len(scores), size=(RESAMPLES, len(scores)))
+    return np.quantile(statistic(np.sort(scores)[picks]), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])

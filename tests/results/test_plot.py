@@ -1,0 +1,98 @@
+import argparse
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lightning_rl.cli import plot
+from lightning_rl.errors import UsageError
+from lightning_rl.results.curves import Panel, draw_curves
+
+
+def command(*words):
+    parser = argparse.ArgumentParser()
+    plot.add_arguments(parser)
+    return json.loads(json.dumps(plot.run(parser.parse_args(map(str, words))), allow_nan=False))
+
+
+def lines(axes):
+    return [line.get_xydata().tolist() for line in axes.lines]
+
+
+def test_a_folder_alone_gives_a_picture_and_the_final_scores(tmp_path, write_run):
+    for seed, score in enumerate([0, 1, 3, 100]):
+        write_run(f"ppo{seed}", {"eval/return": {10: 500, 20: score}}, seed=seed)
+    write_run("young", {"train/return": {1: 0}})
+    report = command(tmp_path)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    (group,) = report["groups"]
+    assert (group["mean"]["value"], group["interquartile_mean"]["value"]) == (26, 2)
+    text = plot.describe(report)
+    assert "Pendulum-v1  PPO    4     20 frames  26 [" in text
+    assert "young: it logged no eval/return" in text
+    assert "share a seed" not in text
+
+
+def test_offline_runs_get_a_panel_of_updates_and_repeated_seeds_a_note(tmp_path, write_run):
+    write_run("online")
+    write_run("online/version_1")
+    write_run("offline", model="BC", data="TrajectoryDataModule")
+    report = command(tmp_path, "-o", tmp_path / "new/out.svg")
+    picture = (tmp_path / "new/out.svg").read_text()
+    assert "<!-- frames -->" in picture
+    assert "<!-- updates -->" in picture
+    assert "Runs of PPO share a seed" in plot.describe(report)
+
+
+def test_training_returns_serve_when_nothing_was_evaluated(tmp_path, write_run):
+    write_run("a", {"train/return": {10: 1, 20: 2}, "time/seconds": {10: 1, 20: 2}})
+    assert command(tmp_path, "--x", "time", "-o", tmp_path / "out.svg")["metric"] == "train/return"
+    assert "<!-- seconds -->" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["absent"], "absent is not a folder"),
+        (["empty"], "No TensorBoard events"),
+        (["silent"], "logged nothing yet"),
+        (["a", "--metric", "eval/retrun"], "Did you mean 'eval/return'"),
+        (["a", "--x", "time"], "--x frames"),
+        (["a", "-o", "out.txt"], r"\.png, \.svg"),
+        (["a", "-o", "a/config.yaml/out.png"], "Choose another place"),
+    ],
+)
+def test_bad_input_names_the_fix(tmp_path, monkeypatch, write_run, words, message):
+    write_run("a")
+    write_run("silent", {})
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=message):
+        command(*words)
+
+
+def test_a_short_run_ends_the_mean_without_hiding_the_longer_one():
+    (axes,) = draw_curves(Panel({"a": [([1, 2], [0, 2]), ([1, 2, 3], [2, 4, 9])]})).axes
+    assert lines(axes) == [[[1, 1], [2, 3]], [[2, 4], [3, 9]]]
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {0, 2, 4}
+
+
+def test_runs_that_share_no_stretch_are_drawn_apart():
+    (axes,) = draw_curves(Panel({"a": [([1], [5]), ([2, 3], [6, 7])]})).axes
+    assert lines(axes) == [[[1, 5]], [[2, 6], [3, 7]]]
+    assert axes.lines[0].get_marker() == "o"
+
+
+def test_a_label_keeps_its_colour_across_panels():
+    runs = [([1, 2], [1, 2])]
+    first, second = draw_curves(Panel({"a": runs, "b": runs}), Panel({"b": runs})).axes
+    assert first.lines[0].get_color() != first.lines[1].get_color() == second.lines[0].get_color()
+
+
+def test_reading_and_drawing_need_neither_torch_nor_lightning(write_run):
+    code = (
+        "import sys; from lightning_rl.results import curves, groups, runs;"
+        "runs.find_runs(sys.argv[1:]); sys.exit(bool({'torch', 'lightning'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", code, write_run("a")], check=True)
