@@ -13,3 +13,8 @@ gym.register(
     entry_point=f"{__name__}.hidden_velocity:PendulumNoVelocity",
     max_episode_steps=200,
 )
+gym.register(
+    "lightning_rl/ObstacleCartPole-v0",
+    entry_point=f"{__name__}.obstacle_cartpole:ObstacleCartPole",
+    max_episode_steps=200,
+)
