@@ -81,7 +81,7 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 
 def _flatten(mapping: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in mapping.items():
         if isinstance(value, dict):
             flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
