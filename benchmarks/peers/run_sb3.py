@@ -1,0 +1,96 @@
+"""Stable-Baselines3's PPO, DDPG and DQN. Settings with a `target_return` measure the time to reach it instead."""
+
+import time
+from typing import Any
+
+from sb3_family import common_arguments, make_envs, ppo_arguments, time_training, torch_network
+from timing import Settings, main, use_one_thread
+
+
+def measure(settings: Settings) -> dict[str, Any]:
+    if "target_return" in settings:
+        return time_to_return(settings)
+    use_one_thread()
+    build = {"PPO": ppo, "DDPG": ddpg, "DQN": dqn}[settings["algorithm"]]
+    return time_training(build(settings), settings)
+
+
+def ppo(settings: Settings) -> Any:
+    from stable_baselines3 import PPO
+
+    return PPO("MlpPolicy", policy_kwargs=torch_network(settings), **ppo_arguments(settings))
+
+
+def ddpg(settings: Settings) -> Any:
+    import numpy as np
+    from stable_baselines3 import DDPG
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    arguments = replay_arguments(settings)
+    shape = arguments["env"].action_space.shape
+    noise = NormalActionNoise(np.zeros(shape), np.full(shape, settings["exploration_noise"]))
+    return DDPG("MlpPolicy", tau=settings["tau"], action_noise=noise, **arguments)
+
+
+def dqn(settings: Settings) -> Any:
+    from stable_baselines3 import DQN
+
+    return DQN(
+        "MlpPolicy",
+        target_update_interval=settings["target_interval_frames"],
+        exploration_initial_eps=settings["epsilon"],
+        exploration_final_eps=settings["epsilon"],
+        max_grad_norm=settings["max_grad_norm"],
+        **replay_arguments(settings),
+    )
+
+
+def replay_arguments(settings: Settings) -> dict[str, Any]:
+    return common_arguments(settings) | {
+        "buffer_size": settings["replay_capacity"],
+        "learning_starts": settings["random_frames"],
+        "train_freq": settings["rollout_steps"],
+        "gradient_steps": settings["updates_per_rollout"],
+        "policy_kwargs": torch_network(settings),
+    }
+
+
+def time_to_return(settings: Settings) -> dict[str, Any]:
+    """Train PPO with its default arguments on one env, until a deterministic evaluation reaches the target.
+
+    The thread count is left to the caller's environment. `seconds` includes `eval_seconds`, and not the imports.
+    `curve` holds [frames, seconds, return] for each evaluation.
+    """
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import sync_envs_normalization
+
+    started, cpu_started = time.perf_counter(), time.process_time()
+    envs = make_envs(settings, 1, settings["seed"])
+    eval_envs = make_envs(settings, 1, settings["seed"] + 10_000)
+    model = PPO("MlpPolicy", envs, seed=settings["seed"], device="cpu")
+    normalized = model.get_vec_normalize_env() is not None
+    if normalized:
+        eval_envs.training = eval_envs.norm_reward = False
+    curve, eval_seconds, reached = [], 0.0, False
+    while not reached and model.num_timesteps < settings["max_frames"]:
+        model.learn(settings["eval_interval_frames"], reset_num_timesteps=False)
+        eval_started = time.perf_counter()
+        if normalized:
+            sync_envs_normalization(envs, eval_envs)
+        score = float(evaluate_policy(model, eval_envs, settings["eval_episodes"], deterministic=True)[0])
+        eval_seconds += time.perf_counter() - eval_started
+        curve.append([model.num_timesteps, time.perf_counter() - started, score])
+        reached = score >= settings["target_return"]
+    return {
+        "reached": reached,
+        "frames": model.num_timesteps,
+        "seconds": time.perf_counter() - started,
+        "cpu_seconds": time.process_time() - cpu_started,
+        "eval_seconds": eval_seconds,
+        "curve": curve,
+    }
+
+
+if __name__ == "__main__":
+    main(measure)
