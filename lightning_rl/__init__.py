@@ -1,1 +1,42 @@
-"""Reinforcement learning as PyTorch Lightning modules."""
+"""Reinforcement learning as PyTorch Lightning modules, on TorchRL collectors and TensorDicts."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms import BC, MAPPO, PPO, REINFORCE, DecisionTransformer
+    from lightning_rl.data.rollout_module import RolloutDataModule
+    from lightning_rl.data.trajectory_module import TrajectoryDataModule
+    from lightning_rl.errors import RunError, UsageError
+    from lightning_rl.loading import load_model, load_policy
+    from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
+    from lightning_rl.policy import Policy
+    from lightning_rl.spaces import Spaces
+    from lightning_rl.training.algorithm import Algorithm
+
+__version__ = "0.1.0"
+
+# Importing torch and Lightning takes seconds, so each name's module is loaded when the name is first used.
+_HOMES = {
+    "algorithms": ["BC", "MAPPO", "PPO", "REINFORCE", "DecisionTransformer"],
+    "data.rollout_module": ["RolloutDataModule"],
+    "data.trajectory_module": ["TrajectoryDataModule"],
+    "errors": ["RunError", "UsageError"],
+    "loading": ["load_model", "load_policy"],
+    "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],
+    "policy": ["Policy"],
+    "spaces": ["Spaces"],
+    "training.algorithm": ["Algorithm"],
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"lightning_rl.{home}"), name)
+    raise AttributeError(f"module 'lightning_rl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TypeVar
 
@@ -21,6 +21,10 @@ class MissingExtraError(UsageError, ImportError):
 
 class RunError(RuntimeError):
     """A run cannot go on: a non-finite number, a failed save or a dead process."""
+
+
+class ActorDiedError(RunError):
+    """An actor process failed. The learner is sound, so the run is saved before it ends."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -69,6 +73,11 @@ def check_choice(name: str, value: T, choices: Iterable[object]) -> T:
     if value not in known:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, known))}, not {value!r}.")
     return value
+
+
+def optional(check: Callable[[str, T], T], name: str, value: T | None) -> T | None:
+    """Apply `check` unless `value` is None."""
+    return None if value is None else check(name, value)
 
 
 def _is_finite(value: object) -> bool:

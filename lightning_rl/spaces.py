@@ -143,6 +143,33 @@ class Space:
             observation = observation[step]
         return observation
 
+    def read(self, observation: Any, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
+        """Return this part of a raw observation from `source`, or refuse one that does not match the space."""
+        try:
+            values = np.asarray(self.pick(observation))
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise self._mismatch(source, "is missing or ragged") from None
+        if values.dtype.kind not in "fiub":
+            raise self._mismatch(source, f"is a {type(self.pick(observation)).__name__}, not numbers")
+        if values.shape != leading + self.shape:
+            if self.size != 1 or values.size != math.prod(leading):
+                raise self._mismatch(source, f"has shape {values.shape}")
+            values = values.reshape(leading + self.shape)
+        if not self.continuous:
+            flat, (low, high) = values.reshape(-1, self.size), self.bounds
+            if ((flat < low) | (flat > high) | (flat % 1 != 0)).any():
+                raise self._mismatch(source, f"is {values.tolist()}")
+        elif self.dtype == "uint8" and values.dtype != np.uint8 and (values != values.astype(np.uint8)).any():
+            raise self._mismatch(source, f"holds {values.dtype} values that are not bytes")
+        return values
+
+    def _mismatch(self, source: str, fault: str) -> UsageError:
+        part = f" {self.name!r}" if self.path else ""
+        return UsageError(
+            f"The observation{part} of {source} {fault}, but its declared space is {self}. "
+            "Correct the space or the observation."
+        )
+
     def __str__(self) -> str:
         if self.kind == "discrete":
             return f"Discrete({self.choices[0]}{f', start={self.low[0]:g}' * (self.low[0] != 0)})"
@@ -157,6 +184,11 @@ def _show(bound: tuple[float, ...]) -> str:
     if len(bound) == 1:
         return f"{bound[0]:g}"
     return "[" + ", ".join(f"{value:.4g}" for value in bound[:8]) + ", ..." * (len(bound) > 8) + "]"
+
+
+def group_name(agent: object) -> str:
+    """Return an agent's name less its number: "robot" for "robot_2"."""
+    return str(agent).rstrip("0123456789").rstrip("_- ") or "agents"
 
 
 def describe_parts(parts: tuple[Space, ...]) -> str:
@@ -193,6 +225,19 @@ class Group:
     def of(self, data: Any) -> Any:
         """Return this group's part of a TensorDict."""
         return data[self.name] if self.name else data
+
+    def read_mask(self, mask: Any, source: str) -> np.ndarray:
+        """Return a raw action mask as `[width]` flags. None means that every action is legal."""
+        if mask is None:
+            return np.ones(self.action.width, bool)
+        several = isinstance(mask, tuple | list) and np.ndim(mask[0]) > 0
+        flags = (np.concatenate(mask) if several else np.ravel(mask)).astype(bool)
+        if len(flags) != self.action.width:
+            raise UsageError(
+                f"The action mask of {source} has {len(flags)} flags, but {self.action} needs {self.action.width}: "
+                "one for each value of each choice."
+            )
+        return flags
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,87 @@
-"""The command line."""
+"""The `lightning-rl` command. Nothing heavy is imported until a subcommand runs.
+
+A subcommand is a module with `add_arguments(parser)`, `run(args)`, which returns a report that JSON can hold, and
+`describe(report)`, which words it for people.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightning_rl import __version__
+from lightning_rl.errors import RunError, UsageError, suggestion
+
+COMMANDS = {
+    "fit": "Train from a config file or flags, or resume from a checkpoint.",
+    "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
+    "inspect": "Describe an env, or a file of logged episodes.",
+    "plot": "Draw the learning curves of the runs beneath some folders.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return the exit status: 2 for bad input, 1 for a run that failed."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # So that a config can name the user's own modules.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            _run(list(sys.argv[1:] if argv is None else argv))
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help", "--version"):
+        listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+        usage = f"usage: lightning-rl COMMAND ...\n\n{listing}\n\nEach command has its own --help."
+        print(__version__ if argv == ["--version"] else usage)
+        return
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}.{suggestion(name, COMMANDS)} See lightning-rl --help.")
+    command: Any = importlib.import_module(f"lightning_rl.cli.{name}")
+    parser = _Parser(prog=f"lightning-rl {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
+    args, extra = parser.parse_known_args(rest)
+    if extra and "settings" not in args:
+        raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], parser._option_string_actions)}")
+    args.settings = extra
+    with _output_to_stderr(args.json):
+        report = command.run(args)
+    if report is not None:
+        print(json.dumps(report) if args.json else command.describe(report))
+
+
+@contextmanager
+def _output_to_stderr(active: bool) -> Iterator[None]:
+    """Keep standard output clear of whatever an env or a simulator prints, from Python or from C."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,19 @@
+# Needs the mujoco extra.
+model:
+  class_path: PPO
+  init_args:
+    lr: 3e-4
+    critic_lr: 1e-3
+    rollout_steps: 128
+    batch_size: 128
+    initial_std: 0.6
+    compile: true
+data:
+  class_path: RolloutDataModule
+  init_args:
+    env: InvertedPendulum-v5
+    num_envs: 16
+    total_frames: 1e6
+    eval_episodes: 5
+trainer:
+  default_root_dir: runs/ppo/inverted_pendulum

@@ -1,0 +1,74 @@
+"""Multi-agent PPO (Yu et al., 2022): PPO whose critic may see the whole scene."""
+
+from typing import Any, Literal
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightning_rl.algorithms.ppo import PPO
+from lightning_rl.algorithms.teams import REWARDS, Rewards, team_rewards
+from lightning_rl.errors import check_choice
+from lightning_rl.networks import Network
+from lightning_rl.networks.central import CentralView
+from lightning_rl.networks.encoder import Inputs, InputShape
+from lightning_rl.spaces import Spaces
+
+
+class MAPPO(PPO):
+    """PPO for many agents. Each acts on its own observation and memory; only training uses the central critic.
+
+    It takes all of `PPO`'s arguments. A frame is one step of the env, however many agents act in it.
+
+    Args:
+        actor: The policies' network. A `GRU` or an `LSTM` gives each agent a memory of its own.
+        critic: The value functions' network.
+        critic_view: "central" for the env's `state()`, or all observations where it has none. "local" for the agent's
+            own observation alone, which is IPPO.
+        share_parameters: Whether the agents of a group use the same weights.
+        agent_ids: Whether each agent is told which of its group it is. Then the weights fit only this team size.
+        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over all agents.
+        normalize_rewards: Whether to divide rewards by the running deviation of the discounted return.
+        normalize_values: Whether the critic predicts standardised returns.
+    """
+
+    multi_agent = True
+    for_other_agents = "PPO"
+
+    def __init__(
+        self,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        critic_view: Literal["central", "local"] = "central",
+        share_parameters: bool = True,
+        agent_ids: bool = False,
+        rewards: Rewards = "individual",
+        normalize_rewards: bool = False,
+        normalize_values: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            actor, critic, normalize_rewards=normalize_rewards, normalize_values=normalize_values, **kwargs
+        )
+        self.critic_view = check_choice("critic_view", critic_view, ("central", "local"))
+        self.share_parameters, self.agent_ids = share_parameters, agent_ids
+        self.reward_kind = check_choice("rewards", rewards, REWARDS)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        self.central = CentralView(spaces, self.scaling) if self.critic_view == "central" else None
+        super().build_networks(spaces)
+
+    def critic_shapes(self, spaces: Spaces) -> list[InputShape]:
+        own = super().critic_shapes(spaces)
+        return own if self.central is None else self.central.shapes(own)
+
+    def critic_inputs(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        return observed if self.central is None else self.central(data, observed)
+
+    def rewards(self, rollout: TensorDict) -> list[Tensor]:
+        own = super().rewards(rollout)
+        return team_rewards(own) if self.reward_kind == "team" else own
+
+    def prepare(self, rollout: TensorDict) -> TensorDict:
+        if self.central is not None:
+            self.central.update(rollout, self.run.world)
+        return super().prepare(rollout)

@@ -1,0 +1,226 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightning_rl.algorithms.critics import ValueCritic
+from lightning_rl.data.learner import RolloutSize, Run
+from lightning_rl.data.minibatches import minibatches, split_into_chunks
+from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.functional.losses import approximate_kl, clipped_surrogate, masked_mean, standardize, value_error
+from lightning_rl.functional.returns import explained_variance, gae, running_returns
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling
+from lightning_rl.networks.normalization import CLIP, RunningMoments
+from lightning_rl.networks.tower import check_network
+from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
+from lightning_rl.spaces import Spaces
+from lightning_rl.training.algorithm import Algorithm
+from lightning_rl.training.schedules import ScheduleName
+from lightning_rl.training.stepping import Groups
+
+DEFAULT_ROLLOUT_FRAMES = 1024
+
+
+class PPO(Algorithm):
+    """Collects a rollout, estimates advantages, and takes clipped policy-gradient steps on it.
+
+    Args:
+        actor: The policy's network; two tanh layers of 64 by default. A `GRU` or an `LSTM` gives it memory.
+        critic: The value function's network, with the same default. It shares no weights with the actor.
+        distribution: "normal" or "beta" for continuous actions, "categorical" for discrete ones, or "auto".
+        lr: The actor's learning rate.
+        critic_lr: The critic's learning rate; by default `lr`.
+        gamma: The discount.
+        gae_lambda: From 0 (one-step advantages: biased, steady) to 1 (whole returns: unbiased, noisy).
+        rollout_steps: Steps per env in a rollout. By default enough for 1024 frames per device.
+        batch_size: Frames per minibatch and device. Frames left over are spread among the minibatches.
+        update_epochs: Passes over each rollout.
+        sequence_length: With memory, the steps that gradients flow back through.
+        clip_range: How far the probability ratio may move from 1 before it stops paying.
+        value_clip_range: If set, how far a value may move in one rollout before it stops paying.
+        entropy_weight: The weight of the entropy bonus.
+        critic_weight: The weight of the critic's squared error.
+        target_kl: If set, a rollout's updates stop once a minibatch's KL divergence passes this.
+        initial_std: A Normal policy's first deviation, in half-widths of the action bounds.
+        observation_scaling: By "running" statistics, by the space's "bounds", or "none".
+        normalize_rewards: Whether to divide rewards by the running deviation of the discounted return.
+        normalize_values: Whether the critic predicts standardised returns.
+        normalize_advantages: Whether to standardise advantages in each minibatch.
+        schedule: How the learning rates fall over the run.
+        max_grad_norm: The actor's and the critic's gradients are each scaled down to this norm.
+    """
+
+    default_num_envs = 8
+    adam_eps = 1e-5
+    for_other_agents = "MAPPO"
+    share_parameters, agent_ids = True, False
+
+    def __init__(
+        self,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        distribution: DistributionName = "auto",
+        lr: float = 5e-4,
+        critic_lr: float | None = None,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        rollout_steps: int | None = None,
+        batch_size: int = 64,
+        update_epochs: int = 10,
+        sequence_length: int = 16,
+        clip_range: float = 0.2,
+        value_clip_range: float | None = None,
+        entropy_weight: float = 0.0,
+        critic_weight: float = 0.5,
+        target_kl: float | None = None,
+        initial_std: float = 1.0,
+        observation_scaling: Scaling = "running",
+        normalize_rewards: bool = True,
+        normalize_values: bool = False,
+        normalize_advantages: bool = True,
+        schedule: ScheduleName = "linear",
+        max_grad_norm: float | None = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, schedule=schedule, max_grad_norm=max_grad_norm, **kwargs)
+        self.actor_network = check_network("actor", actor, MLP((64, 64), "tanh"))
+        self.critic_network = check_network("critic", critic, MLP((64, 64), "tanh"))
+        self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr) or self.lr
+        self.gamma = check_number("gamma", gamma, 0, 1)
+        self.gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
+        self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
+        self.batch_size = check_count("batch_size", batch_size)
+        self.update_epochs = check_count("update_epochs", update_epochs)
+        self.sequence_length = check_count("sequence_length", sequence_length)
+        self.clip_range = check_positive("clip_range", clip_range)
+        self.value_clip_range = optional(check_positive, "value_clip_range", value_clip_range)
+        self.entropy_weight = check_number("entropy_weight", entropy_weight, 0)
+        self.critic_weight = check_number("critic_weight", critic_weight, 0)
+        self.target_kl = optional(check_positive, "target_kl", target_kl)
+        self.initial_std = check_positive("initial_std", initial_std)
+        self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+        self.normalize_rewards = normalize_rewards
+        self.normalize_values = normalize_values
+        self.normalize_advantages = normalize_advantages
+
+    def build_networks(self, spaces: Spaces) -> None:
+        options = (self.distribution, self.initial_std, self.scaling, self.share_parameters, self.agent_ids)
+        self.actors = Actors(StochasticActor(group, self.actor_network, *options) for group in spaces.groups)
+        self.critics: Any = nn.ModuleList(
+            ValueCritic(group, self.critic_network, shape, self.normalize_values, self.share_parameters)
+            for group, shape in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
+        )
+        self.return_moments: Any = nn.ModuleList(RunningMoments(1) for _ in spaces.groups if self.normalize_rewards)
+        self.recurrent = any(network.tower.state_size for network in (*self.actors, *self.critics))
+
+    def critic_shapes(self, spaces: Spaces) -> list[InputShape]:
+        """Return the shape of what each group's critic sees."""
+        return [actor.encoder.shape for actor in self.actors]
+
+    def critic_inputs(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        """Return what each group's critic sees, given what its actor does."""
+        return observed
+
+    def rewards(self, rollout: TensorDict) -> list[Tensor]:
+        """Return the rewards that each group learns from."""
+        return [group.of(rollout["next"])["reward"] for group in self.spaces.groups]
+
+    def parameter_groups(self) -> Groups:
+        return {"actor": (self.actors.parameters(), self.lr), "critic": (self.critics.parameters(), self.critic_lr)}
+
+    def rollout_size(self) -> RolloutSize:
+        return RolloutSize(steps=self.rollout_steps or max(16, math.ceil(DEFAULT_ROLLOUT_FRAMES / self.run.num_envs)))
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        steps = self.rollout_size().steps
+        if self.batch_size > steps * run.num_envs:
+            raise UsageError(
+                f"batch_size ({self.batch_size}) is larger than the rollout ({run.num_envs} envs x {steps} steps). "
+                "Lower batch_size, or raise num_envs or rollout_steps."
+            )
+
+    def prepare(self, rollout: TensorDict) -> TensorDict:
+        """Add advantages, value targets and the old policy's log-probabilities, and cut the rollout into items."""
+        with self.without_training():
+            self.actors.update_statistics(rollout, self.run.world)
+            now, following = (self.critic_inputs(data, self.actors.encode(data)) for data in (rollout, rollout["next"]))
+            for index, reward in enumerate(self.rewards(rollout)):
+                self._add_advantages(index, rollout, reward, now[index], following[index])
+            length = min(self.sequence_length, self.batch_size, rollout.shape[1]) if self.recurrent else None
+            experience = split_into_chunks(rollout.exclude("next"), length, self.spaces)
+            # Taken now, not while acting, so that the ratio starts at 1 under the updated observation statistics.
+            for actor, inputs in zip(self.actors, self.actors.encode(experience), strict=True):
+                data = actor.group.of(experience)
+                data["log_prob"] = actor.distribution(inputs, data).log_prob(data["action"])
+        self.recorded = {}
+        return experience
+
+    def _add_advantages(self, index: int, rollout: TensorDict, reward: Tensor, now: Inputs, following: Inputs) -> None:
+        group, critic = self.spaces.groups[index], self.critics[index]
+        data, outcome = group.of(rollout), group.of(rollout["next"])
+        mask = data.get("mask", None)
+        if self.normalize_rewards:
+            before = self.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0]))
+            returns = running_returns(reward, data["is_init"], before, self.gamma)
+            self.carry[f"return/{index}"] = returns[:, -1]
+            self.return_moments[index].update(returns, mask, self.run.world)
+            reward = (reward / self.return_moments[index].deviation).clamp(-CLIP, CLIP)
+        value, next_value = critic.values(now, following, data, self.carry)
+        advantage = gae(reward, value, next_value, outcome["terminated"], outcome["done"], self.gamma, self.gae_lambda)
+        data["advantage"] = advantage
+        data["value"], data["value_target"] = critic.to_own_units(value, value + advantage, mask, self.run.world)
+        present = ... if mask is None else mask
+        if value[present].numel():
+            self.tally.add(
+                {"train/explained_variance": explained_variance(value[present], (value + advantage)[present])}
+            )
+
+    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        items = self.batch_size // experience.shape[1] if self.recurrent else self.batch_size
+        for _ in range(self.update_epochs):
+            for batch in minibatches(experience, items, self.run.rng):
+                yield batch
+                if self.target_kl is not None and self._latest_kl() > self.target_kl:
+                    return
+
+    def _latest_kl(self) -> float:
+        """Return the last minibatch's KL divergence, the same on every rank so that all stop together."""
+        values = [value for name, value in self.recorded.items() if name.startswith("train/kl")]
+        return self.run.world.mean(torch.stack(values).max()).item() if values else 0.0
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        observed = self.actors.encode(batch)
+        groups = zip(self.actors, self.critics, observed, self.critic_inputs(batch, observed), strict=True)
+        losses = [self._group_loss(actor.group.of(batch), actor, *rest) for actor, *rest in groups]
+        return sum(losses[1:], losses[0])
+
+    def _group_loss(
+        self, data: TensorDict, actor: StochasticActor, critic: ValueCritic, own: Inputs, seen: Inputs
+    ) -> Tensor:
+        mask = data.get("mask", None)
+        policy = actor.distribution(own, data)
+        log_ratio = policy.log_prob(data["action"]) - data["log_prob"]
+        if mask is not None:
+            log_ratio = log_ratio * mask  # An absent agent's ratio could overflow.
+        ratio = log_ratio.exp()
+        advantage = standardize(data["advantage"], mask) if self.normalize_advantages else data["advantage"]
+        actor_loss = masked_mean(clipped_surrogate(ratio, advantage, self.clip_range), mask)
+        errors = value_error(critic(seen, data), data["value_target"], data["value"], self.value_clip_range)
+        critic_loss = masked_mean(errors, mask)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_weight > 0):
+            entropy = masked_mean(policy.entropy(), mask)
+        with torch.no_grad():
+            kl = masked_mean(approximate_kl(log_ratio), mask)
+            clipped = masked_mean(((ratio - 1).abs() > self.clip_range).float(), mask)
+        figures = {"train/entropy": entropy, "train/kl": kl, "train/clip_fraction": clipped}
+        self.record({"loss/actor": actor_loss, "loss/critic": critic_loss, **figures}, actor.group)
+        loss = actor_loss.add(critic_loss, alpha=self.critic_weight)
+        return loss.sub(entropy, alpha=self.entropy_weight) if self.entropy_weight else loss

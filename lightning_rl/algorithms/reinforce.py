@@ -1,0 +1,116 @@
+"""REINFORCE (Williams, 1992)."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightning_rl.algorithms.critics import ValueCritic
+from lightning_rl.data.learner import RolloutSize
+from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.functional.losses import masked_mean, standardize
+from lightning_rl.functional.returns import discounted_returns
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.encoder import SCALINGS, Scaling
+from lightning_rl.networks.tower import check_network
+from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
+from lightning_rl.spaces import Spaces
+from lightning_rl.training.algorithm import Algorithm
+from lightning_rl.training.stepping import Groups
+
+
+class REINFORCE(Algorithm):
+    """Plays whole episodes, then takes one step up `log_prob(action) * return`.
+
+    Args:
+        actor: The policy's network; two tanh layers of 64 by default.
+        critic: The baseline's network, with the same default.
+        distribution: "normal" or "beta" for continuous actions, "categorical" for discrete ones, or "auto".
+        lr: The actor's learning rate.
+        critic_lr: The baseline's learning rate; by default `lr`.
+        gamma: The discount.
+        episodes_per_update: Whole episodes from each env in one update.
+        baseline: Whether to subtract a learned value from the return. That value also stands in for the rest of an
+            episode that a time limit cut; without it, the return is that of the steps played.
+        normalize_returns: Whether to standardise the returns of each update.
+        entropy_weight: The weight of the entropy bonus.
+        initial_std: A Normal policy's first deviation, in half-widths of the action bounds.
+        observation_scaling: By "running" statistics, by the space's "bounds", or "none".
+    """
+
+    default_num_envs = 4
+    for_other_agents = "MAPPO"
+
+    def __init__(
+        self,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        distribution: DistributionName = "auto",
+        lr: float = 3e-3,
+        critic_lr: float | None = None,
+        gamma: float = 0.99,
+        episodes_per_update: int = 1,
+        baseline: bool = False,
+        normalize_returns: bool = True,
+        entropy_weight: float = 0.0,
+        initial_std: float = 1.0,
+        observation_scaling: Scaling = "running",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, **kwargs)
+        if critic is not None and not baseline:
+            raise UsageError("REINFORCE uses a critic only as its baseline. Pass baseline=True with it.")
+        self.actor_network = check_network("actor", actor, MLP((64, 64), "tanh"))
+        self.critic_network = check_network("critic", critic, MLP((64, 64), "tanh"))
+        self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr) or self.lr
+        self.gamma = check_number("gamma", gamma, 0, 1)
+        self.episodes_per_update = check_count("episodes_per_update", episodes_per_update)
+        self.baseline, self.normalize_returns = baseline, normalize_returns
+        self.entropy_weight = check_number("entropy_weight", entropy_weight, 0)
+        self.initial_std = check_positive("initial_std", initial_std)
+        self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        (group,) = spaces.groups
+        actor = StochasticActor(group, self.actor_network, self.distribution, self.initial_std, self.scaling)
+        self.actors = Actors([actor])
+        self.critic = ValueCritic(group, self.critic_network, actor.encoder.shape, True) if self.baseline else None
+
+    def parameter_groups(self) -> Groups:
+        groups: Groups = {"actor": (self.actors.parameters(), self.lr)}
+        return groups if self.critic is None else groups | {"critic": (self.critic.parameters(), self.critic_lr)}
+
+    def rollout_size(self) -> RolloutSize:
+        return RolloutSize(episodes=self.episodes_per_update)
+
+    def prepare(self, rollout: TensorDict) -> TensorDict:
+        """Add each step's return, less the baseline."""
+        outcome, mask = rollout["next"], rollout["mask"]
+        with self.without_training():
+            self.actors.update_statistics(rollout, self.run.world)
+            if self.critic is None:
+                rollout["advantage"] = discounted_returns(outcome["reward"], outcome["done"], self.gamma)
+            else:
+                (now,), (following,) = self.actors.encode(rollout), self.actors.encode(outcome)
+                value, next_value = self.critic.values(now, following, rollout, carry={})
+                rest = torch.where(outcome["truncated"] & ~outcome["terminated"], self.gamma * next_value, 0.0)
+                returns = discounted_returns(outcome["reward"] + rest, outcome["done"], self.gamma)
+                rollout["advantage"] = returns - value
+                _, rollout["value_target"] = self.critic.to_own_units(value, returns, mask, self.run.world)
+        return rollout.exclude("next")
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        (actor,), (inputs,), mask = self.actors, self.actors.encode(batch), batch["mask"]
+        policy = actor.distribution(inputs, batch)
+        advantage = standardize(batch["advantage"], mask) if self.normalize_returns else batch["advantage"]
+        actor_loss = -masked_mean(policy.log_prob(batch["action"]) * advantage, mask)
+        entropy = masked_mean(policy.entropy(), mask)
+        self.record({"loss/actor": actor_loss, "train/entropy": entropy})
+        loss = actor_loss - self.entropy_weight * entropy
+        if self.critic is None:
+            return loss
+        critic_loss = masked_mean((self.critic(inputs, batch) - batch["value_target"]).square(), mask)
+        self.record({"loss/critic": critic_loss})
+        return loss + critic_loss

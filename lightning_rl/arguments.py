@@ -1,0 +1,125 @@
+"""Constructor arguments as plain data: how algorithms, networks and DataModules are written to a checkpoint."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from lightning_rl.errors import UsageError, suggestion
+
+# Stands in a description for a function, class or object that plain data cannot hold.
+NOT_SAVED = "not_saved"
+
+C = TypeVar("C", bound="Configurable")
+
+
+class Configurable:
+    """Remembers the arguments that it was built with, so a subclass needs no code to be saved and rebuilt."""
+
+    arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        known = argument_defaults(cls)
+        for name in kwargs.keys() - known.keys():
+            raise UsageError(f"{cls.__name__} has no argument {name!r}.{suggestion(name, known)}")
+        own = {parameter.name: parameter.default for parameter in _parameters(cls)}
+        defaults = {name: value for name, value in own.items() if value is not inspect.Parameter.empty}
+        self = super().__new__(cls)
+        # Through __dict__, because a Module refuses attributes before its __init__ has run.
+        self.__dict__["arguments"] = {**defaults, **dict(zip(own, args, strict=False)), **kwargs}
+        return self
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def describe(self) -> dict[str, Any]:
+        """Return the class and the arguments in the form that a config file has."""
+        return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
+
+
+def _parameters(cls: type) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
+
+
+def argument_defaults(cls: type) -> dict[str, Any]:
+    """Return every argument of `cls` with its default, including those that `**kwargs` hands to a base class."""
+    defaults: dict[str, Any] = {}
+    for base in cls.__mro__[:-1]:
+        if "__init__" in vars(base):
+            for parameter in _parameters(base):
+                defaults.setdefault(parameter.name, parameter.default)
+            if inspect.getfullargspec(vars(base)["__init__"]).varkw is None:
+                break
+    return defaults
+
+
+def class_path(cls: type) -> str:
+    """Name a class. The library's own go by their public names, which outlive a move to another file."""
+    module = "lightning_rl" if cls.__module__.startswith("lightning_rl.") else cls.__module__
+    return f"{module}.{cls.__qualname__}"
+
+
+def to_plain(value: Any) -> Any:
+    """Return `value` as primitives, lists and dicts, with a `NOT_SAVED` marker for whatever has no such form."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Configurable):
+        return value.describe()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
+        return {key: to_plain(item) for key, item in value.items()}
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return {NOT_SAVED: f"{named.__module__}.{named.__qualname__}"}
+
+
+def unsaved(plain: Any) -> list[str]:
+    """Return the names in the `NOT_SAVED` markers within a description."""
+    if isinstance(plain, dict):
+        return [plain[NOT_SAVED]] if NOT_SAVED in plain else unsaved(list(plain.values()))
+    return [name for item in plain for name in unsaved(item)] if isinstance(plain, list) else []
+
+
+def find_class(path: str, base: type[C]) -> type[C] | None:
+    """Return the subclass of `base` that `path` names, if it is defined by now. Nothing is imported."""
+    found = [cls for cls in _family(base) if class_path(cls) == path]
+    return found[-1] if found else None
+
+
+def _family(base: type[C]) -> Iterator[type[C]]:
+    yield base
+    for subclass in base.__subclasses__():
+        yield from _family(subclass)
+
+
+def rebuild(cls: type[C], saved: Mapping[str, Any], given: Mapping[str, Any]) -> C:
+    """Build `cls` from the `init_args` of its description. Arguments in `given` win."""
+    restored = {name: _from_plain(value, name) for name, value in saved.items() if name not in given}
+    return cls(**restored, **given)
+
+
+def _from_plain(value: Any, argument: str) -> Any:
+    if isinstance(value, list):
+        return [_from_plain(item, argument) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if NOT_SAVED in value:
+        raise UsageError(f"A checkpoint cannot hold {value[NOT_SAVED]}. Pass it again when loading: {argument}=...")
+    if "class_path" not in value:
+        return {key: _from_plain(item, argument) for key, item in value.items()}
+    cls = find_class(value["class_path"], Configurable)
+    if cls is None:
+        raise UsageError(
+            f"The checkpoint names {value['class_path']}, and opening one imports nothing. "
+            f"Import that class first, or pass {argument}=... again (on the command line: --config)."
+        )
+    return cls(**_from_plain(value.get("init_args", {}), argument))

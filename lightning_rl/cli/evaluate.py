@@ -1,0 +1,60 @@
+"""`lightning-rl evaluate`."""
+
+import argparse
+from contextlib import closing
+from typing import Any
+
+from lightning_rl.cli.trained import add_env_arguments, add_model_arguments, open_env, open_model
+from lightning_rl.errors import UsageError, check_count
+
+MOST_ENVS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", help="best.ckpt or last.ckpt of a run")
+    parser.add_argument("--episodes", type=int, default=20, help="how many to play (default: 20)")
+    parser.add_argument("--seed", type=int, default=0, help="picks the episodes; none of them was seen in training")
+    parser.add_argument(
+        "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
+    )
+    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
+    parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
+    parser.add_argument("--info_keys", nargs="+", default=[], help="entries of info to average over the last steps")
+    add_model_arguments(parser)
+    add_env_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    episodes, seed = check_count("--episodes", args.episodes), check_count("--seed", args.seed, low=0)
+    if args.checkpoint is None and not args.random:
+        raise UsageError("evaluate needs a checkpoint, or --random with --env.")
+
+    import numpy as np
+
+    from lightning_rl.data.evaluation import play, summarize
+    from lightning_rl.policy.actors import Actors, RandomActor
+    from lightning_rl.seeding import derive_seed
+
+    model = None if args.random else open_model(args)
+    recipe, seed = open_env(args), derive_seed(seed, "after training")
+    with closing(recipe.open(min(episodes, MOST_ENVS), seed)) as envs:
+        envs.info_keys = args.info_keys
+        if model is not None:
+            model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
+        actors = Actors(map(RandomActor, envs.spaces.groups)) if model is None else model.actors.for_team(envs.spaces)
+        settings = {} if args.target_return is None else {"target_return": args.target_return}
+        played = play(envs, actors, episodes, seed, explore=args.stochastic, settings=settings)
+    returns = [float(np.nanmean(episode.returns)) for episode in played]
+    return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['env']}, {report['episodes']} episodes",
+        f"return: {report['return']:.2f} ± {report['return_std']:.2f}"
+        f" (from {min(report['returns']):.2f} to {max(report['returns']):.2f})",
+        f"length: {report['length']:.1f} ± {report['length_std']:.1f}",
+    ]
+    shown = ("env", "episodes", "return", "return_std", "returns", "length", "length_std")
+    rest = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in report.items()}
+    return "\n".join(lines + [f"{name}: {value}" for name, value in rest.items() if name not in shown])

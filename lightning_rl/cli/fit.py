@@ -1,0 +1,37 @@
+"""`lightning-rl fit`."""
+
+import argparse
+from typing import Any
+
+EPILOG = """\
+Any setting of a config file is also a flag, and flags win:
+  --model PPO --model.lr 1e-3 --model.actor GRU --model.actor.hidden_size 32
+  --data.env CartPole-v1 --data.total_frames 1e5 --data.seed 1
+  --trainer.devices 4 --trainer.precision bf16-mixed --trainer.default_root_dir runs/first
+
+--model.help PPO and --data.help RolloutDataModule list a class's settings.
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = EPILOG, argparse.RawDescriptionHelpFormatter
+    parser.add_argument(
+        "-c", "--config", action="append", default=[], help="a YAML file, or a recipe such as ppo/hopper"
+    )
+    parser.add_argument("--ckpt_path", help="a checkpoint to resume from; it brings the run's settings")
+    parser.add_argument("--print_config", action="store_true", help="print all settings as YAML, and do not train")
+    parser.set_defaults(settings=[])
+
+
+def run(args: argparse.Namespace) -> dict[str, Any] | None:
+    from lightning_rl.cli.lightning_cli import fit
+
+    return fit(args.config, args.ckpt_path, args.settings, args.print_config)
+
+
+def describe(report: dict[str, Any]) -> str:
+    trained = f"{report['frames']:,} frames" if report["frames"] else f"{report['updates']:,} updates"
+    lines = [f"Trained on {trained}."]
+    lines += [f"{name}: {report[name]:.6g}" for name in ("eval/return", "loss/validation") if name in report]
+    lines += [f"{name} checkpoint: {report[name]}" for name in ("best", "last") if report.get(name)]
+    return "\n".join(lines)

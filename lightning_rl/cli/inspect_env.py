@@ -1,0 +1,59 @@
+"""`lightning-rl inspect ENV`."""
+
+from contextlib import closing
+from typing import Any
+
+import lightning_rl.algorithms
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces import Spaces, describe_parts
+from lightning_rl.training.algorithm import Algorithm
+
+
+def inspect_env(env: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
+    with closing(EnvRecipe(env, kwargs).open(1, seed=0)) as envs:
+        spaces = envs.spaces
+    groups = [
+        {
+            "name": group.name,
+            "agents": list(group.agents),
+            "observation": describe_parts(group.observation),
+            "action": str(group.action),
+            "action_masks": group.masked,
+        }
+        for group in spaces.groups
+    ]
+    return {
+        "env": envs.name,
+        "groups": groups,
+        "state": describe_parts(spaces.state) or None,
+        "step_limit": envs.step_limit,
+        "algorithms": [name for name in lightning_rl.algorithms.__all__ if _fits(name, spaces)],
+    }
+
+
+def _fits(name: str, spaces: Spaces) -> bool:
+    cls = getattr(lightning_rl.algorithms, name)
+    if not issubclass(cls, Algorithm) or cls.data_module != "RolloutDataModule":
+        return False
+    try:
+        cls().build(spaces)
+    except UsageError:
+        return False
+    return True
+
+
+def describe_env(report: dict[str, Any]) -> str:
+    """Word the report of `inspect_env`."""
+    lines = [report["env"]]
+    for group in report["groups"]:
+        indent = "  " * bool(group["agents"])
+        if group["agents"]:
+            lines.append(f"group {group['name']}: {', '.join(group['agents'])}")
+        lines.append(f"{indent}observation: {group['observation']}")
+        lines.append(f"{indent}action: {group['action']}{', with masks' * group['action_masks']}")
+    if report["groups"][0]["agents"]:
+        lines.append(f"state: {report['state'] or 'none; a central critic sees the joined observations'}")
+    lines.append(f"step limit: {report['step_limit'] or 'none known'}")
+    return "\n".join([*lines, f"algorithms: {', '.join(report['algorithms'])}"])

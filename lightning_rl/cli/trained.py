@@ -1,0 +1,71 @@
+"""A trained model and its env, for the commands that take a checkpoint."""
+
+import argparse
+import inspect
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lightning_rl.cli.config_files import parse_value
+from lightning_rl.errors import UsageError
+
+if TYPE_CHECKING:
+    from lightning_rl.envs.recipe import EnvRecipe
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add what `open_model` reads, other than the checkpoint."""
+    parser.add_argument("--config", action="append", default=[], help="the run's config, if it names your own code")
+
+
+def add_env_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add what `open_env` reads."""
+    parser.add_argument("--env", help="an env id or import path, in place of the run's own")
+    parser.add_argument("--env_kwargs", type=parse_value, help="keyword arguments for the env, as '{g: 9.0}'")
+    parser.add_argument("--max_episode_steps", type=parse_value, help="a step limit, in place of the run's own")
+
+
+def open_model(args: argparse.Namespace) -> Any:
+    """Return the model in `args.checkpoint`, having imported the classes that `--config` names."""
+    from lightning_rl.cli.settings import gather, resolve_classes
+    from lightning_rl.loading import load_model
+
+    if model := gather({}, args.config, ()).get("model"):
+        resolve_classes(model, "model")
+    return load_model(args.checkpoint)
+
+
+def open_env(args: argparse.Namespace) -> "EnvRecipe":
+    """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
+    from lightning_rl.arguments import argument_defaults
+    from lightning_rl.cli.saved_settings import SavedSettings
+    from lightning_rl.cli.settings import find, gather, resolve_classes
+    from lightning_rl.training.checkpoints import read_checkpoint
+
+    saved = SavedSettings(read_checkpoint(args.checkpoint)) if args.checkpoint else None
+    settings = gather(saved.safe if saved else {}, args.config, ())
+    data = settings["data"] = {"class_path": "RolloutDataModule", "init_args": {}} | (settings.get("data") or {})
+    known = argument_defaults(find(data["class_path"]))
+    env_key = "env" if "env" in known else "eval_env"
+    if args.env:
+        data["init_args"][env_key] = args.env
+    # Only training needs these, so a checkpoint is not asked for them.
+    data["init_args"] |= {name: None for name in ("reward_fn",) if name in known}
+    if saved:
+        saved.withheld = {
+            path: value for path, value in saved.withheld.items() if "env" in path[-1] or "wrap" in path[-1]
+        }
+        try:
+            saved.require_given(settings, "data")
+        except UsageError as error:
+            raise UsageError(f"{error} Or name the env with --env.") from None
+    if not data["init_args"].get(env_key):
+        raise UsageError("There is no env to play in. Name one with --env.")
+    data["init_args"] = {name: "" for name, default in known.items() if default is inspect.Parameter.empty} | data[
+        "init_args"
+    ]
+    resolve_classes(data, "data")
+    recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
+    if not isinstance(args.env_kwargs, dict | None):
+        raise UsageError(f"--env_kwargs must be a mapping such as '{{g: 9.0}}', not {args.env_kwargs!r}.")
+    limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
+    return replace(recipe, kwargs={**recipe.kwargs, **(args.env_kwargs or {})}, max_episode_steps=limit)

@@ -1,0 +1,180 @@
+"""What the online and offline DataModules share."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import lightning as L
+from tensordict import TensorDict
+
+from lightning_rl.arguments import Configurable
+from lightning_rl.data.evaluation import play
+from lightning_rl.data.learner import Learner
+from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.distributed import World
+from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import UsageError, check_count
+from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
+from lightning_rl.spaces import Spaces
+
+MOST_EVAL_ENVS = 50
+
+
+def world_of(trainer: L.Trainer) -> World:
+    """Return this process's place among the Trainer's ranks."""
+    return World(trainer.global_rank, trainer.world_size, str(trainer.strategy.root_device))
+
+
+def limits_of(trainer: L.Trainer) -> Limits:
+    """Return the limits that were set on the Trainer."""
+    max_steps = trainer.max_steps if trainer.max_steps >= 0 else None
+    max_epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs >= 0 else None
+    return Limits(max_steps, max_epochs, trainer.accumulate_grad_batches)
+
+
+class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
+    """Describes the spaces, streams batches, and owns the envs that evaluate.
+
+    Attributes:
+        monitor: The metric that picks the best checkpoint, and whether its "max" or "min" is best.
+        eval_spaces: The evaluation env's spaces, once it has been made. Its team may be of another size.
+        stream: The stream of the run in progress, or of the last one.
+    """
+
+    eval_spaces: Spaces
+
+    def __init__(
+        self, seed: int | None, eval_recipe: EnvRecipe | None, eval_episodes: int, info_keys: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.seed = None if seed is None else check_count("seed", seed, low=0)
+        self.eval_recipe = eval_recipe
+        self.eval_episodes = check_count("eval_episodes", eval_episodes)
+        self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.monitor = ("eval/return", "max")
+        self.run_seed = self.seed or 0
+        self.world = World()
+        self.stream: Stream | None = None
+        self._eval_envs: dict[int, Envs] = {}
+
+    @property
+    @abstractmethod
+    def spaces(self) -> Spaces:
+        """The observations, actions and agents, as `model.build` takes them."""
+
+    @abstractmethod
+    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+        """Make a `Run` from `run_seed` and `world`, call `learner.begin` with it, and return its stream."""
+
+    def validation_batches(self, learner: Learner) -> Iterator[TensorDict]:
+        """Yield held-out batches, the same at each call. Their mean loss is logged as "loss/validation"."""
+        return iter(())
+
+    def join(self, world: World) -> None:
+        """Take a place among the ranks, and agree with them on the run's seed."""
+        self.world = world
+        self.run_seed = world.gather(draw_seed())[0] if self.seed is None else self.seed
+
+    def start(self, learner: Learner, limits: Limits) -> Stream:
+        """Seed this rank's random streams and open the stream of batches."""
+        seed_globals(derive_seed(self.run_seed, "globals", self.world.rank, learner.updates))
+        self.stream = self.open_stream(learner, limits)
+        return self.stream
+
+    def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
+        """Yield a whole run's batches to a plain PyTorch loop, which makes one update with each.
+
+        The model must be built. Rollouts, normalisers, targets and priorities are kept up between batches.
+        """
+        if not hasattr(model, "actors"):
+            raise UsageError("The model has no networks yet. Call model.build(data.spaces) first.")
+        self.join(World())
+        try:
+            for batch in self.start(model, Limits(max_steps)):
+                yield batch
+                model.finish_batch(batch)
+                if max_steps is not None and model.updates >= max_steps:
+                    break
+        finally:
+            self.close()
+
+    def eval_envs(self, count: int) -> Envs:
+        """Return `count` envs for evaluation. They are made once, and checked against the spaces."""
+        if self.eval_recipe is None:
+            raise UsageError("There is no env to evaluate in. Give the DataModule an eval_env.")
+        if count not in self._eval_envs:
+            envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed)
+            envs.info_keys = self.info_keys
+            self.check_eval_spaces(envs.spaces)
+            self.eval_spaces = envs.spaces
+        return self._eval_envs[count]
+
+    def check_eval_spaces(self, spaces: Spaces) -> None:
+        """Refuse an evaluation env that the policy cannot act in."""
+        self.spaces.check_fits(spaces, "the training data", "the evaluation env")
+
+    @property
+    def _eval_seed(self) -> int:
+        return derive_seed(self.run_seed, "evaluation", self.world.rank)
+
+    def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+        """Play `eval_episodes` deterministic episodes for each choice of settings, shared among the ranks.
+
+        Every call starts from the same states, which training never sees.
+        """
+        share = len(range(self.world.rank, self.eval_episodes, self.world.size))
+        count = min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
+        envs = self.eval_envs(count * len(settings))
+        actors = learner.actors if envs.spaces == self.spaces else learner.actors.for_team(envs.spaces)
+        if len(settings) > 1 and envs.num_envs == share * len(settings):
+            each = {name: [chosen[name] for chosen in settings for _ in range(share)] for name in settings[0]}
+            played = play(envs, actors, envs.num_envs, self._eval_seed, learner.device, settings=each)
+            own = [played[start : start + share] for start in range(0, len(played), share)]
+        else:
+            own = [play(envs, actors, share, self._eval_seed, learner.device, settings=x) for x in settings]
+        results = [
+            [episode for rank in ranks for episode in rank] for ranks in zip(*self.world.gather(own), strict=True)
+        ]
+        for key in self.info_keys:
+            if not any(key in episode.info for episode in results[0]):
+                warnings.warn(f"info_keys names {key!r}, but no episode ended with a number under it.", stacklevel=1)
+        return results
+
+    def close(self) -> None:
+        """Release every env and process."""
+        if self.stream is not None:
+            self.stream.close()
+        while self._eval_envs:
+            self._eval_envs.popitem()[1].close()
+
+    def setup(self, stage: str) -> None:
+        self.stream = None
+        self.join(world_of(self.trainer) if self.trainer else World())
+        if self.eval_recipe is not None:  # A faulty evaluation env is found now, not after the first epoch.
+            self.eval_envs(1)
+            self._eval_envs.pop(1).close()
+
+    def train_dataloader(self) -> Stream:
+        if self.trainer is None:
+            raise UsageError("Without a Trainer, iterate over data.batches(model).")
+        learner: Any = self.trainer.lightning_module
+        return self.stream if self.stream is not None else self.start(learner, limits_of(self.trainer))
+
+    def val_dataloader(self) -> range:
+        return range(1)  # One validation step plays all the episodes.
+
+    def test_dataloader(self) -> range:
+        return range(1)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """Leave batches where they are: every stream makes them on the learner's device."""
+        return batch
+
+    def teardown(self, stage: str) -> None:
+        self.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.close()

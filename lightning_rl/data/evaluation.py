@@ -1,0 +1,100 @@
+"""Playing whole episodes with a policy, and the figures that describe them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.networks.modes import evaluating, full_precision
+from lightning_rl.policy.acting import Acting
+from lightning_rl.policy.actors import Actors
+from lightning_rl.seeding import isolated
+from lightning_rl.spaces import Spaces
+from lightning_rl.tensors import Arrays
+
+# Without a step limit a good policy may never finish.
+LONGEST_UNLIMITED_EPISODE = 10_000
+
+
+def play(
+    envs: Envs,
+    actors: Actors,
+    episodes: int,
+    seed: int,
+    device: torch.device | str = "cpu",
+    explore: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> list[Episode]:
+    """Play `episodes` episodes in all, stepping the envs as one batch. Training's random streams are not moved.
+
+    Each env plays a fixed share, since taking the first episodes to finish would favour short ones. They are returned
+    env by env.
+
+    Args:
+        settings: Values for the actors' settings: one number, or one for each env.
+    """
+    left = np.array([len(range(index, episodes, envs.num_envs)) for index in range(envs.num_envs)])
+    played: list[Episode] = []
+    with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
+        acting = Acting(actors, envs.num_envs, device, explore, settings)
+        envs.start(seed)
+        while left.any():
+            envs.finished.clear()
+            envs.step(in_env_units(acting(envs.seen), actors, envs.spaces), np.flatnonzero(left))
+            if envs.step_limit is None:
+                _cut_endless(envs, np.flatnonzero((envs.lengths >= LONGEST_UNLIMITED_EPISODE) & (left > 0)))
+            for episode in envs.finished:
+                left[episode.env] -= 1
+                played.append(episode)
+    return sorted(played, key=lambda episode: episode.env)
+
+
+def in_env_units(actions: Arrays, actors: Actors, spaces: Spaces) -> Arrays:
+    """Restate actions against the env's bounds, where an actor was trained with others, such as a log's range."""
+    for actor, group in zip(actors, spaces.groups, strict=True):
+        if group.action.continuous and actor.group.action != group.action:
+            key = group.key("action")
+            actions[key] = group.action.from_env(actor.group.action.to_env(actions[key]))
+    return actions
+
+
+def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
+    if len(endless):
+        warnings.warn(
+            f"{envs.name} has no step limit, so evaluation episodes are cut after {LONGEST_UNLIMITED_EPISODE} steps. "
+            "Choose one with eval_max_episode_steps.",
+            stacklevel=1,
+        )
+        for index in endless:
+            envs.record(int(index))
+        envs.reset(endless)
+
+
+def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
+    """Return the mean and deviation of return and length, and the mean of each `info` key.
+
+    With many agents, "return" is the mean over the agents that took part, "team_return" their sum, and
+    "return/<agent>" one agent's.
+    """
+    if not episodes:
+        return {}
+    returns = np.stack([episode.returns for episode in episodes])
+    means, lengths = np.nanmean(returns, 1), [episode.length for episode in episodes]
+    figures = {
+        "return": means.mean(),
+        "return_std": means.std(),
+        "length": np.mean(lengths),
+        "length_std": np.std(lengths),
+    }
+    if spaces.multi_agent:
+        figures["team_return"] = np.nansum(returns, 1).mean()
+        for agent, own in zip(spaces.agents, returns.T, strict=True):
+            if not np.isnan(own).all():
+                figures[f"return/{agent}"] = np.nanmean(own)
+    for key in dict.fromkeys(key for episode in episodes for key in episode.info):
+        values = [episode.info[key] for episode in episodes if key in episode.info]
+        figures[f"info_{key}" if key in figures else key] = np.mean(values)
+    return {name: float(value) for name, value in figures.items()}

@@ -1,0 +1,76 @@
+"""All that the data side knows of an algorithm."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightning_rl.distributed import World
+from lightning_rl.policy import Actors
+from lightning_rl.seeding import derive_seed
+
+
+@dataclass
+class Run:
+    """One rank's view of a training run.
+
+    Attributes:
+        num_envs: The envs on this rank; 0 offline.
+        total: Where the run ends, in frames (offline: in batches), if that is known.
+        progress: The share of the run that is done, from 0 to 1, taken at the middle of the present rollout.
+        rng: The generator for shuffling and sampling batches. Each rank has its own.
+    """
+
+    seed: int = 0
+    world: World = field(default_factory=World)
+    num_envs: int = 0
+    total: int | None = None
+    progress: float = 0.0
+    rng: np.random.Generator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.rng = np.random.default_rng(self.derive("batches"))
+
+    def derive(self, stream: str) -> int:
+        """Return the seed of one of this rank's random streams."""
+        return derive_seed(self.seed, stream, self.world.rank)
+
+
+@dataclass(frozen=True)
+class RolloutSize:
+    """How much each env contributes to a rollout: a number of steps, or of whole episodes."""
+
+    steps: int = 0
+    episodes: int = 0
+
+
+class Learner(Protocol):
+    """An algorithm. `Algorithm` documents the members."""
+
+    frames: int
+    updates: int
+    actors: Actors
+    default_num_envs: int
+    off_policy: bool
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def begin(self, run: Run) -> None: ...
+
+    def rollout_size(self) -> RolloutSize: ...
+
+    def before_rollout(self) -> None: ...
+
+    def prepare(self, rollout: TensorDict) -> TensorDict: ...
+
+    def batches(self, experience: TensorDict) -> Iterator[TensorDict]: ...
+
+    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
+
+    def precision(self) -> Any: ...
+
+    def loss(self, batch: TensorDict) -> torch.Tensor: ...

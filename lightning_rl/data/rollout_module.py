@@ -1,0 +1,210 @@
+"""Experience from envs."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.collector import TightCollector
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.lookup import find_function
+from lightning_rl.envs.recipe import EnvRecipe, Stepping
+from lightning_rl.errors import UsageError, check_count, check_number, optional
+from lightning_rl.seeding import isolated
+from lightning_rl.spaces import Spaces
+
+DEFAULT_FRAMES_PER_EPOCH = 10_000
+
+
+class RolloutStream(Stream):
+    """Each round collects a rollout with the latest weights and lets the algorithm make batches of it."""
+
+    def __init__(
+        self, learner: Learner, run: Run, collector: Any, epoch_length: int | None, max_steps: int | None
+    ) -> None:
+        super().__init__(learner, run, epoch_length, max_steps)
+        self.collector = collector
+        self._closed = False
+
+    @property
+    def position(self) -> int:
+        return self.learner.frames
+
+    def _gather(self) -> TensorDict:
+        self.learner.before_rollout()
+        with self.learner.precision():
+            rollout = self.collector.collect()
+            mask = rollout.get("mask", None)
+            frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
+            self.learner.frames += frames
+            return self.learner.prepare(rollout)
+
+    def take_episodes(self) -> list[Episode]:
+        return self.collector.take_episodes()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.collector.shutdown()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "collector": dict(self.collector.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        restored = self.collector.load_state_dict(state["collector"])
+        if self.run.world.total(not restored) and self.run.world.rank == 0:
+            warnings.warn(
+                "The episodes in progress cannot be played again from their seeds and actions, so new ones start. "
+                "The run goes on, but not exactly as one that never stopped.",
+                stacklevel=1,
+            )
+
+
+class RolloutDataModule(ExperienceDataModule):
+    """Streams experience from envs, and evaluates on separate ones.
+
+    Args:
+        env: A Gymnasium id, an import path, a class or a factory. It gives a Gymnasium env or vector env, a PettingZoo
+            parallel env or a TorchRL env.
+        num_envs: Envs per device. By default a vector env's own number, or the number that suits the algorithm.
+        total_frames: The run ends at the first rollout boundary at or past this, counted over all devices.
+        seed: Decides the weights, envs and sampling. By default it is drawn from torch's global generator.
+        env_kwargs: Keyword arguments for the env.
+        wrappers: Applied in order. Each is a class or function, an import path, the name of one of Gymnasium's, or
+            `{name: arguments}`.
+        max_episode_steps: Replaces the env's step limit.
+        action_repeat: Hold each action for this many steps. They count as one frame.
+        frame_stack: Show the networks this many of the latest observations.
+        reward_scale: Training sees `reward_fn(reward) * reward_scale + reward_shift`. Logged returns stay raw.
+        reward_shift: See `reward_scale`.
+        reward_fn: A function from one reward to another, or its import path.
+        stepping: "sync" in this process; "threads" for simulators that release the GIL, as MuJoCo does; "subprocess"
+            for one process per env; "envpool" for that package's own build of the env.
+        num_workers: If not 0, this many actor processes share the envs and collect while the learner trains. Only
+            for algorithms with a replay.
+        refresh_interval: The rollouts between two refreshes of the actor processes' weights.
+        frames_per_epoch: Frames between evaluations and checkpoints. By default a twentieth of the run.
+        eval_episodes: Episodes per evaluation.
+        eval_env_kwargs: Keyword arguments for the evaluation envs, on top of `env_kwargs`.
+        eval_max_episode_steps: The evaluation envs' step limit. By default as in training.
+        info_keys: Entries of `info` to log, as they are at an episode's last step.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        num_envs: int | None = None,
+        total_frames: int | None = None,
+        seed: int | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[str | dict[str, Any] | Callable[..., Any]] = (),
+        max_episode_steps: int | None = None,
+        action_repeat: int = 1,
+        frame_stack: int = 1,
+        reward_scale: float = 1.0,
+        reward_shift: float = 0.0,
+        reward_fn: str | Callable[[float], float] | None = None,
+        stepping: Stepping = "sync",
+        num_workers: int = 0,
+        refresh_interval: int = 1,
+        frames_per_epoch: int | None = None,
+        eval_episodes: int = 10,
+        eval_env_kwargs: dict[str, Any] | None = None,
+        eval_max_episode_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
+            if not isinstance(kwargs, Mapping | None):
+                raise UsageError(f"{name} must be a dict of keyword arguments, not {kwargs!r}.")
+        self.recipe = EnvRecipe(
+            env, env_kwargs or {}, wrappers, max_episode_steps, action_repeat, frame_stack, stepping
+        )
+        eval_recipe = replace(
+            self.recipe,
+            kwargs={**self.recipe.kwargs, **(eval_env_kwargs or {})},
+            max_episode_steps=optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
+            or max_episode_steps,
+        )
+        super().__init__(seed, eval_recipe, eval_episodes, info_keys)
+        self.num_envs = optional(check_count, "num_envs", num_envs)
+        self.total_frames = optional(check_count, "total_frames", total_frames)
+        self.frames_per_epoch = optional(check_count, "frames_per_epoch", frames_per_epoch)
+        self.num_workers = check_count("num_workers", num_workers, low=0)
+        self.refresh_interval = check_count("refresh_interval", refresh_interval)
+        shaping = (
+            reward_fn and find_function(reward_fn, "reward_fn"),
+            check_number("reward_scale", reward_scale),
+            check_number("reward_shift", reward_shift),
+        )
+        self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(_shape_rewards, *shaping)
+
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        with isolated():
+            envs = self.recipe.open(1, seed=0)
+        envs.close()
+        return envs.spaces
+
+    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+        total, epoch_length = self.total_frames, self.frames_per_epoch
+        if total is None and limits.max_steps is None:
+            if limits.max_epochs is None:
+                raise UsageError("The run has no end. Give total_frames, or the Trainer's max_steps or max_epochs.")
+            epoch_length = epoch_length or DEFAULT_FRAMES_PER_EPOCH
+            total = limits.max_epochs * epoch_length
+        run = Run(self.run_seed, self.world, self.num_envs or learner.default_num_envs, total)
+        collector = self._workers(learner, run) if self.num_workers else self._collector(learner, run)
+        return RolloutStream(learner, run, collector, epoch_length, limits.max_steps)
+
+    def _collector(self, learner: Learner, run: Run) -> TightCollector:
+        envs = open_training_envs(self.recipe, run.num_envs, run.derive("envs"), self.reward_fn, self.info_keys)
+        try:
+            if self.num_envs not in (None, envs.num_envs):
+                raise UsageError(
+                    f"num_envs is {self.num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out."
+                )
+            run.num_envs, envs.frames_per_step = envs.num_envs, envs.num_envs * run.world.size
+            learner.begin(run)
+            return TightCollector(envs, learner.actors, learner.rollout_size(), learner.device)
+        except BaseException:
+            envs.close()
+            raise
+
+    def _workers(self, learner: Learner, run: Run) -> Any:
+        from lightning_rl.data.workers import WorkerCollector
+
+        if not learner.off_policy:
+            raise UsageError(
+                "num_workers collects with slightly old weights, which this algorithm cannot learn from. "
+                "Use stepping='subprocess' to step envs in parallel."
+            )
+        run.num_envs = self.num_envs or self.num_workers
+        if run.num_envs % self.num_workers:
+            raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({self.num_workers}).")
+        learner.begin(run)
+        share = run.num_envs // self.num_workers
+        opener = functools.partial(
+            open_training_envs, self.recipe, share, reward_fn=self.reward_fn, info_keys=self.info_keys
+        )
+        return WorkerCollector(opener, learner, run, self.num_workers, self.refresh_interval)
+
+
+def open_training_envs(recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: Any, info_keys: Sequence[str]) -> Envs:
+    """Make envs that shape their rewards and report the chosen `info` keys."""
+    envs = recipe.open(num_envs, seed)
+    envs.reward_fn, envs.info_keys = reward_fn, info_keys
+    return envs
+
+
+def _shape_rewards(function: Any, scale: float, shift: float, rewards: np.ndarray) -> np.ndarray:
+    if function is not None:
+        rewards = np.reshape([function(reward) for reward in rewards.ravel().tolist()], rewards.shape)
+    return rewards * scale + shift

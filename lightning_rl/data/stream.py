@@ -1,0 +1,169 @@
+"""The stream of training batches that Lightning iterates over."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensordict import TensorDict
+from torch.utils.data import IterableDataset
+
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.envs.base import Episode
+from lightning_rl.tensors import pack, unpack
+
+EPOCHS = 20
+# Lightning fetches one batch ahead from a stream with no length, which would collect with stale weights. The true
+# length is not known in advance, so this bound stands in and `training/driver.py` ends each epoch.
+LENGTH_BOUND = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The Trainer's own ends of a run, where it has them."""
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    accumulate: int = 1
+
+
+class Stream(IterableDataset, ABC):
+    """Batches in rounds: each round gets some experience (a rollout, online) and yields the batches made from it.
+
+    A round starts only after the last batch of the one before has been trained on. The stream outlives Lightning's
+    epochs and can be saved after any batch. A bare `IterableDataset` serves, because a `DataLoader` would draw from the
+    global random generator.
+
+    Args:
+        epoch_length: An epoch's length in the units of `position`. By default a twentieth of the run.
+        max_steps: The number of updates that progress is measured against, if `run.total` is not known.
+    """
+
+    unit = "frames"
+
+    def __init__(self, learner: Learner, run: Run, epoch_length: int | None, max_steps: int | None = None) -> None:
+        self.learner, self.run, self.epoch_length, self.max_steps = learner, run, epoch_length, max_steps
+        self._batches: Iterator[TensorDict] = iter(())
+        self._experience: TensorDict | None = None
+        self._round_rng: Any = None
+        self._drawn = 0
+        self._pending: TensorDict | None = None
+        self._looked = False
+        self._epoch = self._epoch_reached()
+
+    @property
+    @abstractmethod
+    def position(self) -> int:
+        """How far the run has come, over all ranks, counting the whole of the present round."""
+
+    @abstractmethod
+    def _gather(self) -> TensorDict:
+        """Start a round: advance `position` and return the round's experience."""
+
+    def _make_batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        """Yield a round's batches. This draws only from `run.rng` and changes nothing else, so it can be repeated."""
+        return self.learner.batches(experience)
+
+    @property
+    def step(self) -> int:
+        """The x axis of the logged metrics."""
+        return self.position
+
+    def take_episodes(self) -> list[Episode]:
+        """Return the training episodes that ended on this rank since the last call."""
+        return []
+
+    def close(self) -> None:
+        """Release envs and processes. `state_dict` still works afterwards."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last round has been started."""
+        return self.run.total is not None and self.position >= self.run.total
+
+    @property
+    def between_rounds(self) -> bool:
+        """Whether `look_ahead` has found the present round to be over."""
+        return self._looked and self._pending is None
+
+    @property
+    def mid_round(self) -> bool:
+        """Whether the present round may have more batches."""
+        return self._experience is not None and not self.between_rounds
+
+    @property
+    def epoch_over(self) -> bool:
+        """Whether the batch last handed out is known to be the last of its epoch."""
+        return self.between_rounds and (self.finished or self._epoch_reached() > self._epoch)
+
+    def end_epoch(self) -> None:
+        """Start counting the next epoch, if this one is over."""
+        if self.epoch_over:
+            self._epoch = self._epoch_reached()
+
+    def _epoch_reached(self) -> int:
+        if self.epoch_length:
+            return self.position // self.epoch_length
+        if self.run.total:
+            return self.position * EPOCHS // self.run.total
+        return self.learner.updates * EPOCHS // (self.max_steps or LENGTH_BOUND)
+
+    def look_ahead(self) -> TensorDict | None:
+        """Return the present round's next batch, if it has one, without handing it out. No new round is started."""
+        if not self._looked:
+            self._pending, self._looked = next(self._batches, None), True
+            self._drawn += 1
+        return self._pending
+
+    def take(self) -> TensorDict | None:
+        """Hand out the present round's next batch, if it has one."""
+        batch = self.look_ahead()
+        if batch is not None:
+            self._pending, self._looked = None, False
+            if self.run.total is None and self.max_steps:
+                self.run.progress = min((self.learner.updates + 0.5) / self.max_steps, 1.0)
+        return batch
+
+    def _start_round(self) -> None:
+        self._experience = None  # Freed before the next one is made.
+        before = self.position
+        self._experience = self._gather()
+        if self.run.total:
+            self.run.progress = (before + min(self.position, self.run.total)) / 2 / self.run.total
+        self._round_rng = self.run.rng.bit_generator.state
+        self._batches, self._drawn, self._looked = self._make_batches(self._experience), 0, False
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        while True:
+            if (batch := self.take()) is not None:
+                yield batch
+            elif self.finished:
+                return
+            else:
+                self._start_round()
+
+    def __len__(self) -> int:
+        return LENGTH_BOUND
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's place in the stream, as tensors and primitives."""
+        state = {"rng": self.run.rng.bit_generator.state, "progress": self.run.progress}
+        if self.mid_round:
+            pending = None if self._pending is None else pack(self._pending)
+            state["round"] = (pack(self._experience), self._round_rng, self._drawn, pending, self._epoch)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved place. The learner must have been restored first."""
+        if "round" in state:
+            experience, self._round_rng, self._drawn, pending, epoch = state["round"]
+            self._experience = unpack(experience, self.learner.device)
+            self.run.rng.bit_generator.state = self._round_rng
+            self._batches = self._make_batches(self._experience)
+            for _ in itertools.islice(self._batches, self._drawn):
+                pass
+            self._pending = None if pending is None else unpack(pending, self.learner.device)
+            self._looked, self._epoch = pending is not None, min(epoch, self._epoch)
+        self.run.rng.bit_generator.state = state["rng"]
+        self.run.progress = state["progress"]

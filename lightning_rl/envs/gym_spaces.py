@@ -1,0 +1,63 @@
+"""Gymnasium's spaces as plain data, and the places where envs put action masks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium import spaces as gym_spaces
+
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces import Group, Space
+
+MASK = "action_mask"
+SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
+
+
+def _array_space(space: Any, path: tuple[str | int, ...]) -> Space | None:
+    if isinstance(space, gym_spaces.Box):
+        return Space.of("box", space.shape, space.dtype, space.low, space.high, path)
+    if isinstance(space, gym_spaces.Discrete):
+        return Space.of("discrete", (), space.dtype, space.start, space.start + space.n - 1, path)
+    if isinstance(space, gym_spaces.MultiDiscrete):
+        return Space.of("multi_discrete", space.shape, space.dtype, space.start, space.start + space.nvec - 1, path)
+    if isinstance(space, gym_spaces.MultiBinary):
+        return Space.of("multi_binary", space.shape, space.dtype, 0, 1, path)
+    return None
+
+
+def observation_parts(space: Any, source: str, path: tuple[str | int, ...] = ()) -> tuple[Space, ...]:
+    """Return the arrays in an observation space, however it nests them."""
+    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
+        children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
+        return tuple(part for key, child in children for part in observation_parts(child, source, (*path, key)))
+    if (part := _array_space(space, path)) is None:
+        where = f" at {'.'.join(map(str, path))!r}" if path else ""
+        raise UsageError(
+            f"The observation space of {source} holds a {type(space).__name__}{where}, which is not supported. "
+            f"Wrap the env to give only {SUPPORTED}, alone or in a Dict or Tuple."
+        )
+    return (part,)
+
+
+def describe_agent(observation_space: Any, action_space: Any, mask_in_info: bool, source: str) -> Group:
+    """Describe one agent. A Dict observation's "action_mask" is taken as the mask, and is not shown to the networks."""
+    action = _array_space(action_space, ())
+    if action is None:
+        raise UsageError(
+            f"The action space of {source} is a {type(action_space).__name__}, which is not supported. "
+            f"Wrap the env to take one of {SUPPORTED}."
+        )
+    parts = observation_parts(observation_space, source)
+    if action.continuous:
+        return Group(parts, action)
+    shown = tuple(part for part in parts if part.path[:1] != (MASK,))
+    return Group(shown or parts, action, masked=mask_in_info or shown != parts)
+
+
+def find_mask(group: Group, observation: Any, info: Any, source: str) -> Any:
+    """Return the mask in an observation or its `info`, or None."""
+    if isinstance(observation, Mapping) and MASK in observation:
+        return observation[MASK]
+    mask = info.get(MASK) if isinstance(info, Mapping) else None
+    if mask is not None and not group.masked and not group.action.continuous:
+        raise UsageError(f"{source} gives an action mask in step() but not in reset(). Return one from both.")
+    return mask

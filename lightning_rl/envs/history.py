@@ -1,0 +1,84 @@
+"""Saving episodes in progress as their seeds and actions.
+
+Pickling a simulator can lose its physics without a word, and would put code in a checkpoint. Playing the same actions
+from the same seed restores it bit for bit.
+"""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.envs.base import Envs
+from lightning_rl.tensors import Arrays, as_arrays, as_tensors
+
+LONGEST_EPISODE = 100_000
+
+
+class History:
+    """The actions since the oldest running episode began."""
+
+    def __init__(self, envs: Envs) -> None:
+        self.envs = envs
+        self._actions: deque[Arrays] = deque(maxlen=LONGEST_EPISODE if envs.replayable else 0)
+
+    def add(self, actions: Arrays) -> None:
+        """Note the actions of a step that has just been taken."""
+        self._actions.append(actions)
+        for _ in range(len(self._actions) - self.envs.lengths.max()):
+            self._actions.popleft()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `restore` needs, as tensors and primitives."""
+        envs, steps = self.envs, self._actions
+        return {
+            "seed": envs.seed,
+            "frames": envs.frames,
+            "episode_counts": envs.episode_counts.tolist(),
+            "lengths": envs.lengths.tolist(),
+            "returns": [torch.tensor(returns) for returns in envs.returns],
+            "actions": as_tensors(
+                {key: np.stack([step[key] for step in steps]) for key in (steps[0] if steps else ())}
+            ),
+            "seen": {key: torch.tensor(values) for key, values in envs.seen.items()},
+        }
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Play the saved episodes again. If the envs do not arrive where they were, start new ones and return False."""
+        envs = self.envs
+        envs.seed = state["seed"]
+        restored = envs.replayable and self._replay(state) and self._matches(state)
+        envs.episode_counts[:] = state["episode_counts"]
+        envs.frames = state["frames"]
+        envs.finished.clear()
+        if not restored:
+            self._actions.clear()
+            envs.reset(np.arange(envs.num_envs))
+        return restored
+
+    def _replay(self, state: dict[str, Any]) -> bool:
+        envs, actions = self.envs, as_arrays(state["actions"])
+        lengths, counts = np.array(state["lengths"]), np.array(state["episode_counts"])
+        steps = len(next(iter(actions.values()), ()))
+        if lengths.max() > steps:
+            return False
+        try:
+            for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
+                if len(starting := np.flatnonzero(lengths == steps - time)):
+                    envs.episode_counts[starting] = counts[starting] - 1
+                    envs.reset(starting)
+                if time < steps:
+                    self._actions.append({key: values[time] for key, values in actions.items()})
+                    envs.step(self._actions[-1], np.flatnonzero(lengths >= steps - time))
+        except Exception:  # An env that took another course may refuse the old actions in any way.
+            return False
+        return True
+
+    def _matches(self, state: dict[str, Any]) -> bool:
+        envs = self.envs
+        return (
+            envs.lengths.tolist() == state["lengths"]
+            and all(np.array_equal(envs.seen[key], values) for key, values in as_arrays(state["seen"]).items())
+            and all(np.array_equal(now, then.numpy()) for now, then in zip(envs.returns, state["returns"], strict=True))
+        )

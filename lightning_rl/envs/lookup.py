@@ -1,0 +1,134 @@
+"""From what a user names to something that makes an env."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+
+import lightning_rl.envs.shipped  # noqa: F401  (registers the envs that ship)
+from lightning_rl.errors import UsageError, import_extra, suggestion
+
+EnvLike = str | Callable[..., Any]
+WrapperLike = str | Mapping[str, Any] | Callable[..., Any]
+
+# Ids whose packages this library knows to import, by the id's first word: (module, extra).
+NAMESPACES = {
+    "ALE": ("ale_py", "atari"),
+    "MinAtar": ("minatar.gym", "minatar"),
+    "dm_control": ("shimmy.dm_control_compatibility", "dm-control"),
+    "mpe2": ("mpe2", "multiagent"),
+    "vmas": ("vmas", "vmas"),
+}
+
+
+def is_plain_id(env: object) -> bool:
+    """Whether making `env` imports only what this library or Gymnasium's registry already names."""
+    if not isinstance(env, str) or ":" in env:
+        return False
+    namespace, _, name = env.partition("/")
+    return env in gym.registry or (namespace in NAMESPACES and name.replace("-", "_").isidentifier())
+
+
+def is_plain_wrapper(wrapper: object) -> bool:
+    """Whether `wrapper` is the bare name of one of Gymnasium's, with or without arguments."""
+    names = list(wrapper) if isinstance(wrapper, Mapping) else [wrapper]
+    return len(names) == 1 and names[0] in gym.wrappers.__all__
+
+
+def env_name(env: EnvLike) -> str:
+    """Name an env for messages."""
+    named = env.func if isinstance(env, functools.partial) else env
+    return (
+        named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__).replace("<lambda>", "env")
+    )
+
+
+def find_env(env: EnvLike) -> str | Callable[..., Any]:
+    """Return a registered Gymnasium id, or a callable that makes the env."""
+    if isinstance(env, str):
+        found = _find_by_name(env)
+        if isinstance(found, str):
+            return found
+    else:
+        found = env
+    found = getattr(found, "parallel_env", found) if inspect.ismodule(found) else found
+    if hasattr(found, "step") and not isinstance(found, type):
+        raise UsageError(
+            f"env is a ready {type(found).__name__}, but training and evaluation each need their own. "
+            "Pass the class, or a function that makes a new one: lambda: MyEnv(...)."
+        )
+    if not callable(found):
+        raise UsageError(f"env must be a Gymnasium id, an import path, a class or a factory, not {found!r}.")
+    return found
+
+
+def _find_by_name(name: str) -> Any:
+    namespace, _, rest = name.partition("/")
+    if namespace in NAMESPACES and name not in gym.registry:
+        module = import_extra(*NAMESPACES[namespace])
+        if namespace == "mpe2":
+            known = [found.name for found in pkgutil.iter_modules(module.__path__) if found.name.startswith("simple")]
+            if rest not in known:
+                raise UsageError(f"mpe2 has no env {rest!r}.{suggestion(rest, known)}")
+            return importlib.import_module(f"mpe2.{rest}")
+        if namespace == "vmas":
+            if rest not in module.scenarios:
+                raise UsageError(f"VMAS has no scenario {rest!r}.{suggestion(rest, module.scenarios)}")
+            return functools.partial(_make_vmas, rest)
+        if not any(known.startswith(f"{namespace}/") for known in gym.registry) and hasattr(module, "register_envs"):
+            module.register_envs()
+    if ":" in name:
+        module_name, _, rest = name.partition(":")
+        _import(module_name, f"env {name!r}")
+        if not any(rest == known or rest == spec.name for known, spec in gym.registry.items()):
+            return _import(name, f"env {name!r}")
+        name = rest
+    versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
+    if versions:
+        return max(versions, key=lambda spec: spec.version or 0).id
+    if all(word.isidentifier() for word in name.split(".")) and "." in name:
+        return _import(name, f"env {name!r}")
+    raise UsageError(
+        f"Unknown env id {name!r}.{suggestion(name, gym.registry)} For an env of your own, give 'module:Class'."
+    )
+
+
+def _make_vmas(scenario: str, *, num_envs: int, **kwargs: Any) -> Any:
+    from torchrl.envs import VmasEnv
+
+    return VmasEnv(scenario, num_envs=num_envs, **kwargs)
+
+
+def _import(path: str, what: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot import the {what}: {error}. Check the name, and that it is on PYTHONPATH.") from None
+
+
+def find_wrapper(wrapper: WrapperLike) -> Callable[[Any], Any]:
+    """Return a function from an env to a wrapped env.
+
+    `wrapper` is such a function or class, an import path, the name of one of Gymnasium's, or `{name: arguments}`.
+    """
+    if callable(wrapper):
+        return wrapper
+    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
+        ((name, kwargs),) = wrapper.items()
+        return functools.partial(find_wrapper(name), **(kwargs or {}))
+    if not isinstance(wrapper, str):
+        raise UsageError(f"A wrapper must be a class, a function, a name or {{name: arguments}}, not {wrapper!r}.")
+    if wrapper in gym.wrappers.__all__:
+        return getattr(gym.wrappers, wrapper)
+    if wrapper.isidentifier():
+        raise UsageError(f"Gymnasium has no wrapper {wrapper!r}.{suggestion(wrapper, gym.wrappers.__all__)}")
+    return _import(wrapper, f"wrapper {wrapper!r}")
+
+
+def find_function(function: str | Callable[..., Any], what: str) -> Callable[..., Any]:
+    """Return a function that is given as itself or by its import path."""
+    return function if callable(function) else _import(function, f"{what} {function!r}")

@@ -1,0 +1,158 @@
+"""PettingZoo parallel envs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.envs.base import Envs
+from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces import Group, Space, Spaces, group_name
+
+# Keys that stand beside the groups in a rollout or a batch.
+RESERVED = {"next", "state", "is_init", "done", "window", "weight", "index", "steps_ahead"}
+
+
+class PettingZooEnvs(Envs):
+    """Envs whose agents may leave and join. An episode ends when none is left.
+
+    TorchRL's wrapper takes over three times as long a step, and fails on text in `info`.
+    """
+
+    def __init__(self, name: str, envs: list[Any], cut_at: int | None, frame_stack: int, action_repeat: int) -> None:
+        self.envs = envs
+        first = envs[0].reset(seed=0)
+        if not (isinstance(first, tuple) and len(first) == 2):
+            raise UsageError(f"{name}.reset() must return (observations, infos), as PettingZoo parallel envs do.")
+        if not getattr(envs[0], "possible_agents", None):
+            raise UsageError(f"{name} has no possible_agents. List every agent that can ever appear there.")
+        groups = tuple(replace(group, frame_stack=frame_stack) for group in _form_groups(envs[0], first[1], name))
+        cut_at = cut_at and math.ceil(cut_at / action_repeat)
+        limit = cut_at or getattr(envs[0].unwrapped, "max_cycles", None)
+        super().__init__(name, Spaces(groups, _state_parts(envs[0], name), action_repeat), len(envs), limit)
+        self.cut_at = cut_at
+        places = {
+            agent: (number, slot) for number, group in enumerate(groups) for slot, agent in enumerate(group.agents)
+        }
+        self._places = {agent: places[str(agent)] for agent in envs[0].possible_agents}
+        self._rows = [
+            {
+                **{name: self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated")},
+                "mask": self.frame[group.key("mask")],
+            }
+            for group in groups
+        ]
+        self._live: list[list[Any]] = [[] for _ in envs]
+        self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
+
+    def _place(self, agent: Any) -> tuple[int, int]:
+        if agent not in self._places:
+            raise UsageError(f"{self.name} has an agent {agent!r} that is not in possible_agents. Add it there.")
+        return self._places[agent]
+
+    def _write(self, index: int, observations: Mapping, infos: Mapping, live: list[Any]) -> None:
+        for rows in self._rows:
+            rows["mask"][index] = False
+        for agent in live:
+            number, slot = self._place(agent)
+            self._rows[number]["mask"][index, slot] = True
+            if agent not in observations:
+                raise UsageError(f"{self.name} lists {agent!r} in agents but gave it no observation. Return one.")
+        for agent in dict.fromkeys([*live, *self._live[index]]):
+            if agent in observations:
+                self._write_agent(index, agent, observations[agent], infos.get(agent))
+        if self.spaces.state:
+            state = self.envs[index].state()
+            for part in self.spaces.state:
+                key = ("state", part.name) if part.path else ("state",)
+                self.frame[key][index] = part.read(state, f"{self.name}.state()")
+        self._live[index], self._infos[index] = live, infos
+
+    def _write_agent(self, index: int, agent: Any, observation: Any, info: Any) -> None:
+        number, slot = self._places[agent]
+        group, source = self.spaces.groups[number], f"agent {agent!r} in {self.name}"
+        for part in group.observation:
+            self.frame[group.key("observation", part.name)][index, slot] = part.read(observation, source)
+        if not group.action.continuous:
+            mask = find_mask(group, observation, info, source)
+            if group.masked:
+                self.frame[group.key(MASK)][index, slot] = group.read_mask(mask, source)
+
+    def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
+        for index, seed in zip(indices, seeds, strict=True):
+            for values in self.frame.values():
+                values[index] = 0
+            observations, infos = self.envs[index].reset(seed=seed)
+            self._live[index] = []
+            if not self.envs[index].agents:
+                raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
+            self._write(index, observations, infos, list(self.envs[index].agents))
+
+    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+        for rows in self._rows:
+            rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
+        for index in active.tolist():
+            env, acting = self.envs[index], self._live[index]
+            chosen = {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in acting}
+            for _ in range(self.spaces.action_repeat):
+                observations, rewards, terminations, truncations, infos = env.step(dict(chosen))
+                for agent in rewards.keys() & self._places.keys():
+                    number, slot = self._places[agent]
+                    self._rows[number]["reward"][index, slot] += rewards[agent]
+                live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
+                if live != acting:
+                    break
+            for agent in acting:
+                if agent not in live:
+                    number, slot = self._places[agent]
+                    truncated = bool(truncations.get(agent))
+                    self._rows[number]["truncated"][index, slot] = truncated
+                    # An agent that drops out with no flag has ended for good.
+                    self._rows[number]["terminated"][index, slot] = terminations.get(agent) or not truncated
+            self._write(index, observations, infos, live)
+
+    def _info(self, index: int, key: str) -> Any:
+        infos = [info for info in self._infos[index].values() if isinstance(info, Mapping)]
+        return [info[key] for info in infos if key in info] or self._infos[index].get(key)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _form_groups(env: Any, infos: Mapping, name: str) -> list[Group]:
+    members: dict[Group, list[Any]] = {}
+    masked: set[Group] = set()
+    for agent in env.possible_agents:
+        source = f"agent {agent!r} in {name}"
+        described = describe_agent(env.observation_space(agent), env.action_space(agent), False, source)
+        members.setdefault(described, []).append(agent)
+        info = infos.get(agent) if agent in env.agents else next(iter(infos.values()), None)
+        if isinstance(info, Mapping) and MASK in info and not described.action.continuous:
+            masked.add(described)
+    groups: list[Group] = []
+    for described, agents in members.items():
+        stems = {group_name(agent) for agent in agents}
+        label = stems.pop() if len(stems) == 1 else "agents"
+        while label in RESERVED or any(label == group.name for group in groups):
+            label = f"{label}_{len(groups)}"
+        names = tuple(map(str, agents))
+        groups.append(replace(described, name=label, agents=names, masked=described.masked or described in masked))
+    return groups
+
+
+def _state_parts(env: Any, name: str) -> tuple[Space, ...]:
+    try:
+        state = env.state()
+    except (NotImplementedError, AttributeError):
+        return ()
+    if state is None:
+        return ()
+    if (space := getattr(env, "state_space", None)) is not None and not callable(space):
+        return observation_parts(space, f"{name}.state()")
+    if isinstance(state, Mapping):
+        raise UsageError(f"{name}.state() returns a dict, so the env needs a state_space that describes it.")
+    return (Space.box(np.shape(state)),)

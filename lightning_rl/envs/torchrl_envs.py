@@ -1,0 +1,173 @@
+"""TorchRL envs, with one agent or many."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot
+from torchrl.envs import EnvBase
+
+from lightning_rl.envs.base import Envs
+from lightning_rl.errors import UsageError
+from lightning_rl.seeding import isolated
+from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.tensors import Key
+
+BOOKKEEPING = {"action_mask", "mask", "info", "step_count", "is_init", "episode_reward", "traj_count"}
+
+
+class TorchRLEnvs(Envs):
+    """A TorchRL env with one batch axis. Groups are the nested places of its action keys."""
+
+    replayable = False
+
+    def __init__(self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int) -> None:
+        if len(env.batch_size) != 1:
+            raise UsageError(f"{name} has the batch size {tuple(env.batch_size)}. Give it one batch axis, or none.")
+        self.env = env
+        cut_at = _take_over_vmas_limit(env, cut_at)
+        self._action_keys = [_as_key(key) for key in env.action_keys]
+        self._sources: dict[Key, tuple[Key, Any]] = {}
+        groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
+        if len({group.name for group in groups}) < len(groups) or (
+            len(groups) > 1 and not all(g.agents for g in groups)
+        ):
+            raise UsageError(f"{name} has several action keys for one agent: {env.action_keys}. Join them into one.")
+        state: tuple[Space, ...] = ()
+        if groups[0].agents and "state" in env.full_observation_spec.keys(leaves_only=True):
+            state = (_space(env.full_observation_spec["state"], 1, name),)
+            self._sources["state",] = (("state",), env.full_observation_spec["state"])
+        super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at)
+        self.cut_at = cut_at
+        self._data: Any = None
+
+    def _describe(self, action_key: Key, name: str) -> Group:
+        place, specs = action_key[:-1], self.env.full_observation_spec
+        holder = self.env.full_action_spec[place] if place else self.env.full_action_spec
+        many = len(holder.shape) == 2
+        agents = getattr(self.env, "group_map", {}).get(place[-1]) if many else ()
+        agents = agents or tuple(f"{place[-1]}_{number}" for number in range(holder.shape[1] if many else 0))
+        axes, place = 1 + many, place if many else ()
+        own = specs[place] if place else specs
+        keys = [key for key in map(_as_key, own.keys(True, True)) if key[0] not in BOOKKEEPING]
+        group = Group((), _space(self.env.full_action_spec[action_key], axes, name), ".".join(place), tuple(agents))
+        parts = []
+        for key in keys:
+            part = replace(_space(own[key], axes, name), path=() if len(keys) == 1 else key)
+            self._sources[group.key("observation", part.name)] = ((*place, *key), own[key])
+            parts.append(part)
+        masked = "action_mask" in own.keys(leaves_only=True) and not group.action.continuous
+        for entry in ("action_mask",) * masked + ("mask",) * (many and "mask" in own.keys(leaves_only=True)):
+            self._sources[group.key(entry)] = ((*place, entry), None)
+        return replace(group, observation=tuple(parts), masked=masked)
+
+    def _write(self, data: Any, rows: Any) -> None:
+        for key, (source, spec) in self._sources.items():
+            values = data[source]
+            if isinstance(spec, OneHot):
+                values = spec.to_categorical(values, safe=False)
+            self.frame[key][rows] = values.detach().cpu().numpy().reshape(self.frame[key].shape)[rows]
+
+    def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
+        if len(indices) == self.num_envs:
+            if not self.episode_counts.any():
+                with isolated():  # Some envs seed torch's global generator.
+                    self.env.set_seed(seeds[0])
+            self._data = self.env.reset()
+        else:
+            chosen = torch.from_numpy(np.isin(np.arange(self.num_envs), indices))
+            for key, spec in zip(self.env.reset_keys, self._done_specs(), strict=True):
+                self._data[key] = (
+                    chosen.view(-1, *[1] * (len(spec.shape) - 1)).expand(spec.shape).to(spec.device).clone()
+                )
+            self._data = self.env.reset(self._data).exclude(*self.env.reset_keys)
+        for group in self.spaces.groups:
+            if group.agents:
+                self.frame[group.key("mask")][indices] = True
+        self._write(self._data, indices)
+
+    def _done_specs(self) -> list[Any]:
+        return [self.env.full_done_spec[(*_as_key(key)[:-1], "done")] for key in self.env.reset_keys]
+
+    def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
+        self.reset(ended)
+
+    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+        for key, values in zip(self._action_keys, actions, strict=True):
+            spec = self.env.full_action_spec[key]
+            action = torch.as_tensor(values, device=spec.device)
+            if isinstance(spec, OneHot):
+                indices = spec.to_categorical_spec()
+                action = indices.to_one_hot(action.reshape(indices.shape), safe=False)
+            self._data[key] = action.reshape(spec.shape).to(spec.dtype)
+        stepped = self.env.step(self._data)
+        self._last = stepped["next"]
+        self._data = self.env.step_mdp(stepped)
+        over = self._read((), "done", (self.num_envs, 1, 1), default=False)
+        for group, key in zip(self.spaces.groups, self._action_keys, strict=True):
+            place = key[:-1] if group.agents else ()
+            reward, terminated, truncated = (self.outcome[group.key(n)] for n in ("reward", "terminated", "truncated"))
+            reward[:] = self._read(place, "reward", reward.shape)
+            terminated[:] = self._read(place, "terminated", reward.shape)
+            truncated[:] = self._read(place, "truncated", reward.shape, default=False)
+            truncated |= self._read(place, "done", reward.shape) & ~terminated
+            if group.agents:
+                self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
+        self._write(self._last, slice(None))
+        for group in self.spaces.groups:
+            if group.agents:
+                terminated, truncated = self.outcome[group.key("terminated")], self.outcome[group.key("truncated")]
+                truncated |= over & ~terminated
+                self.frame[group.key("mask")] &= ~(terminated | truncated)
+
+    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: Any = None) -> np.ndarray:
+        """Return a group's entry of the last step, or else the env's, ready to broadcast to `shape`."""
+        values = self._last.get((*place, name), self._last.get(name, None))
+        if values is None and default is None:
+            raise UsageError(f"{self.name} gives no {name!r}, in the agents' group or at the top level.")
+        array = np.full(self.num_envs, default) if values is None else values.detach().cpu().numpy()
+        return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
+
+    def _info(self, index: int, key: str) -> Any:
+        places = [(key,), ("info", key), *((*action[:-1], "info", key) for action in self._action_keys)]
+        found = [values for place in places if (values := self._last.get(place, None)) is not None]
+        return found[0][index].cpu().numpy() if found else None
+
+    def close(self) -> None:
+        if not self.env.is_closed:
+            self.env.close()
+
+
+def _as_key(key: Any) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _space(spec: Any, axes: int, name: str) -> Space:
+    """Describe what one agent has of a spec that starts with `axes` batch and agent axes."""
+    if isinstance(spec, Composite) or -1 in spec.shape or spec.dtype is None:
+        raise UsageError(
+            f"{name} has a spec with no fixed array shape: {type(spec).__name__}. Remove it with a transform."
+        )
+    if isinstance(spec, OneHot | MultiOneHot):
+        spec = spec.to_categorical_spec()
+    shape, first = tuple(spec.shape[axes:]), (0,) * axes
+    if isinstance(spec, Binary):
+        return Space.of("multi_binary", shape, "int64", 0, 1)
+    if isinstance(spec, MultiCategorical):
+        return Space.of("multi_discrete", shape, "int64", 0, spec.nvec.expand(spec.shape)[first].cpu().numpy() - 1)
+    if isinstance(spec, Categorical):
+        return Space.of("multi_discrete" if shape else "discrete", shape, "int64", 0, spec.n - 1)
+    dtype = str(spec.dtype).removeprefix("torch.")
+    if isinstance(spec, Bounded):
+        return Space.box(shape, spec.low[first].cpu().numpy(), spec.high[first].cpu().numpy(), dtype)
+    return Space.box(shape, 0, 255, dtype) if dtype == "uint8" else Space.box(shape, dtype=dtype)
+
+
+def _take_over_vmas_limit(env: EnvBase, cut_at: int | None) -> int | None:
+    """VMAS reports its time limit as a termination, so the limit is lifted there and applied here."""
+    base = getattr(env, "base_env", env)
+    if not any(cls.__name__ == "VmasWrapper" for cls in type(base).__mro__):
+        return cut_at
+    own, base._env.max_steps = base._env.max_steps, None
+    return cut_at or own

@@ -1,0 +1,142 @@
+"""From stored observations to what a network takes in."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.distributed import World
+from lightning_rl.networks.normalization import CLIP, RunningMoments
+from lightning_rl.spaces import UNBOUNDED, Space
+
+Scaling = Literal["running", "bounds", "none"]
+SCALINGS = ("running", "bounds", "none")
+
+
+class InputShape(NamedTuple):
+    """The sizes of `Inputs`."""
+
+    vector: int
+    images: tuple[tuple[int, int, int], ...] = ()
+
+    def widen(self, extra: int) -> "InputShape":
+        """Return the shape after `Inputs.join` adds `extra` elements."""
+        return InputShape(self.vector + extra, self.images)
+
+
+class Inputs(NamedTuple):
+    """A vector `[..., size]` and any number of images `[..., channels, height, width]`, all floats."""
+
+    vector: Tensor
+    images: tuple[Tensor, ...] = ()
+
+    def join(self, *vectors: Tensor) -> "Inputs":
+        """Append `vectors`, such as an action, to the vector."""
+        return Inputs(torch.cat([self.vector, *vectors], -1), self.images)
+
+    def at(self, *index: Any) -> "Inputs":
+        """Index the leading axes."""
+        return Inputs(self.vector[index], tuple(image[index] for image in self.images))
+
+
+def one_hot(indices: Tensor, choices: tuple[int, ...]) -> Tensor:
+    """Turn `[..., len(choices)]` indices into their joined one-hot codes, `[..., sum(choices)]`."""
+    codes = [indices[..., i, None] == torch.arange(n, device=indices.device) for i, n in enumerate(choices)]
+    return torch.cat(codes, -1).float()
+
+
+class Encoder(nn.Module):
+    """Scales and joins an observation's parts. It has no parameters, so an actor and its critics share one.
+
+    Real numbers are standardised by running statistics, mapped from their finite bounds to [-1, 1], or left alone.
+    Discrete parts become one-hot codes. Images go to [0, 1], channels first.
+
+    Args:
+        agent_ids: If not 0, the length of the agent axis; each agent's one-hot id is appended.
+    """
+
+    centre: Tensor
+    half_width: Tensor
+
+    def __init__(self, parts: tuple[Space, ...], scaling: Scaling, frame_stack: int = 1, agent_ids: int = 0) -> None:
+        super().__init__()
+        self.scaling, self.frame_stack, self.agent_ids = scaling, frame_stack, agent_ids
+        self.images = [part for part in parts if part.is_image]
+        self.reals = [part for part in parts if part.continuous and not part.is_image]
+        self.discretes = [part for part in parts if not part.continuous]
+        size = frame_stack * sum(part.size for part in self.reals)
+        self.moments = RunningMoments(size) if scaling == "running" and size else None
+        if scaling == "bounds" and size:
+            bounds = np.concatenate([np.tile(part.scaling, frame_stack) for part in self.reals], 1)
+            self.register_buffer("centre", torch.tensor(bounds[0], dtype=torch.float32), persistent=False)
+            self.register_buffer("half_width", torch.tensor(bounds[1], dtype=torch.float32), persistent=False)
+        self.shape = InputShape(
+            size + frame_stack * sum(part.width for part in self.discretes) + agent_ids,
+            tuple(_image_shape(part, frame_stack) for part in self.images),
+        )
+
+    def update(self, observation: Any, mask: Tensor | None = None, world: World | None = None) -> None:
+        """Add observations to the running statistics, if there are any."""
+        if self.moments is not None:
+            self.moments.update(self._reals(observation), mask, world)
+
+    def forward(self, observation: Any) -> Inputs:
+        """Encode a tensor, or a mapping from each part's name to its tensor, with any leading axes."""
+        vectors = []
+        if self.reals:
+            reals = self._reals(observation)
+            if self.moments is not None:
+                reals = self.moments(reals).clamp(-CLIP, CLIP)
+            elif self.scaling == "bounds":
+                reals = (reals - self.centre) / self.half_width
+            vectors.append(reals)
+        for part in self.discretes:
+            values = self._flat(observation, part)
+            start = part.low[0] if len(part.low) == 1 else values.new_tensor(part.low * self.frame_stack)
+            vectors.append(one_hot(values - start, part.choices * self.frame_stack))
+        images = tuple(self._image(observation, part) for part in self.images)
+        if not vectors:
+            vectors.append(images[0].new_zeros(*images[0].shape[:-3], 0))
+        if self.agent_ids:
+            vectors.append(agent_codes(vectors[0]))
+        return Inputs(vectors[0] if len(vectors) == 1 else torch.cat(vectors, -1), images)
+
+    def _split_shape(self, observation: Any, part: Space) -> tuple[Tensor, torch.Size]:
+        values = observation[part.name] if part.path else observation
+        return values, values.shape[: values.ndim - len(part.shape) - (self.frame_stack > 1)]
+
+    def _flat(self, observation: Any, part: Space) -> Tensor:
+        values, leading = self._split_shape(observation, part)
+        return values if values.ndim == len(leading) + 1 else values.reshape(*leading, self.frame_stack * part.size)
+
+    def _reals(self, observation: Any) -> Tensor:
+        reals = [self._flat(observation, part).float() for part in self.reals]
+        return reals[0] if len(reals) == 1 else torch.cat(reals, -1)
+
+    def _image(self, observation: Any, part: Space) -> Tensor:
+        values, leading = self._split_shape(observation, part)
+        if _channels_last(part):
+            values = values.movedim(-1, -3)
+        values = values.reshape(*leading, *_image_shape(part, self.frame_stack)).float()
+        brightest = max(part.high)
+        return values / brightest if 1 < brightest < UNBOUNDED else values
+
+
+def agent_codes(like: Tensor) -> Tensor:
+    """Return each agent's one-hot id, `[..., agents, agents]`, for a tensor of `[..., agents, size]`."""
+    agents = like.shape[-2]
+    return torch.eye(agents, device=like.device).expand(*like.shape[:-1], agents)
+
+
+def _channels_last(part: Space) -> bool:
+    if len(part.shape) == 2:
+        return False
+    first, middle, last = part.shape[-3:]
+    return first == middle or (middle != last and last < first)
+
+
+def _image_shape(part: Space, frame_stack: int) -> tuple[int, int, int]:
+    height, width = part.shape[-3:-1] if _channels_last(part) else part.shape[-2:]
+    return frame_stack * math.prod(part.shape) // (height * width), height, width

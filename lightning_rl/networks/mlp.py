@@ -1,0 +1,66 @@
+"""Fully connected networks."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import nn
+
+from lightning_rl.errors import UsageError, check_choice, check_count
+from lightning_rl.networks.base import Network
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+}
+
+
+def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
+    """Give a layer orthogonal weights and no bias to start from."""
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class MLP(Network):
+    """Fully connected layers.
+
+    Args:
+        hidden_sizes: The width of each layer. With none, the head is linear in the inputs.
+        activation: "relu", "tanh", "elu", "gelu", "silu" or "leaky_relu", or a class such as `nn.ReLU`.
+        layer_norm: Whether to normalise each layer before its activation.
+    """
+
+    def __init__(
+        self,
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: str | type[nn.Module] = "relu",
+        layer_norm: bool = False,
+    ) -> None:
+        if isinstance(hidden_sizes, int | str):
+            raise UsageError(f"hidden_sizes must be a list of widths such as [64, 64], not {hidden_sizes!r}.")
+        self.hidden_sizes = [check_count("Each of hidden_sizes", size) for size in hidden_sizes]
+        if isinstance(activation, str):
+            activation = ACTIVATIONS[check_choice("activation", activation.lower(), ACTIVATIONS)]
+        self.activation = activation
+        self.layer_norm = layer_norm
+        for name, known in ACTIVATIONS.items():
+            if known is activation and "activation" in self.arguments:
+                self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
+
+    def build(self, input_size: int) -> nn.Module:
+        layers = nn.Sequential()
+        for size in self.hidden_sizes:
+            layers.append(orthogonal(nn.Linear(input_size, size)))
+            if self.layer_norm:
+                layers.append(nn.LayerNorm(size))
+            layers.append(self.activation())
+            input_size = size
+        return layers

@@ -1,0 +1,49 @@
+"""Running statistics that are saved with the weights and agree on every rank."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.distributed import World
+
+CLIP = 10.0
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all values seen. Only `update` changes them, never a forward pass."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    deviation: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("deviation", torch.ones(size))
+
+    @torch.no_grad()
+    def update(self, values: Tensor, mask: Tensor | None = None, world: World | None = None) -> None:
+        """Add `[..., size]` values where the `[..., 1]` mask is true, from every rank at once."""
+        world = world or World()
+        values = values.flatten(0, -2) if mask is None else values[mask[..., 0]]
+        count = world.total(len(values))
+        if count == 0:
+            return
+        mean = world.sum(values.sum(0)) / count
+        variance = world.sum((values - mean).square().sum(0)) / count
+        share = count / (self.count + count)
+        shift = mean - self.mean
+        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+        self.mean.add_(share * shift)
+        self.deviation.copy_((self.variance + 1e-8).sqrt())
+        self.count.add_(count)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Standardise `values`."""
+        return (values - self.mean) / self.deviation
+
+    def restore(self, values: Tensor) -> Tensor:
+        """Undo `forward`."""
+        return values * self.deviation + self.mean

@@ -1,0 +1,127 @@
+"""The recurrent core: the only code that knows how a hidden state is laid out."""
+
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_rl.errors import UsageError, check_count, check_number
+from lightning_rl.networks.base import Memory, Network, output_size
+from lightning_rl.networks.modes import TRACING, full_precision
+
+
+class RecurrentCore(Memory):
+    """Feed-forward layers, then GRU or LSTM layers whose state is zeroed wherever an episode starts.
+
+    TorchRL's recurrent modules take about twice as long over sequences with resets.
+    """
+
+    def __init__(self, before: nn.Module, rnn: nn.GRU | nn.LSTM, dropout: float) -> None:
+        super().__init__()
+        self.before, self.rnn, self.dropout = before, rnn, nn.Dropout(dropout)
+        self.parts = 2 if isinstance(rnn, nn.LSTM) else 1
+        self.state_size = self.parts * rnn.num_layers * rnn.hidden_size
+
+    def forward(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = self.before(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+        with full_precision(inputs.device):
+            hidden = state.unflatten(1, (self.parts, self.rnn.num_layers, -1)).permute(1, 2, 0, 3)
+            run = self._step_by_step if TRACING.get() or torch.compiler.is_compiling() else self._between_resets
+            outputs, hidden = run(inputs.float(), hidden, is_init)
+        return self.dropout(outputs), hidden.permute(2, 0, 1, 3).flatten(1)
+
+    def _between_resets(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
+        """Call torch's kernel once for each stretch of time in which no episode starts."""
+        steps = inputs.shape[1]
+        starts = (is_init[:, 1:, 0].any(0).nonzero()[:, 0] + 1).tolist() if steps > 1 else []
+        outputs = []
+        for start, end in pairwise([0, *starts, steps]):
+            hidden = hidden.masked_fill(is_init[:, start], 0.0).contiguous()
+            output, after = self.rnn(inputs[:, start:end], hidden.unbind() if self.parts == 2 else hidden[0])
+            hidden = torch.stack(after) if self.parts == 2 else after.unsqueeze(0)
+            outputs.append(output)
+        return torch.cat(outputs, 1) if starts else outputs[0], hidden
+
+    def _step_by_step(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
+        """Do the same with no branch on values, as a compiled or exported graph requires."""
+        cell = _lstm_cell if self.parts == 2 else _gru_cell
+        final = []
+        for layer in range(self.rnn.num_layers):
+            input_weight, weight, input_bias, bias = (
+                getattr(self.rnn, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+            )
+            if layer > 0:
+                inputs = F.dropout(inputs, self.rnn.dropout, self.training)
+            parts, outputs = hidden[:, layer].unbind(), []
+            for gates, reset in zip(
+                F.linear(inputs, input_weight, input_bias).unbind(1), is_init.unbind(1), strict=True
+            ):
+                parts = tuple(part.masked_fill(reset, 0.0) for part in parts)
+                parts = cell(gates, F.linear(parts[0], weight, bias), parts[-1])
+                outputs.append(parts[0])
+            inputs = torch.stack(outputs, 1)
+            final.append(torch.stack(parts))
+        return inputs, torch.stack(final, 1)
+
+
+def _gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+    input_reset, input_keep, input_new = from_input.chunk(3, -1)
+    state_reset, state_keep, state_new = from_state.chunk(3, -1)
+    new = torch.tanh(input_new + torch.sigmoid(input_reset + state_reset) * state_new)
+    return (new + torch.sigmoid(input_keep + state_keep) * (state - new),)
+
+
+def _lstm_cell(from_input: Tensor, from_state: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
+    write, keep, new, read = (from_input + from_state).chunk(4, -1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    return read.sigmoid() * cell.tanh(), cell
+
+
+class Recurrent(Network):
+    """Recurrent layers. Choosing them as an actor or a critic is all it takes to give that network memory.
+
+    Args:
+        hidden_size: The width of each layer.
+        num_layers: How many are stacked.
+        dropout: The share of each layer's outputs that is dropped in training.
+        before: A feed-forward network, such as `MLP([64])` or `CNN()`, between the inputs and the memory.
+    """
+
+    rnn: ClassVar[type[nn.GRU] | type[nn.LSTM]]
+
+    def __init__(
+        self, hidden_size: int = 64, num_layers: int = 1, dropout: float = 0.0, before: Network | None = None
+    ) -> None:
+        self.hidden_size = check_count("hidden_size", hidden_size)
+        self.num_layers = check_count("num_layers", num_layers)
+        self.dropout = check_number("dropout", dropout, 0, 0.99)
+        if before is not None and (not isinstance(before, Network) or isinstance(before, Recurrent)):
+            raise UsageError(f"before must be a feed-forward network such as MLP([64]), not {before!r}.")
+        self.before = before
+
+    def build(self, input_size: int) -> nn.Module:
+        before = self.before.build(input_size) if self.before else nn.Identity()
+        between_layers = self.dropout if self.num_layers > 1 else 0.0
+        size = output_size(before, input_size)
+        rnn = self.rnn(size, self.hidden_size, self.num_layers, batch_first=True, dropout=between_layers)
+        for name, parameter in rnn.named_parameters():
+            for gate in parameter.detach().split(self.hidden_size):
+                nn.init.orthogonal_(gate) if name.startswith("weight") else nn.init.zeros_(gate)
+        return RecurrentCore(before, rnn, self.dropout)
+
+    def build_image(self, shape: tuple[int, int, int]) -> nn.Module | None:
+        return self.before.build_image(shape) if self.before else None
+
+
+class GRU(Recurrent):
+    """Gated recurrent units."""
+
+    rnn = nn.GRU
+
+
+class LSTM(Recurrent):
+    """Long short-term memory."""
+
+    rnn = nn.LSTM

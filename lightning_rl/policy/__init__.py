@@ -1,0 +1,6 @@
+"""Acting: memory, exploration and frozen normalisation."""
+
+from lightning_rl.policy.actors import Actor, Actors, NetworkActor, StochasticActor
+from lightning_rl.policy.policy import Policy
+
+__all__ = ["Actor", "Actors", "NetworkActor", "Policy", "StochasticActor"]

@@ -1,0 +1,58 @@
+"""Driving actors through a batch of episodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.policy.actors import Actors
+from lightning_rl.tensors import Arrays, Tensors
+
+
+class Acting:
+    """Calls actors step after step on a batch of envs, and keeps their memory in between.
+
+    The caller turns off gradients and training mode, once around all its steps.
+
+    Args:
+        settings: Values for the actors' settings: one number, or one for each env.
+    """
+
+    def __init__(
+        self,
+        actors: Actors,
+        num_envs: int,
+        device: torch.device | str,
+        explore: bool,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.actors, self.device, self.explore = actors, torch.device(device), explore
+        self.memory = actors.initial_memory(num_envs, device)
+        self.settings = expand_settings(actors, settings or {}, num_envs, self.device)
+
+    def __call__(self, seen: Arrays) -> Arrays:
+        """Return each group's action for what its agents see now."""
+        inputs = {key: torch.from_numpy(value) for key, value in seen.items()}
+        if self.device.type != "cpu":
+            inputs = {key: value.to(self.device) for key, value in inputs.items()}
+        outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
+        self.memory = {key: outputs.pop(key) for key in self.memory}
+        return {key: value.cpu().numpy() for key, value in outputs.items()}
+
+
+def expand_settings(actors: Actors, chosen: Mapping[str, Any], num_envs: int, device: torch.device) -> Tensors:
+    """Return each setting as `[envs, (agents), 1]`, with the actors' defaults where none is chosen."""
+    known = {name for actor in actors for name in actor.settings}
+    for name in chosen.keys() - known:
+        raise UsageError(f"This policy takes no {name!r}.{suggestion(name, known)}")
+    settings = {}
+    for actor in actors:
+        for name, default in actor.settings.items():
+            values = torch.tensor(np.asarray(default if chosen.get(name) is None else chosen[name], np.float32))
+            if not values.isfinite().all():
+                raise UsageError(f"{name} must be a finite number, not {chosen[name]!r}.")
+            shape = (num_envs, *actor.group.agent_shape, 1)
+            settings[actor.group.key(name)] = values.view(-1, *[1] * (len(shape) - 1)).expand(shape).to(device)
+    return settings

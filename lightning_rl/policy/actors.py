@@ -1,0 +1,200 @@
+"""Actors: the part of a model that turns observations into actions, and all of it that a policy needs."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
+from lightning_rl.networks.base import Network
+from lightning_rl.networks.distributions import Beta, Categorical, Distribution, Normal, by_choice
+from lightning_rl.networks.encoder import Encoder, Inputs, Scaling
+from lightning_rl.networks.tower import build_tower
+from lightning_rl.spaces import Group, Spaces
+from lightning_rl.tensors import Tensors, nest
+
+Step = Mapping[str, Any]
+DistributionName = Literal["auto", "normal", "beta", "categorical"]
+DISTRIBUTIONS = ("auto", "normal", "beta", "categorical")
+
+
+class Actor(nn.Module, ABC):
+    """Acts for one group, as a pure function: what it remembers goes out and comes back as tensors.
+
+    Attributes:
+        memory: The name and length of each vector that it carries from step to step, per agent. They start as zeros.
+        settings: Numbers that a caller may choose per episode, such as a target return, with their defaults.
+        interchangeable: Whether it treats all agents alike, and so serves a team of any size.
+    """
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.group = group
+        self.memory: dict[str, int] = {}
+        self.settings: dict[str, float] = {}
+        self.interchangeable = True
+
+    @abstractmethod
+    def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
+        """Return "action", in policy units, and the new value of each memory.
+
+        Args:
+            step: Tensors of `[envs, (agents), ...]`: "observation", "is_init", "previous_reward", "action_mask" if
+                the group has masks, each memory and each setting. Where "is_init" is true, the memory is stale.
+            explore: Whether to act as in training, not deterministically.
+        """
+
+
+class NetworkActor(Actor):
+    """An actor with one network, which has `outputs` numbers per agent. Subclasses say what they mean.
+
+    Args:
+        shared: Whether all of the group's agents use the same weights.
+        agent_ids: Whether each agent's id joins its observation.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        network: Network,
+        outputs: int,
+        scaling: Scaling = "none",
+        shared: bool = True,
+        agent_ids: bool = False,
+        gain: float = 0.01,
+    ) -> None:
+        super().__init__(group)
+        agents = len(group.agents)
+        self.encoder = Encoder(group.observation, scaling, group.frame_stack, agents * agent_ids)
+        self.tower = build_tower(network, self.encoder.shape, outputs, gain, separate=0 if shared else agents)
+        self.interchangeable = shared and not agent_ids
+        if self.tower.state_size:
+            self.memory["actor_state"] = self.tower.state_size
+
+    @abstractmethod
+    def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        """Turn the network's outputs into "action", and any memory beside the network's."""
+
+    def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
+        outputs, state = self.tower.step(self.encoder(step["observation"]), step.get("actor_state"), step["is_init"])
+        chosen = self.choose(outputs, step, explore)
+        return chosen if state is None else {**chosen, "actor_state": state}
+
+
+class StochasticActor(NetworkActor):
+    """Samples from a Normal, a Beta or a categorical distribution.
+
+    Args:
+        initial_std: A Normal's first deviation, in half-widths of the bounds. It is learned, and is the same in every
+            state.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        network: Network,
+        distribution: DistributionName = "auto",
+        initial_std: float = 1.0,
+        scaling: Scaling = "none",
+        shared: bool = True,
+        agent_ids: bool = False,
+    ) -> None:
+        action = group.action
+        fitting = ("normal", "beta") if action.continuous else ("categorical",)
+        kind = fitting[0] if distribution == "auto" else distribution
+        if kind not in fitting:
+            raise UsageError(f"distribution={kind!r} does not fit actions of {action}. Use {fitting[0]!r} or 'auto'.")
+        if kind == "beta":
+            require_bounds(group, "A Beta policy", "use distribution='normal'")
+        super().__init__(group, network, action.width * (2 if kind == "beta" else 1), scaling, shared, agent_ids)
+        self.kind = kind
+        if kind == "normal":
+            shape = (*(() if shared else group.agent_shape), action.size)
+            self.log_std = nn.Parameter(torch.full(shape, math.log(initial_std)))
+
+    def distribution(self, inputs: Inputs, batch: Step) -> Distribution:
+        """Return the policy at every step of a batch, given its encoded observations."""
+        return self._distribution(self.tower.run(inputs, batch, "actor_state"), batch)
+
+    def _distribution(self, outputs: Tensor, step: Step) -> Distribution:
+        if self.kind == "categorical":
+            return Categorical(outputs, self.group.action.choices, step.get("action_mask"))
+        return Normal(outputs, self.log_std) if self.kind == "normal" else Beta(outputs)
+
+    def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        distribution = self._distribution(outputs, step)
+        return {"action": distribution.sample() if explore else distribution.mode()}
+
+
+class RandomActor(Actor):
+    """Picks among the legal actions at random: the score to beat."""
+
+    def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
+        return {"action": random_action(self.group, step)}
+
+
+def random_action(group: Group, step: Step) -> Tensor:
+    """Draw legal actions uniformly, in policy units."""
+    action = group.action
+    noise = torch.rand(*step["is_init"].shape[:-1], action.width, device=step["is_init"].device)
+    return 2 * noise - 1 if action.continuous else by_choice(noise, action.choices, step.get("action_mask")).argmax(-1)
+
+
+def require_bounds(group: Group, user: str, alternative: str) -> None:
+    """Refuse continuous actions without finite bounds."""
+    if group.action.continuous and not group.action.finite.all():
+        raise UsageError(
+            f"{user} needs finite action bounds, but the space is {group.action}. "
+            f"Give the env's action space finite bounds, or {alternative}."
+        )
+
+
+class Actors(nn.ModuleList):
+    """One actor for each group, in the order of `Spaces.groups`."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._modules.values())
+
+    def for_team(self, spaces: Spaces) -> "Actors":
+        """Return actors with these weights for the agents of `spaces`, whose groups may have other sizes."""
+        actors = copy.deepcopy(self)
+        for actor, group in zip(actors, spaces.groups, strict=True):
+            if len(group.agents) != len(actor.group.agents) and not actor.interchangeable:
+                raise UsageError(
+                    f"The policy was trained for {len(actor.group.agents)} of {group.name!r}, not {len(group.agents)}. "
+                    "Another team size needs shared parameters and no agent ids."
+                )
+            actor.group = group
+        return actors
+
+    def encode(self, data: Any) -> list[Inputs]:
+        """Return each group's encoded observations, from a rollout, a batch or their "next" entries."""
+        return [actor.encoder(actor.group.of(data)["observation"]) for actor in self]
+
+    def update_statistics(self, rollout: Any, world: World) -> None:
+        """Add a rollout's observations to each group's running statistics."""
+        for actor in self:
+            data = actor.group.of(rollout)
+            actor.encoder.update(data["observation"], data.get("mask", None), world)
+
+    def initial_memory(self, envs: int, device: torch.device | str) -> Tensors:
+        """Return every actor's memory, zeroed."""
+        return {
+            actor.group.key(name): torch.zeros(envs, *actor.group.agent_shape, size, device=device)
+            for actor in self
+            for name, size in actor.memory.items()
+        }
+
+    def forward(self, inputs: Tensors, explore: bool) -> Tensors:
+        """Act for every group. Keys are those of a rollout."""
+        tree = nest(inputs)
+        return {
+            actor.group.key(name): value
+            for actor in self
+            for name, value in actor(actor.group.of(tree), explore).items()
+        }

@@ -1,0 +1,36 @@
+"""Figures from many updates, reduced when they are logged."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+GRAD_NORM = "grad_norm/"
+PERCENTILES = (50, 90, 99)
+
+
+class Tally:
+    """Collects scalar tensors without waiting for the device. `self.log` would cost more than a small update."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, values: Mapping[str, Tensor]) -> None:
+        """Keep the entries whose names have a section, as "loss/actor" does."""
+        for name, value in values.items():
+            if "/" in name:
+                self._values[name].append(value)
+
+    def take(self) -> dict[str, float]:
+        """Return each figure's mean since the last call, or its percentiles for a gradient norm."""
+        figures = {}
+        for name, values in self._values.items():
+            stacked = torch.stack(values).float().cpu()
+            if not name.startswith(GRAD_NORM):
+                figures[name] = stacked.mean().item()
+            elif len(finite := stacked[stacked.isfinite()]):  # 16-bit training overflows on purpose.
+                quantiles = finite.quantile(torch.tensor(PERCENTILES) / 100).tolist()
+                figures |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
+        self._values.clear()
+        return figures

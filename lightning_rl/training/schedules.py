@@ -1,0 +1,60 @@
+"""Learning-rate schedules over a run's progress."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_rl.errors import check_choice, check_number
+
+ScheduleName = Literal["constant", "linear", "cosine", "step"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The share of the learning rate in use at each point of a run. `Algorithm` explains the fields."""
+
+    name: ScheduleName
+    warmup: float
+    milestones: Sequence[float]
+    factor: float
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.name, ("constant", "linear", "cosine", "step"))
+        check_number("warmup, a share of the run,", self.warmup, 0, 0.99)
+        check_number("lr_factor", self.factor, 0, 1)
+        for milestone in self.milestones:
+            check_number("Each of lr_milestones, a share of the run,", milestone, 0, 1)
+
+    def __call__(self, progress: float) -> float:
+        if progress < self.warmup:
+            return progress / self.warmup
+        if self.name == "step":
+            return self.factor ** sum(progress >= milestone for milestone in self.milestones)
+        decayed = (progress - self.warmup) / (1 - self.warmup)
+        if self.name == "cosine":
+            return (1 + math.cos(math.pi * decayed)) / 2
+        return 1 - decayed if self.name == "linear" else 1.0
+
+
+class ProgressLR(LRScheduler):
+    """Sets each group's rate from the run's progress. It keeps no count of its own, so a resume cannot restart it."""
+
+    def __init__(self, optimizer: Optimizer, share: Callable[[], float]) -> None:
+        self.share = share
+        super().__init__(optimizer)
+
+    def step(self, epoch: int | None = None) -> None:
+        share = self.share()
+        self._last_lr = [rate * share for rate in self.base_lrs]
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step()
