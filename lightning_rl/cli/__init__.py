@@ -22,6 +22,7 @@ COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
     "inspect": "Describe an env, or a file of logged episodes.",
+    "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 

@@ -39,7 +39,6 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     """Describes the spaces, streams batches, and owns the envs that evaluate.
 
     Attributes:
-        monitor: The metric that picks the best checkpoint, and whether its "max" or "min" is best.
         eval_spaces: The evaluation env's spaces, once it has been made. Its team may be of another size.
         stream: The stream of the run in progress, or of the last one.
     """
@@ -54,7 +53,6 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.eval_recipe = eval_recipe
         self.eval_episodes = check_count("eval_episodes", eval_episodes)
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        self.monitor = ("eval/return", "max")
         self.run_seed = self.seed or 0
         self.world = World()
         self.stream: Stream | None = None
@@ -64,6 +62,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     @abstractmethod
     def spaces(self) -> Spaces:
         """The observations, actions and agents, as `model.build` takes them."""
+
+    @property
+    def monitor(self) -> tuple[str, str]:
+        """The metric that picks the best checkpoint, and whether its "max" or "min" is best."""
+        return "eval/return", "max"
 
     @abstractmethod
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:

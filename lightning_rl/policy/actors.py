@@ -4,6 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -169,7 +170,7 @@ class Actors(nn.ModuleList):
                     f"The policy was trained for {len(actor.group.agents)} of {group.name!r}, not {len(group.agents)}. "
                     "Another team size needs shared parameters and no agent ids."
                 )
-            actor.group = group
+            actor.group = replace(group, action=actor.group.action)  # Its outputs are in units of its own bounds.
         return actors
 
     def encode(self, data: Any) -> list[Inputs]:

@@ -79,8 +79,9 @@ def listed(names: Sequence[object], most: int = 12) -> str:
     return ", ".join(repr(str(name)[:40]) for name in names[:most]) + ", ..." * (len(names) > most) or "nothing"
 
 
-def _as_list(wanted: str | Sequence[str]) -> list[str]:
-    return [wanted] if isinstance(wanted, str) else list(wanted)
+def _as_list(wanted: object) -> list[str]:
+    """Return names as text. YAML reads a column called 3 as a number, and an empty value as None."""
+    return [str(name) for name in (wanted if isinstance(wanted, list | tuple) else [wanted]) if name is not None]
 
 
 def _spaced(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_rl.data.trajectories.arrays import blocks
 from lightning_rl.data.trajectories.container import Trajectories, part_name
 from lightning_rl.errors import UsageError
-from lightning_rl.spaces import Space, Spaces
+from lightning_rl.spaces import Group, Space, Spaces
 
 # Whole numbers are taken for choices up to this many values: as integers, and when stored as floats or in a CSV file.
 _MOST_INTEGER_CHOICES, _MOST_FLOAT_CHOICES = 4096, 32
@@ -75,7 +75,8 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
         raise UsageError(f"{data.source}: every episode has {ours}, but {env} has {theirs}.")
     pairs = [(part_name(part.path), data.observations[part.path], part) for part in group.observation]
     for name, array, space in [*pairs, ("actions", data.actions, group.action)]:
-        if _without_ones(array.shape[1:]) != _without_ones(space.shape):
+        shape = space.shape if space is group.action else logged_shape(group, space)
+        if _without_ones(array.shape[1:]) != _without_ones(shape):
             raise UsageError(
                 f"{data.source}: every episode has {name} of shape {array.shape[1:]}, but {env} has {space}."
             )
@@ -94,12 +95,17 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     return [f"{outside}, and are clipped."]
 
 
+def logged_shape(group: Group, part: Space) -> tuple[int, ...]:
+    """Return the shape of one step of an observation's part. An env that stacks frames logs the whole stack."""
+    return (group.frame_stack, *part.shape) if group.frame_stack > 1 else part.shape
+
+
 def _without_ones(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
 def _first_outside(array: np.ndarray, space: Space) -> int | None:
-    low, high = space.bounds
+    low, high = (np.resize(bound, array[0].size) for bound in space.bounds)
     whole = not space.continuous and array.dtype.kind == "f"
     return _first(array, lambda block: (block < low) | (block > high) | (whole and block % 1 != 0))
 

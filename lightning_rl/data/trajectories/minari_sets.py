@@ -13,7 +13,7 @@ from lightning_rl.data.trajectories.arrays import declared_size
 from lightning_rl.data.trajectories.container import Trajectories, Unreadable
 from lightning_rl.data.trajectories.episodic import from_episodes
 from lightning_rl.data.trajectories.options import ReadOptions
-from lightning_rl.errors import MissingExtraError, import_extra
+from lightning_rl.errors import MissingExtraError, UsageError, import_extra
 from lightning_rl.spaces import Spaces
 
 
@@ -27,14 +27,14 @@ def cached_folder(dataset_id: str) -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"), dataset_id)
 
 
-def download(dataset_id: str) -> Path:
-    """Fetch a dataset into Minari's cache, and return its folder."""
+def download(dataset_id: str) -> None:
+    """Fetch a dataset into Minari's cache."""
     minari = import_extra("minari", "offline")
     try:
         minari.download_dataset(dataset_id)
     except Exception as error:  # Each of Minari's hosts has a client with errors of its own.
-        raise Unreadable(f"there is no such file, and Minari could not download it ({error})") from None
-    return cached_folder(dataset_id)
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{dataset_id}: there is no such file, and Minari could not download it ({cause}).") from None
 
 
 def data_folder(path: Path) -> Path | None:

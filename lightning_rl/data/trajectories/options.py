@@ -28,9 +28,11 @@ class ReadOptions:
     max_gigabytes: float = MAX_GIGABYTES
 
     def __post_init__(self) -> None:
+        if not isinstance(self.columns, Mapping | None):
+            raise UsageError(f"columns must be a mapping such as {{actions: [steer, brake]}}, not {self.columns!r}.")
         for role in self.columns or ():
             if role not in ALIASES:
-                raise UsageError(f"columns takes {', '.join(ALIASES)}, not {role!r}.{suggestion(role, ALIASES)}")
+                raise UsageError(f"columns takes {', '.join(ALIASES)}, not {role!r}.{suggestion(str(role), ALIASES)}")
         check_choice("decimal", self.decimal, (None, ".", ","))
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:

@@ -55,10 +55,19 @@ def read_trajectories(source: Any, options: ReadOptions | None = None) -> Trajec
 
 def names_dataset(name: str) -> bool:
     """Whether `name` means logged data rather than an env."""
-    if Path(name).expanduser().exists() or name.lower().endswith(_SUFFIXES):
+    path = Path(name).expanduser()
+    if path.is_file() or data_folder(path) or name.lower().endswith(_SUFFIXES) or name.startswith(("/", ".", "~")):
         return True
+    if path.is_dir():  # A folder of runs may be named after their env.
+        return "/" in name or not (is_minari_id(name) or name.isidentifier())
     # A Gymnasium id has at most one namespace.
     return is_minari_id(name) and (name.count("/") > 1 or cached_folder(name).is_dir())
+
+
+def fetch(name: str) -> None:
+    """Download the Minari dataset that `name` means, unless it is here already or `name` looks like a local path."""
+    if is_minari_id(name) and not Path(name).parent.exists() and not cached_folder(name).is_dir():
+        download(name)
 
 
 def _read_memory(source: Any, options: ReadOptions) -> Trajectories:
@@ -76,10 +85,9 @@ def _read_memory(source: Any, options: ReadOptions) -> Trajectories:
 def _read_path(name: str, options: ReadOptions) -> Trajectories:
     path = Path(name).expanduser()
     if not path.exists():
+        fetch(name)
         if is_minari_id(name) and cached_folder(name).is_dir():
             path = cached_folder(name)
-        elif is_minari_id(name) and "/" in name and not path.parent.exists():
-            path = download(name)
         else:
             neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             raise Unreadable(f"there is no such file or folder.{suggestion(path.name, neighbours)}")

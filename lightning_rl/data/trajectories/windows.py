@@ -3,6 +3,7 @@
 import numpy as np
 
 from lightning_rl.data.trajectories.container import Trajectories
+from lightning_rl.data.trajectories.fitting import logged_shape
 from lightning_rl.spaces import Group
 
 Window = dict[tuple[str, ...], np.ndarray]
@@ -32,11 +33,15 @@ class Windows:
         """Return `[len(indices), length, ...]` arrays. Actions are in policy units, and returns-to-go are raw."""
         episode = np.searchsorted(self._ends, indices, side="right")
         timestep = (indices - self._ends[episode] + self._lengths[episode])[:, None] + self._offsets
-        mask, timestep = timestep >= 0, np.maximum(timestep, 0)
+        mask, timestep = timestep[..., None] >= 0, np.maximum(timestep, 0)
         rows = self._starts[episode][:, None] + timestep
-        window: Window = {("mask",): mask, ("timestep",): timestep, ("action",): self._actions(rows)}
+        window: Window = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions(rows)}
         for part in self.group.observation:
-            values = self.data.observations[part.path].take(rows, axis=0).reshape(rows.shape + part.shape)
+            values = (
+                self.data.observations[part.path]
+                .take(rows, axis=0)
+                .reshape(rows.shape + logged_shape(self.group, part))
+            )
             window[self.group.key("observation", part.name)] = values.astype(part.stored_dtype, copy=False)
         if self.returns:
             window["return_to_go",] = self.data.returns_to_go.take(rows)[..., None]

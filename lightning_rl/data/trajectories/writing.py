@@ -96,7 +96,7 @@ def _complete(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
-            draft = Path(folder, path.name)
+            draft = Path(folder, path.name).resolve()  # Minari cannot measure a dataset at a relative path.
             yield draft
             draft.replace(path)
     except OSError as error:

@@ -55,10 +55,10 @@ def test_each_window_is_the_past_of_one_step(rewards, length, random):
     assert len(windows) == len(ends)
     for row, (episode, end) in enumerate(ends):
         steps = list(range(max(0, end + 1 - length), end + 1))
-        mask = batch["mask",][row]
+        mask = batch["mask",][row, :, 0]
         assert mask.tolist() == [False] * (length - len(steps)) + [True] * len(steps)
         assert batch["observation",][row][mask].tolist() == [[episode, step] for step in steps]
-        assert batch["timestep",][row][mask].tolist() == steps
+        assert batch["timestep",][row][mask, 0].tolist() == steps
         assert batch["return_to_go",][row][mask, 0].tolist() == [sum(rewards[episode][step:]) for step in steps]
         actions = windows.group.action.to_env(batch["action",][row][mask]).ravel()
         np.testing.assert_allclose(actions, [rewards[episode][step] + 0.5 for step in steps], atol=1e-5)

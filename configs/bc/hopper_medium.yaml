@@ -1,0 +1,12 @@
+# Needs the mujoco and offline extras. Downloads Minari's set, which is not D4RL's. For D4RL's own file, add
+#   --data.source hopper_medium-v2.hdf5
+model:
+  class_path: BC
+data:
+  class_path: TrajectoryDataModule
+  init_args:
+    source: mujoco/hopper/medium-v0
+    eval_env: Hopper-v5
+trainer:
+  max_steps: 100000
+  default_root_dir: runs/bc/hopper_medium

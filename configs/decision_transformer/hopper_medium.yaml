@@ -1,0 +1,15 @@
+# Needs the mujoco and offline extras. Downloads Minari's set, which is not D4RL's. For D4RL's own file, add
+#   --data.source hopper_medium-v2.hdf5
+model:
+  class_path: DecisionTransformer
+  init_args:
+    target_returns: [3600, 1800]
+    return_scale: 1000
+data:
+  class_path: TrajectoryDataModule
+  init_args:
+    source: mujoco/hopper/medium-v0
+    eval_env: Hopper-v5
+trainer:
+  max_steps: 100000
+  default_root_dir: runs/decision_transformer/hopper_medium

@@ -1,0 +1,95 @@
+"""Behaviour cloning."""
+
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.errors import check_choice, check_count, optional
+from lightning_rl.functional.losses import masked_mean
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.distributions import Normal
+from lightning_rl.networks.encoder import SCALINGS, Scaling
+from lightning_rl.networks.tower import check_network
+from lightning_rl.policy.actors import Actors, StochasticActor
+from lightning_rl.policy.history import HistoryActor
+from lightning_rl.spaces import Spaces
+from lightning_rl.training.offline import OfflineAlgorithm
+from lightning_rl.training.schedules import ScheduleName
+
+RECURRENT_CONTEXT = 20
+
+
+class BC(OfflineAlgorithm):
+    """Predicts the logged action from the last observations. PPO can start from its actor.
+
+    Args:
+        actor: The policy's network; two ReLU layers of 256 by default. A `GRU` or an `LSTM` gives it memory.
+        context_length: The observations that a feed-forward actor sees side by side, by default 1. With memory, the
+            steps of each training sequence, by default 20.
+        observation_scaling: By the training episodes' statistics ("running"), by the space's "bounds", or "none".
+        batch_size: Windows per update and device.
+        lr: Adam's learning rate.
+        schedule: How the learning rate falls over the run.
+    """
+
+    fixed_arguments = ("actor", "observation_scaling")
+
+    def __init__(
+        self,
+        actor: Network | None = None,
+        context_length: int | None = None,
+        observation_scaling: Scaling = "running",
+        batch_size: int = 256,
+        lr: float = 1e-3,
+        schedule: ScheduleName = "cosine",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(batch_size, lr=lr, schedule=schedule, **kwargs)
+        self.network = check_network("actor", actor, MLP((256, 256)))
+        self._context = optional(check_count, "context_length", context_length)
+        self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        group = spaces.groups[0]
+        actor = StochasticActor(group, self.network, scaling=self.scaling)
+        self.recurrent = actor.tower.state_size > 0
+        self.context_length = self._context or (RECURRENT_CONTEXT if self.recurrent else 1)
+        if self.context_length > 1 and not self.recurrent:
+            actor = HistoryActor(group, self.network, self.context_length, self.scaling)
+        self.actors = Actors([actor])
+
+    @property
+    def actor(self) -> Any:
+        """The one `StochasticActor`."""
+        return self.actors[0]
+
+    def adapt(self, split: TrainingSplit) -> None:
+        encoder = self.actor.encoder
+        if encoder.moments is not None and encoder.moments.count == 0:
+            for windows in split.every_window(1 if self.recurrent else self.context_length, self.device):
+                encoder.update(self._steps(windows)["observation"])
+
+    def _steps(self, windows: TensorDict) -> dict[str, Any]:
+        """Return the steps to predict, as the actor takes them: all with memory, and otherwise each window's last."""
+        steps = {key: windows[key] for key in ("observation", "action", "mask")}
+        if self.recurrent:
+            state = windows["mask"].new_zeros(len(windows), 1, self.actor.tower.state_size).float()
+            return steps | {"actor_state": state, "is_init": windows["timestep"] == 0}
+        if self.context_length > 1:
+            last = {key: steps[key][:, -1] for key in ("action", "mask")}
+            return last | {"observation": self.actor.stack(steps["observation"])}
+        return steps
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        steps = self._steps(batch)
+        policy = self.actor.distribution(self.actor.encoder(steps["observation"]), steps)
+        loss = self.action_loss(policy, steps)
+        if isinstance(policy, Normal):
+            # The deviation is fitted to the errors, for sampling. This term adds its gradient and no value.
+            surprise = -masked_mean(
+                Normal(policy.mean.detach(), policy.log_std).log_prob(steps["action"]), steps["mask"]
+            )
+            loss = loss + (surprise - surprise.detach())
+        return loss

@@ -1,0 +1,139 @@
+"""Decision Transformer (Chen et al., 2021)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.trajectories.selection import rows_of
+from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.networks.encoder import SCALINGS, Scaling
+from lightning_rl.networks.mlp import ACTIVATIONS
+from lightning_rl.networks.transformer import CausalTransformer
+from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.decision import DecisionActor
+from lightning_rl.spaces import Spaces
+from lightning_rl.training.offline import OfflineAlgorithm
+
+
+class DecisionTransformer(OfflineAlgorithm):
+    """Predicts logged actions from the return that followed them, and is then asked for a return.
+
+    Args:
+        context_length: The steps that the transformer sees.
+        target_returns: The returns to ask for in evaluation, each logged apart. The first is the policy's default and
+            picks the best checkpoint. By default the best training return, then the one halfway to the worst.
+        return_scale: Returns-to-go are divided by this. By default their root mean square in the training episodes.
+        hidden_size: The width of the tokens.
+        num_layers: The number of transformer blocks.
+        num_heads: Attention heads per block.
+        activation: "relu", "tanh", "elu", "gelu", "silu" or "leaky_relu".
+        dropout: The share dropped of the embeddings, the attention weights and each block's outputs.
+        max_timestep: Steps past this, or past the longest training episode, share one timestep embedding.
+        observation_scaling: By the training episodes' statistics ("running"), by the space's "bounds", or "none".
+        batch_size: Windows per update and device.
+        lr: AdamW's learning rate.
+        weight_decay: AdamW's weight decay.
+        warmup: The share of the run over which the rate rises from 0.
+        max_grad_norm: The gradient is scaled down to this norm.
+    """
+
+    uses_returns = True
+    fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling")
+    logged_returns: Tensor
+    adapted: Tensor
+
+    def __init__(
+        self,
+        context_length: int = 20,
+        target_returns: Sequence[float] | None = None,
+        return_scale: float | None = None,
+        hidden_size: int = 128,
+        num_layers: int = 3,
+        num_heads: int = 1,
+        activation: str = "relu",
+        dropout: float = 0.1,
+        max_timestep: int = 1000,
+        observation_scaling: Scaling = "running",
+        batch_size: int = 64,
+        lr: float = 1e-4,
+        weight_decay: float = 1e-4,
+        warmup: float = 0.1,
+        max_grad_norm: float | None = 0.25,
+        **kwargs: Any,
+    ) -> None:
+        optimiser = {"lr": lr, "weight_decay": weight_decay, "warmup": warmup, "max_grad_norm": max_grad_norm}
+        super().__init__(batch_size, **optimiser, **kwargs)
+        self.context_length = check_count("context_length", context_length)
+        asked = [] if target_returns is None else np.ravel(target_returns).tolist()
+        self._asked = [check_number("Each of target_returns", target) for target in asked]
+        self.return_scale = optional(check_positive, "return_scale", return_scale)
+        self.hidden_size = check_count("hidden_size", hidden_size)
+        self.num_layers = check_count("num_layers", num_layers)
+        self.num_heads = check_count("num_heads", num_heads)
+        if self.hidden_size % self.num_heads:
+            raise UsageError(f"hidden_size ({hidden_size}) must be a multiple of num_heads ({num_heads}).")
+        self.activation = ACTIVATIONS[check_choice("activation", activation, ACTIVATIONS)]
+        self.dropout = check_number("dropout", dropout, 0, 0.99)
+        self.max_timestep = check_count("max_timestep", max_timestep)
+        self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        transformer = CausalTransformer(
+            self.hidden_size, self.num_layers, self.num_heads, self.activation, self.dropout
+        )
+        actor = DecisionActor(spaces.groups[0], transformer, self.context_length, self.max_timestep, self.scaling)
+        self.actors = Actors([actor])
+        self.register_buffer("logged_returns", torch.zeros(2, dtype=torch.float64))  # The worst and the best.
+        self.register_buffer("adapted", torch.tensor(False))
+        self._aim()
+
+    @property
+    def actor(self) -> Any:
+        """The one `DecisionActor`."""
+        return self.actors[0]
+
+    @property
+    def target_returns(self) -> list[float]:
+        """The returns that evaluation asks for."""
+        worst, best = self.logged_returns.tolist()
+        return list(dict.fromkeys(self._asked or [best, (best + worst) / 2]))
+
+    def _aim(self) -> None:
+        self.actor.settings["target_return"] = self.target_returns[0]
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._aim()
+
+    def adapt(self, split: TrainingSplit) -> None:
+        actor, data = self.actor, split.data
+        returns = data.returns[split.episodes]
+        self.logged_returns.copy_(torch.tensor([returns.min(), returns.max()]))
+        self._aim()
+        actor.delayed.fill_(split.delayed)
+        last = min(int(data.lengths[split.episodes].max()), self.max_timestep) - 1
+        actor.last_timestep.fill_(max(last, int(actor.last_timestep * self.adapted)))
+        if not self.adapted:
+            self.adapted.fill_(True)
+            returns_to_go = data.returns_to_go[rows_of(data, split.episodes)]
+            usual = np.sqrt(np.square(returns_to_go, dtype=np.float64).mean())
+            actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
+            for windows in split.every_window(1, self.device) if actor.encoder.moments else ():
+                actor.encoder.update(windows["observation"])
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        return self.action_loss(self.actor.distribution(batch), batch)
+
+    def score(self, data: ExperienceDataModule) -> dict[str, float]:
+        targets = self.target_returns
+        played = data.evaluate(self, [{"target_return": target} for target in targets])
+        figures = self.figures(played[0], data)
+        for target, episodes in zip(targets, played, strict=True):
+            figures |= {f"target_{target:g}/{name}": value for name, value in self.figures(episodes, data).items()}
+        return figures

@@ -1,0 +1,68 @@
+"""`lightning-rl collect`."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.cli.trained import add_env_arguments, add_model_arguments, open_env, open_model
+from lightning_rl.errors import UsageError, check_count, check_number, import_extra
+
+MOST_ENVS = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", help="best.ckpt or last.ckpt of a run")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a .pkl file, or a Minari dataset's folder")
+    parser.add_argument("--format", choices=("pickle", "minari"), help="by default from the output's name")
+    parser.add_argument("--episodes", type=int, default=100, help="how many to record (default: 100)")
+    parser.add_argument(
+        "--noise",
+        type=float,
+        default=0.0,
+        help="Gaussian noise in half-widths of the action bounds, or the chance of a random discrete action",
+    )
+    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
+    parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
+    parser.add_argument("--seed", type=int, default=0, help="picks the episodes and the noise")
+    add_model_arguments(parser)
+    add_env_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    count, seed = check_count("--episodes", args.episodes), check_count("--seed", args.seed, low=0)
+    noise, output = check_number("--noise", args.noise, 0), args.output.expanduser()
+    as_pickle = args.format == "pickle" or (args.format is None and output.suffix.lower() in (".pkl", ".pickle"))
+    if output.exists():
+        raise UsageError(f"{output} exists already. Remove it, or choose another --output.")
+    if not as_pickle:
+        if args.format is None and output.suffix:
+            raise UsageError(f"collect writes no {output.suffix} files. Name a .pkl file, or a folder for Minari.")
+        import_extra("minari", "offline")
+
+    from lightning_rl.data.recording import record
+    from lightning_rl.data.trajectories import ReadOptions, read_trajectories
+    from lightning_rl.data.trajectories.summary import summarise
+    from lightning_rl.data.trajectories.writing import write_minari, write_pickle
+    from lightning_rl.envs.recipe import EnvRecipe
+    from lightning_rl.seeding import derive_seed
+
+    model, recipe, seed = open_model(args), open_env(args), derive_seed(seed, "collection")
+    settings = {} if args.target_return is None else {"target_return": args.target_return}
+    with closing(recipe.open(min(count, MOST_ENVS), seed)) as envs:
+        model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
+        episodes = record(envs, model.actors, count, seed, noise, args.stochastic, settings)
+    if as_pickle:
+        write_pickle(output, episodes)
+    else:
+        unchanged = recipe == EnvRecipe(recipe.env, frame_stack=recipe.frame_stack, stepping=recipe.stepping)
+        description = f"{type(model).__name__} in {envs.name}, with noise {noise:g}."
+        write_minari(output, episodes, envs.spaces.groups[0], recipe.name if unchanged else None, description)
+    del episodes
+    return summarise(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))
+
+
+def describe(report: dict[str, Any]) -> str:
+    from lightning_rl.data.trajectories.summary import format_summary
+
+    return format_summary(report)

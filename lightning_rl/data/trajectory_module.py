@@ -1,0 +1,175 @@
+"""Experience from a log."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
+from tensordict import TensorDict
+
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.learner import Run
+from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.data.trajectories import ReadOptions, Trajectories, read_trajectories
+from lightning_rl.data.trajectories.fitting import bounded, check_fits, infer_spaces
+from lightning_rl.data.trajectories.options import MAX_GIGABYTES
+from lightning_rl.data.trajectories.reading import fetch
+from lightning_rl.data.trajectories.selection import best_episodes, split_episodes
+from lightning_rl.data.trajectories.summary import reading_notes
+from lightning_rl.data.trajectories.windows import Windows
+from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import UsageError, check_count, check_number, check_positive, optional
+from lightning_rl.spaces import Spaces
+
+DEFAULT_UPDATES_PER_EPOCH = 1000
+MOST_VALIDATION_BATCHES = 16
+# The returns of a random and of an expert policy, from D4RL's infos.py.
+D4RL_RETURNS = {
+    "Hopper": (-20.272305, 3234.3),
+    "Walker2d": (1.629008, 4592.3),
+    "HalfCheetah": (-280.178953, 12135.0),
+}
+
+
+class TrajectoryDataModule(ExperienceDataModule):
+    """Streams windows of logged episodes. An env is optional, and serves evaluation only.
+
+    Args:
+        source: A pickle, npz, HDF5 or CSV file, a Minari folder or id, a dict of flat arrays, a DataFrame, or a list
+            with one dict of arrays per episode.
+        eval_env: A Gymnasium id, an import path, a class or a factory. It also gives the spaces.
+        top_fraction: Keep the episodes of highest return that make up this share of the steps. 0.1 gives 10% BC.
+        validation_fraction: The share of the kept episodes that is held out: by default 0.1, or none with an env.
+        delayed_rewards: Whether to move all of each episode's reward to its last step.
+        seed: Decides the weights, batches and evaluation. By default it is drawn from torch's global generator.
+        split_seed: Decides which episodes are held out, so that runs with different seeds are compared on the same.
+        updates_per_epoch: Updates between evaluations and checkpoints. By default a twentieth of the run.
+        eval_episodes: Episodes per evaluation, for each target return.
+        eval_env_kwargs: Keyword arguments for the env.
+        eval_max_episode_steps: Replaces the env's step limit.
+        wrappers: Applied to the env in order, as in `RolloutDataModule`.
+        info_keys: Entries of `info` to log, as they are at an episode's last step.
+        reference_returns: The returns that count as a normalised score of 0 and 100. By default D4RL's for Hopper,
+            Walker2d and HalfCheetah, or those in a Minari dataset.
+        discrete_actions: Whether the actions are choices, where there is no env to say and the guess is wrong.
+        columns: For each role that cannot be guessed ("observations", "actions", "rewards", "episode", "step",
+            "terminals", "timeouts", "dones", "episode_starts"), its columns or keys. `*` matches any text.
+        decimal: A CSV file's decimal mark, where its numbers do not show it.
+        episode_steps: The time limit of a flat log that does not flag it.
+        max_gigabytes: A source that declares larger arrays is refused before they are allocated.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        eval_env: str | Callable[..., Any] | None = None,
+        top_fraction: float = 1.0,
+        validation_fraction: float | None = None,
+        delayed_rewards: bool = False,
+        seed: int | None = None,
+        split_seed: int = 0,
+        updates_per_epoch: int | None = None,
+        eval_episodes: int = 10,
+        eval_env_kwargs: dict[str, Any] | None = None,
+        eval_max_episode_steps: int | None = None,
+        wrappers: Sequence[str | dict[str, Any] | Callable[..., Any]] = (),
+        info_keys: Sequence[str] = (),
+        reference_returns: Sequence[float] | None = None,
+        discrete_actions: bool | None = None,
+        columns: dict[str, str | list[str]] | None = None,
+        decimal: str | None = None,
+        episode_steps: int | None = None,
+        max_gigabytes: float = MAX_GIGABYTES,
+    ) -> None:
+        limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
+        recipe = None if eval_env is None else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit)
+        super().__init__(seed, recipe, eval_episodes, info_keys)
+        if not isinstance(source, str | os.PathLike):
+            self.arguments["source"] = type(source)  # Checkpoints describe the data, and must not hold it.
+        self.source, self.options = source, ReadOptions(columns, decimal, episode_steps, max_gigabytes)
+        self.top_fraction = check_positive("top_fraction", top_fraction, 1)
+        if validation_fraction is None:
+            validation_fraction = 0.0 if recipe else 0.1
+        self.validation_fraction = check_number("validation_fraction", validation_fraction, 0, 0.99)
+        self.delayed_rewards, self.discrete_actions = delayed_rewards, discrete_actions
+        self.split_seed = check_count("split_seed", split_seed, low=0)
+        self.updates_per_epoch = optional(check_count, "updates_per_epoch", updates_per_epoch)
+        if reference_returns is None and recipe is not None:
+            reference_returns = D4RL_RETURNS.get(re.sub(r"-v\d+$", "", recipe.name))
+        if reference_returns is not None and not (len(reference_returns) == 2 and np.diff(reference_returns) > 0):
+            raise UsageError(f"reference_returns must be a low and a higher return, not {reference_returns!r}.")
+        self._reference_returns = reference_returns
+
+    @functools.cached_property
+    def trajectories(self) -> Trajectories:
+        """Every episode of the source, read when it is first needed."""
+        data = read_trajectories(self.source, self.options)
+        self._report(data, reading_notes(data))
+        return data.delayed() if self.delayed_rewards else data
+
+    @functools.cached_property
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the training episodes and of the validation episodes."""
+        kept = best_episodes(self.trajectories, self.top_fraction)
+        return split_episodes(kept, self.validation_fraction, self.split_seed)
+
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        data = self.trajectories
+        if self.eval_recipe is None:
+            return infer_spaces(data, self.discrete_actions)
+        envs = self.eval_recipe.open(1, seed=0)
+        envs.close()
+        self._report(data, check_fits(data, envs.spaces, self.eval_recipe.name))
+        return bounded(envs.spaces, data)
+
+    @property
+    def reference_returns(self) -> Sequence[float] | None:
+        """The returns that count as a normalised score of 0 and of 100, if any are known."""
+        return self._reference_returns or self.trajectories.reference_returns
+
+    @staticmethod
+    def _report(data: Trajectories, notes: list[str]) -> None:
+        for note in notes:
+            rank_zero_info(f"{data.source}: {note}")
+
+    def prepare_data(self) -> None:
+        if isinstance(self.source, str):
+            fetch(self.source)
+
+    @property
+    def monitor(self) -> tuple[str, str]:
+        if self.eval_recipe is not None:
+            return super().monitor
+        return "loss/validation" if len(self.split[1]) else "loss/total", "min"
+
+    def _windows(self, learner: Any, episodes: np.ndarray) -> Windows:
+        return Windows(
+            self.trajectories, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns
+        )
+
+    def open_stream(self, learner: Any, limits: Limits) -> Stream:
+        total, epoch_length = limits.max_steps, self.updates_per_epoch
+        if total is None:
+            if limits.max_epochs is None:
+                raise UsageError("The run has no end. Give the Trainer max_steps, the number of updates.")
+            epoch_length = epoch_length or DEFAULT_UPDATES_PER_EPOCH
+            total = limits.max_epochs * epoch_length
+        run = Run(self.run_seed, self.world, total=total)
+        learner.begin(run)
+        learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))
+        return TrajectoryStream(learner, run, self._windows(learner, self.split[0]), epoch_length, limits.accumulate)
+
+    def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
+        """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches."""
+        windows = self._windows(learner, self.split[1])
+        count = min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
+        if count:
+            indices = np.arange(count) * len(windows) // count
+            for part in np.array_split(indices, math.ceil(count / learner.batch_size)):
+                yield as_batch(windows[part], learner.device)

@@ -1,0 +1,101 @@
+"""Batches of windows from logged episodes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.stream import EPOCHS, Stream
+from lightning_rl.data.trajectories import Trajectories
+from lightning_rl.data.trajectories.windows import Window, Windows
+from lightning_rl.spaces import Group
+from lightning_rl.tensors import to_tensordict
+
+# Logs are written, and ranks agree to stop, between rounds.
+ROUND_UPDATES = 50
+
+
+@dataclass(frozen=True)
+class TrainingSplit:
+    """The episodes that a run trains on, and all that it may take statistics from.
+
+    Attributes:
+        delayed: Whether each episode's reward was moved to its last step.
+    """
+
+    data: Trajectories
+    episodes: np.ndarray
+    group: Group
+    delayed: bool
+
+    def every_window(self, length: int, device: torch.device) -> Iterator[TensorDict]:
+        """Yield each window once, in large batches."""
+        windows = Windows(self.data, self.episodes, self.group, length, returns=False)
+        size = max(1, 2**20 // (length * sum(part.size for part in self.group.observation)))
+        for start in range(0, len(windows), size):
+            yield as_batch(windows[np.arange(start, min(start + size, len(windows)))], device)
+
+
+class OfflineLearner(Learner, Protocol):
+    """An algorithm that learns from windows. `OfflineAlgorithm` documents the members."""
+
+    batch_size: int
+    context_length: int
+    uses_returns: bool
+
+    def adapt(self, split: TrainingSplit) -> None: ...
+
+
+def as_batch(window: Window, device: torch.device) -> TensorDict:
+    """Turn windows into a TensorDict of `[batch, time]`."""
+    tensors = {key: torch.from_numpy(values).to(device) for key, values in window.items()}
+    return to_tensordict(tensors, window["mask",].shape[:2])
+
+
+class TrajectoryStream(Stream):
+    """Each round is a few updates' worth of windows, drawn from this rank's generator."""
+
+    unit = "updates"
+
+    def __init__(
+        self, learner: OfflineLearner, run: Run, windows: Windows, epoch_length: int | None, accumulate: int
+    ) -> None:
+        self.windows, self.batch_size, self.accumulate = windows, learner.batch_size, accumulate
+        self.total = run.total or 0
+        self._position = learner.updates
+        super().__init__(learner, run, epoch_length)
+
+    @property
+    def position(self) -> int:
+        return self._position
+
+    @property
+    def step(self) -> int:
+        return self.learner.updates
+
+    def _gather(self) -> TensorDict:
+        start, epochs = self._position, self._epoch_reached() + 1
+        epoch_end = epochs * self.epoch_length if self.epoch_length else math.ceil(epochs * self.total / EPOCHS)
+        self._position = min(start + ROUND_UPDATES, epoch_end, self.total)
+        return TensorDict({"batches": torch.tensor((self._position - start) * self.accumulate)}, ())
+
+    def _make_batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        for _ in range(int(experience["batches"])):
+            yield as_batch(self.windows.sample(self.batch_size, self.run.rng), self.learner.device)
+
+    def take(self) -> TensorDict | None:
+        self.run.progress = min((self.learner.updates + 0.5) / self.total, 1.0)
+        return super().take()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "position": self._position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+        self._epoch = self._epoch_reached()
+        super().load_state_dict(state)

@@ -1,0 +1,114 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import lightning_rl as lrl
+
+
+def scrambled(model, source, **data):
+    """Build a model whose predictions depend strongly on every token, and return it with a training batch."""
+    module = lrl.TrajectoryDataModule(source, seed=0, **data)
+    batch = next(module.batches(model.build(module.spaces), max_steps=1))
+    with torch.no_grad():
+        for weights in model.actor.transformer.parameters():
+            weights.add_(0.2 * torch.randn_like(weights))
+    return model.eval(), batch
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+def test_it_earns_each_return_that_it_is_asked_for(delayed, small_transformer, logged, valve, fit):
+    model = small_transformer(target_returns=[4, 1], dropout=0)
+    data = {"eval_env": valve, "delayed_rewards": delayed, "eval_episodes": 4, "reference_returns": [1, 5]}
+    metrics = fit(model, logged(), 150, data).callback_metrics
+    assert metrics["eval/return"] == metrics["eval/target_4/return"] == pytest.approx(4, abs=0.3)
+    assert metrics["eval/target_1/return"] == pytest.approx(1, abs=0.3)
+    assert metrics["eval/target_4/normalized_score"] == pytest.approx(25 * (metrics["eval/return"].item() - 1))
+    assert (metrics["eval/target_1/length"], metrics["eval/target_1/length_std"]) == (5, 0)
+
+
+def test_it_counts_discrete_rewards_down(small_transformer, logged, valve, fit):
+    log = logged(lambda level, seen, generator: 1 + (generator.uniform() < level), episodes=200, discrete=True)
+    data = {"eval_env": functools.partial(valve, discrete=True), "eval_episodes": 4}
+    metrics = fit(small_transformer(target_returns=[5, 2, 0], dropout=0), log, 200, data).callback_metrics
+    assert [metrics[f"eval/target_{target}/return"] for target in (5, 2, 0)] == [5, 2, 0]
+
+
+def test_without_an_env_it_acts_in_the_logs_units_and_outlives_its_episodes(small_transformer, logged, fit):
+    log, model = logged(), small_transformer(dropout=0)
+    trainer = fit(model, log, 400)
+    returns = [log[index]["rewards"].sum() for index in trainer.datamodule.split[0]]
+    assert model.target_returns == pytest.approx([max(returns), (max(returns) + min(returns)) / 2])
+
+    policy, first = lrl.load_policy(trainer.checkpoint_callback.best_model_path), log[0]["observations"][0]
+    assert policy(first) == pytest.approx(20 * max(returns), abs=10)
+    policy.reset(target_return=1.5)
+    assert policy(first) == pytest.approx(30, abs=6)
+    assert all(0 <= policy(first, reward=0.3) <= 100 for _ in range(50))
+
+
+@pytest.mark.parametrize(("delayed", "expected"), [(False, [15, 14, 12, 9, 5]), (True, [15] * 5)])
+@pytest.mark.parametrize("context_length", [1, 3, 8])
+def test_acting_sees_exactly_what_training_does(delayed, expected, context_length, small_transformer):
+    generator, rewards = np.random.default_rng(0), [1.0, 2.0, 3.0, 4.0, 5.0]
+    episode = {
+        "observations": generator.normal(size=(5, 3)),
+        "actions": generator.normal(size=(5, 2)),
+        "rewards": rewards,
+    }
+    model, _ = scrambled(small_transformer(context_length=context_length), [episode], delayed_rewards=delayed)
+    policy, seen = model.policy(), []
+    policy.actors[0].embed_return.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].item()))
+    actions = np.stack([policy(*step) for step in zip(episode["observations"], [None, *rewards], strict=False)])
+    assert np.multiply(seen, model.actor.return_scale.item()) == pytest.approx(expected)
+
+    # The episode as the policy played it, in which each window must predict the action that was taken.
+    played = lrl.TrajectoryDataModule([episode | {"actions": actions}], delayed_rewards=delayed, seed=0)
+    played.spaces = model.spaces
+    batch = next(played.batches(model, max_steps=1))
+    steps = batch["timestep"][:, -1, 0]
+    assert set(steps.tolist()) == set(range(5))
+    assert batch["return_to_go"][:, -1, 0].tolist() == [expected[step] for step in steps]
+    torch.testing.assert_close(model.actor.distribution(batch).mode()[:, -1], batch["action"][:, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_padding_later_tokens_and_the_present_action_do_not_leak(step, small_transformer, logged):
+    model, batch = scrambled(small_transformer(context_length=4, num_heads=2), logged())
+    real = batch["mask"][:, step, 0]
+    assert real.any() and not batch["mask"].all()
+
+    def predict(**changed):
+        other = batch.clone()
+        for key, where in changed.items():
+            other[key] = torch.where(where, other[key] + 1, other[key])
+        return model.actor.distribution(other).mode()[real, step]
+
+    time, padding = torch.arange(4).view(1, 4, 1), ~batch["mask"]
+    hidden = dict.fromkeys(["observation", "return_to_go", "timestep"], padding | (time > step))
+    assert torch.equal(predict(**hidden, action=padding | (time >= step)), predict())
+    for key in ("observation", "return_to_go"):
+        assert not torch.equal(predict(**{key: time == step}), predict())
+    assert step == 0 or not torch.equal(predict(action=time == step - 1), predict())
+
+
+def test_padding_adds_nothing_to_the_loss(small_transformer, logged):
+    model, batch = scrambled(small_transformer(), logged())
+    errors = (model.actor.distribution(batch).mode() - batch["action"]).square()
+    torch.testing.assert_close(model.loss(batch), errors[batch["mask"]].mean())
+
+
+def test_a_new_episode_forgets_the_last(small_transformer, logged):
+    model, _ = scrambled(small_transformer(), logged())
+    step = {
+        "observation": torch.full((2, 2), 1000.0),
+        "is_init": torch.tensor([[True], [False]]),
+        "previous_reward": torch.ones(2, 1),
+        "target_return": torch.ones(2, 1),
+    }
+    clean, stale = (
+        {name: torch.full((2, size), value) for name, size in model.actor.memory.items()} for value in (0.0, 2.0)
+    )
+    same = model.actor(step | clean, False)["action"] == model.actor(step | stale, False)["action"]
+    assert same.ravel().tolist() == [True, False]
