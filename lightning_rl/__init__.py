@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_rl.algorithms import BC, MAPPO, PPO, REINFORCE, DecisionTransformer
+    from lightning_rl.algorithms import BC, DDPG, DQN, MADDPG, MAPPO, PPO, REINFORCE, SAC, TD3, VDN, DecisionTransformer
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
@@ -13,12 +13,25 @@ if TYPE_CHECKING:
     from lightning_rl.policy import Policy
     from lightning_rl.spaces import Spaces
     from lightning_rl.training.algorithm import Algorithm
+    from lightning_rl.training.off_policy import OffPolicyAlgorithm
 
 __version__ = "0.1.0"
 
 # Importing torch and Lightning takes seconds, so each name's module is loaded when the name is first used.
 _HOMES = {
-    "algorithms": ["BC", "MAPPO", "PPO", "REINFORCE", "DecisionTransformer"],
+    "algorithms": [
+        "BC",
+        "DDPG",
+        "DQN",
+        "MADDPG",
+        "MAPPO",
+        "PPO",
+        "REINFORCE",
+        "SAC",
+        "TD3",
+        "VDN",
+        "DecisionTransformer",
+    ],
     "data.rollout_module": ["RolloutDataModule"],
     "data.trajectory_module": ["TrajectoryDataModule"],
     "errors": ["RunError", "UsageError"],
@@ -27,6 +40,7 @@ _HOMES = {
     "policy": ["Policy"],
     "spaces": ["Spaces"],
     "training.algorithm": ["Algorithm"],
+    "training.off_policy": ["OffPolicyAlgorithm"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

@@ -18,7 +18,7 @@ data:
     env: mpe2/simple_spread_v4
     env_kwargs: {continuous_actions: false}
     num_envs: 64
-    total_frames: 1e6
+    total_frames: 8e5
     eval_episodes: 30
 trainer:
   default_root_dir: runs/mappo/simple_spread_discrete

@@ -1,9 +1,15 @@
 """One file per algorithm."""
 
 from lightning_rl.algorithms.bc import BC
+from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.decision_transformer import DecisionTransformer
+from lightning_rl.algorithms.dqn import DQN
+from lightning_rl.algorithms.maddpg import MADDPG
 from lightning_rl.algorithms.mappo import MAPPO
 from lightning_rl.algorithms.ppo import PPO
 from lightning_rl.algorithms.reinforce import REINFORCE
+from lightning_rl.algorithms.sac import SAC
+from lightning_rl.algorithms.td3 import TD3
+from lightning_rl.algorithms.vdn import VDN
 
-__all__ = ["BC", "MAPPO", "PPO", "REINFORCE", "DecisionTransformer"]
+__all__ = ["BC", "DDPG", "DQN", "MADDPG", "MAPPO", "PPO", "REINFORCE", "SAC", "TD3", "VDN", "DecisionTransformer"]

@@ -5,11 +5,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_rl.distributed import World
-from lightning_rl.networks import Network
+from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import Inputs, InputShape
 from lightning_rl.networks.normalization import RunningMoments
 from lightning_rl.networks.tower import build_tower
 from lightning_rl.spaces import Group
+from lightning_rl.training.windows import BatchReader
+
+WIDEST_HEAD = 128
 
 
 class ValueCritic(nn.Module):
@@ -44,3 +47,40 @@ class ValueCritic(nn.Module):
         value = self.moments(value)
         self.moments.update(target, mask, world)
         return value, self.moments(target)
+
+
+class QCritic(nn.Module):
+    """Q(s, a) for one group.
+
+    With memory, the recurrent layers see each observation with the action that was taken before it. The action to be
+    valued joins after them, so trying another action never disturbs the memory.
+    """
+
+    def __init__(
+        self, group: Group, network: Network, shape: InputShape, action_size: int, shared: bool = True
+    ) -> None:
+        super().__init__()
+        separate = 0 if shared else len(group.agents)
+        self.tower, self.memory = build_tower(network, shape.widen(action_size), 1, separate=separate), None
+        if self.tower.state_size:
+            width = min(self.tower.state_size, WIDEST_HEAD)
+            self.memory = build_tower(network, shape.widen(action_size), width, separate=separate)
+            self.tower = build_tower(
+                MLP((width, width)), InputShape(shape.vector + width + action_size), 1, separate=separate
+            )
+
+    def context(self, seen: BatchReader, history: BatchReader, index: int, state_key: str, part: str = "") -> Inputs:
+        """Return all that the value depends on but the action, at a batch's steps or at their "next" observations.
+
+        Args:
+            seen: Reads what the critic observes.
+            history: Reads the same, joined by the previous action.
+        """
+        inputs = seen.inputs(index, part)
+        if self.memory is None:
+            return inputs
+        return Inputs(inputs.vector).join(history.outputs(self.memory, index, state_key, part))
+
+    def forward(self, context: Inputs, action: Tensor) -> Tensor:
+        """Return the value of `action`."""
+        return self.tower(context.join(action))[0]

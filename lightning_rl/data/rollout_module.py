@@ -194,7 +194,7 @@ class RolloutDataModule(ExperienceDataModule):
         opener = functools.partial(
             open_training_envs, self.recipe, share, reward_fn=self.reward_fn, info_keys=self.info_keys
         )
-        return WorkerCollector(opener, learner, run, self.num_workers, self.refresh_interval)
+        return WorkerCollector(opener, learner, run, self.num_workers, self.refresh_interval, self.info_keys)
 
 
 def open_training_envs(recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: Any, info_keys: Sequence[str]) -> Envs:

@@ -55,6 +55,6 @@ def check_same_model(model: Any, section: Mapping[str, Any], weights: Mapping[st
     fixed = [name for name in changed if name in model.fixed_arguments]
     if fixed or next(shapes) != next(shapes):
         raise UsageError(
-            f"{', '.join(fixed or changed) or 'The networks'} cannot change when a run is resumed, as the saved weights "
-            f"depend on it. {alone}"
+            f"{', '.join(fixed or changed) or 'The networks'} cannot change when a run is resumed, as its saved state "
+            f"depends on it. {alone}"
         )

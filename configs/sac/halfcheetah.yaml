@@ -1,0 +1,20 @@
+# Needs the mujoco extra.
+model:
+  class_path: SAC
+  init_args:
+    actor: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
+    critic: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
+    lr: 3e-4
+    batch_size: 256
+    prefill_frames: 1e4
+    tau: 0.005
+    rollout_steps: 16
+    compile: true
+data:
+  class_path: RolloutDataModule
+  init_args:
+    env: HalfCheetah-v5
+    total_frames: 2e5
+    eval_episodes: 3
+trainer:
+  default_root_dir: runs/sac/halfcheetah

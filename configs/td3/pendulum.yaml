@@ -1,0 +1,11 @@
+# The default arguments suffice.
+model:
+  class_path: TD3
+data:
+  class_path: RolloutDataModule
+  init_args:
+    env: Pendulum-v1
+    total_frames: 2e4
+    frames_per_epoch: 2e3
+trainer:
+  default_root_dir: runs/td3/pendulum

@@ -1,0 +1,101 @@
+"""Deep Q-learning (Mnih et al., 2015), with the double and duelling options."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightning_rl.functional.losses import masked_mean
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.target import Target
+from lightning_rl.networks.tower import check_network
+from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.exploration import GreedyActor
+from lightning_rl.spaces import Spaces
+from lightning_rl.training.off_policy import OffPolicyAlgorithm
+from lightning_rl.training.stepping import Groups
+from lightning_rl.training.windows import BatchReader
+
+
+class DQN(OffPolicyAlgorithm):
+    """Learns `Q(s, a) = r + gamma * max Q'(s', a')` over the legal actions, under the Huber loss, and acts greedily.
+
+    It takes all arguments of `OffPolicyAlgorithm`.
+
+    Args:
+        critic: The action-value network; two ReLU layers of 128 by default, after a `CNN` for images. A `GRU` or an
+            `LSTM` gives it memory.
+        lr: The learning rate.
+        double: Whether the trained network picks the next action, and the target network only values it.
+        dueling: Whether the values are a state's value plus each action's advantage.
+        updates_per_frame: Updates for each frame that a device collects.
+        n_steps: The rewards that are summed before bootstrapping.
+        epsilon_start: The probability of a random action after the prefill.
+        epsilon_end: The floor that it falls to.
+        max_grad_norm: The gradient is scaled down to this norm.
+    """
+
+    action_kinds = ("discrete",)
+    for_other_actions = "SAC, TD3, DDPG or PPO"
+    fixed_arguments = (*OffPolicyAlgorithm.fixed_arguments, "dueling")
+
+    def __init__(
+        self,
+        critic: Network | None = None,
+        lr: float = 1e-3,
+        double: bool = True,
+        dueling: bool = False,
+        updates_per_frame: float = 0.25,
+        n_steps: int = 3,
+        epsilon_start: float = 1.0,
+        epsilon_end: float = 0.05,
+        max_grad_norm: float | None = 10.0,
+        **kwargs: Any,
+    ) -> None:
+        own = {"updates_per_frame": updates_per_frame, "n_steps": n_steps, "max_grad_norm": max_grad_norm}
+        super().__init__(lr=lr, epsilon_start=epsilon_start, epsilon_end=epsilon_end, **own, **kwargs)
+        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.double_q, self.dueling = double, dueling
+
+    def build_networks(self, spaces: Spaces) -> None:
+        options = self.actor_options
+        self.actors = Actors(
+            GreedyActor(group, self.critic_network, self.dueling, **options) for group in spaces.groups
+        )
+        self.targets = nn.ModuleDict({"critics": Target(nn.ModuleList(actor.tower for actor in self.actors))})
+
+    def parameter_groups(self) -> Groups:
+        return {"critic": (self.actors.parameters(), self.lr)}
+
+    def mix(
+        self, values: list[Tensor], targets: list[Tensor], batch: TensorDict
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the value, the target and the mask to learn from, given each group's values and targets."""
+        return values[0], targets[0], batch.get("mask", None)
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        observed = self.reader(batch, self.actors.encode)
+        values, targets = [], []
+        for index, actor in enumerate(self.actors):
+            options = actor.values(observed.outputs(actor.tower, index, "actor_state"))
+            values.append(_value_of(options, actor.group.of(batch)["action"]))
+            targets.append(self._target(index, actor, observed))
+        value, target, mask = self.mix(values, targets, batch)
+        loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
+        self.record({"loss/critic": loss, "train/q": masked_mean(value.detach(), mask)})
+        self.record_errors([(value.detach() - target, mask)])
+        return loss
+
+    @torch.no_grad()
+    def _target(self, index: int, actor: GreedyActor, observed: BatchReader) -> Tensor:
+        outcome = actor.group.of(observed.batch["next"])
+        valuing = observed.outputs(self.targets["critics"].network[index], index, "actor_state", "next")
+        picking = observed.outputs(actor.tower, index, "actor_state", "next") if self.double_q else valuing
+        best = actor.values(picking, outcome.get("action_mask", None)).argmax(-1)
+        return torch.addcmul(outcome["reward"], outcome["discount"], _value_of(actor.values(valuing), best))
+
+
+def _value_of(options: Tensor, action: Tensor) -> Tensor:
+    """Add up the values of an action's choices: `[..., choices, options]` and `[..., choices]` give `[..., 1]`."""
+    return options.gather(-1, action.unsqueeze(-1)).sum(-2)

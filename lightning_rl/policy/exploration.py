@@ -1,0 +1,136 @@
+"""Actors for algorithms with a replay, which add their exploration from outside the policy."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_rl.errors import UsageError, check_choice, check_number
+from lightning_rl.networks import Network
+from lightning_rl.networks.distributions import Categorical, Normal, by_choice
+from lightning_rl.policy.actors import NetworkActor, Step, random_action
+from lightning_rl.spaces import Group
+
+Decay = Literal["linear", "exponential"]
+Noise = Literal["gaussian", "ou"]
+LOG_STD_RANGE = (-10.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Epsilon:
+    """The probability of a random action, falling from `start` to the floor `end`."""
+
+    start: float
+    end: float
+    decay: Decay
+
+    def __post_init__(self) -> None:
+        check_number("epsilon_end", self.end, 0, 1)
+        check_number("epsilon_start", self.start, 0, 1)
+        check_choice("epsilon_decay", self.decay, ("linear", "exponential"))
+        if self.decay == "exponential" and self.end == 0:
+            raise UsageError("An exponential epsilon_decay never reaches 0. Give epsilon_end a small positive value.")
+
+    def __call__(self, progress: float) -> float:
+        """Return the probability when `progress` of the decay has passed."""
+        if progress >= 1 or self.start <= self.end:
+            return self.end
+        if self.decay == "exponential":
+            return self.start * (self.end / self.start) ** progress
+        return self.start + progress * (self.end - self.start)
+
+
+class EpsilonActor(NetworkActor):
+    """While exploring, each agent's action is a random legal one with probability `epsilon`."""
+
+    epsilon: Tensor
+
+    def __init__(self, group: Group, network: Network, outputs: int, **kwargs: Any) -> None:
+        super().__init__(group, network, outputs, **kwargs)
+        self.register_buffer("epsilon", torch.zeros(()))
+
+    @abstractmethod
+    def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        """Choose as `choose` does, before any action is replaced."""
+
+    def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        chosen = self.prefer(outputs, step, explore)
+        if explore and self.epsilon.item() > 0:
+            replaced = torch.rand_like(outputs[..., :1]) < self.epsilon
+            if replaced.any():
+                chosen["action"] = torch.where(replaced, random_action(self.group, step), chosen["action"])
+        return chosen
+
+
+class GreedyActor(EpsilonActor):
+    """Takes the legal action of the highest value. The values of a multi-discrete action's choices add up."""
+
+    def __init__(self, group: Group, network: Network, dueling: bool, **kwargs: Any) -> None:
+        super().__init__(group, network, group.action.width + dueling, gain=0.1, **kwargs)
+        self.dueling = dueling
+
+    def values(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the values as `[..., choices, options]`, with those that `mask` forbids lowest."""
+        if self.dueling:
+            advantages = outputs[..., 1:]
+            outputs = advantages + (outputs[..., :1] - advantages.mean(-1, keepdim=True))
+        return by_choice(outputs, self.group.action.choices, mask)
+
+    def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        return {"action": self.values(outputs, step.get("action_mask")).argmax(-1)}
+
+
+class DeterministicActor(EpsilonActor):
+    """`tanh` of the outputs, with noise while exploring. Discrete actions go through a Gumbel-softmax.
+
+    Args:
+        noise_std: The noise's deviation in half-widths of the bounds; for "ou", the one that it settles at.
+        ou_theta: The share by which Ornstein-Uhlenbeck noise falls back to 0 at each step.
+    """
+
+    def __init__(
+        self, group: Group, network: Network, noise: Noise, noise_std: float, ou_theta: float, **kwargs: Any
+    ) -> None:
+        super().__init__(group, network, group.action.width, **kwargs)
+        self.noise_std, self.kept = noise_std, 1 - ou_theta
+        if noise == "ou" and group.action.continuous:
+            self.memory["noise"] = group.action.size
+
+    def propose(self, outputs: Tensor, data: Step) -> Tensor:
+        """Return the action as a critic takes it, with gradients."""
+        if self.group.action.continuous:
+            return outputs.tanh()
+        return Categorical(outputs, self.group.action.choices, data.get("action_mask", None)).gumbel_softmax()
+
+    def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        if not self.group.action.continuous:
+            choice = Categorical(outputs, self.group.action.choices, step.get("action_mask"))
+            return {"action": choice.sample() if explore else choice.mode()}
+        action, memory = outputs.tanh(), {name: step[name] for name in self.memory.keys() & {"noise"}}
+        if explore:
+            noise = self.noise_std * torch.randn_like(action)
+            if memory:
+                moved = self.kept * memory["noise"] + math.sqrt(1 - self.kept**2) * noise
+                noise = memory["noise"] = torch.where(step["is_init"], noise, moved)
+            action = (action + noise).clamp(-1, 1)
+        return {"action": action, **memory}
+
+
+class SquashedActor(EpsilonActor):
+    """`tanh` of a Gaussian whose deviation depends on the observation."""
+
+    def __init__(self, group: Group, network: Network, **kwargs: Any) -> None:
+        super().__init__(group, network, 2 * group.action.size, **kwargs)
+
+    @staticmethod
+    def gaussian(outputs: Tensor) -> Normal:
+        """Return the distribution before squashing."""
+        mean, log_std = outputs.chunk(2, -1)
+        return Normal(mean, log_std.clamp(*LOG_STD_RANGE))
+
+    def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
+        gaussian = self.gaussian(outputs)
+        return {"action": (gaussian.sample() if explore else gaussian.mode()).tanh()}
