@@ -4,13 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_rl.algorithms import BC, DDPG, DQN, MADDPG, MAPPO, PPO, REINFORCE, SAC, TD3, VDN, DecisionTransformer
+    from lightning_rl.algorithms import (
+        BC,
+        DDPG,
+        DQN,
+        MADDPG,
+        MAPPO,
+        PPO,
+        REINFORCE,
+        SAC,
+        TD3,
+        VDN,
+        DecisionTransformer,
+        Federated,
+    )
+    from lightning_rl.data.federated_module import FederatedDataModule
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
     from lightning_rl.policy import Policy
+    from lightning_rl.results.export import export_policy
+    from lightning_rl.results.video import LogVideos
     from lightning_rl.spaces import Spaces
     from lightning_rl.training.algorithm import Algorithm
     from lightning_rl.training.off_policy import OffPolicyAlgorithm
@@ -31,13 +47,17 @@ _HOMES = {
         "TD3",
         "VDN",
         "DecisionTransformer",
+        "Federated",
     ],
+    "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
     "data.trajectory_module": ["TrajectoryDataModule"],
     "errors": ["RunError", "UsageError"],
     "loading": ["load_model", "load_policy"],
     "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],
     "policy": ["Policy"],
+    "results.export": ["export_policy"],
+    "results.video": ["LogVideos"],
     "spaces": ["Spaces"],
     "training.algorithm": ["Algorithm"],
     "training.off_policy": ["OffPolicyAlgorithm"],

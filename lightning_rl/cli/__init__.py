@@ -5,6 +5,7 @@ A subcommand is a module with `add_arguments(parser)`, `run(args)`, which return
 """
 
 import argparse
+import errno
 import importlib
 import json
 import os
@@ -23,6 +24,7 @@ COMMANDS = {
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
     "inspect": "Describe an env, or a file of logged episodes.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
+    "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 
@@ -43,6 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"error: Could not write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

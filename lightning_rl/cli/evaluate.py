@@ -1,7 +1,7 @@
 """`lightning-rl evaluate`."""
 
 import argparse
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from lightning_rl.cli.trained import add_env_arguments, add_model_arguments, open_env, open_model
@@ -12,7 +12,7 @@ MOST_ENVS = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", nargs="?", help="best.ckpt or last.ckpt of a run")
-    parser.add_argument("--episodes", type=int, default=20, help="how many to play (default: 20)")
+    parser.add_argument("--episodes", type=int, help="how many to play (default: 20, or 1 when watching)")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes; none of them was seen in training")
     parser.add_argument(
         "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
@@ -20,24 +20,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
     parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
     parser.add_argument("--info_keys", nargs="+", default=[], help="entries of info to average over the last steps")
+    watching = parser.add_mutually_exclusive_group()
+    watching.add_argument("--video", metavar="FILE", help="film the episodes to an .mp4 or a .gif; needs no screen")
+    watching.add_argument("--render", action="store_true", help="show the episodes in a window")
     add_model_arguments(parser)
     add_env_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    episodes, seed = check_count("--episodes", args.episodes), check_count("--seed", args.seed, low=0)
+    watching = bool(args.video or args.render)
+    episodes = (1 if watching else 20) if args.episodes is None else args.episodes
+    episodes, seed = check_count("--episodes", episodes), check_count("--seed", args.seed, low=0)
     if args.checkpoint is None and not args.random:
         raise UsageError("evaluate needs a checkpoint, or --random with --env.")
 
     import numpy as np
 
     from lightning_rl.data.evaluation import play, summarize
+    from lightning_rl.envs.rendering import in_a_window
     from lightning_rl.policy.actors import Actors, RandomActor
+    from lightning_rl.results.video import VideoFile
     from lightning_rl.seeding import derive_seed
 
     model = None if args.random else open_model(args)
     recipe, seed = open_env(args), derive_seed(seed, "after training")
-    with closing(recipe.open(min(episodes, MOST_ENVS), seed)) as envs:
+    with ExitStack() as stack:
+        if args.video:
+            recipe = stack.enter_context(closing(VideoFile(recipe, args.video))).recipe
+        elif args.render:
+            recipe = in_a_window(recipe)
+        envs = stack.enter_context(closing(recipe.open(1 if watching else min(episodes, MOST_ENVS), seed)))
         envs.info_keys = args.info_keys
         if model is not None:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)

@@ -1,0 +1,33 @@
+"""`lightning-rl export`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.cli.trained import add_model_arguments, open_model
+from lightning_rl.errors import check_count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", help="best.ckpt or last.ckpt of a run")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="an .onnx or a .pt2 file; by default .onnx beside the checkpoint"
+    )
+    parser.add_argument("--batch_size", type=int, default=1, help="the envs that one call acts in (default: 1)")
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from lightning_rl.results.export import export_policy
+
+    output = args.output or Path(args.checkpoint).with_suffix(".onnx")
+    return export_policy(open_model(args), output, check_count("--batch_size", args.batch_size))
+
+
+def describe(report: dict[str, Any]) -> str:
+    lines = [f"Wrote {report['path']}"]
+    for side in ("inputs", "outputs"):
+        lines += [f"{side}:", *(f"  {name}: {x['dtype']} {x['shape']}" for name, x in report[side].items())]
+    if report["action_repeat"] > 1:
+        lines.append(f"Hold each action for {report['action_repeat']} steps of the env.")
+    return "\n".join(lines)

@@ -1,0 +1,93 @@
+"""Envs that draw themselves as they are played."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import MissingExtraError, UsageError
+
+DEFAULT_FPS = 30
+
+
+def has_screen() -> bool:
+    """Whether a window can be opened."""
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def prepare_headless() -> None:
+    """Without a screen, have MuJoCo draw through EGL. It reads this when it is first imported."""
+    if not has_screen():
+        os.environ.setdefault("MUJOCO_GL", "egl")
+
+
+def in_a_window(recipe: EnvRecipe) -> EnvRecipe:
+    """Return the recipe for an env that shows itself on the screen."""
+    if not has_screen():
+        raise UsageError("There is no screen to render on. Use --video out.mp4, or run under xvfb-run.")
+    return _rendering(recipe, "human")
+
+
+def _rendering(recipe: EnvRecipe, mode: str) -> EnvRecipe:
+    return replace(recipe, kwargs={**recipe.kwargs, "render_mode": mode}, stepping="sync")
+
+
+def filmed(recipe: EnvRecipe, take: Callable[[np.ndarray], None]) -> tuple[EnvRecipe, float]:
+    """Return a recipe whose env hands `take` a picture after every step, and the env's frames per second.
+
+    One picture is drawn now, so that an env that cannot render is refused before anything is played.
+    """
+    prepare_headless()
+    recipe = _rendering(recipe, "rgb_array")
+    try:
+        env = recipe.make()
+    except UsageError as error:
+        if "render_mode" not in str(error):
+            raise
+        raise UsageError(
+            f"{recipe.name} takes no render_mode. Give it one, and return a picture from render()."
+        ) from None
+    try:
+        if not (isinstance(env, gym.Env) or hasattr(env, "possible_agents")):
+            raise UsageError(f"Videos need a single Gymnasium or PettingZoo env, and {recipe.name} is neither.")
+        env.reset(seed=0)
+        _draw(env, recipe.name)
+    finally:
+        env.close()
+    camera = functools.partial(_attach_camera, take=take, name=recipe.name)
+    return replace(recipe, wrappers=[*recipe.wrappers, camera]), env.metadata.get("render_fps") or DEFAULT_FPS
+
+
+def _draw(env: Any, name: str) -> np.ndarray:
+    try:
+        picture = env.render()
+    except gym.error.DependencyNotInstalled as error:
+        raise MissingExtraError(f'{error} Run: pip install "lightning-rl[video]"') from None
+    except Exception as error:  # OpenGL's back ends each fail in their own way.
+        mujoco = "mujoco" in sys.modules and hasattr(env.unwrapped, "mujoco_renderer")
+        fix = " Install EGL (apt install libegl1 libgl1-mesa-dri), or OSMesa and set MUJOCO_GL=osmesa." * mujoco
+        raise UsageError(f"{name} cannot render: {type(error).__name__}: {error}.{fix}") from None
+    if np.ndim(picture) != 3:
+        raise UsageError(
+            f"{name}.render() must return a picture of [height, width, 3] when render_mode is 'rgb_array'."
+        )
+    return np.array(picture)
+
+
+def _attach_camera(env: Any, take: Callable[[np.ndarray], None], name: str) -> Any:
+    # Not a wrapper class, since the env may be Gymnasium's or PettingZoo's and must stay the kind that it is.
+    step = env.step
+
+    def step_and_draw(action: Any) -> Any:
+        result = step(action)
+        take(_draw(env, name))
+        return result
+
+    env.step = step_and_draw
+    return env
