@@ -3,6 +3,7 @@ model:
   class_path: MADDPG
   init_args:
     actor: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
+    agent_ids: true
     gamma: 0.85
     lr: 1e-3
     schedule: linear

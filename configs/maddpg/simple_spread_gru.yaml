@@ -4,6 +4,7 @@ model:
   init_args:
     actor: {class_path: GRU, init_args: {hidden_size: 48, before: {class_path: MLP, init_args: {hidden_sizes: [64]}}}}
     critic: {class_path: GRU, init_args: {hidden_size: 64}}
+    agent_ids: true
     gamma: 0.85
     lr: 1e-3
     schedule: linear

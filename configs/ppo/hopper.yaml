@@ -5,10 +5,8 @@ model:
     lr: 3e-4
     critic_lr: 1e-3
     rollout_steps: 128
-    batch_size: 128
-    initial_std: 0.6
+    batch_size: 64
     compile: true
-    gamma: 0.995
 data:
   class_path: RolloutDataModule
   init_args:
@@ -16,5 +14,6 @@ data:
     num_envs: 16
     total_frames: 1e6
     eval_episodes: 5
+    frames_per_epoch: 1e5
 trainer:
   default_root_dir: runs/ppo/hopper

@@ -2,6 +2,7 @@
 model:
   class_path: VDN
   init_args:
+    agent_ids: true
     gamma: 0.85
     lr: 1e-3
     schedule: linear

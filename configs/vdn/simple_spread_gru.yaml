@@ -3,6 +3,7 @@ model:
   class_path: VDN
   init_args:
     critic: {class_path: GRU, init_args: {hidden_size: 64, before: {class_path: MLP, init_args: {hidden_sizes: [128]}}}}
+    agent_ids: true
     gamma: 0.85
     lr: 1e-3
     schedule: linear

@@ -1,7 +1,9 @@
 """`compile=True`: loss, gradients, clipping and the Adam step as one graph."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -56,11 +58,14 @@ class CompiledUpdate:
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         self.model, self.optimizer = model, optimizer
         self._graphs: dict[Any, Callable[..., Any]] = {}
+        self._constants: dict[str, Any] = {}
         self._rates = torch.zeros(len(optimizer.param_groups), device=model.device)
         self._rate_values: list[float] = []
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         """Update the model, and return what `loss` recorded. Nothing has changed if `NotCompilableError` is raised."""
+        if (name := self._stale_constant()) is not None:
+            raise NotCompilableError(f"loss reads self.{name}, which changes; hand it over in the batch or a buffer")
         flat = flatten(batch)
         leaves = [value.contiguous() for value in flat.values()]
         if (rates := [group["lr"] for group in self.optimizer.param_groups]) != self._rate_values:
@@ -74,7 +79,11 @@ class CompiledUpdate:
 
     def is_ready_for(self, batch: TensorDict) -> bool:
         """Whether a batch like this one has been compiled for, so that the call cannot fail."""
-        return any(key[:2] == (self.model.resting, batch.shape) for key in self._graphs)
+        known = any(key[:2] == (self.model.resting, batch.shape) for key in self._graphs)
+        return known and self._stale_constant() is None
+
+    def _stale_constant(self) -> str | None:
+        return next((name for name, value in self._constants.items() if attrgetter(name)(self.model) != value), None)
 
     def _gather_state(self) -> list[Tensor]:
         state = [*self.model.parameters(), *self.model.buffers(), self._rates]
@@ -120,7 +129,7 @@ class CompiledUpdate:
         model = self.model
         model.recorded = {}
         with torch.enable_grad():
-            with model.precision():
+            with model.precision(), _noting_reads(model, self._constants):
                 loss = model.loss(batch)
             active = [
                 (n, group) for n, group in enumerate(self.optimizer.param_groups) if group["name"] not in model.resting
@@ -146,6 +155,28 @@ class CompiledUpdate:
             square.lerp_(gradient * gradient, 1 - second)
             decayed = weights * (1 - rate * group["weight_decay"]) if group["weight_decay"] else weights
             weights.copy_(decayed - step_size * average / (square.sqrt() * correction + group["eps"]))
+
+
+@contextmanager
+def _noting_reads(model: Any, constants: dict[str, Any]) -> Iterator[None]:
+    """Note the model's plain numbers that are read in the block, since a graph holds them as constants."""
+    cls, resting = type(model), model.resting
+
+    def read(self: Any, name: str) -> Any:
+        if name == "resting":  # It follows the update count, but each of its values has a graph of its own.
+            return resting
+        value = object.__getattribute__(self, name)
+        if type(value) in (int, float):
+            constants[name] = value
+        elif name == "run":
+            constants["run.progress"] = value.progress
+        return value
+
+    cls.__getattribute__ = read
+    try:
+        yield
+    finally:
+        del cls.__getattribute__
 
 
 def _optimize(graph: Any, state: list[Tensor], examples: list[Tensor]) -> Callable[..., Any]:

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint install-check
+
+demo: $(VENV)/.core  ## Train PPO on CartPole, then play 20 fresh episodes.
+	rm -rf runs/demo
+	$(BIN)/lightning-rl fit --config configs/ppo/cartpole.yaml --trainer.default_root_dir runs/demo
+	$(BIN)/lightning-rl evaluate runs/demo/checkpoints/last.ckpt
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install-check: $(VENV)/.dev  ## Train from a built wheel and from a git URL, outside the checkout.
+	bash .ci/install-check $(BIN)/python
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	touch $@ $(VENV)/.core
