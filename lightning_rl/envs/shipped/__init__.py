@@ -18,3 +18,8 @@ gym.register(
     entry_point=f"{__name__}.obstacle_cartpole:ObstacleCartPole",
     max_episode_steps=200,
 )
+gym.register(
+    "lightning_rl/HalfCheetahMass-v0",
+    entry_point=f"{__name__}.body_masses:half_cheetah",
+    max_episode_steps=1000,
+)
