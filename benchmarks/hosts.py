@@ -34,10 +34,13 @@ class Host:
     rank: int
     processes: list[subprocess.Popen] = field(default_factory=list)
 
-    def launch(self, words: Sequence[str], log: Path, torchrun: bool = True) -> subprocess.Popen:
+    def launch(
+        self, words: Sequence[str], log: Path, torchrun: bool = True, disk: tuple[Path, Path] | None = None
+    ) -> subprocess.Popen:
         """Run `python *words` as this host's one rank. The Trainer needs `num_nodes=2` and `devices=1`.
 
-        Without `torchrun`, Lightning finds the other host by its own environment variables.
+        Without `torchrun`, Lightning finds the other host by its own environment variables. With `disk`, this process
+        sees the first folder at the second's path, so that the hosts share no files there.
         """
         variables = {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
         if torchrun:
@@ -45,9 +48,11 @@ class Host:
             words = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=1", *place, *words]
         else:
             variables |= {"NODE_RANK": str(self.rank), "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": str(PORT)}
+        # `ip netns exec` gives the process mounts of its own, which end with it.
+        mount = ["sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"', "sh", *map(str, disk)] if disk else []
         with log.open("w") as output:
             process = subprocess.Popen(
-                ["ip", "netns", "exec", self.name, sys.executable, *words],
+                ["ip", "netns", "exec", self.name, *mount, sys.executable, *words],
                 env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
