@@ -157,7 +157,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         total, epoch_length = limits.max_steps, self.updates_per_epoch
         if total is None:
             if limits.max_epochs is None:
-                raise UsageError("The run has no end. Give the Trainer max_steps, the number of updates.")
+                raise UsageError("The run has no end. Set max_steps, the number of updates, on the Trainer.")
             epoch_length = epoch_length or DEFAULT_UPDATES_PER_EPOCH
             total = limits.max_epochs * epoch_length
         run = Run(self.run_seed, self.world, total=total)

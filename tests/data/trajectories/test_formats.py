@@ -6,6 +6,7 @@ import sys
 import h5py
 import minari
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_rl.data.trajectories import ReadOptions, names_dataset, read_trajectories
@@ -111,6 +112,11 @@ def test_arrays_in_memory_are_left_as_they_were(log):
     assert [len(episode["actions"]) for episode in log.episodes] == log.lengths
     log.check({key: value.tolist() for key, value in log.flat.items()})
     log.check({**log.flat, "speed": log.flat["actions"], "actions": np.zeros(8)}, columns={"actions": "speed"})
+
+
+def test_a_data_frame_with_text_ids(log):
+    columns = {"Episode": list("bbbacccc"), "reward": log.flat["rewards"], "action": list(log.flat["actions"])}
+    log.check(pd.DataFrame(columns | {f"obs_{index}": log.flat["observations"][:, index] for index in (1, 0)}))
 
 
 def test_a_written_pickle_reads_back(log, tmp_path):
