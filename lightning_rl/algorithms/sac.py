@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.errors import UsageError, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean
+from lightning_rl.networks import Network
 from lightning_rl.policy.actors import NetworkActor
 from lightning_rl.policy.exploration import SquashedActor
 from lightning_rl.spaces import Group, Spaces
@@ -23,6 +24,8 @@ class SAC(DDPG):
     It takes `DDPG`'s arguments, except those for noise: it explores by sampling.
 
     Args:
+        actor: The policy's network.
+        critic: The network of each of the two critics.
         temperature: The weight of the entropy, or its first value if it is learned.
         learn_temperature: Whether to steer the temperature so that the entropy meets `target_entropy`.
         target_entropy: By default minus the number of action dimensions. Actions count as lying in [-1, 1].
@@ -35,12 +38,14 @@ class SAC(DDPG):
 
     def __init__(
         self,
+        actor: Network | None = None,
+        critic: Network | None = None,
         temperature: float = 0.2,
         learn_temperature: bool = True,
         target_entropy: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(actor, critic, **kwargs)
         if (self.noise, self.noise_std, self.output_penalty) != ("gaussian", 0.2, None):
             raise UsageError("SAC explores by its entropy, so noise and output_penalty do nothing. Set target_entropy.")
         self.first_temperature = check_positive("temperature", temperature)
@@ -72,4 +77,5 @@ class SAC(DDPG):
         if not self.learn_temperature:
             return loss
         wanted = -actor.group.action.size if self.target_entropy is None else self.target_entropy
-        return loss + self.log_temperature * (entropy - wanted)
+        # This term is 0. Its gradient lowers the temperature while the entropy is above the target.
+        return loss + (self.log_temperature - self.log_temperature.detach()) * (entropy - wanted)

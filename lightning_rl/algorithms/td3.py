@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.errors import check_count, check_number
+from lightning_rl.networks import Network
 from lightning_rl.training.windows import BatchReader
 
 
@@ -16,6 +17,8 @@ class TD3(DDPG):
     It takes all of `DDPG`'s arguments.
 
     Args:
+        actor: The policy's network.
+        critic: The network of each of the two critics.
         actor_interval: The actor, and the targets with it, move once in this many updates.
         target_noise_std: The deviation of the noise on the next action, in half-widths of the bounds.
         target_noise_clip: That noise's largest size.
@@ -24,9 +27,15 @@ class TD3(DDPG):
     num_critics = 2
 
     def __init__(
-        self, actor_interval: int = 2, target_noise_std: float = 0.2, target_noise_clip: float = 0.5, **kwargs: Any
+        self,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        actor_interval: int = 2,
+        target_noise_std: float = 0.2,
+        target_noise_clip: float = 0.5,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(actor, critic, **kwargs)
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
         self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)

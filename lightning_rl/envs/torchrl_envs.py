@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.errors import UsageError
@@ -27,6 +28,8 @@ class TorchRLEnvs(Envs):
             raise UsageError(f"{name} has the batch size {tuple(env.batch_size)}. Give it one batch axis, or none.")
         self.env = env
         cut_at = _take_over_vmas_limit(env, cut_at)
+        named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
+        self._group_map = named if isinstance(named, dict) else {}
         self._action_keys = [_as_key(key) for key in env.action_keys]
         self._sources: dict[Key, tuple[Key, Any]] = {}
         groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
@@ -46,7 +49,7 @@ class TorchRLEnvs(Envs):
         place, specs = action_key[:-1], self.env.full_observation_spec
         holder = self.env.full_action_spec[place] if place else self.env.full_action_spec
         many = len(holder.shape) == 2
-        agents = getattr(self.env, "group_map", {}).get(place[-1]) if many else ()
+        agents = self._group_map.get(place[-1]) if many else ()
         agents = agents or tuple(f"{place[-1]}_{number}" for number in range(holder.shape[1] if many else 0))
         axes, place = 1 + many, place if many else ()
         own = specs[place] if place else specs
@@ -166,7 +169,7 @@ def _space(spec: Any, axes: int, name: str) -> Space:
 
 def _take_over_vmas_limit(env: EnvBase, cut_at: int | None) -> int | None:
     """VMAS reports its time limit as a termination, so the limit is lifted there and applied here."""
-    base = getattr(env, "base_env", env)
+    base = env.base_env if isinstance(env, TransformedEnv) else env
     if not any(cls.__name__ == "VmasWrapper" for cls in type(base).__mro__):
         return cut_at
     own, base._env.max_steps = base._env.max_steps, None

@@ -1,0 +1,118 @@
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.testing import assert_close
+
+import lightning_rl as lrl
+from lightning_rl.training import compiled
+from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
+
+NET, GRU = lrl.MLP([8]), lrl.GRU(4)
+MEMORY = {"sequence_length": 3, "burn_in": 1, "batch_size": 4}
+AIM = partial(Aim, length=5)
+MODELS = {
+    "ppo": (
+        partial(lrl.PPO, NET, NET, rollout_steps=8, batch_size=8, update_epochs=2, weight_decay=0.1, warmup=0.3),
+        AIM,
+    ),
+    "ppo-beta-lstm": (
+        partial(
+            lrl.PPO, lrl.LSTM(4, 2), GRU, "beta", rollout_steps=8, batch_size=8, sequence_length=2, update_epochs=2
+        ),
+        AIM,
+    ),
+    "mappo": (partial(lrl.MAPPO, NET, NET, rollout_steps=8, batch_size=8, update_epochs=2), Shifts),
+    "reinforce": (partial(lrl.REINFORCE, NET, NET, baseline=True), AIM),
+    "td3": (partial(lrl.TD3, NET, NET, prioritized=True, batch_size=8), AIM),
+    "sac": (partial(lrl.SAC, NET, NET, batch_size=8), AIM),
+    "dqn": (partial(lrl.DQN, NET, batch_size=8, dueling=True), Lamp),
+    "maddpg": (partial(lrl.MADDPG, NET, NET, batch_size=8), Shifts),
+    "vdn": (partial(lrl.VDN, GRU, **MEMORY), Shifts),
+}
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Run the recorded graph as it is. Building each one with the C++ compiler takes half a minute."""
+    monkeypatch.setattr(compiled, "_optimize", lambda graph, *inputs: graph)
+
+
+def fit(model, env, ckpt_path=None, **kwargs):
+    fitter = trainer(**kwargs)
+    data = lrl.RolloutDataModule(env, num_envs=2, total_frames=48, seed=0, eval_episodes=1, frames_per_epoch=16)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "compile=True is ignored")
+        fitter.fit(model, data, ckpt_path=ckpt_path)
+    return fitter
+
+
+def assert_same_as_eager(make, env, **kwargs):
+    eager, fast = fit(make(), env, **kwargs), fit(make(compile=True), env, **kwargs)
+    assert_close(fast.model.state_dict(), eager.model.state_dict(), atol=2e-5, rtol=1e-4)
+    assert fast.global_step == eager.global_step == fast.model.updates > 1
+    figures = [
+        {name: value for name, value in x.callback_metrics.items() if "time/" not in name} for x in (fast, eager)
+    ]
+    assert_close(*figures, atol=1e-3, rtol=1e-2)
+
+
+def test_the_compiled_update_gives_the_eager_weights():
+    assert_same_as_eager(*MODELS["ppo"])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_algorithm_is_traced_to_its_eager_update(name, traced_only):
+    assert_same_as_eager(*MODELS[name])
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [{"max_steps": 7}, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}, {"precision": "bf16-mixed"}],
+)
+def test_the_trainers_settings_hold(kwargs, traced_only):
+    assert_same_as_eager(*MODELS["ppo"], **kwargs)
+
+
+def test_checkpoints_fall_on_their_steps_and_resume_exactly(tmp_path, traced_only):
+    make, env = MODELS["ppo"]
+    every_third = ModelCheckpoint(tmp_path / "steps", "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = fit(make(compile=True), env, default_root_dir=tmp_path / "run", callbacks=[every_third])
+    assert {path.name for path in (tmp_path / "steps").iterdir()} == {f"step={step}.ckpt" for step in (3, 6, 9, 12)}
+    assert same_weights(fit(make(compile=True), env, tmp_path / "steps/step=6.ckpt").model, whole.model)
+
+
+class Branching(lrl.DQN):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss if loss.item() > 0 else -loss
+
+
+class Annealing(lrl.DQN):
+    def loss(self, batch):
+        return super().loss(batch) / (1 + self.updates)
+
+
+def no_compiler(*args):
+    raise OSError("No working C++ compiler found")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kwargs", "reason"),
+    [
+        (lrl.DQN, {"accumulate_grad_batches": 2}, "gradients are accumulated"),
+        (Branching, {}, "value out of a tracing tensor"),
+        (Annealing, {}, "loss reads self.updates"),
+        (lrl.DQN, {}, "compiler"),
+    ],
+)
+def test_where_it_cannot_apply_it_says_so_once_and_runs_eagerly(algorithm, kwargs, reason, monkeypatch):
+    monkeypatch.setattr(compiled, "_optimize", no_compiler if reason == "compiler" else lambda graph, *inputs: graph)
+    models = [algorithm(NET, batch_size=8, compile=compile) for compile in (False, True)]
+    with pytest.warns(UserWarning, match=f"compile=True is ignored.*{reason}") as caught:
+        for model in models:
+            trainer(**kwargs).fit(model, lrl.RolloutDataModule(Match, total_frames=48, seed=0, frames_per_epoch=48))
+    assert sum("compile=True" in str(each.message) for each in caught) == 1
+    assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
