@@ -67,7 +67,9 @@ def _run(argv: list[str]) -> None:
     command: Any = importlib.import_module(f"lightning_rl.cli.{name}")
     parser = _Parser(prog=f"lightning-rl {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
+    )
     args, extra = parser.parse_known_args(rest)
     if extra and "settings" not in args:
         raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], parser._option_string_actions)}")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_rl.algorithms  # noqa: F401  (so that the parser knows the classes by their bare names)
@@ -26,6 +28,15 @@ from lightning_rl.training.run_folder import RunCheckpoint
 
 # Lists and nested classes, for which the parser has its own syntax, such as --trainer.callbacks+=EarlyStopping.
 PARSER_FLAGS = ("trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.strategy.", "trainer.profiler.")
+KIND_NAMES = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "dict": "a mapping such as {key: 1}",
+    "collections.abc.Sequence": "a list such as [1, 2]",
+    "NoneType": "",
+}
 
 
 class _CLI(LightningCLI):
@@ -35,6 +46,7 @@ class _CLI(LightningCLI):
             ExperienceDataModule,
             subclass_mode_model=True,
             subclass_mode_data=True,
+            seed_everything_default=0,
             save_config_callback=None,  # The run folder gets its config from the model, for scripts too.
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -69,13 +81,18 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
         saved = SavedSettings(read_checkpoint(ckpt_path))
         settings = gather(saved.safe, files, own)
         saved.require_given(settings)
+        if settings.get("seed_everything") != saved.safe.get("seed_everything", settings.get("seed_everything")):
+            raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
     settings.pop("ckpt_path", None)
     check_keys(settings)
     cli = _instantiate(settings, passed, print_config)
     model, trainer = cli.model, cli.trainer
     model.config = cli.resolved()
+    _check_launched(trainer)
     try:
         trainer.fit(model, cli.datamodule, ckpt_path=ckpt_path)
+    except SystemExit as stop:  # Lightning answers a Ctrl-C that reaches it with status 1.
+        raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
     except MisconfigurationException as error:
         raise UsageError(" ".join(str(error).split())) from None
     report = {"frames": model.frames, "updates": model.updates}
@@ -86,15 +103,27 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     return report if trainer.is_global_zero else None
 
 
+def _check_launched(trainer: Any) -> None:
+    """Refuse to wait half an hour for hosts that nobody has started, as when a run of two is resumed on one."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    if trainer.num_nodes > 1 and isinstance(cluster, LightningEnvironment) and "MASTER_ADDR" not in os.environ:
+        raise UsageError(
+            f"trainer.num_nodes is {trainer.num_nodes}, but no other host is known. Launch with torchrun or srun, or "
+            "give --trainer.num_nodes 1."
+        )
+
+
 def _instantiate(settings: Settings, passed: list[tuple[str, str]], print_config: bool) -> Any:
-    given = json.dumps({key: value for key, value in settings.items() if value is not None}, default=str)
+    given = json.dumps(
+        {key: value for key, value in settings.items() if value is not None}, default=str, ensure_ascii=False
+    )
     flags = [
         f"--{key}={value if isinstance(parse_value(value), str) else json.dumps(parse_value(value))}"
         for key, value in passed
     ]
     try:
         return _CLI([f"--config={given}", *flags, *["--print_config"] * print_config])
-    except (ArgumentError, ValueError, TypeError, MisconfigurationException) as error:
+    except (ArgumentError, ValueError, TypeError, ImportError, MisconfigurationException) as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):
             cause = cause.__cause__
@@ -102,21 +131,24 @@ def _instantiate(settings: Settings, passed: list[tuple[str, str]], print_config
 
 
 def _shorten(message: str) -> str:
-    """Reduce the parser's tree of complaints to the key, what it expects and what it got."""
-    keys = re.findall(r'Parser key "([\w.]+)"', message)
-    got = re.findall(r"(?:Got|Given) value: (.*)", message)
-    expected = [kind for kind in re.findall(r"Expected an? (?:<class ')?([^>'\n]+?)(?:'>|\. Got|$)", message, re.M)]
-    if keys and got and expected:
-        kinds = " or ".join(
-            dict.fromkeys(kind.replace("typing.Literal", "one of ") for kind in expected if kind != "NoneType")
-        )
-        return f"{'.'.join(keys).replace('.init_args', '')} must be {kinds}, not {got[-1]!r}."
-    return " ".join(message.split())[:400]
+    """Reduce the parser's tree of complaints to the innermost: the key, what it expects and what it got."""
+    key = ".".join(re.findall(r'Parser key "([\w.]+)"', message)).replace(".init_args", "")
+    if problem := re.search(r"given class_path '([\w.]+)':\s+(?!\s|Parser key)(.*)", message):
+        return f"{key}: {problem[1]}: {problem[2]}."
+    if name := re.search(r"Expected a dot import path string: (.*)", message):
+        return f"{key}: there is no class {name[1]!r}. Give your own as module.Class."
+    if key and (got := re.search(r"(?:Got|Given) value: (.*)", message)):
+        expected = re.findall(r"Expected an? (?:<class ')?([^>\n]+?)(?:'>|\. Got|$)", message[: got.end()], re.M)
+        words = [KIND_NAMES.get(kind, kind.replace("typing.Literal", "one of ")) for kind in expected]
+        if kinds := " or ".join(dict.fromkeys(filter(None, words))):
+            return f"{key} must be {kinds}, not {got[1]!r}."
+    return " ".join(message.split())[:300]
 
 
 def _quieten() -> None:
     """Drop Lightning's advertisements, and a warning about its own use of torch."""
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).addFilter(lambda record: not re.search("Tip:|[GT]PU available", record.getMessage()))
+    logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)  # `data.seed` may overrule it.
     if not sys.warnoptions:
         warnings.filterwarnings("ignore", ".*LeafSpec.*")

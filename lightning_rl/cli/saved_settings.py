@@ -38,7 +38,7 @@ class SavedSettings:
         for key, value in values.items():
             if key in CLASS_KEYS and value is not None and path != ("trainer",):
                 yield key, self._keep_class(value, (*path, key))
-            elif key.isidentifier() and is_safe(key, value):
+            elif str(key).isidentifier() and is_safe(key, value):
                 yield key, value
             else:
                 self.withheld[*path, key] = value
@@ -60,14 +60,16 @@ class SavedSettings:
                 key = ".".join(name for name in path if name not in ("init_args", "class_path"))
                 named = value.get(NOT_SAVED, value) if isinstance(value, dict) else value
                 raise UsageError(
-                    f"The run's {key} is code outside this library ({str(named)[:80]}), and a checkpoint is not trusted "
-                    "to import any. Pass the run's own config with --config."
+                    f"The run's {key} is code outside this library ({str(named)[:80]}), and a checkpoint is not "
+                    "trusted to import any. Pass the run's own config with --config."
                 )
 
 
 def _is_data(value: Any) -> bool:
     if isinstance(value, dict):
-        return not value.keys() & {"class_path", NOT_SAVED} and all(map(_is_data, value.values()))
+        return NOT_SAVED not in value and _is_data([*value, *value.values()])
+    if isinstance(value, str):  # The parser reads text as YAML, where a quoted escape can spell any word.
+        return "class_path" not in value and not ('"' in value and "\\" in value)
     return all(map(_is_data, value)) if isinstance(value, list | tuple) else True
 
 
@@ -77,6 +79,8 @@ def _is_safe_argument(key: str, value: Any) -> bool:
         return value is None
     if key.endswith(("env", "envs")) and not isinstance(value, int):
         return all(map(is_plain_id, items))
+    if key.endswith("env_kwargs"):  # Gymnasium's bridges to the old gym import the module in this one.
+        return not any(isinstance(item, dict) and "env_id" in item for item in items)
     if key.endswith("wrappers"):
         return all(map(is_plain_wrapper, items))
     return key != "reward_fn" and (key != "activation" or str(value).isidentifier())

@@ -8,7 +8,7 @@ from typing import Any
 import lightning as L
 
 import lightning_rl
-from lightning_rl.arguments import Configurable, argument_defaults, class_path
+from lightning_rl.arguments import Configurable, argument_defaults, class_path, unsaved
 from lightning_rl.cli.config_files import parse_value, read_config
 from lightning_rl.errors import UsageError, suggestion
 
@@ -87,18 +87,38 @@ def find(path: Any) -> type:
 
 def check_keys(settings: Settings) -> None:
     """Refuse unknown keys, and give each class its full path."""
+    _point_to_section(settings, "")
     _refuse_unknown(settings, TOP_KEYS, "")
     if not isinstance(settings.get("trainer", {}), dict | None):
         raise UsageError("trainer must hold the Trainer's arguments, such as devices: 2.")
     check_trainer_keys(settings.get("trainer") or {})
+    for key in ("model", "data"):
+        if not isinstance(settings.get(key), dict | None):
+            raise UsageError(f"{key} must hold a class_path and its init_args, not {settings[key]!r}.")
     if "class_path" not in (settings.get("model") or {}):
         raise UsageError(
             "No model is given. Use --config with a file or recipe, or flags: --model PPO --data.env CartPole-v1."
         )
-    resolve_classes(settings["model"], "model")
+    if not issubclass(_configurable(settings["model"], "model"), L.LightningModule):
+        raise UsageError(f"model cannot be {settings['model']['class_path']}. Name an algorithm, such as PPO.")
     data = settings["data"] = settings.get("data") or {}
     data.setdefault("class_path", getattr(find(settings["model"]["class_path"]), "data_module", "RolloutDataModule"))
-    resolve_classes(data, "data")
+    for key in ("model", "data"):
+        _point_to_section(settings, key)
+        resolve_classes(settings[key], key)
+
+
+def _point_to_section(settings: Settings, section: str) -> None:
+    """Refuse a key of `section` (or of the top level) that only another section has, and say which."""
+    takes: dict[str, Any] = {"": TOP_KEYS, "trainer": inspect.signature(L.Trainer).parameters}
+    for key, usual in (("model", "PPO"), ("data", "RolloutDataModule")):
+        node = settings.get(key)
+        named = isinstance(node, dict) and "class_path" in node
+        takes[key] = argument_defaults(_configurable(node, key) if named else find(usual))
+    given = (settings.get(section) or {}).get("init_args") if section else settings
+    for key in given if isinstance(given, dict) else ():
+        if key not in takes[section] and (homes := [name for name in takes if name and key in takes[name]]):
+            raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. Did you mean '{homes[0]}.{key}'?")
 
 
 def check_trainer_keys(keys: Iterable[str]) -> None:
@@ -106,8 +126,7 @@ def check_trainer_keys(keys: Iterable[str]) -> None:
     _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.")
 
 
-def resolve_classes(node: Any, where: str) -> None:
-    """Import the classes in a description, write their full paths, and check their arguments' names."""
+def _configurable(node: Any, where: str) -> type:
     if not isinstance(node, dict) or "class_path" not in node:
         raise UsageError(f"{where} needs a class, as in --{where} NAME or class_path: NAME.")
     cls = find(node["class_path"])
@@ -115,15 +134,28 @@ def resolve_classes(node: Any, where: str) -> None:
         raise UsageError(
             f"{where} cannot be {node['class_path']}. It must derive from one of lightning_rl's base classes."
         )
+    return cls
+
+
+def resolve_classes(node: Any, where: str) -> None:
+    """Import the classes in a description, write their full paths, and check their arguments' names."""
+    cls = _configurable(node, where)
     node["class_path"], node["init_args"] = class_path(cls), node.get("init_args") or {}
+    if not isinstance(node["init_args"], dict):
+        raise UsageError(f"{where}.init_args must hold names and values, not {node['init_args']!r}.")
     known = argument_defaults(cls)
     _refuse_unknown(node["init_args"], known, f"{where}.", f" of {cls.__name__}")
     for name, default in known.items():
         value = node["init_args"].get(name)
         if default is inspect.Parameter.empty and value is None:
             raise UsageError(f"{cls.__name__} needs a value for {name}. Give --{where}.{name}.")
-        if name in CLASS_KEYS and isinstance(value, dict):
+        if name in CLASS_KEYS and value is not None:
             resolve_classes(value, f"{where}.{name}")
+        elif lost := unsaved(value):
+            raise UsageError(
+                f"The run's script gave {lost[0]} as {where}.{name}, which a file cannot hold. Give it as a name or "
+                f"an import path with --{where}.{name}, or resume from the script."
+            )
 
 
 def _refuse_unknown(given: Iterable[str], known: Iterable[str], prefix: str, owner: str = "") -> None:

@@ -116,7 +116,8 @@ class TightCollector(BaseCollector):
 
     def load_state_dict(self, state_dict: OrderedDict) -> bool:
         """Go on with the saved episodes. Return False if new ones had to be started."""
-        self.acting.memory = {key: values.to(self.device) for key, values in state_dict["memory"].items()}
+        saved = state_dict["memory"]  # Another kind of noise may have more or less to remember.
+        self.acting.memory = {key: saved.get(key, fresh).to(self.device) for key, fresh in self.acting.memory.items()}
         return self.history.restore(state_dict["envs"])
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:

@@ -46,7 +46,7 @@ class Stream(IterableDataset, ABC):
         self.learner, self.run, self.epoch_length, self.max_steps = learner, run, epoch_length, max_steps
         self._batches: Iterator[TensorDict] = iter(())
         self._experience: TensorDict | None = None
-        self._round_rng: Any = None
+        self._round_start: dict[str, Any] = {}
         self._drawn = 0
         self._pending: TensorDict | None = None
         self._looked = False
@@ -131,7 +131,7 @@ class Stream(IterableDataset, ABC):
         self._experience = self._gather()
         if self.run.total:
             self.run.progress = (before + min(self.position, self.run.total)) / 2 / self.run.total
-        self._round_rng = self.run.rng.bit_generator.state
+        self._round_start = self._run_state()
         self._batches, self._drawn, self._looked = self._make_batches(self._experience), 0, False
 
     def __iter__(self) -> Iterator[TensorDict]:
@@ -146,24 +146,30 @@ class Stream(IterableDataset, ABC):
     def __len__(self) -> int:
         return LENGTH_BOUND
 
+    def _run_state(self) -> dict[str, Any]:
+        """Return all of the run that a round's batches may depend on."""
+        return {"rng": self.run.rng.bit_generator.state, "progress": self.run.progress}
+
+    def _set_run_state(self, state: dict[str, Any]) -> None:
+        self.run.rng.bit_generator.state, self.run.progress = state["rng"], state["progress"]
+
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's place in the stream, as tensors and primitives."""
-        state = {"rng": self.run.rng.bit_generator.state, "progress": self.run.progress}
+        state = self._run_state()
         if self.mid_round:
             pending = None if self._pending is None else pack(self._pending)
-            state["round"] = (pack(self._experience), self._round_rng, self._drawn, pending, self._epoch)
+            state["round"] = (pack(self._experience), self._round_start, self._drawn, pending, self._epoch)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place. The learner must have been restored first."""
         if "round" in state:
-            experience, self._round_rng, self._drawn, pending, epoch = state["round"]
+            experience, self._round_start, self._drawn, pending, epoch = state["round"]
             self._experience = unpack(experience, self.learner.device)
-            self.run.rng.bit_generator.state = self._round_rng
+            self._set_run_state(self._round_start)
             self._batches = self._make_batches(self._experience)
             for _ in itertools.islice(self._batches, self._drawn):
                 pass
             self._pending = None if pending is None else unpack(pending, self.learner.device)
             self._looked, self._epoch = pending is not None, min(epoch, self._epoch)
-        self.run.rng.bit_generator.state = state["rng"]
-        self.run.progress = state["progress"]
+        self._set_run_state(state)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_envs import GymEnvs, GymVectorEnvs
 from lightning_rl.envs.lookup import EnvLike, WrapperLike, env_name, find_env, find_wrapper
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
+from lightning_rl.envs.worker_signals import outlast_stop_signals
 from lightning_rl.errors import MissingExtraError, UsageError, check_choice, check_count, import_extra
 from lightning_rl.seeding import derive_seed, isolated, seed_globals
 
@@ -144,8 +144,7 @@ class EnvRecipe:
 
     def _in_worker(self, parent: int, seed: int) -> gym.Env:
         if os.getpid() != parent:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the run must save first.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            outlast_stop_signals(parent)
             seed_globals(seed)
         return self._adapt(self.make())
 
@@ -153,8 +152,8 @@ class EnvRecipe:
         envpool = import_extra("envpool", "envpool")
         if self.wrappers or self.action_repeat > 1 or self.env not in envpool.list_all_envs():
             raise UsageError(
-                f"stepping='envpool' needs one of envpool's own ids, with no wrappers or action_repeat, not {self.name}. "
-                "Use stepping='subprocess'."
+                f"stepping='envpool' needs one of envpool's own ids, with no wrappers or action_repeat, not "
+                f"{self.name}. Use stepping='subprocess'."
             )
         limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
         settings = {"num_threads": usable_cores(num_envs), **limit, **self.kwargs}

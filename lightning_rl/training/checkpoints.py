@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
             f"{path} has checkpoint format {section['format']}, and this version reads up to {FORMAT}. "
             "Upgrade lightning-rl."
         )
+    model = section.get("model")
+    parts = (checkpoint.get("state_dict"), section.get("spaces"), isinstance(model, dict) and model.get("init_args"))
+    if not all(isinstance(part, dict) for part in parts) or not isinstance(section["model"].get("class_path"), str):
+        raise UsageError(f"{path} lacks its weights or the description of its model. Use another checkpoint.")
     return checkpoint
 
 
@@ -37,23 +42,44 @@ def read_tensors(path: PathLike, mmap: bool = False) -> Any:
     """Open a file of `torch.save` that holds only tensors and primitives."""
     if not Path(path).is_file():
         raise UsageError(f"There is no checkpoint file at {path}. A run keeps its own in checkpoints/.")
-    with Path(path).open("rb") as file:
-        start = file.read(2)
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     if start not in (b"PK", b"P", b""):
         raise UsageError(f"{path} is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
     try:
-        if not zipfile.is_zipfile(path):
-            raise zipfile.BadZipFile
+        _check_sums(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} holds objects other than tensors and plain data, so it is not a lightning_rl checkpoint and was "
             "not opened."
         ) from None
-    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError):
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, ValueError, LookupError):
         raise UsageError(
             f"{path} is cut off or damaged, or is not a checkpoint. Copy it again, or use another."
         ) from None
+
+
+def _check_sums(path: PathLike) -> None:
+    """Read each record to its end, which compares its checksum. `torch.load` would take changed bytes for weights."""
+    with zipfile.ZipFile(path) as archive:
+        for record in archive.infolist():
+            if record.CRC:
+                with archive.open(record) as file:
+                    while file.read(2**22):
+                        pass
+
+
+def activations(model: nn.Module) -> dict[str, str]:
+    """Name a model's activation layers, which leave no trace in its state dict."""
+    return {
+        name: type(module).__name__
+        for name, module in model.named_modules()
+        if type(module).__module__ == nn.ReLU.__module__
+    }
 
 
 def copy_weights(model: nn.Module, path: PathLike) -> list[str]:
@@ -61,7 +87,8 @@ def copy_weights(model: nn.Module, path: PathLike) -> list[str]:
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
     """
-    saved, own = read_checkpoint(path)["state_dict"], model.state_dict()
+    checkpoint = read_checkpoint(path)
+    saved, own = checkpoint["state_dict"], model.state_dict()
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
     unused = {name for name in saved if name.startswith("actors.") and name not in own}
     for name in sorted(unfit | unused):
@@ -75,7 +102,15 @@ def copy_weights(model: nn.Module, path: PathLike) -> list[str]:
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
                 "Use the same actor network, observation scaling and spaces."
             )
-    fresh = {name.partition(".")[0] for name in unfit} - {"actors", *COUNTERS}
+    theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
+    other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
+    for name in other:
+        if name.startswith("actors."):
+            raise UsageError(
+                f"The actor in {path} has {theirs[name]} activations, and this model's has {ours[name]}. "
+                "Use the same actor network."
+            )
+    fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
     model.load_state_dict(own | chosen)
     return sorted(fresh)

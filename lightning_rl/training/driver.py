@@ -18,7 +18,7 @@ from lightning_rl.data.stream import Stream
 from lightning_rl.errors import ActorDiedError, RunError, UsageError
 from lightning_rl.seeding import global_state, restore_globals
 from lightning_rl.training import internals, resume
-from lightning_rl.training.checkpoints import SECTION, PathLike, read_checkpoint
+from lightning_rl.training.checkpoints import SECTION, PathLike
 from lightning_rl.training.progress import RunProgressBar
 from lightning_rl.training.run_folder import RunFolder
 from lightning_rl.training.saving import read_bulk, save_checkpoint
@@ -48,14 +48,14 @@ class Driver(L.Callback):
         others = [each for each in trainer.callbacks if not isinstance(each, Driver)]
         stock_bars = (RichProgressBar, TQDMProgressBar)
         trainer.callbacks = [self, *(RunProgressBar() if type(x) in stock_bars and x.is_enabled else x for x in others)]
-        internals.replace_checkpoint_io(trainer, self._save, lambda path, **_: read_checkpoint(path))
+        internals.replace_saving(trainer, self._save)
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        self._saved = section = checkpoint[SECTION]
-        if "run" not in section:
-            raise UsageError(f"{trainer.ckpt_path} holds weights only. Resume from last.ckpt, or use initial_weights.")
+        self._saved, section = checkpoint, checkpoint[SECTION]
+        resume.forget_foreign_paths(checkpoint)
+        resume.check_whole_run(checkpoint, trainer.ckpt_path)
         if self.data.seed is None:
             self.data.run_seed = section["run"]["seed"]
         self._seconds = section["seconds"]
@@ -72,7 +72,8 @@ class Driver(L.Callback):
             torch.set_num_threads(1)
         self.stream = self.data.start(model.train(), limits_of(trainer))
         if self._saved is not None:
-            self._restore(self._saved)
+            resume.keep_new_settings(model, trainer.optimizers, self._saved)
+            self._restore(self._saved[SECTION])
         if self.stream.finished and not self.stream.mid_round:
             rank_zero_info(
                 f"The run is complete at {self.stream.position} {self.stream.unit}. Raise its total to go on."
@@ -85,16 +86,18 @@ class Driver(L.Callback):
     def _restore(self, section: dict[str, Any]) -> None:
         model, world = self.model, self.stream.run.world
         model.settled |= section["settled"]
-        model.load_bulk_state(read_bulk(section, self.trainer.ckpt_path, world.rank))
+        bulk = read_bulk(section, self.trainer.ckpt_path, world.rank)
+        lost = bool(world.total(bulk is None and model.bulk_state() is not None))
+        model.load_bulk_state(bulk)
         if (own := resume.own_state(section["run"], self.stream)) is not None:
-            model.carry = {name: value.to(model.device) for name, value in own["carry"].items()}
-            self.stream.load_state_dict(own["stream"])
-            self._random_state = own["random"]
+            self._random_state = resume.restore_own(own, model, self.stream, lost)
         self._saved = None
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         internals.validate_at_epoch_ends(trainer)
-        self.signals.install()
+        self.signals.install(*internals.requeue_signals(trainer))
+        if internals.take_early_sigterm(trainer):
+            self.signals.received = signal.SIGTERM
         if self._random_state is not None:
             restore_globals(self._random_state)
             self._random_state = None
@@ -110,9 +113,13 @@ class Driver(L.Callback):
                 internals.mark_last_batch(trainer)
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        stream, updated = self.stream, trainer.global_step > self._step
+        updated = trainer.global_step > self._step
         self._step = trainer.global_step
         self.model.finish_training_step(batch, updated)
+        self._after_step(trainer, updated)
+
+    def _after_step(self, trainer: L.Trainer, updated: bool) -> None:
+        stream = self.stream
         stream.look_ahead()
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if (stream.epoch_over and (stream.finished or last_epoch)) or 0 <= trainer.max_steps <= trainer.global_step:
@@ -130,7 +137,7 @@ class Driver(L.Callback):
         self._stop_if_asked()
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        self._log()
+        self._flush_logs()
         if self.stream.finished and self.stream.between_rounds:
             internals.end_run(trainer)
 
@@ -139,11 +146,8 @@ class Driver(L.Callback):
         enough_updates = self.model.updates - updates >= self.trainer.log_every_n_steps
         return enough_updates and (self.stream.position - position) * MOST_LOGS >= (self.stream.run.total or 0)
 
-    def _log(self) -> None:
+    def _training_figures(self) -> dict[str, float]:
         model, stream = self.model, self.stream
-        position, updates, seconds = self._logged
-        if model.updates == updates:
-            return
         ranks = stream.run.world.gather((model.tally.take(), stream.take_episodes()))
         figures = {name: float(np.mean([own[name] for own, _ in ranks if name in own])) for name in ranks[0][0]}
         self.model.check_finite(figures.get("loss/total", 0.0))
@@ -151,11 +155,25 @@ class Driver(L.Callback):
         figures |= {f"train/{name}": value for name, value in summarize(episodes, model.spaces).items()}
         for optimizer in self.trainer.optimizers:
             figures |= {f"lr/{group.get('name', n)}": group["lr"] for n, group in enumerate(optimizer.param_groups)}
+        return figures
+
+    def _log(self) -> None:
+        model, stream = self.model, self.stream
+        position, updates, seconds = self._logged
+        if model.updates == updates:
+            return
+        figures = self._training_figures()
         self._seconds = time.monotonic() - self._started
         figures["time/seconds"] = self._seconds
         figures[f"time/{stream.unit}_per_second"] = (stream.position - position) / max(self._seconds - seconds, 1e-9)
         self._logged = (stream.position, model.updates, self._seconds)
         self.publish(figures)
+
+    def _flush_logs(self) -> None:
+        """Write out all figures so far, so that a killed run's curves reach its last checkpoint."""
+        self._log()
+        for logger in self.trainer.loggers:
+            logger.save()
 
     def publish(self, figures: dict[str, float]) -> None:
         """Hand figures to the callbacks and the loggers. `self.log` would round the frame count to float32."""
@@ -169,9 +187,11 @@ class Driver(L.Callback):
         world, received = self.stream.run.world, self.signals.received
         if world.total(received):
             number = max(world.gather(received))
-            self._log()
+            self._flush_logs()
             self._save_last()
             rank_zero_info(f"Stopped by {signal.Signals(number).name} at {self.stream.position} {self.stream.unit}.")
+            if number in internals.requeue_signals(self.trainer):
+                self.signals.pass_on(number)
             internals.wait_for_ranks(self.trainer)
             raise SystemExit(128 + number)
 
@@ -183,12 +203,15 @@ class Driver(L.Callback):
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if hasattr(self, "stream"):
             checkpoint.setdefault(SECTION, {}).update(
-                run=resume.gather_state(self.stream, self.model.carry, self._random_state),
-                settled=dict(self.model.settled),
+                self._run_state(),
                 epochs=internals.epochs_done(trainer),
                 step=self.stream.step,
                 seconds=self._seconds,
             )
+
+    def _run_state(self) -> dict[str, Any]:
+        run = resume.gather_state(self.stream, self.model.carry, self._random_state, self.model.recorded)
+        return {"run": run, "settled": dict(self.model.settled)}
 
     def _save(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
         if not all(weights.isfinite().all() for weights in checkpoint["state_dict"].values()):
@@ -199,6 +222,9 @@ class Driver(L.Callback):
             for path in (*getattr(callback, "best_k_models", ()), getattr(callback, "best_model_path", ""))
         ]
         with_bulk = "run" in checkpoint[SECTION] and Path(filepath) not in ranked
+        self._write(checkpoint, filepath, with_bulk)
+
+    def _write(self, checkpoint: dict[str, Any], filepath: PathLike, with_bulk: bool) -> None:
         save_checkpoint(checkpoint, filepath, self.data.world, self.model.bulk_state() if with_bulk else None)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
@@ -208,12 +234,15 @@ class Driver(L.Callback):
     def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
         try:
             if isinstance(exception, ActorDiedError) and trainer.world_size == 1:
+                self.data.close()
+                self._stop_if_asked()  # A signal to the whole job ends the actors first.
                 self._save_last()
         finally:
             self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
         self.signals.remove()
+        self.folder.close()
         torch.set_num_threads(self._threads)
 
 

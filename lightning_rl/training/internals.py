@@ -3,10 +3,14 @@
 import contextlib
 import subprocess
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed import distributed_c10d
 
 
 def lift_default_epoch_limit(trainer: L.Trainer) -> None:
@@ -62,10 +66,27 @@ def epochs_done(trainer: L.Trainer) -> int:
     return progress.started if trainer.fit_loop.epoch_loop._num_ready_batches_reached() else progress.processed
 
 
-def replace_checkpoint_io(trainer: L.Trainer, save: Callable[..., None], load: Callable[..., dict[str, Any]]) -> None:
-    """Take over the strategy's file access. A `CheckpointIO` plugin is called on rank 0 only."""
+def replace_saving(trainer: L.Trainer, save: Callable[..., None]) -> None:
+    """Take over the strategy's writing. A `CheckpointIO` plugin is called on rank 0 only."""
     trainer.strategy.save_checkpoint = save  # type: ignore[method-assign]
-    trainer.strategy.load_checkpoint = load  # type: ignore[method-assign]
+
+
+def replace_loading(trainer: L.Trainer, load: Callable[[Any], dict[str, Any]]) -> None:
+    """Take over the strategy's reading, whatever `weights_only` is given."""
+    trainer.strategy.load_checkpoint = lambda path, **_: load(path)  # type: ignore[method-assign,assignment,misc]
+
+
+def take_early_sigterm(trainer: L.Trainer) -> bool:
+    """Return whether Lightning's handler noted a SIGTERM, and clear the note. It would exit with 0 and not save."""
+    received, trainer._signal_connector.received_sigterm = trainer.received_sigterm, False
+    return received
+
+
+def requeue_signals(trainer: L.Trainer) -> list[int]:
+    """Return the signal on which Lightning requeues a SLURM job, if it does. Its handler would save mid-update."""
+    cluster = trainer._accelerator_connector.cluster_environment
+    requeues = isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal
+    return [requeues] if requeues else []
 
 
 def has_default_logger(trainer: L.Trainer) -> bool:
@@ -88,6 +109,19 @@ def wait_for_ranks(trainer: L.Trainer) -> None:
     for process in ranks:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(timeout=30)
+
+
+def skip_ddp_wrapper(trainer: L.Trainer) -> None:
+    """Keep DDP's processes and their group, but not its wrapper, which averages gradients."""
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
+
+
+def set_collective_timeout(trainer: L.Trainer, seconds: float | None) -> None:
+    """Change how long a rank waits for the others. None goes back to the strategy's own timeout."""
+    if isinstance(trainer.strategy, DDPStrategy):
+        usual = trainer.strategy._timeout or distributed_c10d.default_pg_timeout
+        distributed_c10d._set_pg_timeout(usual if seconds is None else timedelta(seconds=seconds))
 
 
 def scales_loss(trainer: L.Trainer) -> bool:

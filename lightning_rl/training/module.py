@@ -9,14 +9,15 @@ import torch
 
 from lightning_rl.arguments import Configurable, find_class, rebuild
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.networks import Network
 from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.training import internals
-from lightning_rl.training.checkpoints import COUNTERS, FORMAT, SECTION, PathLike, read_checkpoint
-from lightning_rl.training.resume import check_same_model
+from lightning_rl.training.checkpoints import COUNTERS, FORMAT, SECTION, PathLike, activations, read_checkpoint
+from lightning_rl.training.resume import check_same_model, check_whole_run
 from lightning_rl.training.run_folder import RunCheckpoint
 
-TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "max_steps", "num_nodes")
+TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "max_steps", "max_epochs", "num_nodes")
 
 
 class RLModule(Configurable, L.LightningModule):
@@ -60,6 +61,7 @@ class RLModule(Configurable, L.LightningModule):
             internals.lift_default_epoch_limit(trainer)
 
     def setup(self, stage: str) -> None:
+        internals.replace_loading(self.trainer, read_checkpoint)
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if not self.built:
             with isolated(derive_seed(data.run_seed, "weights")):
@@ -72,13 +74,15 @@ class RLModule(Configurable, L.LightningModule):
                 "Make a new model, and give it initial_weights to start from this one's checkpoint."
             )
         self._set_hparams(self.describe()["init_args"])
-        self._hparams_initial = dict(self.hparams)
+        self._hparams_initial, self._log_hyperparams = dict(self.hparams), True
 
     def run_config(self, trainer: Any) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""
         if self.config is not None:
             return self.config
         settings = {name: getattr(trainer, name) for name in TRAINER_SETTINGS} | {"devices": trainer.num_devices}
+        if trainer.gradient_clip_algorithm is not None:
+            settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
         data = trainer.datamodule.describe()
         data["init_args"]["seed"] = trainer.datamodule.run_seed
         return {"trainer": settings, "model": self.describe(), "data": data}
@@ -89,7 +93,7 @@ class RLModule(Configurable, L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         section = checkpoint.setdefault(SECTION, {})
-        section |= self.description()
+        section |= self.description() | {"activations": activations(self)}
         if isinstance(getattr(self.trainer, "datamodule", None), Configurable):
             section["config"] = self.run_config(self.trainer)
 
@@ -98,6 +102,7 @@ class RLModule(Configurable, L.LightningModule):
             raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
         if self.trainer.state.fn == "fit":
             check_same_model(self, checkpoint[SECTION], checkpoint["state_dict"])
+            check_whole_run(checkpoint, self.trainer.ckpt_path)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -126,6 +131,9 @@ class RLModule(Configurable, L.LightningModule):
             )
         if named is not None and not (issubclass(named, cls) or issubclass(cls, named)):
             raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
+        _refuse_other_classes(
+            {key: value for key, value in section["model"]["init_args"].items() if key not in arguments}
+        )
         model: Any = rebuild(
             named if named and issubclass(named, cls) else cls, section["model"]["init_args"], arguments
         )
@@ -141,14 +149,17 @@ class RLModule(Configurable, L.LightningModule):
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         if not self.built:  # Under ddp_spawn the weights come home to a model that never ran `setup`.
-            if self._trainer is None:
+            if (spaces := getattr(state_dict, "_metadata", {}).get("", {}).get("spaces")) is None:
                 raise UsageError("The model has no networks yet. Call model.build(data.spaces) first.")
-            self.build(self.trainer.datamodule.spaces)  # type: ignore[attr-defined]
+            with isolated():
+                self.build(Spaces.from_dict(spaces))
         return super().load_state_dict(state_dict, strict, assign)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: torch.tensor(getattr(self, name)) for name in COUNTERS})
+        if self.built and self._trainer is not None and self._trainer.state.finished and not prefix:
+            getattr(destination, "_metadata", {}).get("", {})["spaces"] = self.spaces.to_dict()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in COUNTERS:
@@ -169,3 +180,14 @@ class RLModule(Configurable, L.LightningModule):
                 f"The loss or its gradient became {value} by update {self.updates + 1}, at frame {self.frames}. "
                 f"{'The last good checkpoint is kept. ' * kept}Try a lower lr, or rewards of a smaller scale."
             )
+
+
+def _refuse_other_classes(plain: Any) -> None:
+    """Let a model's saved arguments name only networks and algorithms. A DataModule imports what it is given."""
+    if isinstance(plain, dict) and "class_path" in plain:
+        named = find_class(plain["class_path"], Configurable)
+        if named is not None and not issubclass(named, Network | RLModule):
+            raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
+    if isinstance(plain, dict | list):
+        for part in plain.values() if isinstance(plain, dict) else plain:
+            _refuse_other_classes(part)

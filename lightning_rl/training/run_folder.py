@@ -1,18 +1,30 @@
 """The folder that a run writes to: config.yaml, the logs and checkpoints/."""
 
+import errno
 import itertools
+import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import lightning as L
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import RunError, UsageError
 from lightning_rl.training import internals
 
-CONFIG, CHECKPOINTS, LAST, BEST = "config.yaml", "checkpoints", "last.ckpt", "best.ckpt"
+CONFIG, CHECKPOINTS, LAST, BEST, LOCK = "config.yaml", "checkpoints", "last.ckpt", "best.ckpt", ".lock"
+# The first line of a run's config. A file without it is somebody's own, and is never replaced.
+HEADER = "# The settings of this lightning-rl run.\n"
+
+
+class RunLogger(TensorBoardLogger):
+    """The default logger, pointed at the run's folder."""
+
+    def save(self) -> None:
+        super().save()
+        self.experiment.flush()
 
 
 class RunCheckpoint(ModelCheckpoint):
@@ -35,8 +47,11 @@ class RunCheckpoint(ModelCheckpoint):
         if not trainer.fast_dev_run:
             trainer.save_checkpoint(self.last_model_path, weights_only=False)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_model_score": self.best_model_score}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take over the best score in a run's own folder. The saved paths are not trusted: the run may have moved."""
+        """Take over the best score in a run's own folder. No paths are saved: the run may have moved."""
         score = state_dict["best_model_score"]
         if score is not None and self.continues_in_place:
             best = Path(self.last_model_path).with_name(BEST)
@@ -56,7 +71,8 @@ class RunFolder:
         if "://" in trainer.default_root_dir:
             raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
         self.path: Path | None = None
-        self._own_logger = internals.has_default_logger(trainer)
+        self._lock: IO[str] | None = None
+        self._own_logger = internals.has_default_logger(trainer) or list(map(type, trainer.loggers)) == [RunLogger]
         if self._own_logger:
             trainer.loggers = []
         found: list[Any] = trainer.checkpoint_callbacks
@@ -70,17 +86,35 @@ class RunFolder:
         """Settle on the folder, if the run writes anything. `step` is where the curves go on from."""
         if self.path is not None or trainer.fast_dev_run or not (self._own_logger or self.checkpoint):
             return
-        chosen = (
-            (_resumed_folder(trainer) or _claim(Path(trainer.default_root_dir))) if trainer.is_global_zero else None
-        )
-        self.path = path = Path(trainer.strategy.broadcast(chosen) or "")
+        path, in_place, refusal = trainer.strategy.broadcast(self._choose(trainer) if trainer.is_global_zero else None)
+        if refusal:
+            raise UsageError(refusal)
+        self.path = path
         if self._own_logger:
             # purge_step hides what a killed run logged after its last checkpoint.
             resumed: dict[str, Any] = {"purge_step": step + 1} if step else {}
-            trainer.loggers = [TensorBoardLogger(path, name="", version="", default_hp_metric=False, **resumed)]
+            trainer.loggers = [RunLogger(path, name="", version="", default_hp_metric=False, **resumed)]
         if self.checkpoint is not None:
-            self.checkpoint.continues_in_place = path == _resumed_folder(trainer)
+            self.checkpoint.continues_in_place = in_place
             self._place_checkpoints(self.checkpoint, path / CHECKPOINTS)
+
+    def _choose(self, trainer: L.Trainer) -> Any:
+        """Return the folder, whether the run is being resumed in it, and why it cannot be used, if so."""
+        resumed = _resumed_folder(trainer)
+        try:
+            path = resumed or _claim(Path(trainer.default_root_dir))
+            self._lock = (path / LOCK).open("w")
+        except OSError as error:
+            return None, False, f"Cannot write to {error.filename}: {error.strerror}. Choose another default_root_dir."
+        if _held_elsewhere(self._lock):
+            return None, False, f"The run in {path} is still going. Stop it first, or choose another default_root_dir."
+        return path, resumed is not None, None
+
+    def close(self) -> None:
+        """Let another process resume the run."""
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
 
     def _place_checkpoints(self, ours: RunCheckpoint, folder: Path) -> None:
         ours.dirpath, ours.last_model_path = str(folder), str(folder / LAST)
@@ -97,8 +131,21 @@ class RunFolder:
         """Record how the run was set up, in the form that `fit --config` reads."""
         if self.path is not None:
             partial = self.path / f".{CONFIG}.partial"
-            partial.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
-            partial.replace(self.path / CONFIG)
+            try:
+                partial.write_text(HEADER + yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+                partial.replace(self.path / CONFIG)
+            except OSError as error:
+                raise RunError(f"Could not save {self.path / CONFIG}: {error.strerror}.") from error
+
+
+def _held_elsewhere(file: IO[str]) -> bool:
+    """Lock a file until it is closed or the process dies. Forked env workers do not inherit this kind of lock."""
+    if hasattr(os, "lockf"):
+        try:
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except OSError as error:  # Any other error is from a file system that has no locks.
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
 
 
 def _is_default(callback: Any) -> bool:
@@ -114,6 +161,9 @@ def _resumed_folder(trainer: L.Trainer) -> Path | None:
     source, root = Path(trainer.ckpt_path or "").resolve(), Path(trainer.default_root_dir).resolve()
     if source.parts[-2:] != (CHECKPOINTS, LAST):
         return None
+    config = source.parents[1] / CONFIG
+    if config.is_file() and HEADER.strip().encode() not in config.read_bytes():
+        return None
     return source.parents[1] if root == Path.cwd() or source.is_relative_to(root) else None
 
 
@@ -125,12 +175,9 @@ def _claim(root: Path) -> Path:
     else:
         candidates = itertools.chain([root], (root / f"version_{number}" for number in itertools.count(1)))
     for folder in candidates:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if not any((folder / CHECKPOINTS).glob("*.ckpt")) and _create(folder / CONFIG):
-                break
-        except OSError as error:
-            raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another default_root_dir.") from None
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any((folder / CHECKPOINTS).glob("*.ckpt")) and _create(folder / CONFIG):
+            break
     return folder
 
 

@@ -16,10 +16,16 @@ class StopSignals:
         self.received = 0
         self._previous: dict[int, Any] = {}
 
-    def install(self) -> None:
-        """Start listening, if this is the thread that may."""
+    def install(self, *others: int) -> None:
+        """Start listening, also to `others`, if this is the thread that may."""
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+            numbers = (signal.SIGTERM, signal.SIGINT, *others)
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+
+    def pass_on(self, number: int) -> None:
+        """Run the handler that this one replaced."""
+        if callable(handler := self._previous.get(number)):
+            handler(number, None)
 
     def remove(self) -> None:
         """Put the earlier handlers back."""
