@@ -50,11 +50,11 @@ def record(
         acting = Acting(actors, envs.num_envs, "cpu", explore, settings)
         envs.start(seed)
         while len(active := np.flatnonzero(left)):
-            before = {index: _observation(group, envs.seen, index) for index in active}
+            before = {index: _observation(group, envs.seen, index) for index in active.tolist()}
             chosen = _disturb(in_env_units(acting(envs.seen), actors, envs.spaces)[ACTION], group, envs.seen, noise)
             envs.step({ACTION: chosen}, active)
             sent = group.action.to_env(chosen)
-            for index in active:
+            for index in active.tolist():
                 steps[index].append((before[index], sent[index], envs.outcome["reward",][index, 0]))
                 if envs.outcome["done",][index, 0]:
                     finished.append(_episode(steps[index], group, envs.outcome, index))
