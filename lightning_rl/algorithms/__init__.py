@@ -4,6 +4,7 @@ from lightning_rl.algorithms.bc import BC
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.decision_transformer import DecisionTransformer
 from lightning_rl.algorithms.dqn import DQN
+from lightning_rl.algorithms.federated import Federated
 from lightning_rl.algorithms.maddpg import MADDPG
 from lightning_rl.algorithms.mappo import MAPPO
 from lightning_rl.algorithms.ppo import PPO
@@ -12,4 +13,17 @@ from lightning_rl.algorithms.sac import SAC
 from lightning_rl.algorithms.td3 import TD3
 from lightning_rl.algorithms.vdn import VDN
 
-__all__ = ["BC", "DDPG", "DQN", "MADDPG", "MAPPO", "PPO", "REINFORCE", "SAC", "TD3", "VDN", "DecisionTransformer"]
+__all__ = [
+    "BC",
+    "DDPG",
+    "DQN",
+    "MADDPG",
+    "MAPPO",
+    "PPO",
+    "REINFORCE",
+    "SAC",
+    "TD3",
+    "VDN",
+    "DecisionTransformer",
+    "Federated",
+]
