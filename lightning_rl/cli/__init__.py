@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -27,6 +28,7 @@ COMMANDS = {
     "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,14 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # So that a config can name the user's own modules.
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _threads_quiet_on_full_disk():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             _run(list(sys.argv[1:] if argv is None else argv))
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         print(f"error: Could not write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
         return 1
@@ -78,6 +80,17 @@ def _run(argv: list[str]) -> None:
         report = command.run(args)
     if report is not None:
         print(json.dumps(report) if args.json else command.describe(report))
+
+
+@contextmanager
+def _threads_quiet_on_full_disk() -> Iterator[None]:
+    """Drop the traceback of TensorBoard's writing thread. The same error is raised again in the main one."""
+    usual = threading.excepthook
+    threading.excepthook = lambda args: None if getattr(args.exc_value, "errno", 0) in DISK_FULL else usual(args)
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
 
 
 @contextmanager

@@ -1,0 +1,42 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from tests import runs, toys
+
+
+def test_evaluate_plays_repeatable_episodes_in_the_runs_env(command, last):
+    report = command.report("evaluate", last, "--episodes", 5)
+    assert (report["env"], report["episodes"], len(report["returns"])) == ("CartPole-v1", 5, 5)
+    assert report["return"] == report["length"] == pytest.approx(np.mean(report["returns"]))
+    assert command.report("evaluate", last, "--episodes", 5) == report
+    assert command.report("evaluate", last, "--episodes", 5, "--seed", 1)["returns"] != report["returns"]
+    assert command.report("evaluate", last, "--episodes", 5, "--stochastic")["returns"] != report["returns"]
+    assert command("evaluate", last, "--max_episode_steps", 3) == 0 and "return: 3.00 ± 0.00" in command.out
+    assert "Pendulum-v1" in command.refusal("evaluate", last, "--env", "Pendulum-v1")
+
+
+def test_an_env_that_a_script_gave_has_to_be_named(command):
+    runs.fit(runs.ppo(), runs.data(toys.Counting), root="run")
+    assert "--env" in command.refusal("evaluate", runs.BEST)
+    assert command.report("evaluate", runs.BEST, "--env", "tests.toys:Counting")["return"] == 7
+    resume = ("fit", "--ckpt_path", runs.LAST, "--config", "run/config.yaml", "--data.total_frames", 96)
+    assert "import path with --data.env" in command.refusal(*resume)
+    assert command.report(*resume, "--data.env", "tests.toys:Counting")["frames"] == 96
+
+
+def test_json_is_all_that_reaches_standard_output(command, monkeypatch):
+    def noisy():
+        print("a banner")
+        return toys.Counting()
+
+    monkeypatch.setitem(gym.registry, "Noisy-v0", gym.envs.registration.EnvSpec("Noisy-v0", noisy))
+    assert command.report("evaluate", "--random", "--env", "Noisy-v0", "--env_kwargs", "{}")["return"] == 3
+    assert "a banner" in command.err
+
+
+def test_inspect_describes_an_env_and_the_algorithms_that_fit(command):
+    report = command.report("inspect", "Pendulum-v1")
+    assert report["step_limit"] == 200 and set(report["algorithms"]) == {"PPO", "REINFORCE", "DDPG", "TD3", "SAC"}
+    assert command("inspect", "mpe2/simple_spread_v4", "--env_kwargs", "{N: 2}") == 0
+    assert "agent_0, agent_1\n" in command.out and command.out.endswith("algorithms: MADDPG, MAPPO, VDN\n")

@@ -1,0 +1,90 @@
+"""SIGTERM and Ctrl-C save and stop."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+import lightning_rl as lrl
+from tests import toys
+from tests.processes import in_child, on_ranks
+from tests.runs import LAST, At, data, fit, ppo, replaying, terminate
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_saves_after_the_update_in_progress_and_exits_with_its_status(number, status):
+    handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)]
+    with pytest.raises(SystemExit) as stop:
+        fit(ppo(), root="run", callbacks=[At(0, 5, lambda: signal.raise_signal(number))])
+    assert stop.value.code == status and lrl.load_model(LAST).updates == 6
+    assert [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)] == handlers
+
+
+@pytest.mark.parametrize(("hook", "updates"), [("on_sanity_check_start", 0), ("on_train_epoch_end", 12)])
+def test_a_signal_outside_the_updates_saves_too(hook, updates):
+    whole, resumed, callback = ppo(), ppo(), L.Callback()
+    setattr(callback, hook, lambda *_: terminate())
+    with pytest.raises(SystemExit, match="143"):
+        fit(ppo(), root="run", callbacks=[callback])
+    assert lrl.load_model(LAST).updates == updates
+    assert fit(resumed, ckpt_path=LAST).current_epoch == fit(whole).current_epoch
+    assert toys.same_weights(resumed, whole)
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    model = ppo()
+    with pytest.raises(SystemExit):
+        fit(model, root="run", callbacks=[At(0, 5, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])])
+    assert model.updates == 5 and not LAST.exists()
+
+
+def signal_the_whole_job(number):
+    class AsRolloutsStart(lrl.PPO):
+        def before_rollout(self):
+            if self.frames == 32:
+                subprocess.run(["sh", "-c", f"kill -{int(number)} -{os.getpid()}"], start_new_session=True, check=True)
+
+    fit(AsRolloutsStart(**ppo().arguments), data(stepping="subprocess"), root="run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_env_processes_outlast_a_signal_to_the_whole_job(number):
+    assert in_child(signal_the_whole_job, number)[0] == 128 + number
+    assert torch.load(LAST)["state_dict"]["frames"] == 40
+
+
+def stop_one_rank_and_resume():
+    results = []
+    for make in (lambda: ppo(actor=lrl.GRU(4), sequence_length=2), lambda: replaying(lrl.TD3, prioritized=True)):
+        whole, resumed, longer = make(), make(), {"total_frames": 144, "frames_per_epoch": 48}
+        root = type(whole).__name__
+        fit(whole, data(**longer), devices=2)
+        with pytest.raises(SystemExit) as stop:
+            fit(make(), data(**longer), devices=2, root=root, callbacks=[At(1, 1, rank=1)])
+        last = Path(root, "checkpoints/last.ckpt")
+        frames = lrl.load_model(last).frames
+        fit(resumed, data(**longer), last, devices=2)
+        results.append((stop.value.code, frames, toys.same_weights(resumed, whole)))
+    return results
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly():
+    assert on_ranks(stop_one_rank_and_resume) == ([0, 0], [[(143, 64, True)] * 2] * 2)
+
+
+def test_slurms_requeue_signal_waits_for_the_end_of_an_update(monkeypatch):
+    commands, whole, requeued = [], ppo(), ppo()
+    fit(whole)
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", commands.append)
+    warning = At(1, 1, lambda: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(SystemExit):
+        fit(ppo(), root="run", plugins=[SLURMEnvironment()], callbacks=[warning])
+    assert commands == [["scontrol", "requeue", "42"]]
+    fit(requeued, ckpt_path="run/hpc_ckpt_1.ckpt")
+    assert lrl.load_model(LAST).updates == 14 and toys.same_weights(requeued, whole)
