@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -125,7 +125,7 @@ class Space:
             actions = np.minimum(np.maximum(centre + half_width * actions, low), high)
             if not self.dtype.startswith("float"):
                 actions = np.rint(actions)
-        else:
+        elif any(self.low):
             actions = actions + low
         return actions.astype(self.dtype).reshape(actions.shape[:-1] + self.shape)
 
@@ -191,6 +191,11 @@ def group_name(agent: object) -> str:
     return str(agent).rstrip("0123456789").rstrip("_- ") or "agents"
 
 
+@cache
+def _key(*names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if name)
+
+
 def describe_parts(parts: tuple[Space, ...]) -> str:
     """Write an observation's parts in one line."""
     return ", ".join(f"{part.name}: {part}" if part.path else str(part) for part in parts)
@@ -220,7 +225,7 @@ class Group:
 
     def key(self, *names: str) -> tuple[str, ...]:
         """Return the TensorDict key of one of this group's entries. Empty names are left out."""
-        return tuple(name for name in (self.name, *names) if name)
+        return _key(self.name, *names)
 
     def of(self, data: Any) -> Any:
         """Return this group's part of a TensorDict."""

@@ -47,7 +47,8 @@ def _wrap(tree: dict[str, Any], batch_size: torch.Size) -> TensorDict:
     for name, value in tree.items():
         if isinstance(value, dict):
             tree[name] = _wrap(value, batch_size)
-    return TensorDict(tree, batch_size)
+    # The public constructor checks every entry again, which triples the cost of a small batch.
+    return TensorDict._new_unsafe(tree, batch_size)
 
 
 def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
@@ -57,7 +58,7 @@ def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
 
 def as_arrays(tensors: Mapping[Key, Tensor]) -> Arrays:
     """View tensors as arrays, copying those that are not on the CPU."""
-    return {key: value.cpu().numpy() for key, value in tensors.items()}
+    return {key: value.numpy(force=True) for key, value in tensors.items()}
 
 
 def pack(data: TensorDict) -> dict[str, Any]:

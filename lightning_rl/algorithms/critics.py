@@ -83,4 +83,4 @@ class QCritic(nn.Module):
 
     def forward(self, context: Inputs, action: Tensor) -> Tensor:
         """Return the value of `action`."""
-        return self.tower(context.join(action))[0]
+        return self.tower.forward(context.join(action))[0]

@@ -176,7 +176,7 @@ class DDPG(OffPolicyAlgorithm):
             squared = [nn.functional.mse_loss(value, target, reduction="none") for value in values]
             losses.append(self.weighted_mean(sum(squared[1:], squared[0]), mask, batch))
             self.record({"loss/critic": losses[-1], "train/q": masked_mean(values[0].detach(), mask)}, actor.group)
-            errors.append((values[0].detach() - target, mask))
+            errors.append((values[0], target, mask))
 
             def value_of(own: Tensor, number: int, index: int = index, contexts: list[Inputs] = contexts) -> Tensor:
                 context = Inputs(contexts[number].vector.detach(), contexts[number].images)

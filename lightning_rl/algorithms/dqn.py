@@ -84,7 +84,7 @@ class DQN(OffPolicyAlgorithm):
         value, target, mask = self.mix(values, targets, batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
         self.record({"loss/critic": loss, "train/q": masked_mean(value.detach(), mask)})
-        self.record_errors([(value.detach() - target, mask)])
+        self.record_errors([(value, target, mask)])
         return loss
 
     @torch.no_grad()

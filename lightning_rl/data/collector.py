@@ -31,44 +31,43 @@ class TightCollector(BaseCollector):
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
         self.history = History(envs)
         self._modules = list(actors.modules())
+        self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
+        self._layout = {key: (values.shape[1:], values.dtype) for key, values in (*envs.seen.items(), *self._outcome)}
+        for group in envs.spaces.groups:
+            dtype = np.dtype("float32" if group.action.continuous else "int64")
+            self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), dtype)
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
-        with evaluating(self._modules):
-            rollout = self._whole_episodes() if self.size.episodes else self._steps()
+        with evaluating(self._modules), torch.inference_mode():
+            arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
+        rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
         if self.device.type != "cpu":
             rollout = {key: values.to(self.device) for key, values in rollout.items()}
         return to_tensordict(rollout, rollout["is_init",].shape[:2])
 
-    def _step(self, row: Arrays, active: np.ndarray | None = None) -> Tensors:
-        """Take one step, fill `row` with it, and return the memory from before."""
+    def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
+        """Take one step, write it at `time`, and return the memory from before."""
         memory = self.acting.memory
         actions = self.acting(self.envs.seen)
         for key, values in (*self.envs.seen.items(), *actions.items()):
-            row[key][...] = values
+            arrays[key][:, time] = values
         self.envs.step(actions, active)
         self.history.add(actions)
-        for key, values in self.envs.outcome.items():
-            row["next", *key][...] = values
+        for key, values in self._outcome:
+            arrays[key][:, time] = values
         return memory
 
     def _allocate(self, steps: int) -> Arrays:
-        envs = self.envs
-        like = {**envs.seen, **{("next", *key): values for key, values in envs.outcome.items()}}
-        arrays = {
-            key: np.empty((envs.num_envs, steps, *values.shape[1:]), values.dtype) for key, values in like.items()
+        return {
+            key: np.empty((self.envs.num_envs, steps, *shape), dtype) for key, (shape, dtype) in self._layout.items()
         }
-        for group in envs.spaces.groups:
-            shape = (envs.num_envs, steps, *group.agent_shape, group.action.size)
-            arrays[group.key("action")] = np.empty(shape, np.float32 if group.action.continuous else np.int64)
-        return arrays
 
-    def _steps(self) -> Tensors:
+    def _steps(self) -> tuple[Arrays, list[Tensors]]:
         arrays = self._allocate(self.size.steps)
-        memories = [self._step({key: values[:, t] for key, values in arrays.items()}) for t in range(self.size.steps)]
-        return as_tensors(arrays) | _stack(memories)
+        return arrays, [self._step(arrays, time) for time in range(self.size.steps)]
 
-    def _whole_episodes(self) -> Tensors:
+    def _whole_episodes(self) -> tuple[Arrays, list[Tensors]]:
         """Play the set number of episodes in each env. Envs that finish early are padded, and "mask" says where."""
         envs, rows, memories = self.envs, [], []
         if envs.lengths.any() or (envs.gaps and not envs.seen["mask",].all()):
@@ -78,7 +77,7 @@ class TightCollector(BaseCollector):
             if envs.lengths[left > 0].max() >= LONGEST_EPISODE:
                 raise RunError(f"An episode of {envs.name} passed {LONGEST_EPISODE} steps. Set max_episode_steps.")
             row = self._allocate(1)
-            memories.append(self._step({key: values[:, 0] for key, values in row.items()}, np.flatnonzero(left)))
+            memories.append(self._step(row, 0, np.flatnonzero(left)))
             row["mask",] = row.get(("mask",), True) & (left > 0).reshape(-1, 1, 1)
             row["next", *DONE] |= ~row["mask",]
             rows.append(row)
@@ -86,7 +85,7 @@ class TightCollector(BaseCollector):
                 left[episode.env] -= 1
             counted = len(envs.finished)
         envs.reset(np.arange(envs.num_envs))
-        return as_tensors({key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]}) | _stack(memories)
+        return {key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]}, memories
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""
@@ -122,7 +121,3 @@ class TightCollector(BaseCollector):
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         self.envs.close()
-
-
-def _stack(memories: list[Tensors]) -> Tensors:
-    return {key: torch.stack([memory[key] for memory in memories], 1) for key in memories[0]}

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_rl.data.priorities import SumTree
 from lightning_rl.data.storage import Layout
 from lightning_rl.spaces import Spaces
-from lightning_rl.tensors import Key, Tensors, flatten, to_tensordict
+from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, to_tensordict
 
 BOOL, FLOAT, INT = np.dtype(bool), np.dtype("float32"), np.dtype("int64")
 
@@ -81,6 +81,10 @@ class Replay:
         self._memories = [key for key in self._rows if key[-1].endswith("_state") and key not in self._observed]
         self._stack = 1 if spaces.multi_agent else spaces.groups[0].frame_stack
         self._device = self._rows[self._observed[0]].device
+        # On the CPU, numpy's indexing has a fifth of torch's overhead.
+        self._views = as_arrays(self._rows) if self._device.type == "cpu" else {}
+        self._envs = np.arange(num_envs)[:, None]
+        self.filled = 0  # The number of leading rows that have been written to.
         self._heads = np.full(num_envs, -1)
         self._acted = np.zeros(self.size, bool)  # The row is a step, not a final observation.
         self._cut = np.zeros(self.size, bool)  # An agent ended here, so an n-step sum stops.
@@ -91,62 +95,53 @@ class Replay:
         # Starts this close after the head would look back at rows that have been overwritten.
         self._margin = np.arange(1, self._stack + window.burn_in + bool(window.length) + 1) - 1
 
-    @property
-    def filled(self) -> int:
-        """The number of leading rows that have been written to."""
-        return min(self.size, (int(self._heads.max()) + 1) * self.num_envs)
-
     def _shift(self, rows: np.ndarray, steps: Any) -> np.ndarray:
         return (rows + steps * self.num_envs) % self.size
 
     def extend(self, rollout: TensorDict) -> None:
         """Add a rollout of `[envs, time]`."""
-        flat = flatten(rollout)
-        is_init, envs = flat["is_init",][..., 0].cpu().numpy().copy(), np.arange(self.num_envs)[:, None]
-        is_init[:, 0] |= self._heads < 0
-        time = np.arange(is_init.shape[1])
+        flat = as_arrays(flatten(rollout))
+        is_init, time = flat["is_init",][..., 0], np.arange(rollout.shape[1])
+        if self._heads[0] < 0:
+            is_init = is_init | (time == 0)
         times = self._heads[:, None] + is_init.cumsum(1) + time
-        rows = self._shift(envs, times)
+        rows = self._shift(self._envs, times)
         after = self._shift(rows, 1)
         ages = time - np.maximum.accumulate(np.where(is_init, time, -self._ages[rows[:, :1]]), 1)
         self._write(flat, rows, after)
-        acted = flat["mask",][..., 0].cpu().numpy() if ("mask",) in flat else True
+        acted = flat["mask",][..., 0] if ("mask",) in flat else True
         self._acted[after], self._starts[after], self._ages[after] = False, False, ages + 1
-        self._acted[rows], self._starts[rows], self._ages[rows] = (
-            acted,
-            acted & (ages % (self.window.length or 1) == 0),
-            ages,
-        )
-        self._cut[rows] = self._anyone_ended(flat)
+        self._acted[rows], self._ages[rows], self._cut[rows] = acted, ages, self._anyone_ended(flat)
+        self._starts[rows] = acted & (ages % self.window.length == 0) if self.window.length else acted
         self._heads = times[:, -1] + 1
+        self.filled = min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
         unusable = self._shift(after[:, -1:], self._margin)
         self._starts[unusable] = False
         if self._tree is not None:
             changed = np.concatenate([rows, after, unusable], 1).ravel()
             self._tree.set(changed, self._starts[changed] * self._top_priority)
 
-    def _write(self, flat: Tensors, rows: np.ndarray, after: np.ndarray) -> None:
-        entries = dict(flat)
+    def _write(self, flat: Arrays, rows: np.ndarray, after: np.ndarray) -> None:
         final = {key: flat["next", *key] for key in self._observed}
         for group in self.groups:
             mask = flat["next", *group.key("mask")] if group.agents else ~flat["next", "terminated"]
-            entries[group.key("reward")], entries[group.key("continues")] = flat["next", *group.key("reward")], mask
+            flat[group.key("reward")], flat[group.key("continues")] = flat["next", *group.key("reward")], mask
             if self._memories:
-                final[group.key("is_init")] = (
-                    mask & ~flat[group.key("mask")] if group.agents else torch.zeros_like(mask)
-                )
-        for values, where in ((final, after), (entries, rows)):
-            index = torch.from_numpy(where).to(self._device)
-            for key in values.keys() & self._rows.keys():
-                stacked = self._stack > 1 and key[0] == "observation"
-                self._rows[key][index] = (values[key][:, :, -1] if stacked else values[key]).to(self._device)
+                final[group.key("is_init")] = mask & ~flat[group.key("mask")] if group.agents else np.zeros_like(mask)
+        for entries, where in ((final, after), ({key: flat[key] for key in self._rows}, rows)):
+            for key, values in entries.items():
+                newest = values[:, :, -1] if self._stack > 1 and key[0] == "observation" else values
+                if self._views:
+                    self._views[key][where] = newest
+                else:
+                    self._rows[key][torch.from_numpy(where)] = torch.from_numpy(newest).to(self._device)
 
-    def _anyone_ended(self, flat: Tensors) -> np.ndarray:
+    def _anyone_ended(self, flat: Arrays) -> np.ndarray:
         ended = flat["next", "done"][..., 0]
         for group in self.groups:
             if group.agents:
-                ended = ended | (flat["next", *group.key("done")] & flat[group.key("mask")]).flatten(2).any(2)
-        return ended.cpu().numpy()
+                ended = ended | (flat["next", *group.key("done")] & flat[group.key("mask")]).any((2, 3))
+        return ended
 
     def sample(
         self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu", beta: float = 1.0
@@ -180,9 +175,10 @@ class Replay:
         return found[:count]
 
     def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
-        index = torch.from_numpy(rows.ravel()).to(self._device)
-        gathered = {key: self._rows[key].index_select(0, index) for key in keys}
-        return gathered if rows.ndim == 1 else {key: value.unflatten(0, rows.shape) for key, value in gathered.items()}
+        if self._views:
+            return {key: torch.from_numpy(self._views[key].take(rows, 0)) for key in keys}
+        index = torch.from_numpy(rows).to(self._device)
+        return {key: self._rows[key][index] for key in keys}
 
     def _observations(self, rows: np.ndarray) -> Tensors:
         if self._stack == 1:
@@ -196,6 +192,7 @@ class Replay:
         """Return the n-step transitions from `rows`, and each one's number of steps."""
         gamma, rewards = self.window.gamma, [group.key("reward") for group in self.groups]
         sums, last, steps = self._gather(rewards, rows), rows, np.ones_like(rows)
+        several = self.window.n_steps > 1
         for ahead in range(1, self.window.n_steps):
             following = self._shift(last, 1)
             going = self._acted[following] & self._acted[last] & ~self._cut[last]
@@ -205,7 +202,7 @@ class Replay:
         outcome = self._observations(self._shift(last, 1)) | sums
         for group in self.groups:
             (continues,) = self._gather([group.key("continues")], last).values()
-            outcome[group.key("discount")] = self._spread(gamma**steps, continues) * continues
+            outcome[group.key("discount")] = continues * (self._spread(gamma**steps, continues) if several else gamma)
             if group.agents:
                 outcome[group.key("mask")] = continues
         batch = self._observations(rows) | self._gather([group.key("action") for group in self.groups], rows)
@@ -265,7 +262,7 @@ class Replay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back a saved replay. This one must be empty."""
         self._heads, self._top_priority = np.array(state["heads"]), state["top_priority"]
-        filled = self.filled
+        self.filled = filled = len(state["arrays"]["acted"])
         for key, rows in self._rows.items():
             rows[:filled] = state["rows"][key]
         for name, array in self._arrays().items():

@@ -58,6 +58,7 @@ class Envs(ABC):
         self.frames, self.frames_per_step, self.seed = 0, num_envs, 0
         self.finished: list[Episode] = []
         self.episode_counts = np.zeros(num_envs, np.int64)
+        self.everyone = np.arange(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
         self.returns = [np.zeros((num_envs, *group.agent_shape, 1)) for group in spaces.groups]
         self.took_part = [np.ones(returns.shape, bool) for returns in self.returns]
@@ -91,6 +92,13 @@ class Envs(ABC):
                 self.outcome[group.key(flag)] = self._zeros(agents, (1,), bool)
         for key, values in self.frame.items():
             self.seen[key] = self.outcome.setdefault(key, values.copy()).copy()
+        self._results = {
+            group.name: (
+                *(self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated", "done")),
+                self.seen[group.key("previous_reward")],
+            )
+            for group in self.spaces.groups
+        }
         self._masks = {group.key("mask") for group in self.spaces.groups}
         self._floats = [key for key, values in self.outcome.items() if values.dtype.kind == "f"]
 
@@ -120,7 +128,7 @@ class Envs(ABC):
         """Start the first episodes. Each episode's seed follows from `seed`, its env and its number."""
         self.seed = seed
         self.episode_counts[:] = 0
-        self.reset(np.arange(self.num_envs))
+        self.reset(self.everyone)
 
     def reset(self, indices: np.ndarray) -> None:
         """Start new episodes in these envs."""
@@ -149,7 +157,7 @@ class Envs(ABC):
             active: The indices of the envs whose results matter. The other rows hold nothing of meaning.
         """
         groups = self.spaces.groups
-        active = np.arange(self.num_envs) if active is None else active
+        active = self.everyone if active is None else active
         self._step([group.action.to_env(actions[group.key("action")]) for group in groups], active)
         self.frames += self.frames_per_step
         self.lengths += 1
@@ -162,7 +170,7 @@ class Envs(ABC):
         done = self.outcome[DONE][:, 0]
         if self.spaces.multi_agent:
             done[:] = ~np.any([self.seen[group.key("mask")].any((1, 2)) for group in groups], 0)
-        if done.any():
+        if np.count_nonzero(done):
             self._finish(np.flatnonzero(done), active)
 
     def _push_frames(self) -> None:
@@ -178,11 +186,9 @@ class Envs(ABC):
 
     def _settle(self, group: Group, returns: np.ndarray, took_part: np.ndarray) -> None:
         """Work out who ended, who goes on and who has joined, and count the rewards."""
-        reward, terminated, truncated, done = (
-            self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated", "done")
-        )
+        reward, terminated, truncated, done, previous_reward = self._results[group.name]
         returns += reward
-        self.seen[group.key("previous_reward")][:] = reward
+        previous_reward[:] = reward
         if self.reward_fn is not None:
             reward[:] = self.reward_fn(reward)
             self._check_finite(group.key("reward"), reward)
@@ -227,7 +233,7 @@ class Envs(ABC):
         self.finished.append(Episode(index, np.concatenate(returns).ravel(), int(self.lengths[index]), info))
 
     def _check_finite(self, key: Key, values: np.ndarray) -> None:
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
             index = np.argwhere(~np.isfinite(values))[0]
             group = next((group for group in self.spaces.groups if group.agents and group.name == key[0]), None)
             agent = f" for agent {group.agents[index[1]]!r}" if group else ""

@@ -35,7 +35,7 @@ class GymEnvs(Envs):
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, Spaces((self.group,), action_repeat=action_repeat), len(envs), limit)
         self._parts = [(part, self.frame[group.key("observation", part.name)]) for part in group.observation]
-        self._results = [self.outcome[name,][:, 0] for name in ("reward", "terminated", "truncated")]
+        self._columns = [self.outcome[name,][:, 0] for name in ("reward", "terminated", "truncated")]
         self._infos: list[Mapping[str, Any]] = [{}] * len(envs)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
@@ -65,7 +65,7 @@ class GymEnvs(Envs):
         return None
 
     def _step_some(self, actions: np.ndarray, indices: list[int]) -> None:
-        reward, terminated, truncated = self._results
+        reward, terminated, truncated = self._columns
         for index in indices:
             result = self.envs[index].step(actions[index])
             if len(result) != 5:
@@ -121,7 +121,6 @@ class GymVectorEnvs(Envs):
         spaces = Spaces((self.group,), action_repeat=action_repeat)
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, spaces, env.num_envs, limit, gaps=self.mode == AutoresetMode.NEXT_STEP)
-        self._everyone = np.arange(self.num_envs)
         self._latest: tuple[Any, Mapping[str, Any]] = (None, {})
 
     def _write(self, observations: Any, infos: Mapping[str, Any], rows: np.ndarray, whole: bool = True) -> None:
@@ -143,9 +142,9 @@ class GymVectorEnvs(Envs):
         if self._is_envpool:
             self._write(*self.env.reset(indices.astype(np.int32)), indices, whole=False)  # type: ignore[misc,arg-type]
         elif self.mode != AutoresetMode.DISABLED:
-            self._write(*self.env.reset(seed=seeds[0]), self._everyone)
+            self._write(*self.env.reset(seed=seeds[0]), self.everyone)
         else:
-            chosen, seed_of = np.isin(self._everyone, indices), dict(zip(indices.tolist(), seeds, strict=True))
+            chosen, seed_of = np.isin(self.everyone, indices), dict(zip(indices.tolist(), seeds, strict=True))
             each: Any = [seed_of.get(index) for index in range(self.num_envs)]
             if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
                 each = seeds[0] if chosen.all() else None
@@ -158,7 +157,7 @@ class GymVectorEnvs(Envs):
         for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             self.outcome[name,][:, 0] = values
         self._latest = (observations, self._infos)
-        self._write(observations, self._infos, self._everyone)
+        self._write(observations, self._infos, self.everyone)
         if self.mode == AutoresetMode.SAME_STEP:
             for index in np.flatnonzero(np.logical_or(terminated, truncated)):
                 self._write_final(index)
@@ -194,7 +193,7 @@ class GymVectorEnvs(Envs):
 
     def _info(self, index: int, key: str) -> Any:
         infos = self._infos.get("final_info", {}) if self.mode == AutoresetMode.SAME_STEP else self._infos
-        return infos[key][index] if key in infos and infos.get(f"_{key}", self._everyone >= 0)[index] else None
+        return infos[key][index] if key in infos and infos.get(f"_{key}", self.everyone >= 0)[index] else None
 
     def close(self) -> None:
         self.env.close(terminate=True) if isinstance(self.env, AsyncVectorEnv) else self.env.close()

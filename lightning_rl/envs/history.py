@@ -26,7 +26,7 @@ class History:
     def add(self, actions: Arrays) -> None:
         """Note the actions of a step that has just been taken."""
         self._actions.append(actions)
-        for _ in range(len(self._actions) - self.envs.lengths.max()):
+        for _ in range(len(self._actions) - max(self.envs.lengths.tolist())):
             self._actions.popleft()
 
     def state_dict(self) -> dict[str, Any]:

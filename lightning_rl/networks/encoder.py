@@ -72,6 +72,9 @@ class Encoder(nn.Module):
             bounds = np.concatenate([np.tile(part.scaling, frame_stack) for part in self.reals], 1)
             self.register_buffer("centre", torch.tensor(bounds[0], dtype=torch.float32), persistent=False)
             self.register_buffer("half_width", torch.tensor(bounds[1], dtype=torch.float32), persistent=False)
+        one_vector = len(parts) == 1 and self.reals and not parts[0].path and len(parts[0].shape) == 1
+        scaled = scaling == "running" or (scaling == "bounds" and any(part.finite.any() for part in self.reals))
+        self._untouched = bool(one_vector) and frame_stack == 1 and not (agent_ids or scaled)
         self.shape = InputShape(
             size + frame_stack * sum(part.width for part in self.discretes) + agent_ids,
             tuple(_image_shape(part, frame_stack) for part in self.images),
@@ -84,6 +87,8 @@ class Encoder(nn.Module):
 
     def forward(self, observation: Any) -> Inputs:
         """Encode a tensor, or a mapping from each part's name to its tensor, with any leading axes."""
+        if self._untouched and observation.dtype == torch.float32:
+            return Inputs(observation)
         vectors = []
         if self.reals:
             reals = self._reals(observation)

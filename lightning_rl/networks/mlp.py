@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, check_choice, check_count
 from lightning_rl.networks.base import Network
@@ -27,6 +27,18 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+class Layers(nn.Sequential):
+    """Calls each layer's `forward` directly, so hooks on single layers do not run.
+
+    For layers this small, `Module.__call__` costs a third as much as the arithmetic.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        for layer in self._modules.values():
+            features = layer.forward(features)  # type: ignore[union-attr]
+        return features
 
 
 class MLP(Network):
@@ -56,7 +68,7 @@ class MLP(Network):
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
 
     def build(self, input_size: int) -> nn.Module:
-        layers = nn.Sequential()
+        layers = Layers()
         for size in self.hidden_sizes:
             layers.append(orthogonal(nn.Linear(input_size, size)))
             if self.layer_norm:

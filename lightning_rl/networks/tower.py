@@ -30,7 +30,7 @@ class Tower(nn.Module, ABC):
     def step(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
         """Take one step. Nothing has a time axis."""
         if not self.state_size:
-            return self(inputs)
+            return self.forward(inputs)
         outputs, state = self(inputs.at(slice(None), None), state, is_init.unsqueeze(1))
         return outputs.squeeze(1), state
 
@@ -81,6 +81,7 @@ class SharedTower(Tower):
         self.state_size = self.body.state_size if isinstance(self.body, Memory) else 0
 
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
+        parts: Any = self._modules  # Each `self.body` would go through a slow __getattr__.
         features = inputs.vector
         leading = features.shape[:-1]
         if inputs.images:
@@ -89,15 +90,18 @@ class SharedTower(Tower):
             ]
             features = torch.cat([features, *seen], -1)
         if not self.state_size:
-            features = self.body(features.flatten(0, -2))
+            features = parts["body"](features if len(leading) == 1 else features.flatten(0, -2))
         elif len(leading) == 2:
             features, state = self.body(features, state, is_init)
         else:
             features, after = self.body(_agents_to_batch(features), state.flatten(0, 1), _agents_to_batch(is_init))
             features, state = features.unflatten(0, state.shape[:2]).transpose(1, 2), after.view(state.shape)
-        with full_precision(features.device):
-            outputs = self.head(features.float())
-        return outputs if outputs.shape[:-1] == leading else outputs.unflatten(0, leading), state
+        if torch.is_autocast_enabled(features.device.type):
+            with full_precision(features.device):
+                outputs = self.head(features.float())
+        else:
+            outputs = parts["head"].forward(features)
+        return outputs if outputs.ndim > len(leading) else outputs.unflatten(0, leading), state
 
 
 def _agents_to_batch(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.policy.actors import Actors
-from lightning_rl.tensors import Arrays, Tensors
+from lightning_rl.tensors import Arrays, Tensors, as_tensors
 
 
 class Acting:
@@ -31,13 +31,17 @@ class Acting:
         self.actors, self.device, self.explore = actors, torch.device(device), explore
         self.memory = actors.initial_memory(num_envs, device)
         self.settings = expand_settings(actors, settings or {}, num_envs, self.device)
+        self._seen: Arrays | None = None
+        self._views: Tensors = {}
 
     def __call__(self, seen: Arrays) -> Arrays:
         """Return each group's action for what its agents see now."""
-        inputs = {key: torch.from_numpy(value) for key, value in seen.items()}
+        if seen is not self._seen:  # `Envs` refill the same arrays, so their tensors serve again.
+            self._seen, self._views = seen, as_tensors(seen)
+        inputs = self._views
         if self.device.type != "cpu":
             inputs = {key: value.to(self.device) for key, value in inputs.items()}
-        outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
+        outputs = self.actors.forward({**inputs, **self.memory, **self.settings}, self.explore)
         self.memory = {key: outputs.pop(key) for key in self.memory}
         return {key: value.cpu().numpy() for key, value in outputs.items()}
 

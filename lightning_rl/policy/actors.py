@@ -82,7 +82,9 @@ class NetworkActor(Actor):
         """Turn the network's outputs into "action", and any memory beside the network's."""
 
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
-        outputs, state = self.tower.step(self.encoder(step["observation"]), step.get("actor_state"), step["is_init"])
+        outputs, state = self.tower.step(
+            self.encoder.forward(step["observation"]), step.get("actor_state"), step["is_init"]
+        )
         chosen = self.choose(outputs, step, explore)
         return chosen if state is None else {**chosen, "actor_state": state}
 
@@ -161,6 +163,9 @@ class Actors(nn.ModuleList):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._modules.values())
 
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
     def for_team(self, spaces: Spaces) -> "Actors":
         """Return actors with these weights for the agents of `spaces`, whose groups may have other sizes."""
         actors = copy.deepcopy(self)
@@ -175,7 +180,7 @@ class Actors(nn.ModuleList):
 
     def encode(self, data: Any) -> list[Inputs]:
         """Return each group's encoded observations, from a rollout, a batch or their "next" entries."""
-        return [actor.encoder(actor.group.of(data)["observation"]) for actor in self]
+        return [actor.encoder.forward(actor.group.of(data)["observation"]) for actor in self]
 
     def update_statistics(self, rollout: Any, world: World) -> None:
         """Add a rollout's observations to each group's running statistics."""
@@ -197,5 +202,5 @@ class Actors(nn.ModuleList):
         return {
             actor.group.key(name): value
             for actor in self
-            for name, value in actor(actor.group.of(tree), explore).items()
+            for name, value in actor.forward(actor.group.of(tree), explore).items()
         }

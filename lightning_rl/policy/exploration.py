@@ -58,10 +58,11 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        if explore and self.epsilon.item() > 0:
-            replaced = torch.rand_like(outputs[..., :1]) < self.epsilon
+        if explore and (epsilon := self.epsilon.item()) > 0:
+            replaced = torch.rand(*outputs.shape[:-1], 1).numpy() < epsilon
             if replaced.any():
-                chosen["action"] = torch.where(replaced, random_action(self.group, step), chosen["action"])
+                where = torch.from_numpy(replaced).to(outputs.device)
+                chosen["action"] = torch.where(where, random_action(self.group, step), chosen["action"])
         return chosen
 
 
@@ -109,7 +110,7 @@ class DeterministicActor(EpsilonActor):
         if not self.group.action.continuous:
             choice = Categorical(outputs, self.group.action.choices, step.get("action_mask"))
             return {"action": choice.sample() if explore else choice.mode()}
-        action, memory = outputs.tanh(), {name: step[name] for name in self.memory.keys() & {"noise"}}
+        action, memory = outputs.tanh(), {"noise": step["noise"]} if "noise" in self.memory else {}
         if explore:
             noise = self.noise_std * torch.randn_like(action)
             if memory:

@@ -17,7 +17,7 @@ from lightning_rl.functional.losses import masked_mean, window_priority
 from lightning_rl.networks.encoder import SCALINGS, Inputs, Scaling
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.exploration import Decay, Epsilon
-from lightning_rl.tensors import Key
+from lightning_rl.tensors import Key, to_tensordict
 from lightning_rl.training.algorithm import Algorithm
 from lightning_rl.training.windows import BatchReader
 
@@ -169,7 +169,7 @@ class OffPolicyAlgorithm(Algorithm):
         last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
         if (updates := max(due[1] - due[0], last)) and self.epsilon.start + self.epsilon.end:
             self.tally.add({"train/epsilon": self.actors[0].epsilon.clone()})
-        return TensorDict({"updates": torch.tensor(int(updates))})
+        return to_tensordict({("updates",): torch.tensor(int(updates))}, ())
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         size = self.batch_size or (DEFAULT_SEQUENCE_BATCH if self.replay.window.length else 128)
@@ -187,10 +187,10 @@ class OffPolicyAlgorithm(Algorithm):
             losses = losses * batch["weight"].view(-1, *[1] * (losses.ndim - 1))
         return masked_mean(losses, mask)
 
-    def record_errors(self, errors: list[tuple[Tensor, Tensor | None]]) -> None:
-        """Note each group's temporal-difference errors and their mask, for the batch's new priorities."""
+    def record_errors(self, errors: list[tuple[Tensor, Tensor, Tensor | None]]) -> None:
+        """Note each group's values, targets and mask, for the batch's new priorities."""
         if self.prioritized:
-            each = [window_priority(error.detach(), mask, self.priority_mix) for error, mask in errors]
+            each = [window_priority(value.detach() - target, mask, self.priority_mix) for value, target, mask in errors]
             self.record({"priority": (torch.stack(each).mean(0) + 1e-6) ** self.priority_alpha})
 
     def after_batch(self, batch: TensorDict) -> None:

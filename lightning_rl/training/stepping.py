@@ -20,6 +20,9 @@ from lightning_rl.training.schedules import ProgressLR, Schedule
 # A compiled training_step makes up to this many updates, since Lightning's step costs as much as one.
 MOST_UPDATES_PER_STEP = 64
 
+# Never modules or tensors. Module.__setattr__ would spend a twentieth of a small update on finding that out.
+SET_AT_EVERY_STEP = frozenset({"_current_fx_name", "recorded", "frames", "updates"})
+
 Groups = dict[str, tuple[Iterable[nn.Parameter], float]]
 
 
@@ -41,6 +44,12 @@ class SteppingModule(RLModule):
         self.recorded: dict[str, Tensor] = {}
         self.tally = Tally()
         self._compiled: compiled.CompiledUpdate | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SET_AT_EVERY_STEP:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def loss(self, batch: TensorDict) -> Tensor:
         """Return one number to minimise. It depends only on the batch and the model's tensors, and needs no Trainer."""

@@ -38,7 +38,7 @@ class BatchReader:
     def outputs(self, tower: Tower, index: int, state_key: str, part: str = "") -> Tensor:
         """Return what `tower` gives for a group at the batch's steps, or with `part="next"` at the next observations."""
         if not tower.state_size:
-            return tower(self.inputs(index, part))[0]
+            return tower.forward(self.inputs(index, part))[0]
         sequence = self._sequences.get(tower)
         if sequence is None:
             sequence = self._unroll(tower, index, state_key)
