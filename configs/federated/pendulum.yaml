@@ -11,8 +11,12 @@ model:
         gamma: 0.98
         n_steps: 3
         tau: 0.02
+        noise_std: 0.4
         updates_per_frame: 0.25
+        rollout_steps: 5
     merge_interval: 50
+    # The policy cannot see gravity. With equal weights it suits about 10, and often fails to swing up at 13.
+    client_weights: [1, 1, 2, 4, 8]
 data:
   class_path: FederatedDataModule
   init_args:
@@ -21,6 +25,6 @@ data:
     held_out_env_kwargs: [{g: 6.0}, {g: 9.25}, {g: 14.0}]
     num_envs: 4
     total_frames: 1e4
-    frames_per_epoch: 1e3
+    frames_per_epoch: 2e3
 trainer:
   default_root_dir: runs/federated/pendulum

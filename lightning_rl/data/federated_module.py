@@ -103,7 +103,8 @@ class FederatedDataModule(RolloutDataModule):
 
     def _data_for(self, env: Env, env_kwargs: Mapping[str, Any]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
-        return RolloutDataModule(env, **shared | {"env_kwargs": {**self.recipe.kwargs, **env_kwargs}})
+        shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
+        return RolloutDataModule(env, **shared)
 
     @property
     def own(self) -> dict[int, RolloutDataModule]:

@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 import lightning_rl as lrl
 from lightning_rl.functional.averaging import average
+from lightning_rl.training import compiled
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
 from tests.toys import Aim, same_weights, trainer
 
@@ -65,6 +66,14 @@ def test_one_client_equals_the_plain_algorithm(cls, env, arguments, settings):
     assert torch.equal(vector(model.actors), vector(plain.actors))
 
 
+def test_each_client_traces_its_own_update_and_it_sees_the_merges(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(compiled, "_optimize", lambda graph, *_: graphs.append(graph) or graph)  # Skips the C++ build.
+    model, eager = fit(lrl.Federated(algorithm(compile=True), 3)), fit()
+    assert len(graphs) == 2
+    torch.testing.assert_close(model.state_dict(), eager.state_dict(), atol=1e-5, rtol=0)
+
+
 def test_without_merging_a_client_does_not_depend_on_the_others():
     def second(gravities, interval):
         return fit(lrl.Federated(algorithm(), interval), pendulums(gravities)).clients[1].model
@@ -114,8 +123,6 @@ def test_two_processes_equal_one_and_make_only_their_own_envs(tmp_path):
     def run(folder, **settings):
         data = lrl.FederatedDataModule(noted_pendulum, [{"g": 7}, {"g": 10}, {"g": 13}], None, [{"g": 5}], **SHARED)
         model = lrl.Federated(algorithm(), 3, client_weights=[1, 2, 3], participation=0.67)
-        torch.manual_seed(0)
-        model.build(pendulums().spaces)
         fitter = trainer(default_root_dir=tmp_path / folder, **settings)
         fitter.fit(model, data)
         files = sorted((tmp_path / folder).glob("checkpoints/clients/*.ckpt"))

@@ -137,10 +137,10 @@ def test_the_command_trains_resumes_and_evaluates(capsys):
         return json.loads(capsys.readouterr().out)
 
     small = ["--data.max_episode_steps=5", "--data.eval_episodes=1", "--model.algorithm.prefill_frames=8"]
-    first = run("fit", "-c", "federated/pendulum", *small, "--data.total_frames=16", "--trainer.default_root_dir=old")
+    first = run("fit", "-c", "federated/pendulum", *small, "--data.total_frames=20", "--trainer.default_root_dir=old")
     shutil.move("old", "run")
-    second = run("fit", "--ckpt_path", LAST, "--data.total_frames=24")
-    assert (first["frames"], second["frames"], second["updates"]) == (80, 120, 20)
+    second = run("fit", "--ckpt_path", LAST, "--data.total_frames=40")
+    assert (first["frames"], second["frames"], second["updates"]) == (100, 200, 40)
     server, light, heavy = (
         run("evaluate", f"run/checkpoints/{name}.ckpt", "--episodes=2")["return"]
         for name in ("last", "clients/client_0", "clients/client_4")
