@@ -53,8 +53,15 @@ class DQN(OffPolicyAlgorithm):
         max_grad_norm: float | None = 10.0,
         **kwargs: Any,
     ) -> None:
-        own = {"updates_per_frame": updates_per_frame, "n_steps": n_steps, "max_grad_norm": max_grad_norm}
-        super().__init__(lr=lr, epsilon_start=epsilon_start, epsilon_end=epsilon_end, **own, **kwargs)
+        super().__init__(
+            lr=lr,
+            epsilon_start=epsilon_start,
+            epsilon_end=epsilon_end,
+            updates_per_frame=updates_per_frame,
+            n_steps=n_steps,
+            max_grad_norm=max_grad_norm,
+            **kwargs,
+        )
         self.critic_network = check_network("critic", critic, MLP((128, 128)))
         self.double_q, self.dueling = double, dueling
 

@@ -199,7 +199,9 @@ class PPO(Algorithm):
     def loss(self, batch: TensorDict) -> Tensor:
         observed = self.actors.encode(batch)
         groups = zip(self.actors, self.critics, observed, self.critic_inputs(batch, observed), strict=True)
-        losses = [self._group_loss(actor.group.of(batch), actor, *rest) for actor, *rest in groups]
+        losses = [
+            self._group_loss(actor.group.of(batch), actor, critic, own, seen) for actor, critic, own, seen in groups
+        ]
         return sum(losses[1:], losses[0])
 
     def _group_loss(

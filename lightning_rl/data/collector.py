@@ -1,7 +1,8 @@
 """A TorchRL collector with a tight loop."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,22 @@ class TightCollector(BaseCollector):
 
     TorchRL's own loop builds several TensorDicts a step, which costs several times the simulator. This one copies
     between arrays and builds one per rollout. Each step's entries hold the memory from before that step.
+
+    Args:
+        precision: Returns the autocast for the actors. It stays off for the envs, which may simulate in torch.
     """
 
-    def __init__(self, envs: Envs, actors: Actors, size: RolloutSize, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        envs: Envs,
+        actors: Actors,
+        size: RolloutSize,
+        device: torch.device | str = "cpu",
+        precision: Callable[[], Any] = nullcontext,
+    ) -> None:
         self.envs, self.size, self.device = envs, size, torch.device(device)
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
+        self.precision = precision
         self.history = History(envs)
         self._modules = list(actors.modules())
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
@@ -39,7 +51,7 @@ class TightCollector(BaseCollector):
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
-        with evaluating(self._modules), torch.inference_mode():
+        with evaluating(self._modules):
             arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
         rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
         if self.device.type != "cpu":
@@ -49,7 +61,8 @@ class TightCollector(BaseCollector):
     def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
         """Take one step, write it at `time`, and return the memory from before."""
         memory = self.acting.memory
-        actions = self.acting(self.envs.seen)
+        with self.precision(), torch.inference_mode():
+            actions = self.acting(self.envs.seen)
         for key, values in (*self.envs.seen.items(), *actions.items()):
             arrays[key][:, time] = values
         self.envs.step(actions, active)

@@ -39,11 +39,11 @@ class RolloutStream(Stream):
 
     def _gather(self) -> TensorDict:
         self.learner.before_rollout()
+        rollout = self.collector.collect()
+        mask = rollout.get("mask", None)
+        frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
+        self.learner.frames += frames
         with self.learner.precision():
-            rollout = self.collector.collect()
-            mask = rollout.get("mask", None)
-            frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
-            self.learner.frames += frames
             return self.learner.prepare(rollout)
 
     def take_episodes(self) -> list[Episode]:
@@ -173,7 +173,7 @@ class RolloutDataModule(ExperienceDataModule):
                 )
             run.num_envs, envs.frames_per_step = envs.num_envs, envs.num_envs * run.world.size
             learner.begin(run)
-            return TightCollector(envs, learner.actors, learner.rollout_size(), learner.device)
+            return TightCollector(envs, learner.actors, learner.rollout_size(), learner.device, learner.precision)
         except BaseException:
             envs.close()
             raise

@@ -27,6 +27,7 @@ def row_bytes(layout: Layout) -> int:
 def allocate(layout: Layout, rows: int, place: Place, device: torch.device, folder: str | None = None) -> TensorDict:
     """Return zeroed storage. In memory and in files, pages are taken only as they are written."""
     on_device = place == "device" and device.type != "cpu"
+    free: float
     if place == "memmap":
         folder = folder or tempfile.gettempdir()
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -159,7 +159,7 @@ class WorkerCollector:
         if self._rollouts % self.refresh_interval == 0:
             self.update_policy_weights_()
         self._rollouts += 1
-        data = torch.cat([self._next(worker) for worker in range(len(self._iterators))])
+        data: Any = torch.cat([self._next(worker) for worker in range(len(self._iterators))])
         rollout = _with_role(data, "seen") | _with_role(data, "action") | _with_role(data, "memory")
         rollout |= {("next", *key): values for key, values in _with_role(data["next"], "outcome").items()}
         ended = data["next", "ended"].numpy()

@@ -40,7 +40,7 @@ class Envs(ABC):
 
     Attributes:
         seen: What the agents see now: a rollout's top-level entries.
-        outcome: What the last step led to: the entries under "next". At an episode's end it holds the final observation.
+        outcome: What the last step led to: the entries under "next". At an episode's end, the final observation.
         finished: The episodes that ended since the caller last emptied this list.
         step_limit: The number of steps after which an episode is cut, where known.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.

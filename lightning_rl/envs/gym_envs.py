@@ -140,7 +140,9 @@ class GymVectorEnvs(Envs):
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
         if self._is_envpool:
-            self._write(*self.env.reset(indices.astype(np.int32)), indices, whole=False)  # type: ignore[misc,arg-type]
+            pool: Any = self.env
+            observations, infos = pool.reset(indices.astype(np.int32))
+            self._write(observations, infos, indices, whole=False)
         elif self.mode != AutoresetMode.DISABLED:
             self._write(*self.env.reset(seed=seeds[0]), self.everyone)
         else:
@@ -159,7 +161,7 @@ class GymVectorEnvs(Envs):
         self._latest = (observations, self._infos)
         self._write(observations, self._infos, self.everyone)
         if self.mode == AutoresetMode.SAME_STEP:
-            for index in np.flatnonzero(np.logical_or(terminated, truncated)):
+            for index in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
                 self._write_final(index)
 
     def _write_final(self, index: int) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
@@ -21,6 +22,8 @@ from lightning_rl.errors import MissingExtraError, UsageError, check_choice, che
 from lightning_rl.seeding import derive_seed, isolated, seed_globals
 
 Stepping = Literal["sync", "threads", "subprocess", "envpool"]
+
+_MADE: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class EnvRecipe:
                 env = gym.make(found, **{"disable_env_checker": True, **kwargs})
             else:
                 env = found(**{"num_envs": num_envs} if _needs_num_envs(found, kwargs) else {}, **kwargs)
+                _check_new(env)
             if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) and self.max_episode_steps:
                 env = gym_wrappers.limit_steps(env, self.max_episode_steps)
             for wrapper in self.wrappers:
@@ -113,10 +117,7 @@ class EnvRecipe:
                 raise UsageError(f"{name} cannot be applied to {kind}, which {self.name} is. Set it up in the env.")
 
     def _with_others(self, first: Any, num_envs: int) -> list[Any]:
-        envs = [first, *(self.make() for _ in range(num_envs - 1))]
-        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < num_envs:
-            raise UsageError("The env factory returned the same env twice. It must make a new one at each call.")
-        return envs
+        return [first, *(self.make() for _ in range(num_envs - 1))]
 
     def _adapt(self, env: gym.Env) -> gym.Env:
         if self.frame_stack == 1:
@@ -176,6 +177,15 @@ class EnvRecipe:
 def usable_cores(at_most: int) -> int:
     """Return how many cores this process may use, up to `at_most`."""
     return min(at_most, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _check_new(env: Any) -> None:
+    """Refuse a factory that hands out one env twice. Evaluation would reset it in the middle of a training episode."""
+    if hasattr(env, "step"):
+        inner = env.unwrapped if hasattr(type(env), "unwrapped") else env
+        if id(inner) in _MADE:
+            raise UsageError("The env factory returned the same env twice. It must make a new one at each call.")
+        _MADE[id(inner)] = inner
 
 
 def _import_simulator(env_id: str) -> None:

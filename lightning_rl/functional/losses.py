@@ -46,7 +46,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 
 
 def window_priority(error: Tensor, mask: Tensor | None, mix: float) -> Tensor:
-    """Return `mix * max|error| + (1 - mix) * mean|error|` over each window's unmasked steps: `[batch, ...] -> [batch]`."""
+    """Return `mix * max|error| + (1 - mix) * mean|error|` over each window's unmasked steps, as `[batch]`."""
     size = error.abs().flatten(1)
     valid = torch.ones_like(size, dtype=torch.bool) if mask is None else mask.flatten(1)
     size = torch.where(valid, size, 0.0)

@@ -37,7 +37,7 @@ class Layers(nn.Sequential):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self._modules.values():
-            features = layer.forward(features)  # type: ignore[union-attr]
+            features = layer.forward(features)
         return features
 
 

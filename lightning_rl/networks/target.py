@@ -13,7 +13,7 @@ class Target(nn.Module):
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
         self.copy = copy.deepcopy(source).requires_grad_(False)
-        self._weights = (list(self.copy.parameters()), list(source.parameters()))
+        self._weights: Any = (list(self.copy.parameters()), list(source.parameters()))
         # In a tuple, or the source would count as a part of this module. Moving a module replaces its buffers.
         self._with_buffers = (source,) if any(True for _ in source.buffers()) else ()
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from lightning_rl.errors import UsageError, import_extra
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.spaces import Space
-from lightning_rl.tensors import nest
+from lightning_rl.tensors import Tensors, nest
 
 
 class GroupGraph(nn.Module):
@@ -57,7 +58,7 @@ class GroupGraph(nn.Module):
         )
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        step = {(name,): value for name, value in inputs.items() if not name.startswith("observation")}
+        step: Tensors = {(name,): value for name, value in inputs.items() if not name.startswith("observation")}
         step.setdefault(("is_init",), torch.zeros(*self.leading, 1, dtype=torch.bool))
         step["noise",] = torch.zeros(())
         held = list(inputs["state"].split(self.sizes, -1)) if self.sizes else []
@@ -100,8 +101,9 @@ class PolicyGraph(nn.Module):
     def __init__(self, actors: Actors, batch_size: int) -> None:
         super().__init__()
         frozen = copy.deepcopy(actors).cpu().requires_grad_(False)
-        self.graphs: Any = nn.ModuleList(GroupGraph(actor, batch_size) for actor in frozen)
-        self.own_names = [list(graph.examples()) for graph in self.graphs]
+        graphs = [GroupGraph(actor, batch_size) for actor in frozen]
+        self.graphs: Any = nn.ModuleList(graphs)
+        self.own_names = [list(graph.examples()) for graph in graphs]
         self.eval()
 
     def named(self, each: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -131,6 +133,7 @@ def export_policy(model: Any, path: str | Path, batch_size: int = 1) -> dict[str
         raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "export")
+        logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # Asks for torchvision.
     graph = PolicyGraph(model.policy().actors, batch_size)
     inputs = graph.named([own.examples() for own in graph.graphs])
     outputs = graph.named(graph.by_group(*inputs.values()))

@@ -73,7 +73,7 @@ class LogVideos(L.Callback):
         with isolated():
             self._recipe, self._fps = filmed(trainer.datamodule.eval_recipe, self._pictures.append)
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if not (trainer.fast_dev_run or any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers)):
             raise UsageError("LogVideos writes to TensorBoard. Keep the default logger, or add a TensorBoardLogger.")
 

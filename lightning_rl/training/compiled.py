@@ -98,7 +98,8 @@ class CompiledUpdate:
     def _compile(self, keys: list[Any], shape: torch.Size, leaves: list[Tensor]) -> Callable[..., Any]:
         if len(self._graphs) == MOST_GRAPHS:
             raise NotCompilableError("its batches keep changing shape")
-        state, names = self._gather_state(), []
+        state = self._gather_state()
+        names: list[str] = []
 
         def update(*tensors: Tensor) -> list[Tensor]:
             recorded = self._update(to_tensordict(dict(zip(keys, tensors[len(state) :], strict=True)), shape))
@@ -160,7 +161,8 @@ class CompiledUpdate:
 @contextmanager
 def _noting_reads(model: Any, constants: dict[str, Any]) -> Iterator[None]:
     """Note the model's plain numbers that are read in the block, since a graph holds them as constants."""
-    cls, resting = type(model), model.resting
+    cls: Any = type(model)
+    resting = model.resting
 
     def read(self: Any, name: str) -> Any:
         if name == "resting":  # It follows the update count, but each of its values has a graph of its own.

@@ -36,7 +36,7 @@ class BatchReader:
         return self._inputs[part][index]
 
     def outputs(self, tower: Tower, index: int, state_key: str, part: str = "") -> Tensor:
-        """Return what `tower` gives for a group at the batch's steps, or with `part="next"` at the next observations."""
+        """Return what `tower` gives for a group at the batch's steps, or with `part="next"` after them."""
         if not tower.state_size:
             return tower.forward(self.inputs(index, part))[0]
         sequence = self._sequences.get(tower)

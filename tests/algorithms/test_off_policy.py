@@ -1,5 +1,6 @@
 import copy
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -191,7 +192,7 @@ def moves(seen, prefix):
         {name: value for name, value in each.items() if name.startswith(prefix) and "epsilon" not in name}
         for each in seen
     ]
-    return [not same_weights(before, after) for before, after in zip(parts, parts[1:], strict=False)]
+    return [not same_weights(before, after) for before, after in pairwise(parts)]
 
 
 def test_td3s_actor_and_targets_sit_every_other_update_out():

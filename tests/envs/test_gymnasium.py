@@ -168,6 +168,21 @@ def test_a_nan_is_named_and_reaches_no_weights_or_checkpoint(key, tmp_path):
         assert all(weights.isfinite().all() for weights in kept.state_dict().values())
 
 
+def test_one_env_cannot_serve_both_training_and_evaluation():
+    env = Counting()
+    with pytest.raises(lrl.UsageError, match="same env twice"):
+        score(lrl.DQN(), lambda: env, 100, num_envs=1)
+
+
+def test_mixed_precision_stays_out_of_an_env_that_simulates_in_torch():
+    class Simulated(Counting):
+        def step(self, action):
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
+            return super().step(action)
+
+    assert score(lrl.DQN(), Simulated, 20, {"precision": "bf16-mixed"}) == 3
+
+
 def with_spaces(**replaced):
     return type("Odd", (Counting,), replaced)
 

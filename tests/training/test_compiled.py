@@ -2,7 +2,6 @@ import warnings
 from functools import partial
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 

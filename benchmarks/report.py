@@ -1,0 +1,158 @@
+"""Write the tables of docs/results.md, the README's headline and the picture of curves from benchmarks/results/.
+
+python -m benchmarks.report
+"""
+
+import json
+import re
+import statistics
+from pathlib import Path
+
+from lightning_rl.results.curves import Panel, draw_curves
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
+PEER_NAMES = {
+    "run_sb3": "Stable-Baselines3",
+    "run_sbx": "SBX",
+    "run_sb3_contrib": "sb3-contrib",
+    "run_benchmarl": "BenchMARL",
+}
+WORKLOAD_NAMES = {
+    "ppo_hopper": "PPO, Hopper, 16 envs",
+    "ppo_pendulum": "PPO, Pendulum, 4 envs",
+    "ddpg_pendulum": "DDPG, Pendulum",
+    "dqn_cartpole": "DQN, CartPole",
+    "recurrent_ppo_cartpole": "LSTM PPO, CartPole",
+    "gru_mappo_spread": "GRU MAPPO, simple_spread",
+}
+PICTURES = {
+    "curves.png": {
+        "Hopper-v5": {"PPO": "ppo/hopper"},
+        "CartPole, velocities hidden": {
+            "PPO with a GRU": "ppo/cartpole_no_velocity",
+            "PPO without": "ppo/cartpole_no_velocity_mlp",
+        },
+        "simple_spread": {
+            "GRU MAPPO": "mappo/simple_spread_continuous_gru",
+            "MADDPG": "maddpg/simple_spread",
+            "VDN": "vdn/simple_spread",
+        },
+    },
+    "more-curves.png": {
+        "speaker-listener": {"MAPPO": "mappo/speaker_listener"},
+        "Pendulum, velocity hidden": {
+            "DDPG with an LSTM": "ddpg/pendulum_no_velocity",
+            "DDPG without": "ddpg/pendulum_no_velocity_mlp",
+        },
+        "walker-run": {"Recurrent DDPG, two actors": "ddpg/walker_run_r2d2"},
+    },
+}
+HEADLINE = ("ppo/hopper", "ppo/cartpole_no_velocity", "mappo/simple_spread_continuous_gru", "ddpg/pendulum")
+
+
+def read_scores() -> dict[str, dict]:
+    return {
+        path.stem.replace("_", "/", 1): json.loads(path.read_text())
+        for path in sorted((RESULTS / "scores").glob("*.json"))
+    }
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.1f}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def score_table(scores: dict[str, dict]) -> str:
+    rows = []
+    for name, saved in scores.items():
+        runs = list(saved["seeds"].values())
+        each = ", ".join(f"{number(run['return'])} (seed {seed})" for seed, run in saved["seeds"].items())
+        rows.append(
+            [f"`{name}`", f"{runs[0]['frames'] / 1000:,.0f}k", each, str(runs[0]["episodes"]), number(saved["random"])]
+        )
+    return table(["Experiment", "Frames", "Return", "Episodes", "Random policy"], rows)
+
+
+def rate(run: dict) -> float:
+    return run["frames"] / run["seconds"]
+
+
+def spread(values: list[float]) -> str:
+    if not values:
+        return "not measured"
+    return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
+
+
+def speed_table(speed: dict[str, list[dict]]) -> str:
+    rows = []
+    for name, rounds in speed.items():
+        for peer in (peer for peer in PEER_NAMES if any(peer in each for each in rounds)):
+            paired = [each for each in rounds if peer in each]
+            ratios = [
+                spread([rate(x[own]) / rate(x[peer]) for x in paired if own in x]) for own in ("eager", "compiled")
+            ]
+            warmups = " then ".join(f"{x['compiled']['warmup_seconds']:.0f}" for x in paired[:2] if "compiled" in x)
+            their_rate = f"{statistics.median(rate(x[peer]) for x in paired):.0f}"
+            rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios, warmups])
+    return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled", "Compiled warm-up, s"], rows)
+
+
+def simulator_share(rounds: list[dict]) -> str:
+    shares = [
+        f"{statistics.median(rate(x[own]) / rate(x['simulator']) for x in rounds if own in x):.0%} {own}"
+        for own in ("eager", "compiled")
+        if any(own in x for x in rounds)
+    ]
+    return f"On Hopper, training runs at this share of the bare simulator's frames per second: {', '.join(shares)}."
+
+
+def replay_table(results: dict[str, dict]) -> str:
+    rows = [[name.capitalize(), *map(str, figures.values())] for name, figures in results.items()]
+    return table(["Sampling", "µs from 100k steps", "µs from 1M", "Ratio"], rows)
+
+
+def draw(scores: dict[str, dict]) -> None:
+    def curves(name: str) -> list[tuple[list[int], list[float]]]:
+        return [(list(map(int, run["curve"])), list(run["curve"].values())) for run in scores[name]["seeds"].values()]
+
+    for file, panels in PICTURES.items():
+        lines = {
+            title: {label: curves(name) for label, name in each.items() if name in scores}
+            for title, each in panels.items()
+        }
+        drawn = [
+            Panel(each, title=title, x_label="frames", y_label="evaluation return")
+            for title, each in lines.items()
+            if each
+        ]
+        draw_curves(*drawn, path=ROOT / "docs" / "images" / file)
+
+
+def fill(page: Path, **sections: str) -> None:
+    text = page.read_text()
+    for name, content in sections.items():
+        text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", rf"\g<1>{content}\n\g<2>", text, flags=re.S)
+    page.write_text(text)
+
+
+def main() -> None:
+    scores, speed = read_scores(), json.loads((RESULTS / "speed.json").read_text())
+    replay = replay_table(json.loads((RESULTS / "replay_sampling.json").read_text()))
+    share = simulator_share(speed["ppo_hopper"])
+    fill(
+        ROOT / "docs" / "results.md",
+        scores=score_table(scores),
+        speed=speed_table(speed),
+        simulator=share,
+        replay=replay,
+    )
+    fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
+    draw(scores)
+
+
+if __name__ == "__main__":
+    main()
