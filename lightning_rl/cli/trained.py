@@ -43,7 +43,8 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
 
     saved = SavedSettings(read_checkpoint(args.checkpoint)) if args.checkpoint else None
     settings = gather(saved.safe if saved else {}, args.config, ())
-    data = settings["data"] = {"class_path": "RolloutDataModule", "init_args": {}} | (settings.get("data") or {})
+    data: dict[str, Any] = {"class_path": "RolloutDataModule", "init_args": {}, **(settings.get("data") or {})}
+    settings["data"] = data
     known = argument_defaults(find(data["class_path"]))
     env_key = "env" if "env" in known else "eval_env"
     if args.env:
@@ -57,12 +58,11 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
         try:
             saved.require_given(settings, "data")
         except UsageError as error:
-            raise UsageError(f"{error} Or name the env with --env.") from None
+            raise UsageError(f"{error}{' Or name the env with --env.' * (not args.env)}") from None
     if not data["init_args"].get(env_key):
         raise UsageError("There is no env to play in. Name one with --env.")
-    data["init_args"] = {name: "" for name, default in known.items() if default is inspect.Parameter.empty} | data[
-        "init_args"
-    ]
+    required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
+    data["init_args"] = required | data["init_args"]
     resolve_classes(data, "data")
     recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
     if not isinstance(args.env_kwargs, dict | None):

@@ -19,7 +19,7 @@ def lift_default_epoch_limit(trainer: L.Trainer) -> None:
         trainer.fit_loop.max_epochs = -1
 
 
-def validate_at_epoch_ends(trainer: L.Trainer) -> None:
+def validate_at_epoch_ends(trainer: Any) -> None:
     """Validate after whichever batch is marked as the last, not after a number of batches known in advance."""
     if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:
         trainer.val_check_batch = float("inf")
@@ -50,7 +50,7 @@ def count_updates(trainer: L.Trainer, updates: int) -> None:
     steps.total.completed += updates
 
 
-def resume_at_epoch_start(trainer: L.Trainer, checkpoint: dict[str, Any], epochs_done: int) -> None:
+def resume_at_epoch_start(trainer: Any, checkpoint: dict[str, Any], epochs_done: int) -> None:
     """Restore the epoch and step counts alone. The stream knows its own place, which Lightning would guess at."""
     checkpoint.pop("loops", None)
     loop = trainer.fit_loop
@@ -60,7 +60,7 @@ def resume_at_epoch_start(trainer: L.Trainer, checkpoint: dict[str, Any], epochs
     loop.epoch_loop._batches_that_stepped = checkpoint["global_step"]
 
 
-def epochs_done(trainer: L.Trainer) -> int:
+def epochs_done(trainer: Any) -> int:
     """Return the number of epochs whose last batch has been trained on."""
     progress = trainer.fit_loop.epoch_progress.total
     return progress.started if trainer.fit_loop.epoch_loop._num_ready_batches_reached() else progress.processed
@@ -71,9 +71,9 @@ def replace_saving(trainer: L.Trainer, save: Callable[..., None]) -> None:
     trainer.strategy.save_checkpoint = save  # type: ignore[method-assign]
 
 
-def replace_loading(trainer: L.Trainer, load: Callable[[Any], dict[str, Any]]) -> None:
+def replace_loading(trainer: Any, load: Callable[[Any], dict[str, Any]]) -> None:
     """Take over the strategy's reading, whatever `weights_only` is given."""
-    trainer.strategy.load_checkpoint = lambda path, **_: load(path)  # type: ignore[method-assign,assignment,misc]
+    trainer.strategy.load_checkpoint = lambda path, **_: load(path)
 
 
 def take_early_sigterm(trainer: L.Trainer) -> bool:

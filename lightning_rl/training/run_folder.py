@@ -42,7 +42,7 @@ class RunCheckpoint(ModelCheckpoint):
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.save_last_now(trainer)
 
-    def save_last_now(self, trainer: L.Trainer) -> None:
+    def save_last_now(self, trainer: Any) -> None:
         """Write last.ckpt. Every rank calls this."""
         if not trainer.fast_dev_run:
             trainer.save_checkpoint(self.last_model_path, weights_only=False)
@@ -82,7 +82,7 @@ class RunFolder:
         if self.checkpoint is not None:
             trainer.callbacks = [*(each for each in trainer.callbacks if not _is_default(each)), self.checkpoint]  # type: ignore[attr-defined]
 
-    def open(self, trainer: L.Trainer, step: int) -> None:
+    def open(self, trainer: Any, step: int) -> None:
         """Settle on the folder, if the run writes anything. `step` is where the curves go on from."""
         if self.path is not None or trainer.fast_dev_run or not (self._own_logger or self.checkpoint):
             return
