@@ -57,9 +57,10 @@ class QCritic(nn.Module):
     """
 
     def __init__(
-        self, group: Group, network: Network, shape: InputShape, action_size: int, shared: bool = True
+        self, group: Group, network: Network, shape: InputShape, action_size: int, shared: bool, number: int
     ) -> None:
         super().__init__()
+        self.state_key = f"critic_{number}_state"
         separate = 0 if shared else len(group.agents)
         self.tower, self.memory = build_tower(network, shape.widen(action_size), 1, separate=separate), None
         if self.tower.state_size:
@@ -69,7 +70,7 @@ class QCritic(nn.Module):
                 MLP((width, width)), InputShape(shape.vector + width + action_size), 1, separate=separate
             )
 
-    def context(self, seen: BatchReader, history: BatchReader, index: int, state_key: str, part: str = "") -> Inputs:
+    def context(self, seen: BatchReader, history: BatchReader, index: int, part: str = "") -> Inputs:
         """Return all that the value depends on but the action, at a batch's steps or at their "next" observations.
 
         Args:
@@ -79,7 +80,7 @@ class QCritic(nn.Module):
         inputs = seen.inputs(index, part)
         if self.memory is None:
             return inputs
-        return Inputs(inputs.vector).join(history.outputs(self.memory, index, state_key, part))
+        return Inputs(inputs.vector).join(history.outputs(self.memory, index, self.state_key, part))
 
     def forward(self, context: Inputs, action: Tensor) -> Tensor:
         """Return the value of `action`."""

@@ -1,5 +1,6 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016)."""
 
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -79,7 +80,8 @@ class DDPG(OffPolicyAlgorithm):
         self.actors = Actors(map(self.build_actor, spaces.groups))
         self.critics: Any = nn.ModuleList(
             nn.ModuleList(
-                QCritic(group, self.critic_network, *sizes, self.share_parameters) for _ in range(self.num_critics)
+                QCritic(group, self.critic_network, *sizes, self.share_parameters, number)
+                for number in range(self.num_critics)
             )
             for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
         )
@@ -121,9 +123,9 @@ class DDPG(OffPolicyAlgorithm):
 
     def memories(self) -> dict[Key, tuple[int, ...]]:
         return super().memories() | {
-            group.key(f"critic_{number}_state"): (*group.agent_shape, critic.memory.state_size)
+            group.key(critic.state_key): (*group.agent_shape, critic.memory.state_size)
             for group, critics in zip(self.spaces.groups, self.critics, strict=True)
-            for number, critic in enumerate(critics)
+            for critic in critics
             if critic.memory is not None
         }
 
@@ -140,13 +142,9 @@ class DDPG(OffPolicyAlgorithm):
             for index, inputs in enumerate(self._history(rollout)):
                 data = self.spaces.groups[index].of(rollout)
                 for number, critic in enumerate(self.critics[index]):
-                    _, states = critic.memory.unroll(
-                        inputs, self.carry.get(f"critic/{index}/{number}"), data["is_init"]
-                    )
-                    data[f"critic_{number}_state"], self.carry[f"critic/{index}/{number}"] = (
-                        states[:, :-1],
-                        states[:, -1],
-                    )
+                    name = f"critic/{index}/{number}"
+                    _, states = critic.memory.unroll(inputs, self.carry.get(name), data["is_init"])
+                    data[critic.state_key], self.carry[name] = states[:, :-1], states[:, -1]
 
     def next_action(self, index: int, observed: BatchReader) -> tuple[Tensor, Tensor | None]:
         """Return a group's action at the next observations, and any bonus to add to its value."""
@@ -165,45 +163,44 @@ class DDPG(OffPolicyAlgorithm):
     def loss(self, batch: TensorDict) -> Tensor:
         observed = self.reader(batch, self.actors.encode)
         seen = self.reader(batch, self.critic_inputs) if self.multi_agent else observed
-        history, taken = self.reader(batch, self._history), self._action_codes(batch, "action")
+        readers, taken = (seen, self.reader(batch, self._history)), self._action_codes(batch, "action")
         losses, errors = [], []
-        for index, target in enumerate(self._value_targets(observed, seen, history)):
+        for index, target in enumerate(self._value_targets(observed, readers)):
             actor, critics = self.actors[index], self.critics[index]
             data = actor.group.of(batch)
-            contexts = [critic.context(seen, history, index, f"critic_{n}_state") for n, critic in enumerate(critics)]
-            action, mask = self.critic_action(index, taken[index], taken, batch), data.get("mask", None)
+            mask, action = data.get("mask", None), self.critic_action(index, taken[index], taken, batch)
+            contexts = [critic.context(*readers, index) for critic in critics]
             values = [critic(context, action) for critic, context in zip(critics, contexts, strict=True)]
             squared = [nn.functional.mse_loss(value, target, reduction="none") for value in values]
             losses.append(self.weighted_mean(sum(squared[1:], squared[0]), mask, batch))
-            self.record({"loss/critic": losses[-1], "train/q": masked_mean(values[0].detach(), mask)}, actor.group)
             errors.append((values[0], target, mask))
-
-            def value_of(own: Tensor, number: int, index: int = index, contexts: list[Inputs] = contexts) -> Tensor:
-                context = Inputs(contexts[number].vector.detach(), contexts[number].images)
-                with frozen(self._critic_weights):
-                    return self.critics[index][number](context, self.critic_action(index, own, taken, batch))
-
+            self.record({"loss/critic": losses[-1], "train/q": masked_mean(values[0].detach(), mask)}, actor.group)
             if "actor" not in self.resting:
-                losses.append(
-                    self.actor_loss(actor, observed.outputs(actor.tower, index, "actor_state"), data, value_of)
-                )
+                outputs = observed.outputs(actor.tower, index, "actor_state")
+                value_of = partial(self._value_of, batch, taken, index, contexts)
+                losses.append(self.actor_loss(actor, outputs, data, value_of))
                 self.record({"loss/actor": losses[-1]}, actor.group)
         self.record_errors(errors)
         return sum(losses[1:], losses[0])
 
+    def _value_of(
+        self, batch: TensorDict, taken: list[Tensor], index: int, contexts: list[Inputs], own: Tensor, number: int
+    ) -> Tensor:
+        context = Inputs(contexts[number].vector.detach(), contexts[number].images)
+        with frozen(self._critic_weights):
+            return self.critics[index][number](context, self.critic_action(index, own, taken, batch))
+
     @torch.no_grad()
-    def _value_targets(self, observed: BatchReader, seen: BatchReader, history: BatchReader) -> list[Tensor]:
+    def _value_targets(self, observed: BatchReader, readers: tuple[BatchReader, BatchReader]) -> list[Tensor]:
         """Return `reward + discount * (the lowest of the target critics' next values + bonus)` for each group."""
         outcome, targets = observed.batch["next"], []
         actions, bonuses = zip(*(self.next_action(index, observed) for index in range(len(self.actors))), strict=True)
         for index, (group, reward) in enumerate(zip(self.spaces.groups, self.rewards(outcome), strict=True)):
             action = self.critic_action(index, actions[index], list(actions), outcome)
-            critics = enumerate(self.targets["critics"].network[index])
-            values = [
-                critic(critic.context(seen, history, index, f"critic_{n}_state", "next"), action)
-                for n, critic in critics
-            ]
-            value = values[0] if len(values) == 1 else torch.minimum(*values)
+            critics = self.targets["critics"].network[index]
+            value = reduce(
+                torch.minimum, [critic(critic.context(*readers, index, "next"), action) for critic in critics]
+            )
             value = value if bonuses[index] is None else value + bonuses[index]
             targets.append(torch.addcmul(reward, group.of(outcome)["discount"], value))
         return targets

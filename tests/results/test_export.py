@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
@@ -42,6 +43,10 @@ for path, steps in json.load(open("inputs.json")).items():
 assert "lightning_rl" not in sys.modules
 print(json.dumps(actions))
 """
+
+
+class Dimmer(Lamp):
+    action_space = Box(-1, 1, (2,))
 
 
 def scrambled(model, env, **data):
@@ -86,7 +91,7 @@ def record(model, env):
 def test_exported_graphs_give_the_policys_actions_without_this_package(tmp_path):
     cases = {
         "ppo.onnx": scrambled(lrl.PPO(lrl.MLP([8], "tanh"), distribution="beta"), partial(Aim, offset=30)),
-        "stacked.onnx": scrambled(lrl.DQN(lrl.CNN([[2, 3, 2]], [8])), Lamp, frame_stack=3),
+        "stacked.onnx": scrambled(lrl.SAC(lrl.CNN([[2, 3, 2]], [8], "tanh")), Dimmer, frame_stack=3),
         "masked.onnx": scrambled(lrl.DQN(), partial(OneLegal, n=5)),
         "lstm.onnx": scrambled(lrl.DDPG(lrl.LSTM(4, 2), noise="ou"), Aim),
         "team.onnx": scrambled(lrl.MAPPO(lrl.GRU(4), share_parameters=False, agent_ids=True), Team),
