@@ -4,14 +4,15 @@ model:
   init_args:
     schedule: linear
     n_steps: 5
-    epsilon_end: 0.02
+    gamma: 0.995
+    observation_scaling: running
     rollout_steps: 4
 data:
   class_path: RolloutDataModule
   init_args:
     env: CartPole-v1
     num_envs: 4
-    total_frames: 6e4
-    frames_per_epoch: 6e3
+    total_frames: 8e4
+    frames_per_epoch: 8e3
 trainer:
   default_root_dir: runs/dqn/cartpole

@@ -2,24 +2,25 @@
 model:
   class_path: MADDPG
   init_args:
-    actor: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
-    agent_ids: true
-    gamma: 0.85
+    actor: {class_path: MLP, init_args: {hidden_sizes: [64], activation: tanh}}
+    share_parameters: false
+    gamma: 0.9
+    n_steps: 3
     lr: 1e-3
+    critic_lr: 2e-3
     schedule: linear
-    updates_per_frame: 0.125
+    updates_per_frame: 0.0625
     prefill_frames: 5e3
     observation_scaling: running
-    tau: 0.02
+    tau: 0.04
     rewards: team
     noise_std: 0.3
-    compile: true
 data:
   class_path: RolloutDataModule
   init_args:
     env: mpe2/simple_spread_v4
     env_kwargs: {continuous_actions: true}
-    num_envs: 16
+    num_envs: 32
     total_frames: 2e5
     frames_per_epoch: 2e4
     eval_episodes: 30

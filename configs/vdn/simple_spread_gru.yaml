@@ -22,7 +22,7 @@ data:
     env: mpe2/simple_spread_v4
     env_kwargs: {continuous_actions: false}
     num_envs: 16
-    total_frames: 1.6e5
+    total_frames: 1.2e5
     frames_per_epoch: 2e4
     eval_episodes: 30
 trainer:

@@ -198,4 +198,9 @@ class GymVectorEnvs(Envs):
         return infos[key][index] if key in infos and infos.get(f"_{key}", self.everyone >= 0)[index] else None
 
     def close(self) -> None:
-        self.env.close(terminate=True) if isinstance(self.env, AsyncVectorEnv) else self.env.close()
+        if not isinstance(self.env, AsyncVectorEnv):
+            self.env.close()
+        elif not self.env.closed:
+            self.env.close(terminate=True)
+            for process in self.env.processes:
+                process.close()  # An ended process keeps two pipes open.
