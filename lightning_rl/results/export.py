@@ -133,7 +133,9 @@ def export_policy(model: Any, path: str | Path, batch_size: int = 1) -> dict[str
         raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "export")
-        logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # Asks for torchvision.
+        logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(
+            logging.ERROR
+        )  # Asks for torchvision.
     graph = PolicyGraph(model.policy().actors, batch_size)
     inputs = graph.named([own.examples() for own in graph.graphs])
     outputs = graph.named(graph.by_group(*inputs.values()))

@@ -38,7 +38,8 @@ class Run:
     @property
     def env(self) -> str:
         """The env that scored the run, or "" if the config names none."""
-        return str(self.settings.get("data.eval_env") or self.settings.get("data.env") or "")
+        keys = [key for name in ("data.eval_env", "data.env") for key in (name, f"{name}.not_saved")]
+        return str(next(filter(None, map(self.settings.get, keys)), ""))
 
     def curve(self, tag: str, against_time: bool = False) -> Curve:
         """A logged metric against steps, or against the seconds trained."""

@@ -1,0 +1,34 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+import lightning_rl as lrl
+from tests.toys import Aim, score, trainer
+
+NET = lrl.MLP([8])
+
+
+def test_a_clone_of_a_log_with_a_narrower_range_gives_ppo_the_same_actions(tmp_path):
+    rng = np.random.default_rng(0)
+    log = [
+        {
+            "observations": rng.random((9, 2)),
+            "actions": rng.uniform([4, -0.03], [5, -0.02], (9, 2)),
+            "rewards": np.ones(9),
+        }
+    ]
+    clone = lrl.BC(actor=NET, lr=1e-2)
+    trainer(max_steps=5, default_root_dir=tmp_path / "run").fit(clone, lrl.TrajectoryDataModule(log * 2))
+    model = lrl.PPO(NET).build(lrl.RolloutDataModule(Aim).spaces)
+    model.load_weights("run/checkpoints/last.ckpt")
+    np.testing.assert_allclose(model.policy()([0.3, 0.6]), clone.policy()([0.3, 0.6]), rtol=1e-5)
+
+
+def test_other_scalings_are_refused_or_named(tmp_path):
+    score(lrl.DDPG(NET, NET), Aim, 8, {"default_root_dir": tmp_path / "run"})
+    with pytest.raises(lrl.UsageError, match="observation scaling"):
+        lrl.PPO(NET).build(lrl.RolloutDataModule(Aim).spaces).load_weights("run/checkpoints/last.ckpt")
+    wider = lrl.DDPG(NET, NET).build(lrl.RolloutDataModule(partial(Aim, high=(9, 9))).spaces)
+    with pytest.warns(UserWarning, match="stretched"):
+        wider.load_weights("run/checkpoints/last.ckpt")
