@@ -29,10 +29,7 @@ WORKLOAD_NAMES = {
 PICTURES = {
     "curves.png": {
         "Hopper-v5": {"PPO": "ppo/hopper"},
-        "CartPole, velocities hidden": {
-            "PPO with a GRU": "ppo/cartpole_no_velocity",
-            "PPO without": "ppo/cartpole_no_velocity_mlp",
-        },
+        "CartPole, velocities hidden": {"PPO with a GRU": "ppo/cartpole_no_velocity"},
         "simple_spread": {
             "GRU MAPPO": "mappo/simple_spread_continuous_gru",
             "MADDPG": "maddpg/simple_spread",

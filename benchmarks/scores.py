@@ -22,7 +22,6 @@ FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
 # Experiments that are a recipe with flags on top.
 VARIANTS = {
     "ppo/pendulum_beta": ("ppo/pendulum", ["--model.distribution", "beta"]),
-    "ppo/cartpole_no_velocity_mlp": ("ppo/cartpole_no_velocity", FEED_FORWARD),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
 }
 

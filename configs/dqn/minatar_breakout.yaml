@@ -17,7 +17,7 @@ data:
     env: MinAtar/Breakout-v1
     num_envs: 16
     max_episode_steps: 2500
-    total_frames: 2e5
-    frames_per_epoch: 2e4
+    total_frames: 1.5e5
+    frames_per_epoch: 1.5e4
 trainer:
   default_root_dir: runs/dqn/minatar_breakout

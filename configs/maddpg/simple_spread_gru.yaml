@@ -26,7 +26,7 @@ data:
     env_kwargs: {continuous_actions: true}
     num_envs: 32
     total_frames: 1.6e5
-    frames_per_epoch: 2e4
+    frames_per_epoch: 4e4
     eval_episodes: 30
 trainer:
   default_root_dir: runs/maddpg/simple_spread_gru

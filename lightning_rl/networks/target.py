@@ -26,7 +26,8 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, share: float) -> None:
         """Move the weights by `share` of the way to the source's, and take over its buffers."""
-        torch._foreach_lerp_(*self._weights, share)
+        own_weights, their_weights = self._weights
+        torch._foreach_lerp_(own_weights, their_weights, share)
         for source in self._with_buffers:
             for own, theirs in zip(self.copy.buffers(), source.buffers(), strict=True):
                 own.copy_(theirs)
