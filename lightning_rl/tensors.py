@@ -47,7 +47,7 @@ def _wrap(tree: dict[str, Any], batch_size: torch.Size) -> TensorDict:
     for name, value in tree.items():
         if isinstance(value, dict):
             tree[name] = _wrap(value, batch_size)
-    # The public constructor checks every entry again, which triples the cost of a small batch.
+    # The public constructor checks every entry again, which takes three times as long.
     return TensorDict._new_unsafe(tree, batch_size)
 
 

@@ -81,7 +81,7 @@ class Replay:
         self._memories = [key for key in self._rows if key[-1].endswith("_state") and key not in self._observed]
         self._stack = 1 if spaces.multi_agent else spaces.groups[0].frame_stack
         self._device = self._rows[self._observed[0]].device
-        # On the CPU, numpy's indexing has a fifth of torch's overhead.
+        # On the CPU, numpy's indexing has less overhead than torch's.
         self._views = as_arrays(self._rows) if self._device.type == "cpu" else {}
         self._envs = np.arange(num_envs)[:, None]
         self.filled = 0  # The number of leading rows that have been written to.

@@ -32,7 +32,7 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
 class Layers(nn.Sequential):
     """Calls each layer's `forward` directly, so hooks on single layers do not run.
 
-    For layers this small, `Module.__call__` costs a third as much as the arithmetic.
+    For layers this small, `Module.__call__` is a sizeable part of the cost.
     """
 
     def forward(self, features: Tensor) -> Tensor:

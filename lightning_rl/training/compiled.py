@@ -189,5 +189,5 @@ def _optimize(graph: Any, state: list[Tensor], examples: list[Tensor]) -> Callab
         for tensor in state:
             torch._dynamo.mark_static_address(tensor)
         return torch.compile(graph, fullgraph=True, dynamic=False, options={**options, "triton.cudagraphs": True})
-    # The graph is already fixed, so Dynamo would add only its checks, which take a fifth of a small update.
+    # The graph is already fixed, so Dynamo would add only its checks at every call.
     return torch._inductor.compile(graph, [*state, *examples], {**options, "size_asserts": False})

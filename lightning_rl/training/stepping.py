@@ -193,7 +193,7 @@ class SteppingModule(RLModule):
             optimizer.step()
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:  # `zero_grad` adds a profiler scope that costs a twentieth of an update.
+        for group in optimizer.param_groups:  # `zero_grad` also opens a profiler scope at every call.
             for weights in group["params"]:
                 weights.grad = None
 
