@@ -58,7 +58,7 @@ def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
 
 def as_arrays(tensors: Mapping[Key, Tensor]) -> Arrays:
     """View tensors as arrays, copying those that are not on the CPU."""
-    return {key: value.numpy(force=True) for key, value in tensors.items()}
+    return {key: value.numpy(force=not value.is_cpu or value.requires_grad) for key, value in tensors.items()}
 
 
 def pack(data: TensorDict) -> dict[str, Any]:

@@ -168,11 +168,12 @@ class Replay:
     def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if self._tree is not None:
             return self._tree.sample(count, rng)
-        found = np.empty(0, np.int64)
-        while len(found) < count:
-            rows = rng.integers(self.filled, size=2 * count * (self.window.length or 1))
-            found = np.concatenate([found, rows[self._starts[rows]]])
-        return found[:count]
+        found: list[np.ndarray] = []
+        while sum(map(len, found)) < count:
+            draws = rng.random(2 * count * (self.window.length or 1))  # `integers` is slower to call.
+            rows = (draws * self.filled).astype(np.int64)
+            found.append(rows[self._starts[rows]])
+        return (found[0] if len(found) == 1 else np.concatenate(found))[:count]
 
     def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
         if self._views:
@@ -191,7 +192,7 @@ class Replay:
     def _transitions(self, rows: np.ndarray) -> tuple[Tensors, np.ndarray]:
         """Return the n-step transitions from `rows`, and each one's number of steps."""
         gamma, rewards = self.window.gamma, [group.key("reward") for group in self.groups]
-        sums, last, steps = self._gather(rewards, rows), rows, np.ones_like(rows)
+        sums, last, steps = self._gather(rewards, rows), rows, np.ones(rows.shape, np.int64)
         several = self.window.n_steps > 1
         for ahead in range(1, self.window.n_steps):
             following = self._shift(last, 1)

@@ -125,7 +125,8 @@ class Stream(IterableDataset, ABC):
                 self.run.progress = min((self.learner.updates + 0.5) / self.max_steps, 1.0)
         return batch
 
-    def _start_round(self) -> None:
+    def start_round(self) -> None:
+        """Get the next round's experience. The present round must be over."""
         self._experience = None  # Freed before the next one is made.
         before = self.position
         self._experience = self._gather()
@@ -141,7 +142,7 @@ class Stream(IterableDataset, ABC):
             elif self.finished:
                 return
             else:
-                self._start_round()
+                self.start_round()
 
     def __len__(self) -> int:
         return LENGTH_BOUND

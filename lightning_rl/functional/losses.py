@@ -27,7 +27,8 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: float) -> Te
     """Return PPO's `-min(ratio * advantage, clip(ratio, 1 - clip_range, 1 + clip_range) * advantage)`."""
     same_shape(ratio=ratio, advantage=advantage)
     cost = -advantage
-    return torch.maximum(ratio * cost, ratio.clamp(1 - clip_range, 1 + clip_range) * cost)
+    free, held = ratio * cost, ratio.detach().clamp(1 - clip_range, 1 + clip_range) * cost
+    return torch.where(held > free, held, free)  # `maximum` and `clamp` take five times the operations on the way back.
 
 
 def value_error(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:

@@ -46,8 +46,8 @@ class Normal:
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
-        distance = (action - self.mean) / self.log_std.exp()
-        return -torch.addcmul(self.log_std + LOG_SQRT_2PI, distance, distance, value=0.5).sum(-1, keepdim=True)
+        distance = (action - self.mean) * self.log_std.neg().exp()
+        return torch.sub(-LOG_SQRT_2PI - self.log_std, distance.square(), alpha=0.5).sum(-1, keepdim=True)
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + LOG_SQRT_2PI)).sum(-1, keepdim=True).expand(*self.mean.shape[:-1], 1)
@@ -91,7 +91,7 @@ def by_choice(values: Tensor, choices: tuple[int, ...], mask: Tensor | None = No
         values = torch.where(mask, values, ILLEGAL)
     widest = max(choices)
     if min(choices) == widest:
-        return values.unflatten(-1, (len(choices), widest))
+        return values.view(*values.shape[:-1], len(choices), widest)
     parts = [F.pad(part, (0, widest - part.shape[-1]), value=2 * ILLEGAL) for part in values.split(choices, -1)]
     return torch.stack(parts, -2)
 

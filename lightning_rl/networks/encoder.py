@@ -92,8 +92,8 @@ class Encoder(nn.Module):
         vectors = []
         if self.reals:
             reals = self._reals(observation)
-            if self.moments is not None:
-                reals = self.moments(reals).clamp(-CLIP, CLIP)
+            if (moments := self._modules.get("moments")) is not None:
+                reals = moments.forward(reals).clamp(-CLIP, CLIP)
             elif self.scaling == "bounds":
                 reals = (reals - self.centre) / self.half_width
             vectors.append(reals)

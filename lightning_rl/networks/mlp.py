@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, check_choice, check_count
@@ -37,8 +38,15 @@ class Layers(nn.Sequential):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self._modules.values():
-            features = layer.forward(features)
+            features = apply_layer(layer, features)
         return features
+
+
+def apply_layer(layer: Any, features: Tensor) -> Tensor:
+    """Call a layer's `forward`, or for the commonest layers the function that it would come to."""
+    if type(layer) is nn.Linear and len(own := layer._parameters) == 2 and "weight" in own:
+        return nn.functional.linear(features, own["weight"], own["bias"])
+    return torch.relu(features) if type(layer) is nn.ReLU else layer.forward(features)
 
 
 class MLP(Network):

@@ -10,7 +10,7 @@ from lightning_rl.errors import UsageError
 from lightning_rl.networks.base import Memory, Network, output_size
 from lightning_rl.networks.cnn import CNN
 from lightning_rl.networks.encoder import Inputs, InputShape
-from lightning_rl.networks.mlp import orthogonal
+from lightning_rl.networks.mlp import apply_layer, orthogonal
 from lightning_rl.networks.modes import full_precision
 
 
@@ -96,11 +96,11 @@ class SharedTower(Tower):
         else:
             features, after = self.body(_agents_to_batch(features), state.flatten(0, 1), _agents_to_batch(is_init))
             features, state = features.unflatten(0, state.shape[:2]).transpose(1, 2), after.view(state.shape)
-        if torch.is_autocast_enabled(features.device.type):
+        if torch.is_autocast_enabled("cpu" if features.is_cpu else features.device.type):
             with full_precision(features.device):
                 outputs = self.head(features.float())
         else:
-            outputs = parts["head"].forward(features)
+            outputs = apply_layer(parts["head"], features)
         return outputs if outputs.ndim > len(leading) else outputs.unflatten(0, leading), state
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.policy.actors import Actors
-from lightning_rl.tensors import Arrays, Tensors, as_tensors
+from lightning_rl.tensors import Arrays, Tensors, as_arrays, as_tensors
 
 
 class Acting:
@@ -43,7 +43,7 @@ class Acting:
             inputs = {key: value.to(self.device) for key, value in inputs.items()}
         outputs = self.actors.forward({**inputs, **self.memory, **self.settings}, self.explore)
         self.memory = {key: outputs.pop(key) for key in self.memory}
-        return {key: value.cpu().numpy() for key, value in outputs.items()}
+        return as_arrays(outputs)
 
 
 def expand_settings(actors: Actors, chosen: Mapping[str, Any], num_envs: int, device: torch.device) -> Tensors:

@@ -59,9 +59,10 @@ class EpsilonActor(NetworkActor):
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
         if explore and (epsilon := self.epsilon.item()) > 0:
-            replaced = torch.rand(*outputs.shape[:-1], 1).numpy() < epsilon
-            if replaced.any():
-                where = torch.from_numpy(replaced).to(outputs.device)
+            draws = torch.rand(outputs.numel() // outputs.shape[-1]).tolist()
+            if min(draws) < epsilon:
+                where = torch.tensor([draw < epsilon for draw in draws], device=outputs.device)
+                where = where.view(*outputs.shape[:-1], 1)
                 chosen["action"] = torch.where(where, random_action(self.group, step), chosen["action"])
         return chosen
 

@@ -17,7 +17,7 @@ from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.training.checkpoints import PathLike, copy_weights
-from lightning_rl.training.driver import Driver
+from lightning_rl.training.driver import driver_of
 from lightning_rl.training.schedules import Schedule, ScheduleName
 from lightning_rl.training.stepping import Groups, SteppingModule
 
@@ -117,7 +117,7 @@ class Algorithm(SteppingModule, ABC):
     def record(self, values: Mapping[str, Tensor], group: Group | None = None) -> None:
         """Note figures from `loss`. Those with a section, as "loss/actor" has, are averaged and logged."""
         suffix = f"/{group.name}" if group is not None and len(self.spaces.groups) > 1 else ""
-        self.recorded.update({name + suffix: value.detach() for name, value in values.items()})
+        self.recorded.update({name + suffix: x.detach() if x.requires_grad else x for name, x in values.items()})
 
     @classmethod
     def misfit(cls, spaces: Spaces) -> str | None:
@@ -186,7 +186,7 @@ class Algorithm(SteppingModule, ABC):
             figures["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
         self.recorded = recorded
         if self.trainer.state.fn == "fit":
-            next(each for each in self.trainer.callbacks if isinstance(each, Driver)).publish(figures)  # type: ignore[attr-defined]
+            driver_of(self.trainer).publish(figures)
         else:
             self.log_dict(figures, batch_size=1)
 

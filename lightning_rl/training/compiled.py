@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_rl.errors import UsageError
-from lightning_rl.networks.modes import TRACING, full_precision
+from lightning_rl.networks.modes import TRACING
 from lightning_rl.seeding import isolated
-from lightning_rl.tensors import flatten, to_tensordict
+from lightning_rl.tensors import Tensors, flatten, to_tensordict
 from lightning_rl.training import internals
+from lightning_rl.training.adam import CpuAdamW, adam_state
 from lightning_rl.training.gradients import clip
 from lightning_rl.training.metrics import GRAD_NORM
 
@@ -30,7 +32,7 @@ class NotCompilableError(Exception):
 def obstacle(trainer: Any) -> str | None:
     """Return why this Trainer's updates cannot be compiled, if they cannot."""
     optimizer = trainer.optimizers[0]
-    plain_adam = type(optimizer) is torch.optim.AdamW and not any(
+    plain_adam = type(optimizer) in (torch.optim.AdamW, CpuAdamW) and not any(
         group["amsgrad"] or group["maximize"] for group in optimizer.param_groups
     )
     reasons = {
@@ -66,21 +68,26 @@ class CompiledUpdate:
         """Update the model, and return what `loss` recorded. Nothing has changed if `NotCompilableError` is raised."""
         if (name := self._stale_constant()) is not None:
             raise NotCompilableError(f"loss reads self.{name}, which changes; hand it over in the batch or a buffer")
-        flat = flatten(batch)
-        leaves = [value.contiguous() for value in flat.values()]
+        key, flat = self._read(batch)
+        if key not in self._graphs:
+            self._graphs[key] = self._compile(list(flat), batch.shape, list(flat.values()))
+        return self._run(key, flat)
+
+    def ready_for(self, batch: TensorDict) -> Callable[[], dict[str, Tensor]] | None:
+        """Return the update on this batch, to be called, if it has been compiled and so cannot fail."""
+        key, flat = self._read(batch)
+        return partial(self._run, key, flat) if key in self._graphs and self._stale_constant() is None else None
+
+    def _read(self, batch: TensorDict) -> tuple[Any, Tensors]:
+        """Return what picks the batch's graph, and its tensors."""
+        flat = {name: value.contiguous() for name, value in flatten(batch).items()}
+        return (self.model.resting, batch.shape, *flat, *[value.shape for value in flat.values()]), flat
+
+    def _run(self, key: Any, flat: Tensors) -> dict[str, Tensor]:
         if (rates := [group["lr"] for group in self.optimizer.param_groups]) != self._rate_values:
             self._rates.copy_(torch.tensor(rates))
             self._rate_values = rates
-        key = (self.model.resting, batch.shape, *flat, *[value.shape for value in leaves])
-        with torch.no_grad(), full_precision(self.model.device):
-            if key not in self._graphs:
-                self._graphs[key] = self._compile(list(flat), batch.shape, leaves)
-            return self._graphs[key](leaves)
-
-    def is_ready_for(self, batch: TensorDict) -> bool:
-        """Whether a batch like this one has been compiled for, so that the call cannot fail."""
-        known = any(key[:2] == (self.model.resting, batch.shape) for key in self._graphs)
-        return known and self._stale_constant() is None
+        return self._graphs[key](flat.values())
 
     def _stale_constant(self) -> str | None:
         return next((name for name, value in self._constants.items() if attrgetter(name)(self.model) != value), None)
@@ -89,12 +96,10 @@ class CompiledUpdate:
         state = [*self.model.parameters(), *self.model.buffers(), self._rates]
         for group in self.optimizer.param_groups:
             for weights in group["params"]:
-                if not (adam := self.optimizer.state[weights]):
-                    adam["step"] = torch.zeros((), device=weights.device if group["fused"] else "cpu")
-                    adam["exp_avg"], adam["exp_avg_sq"] = torch.zeros_like(weights), torch.zeros_like(weights)
-                state += [adam[name] for name in ADAM_STATE]
+                state += [adam_state(self.optimizer, group, weights)[name] for name in ADAM_STATE]
         return state
 
+    @torch.no_grad()
     def _compile(self, keys: list[Any], shape: torch.Size, leaves: list[Tensor]) -> Callable[..., Any]:
         if len(self._graphs) == MOST_GRAPHS:
             raise NotCompilableError("its batches keep changing shape")

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Driver(L.Callback):
         self._random_state: dict[str, Any] | None = None
         self._seconds = 0.0
         self._threads = torch.get_num_threads()
+        self._for_the_run = ExitStack()
         others = [each for each in trainer.callbacks if not isinstance(each, Driver)]
         stock_bars = (RichProgressBar, TQDMProgressBar)
         trainer.callbacks = [self, *(RunProgressBar() if type(x) in stock_bars and x.is_enabled else x for x in others)]
@@ -95,6 +97,7 @@ class Driver(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         internals.validate_at_epoch_ends(trainer)
+        self._for_the_run.enter_context(internals.quick_steps(trainer))
         self.signals.install(*internals.requeue_signals(trainer))
         if internals.take_early_sigterm(trainer):
             self.signals.received = signal.SIGTERM
@@ -132,6 +135,19 @@ class Driver(L.Callback):
             self._log()
         if updated and (trainer.world_size == 1 or stream.between_rounds) and not trainer.is_last_batch:
             self._stop_if_asked()
+
+    def batch_within_step(self) -> Any:
+        """Return the next batch without handing it out, or None if Lightning must first have its turn.
+
+        A new round is started unless it is time to log, evaluate or stop. Lightning's turn would cost an algorithm with
+        one update a round as much as the update.
+        """
+        stream = self.stream
+        while (batch := stream.look_ahead()) is None:
+            if stream.epoch_over or self._log_is_due() or self.signals.received:
+                return None
+            stream.start_round()
+        return batch
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self._stop_if_asked()
@@ -243,7 +259,13 @@ class Driver(L.Callback):
     def teardown(self, trainer: L.Trainer, pl_module: Any, stage: str) -> None:
         self.signals.remove()
         self.folder.close()
+        self._for_the_run.close()
         torch.set_num_threads(self._threads)
+
+
+def driver_of(trainer: Any) -> Driver:
+    """Return the `Driver` of a Trainer that is fitting."""
+    return next(each for each in trainer.callbacks if isinstance(each, Driver))
 
 
 def _check_setup(trainer: Any) -> ExperienceDataModule:

@@ -1,14 +1,16 @@
 """Every use of Lightning's private parts. `tests/training/test_driver.py` holds them to their purpose."""
 
 import contextlib
+import functools
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed import distributed_c10d
 
@@ -23,6 +25,30 @@ def validate_at_epoch_ends(trainer: Any) -> None:
     """Validate after whichever batch is marked as the last, not after a number of batches known in advance."""
     if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:
         trainer.val_check_batch = float("inf")
+
+
+@contextlib.contextmanager
+def quick_steps(trainer: Any) -> Iterator[None]:
+    """Spare each step what Lightning works out anew though it cannot change. Every hook still runs.
+
+    Inspecting `training_step`, finding the owner of the batch hooks, and entering a profiler that records nothing take
+    a tenth of a small update.
+    """
+    loop, selector = trainer.fit_loop.epoch_loop, trainer._data_connector._datahook_selector
+    names, nothing = list(loop._build_kwargs({}, None, 0)), contextlib.nullcontext()
+    shortcuts = [
+        (loop, "_build_kwargs", lambda _, *arguments: dict(zip(names, arguments, strict=False))),
+        (selector, "get_instance", functools.cache(selector.get_instance)),
+    ]
+    if type(trainer.profiler) is PassThroughProfiler:
+        shortcuts.append((trainer.profiler, "profile", lambda _: nothing))
+    for owner, name, shortcut in shortcuts:
+        setattr(owner, name, shortcut)
+    try:
+        yield
+    finally:
+        for owner, name, _ in shortcuts:
+            delattr(owner, name)
 
 
 def mark_last_batch(trainer: L.Trainer) -> None:

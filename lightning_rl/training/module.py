@@ -169,7 +169,9 @@ class RLModule(Configurable, L.LightningModule):
     def precision(self) -> AbstractContextManager[Any]:
         """Return the Trainer's autocast. Acting needs it too, or the policy that acts is not the one that trains."""
         trainer = self._trainer
-        return nullcontext() if trainer is None or not trainer.training else trainer.precision_plugin.forward_context()
+        if trainer is None or (plugin := trainer.precision_plugin).precision == "32-true" or not trainer.training:
+            return nullcontext()
+        return plugin.forward_context()
 
     def check_finite(self, value: float) -> None:
         """Stop the run if a loss or a gradient norm is NaN or infinite."""

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_rl.data.learner import Run
+from lightning_rl.networks.modes import full_precision
 from lightning_rl.training import compiled, internals
-from lightning_rl.training.driver import Driver
+from lightning_rl.training.adam import CpuAdamW
+from lightning_rl.training.driver import Driver, driver_of
 from lightning_rl.training.gradients import clip
 from lightning_rl.training.metrics import GRAD_NORM, Tally
 from lightning_rl.training.module import RLModule
@@ -84,7 +86,8 @@ class SteppingModule(RLModule):
             for name, (parameters, lr) in self.parameter_groups().items()
         ]
         fused = fused and self.device.type in ("cpu", "cuda")
-        return torch.optim.AdamW(groups, eps=self.adam_eps, weight_decay=self.weight_decay, fused=fused)
+        adam = CpuAdamW if fused and self.device.type == "cpu" else torch.optim.AdamW
+        return adam(groups, eps=self.adam_eps, weight_decay=self.weight_decay, fused=fused)
 
     def clipping(self) -> tuple[float | None, bool]:
         """Return the clipping limit and whether it applies to each value. The Trainer's setting wins if it has one."""
@@ -95,13 +98,14 @@ class SteppingModule(RLModule):
 
     def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None:
         """Clip each group's gradients, record their norms, and drop those of resting groups."""
+        resting, clipping = self.resting, self.clipping()
         for number, group in enumerate(optimizer.param_groups):
             name = group.get("name", str(number))
-            if name in self.resting:
+            if name in resting:
                 for weights in group["params"]:
                     weights.grad = None  # Adam would move on a zero gradient.
             elif gradients := [weights.grad for weights in group["params"] if weights.grad is not None]:
-                norm = self.recorded[GRAD_NORM + name] = clip(gradients, *self.clipping())
+                norm = self.recorded[GRAD_NORM + name] = clip(gradients, *clipping)
                 if check and norm.is_cpu:  # Elsewhere this would stall the device, so it waits for the next log.
                     self.check_finite(norm.item())
 
@@ -150,19 +154,26 @@ class SteppingModule(RLModule):
         return loss
 
     def _compiled_steps(self, update: compiled.CompiledUpdate, batch: TensorDict) -> Tensor:
-        trainer: Any = self.trainer
-        stream, room = trainer.datamodule.stream, self._updates_allowed(trainer)
-        for made in range(1, room + 1):
-            self.recorded = update(batch)
-            loss = self.recorded["loss/total"]
-            if loss.is_cpu:
-                self.check_finite(loss.item())
-            self.finish_batch(batch)
-            if made == room or (following := stream.look_ahead()) is None or not update.is_ready_for(following):
-                break
-            batch = stream.take()
-            self.follow_schedule()
-        internals.count_updates(trainer, made - 1)
+        """Make as many updates as may pass before Lightning's turn, and return the last loss."""
+        trainer, driver, before = self.trainer, driver_of(self.trainer), self.updates
+        room = self._updates_allowed(trainer)
+        try:
+            with full_precision(self.device):  # The graph holds its own casts.
+                self.recorded = update(batch)
+                while True:
+                    if (loss := self.recorded["loss/total"]).is_cpu:
+                        self.check_finite(loss.item())
+                    self.finish_batch(batch)
+                    following = driver.batch_within_step() if self.updates - before < room else None
+                    if following is None or (run_graph := update.ready_for(following)) is None:
+                        break
+                    batch = following
+                    driver.stream.take()
+                    self.follow_schedule()
+                    self.recorded = run_graph()
+        finally:  # A run whose actor process dies is saved with the right count.
+            internals.count_updates(trainer, self.updates - before)
+        internals.count_updates(trainer, -1)  # Lightning counts one itself.
         return loss
 
     @staticmethod

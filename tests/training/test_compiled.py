@@ -1,8 +1,12 @@
+import csv
+import signal
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch.testing import assert_close
 
 import lightning_rl as lrl
@@ -58,8 +62,9 @@ def assert_same_as_eager(make, env, **kwargs):
     assert_close(*figures, atol=1e-3, rtol=1e-2)
 
 
-def test_the_compiled_update_gives_the_eager_weights():
-    assert_same_as_eager(*MODELS["ppo"])
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_the_compiled_update_gives_the_eager_weights(name):
+    assert_same_as_eager(*MODELS[name])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -81,6 +86,34 @@ def test_checkpoints_fall_on_their_steps_and_resume_exactly(tmp_path, traced_onl
     whole = fit(make(compile=True), env, default_root_dir=tmp_path / "run", callbacks=[every_third])
     assert {path.name for path in (tmp_path / "steps").iterdir()} == {f"step={step}.ckpt" for step in (3, 6, 9, 12)}
     assert same_weights(fit(make(compile=True), env, tmp_path / "steps/step=6.ckpt").model, whole.model)
+
+
+class Interrupted(lrl.DDPG):
+    def after_update(self):
+        super().after_update()
+        if self.updates == 5:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only):
+    logs, steps = [], []
+    for compile in (False, True):
+        logger, ends = CSVLogger(tmp_path / str(compile)), []
+        counter = LambdaCallback(on_train_batch_end=lambda trainer, *_, ends=ends: ends.append(trainer.global_step))
+        model = lrl.DDPG(NET, NET, batch_size=8, updates_per_frame=0.5, schedule="linear", compile=compile)
+        fit(model, AIM, logger=logger, log_every_n_steps=3, callbacks=[counter])
+        with Path(logger.log_dir, "metrics.csv").open() as file:
+            logs.append([(row["step"], row["lr/actor"]) for row in csv.DictReader(file)])
+        steps.append(ends)
+    assert logs[0] == logs[1]
+    assert steps == [list(range(1, 19)), [2, 5, 8, 10, 13, 16, 18]]
+
+
+def test_a_signal_ends_a_step_at_the_next_rollout(tmp_path, traced_only):
+    model = Interrupted(NET, NET, batch_size=8, updates_per_frame=0.5, compile=True)
+    with pytest.raises(SystemExit):
+        fit(model, AIM, default_root_dir=tmp_path)
+    assert model.updates == model.trainer.global_step == 5
 
 
 class Branching(lrl.DQN):

@@ -249,3 +249,24 @@ def test_no_two_envs_of_four_ranks_and_two_seeds_share_a_stream():
     statuses, ranks = on_ranks(first_observations, ranks=4)
     assert statuses == [0] * 4 and all(first == again for first, _, again in ranks)
     assert len({start for first, second, _ in ranks for start in first + second}) == 16
+
+
+class Numbering(lrl.DQN):
+    def training_step(self, batch, batch_idx):
+        self.numbers = [*getattr(self, "numbers", []), batch_idx]
+        return super().training_step(batch)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.transfers = getattr(self, "transfers", 0) + 1
+        return batch
+
+
+@pytest.mark.filterwarnings("ignore:You have overridden")
+@pytest.mark.parametrize("profiler", [None, "simple"])
+def test_the_shortcuts_in_lightnings_step_skip_no_hook_argument_or_profiler(profiler):
+    model, fitter = Numbering(lrl.MLP([4]), batch_size=4), toys.trainer(profiler=profiler, max_steps=3)
+    fitter.fit(model, lrl.RolloutDataModule(toys.Match, total_frames=400, seed=0, frames_per_epoch=400))
+    assert (model.numbers, model.transfers >= 3) == ([0, 1, 2], True)
+    assert "_build_kwargs" not in vars(fitter.fit_loop.epoch_loop)
+    if profiler:
+        assert len(fitter.profiler.recorded_durations["run_training_batch"]) == 3
