@@ -1,6 +1,6 @@
 """Frames per second beside each peer, with equal settings and one thread, taking turns in one run.
 
-    python -m benchmarks.speed ppo_hopper dqn_cartpole --rounds 3
+    python -m benchmarks.speed ppo_hopper dqn_cartpole
 
 Run it on a quiet machine. Each peer is installed from PyPI into its own environment under --peers, unless it is there.
 Rounds are saved as they finish, so a stopped benchmark goes on where it was; delete a workload's entry to repeat it.
@@ -9,35 +9,41 @@ Rounds are saved as they finish, so a stopped benchmark goes on where it was; de
 import argparse
 import json
 import os
-import statistics
-import subprocess
-import sys
+import tempfile
 import time
-import venv
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import lightning as L
+import numpy as np
 import torch
 
 import lightning_rl as lrl
-from benchmarks.speed_settings import PEERS, WORKLOADS
+from benchmarks.peer_runs import run_peer
+from benchmarks.speed_settings import PEERS, TRANSFORMER_SIZE, WORKLOADS
+from lightning_rl.envs.recipe import EnvRecipe
 
-HERE = Path(__file__).parent
-RESULTS = HERE / "results" / "speed.json"
+RESULTS = Path(__file__).parent / "results" / "speed.json"
 
 
 class Stopwatch(L.Callback):
-    """Notes the clocks after the last update of each rollout."""
+    """Notes the clocks before each rollout and after each epoch, by the frames trained on (offline, the updates)."""
 
     def __init__(self) -> None:
         self.marks: dict[int, tuple[float, float]] = {}
 
-    def on_train_start(self, trainer, model) -> None:
-        self.on_train_batch_end(trainer, model)
+    def mark(self, trainer: L.Trainer) -> None:
+        self.marks[trainer.datamodule.stream.step] = (time.perf_counter(), time.process_time())
 
-    def on_train_batch_end(self, trainer, model, *args) -> None:
-        self.marks[model.frames] = (time.perf_counter(), time.process_time())
+    def on_train_start(self, trainer, model) -> None:
+        self.mark(trainer)
+        before_rollout = model.before_rollout
+        model.before_rollout = lambda: (self.mark(trainer), before_rollout())
+
+    def on_train_epoch_end(self, trainer, model) -> None:
+        self.mark(trainer)
 
 
 def build(settings: dict, compile: bool) -> L.LightningModule:
@@ -71,22 +77,54 @@ def build(settings: dict, compile: bool) -> L.LightningModule:
     if settings["algorithm"] == "DQN":
         arguments |= {"epsilon_start": settings["epsilon"], "epsilon_end": settings["epsilon"], "double": False}
         arguments["target_interval"] = round(settings["target_interval_frames"] * rate)
-    if settings["algorithm"] == "MAPPO":
+    if "recurrent" in settings:
         arguments["sequence_length"] = settings["rollout_steps"]
     return getattr(lrl, settings["algorithm"])(**arguments)
 
 
 def ours(settings: dict, compile: bool) -> dict:
     start, end, watch = settings["warmup_frames"], settings["warmup_frames"] + settings["frames"], Stopwatch()
-    env = settings["env"].replace("mpe2.", "mpe2/")
-    data = lrl.RolloutDataModule(
-        env, settings["num_envs"], end, settings["seed"], settings.get("env_kwargs"), frames_per_epoch=end
-    )
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    L.Trainer(accelerator="cpu", limit_val_batches=0, callbacks=[watch], **off).fit(build(settings, compile), data)
+    trainer = partial(L.Trainer, accelerator="cpu", limit_val_batches=0, callbacks=[watch], **off)
+    if settings["algorithm"] == "DecisionTransformer":
+        model = lrl.DecisionTransformer(**{name: settings[name] for name in TRANSFORMER_SIZE}, compile=compile)
+        data = lrl.TrajectoryDataModule(settings["file"], validation_fraction=0, updates_per_epoch=start, seed=0)
+        trainer(max_steps=end).fit(model, data)
+    else:
+        env = settings["env"].replace("mpe2.", "mpe2/")
+        data = lrl.RolloutDataModule(
+            env, settings["num_envs"], end, settings["seed"], settings.get("env_kwargs"), frames_per_epoch=end
+        )
+        trainer().fit(build(settings, compile), data)
     seconds, cpu_seconds = (late - early for early, late in zip(watch.marks[start], watch.marks[end], strict=True))
     warmup = watch.marks[start][0] - watch.marks[0][0]
     return {"frames": settings["frames"], "seconds": seconds, "cpu_seconds": cpu_seconds, "warmup_seconds": warmup}
+
+
+def write_hopper_shaped_data(file: Path) -> str:
+    generator, steps = np.random.default_rng(0), 100_000
+    np.savez(
+        file,
+        observations=generator.random((steps, 11), np.float32),
+        actions=generator.random((steps, 3), np.float32),
+        rewards=generator.random(steps, np.float32),
+        terminals=np.arange(1, steps + 1) % 500 == 0,
+        timeouts=np.zeros(steps, bool),
+    )
+    return str(file)
+
+
+def stepping(settings: dict, how: str) -> dict:
+    """Step our batch of envs with ready-made random actions, on as many cores as `how` uses."""
+    envs = EnvRecipe(settings["env"], stepping=how).open(settings["num_envs"], seed=0)
+    shape = (settings["frames"] // envs.num_envs, envs.num_envs, envs.spaces.groups[0].action.size)
+    actions = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    started = time.perf_counter()
+    for action in actions:
+        envs.step({("action",): action})
+    seconds = time.perf_counter() - started
+    envs.close()
+    return {"frames": settings["frames"], "seconds": seconds}
 
 
 def simulator(settings: dict) -> dict:
@@ -102,52 +140,36 @@ def simulator(settings: dict) -> dict:
     return {"frames": len(actions), "seconds": seconds, "cpu_seconds": cpu_seconds, "warmup_seconds": 0}
 
 
-def theirs(peer: str, settings: dict, folder: Path) -> dict:
-    python = folder / peer / "bin" / "python"
-    if not python.exists():
-        venv.create(folder / peer, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", HERE / "peers" / f"{peer}.txt"], check=True)
-    command = [python, HERE / "peers" / f"{peer}.py", json.dumps(settings)]
-    output = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    return json.loads(output.splitlines()[-1])
-
-
-def ratios(rounds: list[dict], own: str, peer: str) -> list[float]:
-    """Return our frames per second over the peer's, round by round."""
-    return [
-        (x[own]["frames"] / x[own]["seconds"]) / (x[peer]["frames"] / x[peer]["seconds"])
-        for x in rounds
-        if own in x and peer in x
-    ]
+def sides_of(name: str, peers: Path) -> dict[str, Callable[[dict], dict]]:
+    if name.startswith("stepping_"):
+        return {how: partial(stepping, how=how) for how in ("sync", "threads", "envpool")}
+    sides = {peer: partial(run_peer, peer, folder=peers) for peer in PEERS[name]}
+    sides |= {"eager": partial(ours, compile=False), "compiled": partial(ours, compile=True)}
+    return sides | {"simulator": simulator} if name == "ppo_hopper" else sides
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
     parser.add_argument("--skip", nargs="+", default=[], help="sides to leave out, such as compiled or run_sbx")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for name in args.workloads or WORKLOADS:
-        settings, rounds = WORKLOADS[name], results.setdefault(name, [])
-        sides = {peer: lambda s, peer=peer: theirs(peer, s, args.peers) for peer in PEERS[name]}
-        sides |= {"eager": lambda s: ours(s, compile=False), "compiled": lambda s: ours(s, compile=True)}
-        if name == "ppo_hopper":
-            sides["simulator"] = simulator
-        while len(rounds) < args.rounds:
-            measured = {side: run(settings) for side, run in sides.items() if side not in args.skip}
-            rounds.append({side: {key: round(value, 3) for key, value in x.items()} for side, x in measured.items()})
-            args.results.write_text(json.dumps(results, indent=1) + "\n")
-        for own in ("eager", "compiled"):
-            for peer in PEERS[name]:
-                if found := ratios(rounds, own, peer):
-                    print(
-                        f"{name}, {own} / {peer}: {statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
-                    )
-        sys.stdout.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # So a workload's first round compiles, and the later ones load.
+        for name in args.workloads or WORKLOADS:
+            settings, rounds = WORKLOADS[name], results.setdefault(name, [])
+            if settings.get("algorithm") == "DecisionTransformer":
+                settings = settings | {"file": write_hopper_shaped_data(Path(folder, "data.npz"))}
+            sides = {side: run for side, run in sides_of(name, args.peers).items() if side not in args.skip}
+            while len(rounds) < args.rounds:
+                rounds.append({side: {k: round(x, 3) for k, x in run(settings).items()} for side, run in sides.items()})
+                args.results.write_text(json.dumps(results, indent=1) + "\n")
+                rates = (f"{side} {x['frames'] / x['seconds']:.4g}" for side, x in rounds[-1].items())
+                print(f"{name}, per second: {', '.join(rates)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ _REPLAY = {
     "normalize_observations": False,
     "normalize_rewards": False,
 }
+TRANSFORMER_SIZE = {"batch_size": 64, "context_length": 20, "hidden_size": 128, "num_layers": 3, "num_heads": 1}
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "ppo_hopper": _PPO
@@ -102,6 +103,11 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "warmup_frames": 2 * 200,
         "frames": 7 * 200,
     },
+    # The paper's size, on random data of Hopper's shape. Here the "frames" are updates, each with its sampling.
+    "decision_transformer": TRANSFORMER_SIZE | {"algorithm": "DecisionTransformer", "warmup_frames": 4, "frames": 20},
+    # No peer and no learning: our own ways of stepping envs, with every core.
+    "stepping_hopper": {"env": "Hopper-v5", "num_envs": 16, "frames": 4096},
+    "stepping_humanoid": {"env": "Humanoid-v5", "num_envs": 16, "frames": 2048},
 }
 
 # Each peer is peers/<name>.py, with its requirements in peers/<name>.txt.
@@ -112,16 +118,17 @@ PEERS: dict[str, list[str]] = {
     "dqn_cartpole": ["run_sb3"],
     "recurrent_ppo_cartpole": ["run_sb3_contrib"],
     "gru_mappo_spread": ["run_benchmarl"],
+    "decision_transformer": ["run_d3rlpy"],
 }
 
-# For peers/run_sb3.py: the wall time that PPO's default settings need to reach a return.
+# For time_to_return.py. Stable-Baselines3 has its default arguments, inside the VecNormalize that it advises.
 TIME_TO_RETURN: dict[str, Any] = {
     "env": "Hopper-v5",
-    "seed": 0,
+    "recipe": "ppo/hopper",
     "target_return": 2400,
     "normalize_observations": True,
     "normalize_rewards": True,
     "eval_interval_frames": 10 * 2048,
     "eval_episodes": 5,
-    "max_frames": 2_000_000,
+    "max_frames": 1_000_000,
 }

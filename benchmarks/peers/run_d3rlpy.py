@@ -1,10 +1,9 @@
-"""d3rlpy's Decision Transformer, timed over sampling and updating. `benchmarks/offline_speed.py` runs it."""
+"""d3rlpy's Decision Transformer, timed over sampling and updating. The logging of its `fit` is left out."""
 
 import sys
-import time
 from typing import Any
 
-from timing import Settings, main, use_one_thread
+from timing import Settings, Stopwatch, main, use_one_thread
 
 
 def measure(settings: Settings) -> dict[str, Any]:
@@ -26,15 +25,12 @@ def measure(settings: Settings) -> dict[str, Any]:
     ).create(device="cpu")
     model.build_with_dataset(dataset)
 
-    def train(updates: int) -> float:
-        started = time.process_time()
-        for _ in range(updates):
-            model.update(dataset.sample_trajectory_batch(settings["batch_size"], settings["context_length"]))
-        return time.process_time() - started
-
-    train(settings["warmup_updates"])
-    weights = sum(each.numel() for each in model.impl.modules.transformer.parameters())
-    return {"cpu_seconds": train(settings["updates"]), "parameters": weights}
+    stopwatch, start = Stopwatch(), settings["warmup_frames"]
+    for update in range(start + settings["frames"]):
+        if update == start:
+            stopwatch.begin_steady(start)
+        model.update(dataset.sample_trajectory_batch(settings["batch_size"], settings["context_length"]))
+    return stopwatch.result(start + settings["frames"])
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ data:
     num_envs: 16
     total_frames: 1e6
     eval_episodes: 5
+    frames_per_epoch: 1e5
     env_kwargs: {include_cfrc_ext_in_observation: false}
 trainer:
   default_root_dir: runs/ppo/ant

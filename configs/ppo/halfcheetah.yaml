@@ -6,7 +6,7 @@ model:
     critic_lr: 1e-3
     rollout_steps: 128
     batch_size: 128
-    initial_std: 0.6
+    initial_std: 0.3
     compile: true
     gamma: 0.98
     gae_lambda: 0.92
@@ -17,5 +17,6 @@ data:
     num_envs: 16
     total_frames: 1e6
     eval_episodes: 5
+    frames_per_epoch: 1e5
 trainer:
   default_root_dir: runs/ppo/halfcheetah

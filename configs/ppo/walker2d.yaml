@@ -15,5 +15,6 @@ data:
     num_envs: 16
     total_frames: 1e6
     eval_episodes: 5
+    frames_per_epoch: 1e5
 trainer:
   default_root_dir: runs/ppo/walker2d

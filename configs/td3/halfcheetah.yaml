@@ -5,7 +5,7 @@ model:
     actor: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     critic: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     lr: 3e-4
-    batch_size: 256
+    batch_size: 128
     prefill_frames: 1e4
     tau: 0.005
     noise_std: 0.1
@@ -17,5 +17,6 @@ data:
     env: HalfCheetah-v5
     total_frames: 2e5
     eval_episodes: 3
+    frames_per_epoch: 2e4
 trainer:
   default_root_dir: runs/td3/halfcheetah
