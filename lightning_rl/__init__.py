@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lightning_rl.spaces import Spaces
     from lightning_rl.training.algorithm import Algorithm
     from lightning_rl.training.off_policy import OffPolicyAlgorithm
+    from lightning_rl.training.offline import OfflineAlgorithm
 
 __version__ = "0.1.0"
 
@@ -61,6 +62,7 @@ _HOMES = {
     "spaces": ["Spaces"],
     "training.algorithm": ["Algorithm"],
     "training.off_policy": ["OffPolicyAlgorithm"],
+    "training.offline": ["OfflineAlgorithm"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

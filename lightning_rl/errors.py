@@ -19,6 +19,15 @@ class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 
 
+class NotBuiltError(UsageError):
+    """A model was used before it had networks."""
+
+    def __init__(
+        self, message: str = "The model has no networks yet. Fit it, or call model.build(data.spaces)."
+    ) -> None:
+        super().__init__(message)
+
+
 class RunError(RuntimeError):
     """A run cannot go on: a non-finite number, a failed save or a dead process."""
 

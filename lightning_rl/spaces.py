@@ -62,6 +62,10 @@ class Space:
         """The part's key under "observation" in a TensorDict; empty if the observation is this one array."""
         return ".".join(map(str, self.path))
 
+    def key(self, root: str) -> tuple[str, ...]:
+        """Return this part's TensorDict key, under "observation" or "state"."""
+        return _key(root, self.name)
+
     @cached_property
     def size(self) -> int:
         """The number of elements."""

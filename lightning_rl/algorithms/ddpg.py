@@ -20,7 +20,7 @@ from lightning_rl.policy.exploration import DeterministicActor, Noise
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.tensors import Key
 from lightning_rl.training.off_policy import OffPolicyAlgorithm
-from lightning_rl.training.stepping import Groups
+from lightning_rl.training.stepping import ParameterGroups
 from lightning_rl.training.windows import BatchReader
 
 # Without it a Gumbel-softmax saturates within a few hundred updates, and stops learning.
@@ -106,7 +106,7 @@ class DDPG(OffPolicyAlgorithm):
         """Return the rewards that each group learns from."""
         return [group.of(outcome)["reward"] for group in self.spaces.groups]
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         return {"actor": (self.actors.parameters(), self.lr), "critic": (self.critics.parameters(), self.critic_lr)}
 
     def _action_codes(self, data: TensorDict, name: str) -> list[Tensor]:

@@ -14,7 +14,7 @@ from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.off_policy import OffPolicyAlgorithm
-from lightning_rl.training.stepping import Groups
+from lightning_rl.training.stepping import ParameterGroups
 from lightning_rl.training.windows import BatchReader
 
 
@@ -72,7 +72,7 @@ class DQN(OffPolicyAlgorithm):
         )
         self.targets = nn.ModuleDict({"critics": Target(nn.ModuleList(actor.tower for actor in self.actors))})
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         return {"critic": (self.actors.parameters(), self.lr)}
 
     def mix(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.stream import Limits
-from lightning_rl.errors import UsageError, check_count, check_positive, optional
+from lightning_rl.errors import NotBuiltError, UsageError, check_count, check_positive, optional
 from lightning_rl.functional.averaging import average
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.seeding import derive_seed, isolated
@@ -18,7 +18,8 @@ from lightning_rl.spaces import Spaces
 from lightning_rl.training import internals
 from lightning_rl.training.checkpoints import SECTION
 from lightning_rl.training.client import Client
-from lightning_rl.training.federated_driver import FederatedDriver, mean_figures
+from lightning_rl.training.federated_driver import FederatedDriver
+from lightning_rl.training.metrics import mean_figures
 from lightning_rl.training.module import RLModule
 from lightning_rl.training.off_policy import OffPolicyAlgorithm
 from lightning_rl.training.resume import check_same_model
@@ -101,7 +102,7 @@ class Federated(RLModule):
 
     def _built_server(self) -> OffPolicyAlgorithm:
         if not self.built:
-            raise UsageError("The model has no networks yet. Fit it, or call model.build(data.spaces).")
+            raise NotBuiltError
         return self.server.to(self.device)
 
     def policy(self, deterministic: bool = True) -> Policy:
@@ -210,18 +211,6 @@ class Federated(RLModule):
             figures["held_out_return"] = float(np.mean(held_out))
             figures |= {f"held_out_return/variant_{number}": value for number, value in enumerate(held_out)}
         return figures
-
-    def validation_step(self, batch: Any) -> None:
-        if self.trainer.sanity_checking:
-            return
-        figures = {f"eval/{name}": value for name, value in self.score(self.data).items()}
-        if self.trainer.state.fn == "fit":
-            next(x for x in self.trainer.callbacks if isinstance(x, FederatedDriver)).publish(figures)  # type: ignore[attr-defined]
-        else:
-            self.log_dict(figures, batch_size=1)
-
-    def test_step(self, batch: Any) -> None:
-        self.validation_step(batch)
 
     def configure_callbacks(self) -> list[Any]:
         if not isinstance(getattr(self.trainer, "datamodule", None), FederatedDataModule):

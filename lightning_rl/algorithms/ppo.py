@@ -22,7 +22,7 @@ from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, 
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.algorithm import Algorithm
 from lightning_rl.training.schedules import ScheduleName
-from lightning_rl.training.stepping import Groups
+from lightning_rl.training.stepping import ParameterGroups
 
 DEFAULT_ROLLOUT_FRAMES = 1024
 
@@ -132,7 +132,7 @@ class PPO(Algorithm):
         """Return the rewards that each group learns from."""
         return [group.of(rollout["next"])["reward"] for group in self.spaces.groups]
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         return {"actor": (self.actors.parameters(), self.lr), "critic": (self.critics.parameters(), self.critic_lr)}
 
     def rollout_size(self) -> RolloutSize:

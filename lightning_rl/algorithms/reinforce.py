@@ -17,7 +17,7 @@ from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.algorithm import Algorithm
-from lightning_rl.training.stepping import Groups
+from lightning_rl.training.stepping import ParameterGroups
 
 
 class REINFORCE(Algorithm):
@@ -78,8 +78,8 @@ class REINFORCE(Algorithm):
         self.actors = Actors([actor])
         self.critic = ValueCritic(group, self.critic_network, actor.encoder.shape, True) if self.baseline else None
 
-    def parameter_groups(self) -> Groups:
-        groups: Groups = {"actor": (self.actors.parameters(), self.lr)}
+    def parameter_groups(self) -> ParameterGroups:
+        groups: ParameterGroups = {"actor": (self.actors.parameters(), self.lr)}
         return groups if self.critic is None else groups | {"critic": (self.critic.parameters(), self.critic_lr)}
 
     def rollout_size(self) -> RolloutSize:

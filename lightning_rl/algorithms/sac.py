@@ -14,7 +14,7 @@ from lightning_rl.networks import Network
 from lightning_rl.policy.actors import NetworkActor
 from lightning_rl.policy.exploration import SquashedActor
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.training.stepping import Groups
+from lightning_rl.training.stepping import ParameterGroups
 from lightning_rl.training.windows import BatchReader
 
 
@@ -59,8 +59,8 @@ class SAC(DDPG):
         super().build_networks(spaces)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(self.first_temperature)), self.learn_temperature)
 
-    def parameter_groups(self) -> Groups:
-        own: Groups = {"temperature": ([self.log_temperature], self.lr)} if self.learn_temperature else {}
+    def parameter_groups(self) -> ParameterGroups:
+        own: ParameterGroups = {"temperature": ([self.log_temperature], self.lr)} if self.learn_temperature else {}
         return super().parameter_groups() | own
 
     def next_action(self, index: int, observed: BatchReader) -> tuple[Tensor, Tensor | None]:

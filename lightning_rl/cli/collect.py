@@ -5,10 +5,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.cli.trained import add_env_arguments, add_model_arguments, open_env, open_model
+from lightning_rl.cli.trained import (
+    MOST_ENVS,
+    actor_settings,
+    add_model_arguments,
+    add_play_arguments,
+    open_env,
+    open_model,
+)
 from lightning_rl.errors import UsageError, check_count, check_number, import_extra
-
-MOST_ENVS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.0,
         help="Gaussian noise in half-widths of the action bounds, or the chance of a random discrete action",
     )
-    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
-    parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes and the noise")
     add_model_arguments(parser)
-    add_env_arguments(parser)
+    add_play_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -42,13 +45,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     from lightning_rl.data.recording import record
     from lightning_rl.data.trajectories import ReadOptions, read_trajectories
-    from lightning_rl.data.trajectories.summary import summarise
+    from lightning_rl.data.trajectories.summary import summarize_data
     from lightning_rl.data.trajectories.writing import write_minari, write_pickle
     from lightning_rl.envs.recipe import EnvRecipe
     from lightning_rl.seeding import derive_seed
 
     model, recipe, seed = open_model(args), open_env(args), derive_seed(seed, "collection")
-    settings = {} if args.target_return is None else {"target_return": args.target_return}
+    settings = actor_settings(args)
     with closing(recipe.open(min(count, MOST_ENVS), seed)) as envs:
         model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         episodes = record(envs, model.actors, count, seed, noise, args.stochastic, settings)
@@ -59,7 +62,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         description = f"{type(model).__name__} in {envs.name}, with noise {noise:g}."
         write_minari(output, episodes, envs.spaces.groups[0], recipe.name if unchanged else None, description)
     del episodes
-    return summarise(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))
+    return summarize_data(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))
 
 
 def describe(report: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Reading YAML as people write and save it."""
 
+import argparse
 import codecs
 import re
 from pathlib import Path
@@ -39,6 +40,13 @@ def parse_value(text: str) -> Any:
         return yaml.load(text, _Loader) if text.strip() else text
     except yaml.YAMLError:
         return text
+
+
+def parse_mapping(text: str) -> dict[str, Any]:
+    """Read a flag's value as keyword arguments."""
+    if not isinstance(value := parse_value(text), dict):
+        raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {value!r}")
+    return value
 
 
 def recipes_folder() -> Path:

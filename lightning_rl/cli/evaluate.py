@@ -4,10 +4,15 @@ import argparse
 from contextlib import ExitStack, closing
 from typing import Any
 
-from lightning_rl.cli.trained import add_env_arguments, add_model_arguments, open_env, open_model
+from lightning_rl.cli.trained import (
+    MOST_ENVS,
+    actor_settings,
+    add_model_arguments,
+    add_play_arguments,
+    open_env,
+    open_model,
+)
 from lightning_rl.errors import UsageError, check_count
-
-MOST_ENVS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
     )
-    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
-    parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
     parser.add_argument("--info_keys", nargs="+", default=[], help="entries of info to average over the last steps")
     watching = parser.add_mutually_exclusive_group()
     watching.add_argument("--video", metavar="FILE", help="film the episodes to an .mp4 or a .gif; needs no screen")
     watching.add_argument("--render", action="store_true", help="show the episodes in a window")
     add_model_arguments(parser)
-    add_env_arguments(parser)
+    add_play_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -54,7 +57,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         if model is not None:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         actors = Actors(map(RandomActor, envs.spaces.groups)) if model is None else model.actors.for_team(envs.spaces)
-        settings = {} if args.target_return is None else {"target_return": args.target_return}
+        settings = actor_settings(args)
         played = play(envs, actors, episodes, seed, explore=args.stochastic, settings=settings)
     returns = [float(np.nanmean(episode.returns)) for episode in played]
     return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}

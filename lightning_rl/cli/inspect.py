@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lightning_rl.cli.config_files import parse_value
+from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.data.trajectories import names_dataset
 from lightning_rl.data.trajectories.summary import format_summary
@@ -11,7 +11,9 @@ from lightning_rl.data.trajectories.summary import format_summary
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="PATH_OR_ENV", help="logged episodes, or an env id or import path")
-    parser.add_argument("--env_kwargs", type=parse_value, default={}, help="keyword arguments for the env, as '{N: 5}'")
+    parser.add_argument(
+        "--env_kwargs", type=parse_mapping, default={}, help="keyword arguments for the env, as '{N: 5}'"
+    )
     add_reading_arguments(parser)
 
 

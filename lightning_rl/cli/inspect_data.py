@@ -6,7 +6,7 @@ from typing import Any
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.data.trajectories import ReadOptions, read_trajectories
 from lightning_rl.data.trajectories.options import MAX_GIGABYTES
-from lightning_rl.data.trajectories.summary import summarise
+from lightning_rl.data.trajectories.summary import summarize_data
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +23,4 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
 def inspect_data(args: argparse.Namespace) -> dict[str, Any]:
     """Describe the episodes in `args.target`."""
     options = ReadOptions(args.columns, args.decimal, args.episode_steps, args.max_gigabytes)
-    return summarise(read_trajectories(args.target, options))
+    return summarize_data(read_trajectories(args.target, options))

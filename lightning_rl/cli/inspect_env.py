@@ -12,8 +12,6 @@ from lightning_rl.training.algorithm import Algorithm
 
 def inspect_env(env: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
-    if not isinstance(kwargs, dict):
-        raise UsageError(f"--env_kwargs must be a mapping such as '{{N: 5}}', not {kwargs!r}.")
     with closing(EnvRecipe(env, kwargs).open(1, seed=0)) as envs:
         spaces = envs.spaces
     groups = [

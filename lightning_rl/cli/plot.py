@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
-    from lightning_rl.results.runs import Run
+    from lightning_rl.results.runs import LoggedRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     found = find_runs(args.folders)
     metric = _choose_metric(args.metric, found)
     against_time = args.x == "time"
-    by_panel: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    by_panel: dict[tuple[str, str], list[LoggedRun]] = defaultdict(list)
     skipped = []
     for one in found:
         if missing := [tag for tag in [metric, *[SECONDS] * against_time] if tag not in one.scalars]:
@@ -69,7 +69,7 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join([heading, *lines, *notes, f"Wrote {report['picture']}"])
 
 
-def _choose_metric(asked: str | None, runs: list["Run"]) -> str:
+def _choose_metric(asked: str | None, runs: list["LoggedRun"]) -> str:
     logged = sorted({tag for run in runs for tag in run.scalars})
     if not logged:
         raise UsageError("These runs have logged nothing yet. Plot them after their first epoch.")
@@ -81,7 +81,7 @@ def _choose_metric(asked: str | None, runs: list["Run"]) -> str:
     raise UsageError(f"No run logged {' or '.join(wanted)}.{hint} Give --metric one of: {', '.join(logged)}.")
 
 
-def _final_scores(runs: list["Run"], metric: str) -> dict[str, Any]:
+def _final_scores(runs: list["LoggedRun"], metric: str) -> dict[str, Any]:
     from lightning_rl.results.statistics import estimate, interquartile_mean
 
     finals = [max(run.scalars[metric].items()) for run in runs]

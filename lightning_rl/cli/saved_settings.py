@@ -19,7 +19,7 @@ STOCK_CLASSES = {
 # The Trainer's arguments that take a class. Given as text, anything but a plain word would be imported.
 TRAINER_CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 class SavedSettings:
@@ -27,14 +27,14 @@ class SavedSettings:
 
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         config = checkpoint[SECTION].get("config") or {"model": checkpoint[SECTION]["model"]}
-        self.withheld: dict[Path, Any] = {}
+        self.withheld: dict[KeyPath, Any] = {}
         self.safe: Settings = {key: self._keep_class(config[key], (key,)) for key in ("model", "data") if key in config}
         trainer = {key: value for key, value in config.get("trainer", {}).items() if key != "default_root_dir"}
         self.safe["trainer"] = dict(self._keep(trainer, ("trainer",), _is_safe_for_trainer))
         if isinstance(config.get("seed_everything"), int):
             self.safe["seed_everything"] = config["seed_everything"]
 
-    def _keep(self, values: Settings, path: Path, is_safe: Any) -> Iterator[tuple[str, Any]]:
+    def _keep(self, values: Settings, path: KeyPath, is_safe: Any) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
             if key in CLASS_KEYS and value is not None and path != ("trainer",):
                 yield key, self._keep_class(value, (*path, key))
@@ -43,7 +43,7 @@ class SavedSettings:
             else:
                 self.withheld[*path, key] = value
 
-    def _keep_class(self, node: Any, path: Path) -> Settings:
+    def _keep_class(self, node: Any, path: KeyPath) -> Settings:
         if not isinstance(node, dict) or node.get("class_path") not in LIBRARY_CLASSES:
             self.withheld[*path, "class_path"] = node.get("class_path", node) if isinstance(node, dict) else node
             return {}

@@ -5,11 +5,13 @@ import inspect
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli.config_files import parse_value
+from lightning_rl.cli.config_files import parse_mapping, parse_value
 from lightning_rl.errors import UsageError
 
 if TYPE_CHECKING:
     from lightning_rl.envs.recipe import EnvRecipe
+
+MOST_ENVS = 20
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +19,18 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", action="append", default=[], help="the run's config, if it names your own code")
 
 
-def add_env_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add what `open_env` reads."""
+def add_play_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add how the policy acts, and what `open_env` reads."""
+    parser.add_argument("--stochastic", action="store_true", help="sample actions as in training")
+    parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
     parser.add_argument("--env", help="an env id or import path, in place of the run's own")
-    parser.add_argument("--env_kwargs", type=parse_value, help="keyword arguments for the env, as '{g: 9.0}'")
+    parser.add_argument("--env_kwargs", type=parse_mapping, help="keyword arguments for the env, as '{g: 9.0}'")
     parser.add_argument("--max_episode_steps", type=parse_value, help="a step limit, in place of the run's own")
+
+
+def actor_settings(args: argparse.Namespace) -> dict[str, float]:
+    """Return the settings that the arguments give the actors."""
+    return {} if args.target_return is None else {"target_return": args.target_return}
 
 
 def open_model(args: argparse.Namespace) -> Any:
@@ -65,7 +74,5 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
     data["init_args"] = required | data["init_args"]
     resolve_classes(data, "data")
     recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
-    if not isinstance(args.env_kwargs, dict | None):
-        raise UsageError(f"--env_kwargs must be a mapping such as '{{g: 9.0}}', not {args.env_kwargs!r}.")
     limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
     return replace(recipe, kwargs={**recipe.kwargs, **(args.env_kwargs or {})}, max_episode_steps=limit)

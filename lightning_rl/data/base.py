@@ -10,13 +10,13 @@ import lightning as L
 from tensordict import TensorDict
 
 from lightning_rl.arguments import Configurable
-from lightning_rl.data.evaluation import play
+from lightning_rl.data.evaluation import play, shares
 from lightning_rl.data.learner import Learner
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.recipe import EnvRecipe
-from lightning_rl.errors import UsageError, check_count
+from lightning_rl.errors import NotBuiltError, UsageError, check_count
 from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
 from lightning_rl.spaces import Spaces
 
@@ -93,7 +93,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         The model must be built. Rollouts, normalisers, targets and priorities are kept up between batches.
         """
         if not hasattr(model, "actors"):
-            raise UsageError("The model has no networks yet. Call model.build(data.spaces) first.")
+            raise NotBuiltError
         self.join(World())
         try:
             for batch in self.start(model, Limits(max_steps)):
@@ -128,7 +128,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
         Every call starts from the same states, which training never sees.
         """
-        share = len(range(self.world.rank, self.eval_episodes, self.world.size))
+        share = int(shares(self.eval_episodes, self.world.size)[self.world.rank])
         count = min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
         envs = self.eval_envs(count * len(settings))
         actors = learner.actors if envs.spaces == self.spaces else learner.actors.for_team(envs.spaces)

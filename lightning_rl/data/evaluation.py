@@ -36,7 +36,7 @@ def play(
     Args:
         settings: Values for the actors' settings: one number, or one for each env.
     """
-    left = np.array([len(range(index, episodes, envs.num_envs)) for index in range(envs.num_envs)])
+    left = shares(episodes, envs.num_envs)
     played: list[Episode] = []
     with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
@@ -50,6 +50,11 @@ def play(
                 left[episode.env] -= 1
                 played.append(episode)
     return sorted(played, key=lambda episode: episode.env)
+
+
+def shares(episodes: int, players: int) -> np.ndarray:
+    """Deal `episodes` out in turn, and return how many each of `players` envs or ranks gets."""
+    return np.bincount(np.arange(episodes) % players, minlength=players)
 
 
 def in_env_units(actions: Arrays, actors: Actors, spaces: Spaces) -> Arrays:

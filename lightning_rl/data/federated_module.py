@@ -1,7 +1,7 @@
 """Envs for a federation: one variant for each client, and others that no client trains on."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from tensordict import TensorDict
@@ -11,11 +11,11 @@ from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
+from lightning_rl.envs.lookup import EnvLike
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 
-Env = str | Callable[..., Any]
 VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs")
 
 
@@ -80,9 +80,9 @@ class FederatedDataModule(RolloutDataModule):
 
     def __init__(
         self,
-        env: Env | Sequence[Env],
+        env: EnvLike | Sequence[EnvLike],
         client_env_kwargs: Sequence[dict[str, Any]] | None = None,
-        held_out_env: Env | Sequence[Env] | None = None,
+        held_out_env: EnvLike | Sequence[EnvLike] | None = None,
         held_out_env_kwargs: Sequence[dict[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -101,7 +101,7 @@ class FederatedDataModule(RolloutDataModule):
         others = _variants(held_out_env or variants[0][0], held_out_env_kwargs, "held_out_env", "held_out_env_kwargs")
         self.held_out = [self._data_for(*variant) for variant in others]
 
-    def _data_for(self, env: Env, env_kwargs: Mapping[str, Any]) -> RolloutDataModule:
+    def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, Any]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
         shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
         return RolloutDataModule(env, **shared)
@@ -175,7 +175,7 @@ class FederatedDataModule(RolloutDataModule):
             data.close()
 
 
-def _variants(env: Any, each: Any, env_key: str, kwargs_key: str) -> list[tuple[Env, Mapping[str, Any]]]:
+def _variants(env: Any, each: Any, env_key: str, kwargs_key: str) -> list[tuple[EnvLike, Mapping[str, Any]]]:
     """Pair one env, or a list of them, with a list of keyword arguments."""
     if each is not None and not (isinstance(each, list | tuple) and all(isinstance(x, Mapping) for x in each)):
         raise UsageError(f"{kwargs_key} must be a list of dicts, as [{{'g': 8}}, {{'g': 12}}], not {each!r}.")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units
+from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units, shares
 from lightning_rl.data.trajectories.container import PartPath
-from lightning_rl.data.trajectories.writing import Episode
+from lightning_rl.data.trajectories.writing import RecordedEpisode
 from lightning_rl.envs.base import Envs
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating
@@ -29,7 +29,7 @@ def record(
     noise: float = 0.0,
     explore: bool = False,
     settings: Mapping[str, Any] | None = None,
-) -> list[Episode]:
+) -> list[RecordedEpisode]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.
 
     Args:
@@ -41,9 +41,9 @@ def record(
     group = envs.spaces.groups[0]
     if noise > 1 and not group.action.continuous:
         raise UsageError(f"With discrete actions, noise is the chance of a random one and at most 1, not {noise:g}.")
-    left = np.array([len(range(index, episodes, envs.num_envs)) for index in range(envs.num_envs)])
+    left = shares(episodes, envs.num_envs)
     steps: list[list[tuple[Any, ...]]] = [[] for _ in left]
-    finished: list[Episode] = []
+    finished: list[RecordedEpisode] = []
     if envs.step_limit is None:
         envs.cut_at = LONGEST_UNLIMITED_EPISODE
     with isolated(seed), evaluating(list(actors.modules())):
@@ -79,8 +79,8 @@ def _observation(group: Group, arrays: Arrays, index: int) -> dict[PartPath, np.
     return parts
 
 
-def _episode(steps: list[tuple[Any, ...]], group: Group, outcome: Arrays, index: int) -> Episode:
+def _episode(steps: list[tuple[Any, ...]], group: Group, outcome: Arrays, index: int) -> RecordedEpisode:
     frames, actions, rewards = zip(*steps, strict=True)
     frames = (*frames, _observation(group, outcome, index))
     observations = {path: np.stack([frame[path] for frame in frames]) for path in frames[0]}
-    return Episode(observations, np.stack(actions), np.array(rewards), bool(outcome["terminated",][index, 0]))
+    return RecordedEpisode(observations, np.stack(actions), np.array(rewards), bool(outcome["terminated",][index, 0]))

@@ -34,7 +34,7 @@ class Window:
 
 def observed_layout(spaces: Spaces) -> Layout:
     """Return the entries that a final observation has too. With one agent, a stack is stored as its newest frame."""
-    layout: Layout = {("state", p.name) if p.path else ("state",): (p.shape, p.stored_dtype) for p in spaces.state}
+    layout: Layout = {p.key("state"): (p.shape, p.stored_dtype) for p in spaces.state}
     for group in spaces.groups:
         agents = group.agent_shape
         stack = (group.frame_stack,) if agents and group.frame_stack > 1 else ()

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.stream import EPOCHS, Stream
 from lightning_rl.data.trajectories import Trajectories
-from lightning_rl.data.trajectories.windows import Window, Windows
+from lightning_rl.data.trajectories.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import to_tensordict
 
@@ -51,7 +51,7 @@ class OfflineLearner(Learner, Protocol):
     def adapt(self, split: TrainingSplit) -> None: ...
 
 
-def as_batch(window: Window, device: torch.device) -> TensorDict:
+def as_batch(window: WindowArrays, device: torch.device) -> TensorDict:
     """Turn windows into a TensorDict of `[batch, time]`."""
     tensors = {key: torch.from_numpy(values).to(device) for key, values in window.items()}
     return to_tensordict(tensors, window["mask",].shape[:2])

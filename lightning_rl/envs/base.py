@@ -70,9 +70,7 @@ class Envs(ABC):
         self.outcome: Arrays = {DONE: np.zeros((self.num_envs, 1), bool)}
         self._stacks: dict[Key, int] = {}
         for part in self.spaces.state:
-            self.frame[("state", part.name) if part.path else ("state",)] = self._zeros(
-                (), part.shape, part.stored_dtype
-            )
+            self.frame[part.key("state")] = self._zeros((), part.shape, part.stored_dtype)
         for group in self.spaces.groups:
             agents = group.agent_shape
             for part in group.observation:

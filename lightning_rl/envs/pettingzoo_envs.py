@@ -67,8 +67,7 @@ class PettingZooEnvs(Envs):
         if self.spaces.state:
             state = self.envs[index].state()
             for part in self.spaces.state:
-                key = ("state", part.name) if part.path else ("state",)
-                self.frame[key][index] = part.read(state, f"{self.name}.state()")
+                self.frame[part.key("state")][index] = part.read(state, f"{self.name}.state()")
         self._live[index], self._infos[index] = live, infos
 
     def _write_agent(self, index: int, agent: Any, observation: Any, info: Any) -> None:

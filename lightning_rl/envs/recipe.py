@@ -14,7 +14,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.base import Envs
-from lightning_rl.envs.gym_envs import GymEnvs, GymVectorEnvs
+from lightning_rl.envs.gym_envs import GymEnvs
+from lightning_rl.envs.gym_vector_envs import GymVectorEnvs
 from lightning_rl.envs.lookup import EnvLike, WrapperLike, env_name, find_env, find_wrapper
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
 from lightning_rl.envs.worker_signals import outlast_stop_signals

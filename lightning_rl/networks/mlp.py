@@ -44,7 +44,8 @@ class Layers(nn.Sequential):
 
 def apply_layer(layer: Any, features: Tensor) -> Tensor:
     """Call a layer's `forward`, or for the commonest layers the function that it would come to."""
-    if type(layer) is nn.Linear and len(own := layer._parameters) == 2 and "weight" in own:
+    own = layer._parameters
+    if type(layer) is nn.Linear and "weight" in own and "bias" in own:  # Pruning and the like move them elsewhere.
         return nn.functional.linear(features, own["weight"], own["bias"])
     return torch.relu(features) if type(layer) is nn.ReLU else layer.forward(features)
 

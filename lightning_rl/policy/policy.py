@@ -101,7 +101,7 @@ class Policy:
         group, agent = actor.group, self._agents[name]
         source = f"agent {name!r}" if group.agents else "the policy's caller"
         _push_frames(group, agent.frames, observation, source)
-        arrays = {("observation", part) if part else ("observation",): value for part, value in agent.frames.items()}
+        arrays = {part.key("observation"): agent.frames[part.name] for part in group.observation}
         arrays["is_init",] = np.array([agent.calls == 0])
         arrays["previous_reward",] = np.array([agent.reward * (agent.calls > 0)], np.float32)
         if not group.action.continuous:

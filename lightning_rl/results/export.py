@@ -74,7 +74,7 @@ class GroupGraph(nn.Module):
                 stack = torch.cat([older, newest], -1)
                 frames.append(stack[..., part.size :])
                 values = stack.reshape(*self.leading, self.group.frame_stack, *part.shape).to(values.dtype)
-            step[("observation", part.name) if part.path else ("observation",)] = values
+            step[part.key("observation")] = values
         chosen = self.actor(nest(step), False)
         outputs = {"action": self._in_env_units(chosen["action"])}
         if self.sizes:
@@ -133,9 +133,8 @@ def export_policy(model: Any, path: str | Path, batch_size: int = 1) -> dict[str
         raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "export")
-        logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(
-            logging.ERROR
-        )  # Asks for torchvision.
+        asks_for_torchvision = logging.getLogger("torch.onnx._internal.exporter._registration")
+        asks_for_torchvision.setLevel(logging.ERROR)
     graph = PolicyGraph(model.policy().actors, batch_size)
     inputs = graph.named([own.examples() for own in graph.graphs])
     outputs = graph.named(graph.by_group(*inputs.values()))

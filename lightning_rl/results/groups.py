@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.results.runs import Run
+from lightning_rl.results.runs import LoggedRun
 
 _IGNORED_KEYS = (
     "seed_everything",
@@ -25,12 +25,12 @@ _MODEL = "model.class_path"
 Experiment = dict[str, str]
 
 
-def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def group_runs(runs: Sequence[LoggedRun]) -> dict[str, list[LoggedRun]]:
     """Group runs whose configs agree but for seeds, folders and reporting, under labels such as "PPO, lr=0.001".
 
     A run without a config stands alone, under its folder's name.
     """
-    repeats: dict[tuple[tuple[str, str], ...], list[Run]] = defaultdict(list)
+    repeats: dict[tuple[tuple[str, str], ...], list[LoggedRun]] = defaultdict(list)
     for run in runs:
         if run.settings:
             repeats[tuple(sorted(_experiment(run).items()))].append(run)
@@ -42,7 +42,7 @@ def group_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return groups
 
 
-def _experiment(run: Run) -> Experiment:
+def _experiment(run: LoggedRun) -> Experiment:
     """The settings that bear on learning, as text. One that is null counts as absent."""
     settings = dict(run.settings)
     if isinstance(callbacks := settings.get("trainer.callbacks"), list):

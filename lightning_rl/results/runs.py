@@ -18,7 +18,7 @@ SECONDS = "time/seconds"
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     """`settings` is the config under dotted keys without `init_args`, as in `model.lr`; empty if there is no config."""
 
     folder: Path
@@ -47,7 +47,7 @@ class Run:
         return Curve(np.interp(steps, *self.curve(SECONDS)) if against_time else steps, values)
 
 
-def find_runs(folders: Iterable[str | Path]) -> list[Run]:
+def find_runs(folders: Iterable[str | Path]) -> list[LoggedRun]:
     """Read every run in or beneath `folders`, once each.
 
     A log file belongs to the nearest folder above it that has a `config.yaml`. Where there is none, as after training
@@ -66,7 +66,7 @@ def find_runs(folders: Iterable[str | Path]) -> list[Run]:
         for file in logs:
             owners = (above for above in file.parents if above.is_relative_to(root) and (above / CONFIG).is_file())
             files[next(owners, file.parent)].add(file)
-    return [Run(run, _read_settings(run / CONFIG), read_scalars(list(files[run]))) for run in sorted(files)]
+    return [LoggedRun(run, _read_settings(run / CONFIG), read_scalars(list(files[run]))) for run in sorted(files)]
 
 
 def _read_settings(file: Path) -> dict[str, Any]:

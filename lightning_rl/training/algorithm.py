@@ -12,14 +12,14 @@ from torch import Tensor
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.data.learner import RolloutSize, Run
-from lightning_rl.errors import UsageError, check_number, check_positive
+from lightning_rl.errors import NotBuiltError, UsageError, check_number, check_positive
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.training.checkpoints import PathLike, copy_weights
-from lightning_rl.training.driver import driver_of
+from lightning_rl.training.checkpoints import PathLike
+from lightning_rl.training.initial_weights import copy_weights
 from lightning_rl.training.schedules import Schedule, ScheduleName
-from lightning_rl.training.stepping import Groups, SteppingModule
+from lightning_rl.training.stepping import ParameterGroups, SteppingModule
 
 
 class Algorithm(SteppingModule, ABC):
@@ -85,7 +85,7 @@ class Algorithm(SteppingModule, ABC):
     def loss(self, batch: TensorDict) -> Tensor:
         """Return one number to minimise. It depends only on the batch and the model's tensors, and needs no Trainer."""
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         return {"all": (self.parameters(), self.lr)}
 
     def begin(self, run: Run) -> None:
@@ -150,7 +150,7 @@ class Algorithm(SteppingModule, ABC):
     def policy(self, deterministic: bool = True) -> Policy:
         """Return a frozen copy of the actors that takes raw observations."""
         if not self.built:
-            raise UsageError("The model has no networks yet. Fit it, or call model.build(data.spaces).")
+            raise NotBuiltError
         return Policy(self.actors, self.spaces, deterministic, self.device)
 
     def load_weights(self, checkpoint: PathLike) -> None:
@@ -173,22 +173,12 @@ class Algorithm(SteppingModule, ABC):
         super().setup(stage)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
-        """Play the evaluation episodes, and return the figures that are logged under "eval/"."""
         return summarize(data.evaluate(self)[0], data.eval_spaces)
 
-    def validation_step(self, batch: Any) -> None:
-        if self.trainer.sanity_checking:
-            return
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        figures = {f"eval/{name}": value for name, value in (self.score(data) if data.eval_recipe else {}).items()}
+    def validation_figures(self, data: ExperienceDataModule) -> dict[str, float]:
+        figures = super().validation_figures(data)
         recorded = dict(self.recorded)
         if losses := [self.loss(held_out) for held_out in data.validation_batches(self)]:
             figures["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
         self.recorded = recorded
-        if self.trainer.state.fn == "fit":
-            driver_of(self.trainer).publish(figures)
-        else:
-            self.log_dict(figures, batch_size=1)
-
-    def test_step(self, batch: Any) -> None:
-        self.validation_step(batch)
+        return figures

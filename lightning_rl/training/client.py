@@ -14,6 +14,7 @@ from lightning_rl.errors import RunError
 from lightning_rl.seeding import global_state, isolated, restore_globals
 from lightning_rl.training import compiled, internals, resume
 from lightning_rl.training.checkpoints import SECTION, activations
+from lightning_rl.training.metrics import learning_rates
 from lightning_rl.training.off_policy import OffPolicyAlgorithm
 from lightning_rl.training.schedules import ProgressLR
 
@@ -78,13 +79,10 @@ class Client:
         if self._compiled is not None:
             try:
                 model.recorded = self._compiled(batch)
+                return
             except compiled.NotCompilableError as reason:
                 compiled.say_eager(str(reason))
                 self._compiled = None
-            else:
-                if model.recorded["loss/total"].is_cpu:
-                    model.check_finite(model.recorded["loss/total"].item())
-                return
         model.recorded = {}
         with model.precision():
             loss = model.loss(batch)
@@ -99,8 +97,7 @@ class Client:
 
     def take_figures(self) -> dict[str, float]:
         """Return the means since the last call. They are all that is told of its training."""
-        figures = self.model.tally.take()
-        figures |= {f"lr/{group['name']}": group["lr"] for group in self.optimizer.param_groups}
+        figures = self.model.tally.take() | learning_rates(self.optimizer)
         fresh, self._reported = self.episodes[self._reported :], len(self.episodes)
         if fresh:
             figures["train/return"], figures["train/length"] = torch.tensor(fresh).mean(0).tolist()

@@ -1,10 +1,8 @@
 """`compile=True`: loss, gradients, clipping and the Adam step as one graph."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from lightning_rl.seeding import isolated
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 from lightning_rl.training import internals
 from lightning_rl.training.adam import CpuAdamW, adam_state
+from lightning_rl.training.constants import Constants
 from lightning_rl.training.gradients import clip
 from lightning_rl.training.metrics import GRAD_NORM
 
@@ -60,14 +59,14 @@ class CompiledUpdate:
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         self.model, self.optimizer = model, optimizer
         self._graphs: dict[Any, Callable[..., Any]] = {}
-        self._constants: dict[str, Any] = {}
+        self._constants = Constants(model)
         self._rates = torch.zeros(len(optimizer.param_groups), device=model.device)
         self._rate_values: list[float] = []
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         """Update the model, and return what `loss` recorded. Nothing has changed if `NotCompilableError` is raised."""
-        if (name := self._stale_constant()) is not None:
-            raise NotCompilableError(f"loss reads self.{name}, which changes; hand it over in the batch or a buffer")
+        if (name := self._constants.stale()) is not None:
+            raise NotCompilableError(f"loss reads {name}, which changes; hand it over in the batch or a buffer")
         key, flat = self._read(batch)
         if key not in self._graphs:
             self._graphs[key] = self._compile(list(flat), batch.shape, list(flat.values()))
@@ -76,7 +75,7 @@ class CompiledUpdate:
     def ready_for(self, batch: TensorDict) -> Callable[[], dict[str, Tensor]] | None:
         """Return the update on this batch, to be called, if it has been compiled and so cannot fail."""
         key, flat = self._read(batch)
-        return partial(self._run, key, flat) if key in self._graphs and self._stale_constant() is None else None
+        return partial(self._run, key, flat) if key in self._graphs and self._constants.stale() is None else None
 
     def _read(self, batch: TensorDict) -> tuple[Any, Tensors]:
         """Return what picks the batch's graph, and its tensors."""
@@ -87,10 +86,10 @@ class CompiledUpdate:
         if (rates := [group["lr"] for group in self.optimizer.param_groups]) != self._rate_values:
             self._rates.copy_(torch.tensor(rates))
             self._rate_values = rates
-        return self._graphs[key](flat.values())
-
-    def _stale_constant(self) -> str | None:
-        return next((name for name, value in self._constants.items() if attrgetter(name)(self.model) != value), None)
+        recorded = self._graphs[key](flat.values())
+        if recorded["loss/total"].is_cpu:  # Elsewhere this would stall the device, so it waits for the next log.
+            self.model.check_finite(recorded["loss/total"].item())
+        return recorded
 
     def _gather_state(self) -> list[Tensor]:
         state = [*self.model.parameters(), *self.model.buffers(), self._rates]
@@ -126,16 +125,15 @@ class CompiledUpdate:
         finally:
             TRACING.reset(token)
             torch._foreach_copy_(state, before)
-        own = (
-            torch.clone if self.model.device.type == "cuda" else lambda value: value
-        )  # A CUDA graph reuses its outputs.
-        return lambda batch: dict(zip(names, map(own, compiled(*plain, *batch)), strict=True))
+        if self.model.device.type == "cuda":  # A CUDA graph reuses its outputs.
+            return lambda batch: dict(zip(names, map(torch.clone, compiled(*plain, *batch)), strict=True))
+        return lambda batch: dict(zip(names, compiled(*plain, *batch), strict=True))
 
     def _update(self, batch: TensorDict) -> dict[str, Tensor]:
         model = self.model
         model.recorded = {}
         with torch.enable_grad():
-            with model.precision(), _noting_reads(model, self._constants):
+            with model.precision(), self._constants.noting_reads():
                 loss = model.loss(batch)
             active = [
                 (n, group) for n, group in enumerate(self.optimizer.param_groups) if group["name"] not in model.resting
@@ -161,29 +159,6 @@ class CompiledUpdate:
             square.lerp_(gradient * gradient, 1 - second)
             decayed = weights * (1 - rate * group["weight_decay"]) if group["weight_decay"] else weights
             weights.copy_(decayed - step_size * average / (square.sqrt() * correction + group["eps"]))
-
-
-@contextmanager
-def _noting_reads(model: Any, constants: dict[str, Any]) -> Iterator[None]:
-    """Note the model's plain numbers that are read in the block, since a graph holds them as constants."""
-    cls: Any = type(model)
-    resting = model.resting
-
-    def read(self: Any, name: str) -> Any:
-        if name == "resting":  # It follows the update count, but each of its values has a graph of its own.
-            return resting
-        value = object.__getattribute__(self, name)
-        if type(value) in (int, float):
-            constants[name] = value
-        elif name == "run":
-            constants["run.progress"] = value.progress
-        return value
-
-    cls.__getattribute__ = read
-    try:
-        yield
-    finally:
-        del cls.__getattribute__
 
 
 def _optimize(graph: Any, state: list[Tensor], examples: list[Tensor]) -> Callable[..., Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import numpy as np
 import torch
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities import rank_zero_info
@@ -20,6 +19,7 @@ from lightning_rl.errors import ActorDiedError, RunError, UsageError
 from lightning_rl.seeding import global_state, restore_globals
 from lightning_rl.training import internals, resume
 from lightning_rl.training.checkpoints import SECTION, PathLike
+from lightning_rl.training.metrics import learning_rates, mean_figures
 from lightning_rl.training.progress import RunProgressBar
 from lightning_rl.training.run_folder import RunFolder
 from lightning_rl.training.saving import read_bulk, save_checkpoint
@@ -165,12 +165,12 @@ class Driver(L.Callback):
     def _training_figures(self) -> dict[str, float]:
         model, stream = self.model, self.stream
         ranks = stream.run.world.gather((model.tally.take(), stream.take_episodes()))
-        figures = {name: float(np.mean([own[name] for own, _ in ranks if name in own])) for name in ranks[0][0]}
+        figures = mean_figures(own for own, _ in ranks)
         self.model.check_finite(figures.get("loss/total", 0.0))
         episodes = [episode for _, own in ranks for episode in own]
         figures |= {f"train/{name}": value for name, value in summarize(episodes, model.spaces).items()}
         for optimizer in self.trainer.optimizers:
-            figures |= {f"lr/{group.get('name', n)}": group["lr"] for n, group in enumerate(optimizer.param_groups)}
+            figures |= learning_rates(optimizer)
         return figures
 
     def _log(self) -> None:

@@ -4,7 +4,6 @@ import math
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,12 @@ from lightning_rl.errors import RunError, UsageError
 from lightning_rl.training import internals
 from lightning_rl.training.checkpoints import PathLike
 from lightning_rl.training.driver import Driver
+from lightning_rl.training.metrics import mean_figures
 from lightning_rl.training.return_files import curve_svg, episodes_csv
 from lightning_rl.training.saving import on_every_rank, read_part, save_with_parts, write_atomically
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
-
-
-def mean_figures(each: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Average each figure over those that have it."""
-    each = list(each)
-    names = dict.fromkeys(name for own in each for name in own)
-    return {name: float(np.mean([own[name] for own in each if name in own])) for name in names}
 
 
 class FederatedDriver(Driver):

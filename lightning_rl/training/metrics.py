@@ -1,10 +1,12 @@
 """Figures from many updates, reduced when they are logged."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 GRAD_NORM = "grad_norm/"
 PERCENTILES = (50, 90, 99)
@@ -34,3 +36,15 @@ class Tally:
                 figures |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
         self._values.clear()
         return figures
+
+
+def mean_figures(each: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Average each figure over those that have it."""
+    each = list(each)
+    names = dict.fromkeys(name for own in each for name in own)
+    return {name: float(np.mean([own[name] for own in each if name in own])) for name in names}
+
+
+def learning_rates(optimizer: Optimizer) -> dict[str, float]:
+    """Return each parameter group's rate, as it is logged."""
+    return {f"lr/{group.get('name', number)}": group["lr"] for number, group in enumerate(optimizer.param_groups)}

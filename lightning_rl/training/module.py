@@ -8,12 +8,13 @@ import lightning as L
 import torch
 
 from lightning_rl.arguments import Configurable, find_class, rebuild
-from lightning_rl.errors import RunError, UsageError
+from lightning_rl.errors import NotBuiltError, RunError, UsageError
 from lightning_rl.networks import Network
 from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.training import internals
 from lightning_rl.training.checkpoints import COUNTERS, FORMAT, SECTION, PathLike, activations, read_checkpoint
+from lightning_rl.training.driver import driver_of
 from lightning_rl.training.resume import check_same_model, check_whole_run
 from lightning_rl.training.run_folder import RunCheckpoint
 
@@ -75,6 +76,26 @@ class RLModule(Configurable, L.LightningModule):
             )
         self._set_hparams(self.describe()["init_args"])
         self._hparams_initial, self._log_hyperparams = dict(self.hparams), True
+
+    def score(self, data: Any) -> dict[str, float]:
+        """Play the evaluation episodes, and return the figures that are logged under "eval/"."""
+        raise NotImplementedError
+
+    def validation_figures(self, data: Any) -> dict[str, float]:
+        """Return all that a validation logs."""
+        return {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_recipe else {}
+
+    def validation_step(self, batch: Any) -> None:
+        if self.trainer.sanity_checking:
+            return
+        figures = self.validation_figures(self.trainer.datamodule)  # type: ignore[attr-defined]
+        if self.trainer.state.fn == "fit":
+            driver_of(self.trainer).publish(figures)
+        else:
+            self.log_dict(figures, batch_size=1)
+
+    def test_step(self, batch: Any) -> None:
+        self.validation_step(batch)
 
     def run_config(self, trainer: Any) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""
@@ -150,7 +171,7 @@ class RLModule(Configurable, L.LightningModule):
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         if not self.built:  # Under ddp_spawn the weights come home to a model that never ran `setup`.
             if (spaces := getattr(state_dict, "_metadata", {}).get("", {}).get("spaces")) is None:
-                raise UsageError("The model has no networks yet. Call model.build(data.spaces) first.")
+                raise NotBuiltError
             with isolated():
                 self.build(Spaces.from_dict(spaces))
         return super().load_state_dict(state_dict, strict, assign)

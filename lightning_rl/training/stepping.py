@@ -25,7 +25,7 @@ MOST_UPDATES_PER_STEP = 64
 # Never modules or tensors. Module.__setattr__ would spend a twentieth of a small update on finding that out.
 SET_AT_EVERY_STEP = frozenset({"_current_fx_name", "recorded", "frames", "updates"})
 
-Groups = dict[str, tuple[Iterable[nn.Parameter], float]]
+ParameterGroups = dict[str, tuple[Iterable[nn.Parameter], float]]
 
 
 class SteppingModule(RLModule):
@@ -57,7 +57,7 @@ class SteppingModule(RLModule):
         """Return one number to minimise. It depends only on the batch and the model's tensors, and needs no Trainer."""
         raise NotImplementedError
 
-    def parameter_groups(self) -> Groups:
+    def parameter_groups(self) -> ParameterGroups:
         """Return each group's parameters and learning rate. A group is clipped on its own."""
         raise NotImplementedError
 
@@ -161,8 +161,7 @@ class SteppingModule(RLModule):
             with full_precision(self.device):  # The graph holds its own casts.
                 self.recorded = update(batch)
                 while True:
-                    if (loss := self.recorded["loss/total"]).is_cpu:
-                        self.check_finite(loss.item())
+                    loss = self.recorded["loss/total"]
                     self.finish_batch(batch)
                     following = driver.batch_within_step() if self.updates - before < room else None
                     if following is None or (run_graph := update.ready_for(following)) is None:

@@ -32,7 +32,7 @@ from tests import runs
         ("evaluate --random --epsiodes 3", "Did you mean '--episodes'?"),
         ("evaluate --random --episodes 0", "--episodes must be a whole number"),
         ("evaluate --random", "Name one with --env"),
-        ("inspect CartPole-v1 --env_kwargs 3", "--env_kwargs must be a mapping"),
+        ("inspect CartPole-v1 --env_kwargs 3", "--env_kwargs: it must be a mapping"),
         ("inspect CartPol-v1", "Did you mean 'CartPole-v1'?"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
@@ -127,6 +128,27 @@ class Annealing(lrl.DQN):
         return super().loss(batch) / (1 + self.updates)
 
 
+class Fade(nn.Module):
+    share = 1.0
+
+    def forward(self, inputs):
+        return inputs * self.share
+
+
+class Fading(lrl.DQN):
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.actors[0].tower.body.append(Fade())
+
+    def after_update(self):
+        self.actors[0].tower.body[-1].share *= 0.5
+
+
+class Progressing(lrl.DQN):
+    def loss(self, batch):
+        return super().loss(batch) * self.run.progress
+
+
 def no_compiler(*args):
     raise OSError("No working C++ compiler found")
 
@@ -137,6 +159,8 @@ def no_compiler(*args):
         (lrl.DQN, {"accumulate_grad_batches": 2}, "gradients are accumulated"),
         (Branching, {}, "value out of a tracing tensor"),
         (Annealing, {}, "loss reads self.updates"),
+        (Fading, {}, "loss reads Fade.share"),
+        (Progressing, {}, "loss reads Run.progress"),
         (lrl.DQN, {}, "compiler"),
     ],
 )

@@ -29,7 +29,7 @@ _BYTE_ORDER_MARKS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """What reading the rows needs. `header_line` counts from 1."""
 
     encoding: str
@@ -40,7 +40,7 @@ class Layout:
     roles: Roles
 
 
-def find_layout(path: Path, options: ReadOptions) -> Layout:
+def find_layout(path: Path, options: ReadOptions) -> TableLayout:
     """Work out the layout from the start of the file."""
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES)
@@ -61,7 +61,9 @@ def find_layout(path: Path, options: ReadOptions) -> Layout:
     used = [header.index(name) for role, names in roles.items() if role != "episode" for name in names]
     rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), 2000)
     cells = dict.fromkeys(row[index] for row in rows for index in used if index < len(row))
-    return Layout(encoding, separator, options.decimal or _decimal(list(cells), separator), header, header_line, roles)
+    return TableLayout(
+        encoding, separator, options.decimal or _decimal(list(cells), separator), header, header_line, roles
+    )
 
 
 def _encoding(sample: bytes) -> str:

@@ -11,7 +11,7 @@ from lightning_rl.spaces import describe_parts
 _QUANTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "max": 100}
 
 
-def summarise(data: Trajectories) -> dict[str, Any]:
+def summarize_data(data: Trajectories) -> dict[str, Any]:
     """Return the figures as JSON values. Those about returns are None if there are no rewards."""
     group = infer_spaces(data).groups[0]
     shapes = {part.name: list(part.shape) for part in group.observation}
@@ -35,7 +35,7 @@ def summarise(data: Trajectories) -> dict[str, Any]:
 
 
 def format_summary(summary: dict[str, Any]) -> str:
-    """Write the result of `summarise` for a terminal."""
+    """Write the result of `summarize_data` for a terminal."""
 
     def spread(name: str) -> str:
         if summary[f"{name}_mean"] is None:

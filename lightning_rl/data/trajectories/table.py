@@ -12,7 +12,7 @@ from lightning_rl.data.trajectories.cells import BadCell, numbers
 from lightning_rl.data.trajectories.columns import END_FLAGS, VECTORS, listed
 from lightning_rl.data.trajectories.container import Trajectories, Unreadable
 from lightning_rl.data.trajectories.flat import from_flat
-from lightning_rl.data.trajectories.layout import Layout, find_layout
+from lightning_rl.data.trajectories.layout import TableLayout, find_layout
 from lightning_rl.data.trajectories.options import ReadOptions
 
 _FLAGS = (*END_FLAGS, "episode_starts")
@@ -39,7 +39,7 @@ def read_csv(path: Path, options: ReadOptions) -> Trajectories:
     return replace(data, format="CSV")
 
 
-def _chunks(path: Path, layout: Layout) -> Iterator[tuple[list[list[str]], list[int]]]:
+def _chunks(path: Path, layout: TableLayout) -> Iterator[tuple[list[list[str]], list[int]]]:
     """Yield the data rows, a few hundred at a time, with their line numbers."""
     rows: list[list[str]] = []
     lines: list[int] = []
@@ -64,7 +64,7 @@ def _chunks(path: Path, layout: Layout) -> Iterator[tuple[list[list[str]], list[
         yield rows, lines
 
 
-def _is_aside(row: list[str], text: str, layout: Layout) -> bool:
+def _is_aside(row: list[str], text: str, layout: TableLayout) -> bool:
     comment = text.startswith(("#", "```")) and sum(map(bool, row)) * 2 <= len(layout.header)
     return comment or [cell.strip().strip("\ufeff") for cell in row] == layout.header
 
@@ -72,7 +72,7 @@ def _is_aside(row: list[str], text: str, layout: Layout) -> bool:
 class _Table:
     """Gathers each role's columns into one growing buffer, so that no second copy is needed at the end."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableLayout) -> None:
         self.layout = layout
         # Flags come first: with no ids, they say which episode a bad cell is in.
         ordered = sorted(layout.roles, key=lambda role: role not in _FLAGS)

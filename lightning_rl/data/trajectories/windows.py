@@ -6,7 +6,7 @@ from lightning_rl.data.trajectories.container import Trajectories
 from lightning_rl.data.trajectories.fitting import logged_shape
 from lightning_rl.spaces import Group
 
-Window = dict[tuple[str, ...], np.ndarray]
+WindowArrays = dict[tuple[str, ...], np.ndarray]
 
 
 class Windows:
@@ -25,17 +25,17 @@ class Windows:
     def __len__(self) -> int:
         return int(self._lengths.sum())
 
-    def sample(self, count: int, generator: np.random.Generator) -> Window:
+    def sample(self, count: int, generator: np.random.Generator) -> WindowArrays:
         """Draw `count` windows uniformly, with replacement."""
         return self[generator.integers(len(self), size=count)]
 
-    def __getitem__(self, indices: np.ndarray) -> Window:
+    def __getitem__(self, indices: np.ndarray) -> WindowArrays:
         """Return `[len(indices), length, ...]` arrays. Actions are in policy units, and returns-to-go are raw."""
         episode = np.searchsorted(self._ends, indices, side="right")
         timestep = (indices - self._ends[episode] + self._lengths[episode])[:, None] + self._offsets
         mask, timestep = timestep[..., None] >= 0, np.maximum(timestep, 0)
         rows = self._starts[episode][:, None] + timestep
-        window: Window = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions(rows)}
+        window: WindowArrays = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions(rows)}
         for part in self.group.observation:
             values = (
                 self.data.observations[part.path]

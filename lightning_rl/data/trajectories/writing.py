@@ -18,7 +18,7 @@ from lightning_rl.spaces import Group, Space
 
 
 @dataclass(frozen=True)
-class Episode:
+class RecordedEpisode:
     """One whole episode, in the env's own units.
 
     Attributes:
@@ -37,7 +37,7 @@ class Episode:
         return last & self.terminated, last & (not self.terminated)
 
 
-def write_pickle(path: Path, episodes: Sequence[Episode]) -> None:
+def write_pickle(path: Path, episodes: Sequence[RecordedEpisode]) -> None:
     """Write a list of dicts, as the Decision Transformer's own scripts do."""
     content = [
         {
@@ -53,7 +53,9 @@ def write_pickle(path: Path, episodes: Sequence[Episode]) -> None:
         pickle.dump(content, file, protocol=4)
 
 
-def write_minari(path: Path, episodes: Sequence[Episode], group: Group, env: str | None, description: str) -> None:
+def write_minari(
+    path: Path, episodes: Sequence[RecordedEpisode], group: Group, env: str | None, description: str
+) -> None:
     """Write a dataset folder. `minari.load_dataset` finds it by its name if it lies in Minari's cache.
 
     Args:

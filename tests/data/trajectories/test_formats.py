@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from lightning_rl.data.trajectories import ReadOptions, names_dataset, read_trajectories
-from lightning_rl.data.trajectories.summary import format_summary, summarise
-from lightning_rl.data.trajectories.writing import Episode, write_minari, write_pickle
+from lightning_rl.data.trajectories.summary import format_summary, summarize_data
+from lightning_rl.data.trajectories.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.spaces import Group, Space
 
 
@@ -24,7 +24,7 @@ def save_hdf5(path, arrays):
 
 def recorded(log):
     return [
-        Episode({(): path}, episode["actions"], episode["rewards"], bool(episode["terminals"][-1]))
+        RecordedEpisode({(): path}, episode["actions"], episode["rewards"], bool(episode["terminals"][-1]))
         for path, episode in zip(log.paths, log.episodes, strict=True)
     ]
 
@@ -51,12 +51,12 @@ def test_pickle_with_singular_keys_from_numpy_1(log, tmp_path):
 def test_d4rl_with_float64_columns_and_groups(log, tmp_path):
     arrays = {key: value.astype(np.float64).reshape(8, -1) for key, value in log.flat.items()}
     data = log.check(save_hdf5(tmp_path / "log", arrays | {"infos/qpos": np.ones(8), "metadata/algorithm": "SAC"}))
-    assert summarise(data)["warnings"] == []
+    assert summarize_data(data)["warnings"] == []
 
 
 def test_an_unfinished_last_episode_is_kept_and_reported(log):
     log.flat["terminals"][-1] = False
-    summary = summarise(log.check(log.flat))
+    summary = summarize_data(log.check(log.flat))
     assert summary["last_episode_unfinished"]
     assert "unfinished. Its 4 steps are kept" in format_summary(summary)
 
@@ -97,7 +97,7 @@ def test_imitation_npz_with_and_without_rewards(log, tmp_path):
     np.savez_compressed(tmp_path / "a.npz", **arrays, rews=log.flat["rewards"], infos=np.array([{}] * 8))
     log.check(tmp_path / "a.npz")
     np.savez(tmp_path / "b.npz", **arrays)
-    summary = summarise(read_trajectories(tmp_path / "b.npz"))
+    summary = summarize_data(read_trajectories(tmp_path / "b.npz"))
     assert (summary["steps"], summary["return_mean"]) == (8, None)
 
 
@@ -169,7 +169,7 @@ def test_nested_observations_keep_their_parts_and_types(tmp_path, name):
         Space.of("box", (40, 40), "uint8", 0, 255, ("camera",)),
         Space.of("box", (2,), "f4", -1, 1, ("joints", 0)),
     )
-    episodes = [Episode(parts, np.array([0, 1, 1]), np.ones(3), True)]
+    episodes = [RecordedEpisode(parts, np.array([0, 1, 1]), np.ones(3), True)]
     if name.endswith(".pkl"):
         write_pickle(tmp_path / name, episodes)
     else:
@@ -187,9 +187,9 @@ def test_pickle_and_npz_need_neither_torch_nor_the_extra(log, tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["torch", "lightning", "h5py", "minari", "charset_normalizer"]))
 from lightning_rl.data.trajectories import read_trajectories
-from lightning_rl.data.trajectories.summary import summarise
+from lightning_rl.data.trajectories.summary import summarize_data
 for name in sys.argv[1:]:
-    print(summarise(read_trajectories(name))["episodes"])
+    print(summarize_data(read_trajectories(name))["episodes"])
 """
     files = [tmp_path / name for name in ("a.npz", "a.pkl", "a.h5")]
     run = subprocess.run([sys.executable, "-c", script, *files], capture_output=True, text=True, check=False)
