@@ -3,7 +3,8 @@
     python -m benchmarks.time_to_return --seeds 1 2 3
 
 Run it on a quiet machine: each side has all of it in turn, in a new process. Both evaluate equally often, and imports
-are not timed. Ours starts with an empty compiler cache, and logs and saves as usual. Seeds with a result are skipped.
+are not timed. Ours starts with an empty compiler cache, and logs and saves as usual. It runs once on Gymnasium's
+env, stepped on threads, and once on envpool's build of it. Seeds with a result are skipped.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -40,8 +42,9 @@ class FinishLine(L.Callback):
 
 def ours(settings: dict) -> dict:
     recipe, line = read_config(settings["recipe"]), FinishLine(settings["target_return"])
-    changes = {"seed": settings["seed"], "frames_per_epoch": settings["eval_interval_frames"]}
-    data = lrl.RolloutDataModule(**recipe["data"]["init_args"] | changes | {"eval_episodes": settings["eval_episodes"]})
+    changes = {name: settings[name] for name in ("seed", "eval_episodes", "stepping")}
+    changes["frames_per_epoch"] = settings["eval_interval_frames"]
+    data = lrl.RolloutDataModule(**recipe["data"]["init_args"] | changes)
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(accelerator="cpu", default_root_dir=folder, callbacks=[line], enable_progress_bar=False)
         trainer.fit(lrl.PPO(**recipe["model"]["init_args"]), data)
@@ -49,12 +52,12 @@ def ours(settings: dict) -> dict:
     return {"reached": score >= line.target, "frames": frames, "seconds": seconds, "curve": line.curve}
 
 
-def ours_from_cold(settings: dict) -> dict:
+def ours_from_cold(settings: dict, stepping: str) -> dict:
     with tempfile.TemporaryDirectory() as cache:
         # Inductor keeps its precompiled headers in the temporary folder, wherever its cache is.
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            result = process.submit(ours, settings).result()
+            result = process.submit(ours, settings | {"stepping": stepping}).result()
         del os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TMPDIR"]
     return result
 
@@ -66,7 +69,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    sides = {"ours": ours_from_cold, "run_sb3": lambda settings: run_peer("run_sb3", settings, args.peers)}
+    sides = {how: partial(ours_from_cold, stepping=how) for how in ("threads", "envpool")}
+    sides["run_sb3"] = partial(run_peer, "run_sb3", folder=args.peers)
     for seed in args.seeds:
         for side, run in sides.items():
             if side not in (found := results.setdefault(str(seed), {})):
