@@ -17,6 +17,7 @@ PEER_NAMES = {
     "run_sbx": "SBX",
     "run_sb3_contrib": "sb3-contrib",
     "run_benchmarl": "BenchMARL",
+    "run_d3rlpy": "d3rlpy",
 }
 WORKLOAD_NAMES = {
     "ppo_hopper": "PPO, Hopper, 16 envs",
@@ -25,8 +26,21 @@ WORKLOAD_NAMES = {
     "dqn_cartpole": "DQN, CartPole",
     "recurrent_ppo_cartpole": "LSTM PPO, CartPole",
     "gru_mappo_spread": "GRU MAPPO, simple_spread",
+    "decision_transformer": "Decision Transformer (updates)",
+}
+MUJOCO = {
+    "Hopper-v5": {"PPO": "ppo/hopper"},
+    "Walker2d-v5": {"PPO": "ppo/walker2d"},
+    "HalfCheetah-v5": {name: f"{name.lower()}/halfcheetah" for name in ("PPO", "DDPG", "TD3", "SAC")},
+    "Ant-v5": {"PPO": "ppo/ant"},
+    "Swimmer-v5": {"PPO": "ppo/swimmer"},
+    "Reacher-v5": {"PPO": "ppo/reacher"},
+    "InvertedPendulum-v5": {"PPO": "ppo/inverted_pendulum"},
+    "Humanoid-v5": {"PPO": "ppo/humanoid"},
+    "HumanoidStandup-v5": {"PPO": "ppo/humanoid_standup"},
 }
 PICTURES = {
+    "mujoco.png": MUJOCO,
     "curves.png": {
         "Hopper-v5": {"PPO": "ppo/hopper"},
         "CartPole, velocities hidden": {"PPO with a GRU": "ppo/cartpole_no_velocity"},
@@ -45,7 +59,8 @@ PICTURES = {
         "walker-run": {"Recurrent DDPG, two actors": "ddpg/walker_run_r2d2"},
     },
 }
-HEADLINE = ("ppo/hopper", "ppo/cartpole_no_velocity", "mappo/simple_spread_continuous_gru", "ddpg/pendulum")
+HEADLINE = ("ppo/hopper", "ppo/walker2d", "ppo/halfcheetah", "ppo/humanoid", "mappo/simple_spread_continuous_gru")
+RACERS = {"run_sb3": "Stable-Baselines3", "threads": "Ours", "envpool": "Ours on envpool"}
 
 
 def read_scores() -> dict[str, dict]:
@@ -59,6 +74,10 @@ def number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.1f}"
 
 
+def thousands(frames: int) -> str:
+    return f"{frames / 1000:,.0f}k"
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
@@ -67,11 +86,10 @@ def score_table(scores: dict[str, dict]) -> str:
     rows = []
     for name, saved in scores.items():
         runs = list(saved["seeds"].values())
-        each = ", ".join(f"{number(run['return'])} (seed {seed})" for seed, run in saved["seeds"].items())
-        rows.append(
-            [f"`{name}`", f"{runs[0]['frames'] / 1000:,.0f}k", each, str(runs[0]["episodes"]), number(saved["random"])]
-        )
-    return table(["Experiment", "Frames", "Return", "Episodes", "Random policy"], rows)
+        each = ", ".join(f"{seed}: {number(run['return'])}" for seed, run in saved["seeds"].items())
+        frames, mean = thousands(runs[0]["frames"]), number(statistics.mean(run["return"] for run in runs))
+        rows.append([f"`{name}`", frames, mean, each, str(runs[0]["episodes"]), number(saved["random"])])
+    return table(["Experiment", "Frames", "Return", "By seed", "Episodes", "Random policy"], rows)
 
 
 def rate(run: dict) -> float:
@@ -79,32 +97,53 @@ def rate(run: dict) -> float:
 
 
 def spread(values: list[float]) -> str:
-    if not values:
-        return "not measured"
     return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
+
+
+def warmup(runs: list[dict], cached: bool) -> str:
+    seconds = [run["warmup_seconds"] for run in runs if run["cached"] == cached]
+    return f"{statistics.median(seconds):.0f}" if seconds else "not measured"
 
 
 def speed_table(speed: dict[str, list[dict]]) -> str:
     rows = []
-    for name, rounds in speed.items():
+    for name in WORKLOAD_NAMES:
+        rounds = speed[name]
         for peer in (peer for peer in PEER_NAMES if any(peer in each for each in rounds)):
             paired = [each for each in rounds if peer in each]
-            ratios = [
-                spread([rate(x[own]) / rate(x[peer]) for x in paired if own in x]) for own in ("eager", "compiled")
-            ]
-            warmups = " then ".join(f"{x['compiled']['warmup_seconds']:.0f}" for x in paired[:2] if "compiled" in x)
-            their_rate = f"{statistics.median(rate(x[peer]) for x in paired):.0f}"
+            ratios = [spread([rate(x[own]) / rate(x[peer]) for x in paired]) for own in ("eager", "compiled")]
+            warmups = ", then ".join(warmup([x["compiled"] for x in paired], cached) for cached in (False, True))
+            their_rate = number(statistics.median(rate(x[peer]) for x in paired))
             rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios, warmups])
     return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled", "Compiled warm-up, s"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
     shares = [
-        f"{statistics.median(rate(x[own]) / rate(x['simulator']) for x in rounds if own in x):.0%} {own}"
+        f"{statistics.median(rate(x[own]) / rate(x['simulator']) for x in rounds):.0%} {own}"
         for own in ("eager", "compiled")
-        if any(own in x for x in rounds)
     ]
     return f"On Hopper, training runs at this share of the bare simulator's frames per second: {', '.join(shares)}."
+
+
+def stepping_table(speed: dict[str, list[dict]]) -> str:
+    rows = []
+    for name, rounds in speed.items():
+        if name.startswith("stepping_"):
+            gains = [spread([rate(x[how]) / rate(x["sync"]) for x in rounds]) for how in ("threads", "envpool")]
+            alone = number(statistics.median(rate(x["sync"]) for x in rounds))
+            rows.append([name.removeprefix("stepping_").capitalize(), alone, *gains])
+    return table(["16 envs", '`"sync"`, frames/s', '`"threads"`', '`"envpool"`'], rows)
+
+
+def race_table(results: dict[str, dict]) -> str:
+    def cell(run: dict) -> str:
+        return f"{run['seconds']:.0f} s, {thousands(run['frames'])} frames" + ", not reached" * (not run["reached"])
+
+    rows = [[seed, *(cell(sides[side]) for side in RACERS)] for seed, sides in results.items()]
+    totals = {side: sum(sides[side]["seconds"] for sides in results.values()) for side in RACERS}
+    rows.append(["Share of the peer's total time", *(f"{total / totals['run_sb3']:.2f}" for total in totals.values())])
+    return table(["Seed", *RACERS.values()], rows)
 
 
 def replay_table(results: dict[str, dict]) -> str:
@@ -139,12 +178,15 @@ def fill(page: Path, **sections: str) -> None:
 def main() -> None:
     scores, speed = read_scores(), json.loads((RESULTS / "speed.json").read_text())
     replay = replay_table(json.loads((RESULTS / "replay_sampling.json").read_text()))
-    share = simulator_share(speed["ppo_hopper"])
+    on_mujoco = [name for panel in MUJOCO.values() for name in panel.values()]
     fill(
         ROOT / "docs" / "results.md",
-        scores=score_table(scores),
+        mujoco=score_table({name: scores[name] for name in on_mujoco}),
+        scores=score_table({name: saved for name, saved in scores.items() if name not in on_mujoco}),
         speed=speed_table(speed),
-        simulator=share,
+        simulator=simulator_share(speed["ppo_hopper"]),
+        stepping=stepping_table(speed),
+        race=race_table(json.loads((RESULTS / "time_to_return.json").read_text())),
         replay=replay,
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))

@@ -165,8 +165,11 @@ def main() -> None:
             if settings.get("algorithm") == "DecisionTransformer":
                 settings = settings | {"file": write_hopper_shaped_data(Path(folder, "data.npz"))}
             sides = {side: run for side, run in sides_of(name, args.peers).items() if side not in args.skip}
+            first = len(rounds)
             while len(rounds) < args.rounds:
                 rounds.append({side: {k: round(x, 3) for k, x in run(settings).items()} for side, run in sides.items()})
+                if "compiled" in sides:
+                    rounds[-1]["compiled"]["cached"] = len(rounds) > first + 1
                 args.results.write_text(json.dumps(results, indent=1) + "\n")
                 rates = (f"{side} {x['frames'] / x['seconds']:.4g}" for side, x in rounds[-1].items())
                 print(f"{name}, per second: {', '.join(rates)}", flush=True)

@@ -217,7 +217,7 @@ class PPO(Algorithm):
         actor_loss = masked_mean(clipped_surrogate(ratio, advantage, self.clip_range), mask)
         errors = value_error(critic(seen, data), data["value_target"], data["value"], self.value_clip_range)
         critic_loss = masked_mean(errors, mask)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_weight > 0):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.entropy_weight)):
             entropy = masked_mean(policy.entropy(), mask)
         with torch.no_grad():
             kl = masked_mean(approximate_kl(log_ratio), mask)

@@ -125,8 +125,13 @@ class Stream(IterableDataset, ABC):
                 self.run.progress = min((self.learner.updates + 0.5) / self.max_steps, 1.0)
         return batch
 
-    def start_round(self) -> None:
-        """Get the next round's experience. The present round must be over."""
+    def advance(self) -> TensorDict | None:
+        """Start rounds until there is a batch, and return it as `look_ahead` does. None means that the run is over."""
+        while self.look_ahead() is None and not self.finished:
+            self._start_round()
+        return self._pending
+
+    def _start_round(self) -> None:
         self._experience = None  # Freed before the next one is made.
         before = self.position
         self._experience = self._gather()
@@ -136,13 +141,8 @@ class Stream(IterableDataset, ABC):
         self._batches, self._drawn, self._looked = self._make_batches(self._experience), 0, False
 
     def __iter__(self) -> Iterator[TensorDict]:
-        while True:
-            if (batch := self.take()) is not None:
-                yield batch
-            elif self.finished:
-                return
-            else:
-                self.start_round()
+        while self.advance() is not None:
+            yield self.take()
 
     def __len__(self) -> int:
         return LENGTH_BOUND

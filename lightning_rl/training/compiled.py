@@ -1,7 +1,7 @@
 """`compile=True`: loss, gradients, clipping and the Adam step as one graph."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -125,9 +125,15 @@ class CompiledUpdate:
         finally:
             TRACING.reset(token)
             torch._foreach_copy_(state, before)
-        if self.model.device.type == "cuda":  # A CUDA graph reuses its outputs.
-            return lambda batch: dict(zip(names, map(torch.clone, compiled(*plain, *batch)), strict=True))
-        return lambda batch: dict(zip(names, compiled(*plain, *batch), strict=True))
+
+        def run(batch: Iterable[Tensor]) -> dict[str, Tensor]:
+            return dict(zip(names, compiled(*plain, *batch), strict=True))
+
+        @torch.no_grad()  # As when it was built, or Dynamo would build it again.
+        def run_on_cuda(batch: Iterable[Tensor]) -> dict[str, Tensor]:
+            return {name: value.clone() for name, value in run(batch).items()}  # A CUDA graph reuses its outputs.
+
+        return run_on_cuda if self.model.device.type == "cuda" else run
 
     def _update(self, batch: TensorDict) -> dict[str, Tensor]:
         model = self.model

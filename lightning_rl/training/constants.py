@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from lightning_rl.data.learner import Run
@@ -14,7 +15,7 @@ class Constants:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._read: dict[tuple[int, str], tuple[Any, str, float]] = {}
+        self._read: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     @contextmanager
     def noting_reads(self) -> Iterator[None]:
@@ -25,7 +26,7 @@ class Constants:
             if owner is self.model and name == "resting":  # It follows the update count, but each value has a graph.
                 return resting
             value = object.__getattribute__(owner, name)
-            if type(value) in (int, float):
+            if isinstance(value, int | float | np.number | np.bool_) and name != "training":
                 self._read.setdefault((id(owner), name), (owner, name, value))
             return value
 

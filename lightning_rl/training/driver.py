@@ -26,6 +26,8 @@ from lightning_rl.training.saving import read_bulk, save_checkpoint
 from lightning_rl.training.signals import StopSignals
 
 MOST_LOGS = 500
+# The seconds after which a step of several updates lets callbacks, such as the one for `max_time`, have their turn.
+LONGEST_STEP = 0.1
 # Below this many weights, and without convolutions, a second thread costs more than it gives.
 SMALL_MODEL = 500_000
 
@@ -136,18 +138,21 @@ class Driver(L.Callback):
         if updated and (trainer.world_size == 1 or stream.between_rounds) and not trainer.is_last_batch:
             self._stop_if_asked()
 
-    def batch_within_step(self) -> Any:
+    def batch_within_step(self, started: float) -> Any:
         """Return the next batch without handing it out, or None if Lightning must first have its turn.
 
-        A new round is started unless it is time to log, evaluate or stop. Lightning's turn would cost an algorithm with
-        one update a round as much as the update.
+        A new round is started unless it is time to log or evaluate. Lightning's turn would cost an algorithm with one
+        update a round as much as the update.
+
+        Args:
+            started: The `time.monotonic()` at which the step made its first update.
         """
         stream = self.stream
-        while (batch := stream.look_ahead()) is None:
-            if stream.epoch_over or self._log_is_due() or self.signals.received:
-                return None
-            stream.start_round()
-        return batch
+        if self.signals.received or time.monotonic() - started > LONGEST_STEP:
+            return None
+        if stream.look_ahead() is None and (stream.epoch_over or self._log_is_due()):
+            return None
+        return stream.advance()
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: Any) -> None:
         self._stop_if_asked()

@@ -1,5 +1,6 @@
 """How Lightning turns `loss` into updates: one optimiser with groups, automatic optimisation, eager or compiled."""
 
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -160,10 +161,11 @@ class SteppingModule(RLModule):
         try:
             with full_precision(self.device):  # The graph holds its own casts.
                 self.recorded = update(batch)
+                started = time.monotonic()
                 while True:
                     loss = self.recorded["loss/total"]
                     self.finish_batch(batch)
-                    following = driver.batch_within_step() if self.updates - before < room else None
+                    following = driver.batch_within_step(started) if self.updates - before < room else None
                     if following is None or (run_graph := update.ready_for(following)) is None:
                         break
                     batch = following

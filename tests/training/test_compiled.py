@@ -1,9 +1,11 @@
 import csv
+import math
 import signal
 import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -11,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.training import compiled
+from lightning_rl.training import compiled, driver
 from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
 
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)
@@ -96,7 +98,8 @@ class Interrupted(lrl.DDPG):
             signal.raise_signal(signal.SIGTERM)
 
 
-def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only):
+def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only, monkeypatch):
+    monkeypatch.setattr(driver, "LONGEST_STEP", math.inf)
     logs, steps = [], []
     for compile in (False, True):
         logger, ends = CSVLogger(tmp_path / str(compile)), []
@@ -110,8 +113,19 @@ def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path
     assert steps == [list(range(1, 19)), [2, 5, 8, 10, 13, 16, 18]]
 
 
-def test_a_signal_ends_a_step_at_the_next_rollout(tmp_path, traced_only):
-    model = Interrupted(NET, NET, batch_size=8, updates_per_frame=0.5, compile=True)
+def test_a_slow_step_lets_callbacks_have_their_turn(traced_only, monkeypatch):
+    monkeypatch.setattr(driver, "LONGEST_STEP", -1)
+    stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
+    assert fit(MODELS["ppo"][0](compile=True), AIM, callbacks=[stop]).global_step == 1
+
+
+def test_epochs_end_as_eager_ones_do_where_a_rollout_earns_no_update(traced_only):
+    make = partial(lrl.DQN, NET, batch_size=8, rollout_steps=1, updates_per_frame=0.1, prefill_frames=4)
+    assert_same_as_eager(make, Lamp, max_epochs=2)
+
+
+def test_a_signal_ends_a_step_after_its_present_update(tmp_path, traced_only):
+    model = Interrupted(NET, NET, batch_size=8, updates_per_frame=2, compile=True)
     with pytest.raises(SystemExit):
         fit(model, AIM, default_root_dir=tmp_path)
     assert model.updates == model.trainer.global_step == 5
@@ -129,7 +143,7 @@ class Annealing(lrl.DQN):
 
 
 class Fade(nn.Module):
-    share = 1.0
+    share = np.float32(1)
 
     def forward(self, inputs):
         return inputs * self.share
