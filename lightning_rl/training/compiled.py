@@ -1,5 +1,6 @@
 """`compile=True`: loss, gradients, clipping and the Adam step as one graph."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -157,7 +158,9 @@ class CompiledUpdate:
     def _adam_step(self, group: dict[str, Any], rate: Tensor, gradients: dict[Tensor, Tensor]) -> None:
         first, second = group["betas"]
         step = self.optimizer.state[next(iter(gradients))]["step"] + 1
-        step_size, correction = rate / (1 - first**step), (1 - second**step).rsqrt()
+        # Inductor works an `exp` out once, but would repeat `beta**step` for every weight.
+        first_power, second_power = ((step * math.log(beta or 1e-30)).exp() for beta in (first, second))
+        step_size, correction = rate / (1 - first_power), (1 - second_power).rsqrt()
         for weights, gradient in gradients.items():
             count, average, square = (self.optimizer.state[weights][name] for name in ADAM_STATE)
             count.copy_(step)
