@@ -48,7 +48,7 @@ class Stopwatch(L.Callback):
 
 def build(settings: dict, compile: bool) -> L.LightningModule:
     network = lrl.MLP(settings["hidden_sizes"], settings["activation"])
-    if "recurrent" in settings:  # The peers put their dense layer after the memory; the weights are as many.
+    if "recurrent" in settings:  # Our dense layer comes before the memory, and the peers' after it.
         network = {"gru": lrl.GRU, "lstm": lrl.LSTM}[settings["recurrent"]](settings["recurrent_size"], before=network)
     same = (
         "lr",
@@ -151,7 +151,7 @@ def sides_of(name: str, peers: Path) -> dict[str, Callable[[dict], dict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
     parser.add_argument("--skip", nargs="+", default=[], help="sides to leave out, such as compiled or run_sbx")
     parser.add_argument("--results", type=Path, default=RESULTS)

@@ -2,8 +2,8 @@
 
 `warmup_frames` run first and are timed apart; `frames` is the steady part. Both are whole numbers of rollouts.
 `rollout_steps` is per env. `batch_size` counts frames, and a frame of a multi-agent env holds every agent.
-Actor and critic share no weights. In a recurrent workload each is one recurrent layer of `recurrent_size` on the
-observation, then `hidden_sizes`. A replay workload acts at random for `random_frames`, then takes
+Actor and critic share no weights. In a recurrent workload each is one recurrent layer of `recurrent_size` and
+the dense `hidden_sizes`. A replay workload acts at random for `random_frames`, then takes
 `updates_per_rollout` gradient steps after each rollout. Nothing is evaluated, logged to disk or saved.
 """
 
