@@ -1,0 +1,55 @@
+"""Runs that release 0.1 stopped still load, act as they did, and resume to the policy that the release reached."""
+
+import json
+import re
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+
+import lightning_rl as lrl
+from tests import runs
+from tests.release.stored_runs import FOLDER, RUNS, behaviour, behaviours, counts
+
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+LOST_STATE = re.compile("replay|episodes|refilled|afresh|missing|The run had", re.I)
+every_run = pytest.mark.parametrize("name", RUNS)
+
+
+def assert_close(found, expected, tolerance):
+    """Compare the behaviours of several checkpoints."""
+    assert found.keys() == expected.keys()
+    for file, parts in expected.items():
+        for part, values in parts.items():
+            np.testing.assert_allclose(found[file][part], values, rtol=0, atol=tolerance, err_msg=f"{file}: {part}")
+
+
+@every_run
+def test_a_stopped_run_loads_and_acts_as_it_did(name):
+    shutil.copytree(FOLDER / name, "run")
+    model = lrl.load_model(runs.LAST)
+    assert type(model) is getattr(lrl, name.partition("-")[0])
+    assert counts(model) == EXPECTED[name]["stopped counts"]
+    assert_close(behaviours(RUNS[name]), EXPECTED[name]["stopped"], 1e-5)
+
+
+@every_run
+def test_a_stopped_run_resumes_to_the_same_policy(name):
+    run, expected = RUNS[name], EXPECTED[name]
+    shutil.copytree(FOLDER / name, "run")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        model, trainer = run.fit(ckpt_path=runs.LAST)
+    assert [str(each.message) for each in caught if LOST_STATE.search(str(each.message))] == []
+    assert counts(model) | {"global_step": trainer.global_step} == expected["final counts"]
+    assert_close({"last": behaviour(model.policy(), run)}, {"last": expected["final"]["last"]}, 1e-4)
+    assert_close(behaviours(run), expected["final"], 1e-4)
+
+
+@every_run
+def test_the_rest_of_a_run_changes_its_policy_by_far_more_than_the_tolerance(name):
+    expected = EXPECTED[name]
+    assert 0 < expected["stopped counts"]["updates"] < expected["final counts"]["updates"]
+    with pytest.raises(AssertionError):
+        assert_close(expected["stopped"], expected["final"], 3e-3)
