@@ -19,9 +19,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from lightning_rl.data.trajectories import read_trajectories
-from lightning_rl.data.trajectories.fitting import infer_spaces
-from lightning_rl.data.trajectories.windows import Windows
+from lightning_rl.datasets import read_trajectories
+from lightning_rl.datasets.fitting import infer_spaces
+from lightning_rl.datasets.windows import Windows
 
 RESULTS = Path(__file__).parent / "results" / "offline_loading.json"
 EPISODE_STEPS = 500

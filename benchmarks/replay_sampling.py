@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.data.replay import Replay, Window, replay_layout
-from lightning_rl.data.storage import allocate
+from lightning_rl.replay.buffer import Replay, Window, replay_layout
+from lightning_rl.replay.storage import allocate
 from lightning_rl.spaces import Space, Spaces
 
 SPACES = Spaces.single(Space.box((17,)), Space.box((6,), -1, 1))  # HalfCheetah's

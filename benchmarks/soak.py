@@ -27,10 +27,10 @@ import torch._dynamo  # An optimiser imports it when first made. Forked runs the
 
 import lightning_rl as lrl
 import lightning_rl.cli.lightning_cli
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.saving import read_bulk
 from lightning_rl.cli import main as command
 from lightning_rl.results.logs import read_scalars
-from lightning_rl.training.checkpoints import SECTION, read_checkpoint
-from lightning_rl.training.saving import read_bulk
 
 RESULTS = Path(__file__).parent / "results"
 # Epochs are short, so that a good share of the kills falls within a save.

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.released import keep_import_paths
+
 if TYPE_CHECKING:
     from lightning_rl.algorithms import (
         BC,
@@ -16,23 +18,25 @@ if TYPE_CHECKING:
         TD3,
         VDN,
         DecisionTransformer,
-        Federated,
     )
+    from lightning_rl.algorithms.base import Algorithm
+    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+    from lightning_rl.algorithms.offline import OfflineAlgorithm
     from lightning_rl.data.federated_module import FederatedDataModule
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
+    from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
     from lightning_rl.policy import Policy
     from lightning_rl.results.export import export_policy
     from lightning_rl.results.video import LogVideos
     from lightning_rl.spaces import Spaces
-    from lightning_rl.training.algorithm import Algorithm
-    from lightning_rl.training.off_policy import OffPolicyAlgorithm
-    from lightning_rl.training.offline import OfflineAlgorithm
 
 __version__ = "0.1.0"
+
+keep_import_paths()
 
 # Importing torch and Lightning takes seconds, so each name's module is loaded when the name is first used.
 _HOMES = {
@@ -48,8 +52,8 @@ _HOMES = {
         "TD3",
         "VDN",
         "DecisionTransformer",
-        "Federated",
     ],
+    "federated.module": ["Federated"],
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
     "data.trajectory_module": ["TrajectoryDataModule"],
@@ -60,9 +64,9 @@ _HOMES = {
     "results.export": ["export_policy"],
     "results.video": ["LogVideos"],
     "spaces": ["Spaces"],
-    "training.algorithm": ["Algorithm"],
-    "training.off_policy": ["OffPolicyAlgorithm"],
-    "training.offline": ["OfflineAlgorithm"],
+    "algorithms.base": ["Algorithm"],
+    "algorithms.off_policy": ["OffPolicyAlgorithm"],
+    "algorithms.offline": ["OfflineAlgorithm"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

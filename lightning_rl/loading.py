@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-import lightning_rl.algorithms  # noqa: F401  (a checkpoint can name only classes that are defined by then)
+import lightning_rl.federated.module  # noqa: F401  (a checkpoint can name only classes that are defined by then)
+from lightning_rl.algorithms.module import RLModule
+from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.policy import Policy
-from lightning_rl.training.checkpoints import PathLike
-from lightning_rl.training.module import RLModule
 
 
 def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **arguments: Any) -> Any:

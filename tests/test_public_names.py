@@ -18,4 +18,4 @@ def test_every_promised_name_is_there():
 
 def test_type_checkers_see_the_names_that_are_loaded_lazily():
     imports = [node for node in ast.walk(ast.parse(Path(lrl.__file__).read_text())) if isinstance(node, ast.ImportFrom)]
-    assert sorted(alias.name for node in imports if node.module != "typing" for alias in node.names) == lrl.__all__
+    assert sorted(alias.name for node in imports if node.col_offset for alias in node.names) == lrl.__all__

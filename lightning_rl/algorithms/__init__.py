@@ -1,10 +1,12 @@
-"""One file per algorithm."""
+"""The base classes, and one file for each algorithm."""
+
+import importlib
+from typing import Any
 
 from lightning_rl.algorithms.bc import BC
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.decision_transformer import DecisionTransformer
 from lightning_rl.algorithms.dqn import DQN
-from lightning_rl.algorithms.federated import Federated
 from lightning_rl.algorithms.maddpg import MADDPG
 from lightning_rl.algorithms.mappo import MAPPO
 from lightning_rl.algorithms.ppo import PPO
@@ -27,3 +29,9 @@ __all__ = [
     "DecisionTransformer",
     "Federated",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Federated":  # It is built on this package, so it is loaded on demand.
+        return importlib.import_module("lightning_rl.federated.module").Federated
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

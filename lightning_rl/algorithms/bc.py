@@ -5,6 +5,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.errors import check_choice, check_count, optional
 from lightning_rl.functional.losses import masked_mean
@@ -12,11 +13,10 @@ from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.distributions import Normal
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.schedules import ScheduleName
 from lightning_rl.policy.actors import Actors, StochasticActor
 from lightning_rl.policy.history import HistoryActor
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.offline import OfflineAlgorithm
-from lightning_rl.training.schedules import ScheduleName
 
 RECURRENT_CONTEXT = 20
 

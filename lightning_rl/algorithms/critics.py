@@ -9,8 +9,8 @@ from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import Inputs, InputShape
 from lightning_rl.networks.normalization import RunningMoments
 from lightning_rl.networks.tower import build_tower
+from lightning_rl.replay.reader import BatchReader
 from lightning_rl.spaces import Group
-from lightning_rl.training.windows import BatchReader
 
 WIDEST_HEAD = 128
 

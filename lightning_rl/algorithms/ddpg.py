@@ -8,6 +8,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.critics import QCritic
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.stepping import ParameterGroups
 from lightning_rl.errors import check_choice, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
@@ -17,11 +19,9 @@ from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import Actors, NetworkActor, require_bounds
 from lightning_rl.policy.exploration import DeterministicActor, Noise
+from lightning_rl.replay.reader import BatchReader
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.tensors import Key
-from lightning_rl.training.off_policy import OffPolicyAlgorithm
-from lightning_rl.training.stepping import ParameterGroups
-from lightning_rl.training.windows import BatchReader
 
 # Without it a Gumbel-softmax saturates within a few hundred updates, and stops learning.
 DISCRETE_OUTPUT_PENALTY = 1e-3

@@ -8,9 +8,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.trajectories.selection import rows_of
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets.selection import rows_of
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.mlp import ACTIVATIONS
@@ -18,7 +19,6 @@ from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.offline import OfflineAlgorithm
 
 
 class DecisionTransformer(OfflineAlgorithm):

@@ -6,16 +6,16 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.stepping import ParameterGroups
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
+from lightning_rl.replay.reader import BatchReader
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.off_policy import OffPolicyAlgorithm
-from lightning_rl.training.stepping import ParameterGroups
-from lightning_rl.training.windows import BatchReader
 
 
 class DQN(OffPolicyAlgorithm):

@@ -8,7 +8,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.critics import ValueCritic
+from lightning_rl.algorithms.stepping import ParameterGroups
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.minibatches import minibatches, split_into_chunks
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
@@ -18,11 +20,9 @@ from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.schedules import ScheduleName
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.algorithm import Algorithm
-from lightning_rl.training.schedules import ScheduleName
-from lightning_rl.training.stepping import ParameterGroups
 
 DEFAULT_ROLLOUT_FRAMES = 1024
 

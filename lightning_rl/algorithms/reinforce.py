@@ -6,7 +6,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.critics import ValueCritic
+from lightning_rl.algorithms.stepping import ParameterGroups
 from lightning_rl.data.learner import RolloutSize
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, standardize
@@ -16,8 +18,6 @@ from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.algorithm import Algorithm
-from lightning_rl.training.stepping import ParameterGroups
 
 
 class REINFORCE(Algorithm):

@@ -8,14 +8,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.ddpg import DDPG
+from lightning_rl.algorithms.stepping import ParameterGroups
 from lightning_rl.errors import UsageError, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import Network
 from lightning_rl.policy.actors import NetworkActor
 from lightning_rl.policy.exploration import SquashedActor
+from lightning_rl.replay.reader import BatchReader
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.training.stepping import ParameterGroups
-from lightning_rl.training.windows import BatchReader
 
 
 class SAC(DDPG):

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.errors import check_count, check_number
 from lightning_rl.networks import Network
-from lightning_rl.training.windows import BatchReader
+from lightning_rl.replay.reader import BatchReader
 
 
 class TD3(DDPG):

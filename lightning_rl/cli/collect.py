@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         import_extra("minari", "offline")
 
     from lightning_rl.data.recording import record
-    from lightning_rl.data.trajectories import ReadOptions, read_trajectories
-    from lightning_rl.data.trajectories.summary import summarize_data
-    from lightning_rl.data.trajectories.writing import write_minari, write_pickle
+    from lightning_rl.datasets import ReadOptions, read_trajectories
+    from lightning_rl.datasets.summary import summarize_data
+    from lightning_rl.datasets.writing import write_minari, write_pickle
     from lightning_rl.envs.recipe import EnvRecipe
     from lightning_rl.seeding import derive_seed
 
@@ -66,6 +66,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    from lightning_rl.data.trajectories.summary import format_summary
+    from lightning_rl.datasets.summary import format_summary
 
     return format_summary(report)

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
-from lightning_rl.data.trajectories import names_dataset
-from lightning_rl.data.trajectories.summary import format_summary
+from lightning_rl.datasets import names_dataset
+from lightning_rl.datasets.summary import format_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

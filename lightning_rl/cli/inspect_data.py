@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from lightning_rl.cli.config_files import parse_value
-from lightning_rl.data.trajectories import ReadOptions, read_trajectories
-from lightning_rl.data.trajectories.options import MAX_GIGABYTES
-from lightning_rl.data.trajectories.summary import summarize_data
+from lightning_rl.datasets import ReadOptions, read_trajectories
+from lightning_rl.datasets.options import MAX_GIGABYTES
+from lightning_rl.datasets.summary import summarize_data
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,10 @@ from contextlib import closing
 from typing import Any
 
 import lightning_rl.algorithms
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces, describe_parts
-from lightning_rl.training.algorithm import Algorithm
 
 
 def inspect_env(env: str, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -15,16 +15,16 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import lightning_rl.algorithms  # noqa: F401  (so that the parser knows the classes by their bare names)
+import lightning_rl.federated.module  # noqa: F401  (so that the parser knows the classes by their bare names)
+from lightning_rl.algorithms.module import RLModule
 from lightning_rl.arguments import unsaved
+from lightning_rl.checkpoints.format import read_checkpoint
+from lightning_rl.checkpoints.run_folder import RunCheckpoint
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.cli.saved_settings import SavedSettings
 from lightning_rl.cli.settings import Settings, check_keys, check_trainer_keys, find, gather, split_flags
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
-from lightning_rl.training.checkpoints import read_checkpoint
-from lightning_rl.training.module import RLModule
-from lightning_rl.training.run_folder import RunCheckpoint
 
 # Lists and nested classes, for which the parser has its own syntax, such as --trainer.callbacks+=EarlyStopping.
 PARSER_FLAGS = ("trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.strategy.", "trainer.profiler.")

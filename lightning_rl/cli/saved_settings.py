@@ -5,10 +5,10 @@ from typing import Any
 
 import lightning_rl
 from lightning_rl.arguments import NOT_SAVED
+from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.cli.settings import CLASS_KEYS, Settings
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
 from lightning_rl.errors import UsageError
-from lightning_rl.training.checkpoints import SECTION
 
 LIBRARY_CLASSES = {f"lightning_rl.{name}" for name in lightning_rl.__all__}
 # Lightning's callbacks and loggers whose arguments are plain data.

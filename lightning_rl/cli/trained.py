@@ -46,9 +46,9 @@ def open_model(args: argparse.Namespace) -> Any:
 def open_env(args: argparse.Namespace) -> "EnvRecipe":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
     from lightning_rl.arguments import argument_defaults
+    from lightning_rl.checkpoints.format import read_checkpoint
     from lightning_rl.cli.saved_settings import SavedSettings
     from lightning_rl.cli.settings import find, gather, resolve_classes
-    from lightning_rl.training.checkpoints import read_checkpoint
 
     saved = SavedSettings(read_checkpoint(args.checkpoint)) if args.checkpoint else None
     settings = gather(saved.safe if saved else {}, args.config, ())

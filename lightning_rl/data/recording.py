@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units, shares
-from lightning_rl.data.trajectories.container import PartPath
-from lightning_rl.data.trajectories.writing import RecordedEpisode
+from lightning_rl.datasets.container import PartPath
+from lightning_rl.datasets.writing import RecordedEpisode
 from lightning_rl.envs.base import Envs
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating

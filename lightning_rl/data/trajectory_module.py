@@ -14,14 +14,14 @@ from tensordict import TensorDict
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Run
 from lightning_rl.data.stream import Limits, Stream
-from lightning_rl.data.trajectories import ReadOptions, Trajectories, read_trajectories
-from lightning_rl.data.trajectories.fitting import bounded, check_fits, infer_spaces
-from lightning_rl.data.trajectories.options import MAX_GIGABYTES
-from lightning_rl.data.trajectories.reading import fetch
-from lightning_rl.data.trajectories.selection import best_episodes, split_episodes
-from lightning_rl.data.trajectories.summary import reading_notes
-from lightning_rl.data.trajectories.windows import Windows
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
+from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
+from lightning_rl.datasets.fitting import bounded, check_fits, infer_spaces
+from lightning_rl.datasets.options import MAX_GIGABYTES
+from lightning_rl.datasets.reading import fetch
+from lightning_rl.datasets.selection import best_episodes, split_episodes
+from lightning_rl.datasets.summary import reading_notes
+from lightning_rl.datasets.windows import Windows
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError, check_count, check_number, check_positive, optional
 from lightning_rl.spaces import Spaces

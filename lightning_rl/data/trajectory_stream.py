@@ -11,8 +11,8 @@ from tensordict import TensorDict
 
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.stream import EPOCHS, Stream
-from lightning_rl.data.trajectories import Trajectories
-from lightning_rl.data.trajectories.windows import WindowArrays, Windows
+from lightning_rl.datasets import Trajectories
+from lightning_rl.datasets.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import to_tensordict
 

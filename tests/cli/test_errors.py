@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lightning_rl as lrl
-from lightning_rl.training.checkpoints import read_checkpoint
+from lightning_rl.checkpoints.format import read_checkpoint
 from tests import runs
 
 

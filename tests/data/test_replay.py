@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.data.priorities import SumTree
-from lightning_rl.data.replay import Replay, Window, replay_layout
-from lightning_rl.data.storage import allocate
+from lightning_rl.replay.buffer import Replay, Window, replay_layout
+from lightning_rl.replay.priorities import SumTree
+from lightning_rl.replay.storage import allocate
 from tests.data.rollouts import collector
 from tests.toys import Counting, Lamp, Shifts, first_batch, trainer
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from lightning_rl.training.adam import CpuAdamW
+from lightning_rl.optim.adam import CpuAdamW
 
 
 def train(optimizer_class, network, steps, saved=None):

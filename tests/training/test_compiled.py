@@ -13,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.training import compiled, driver
+from lightning_rl.callbacks import driver
+from lightning_rl.optim import compiled
 from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
 
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)

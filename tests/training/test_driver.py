@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_rl as lrl
+from lightning_rl.optim.metrics import Tally
 from lightning_rl.results.logs import read_scalars
-from lightning_rl.training.metrics import Tally
 from tests import toys
 from tests.processes import in_child, on_ranks
 from tests.runs import BEST, LAST, At, ListLogger, Watch, data, fit, ppo, replaying

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import lightning_rl as lrl
+from lightning_rl.checkpoints.format import FORMAT
 from lightning_rl.cli import main
-from lightning_rl.training.checkpoints import FORMAT
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 
 import lightning_rl as lrl
 from lightning_rl.functional.averaging import average
-from lightning_rl.training import compiled
+from lightning_rl.optim import compiled
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
 from tests.toys import Aim, same_weights, trainer
 

@@ -12,8 +12,8 @@ import torch
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
+from lightning_rl.federated.returns import curve_svg
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
-from lightning_rl.training.return_files import curve_svg
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
 from tests.toys import Counting, same_weights, trainer
 

@@ -10,7 +10,7 @@ import yaml
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.data.trajectories import read_trajectories
+from lightning_rl.datasets import read_trajectories
 
 ROOT = Path(__file__).parents[3]
 RECIPES = sorted(path for name in ("bc", "decision_transformer") for path in (ROOT / "configs" / name).glob("*.yaml"))

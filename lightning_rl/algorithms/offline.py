@@ -1,0 +1,56 @@
+"""The base class of algorithms that learn from logged episodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.evaluation import summarize
+from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.envs.base import Episode
+from lightning_rl.errors import check_count
+from lightning_rl.functional.losses import masked_mean
+from lightning_rl.networks.distributions import Distribution
+from lightning_rl.policy.actors import Step
+
+
+class OfflineAlgorithm(Algorithm):
+    """Learns from windows of `[batch_size, context_length]` steps, padded on the left where "mask" is false.
+
+    A batch has "observation", "action" in policy units, "timestep", "mask", and the raw "return_to_go" if
+    `uses_returns`.
+    """
+
+    data_module = "TrajectoryDataModule"
+    uses_returns = False
+    context_length: int
+
+    def __init__(self, batch_size: int = 64, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.batch_size = check_count("batch_size", batch_size)
+
+    def adapt(self, split: TrainingSplit) -> None:
+        """Take statistics from the training episodes. Those that came with saved weights must be left as they are."""
+
+    def action_loss(self, policy: Distribution, batch: Step) -> Tensor:
+        """Return the squared error of continuous actions or the cross-entropy of choices, over the real steps."""
+        if self.spaces.groups[0].action.continuous:
+            errors = (policy.mode() - batch["action"]).square().mean(-1, keepdim=True)
+        else:
+            errors = -policy.log_prob(batch["action"])
+            hits = (policy.mode() == batch["action"]).all(-1, keepdim=True)
+            self.record({"train/accuracy": masked_mean(hits.float(), batch["mask"])})
+        return masked_mean(errors, batch["mask"])
+
+    def score(self, data: ExperienceDataModule) -> dict[str, float]:
+        return self.figures(data.evaluate(self)[0], data)
+
+    def figures(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
+        """Summarise episodes, with the normalised score if the data has reference returns."""
+        figures = summarize(episodes, self.spaces)
+        if reference := getattr(data, "reference_returns", None):
+            low, high = reference
+            figures["normalized_score"] = 100 * (figures["return"] - low) / (high - low)
+        return figures

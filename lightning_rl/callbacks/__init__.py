@@ -1,0 +1,1 @@
+"""The Lightning callbacks that carry a run. Each has one job."""

@@ -1,0 +1,1 @@
+"""The checkpoint format, saving, resuming and the run's folder."""

@@ -1,0 +1,61 @@
+"""Starting a model from the weights of another run, which may be of another algorithm."""
+
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces import Space, Spaces
+
+
+def copy_weights(model: Any, path: PathLike) -> list[str]:
+    """Load the actors from a checkpoint, and each other network that fits whole. Return the names of those that don't.
+
+    An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
+    """
+    checkpoint = read_checkpoint(path)
+    saved, own = checkpoint["state_dict"], model.state_dict()
+    unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
+    unused = {name for name in saved if name.startswith("actors.") and name not in own}
+    for name in sorted(unfit | unused):
+        outside_the_network = name.count(".") == 2 and not (name in saved and name in own)
+        if name.startswith("actors.") and not outside_the_network:
+            there, here = (tuple(weights[name].shape) if name in weights else "missing" for weights in (saved, own))
+            raise UsageError(
+                f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
+                "Use the same actor network, observation scaling and spaces."
+            )
+    theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
+    other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
+    for name in other:
+        if name.startswith("actors."):
+            raise UsageError(
+                f"The actor in {path} has {theirs[name]} activations, and this model's has {ours[name]}. "
+                "Use the same actor network."
+            )
+    fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
+    chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
+    for index, group in enumerate(Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups):
+        _keep_env_units(chosen, f"actors.{index}.", group.action, model.spaces.groups[index].action)
+    model.load_state_dict(own | chosen)
+    return sorted(fresh)
+
+
+def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:
+    """Rescale a Normal policy from other action bounds, such as a log's, so that it gives the same actions."""
+    if not new.continuous or np.allclose(old.scaling, new.scaling):
+        return
+    if f"{actor}log_std" not in weights:
+        warnings.warn(f"The initial weights acted in {old}. Their actions are stretched to {new}.", stacklevel=1)
+        return
+    ratio = torch.tensor(old.scaling[1] / new.scaling[1]).float()
+    shift = torch.tensor((old.scaling[0] - new.scaling[0]) / new.scaling[1]).float()
+    weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
+    for name in [name for name in weights if re.fullmatch(rf"{actor}tower(\.members\.\d+)?\.head\.bias", name)]:
+        matrix = name.removesuffix("bias") + "weight"
+        weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift

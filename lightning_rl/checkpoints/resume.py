@@ -1,0 +1,119 @@
+"""A run's state beyond weights and optimiser: saving it from every rank, and going on from it."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_rl.arguments import argument_defaults, to_plain, unsaved
+from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.data.stream import Stream
+from lightning_rl.errors import UsageError
+from lightning_rl.seeding import global_state
+
+WEIGHTS_ALONE = "To start from its weights alone, use initial_weights."
+# What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
+OPTIMIZER_SETTINGS = ("weight_decay", "fused", "foreach", "capturable")
+
+
+def gather_state(
+    stream: Stream,
+    carry: Mapping[str, Any],
+    random_state: dict[str, Any] | None = None,
+    recorded: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the state of all ranks. Every rank calls this."""
+    own = {
+        "stream": stream.state_dict(),
+        "carry": {name: value.cpu() for name, value in carry.items()},
+        "recorded": {name: value.item() for name, value in (recorded or {}).items() if "/" in name},
+        "random": random_state or global_state(),
+    }
+    return {"seed": stream.run.seed, "num_envs": stream.run.num_envs, "ranks": stream.run.world.gather(own)}
+
+
+def own_state(saved: Mapping[str, Any], stream: Stream) -> dict[str, Any] | None:
+    """Return this rank's part of `gather_state`, or None with a warning if the run is now laid out differently."""
+    run = stream.run
+    then, now = (len(saved["ranks"]), saved["num_envs"], saved["seed"]), (run.world.size, run.num_envs, run.seed)
+    if then == now:
+        return saved["ranks"][run.world.rank]
+    if run.world.rank == 0:
+        warnings.warn(
+            f"The run had (devices, num_envs, seed) = {then} and now has {now}. Weights, optimiser, normalisers and "
+            "schedules go on exactly. Episodes and random streams start afresh, and a rollout in progress is dropped, "
+            "as is the replay of a device that is gone.",
+            stacklevel=1,
+        )
+    return None
+
+
+def restore_own(own: Mapping[str, Any], model: Any, stream: Stream, replay_lost: bool = False) -> dict[str, Any]:
+    """Go on from `own_state`, and return the state that the global generators must have when training starts.
+
+    Without its replay, the rest of a round in progress has nothing to sample from, and is dropped.
+    """
+    model.carry = {name: value.to(model.device) for name, value in own["carry"].items()}
+    model.recorded = {}  # The round is drawn again up to its saved place, and no figure may cut that short.
+    stream.load_state_dict({key: value for key, value in own["stream"].items() if key != "round" or not replay_lost})
+    model.recorded = {name: torch.tensor(value, device=model.device) for name, value in own["recorded"].items()}
+    return own["random"]
+
+
+def changed_arguments(model: Any, section: Mapping[str, Any]) -> list[str]:
+    """Return the names of the arguments that differ from the checkpoint's."""
+    defaults = to_plain(argument_defaults(type(model)))
+    before, after = defaults | section["model"]["init_args"], defaults | model.describe()["init_args"]
+    return [name for name in after if before.get(name) != after[name] and not unsaved([before.get(name), after[name]])]
+
+
+def _refusal(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{', '.join(names) or 'The networks'} cannot change when a run is resumed, as its saved state depends on it. "
+        f"{WEIGHTS_ALONE}"
+    )
+
+
+def keep_new_settings(model: Any, optimizers: Sequence[Optimizer], checkpoint: dict[str, Any]) -> None:
+    """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
+    for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+        now, then = optimizer.param_groups, saved["param_groups"]
+        if [len(group["params"]) for group in now] != [len(group["params"]) for group in then]:
+            raise _refusal(changed_arguments(model, checkpoint[SECTION]))
+        for group, saved_group in zip(now, then, strict=True):
+            saved_group.update({name: group[name] for name in OPTIMIZER_SETTINGS if name in group})
+
+
+def forget_foreign_paths(checkpoint: dict[str, Any]) -> None:
+    """Drop a callback's state if it lists other files than checkpoints: `ModelCheckpoint` removes the ones it lists."""
+    for name, state in list(checkpoint.get("callbacks", {}).items()):
+        if isinstance(state, dict):
+            listed = [
+                *state.get("best_k_models", ()),
+                *(state[key] for key in state if str(key).endswith("model_path")),
+            ]
+            if not all(str(path).endswith(".ckpt") for path in listed if path):
+                del checkpoint["callbacks"][name]
+
+
+def check_whole_run(checkpoint: Mapping[str, Any], path: Any) -> None:
+    """Refuse to resume from a checkpoint that has no more than the model."""
+    if "run" not in checkpoint[SECTION] or not {"optimizer_states", "callbacks"} <= checkpoint.keys():
+        raise UsageError(f"{path} holds weights only. Resume from last.ckpt, or use initial_weights.")
+
+
+def check_same_model(model: Any, section: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    """Refuse to resume with another algorithm, other spaces, or arguments that change the networks."""
+    saved, now = section["model"], model.describe()
+    if saved["class_path"] != now["class_path"]:
+        raise UsageError(f"The checkpoint is of {saved['class_path']}, not {now['class_path']}. {WEIGHTS_ALONE}")
+    if section["spaces"] != model.spaces.to_dict():
+        then = type(model.spaces).from_dict(section["spaces"])
+        raise UsageError(f"The checkpoint has {then}, but the data has {model.spaces}. {WEIGHTS_ALONE}")
+    changed = changed_arguments(model, section)
+    shapes = ({name: value.shape for name, value in state.items()} for state in (weights, model.state_dict()))
+    fixed = [name for name in changed if name in model.fixed_arguments]
+    if fixed or next(shapes) != next(shapes):
+        raise _refusal(fixed or changed)

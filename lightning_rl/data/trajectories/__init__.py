@@ -1,7 +1,0 @@
-"""Logged episodes: reading, checking, choosing, sampling and writing them. Nothing here imports torch."""
-
-from lightning_rl.data.trajectories.container import Trajectories
-from lightning_rl.data.trajectories.options import ReadOptions
-from lightning_rl.data.trajectories.reading import names_dataset, read_trajectories
-
-__all__ = ["ReadOptions", "Trajectories", "names_dataset", "read_trajectories"]

@@ -1,0 +1,7 @@
+"""Logged episodes: reading, checking, choosing, sampling and writing them. Nothing here imports torch."""
+
+from lightning_rl.datasets.container import Trajectories
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.reading import names_dataset, read_trajectories
+
+__all__ = ["ReadOptions", "Trajectories", "names_dataset", "read_trajectories"]

@@ -1,0 +1,97 @@
+"""Turning what a file or a user holds into checked numeric arrays."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.container import PartPath, Unreadable
+
+_MAX_DEPTH = 16
+
+
+def declared_size(value: Any, depth: int = 0) -> int:
+    """Return the bytes that `value` takes once it is loaded as arrays, without loading it."""
+    if depth > _MAX_DEPTH:
+        raise Unreadable(f"its containers are nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        return sum(declared_size(part, depth + 1) for part in value.values())
+    if isinstance(value, list | tuple):
+        return len(value) and len(value) * declared_size(value[0], depth + 1)
+    if hasattr(value, "shape"):
+        return math.prod(value.shape or ()) * getattr(getattr(value, "dtype", None), "itemsize", 8)
+    return 8
+
+
+def as_numbers(value: Any, name: str) -> np.ndarray:
+    """Return `value` as an array with a row for each step. Real numbers become float32."""
+    try:
+        # HDF5 converts as it reads, so a float64 copy never exists.
+        array = np.asarray(value, np.float32 if getattr(getattr(value, "dtype", None), "kind", "") == "f" else None)
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
+    except ValueError:
+        raise Unreadable(f"the rows of {name} differ in length") from None
+    if array.dtype.kind not in "biuf":
+        raise Unreadable(f"{name} holds {'text' if array.dtype.kind in 'SU' else 'values that are not numbers'}")
+    if array.ndim == 0:
+        raise Unreadable(f"{name} is one number, not one row for each step")
+    if 0 in array.shape[1:]:
+        raise Unreadable(f"the rows of {name} are empty")
+    dtype = np.float32 if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
+    return array.astype(dtype, copy=False)
+
+
+def as_column(value: Any, name: str) -> np.ndarray:
+    """Return `[steps]` or `[steps, 1]` numbers as `[steps]`."""
+    array = as_numbers(value, name)
+    if array.size != len(array):
+        raise Unreadable(f"{name} has shape {array.shape}, but needs one number for each step")
+    return array.reshape(-1)
+
+
+def as_vectors(source: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
+    """Return the one array that `names` names, or all of them side by side."""
+    arrays = [as_numbers(source[name], repr(name)) for name in names]
+    if len(arrays) == 1:
+        return arrays[0]
+    check_rows({repr(name): array for name, array in zip(names, arrays, strict=True)}, len(arrays[0]), repr(names[0]))
+    return np.concatenate([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays], axis=1)
+
+
+def as_parts(source: Mapping[str, Any], names: Sequence[str]) -> dict[PartPath, np.ndarray]:
+    """Return an observation's parts by their paths."""
+    if len(names) > 1:
+        return {(): as_vectors(source, names)}
+    parts = {path: as_numbers(leaf, ".".join(map(str, (*names, *path)))) for path, leaf in _leaves(source[names[0]])}
+    if not parts:
+        raise Unreadable(f"{names[0]!r} is empty")
+    return parts
+
+
+def _leaves(value: Any, path: PartPath = ()) -> Iterator[tuple[PartPath, Any]]:
+    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+        if any(row.keys() != value[0].keys() for row in value):
+            raise Unreadable("the observations differ in their keys")
+        value = {key: [row[key] for row in value] for key in value[0]}
+    if isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _leaves(value[key], (*path, key))
+    else:
+        yield path, value
+
+
+def check_rows(arrays: Mapping[str, np.ndarray], rows: int, reference: str) -> None:
+    """Refuse arrays that do not have `rows` rows, as `reference` has."""
+    for name, array in arrays.items():
+        if len(array) != rows:
+            raise Unreadable(f"{name} has {len(array)} rows, but {reference} has {rows}")
+
+
+def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the first row and a `[rows, size]` view of each stretch of about a million elements."""
+    size = math.prod(array.shape[1:])
+    rows = max(1, 2**20 // size)
+    for start in range(0, len(array), rows):
+        yield start, array[start : start + rows].reshape(-1, size)

@@ -1,0 +1,102 @@
+"""Logs that keep each episode's arrays apart."""
+
+import ctypes
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, check_rows, declared_size
+from lightning_rl.datasets.columns import END_FLAGS, Roles, listed, match_columns
+from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.options import ReadOptions
+
+_Episode = dict[PartPath, np.ndarray]
+_ACTIONS, _REWARDS = ("actions",), ("rewards",)
+
+
+def from_episodes(episodes: Iterable[Any], options: ReadOptions) -> Trajectories:
+    """Read one mapping of arrays per episode. Observations may have one more row than the rest, which is dropped."""
+    kept: list[_Episode] = []
+    labels: list[int] = []
+    empty, size = [], 0
+    roles_by_keys: dict[tuple[str, ...], Roles] = {}
+    for index, episode in enumerate(episodes):
+        try:
+            if not isinstance(episode, Mapping):
+                raise Unreadable(f"it is a {type(episode).__name__}, not a dict of arrays")
+            keys = tuple(key for key in episode if isinstance(key, str))
+            if keys not in roles_by_keys:
+                roles_by_keys[keys] = match_columns(keys, options.columns, "key")
+            roles = {role: names for role, names in roles_by_keys[keys].items() if role != "next_observations"}
+            size += sum(declared_size(episode[name]) for names in roles.values() for name in names)
+            options.check_size(size)
+            arrays = _load(episode, roles)
+            if len(arrays[_ACTIONS]) == 0:
+                empty.append(index)
+                continue
+            if kept:
+                _check_alike(arrays, kept[0], labels[0])
+        except Unreadable as error:
+            raise Unreadable(f"episode {index}: {error}") from None
+        kept.append(arrays)
+        labels.append(index)
+    if not kept:
+        raise Unreadable("it holds no steps")
+    lengths = np.array([len(arrays[_ACTIONS]) for arrays in kept])
+    joined = _join(kept, lengths)
+    actions, rewards = joined.pop(_ACTIONS), joined.pop(_REWARDS, None)
+    notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
+    observations = {path[1:]: part for path, part in joined.items()}
+    return Trajectories(observations, actions, rewards, lengths, labels=labels, notes=notes)
+
+
+def _load(episode: Mapping[str, Any], roles: Roles) -> _Episode:
+    arrays: _Episode = {_ACTIONS: as_vectors(episode, roles["actions"])}
+    steps = len(arrays[_ACTIONS])
+    if "rewards" in roles:
+        arrays[_REWARDS] = as_column(episode[roles["rewards"][0]], "rewards").astype(np.float32, copy=False)
+    for path, part in as_parts(episode, roles["observations"]).items():
+        arrays["observations", *path] = part[:-1] if len(part) == steps + 1 else part
+    # A flag may also be one value for the whole episode.
+    flags = {name: episode[name] for role in END_FLAGS for name in roles.get(role, ()) if np.ndim(episode[name])}
+    check_rows({_name(path): array for path, array in arrays.items()} | flags, steps, "actions")
+    return arrays
+
+
+def _name(path: PartPath) -> str:
+    return part_name(path[1:]) if path[0] == "observations" else str(path[0])
+
+
+def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
+    if arrays.keys() != first.keys():
+        ours, theirs = (listed([_name(path) for path in one]) for one in (arrays, first))
+        raise Unreadable(f"it has {ours}, but episode {label} has {theirs}")
+    for path, array in arrays.items():
+        if array.shape[1:] != first[path].shape[1:]:
+            shapes = f"{array.shape[1:]}, but {first[path].shape[1:]} in episode {label}"
+            raise Unreadable(f"the rows of {_name(path)} have shape {shapes}")
+
+
+def _join(episodes: list[_Episode], lengths: np.ndarray) -> _Episode:
+    """Lay episodes end to end, emptying the list from its end so that memory is returned as the copy grows."""
+    end = released = steps = int(lengths.sum())
+    joined = {}
+    for path in episodes[0]:
+        dtype = np.result_type(*{episode[path].dtype for episode in episodes})
+        joined[path] = np.empty((end, *episodes[0][path].shape[1:]), np.float32 if dtype.kind == "f" else dtype)
+    for length in lengths[::-1].tolist():
+        for path, array in episodes.pop().items():
+            joined[path][end - length : end] = array
+        end -= length
+        if released - end > max(steps // 8, 50_000):
+            _release_freed_memory()
+            released = end
+    return joined
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps small freed blocks for reuse, so the episodes would stay resident beside their copy."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

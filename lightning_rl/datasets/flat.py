@@ -1,0 +1,191 @@
+"""Logs with one row per step, where ids or flags say how the rows form episodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, blocks, declared_size
+from lightning_rl.datasets.columns import END_FLAGS, Roles, match_columns, needs_next_observations
+from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.options import ReadOptions
+
+MARKERS = (*END_FLAGS, "episode_starts", "episode", "step")
+
+
+def from_flat(
+    source: Mapping[str, Any], options: ReadOptions, roles: Roles | None = None, id_names: Sequence[str] = ()
+) -> Trajectories:
+    """Read named arrays of equal length. Those with no role are never loaded.
+
+    Args:
+        id_names: What each episode id stands for, if the ids are indices.
+    """
+    roles = roles or match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key")
+    if not any(role in roles for role in MARKERS) and options.episode_steps is None:
+        raise Unreadable(
+            "nothing says where episodes end. Name the ids or the end flags with columns: {episode: NAME} or "
+            "{dones: NAME}, or set episode_steps"
+        )
+    if not needs_next_observations(roles):
+        roles = {role: names for role, names in roles.items() if role != "next_observations"}
+    options.check_size(sum(declared_size(source[name]) for names in roles.values() for name in names))
+
+    observations = as_parts(source, roles["observations"])
+    actions = as_vectors(source, roles["actions"])
+    columns = {
+        name: _labels(source[name]) if role in ("episode", "step") else as_column(source[name], repr(name))
+        for role in ("rewards", *MARKERS)
+        for name in roles.get(role, ())
+    }
+    ends = _flags(columns, [name for role in END_FLAGS for name in roles.get(role, ())])
+    named = {part_name(path): part for path, part in observations.items()}
+    _check_lengths(named | {repr(name): column for name, column in columns.items()}, len(actions), ends)
+    rewards, ids, steps = (
+        columns[roles[role][0]] if role in roles else None for role in ("rewards", "episode", "step")
+    )
+
+    if steps is not None and steps.dtype.kind not in "iuf":
+        raise Unreadable(f"{roles['step'][0]!r} holds no step numbers. Ignore it with columns: {{step: []}}")
+
+    notes: list[str] = []
+    labels, unfinished = None, False
+    if ids is not None:
+        order, lengths, labels = _group(ids, id_names, steps, notes)
+        if order is not None:
+            observations = {path: part[order] for path, part in observations.items()}
+            actions, rewards = actions[order], None if rewards is None else rewards[order]
+        if ends is not None:
+            ends = ends if order is None else ends[order]
+            unfinished = _compare_flags(ends, lengths, labels, order is not None, notes)
+    else:
+        last = _last_rows(len(actions), ends, _flags(columns, roles.get("episode_starts", [])), steps)
+        if needs_next_observations(roles):
+            last |= _hidden_timeouts(source, roles, observations, options, notes)
+        lengths = _cut(np.diff(np.flatnonzero(np.append(last[:-1], True)), prepend=-1), options.episode_steps)
+        unfinished = ends is not None and not last[-1] and lengths[-1] != options.episode_steps
+    rewards = None if rewards is None else rewards.astype(np.float32, copy=False)
+    return Trajectories(
+        observations, actions, rewards, lengths, labels=labels, notes=notes, last_unfinished=bool(unfinished)
+    )
+
+
+def _labels(value: Any) -> np.ndarray:
+    """Load ids or step numbers at full precision. They may be text."""
+    array = np.asarray(value).reshape(-1)
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise Unreadable(f"row {np.isfinite(array).argmin()} has no episode id or step number")
+    return array.astype(str) if array.dtype == object else array
+
+
+def _flags(columns: Mapping[str, np.ndarray], names: list[str]) -> np.ndarray | None:
+    """Return where any of the named flags is set, or None if there are none."""
+    for name in names:
+        wrong = np.flatnonzero((columns[name] != 0) & (columns[name] != 1))
+        if len(wrong):
+            episode = np.count_nonzero(columns[name][: wrong[0]])
+            raise Unreadable(f"episode {episode}, row {wrong[0]}: {name!r} is {columns[name][wrong[0]]}, not 0 or 1")
+    if not names:
+        return None
+    rows = min(len(columns[name]) for name in names)
+    return np.logical_or.reduce([columns[name][:rows] != 0 for name in names])
+
+
+def _check_lengths(arrays: Mapping[str, np.ndarray], rows: int, ends: np.ndarray | None) -> None:
+    for name, array in arrays.items():
+        if len(array) != rows:
+            where = "" if ends is None else f"episode {np.count_nonzero(ends[: max(min(len(array), rows), 1) - 1])}: "
+            raise Unreadable(f"{where}{name} has {len(array)} rows, but the actions have {rows}")
+    if rows == 0:
+        raise Unreadable("it holds no steps")
+
+
+def _last_rows(rows: int, ends: np.ndarray | None, starts: np.ndarray | None, steps: np.ndarray | None) -> np.ndarray:
+    last = np.zeros(rows, bool) if ends is None else ends.copy()
+    if starts is not None:
+        last[:-1] |= starts[1:]
+    if steps is not None:
+        falls = steps[1:] <= steps[:-1]
+        unexplained = falls & ~last[:-1] & (steps[1:] > max(steps.min(), 1))
+        if unexplained.any():
+            row = int(unexplained.argmax()) + 1
+            raise Unreadable(
+                f"episode {np.count_nonzero(last[:row])}: step {steps[row]:g} follows step {steps[row - 1]:g}. "
+                "Sort the rows, add episode ids, or ignore the step numbers with columns: {step: []}"
+            )
+        last[:-1] |= falls
+    return last
+
+
+def _hidden_timeouts(
+    source: Mapping[str, Any],
+    roles: Roles,
+    observations: dict[PartPath, np.ndarray],
+    options: ReadOptions,
+    notes: list[str],
+) -> np.ndarray:
+    """Find the resets of a log that flags no time limits: rows whose next observation is not the next row's."""
+    rows = len(next(iter(observations.values())))
+    jumps = np.zeros(rows, bool)
+    following = as_parts(source, roles["next_observations"]) if "next_observations" in roles else {}
+    if {path: part.shape for path, part in following.items()} == {p: part.shape for p, part in observations.items()}:
+        for path, part in observations.items():
+            for (start, after), (_, expected) in zip(blocks(part[1:]), blocks(following[path][:-1]), strict=True):
+                jumps[start : start + len(after)] |= (after != expected).any(axis=1)
+        if jumps.mean() < 0.5:
+            notes.append("There are no timeouts, so episodes also end where the next observation is not the next row.")
+            return jumps
+    if options.episode_steps is None:
+        notes.append(
+            "There are no timeouts: episodes that reached a time limit run together. If so, set episode_steps."
+        )
+    return np.zeros(rows, bool)
+
+
+def _cut(lengths: np.ndarray, limit: int | None) -> np.ndarray:
+    if limit is None:
+        return lengths
+    pieces = -(-lengths // int(limit))
+    cut = np.full(pieces.sum(), int(limit))
+    cut[np.cumsum(pieces) - 1] = lengths - (pieces - 1) * int(limit)
+    return cut
+
+
+def _group(
+    ids: np.ndarray, id_names: Sequence[str], steps: np.ndarray | None, notes: list[str]
+) -> tuple[np.ndarray | None, np.ndarray, list[object]]:
+    """Return the order that gathers each episode's rows (None if they are in it), the lengths and the labels."""
+    names, first, codes = np.unique(ids, return_index=True, return_inverse=True)
+    appearance = np.argsort(first)
+    episode = np.argsort(appearance)[codes]
+    labels = [int(name) if isinstance(name, float) and name % 1 == 0 else name for name in names[appearance].tolist()]
+    labels = [id_names[int(label)] for label in labels] if id_names else labels
+    order = np.argsort(episode, kind="stable") if steps is None else np.lexsort((steps, episode))
+    if steps is not None:
+        same, ordered = np.diff(episode[order]) == 0, steps[order]
+        repeated = same & (ordered[1:] == ordered[:-1])
+        if repeated.any():
+            row = order[repeated.argmax()]
+            raise Unreadable(f"episode {labels[episode[row]]}: step {steps[row]:g} occurs twice")
+        gaps = same & (np.diff(ordered) > 1.5 * np.median(np.diff(ordered)[same])) if same.any() else same
+        if gaps.any():
+            row = order[gaps.argmax()]
+            notes.append(
+                f"Episode {labels[episode[row]]} lacks the step after {steps[row]:g}; gaps in all: {gaps.sum()}."
+            )
+    if (np.diff(order) == 1).all():
+        return None, np.bincount(episode), labels
+    notes.append("The rows were out of order, and are sorted by episode" + " and step" * (steps is not None) + ".")
+    return order, np.bincount(episode), labels
+
+
+def _compare_flags(ends: np.ndarray, lengths: np.ndarray, labels: list[object], moved: bool, notes: list[str]) -> bool:
+    """Check end flags against the episodes that ids gave. Return whether the last episode is unfinished."""
+    last = np.cumsum(lengths) - 1
+    inside = np.setdiff1d(np.flatnonzero(ends), last)
+    if len(inside):
+        label = labels[np.searchsorted(last, inside[0])]
+        if moved:
+            raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
+        notes.append(f"Episode {label} has an end flag before its last row. The ids decide where episodes end.")
+    return bool(ends.any() and not ends[-1])

@@ -1,0 +1,57 @@
+"""HDF5 files: D4RL's, and both versions of d3rlpy's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.datasets.arrays import declared_size
+from lightning_rl.datasets.container import Trajectories, Unreadable
+from lightning_rl.datasets.episodic import from_episodes
+from lightning_rl.datasets.flat import from_flat
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.errors import import_extra
+
+
+def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
+    """Read a file, told apart by its keys."""
+    h5py = import_extra("h5py", "offline")
+    try:
+        with h5py.File(path, "r") as file:
+            if "num_episodes" in file and "actions" not in file:
+                options.check_size(declared_size(file))
+                return replace(from_episodes(_d3rlpy_episodes(file), options), format="d3rlpy v2 hdf5")
+            if "episode_terminals" in file:
+                return _read_d3rlpy_v1(file, options)
+            if "episode_0" in file:
+                raise Unreadable("it is part of a Minari dataset, but the metadata.json beside it is missing")
+            return replace(from_flat(file, options), format="D4RL hdf5")
+    except (OSError, KeyError, RuntimeError) as error:
+        raise Unreadable(f"the HDF5 file is cut off or damaged ({error})") from None
+
+
+def _read_d3rlpy_v1(file: Any, options: ReadOptions) -> Trajectories:
+    # `terminals` is set on the last two rows of an episode, so it cannot split them.
+    data = from_flat(file, replace(options, columns={"terminals": [], **(options.columns or {})}))
+    return replace(data, format="d3rlpy v1 hdf5", discrete=_scalar(file, "discrete_action", bool))
+
+
+def _scalar(file: Any, name: str, kind: type) -> Any:
+    if name not in file:
+        return None
+    if getattr(file[name], "shape", None) not in ((), (1,)) or file[name].dtype.kind not in "biuf":
+        raise Unreadable(f"{name!r} is not one number")
+    return kind(file[name][...].item())
+
+
+def _d3rlpy_episodes(file: Any) -> Iterator[dict[str, Any]]:
+    for index in range(_scalar(file, "num_episodes", int)):
+        episode = {name: file.get(f"{name}_{index}") for name in ("observations", "actions", "rewards")}
+        parts: dict[int, Any] = {}
+        while (name := f"observations_{index}_{len(parts)}") in file:
+            parts[len(parts)] = file[name]
+        episode["observations"] = parts or episode["observations"]
+        for name, value in episode.items():
+            if value is None:
+                raise Unreadable(f"episode {index}: the key '{name}_{index}' is missing")
+        yield episode

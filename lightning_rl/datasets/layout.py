@@ -1,0 +1,119 @@
+"""How a CSV file is written: its encoding, separator, header row and decimal mark."""
+
+import codecs
+import csv
+import io
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from lightning_rl.datasets.cells import decimal_marks, number
+from lightning_rl.datasets.columns import Roles, count_known, listed, match_columns, needs_next_observations
+from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.errors import import_extra
+
+NOT_A_LOG = "it is not a pickle, npz, HDF5 or Minari dataset, nor a CSV table with a header row"
+
+_SAMPLE_BYTES = 2**20
+_HEADER_WITHIN = 50
+_SEPARATORS = ",;\t| "
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """What reading the rows needs. `header_line` counts from 1."""
+
+    encoding: str
+    separator: str
+    decimal: str
+    header: list[str]
+    header_line: int
+    roles: Roles
+
+
+def find_layout(path: Path, options: ReadOptions) -> TableLayout:
+    """Work out the layout from the start of the file."""
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    encoding = _encoding(sample)
+    lines = io.StringIO(sample.decode(encoding, errors="replace"), newline="").readlines()
+    if len(sample) == _SAMPLE_BYTES:
+        lines = lines[:-1]
+    if not any(line.strip() for line in lines):
+        raise Unreadable("the file is empty")
+
+    separator, header_line, header = _header(lines, options)
+    roles = match_columns(dict.fromkeys(name for name in header if name), options.columns, "column")
+    if not needs_next_observations(roles):
+        roles.pop("next_observations", None)
+    for names in roles.values():
+        if repeated := [name for name in names if header.count(name) > 1]:
+            raise Unreadable(f"line {header_line}: more than one column is called {listed(repeated)}")
+    used = [header.index(name) for role, names in roles.items() if role != "episode" for name in names]
+    rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), 2000)
+    cells = dict.fromkeys(row[index] for row in rows for index in used if index < len(row))
+    return TableLayout(
+        encoding, separator, options.decimal or _decimal(list(cells), separator), header, header_line, roles
+    )
+
+
+def _encoding(sample: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if sample.startswith(mark):
+            return encoding
+    if sample[:200].count(0) > 4:
+        even, odd = sample[0:200:2].count(0), sample[1:200:2].count(0)
+        if min(even, odd) * 4 > max(even, odd):
+            raise Unreadable(NOT_A_LOG)
+        return "utf-16-le" if odd > even else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(sample)
+    except UnicodeDecodeError:
+        # Mostly digits say little about a code page, so Windows' Western one wins whenever it is plausible.
+        text = b"\n".join(line for line in sample.splitlines() if not line.isascii())
+        matches = import_extra("charset_normalizer", "offline").from_bytes(text)
+        plausible = [name for match in matches for name in match.could_be_from_charset if not name.startswith("utf")]
+        return "cp1252" if "cp1252" in plausible or not plausible else plausible[0]
+    return "utf-8"
+
+
+def _header(lines: list[str], options: ReadOptions) -> tuple[str, int, list[str]]:
+    """Find the separator and the row of names: the one with most known names, among those above a row of numbers."""
+    candidates = []
+    for separator in _SEPARATORS:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [([cell.strip() for cell in row], reader.line_num) for row in islice(reader, _HEADER_WITHIN)]
+        except csv.Error:
+            continue
+        counts = [
+            sum(number(cell, ".") is not None or number(cell, ",") is not None for cell in row) for row, _ in rows
+        ]
+        for index, (row, line) in enumerate(rows):
+            names = sum(map(bool, row)) - counts[index]
+            if names >= 2 and not any(separator == " " and mark in "".join(row) for mark in ";\t|"):
+                known = count_known(row, options.columns)
+                above_numbers = any(count >= 2 for count in counts[index + 1 :])
+                if known >= 2 or (above_numbers and names > counts[index]):
+                    candidates.append(((above_numbers, separator != " ", known, names), separator, line, row))
+    if not candidates:
+        raise Unreadable(NOT_A_LOG)
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _decimal(cells: list[str], separator: str) -> str:
+    votes, doubtful = decimal_marks(cells)
+    if any(votes.values()):
+        return max(votes, key=votes.__getitem__)
+    if doubtful and ("," in doubtful or separator == ";"):
+        raise Unreadable(f"{doubtful!r} may have a decimal mark or a thousands mark. Set decimal to '.' or ','")
+    return "."

@@ -1,0 +1,93 @@
+"""What `inspect` says about logged data."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.container import Trajectories, part_name
+from lightning_rl.datasets.fitting import infer_spaces
+from lightning_rl.spaces import describe_parts
+
+_QUANTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "max": 100}
+
+
+def summarize_data(data: Trajectories) -> dict[str, Any]:
+    """Return the figures as JSON values. Those about returns are None if there are no rewards."""
+    group = infer_spaces(data).groups[0]
+    shapes = {part.name: list(part.shape) for part in group.observation}
+    return {
+        "source": data.source,
+        "format": data.format,
+        "env": data.env,
+        "episodes": data.episodes,
+        "steps": data.steps,
+        **_spread("return", None if data.rewards is None else data.returns),
+        **_spread("length", data.lengths),
+        "observation_space": describe_parts(group.observation),
+        "observation_shape": shapes.get("", shapes),
+        "action_space": str(group.action),
+        "action_shape": list(group.action.shape),
+        "action_min": float(data.actions.min()),
+        "action_max": float(data.actions.max()),
+        "last_episode_unfinished": data.last_unfinished,
+        "warnings": [*reading_notes(data), *_oddities(data)],
+    }
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    """Write the result of `summarize_data` for a terminal."""
+
+    def spread(name: str) -> str:
+        if summary[f"{name}_mean"] is None:
+            return "none"
+        return ", ".join(f"{key} {summary[f'{name}_{key}']:.6g}" for key in ("mean", "std", *_QUANTILES))
+
+    rows = [
+        ("format", summary["format"]),
+        *([("env", summary["env"])] if summary["env"] else []),
+        ("episodes", f"{summary['episodes']:,}"),
+        ("steps", f"{summary['steps']:,}"),
+        ("return", spread("return")),
+        ("length", spread("length")),
+        ("observation", summary["observation_space"]),
+        ("action", f"{summary['action_space']}, logged from {summary['action_min']:g} to {summary['action_max']:g}"),
+        *(("warning", warning) for warning in summary["warnings"]),
+    ]
+    return "\n".join([summary["source"], *(f"  {name:<12} {text}" for name, text in rows)])
+
+
+def reading_notes(data: Trajectories) -> list[str]:
+    """Return what the reader assumed or found odd."""
+    unfinished = f"The last episode is unfinished. Its {data.lengths[-1]} steps are kept."
+    return data.notes + [unfinished] * data.last_unfinished
+
+
+def _spread(name: str, values: np.ndarray | None) -> dict[str, float | None]:
+    keys = [f"{name}_{key}" for key in ("mean", "std", *_QUANTILES)]
+    if values is None:
+        return dict.fromkeys(keys)
+    figures = [values.mean(), values.std(), *np.percentile(values, list(_QUANTILES.values()))]
+    return {key: float(figure) for key, figure in zip(keys, figures, strict=True)}
+
+
+def _oddities(data: Trajectories) -> list[str]:
+    found = []
+    if data.rewards is None:
+        found.append("There are no rewards, so only BC can learn from this.")
+    elif data.episodes > 1 and np.ptp(data.returns) == 0:
+        found.append("Every episode has the same return, so a target return has nothing to choose between.")
+    if data.episodes == 1:
+        found.append("There is one episode, so none can be held out for validation.")
+    if (single := int((data.lengths == 1).sum())) > max(data.episodes / 10, 1):
+        found.append(f"{single} of {data.episodes} episodes have one step. Check the end flags.")
+    arrays = {part_name(path): part for path, part in data.observations.items()} | {"actions": data.actions}
+    for name, array in arrays.items():
+        if array.ndim <= 2 and data.steps > 1:
+            constant = np.flatnonzero(array.min(axis=0) == array.max(axis=0)).tolist()
+            if constant:
+                found.append(f"These elements of the {name} never change: {str(constant[:12])[1:-1]}.")
+    if data.spaces is not None and (action := data.spaces.groups[0].action).continuous:
+        values = data.actions.reshape(data.steps, -1)
+        if (values.min(axis=0) < action.bounds[0]).any() or (values.max(axis=0) > action.bounds[1]).any():
+            found.append("Some actions lie outside the declared bounds, and are clipped in training.")
+    return found

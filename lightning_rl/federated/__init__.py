@@ -1,0 +1,1 @@
+"""Federated learning: the module, its clients and their files."""

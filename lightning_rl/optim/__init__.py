@@ -1,0 +1,1 @@
+"""The update, eager and compiled, with its schedules and clipping."""

@@ -1,0 +1,1 @@
+"""What replay algorithms sample from: storage, windows and priorities."""

@@ -1,1 +1,0 @@
-"""What every algorithm shares: the base module, evaluation, checkpoints and the compiled update."""
