@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -37,6 +38,13 @@ class Configurable:
     def describe(self) -> dict[str, Any]:
         """Return the class and the arguments in the form that a config file has."""
         return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
+
+    def warn_unused(self, names: Iterable[str], condition: str) -> None:
+        """Warn about each of these arguments that was set, since it does nothing under `condition`."""
+        defaults = argument_defaults(type(self))
+        for name in names:
+            if name in self.arguments and to_plain(self.arguments[name]) != to_plain(defaults[name]):
+                warnings.warn(f"{type(self).__name__}'s {name} does nothing {condition}.", stacklevel=1)
 
 
 def _parameters(cls: type) -> list[inspect.Parameter]:

@@ -1,105 +1,147 @@
-"""Every use of Lightning's private parts. `tests/training/test_driver.py` holds them to their purpose."""
+"""Every place where Lightning has no hook for what a run needs. `tests/training/test_internals.py` tests each one."""
 
 import contextlib
-import functools
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
 
 import lightning as L
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.distributed import distributed_c10d
 
 
-def lift_default_epoch_limit(trainer: L.Trainer) -> None:
-    """Keep `fit` from turning an unset `max_epochs` into 1000."""
-    if trainer.fit_loop.max_epochs is None:
-        trainer.fit_loop.max_epochs = -1
+def trainer_of(model: L.LightningModule) -> L.Trainer | None:
+    """Return the model's Trainer, if it has one. The public property raises an error when there is none."""
+    return model._trainer
 
 
-def validate_at_epoch_ends(trainer: Any) -> None:
-    """Validate after whichever batch is marked as the last, not after a number of batches known in advance."""
+def set_callbacks(trainer: L.Trainer, first: Sequence[L.Callback], rest: Sequence[L.Callback]) -> None:
+    """Put `first` ahead of all but the Tuner's callbacks, so that the user's find the run built and up to date.
+
+    `configure_callbacks` can only append, and a subclass that overrides it would lose the run's own.
+    """
+    tuners = [each for each in rest if isinstance(each, LearningRateFinder | BatchSizeFinder)]
+    trainer.callbacks = [*tuners, *first, *(each for each in rest if each not in tuners)]  # type: ignore[attr-defined]
+
+
+class Planned(int):
+    """A limit that the user left open. It informs Lightning's estimates and its bar, and never ends a run."""
+
+
+def own_limit(limit: int | None) -> int | None:
+    """Return the Trainer's `max_steps` or `max_epochs` if the user set it."""
+    return None if limit is None or limit < 0 or isinstance(limit, Planned) else limit
+
+
+def plan_limits(trainer: L.Trainer, epochs: int = -1, updates: int = -1) -> None:
+    """Fill in the limits that the user left open; -1 is none. Lightning would otherwise stop after 1000 epochs."""
+    loop = trainer.fit_loop
+    if own_limit(loop.max_epochs) is None:
+        loop.max_epochs = Planned(epochs)
+    if own_limit(loop.max_steps) is None:
+        loop.epoch_loop.max_steps = Planned(updates)
+
+
+def expect_batches(trainer: L.Trainer, most: float) -> None:
+    """Tell the bar how long an epoch can be, and validate after whichever batch is marked as its last."""
+    if not isinstance(trainer.limit_train_batches, int):
+        trainer.fit_loop.max_batches = most
     if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:
         trainer.val_check_batch = float("inf")
 
 
-@contextlib.contextmanager
-def quick_steps(trainer: Any) -> Iterator[None]:
-    """Spare each step what Lightning works out anew though it cannot change. Every hook still runs.
+def mark_last_batch(trainer: L.Trainer, step_schedulers: bool = False) -> None:
+    """End the epoch with the present batch. A stream that merely ran dry would skip validation and the checkpoint.
 
-    Inspecting `training_step`, finding the owner of the batch hooks, and entering a profiler that records nothing take
-    a tenth of a small update.
+    Args:
+        step_schedulers: Whether the batch is over. Lightning steps epoch schedulers only if it knew in advance.
     """
-    loop, selector = trainer.fit_loop.epoch_loop, trainer._data_connector._datahook_selector
-    names, nothing = list(loop._build_kwargs({}, None, 0)), contextlib.nullcontext()
-    shortcuts = [
-        (loop, "_build_kwargs", lambda _, *arguments: dict(zip(names, arguments, strict=False))),
-        (selector, "get_instance", functools.cache(selector.get_instance)),
-    ]
-    if type(trainer.profiler) is PassThroughProfiler:
-        shortcuts.append((trainer.profiler, "profile", lambda _: nothing))
-    for owner, name, shortcut in shortcuts:
-        setattr(owner, name, shortcut)
+    loop = trainer.fit_loop.epoch_loop
+    if step_schedulers and not loop._num_ready_batches_reached():
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    loop.batch_progress.is_last_batch = True
+
+
+@contextlib.contextmanager
+def ending_run(trainer: L.Trainer) -> Iterator[None]:
+    """Stop after the present batch and one more validation. The settings that would prevent it return afterwards."""
+    loop = trainer.fit_loop
+    settings = trainer.check_val_every_n_epoch, loop.min_epochs, loop.epoch_loop.min_steps
+    trainer.check_val_every_n_epoch, loop.min_epochs, loop.epoch_loop.min_steps = 1, 0, None
+    trainer.should_stop = True
     try:
         yield
     finally:
-        for owner, name, _ in shortcuts:
-            delattr(owner, name)
-
-
-def mark_last_batch(trainer: L.Trainer) -> None:
-    """End the epoch with the present batch. A stream that merely ran dry would skip validation and the checkpoint."""
-    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
-
-
-def end_run(trainer: L.Trainer) -> None:
-    """Stop after the present batch and one more validation, whatever the Trainer's intervals and minimums."""
-    mark_last_batch(trainer)
-    trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
-    trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None
+        trainer.check_val_every_n_epoch, loop.min_epochs, loop.epoch_loop.min_steps = settings
 
 
 def count_updates(trainer: L.Trainer, updates: int) -> None:
     """Add optimiser steps that Lightning did not make itself to `global_step`."""
     loop = trainer.fit_loop.epoch_loop
-    automatic = trainer.lightning_module.automatic_optimization
-    steps = (
-        loop.automatic_optimization.optim_progress.optimizer.step
-        if automatic
-        else loop.manual_optimization.optim_step_progress
-    )
+    automatic, manual = loop.automatic_optimization.optim_progress, loop.manual_optimization.optim_step_progress
+    steps = automatic.optimizer.step if trainer.lightning_module.automatic_optimization else manual
     steps.total.ready += updates
     steps.total.completed += updates
 
 
-def resume_at_epoch_start(trainer: Any, checkpoint: dict[str, Any], epochs_done: int) -> None:
+def resume_at_epoch_start(trainer: L.Trainer, epochs: int, updates: int) -> None:
     """Restore the epoch and step counts alone. The stream knows its own place, which Lightning would guess at."""
-    checkpoint.pop("loops", None)
-    loop = trainer.fit_loop
-    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
-        tracker.ready = tracker.started = tracker.processed = tracker.completed = epochs_done
-    count_updates(trainer, checkpoint["global_step"] - trainer.global_step)
-    loop.epoch_loop._batches_that_stepped = checkpoint["global_step"]
+    for tracker in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+        tracker.ready = tracker.started = tracker.processed = tracker.completed = epochs  # type: ignore[attr-defined]
+    count_updates(trainer, updates - trainer.global_step)
 
 
-def epochs_done(trainer: Any) -> int:
+def epochs_done(trainer: L.Trainer) -> int:
     """Return the number of epochs whose last batch has been trained on."""
     progress = trainer.fit_loop.epoch_progress.total
-    return progress.started if trainer.fit_loop.epoch_loop._num_ready_batches_reached() else progress.processed
+    return progress.started if trainer.is_last_batch else progress.processed  # type: ignore[attr-defined]
 
 
-def replace_saving(trainer: L.Trainer, save: Callable[..., None]) -> None:
-    """Take over the strategy's writing. A `CheckpointIO` plugin is called on rank 0 only."""
-    trainer.strategy.save_checkpoint = save  # type: ignore[method-assign]
+class _LogsWhenTold(_LoggerConnector):
+    due = False
+
+    @property
+    def should_update_logs(self) -> bool:
+        return self.due or self.trainer.should_stop if self.trainer.training else super().should_update_logs
 
 
-def replace_loading(trainer: Any, load: Callable[[Any], dict[str, Any]]) -> None:
-    """Take over the strategy's reading, whatever `weights_only` is given."""
-    trainer.strategy.load_checkpoint = lambda path, **_: load(path)
+def set_log_step(trainer: L.Trainer, step: int, due: bool) -> None:
+    """Set where `self.log` and the stock monitors write on the x axis, and whether they write for this batch.
+
+    Lightning has one counter for both, but the axis counts frames and `log_every_n_steps` counts updates.
+    """
+    if not isinstance(trainer._logger_connector, _LogsWhenTold):
+        trainer._logger_connector = _LogsWhenTold(trainer)
+    trainer._logger_connector.due, trainer.fit_loop.epoch_loop._batches_that_stepped = due, step
+
+
+def hold_default_logger(trainer: L.Trainer, known: TensorBoardLogger | None) -> TensorBoardLogger | None:
+    """Keep the logger that `Trainer(logger=True)` made from writing until `place_logger`, and return it.
+
+    Lightning opens it before it tells anyone whether the run is resumed, which decides the folder.
+    """
+    logger = trainer.logger
+    if type(logger) is not TensorBoardLogger or len(trainer.loggers) > 1:
+        return None
+    default = TensorBoardLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
+    if logger is not known and vars(logger) != vars(default):
+        return None
+    logger._experiment = DummyLogger().experiment  # type: ignore[assignment]
+    return logger
+
+
+def place_logger(logger: TensorBoardLogger, folder: Path | None, purge_step: int | None = None) -> None:
+    """Let a held logger write: straight into `folder`, or where it would have."""
+    logger._experiment = None
+    if folder is not None:
+        logger._root_dir, logger._name, logger._version, logger._default_hp_metric = str(folder), "", "", False
+        logger._kwargs = {"purge_step": purge_step}
 
 
 def take_early_sigterm(trainer: L.Trainer) -> bool:
@@ -115,16 +157,6 @@ def requeue_signals(trainer: L.Trainer) -> list[int]:
     return [requeues] if requeues else []
 
 
-def has_default_logger(trainer: L.Trainer) -> bool:
-    """Whether the only logger is the one that `Trainer(logger=True)` makes."""
-    logger = trainer.loggers[0] if len(trainer.loggers) == 1 else None
-    return (
-        type(logger) is TensorBoardLogger
-        and (logger.name, logger.save_dir) == ("lightning_logs", trainer.default_root_dir)
-        and logger._experiment is None
-    )
-
-
 def wait_for_ranks(trainer: L.Trainer) -> None:
     """Let the ranks that this process launched exit with a signal's status. Lightning would answer with SIGKILL."""
     launched = getattr(trainer.strategy.launcher, "procs", [])
@@ -137,19 +169,13 @@ def wait_for_ranks(trainer: L.Trainer) -> None:
             process.wait(timeout=30)
 
 
-def skip_ddp_wrapper(trainer: L.Trainer) -> None:
-    """Keep DDP's processes and their group, but not its wrapper, which averages gradients."""
-    if isinstance(trainer.strategy, DDPStrategy):
-        trainer.strategy.configure_ddp = lambda: None  # type: ignore[method-assign]
-
-
 def set_collective_timeout(trainer: L.Trainer, seconds: float | None) -> None:
-    """Change how long a rank waits for the others. None goes back to the strategy's own timeout."""
+    """Change how long a rank waits for the others, which torch fixes at the start. None goes back to that."""
     if isinstance(trainer.strategy, DDPStrategy):
         usual = trainer.strategy._timeout or distributed_c10d.default_pg_timeout
         distributed_c10d._set_pg_timeout(usual if seconds is None else timedelta(seconds=seconds))
 
 
-def scales_loss(trainer: L.Trainer) -> bool:
-    """Whether 16-bit training multiplies the loss, so that infinite gradients are expected now and then."""
-    return getattr(trainer.precision_plugin, "scaler", None) is not None
+def steps_between_saves(trainer: L.Trainer) -> list[int]:
+    """Return the `every_n_train_steps` of each `ModelCheckpoint` that has one. It has no public attribute."""
+    return [steps for each in trainer.checkpoint_callbacks if (steps := getattr(each, "_every_n_train_steps", 0))]

@@ -35,7 +35,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "training.offline": ("algorithms.offline",),
     "training.progress": ("callbacks.progress",),
     "training.resume": ("checkpoints.resume",),
-    "training.run_folder": ("checkpoints.run_folder", "callbacks.folder"),
+    "training.run_folder": ("checkpoints.run_folder", "callbacks.files"),
     "training.saving": ("checkpoints.saving",),
     "training.schedules": ("optim.schedules",),
     "training.signals": ("callbacks.signals",),
@@ -54,8 +54,11 @@ _ACTOR_CRITIC = (
 )
 # Members that an algorithm had in a release, and what to override in their place.
 REMOVED: dict[str, dict[str, str]] = {
-    **{name: dict.fromkeys(_ACTOR_CRITIC, "group_loss") for name in ("DDPG", "TD3", "SAC")},
-    "DQN": {"_target": "td_target"},
+    **{
+        name: dict.fromkeys(_ACTOR_CRITIC, "group_loss") | {"critic_inputs": "critic_observations"}
+        for name in ("DDPG", "TD3", "SAC")
+    },
+    "DQN": {"_target": "value_target"},
     "PPO": {"_group_loss": "group_loss"},
 }
 

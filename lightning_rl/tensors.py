@@ -40,15 +40,7 @@ def flatten(tree: Any, prefix: Key = ()) -> Tensors:
 
 def to_tensordict(flat: Mapping[Key, Tensor], batch_size: Sequence[int]) -> TensorDict:
     """Turn a flat dict of tensors into a TensorDict that shares their memory."""
-    return _wrap(nest(flat), torch.Size(batch_size))
-
-
-def _wrap(tree: dict[str, Any], batch_size: torch.Size) -> TensorDict:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            tree[name] = _wrap(value, batch_size)
-    # The public constructor checks every entry again, which takes three times as long.
-    return TensorDict._new_unsafe(tree, batch_size)
+    return TensorDict(nest(flat), batch_size)
 
 
 def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:

@@ -1,28 +1,51 @@
 """The base class of every algorithm."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Self
 
+import lightning as L
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_info
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from tensordict import TensorDict
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_rl.algorithms.stepping import ParameterGroups, SteppingModule
-from lightning_rl.checkpoints.format import PathLike
+from lightning_rl import internals
+from lightning_rl.algorithms import queries
+from lightning_rl.arguments import Configurable, argument_defaults
+from lightning_rl.callbacks import setup
+from lightning_rl.callbacks.base import RunCallback, find_callback
+from lightning_rl.callbacks.epochs import Epochs
+from lightning_rl.callbacks.files import RunFiles, resume_advice
+from lightning_rl.callbacks.metrics import Metrics
+from lightning_rl.callbacks.run_state import RunState
+from lightning_rl.callbacks.signals import Signals
+from lightning_rl.callbacks.updates import Updates
+from lightning_rl.checkpoints import models, resume
+from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import copy_weights
+from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.data.learner import RolloutSize, Run
-from lightning_rl.errors import NotBuiltError, UsageError, check_number, check_positive
+from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_number, check_positive, optional
 from lightning_rl.networks.modes import evaluating
-from lightning_rl.optim.schedules import Schedule, ScheduleName
+from lightning_rl.optim.metrics import Tally
+from lightning_rl.optim.optimizers import Optimizers
+from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
+from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
+from lightning_rl.released import refuse_removed_members
 from lightning_rl.spaces import Group, Spaces
 
 
-class Algorithm(SteppingModule, ABC):
+class Algorithm(L.LightningModule, Configurable, ABC):
     """An algorithm is its networks, its `loss`, and a way to turn a rollout into batches.
 
     For each rollout the stream calls `prepare` once and trains on all that `batches` yields, one update a batch.
@@ -40,19 +63,34 @@ class Algorithm(SteppingModule, ABC):
         initial_weights: A checkpoint whose weights a new run starts from.
 
     Attributes:
+        frames: Env steps trained on so far, over all envs and devices.
+        updates: Gradient steps so far.
+        recorded: What the last call of `loss` recorded.
         carry: Tensors that pass from one rollout to the next on this rank. They are saved with the run.
         settled: Numbers that are worked out when a run starts and must stay the same when it is resumed.
+        config: The command line's resolved config, if the run was started there.
+        fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
+        data_module: The DataModule that it learns from, which the command line picks when none is named.
     """
 
     actors: Actors
+    spaces: Spaces
     action_kinds: tuple[str, ...] = ("continuous", "discrete")
     multi_agent = False
     off_policy = False
     default_num_envs = 1
+    adam_eps = 1e-8
+    data_module = "RolloutDataModule"
     # The algorithms to suggest when this one does not fit the env's agents or actions.
     for_other_agents = "MAPPO, MADDPG or VDN"
     for_other_actions = "PPO"
-    fixed_arguments: tuple[str, ...] = ("actor", "critic", "distribution", "observation_scaling", "normalize_values")
+    fixed_arguments: tuple[str, ...] = (
+        *("actor", "critic", "distribution", "observation_scaling", "normalize_values", "encoder"),
+    )
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        refuse_removed_members(cls)
 
     def __init__(
         self,
@@ -66,16 +104,24 @@ class Algorithm(SteppingModule, ABC):
         compile: bool = False,
         initial_weights: str | None = None,
     ) -> None:
-        super().__init__(
-            Schedule(schedule, warmup, lr_milestones, lr_factor),
-            None if max_grad_norm is None else check_positive("max_grad_norm", max_grad_norm),
-            check_number("weight_decay", weight_decay, 0),
-            compile,
-        )
-        self.lr = check_positive("lr", lr)
-        self.initial_weights = initial_weights
+        super().__init__()
+        self.lr = self._first_lr = check_positive("lr", lr)
+        self.schedule = Schedule(schedule, warmup, lr_milestones, lr_factor)
+        if schedule != "step":
+            self.warn_unused(("lr_milestones", "lr_factor"), "unless schedule is 'step'")
+        self.max_grad_norm = optional(check_positive, "max_grad_norm", max_grad_norm)
+        self.weight_decay = check_number("weight_decay", weight_decay, 0)
+        self.wants_compile, self.initial_weights = compile, initial_weights
+        self.frames = self.updates = 0
+        self.recorded: dict[str, Tensor] = {}
         self.carry: dict[str, Tensor] = {}
         self.settled: dict[str, int] = {}
+        self.config: dict[str, Any] | None = None
+        self.run, self.tally, self.updater, self.optimizer_choice = Run(), Tally(), Update(self), Optimizers()
+        self.register_state_dict_post_hook(models.save_counters)
+        self.register_load_state_dict_pre_hook(models.load_counters)
+
+    # What an algorithm defines.
 
     @abstractmethod
     def build_networks(self, spaces: Spaces) -> None:
@@ -86,7 +132,13 @@ class Algorithm(SteppingModule, ABC):
         """Return one number to minimise. It depends only on the batch and the model's tensors, and needs no Trainer."""
 
     def parameter_groups(self) -> ParameterGroups:
+        """Return each group's parameters and rate. A group is clipped on its own. Those left out form one more."""
         return {"all": (self.parameters(), self.lr)}
+
+    @property
+    def resting(self) -> tuple[str, ...]:
+        """The parameter groups that sit the coming update out. Adam leaves them, and its own state, alone."""
+        return ()
 
     def begin(self, run: Run) -> None:
         """Start training: `run` says how many envs there are. Refuse here what cannot work."""
@@ -107,6 +159,16 @@ class Algorithm(SteppingModule, ABC):
         """Yield the batches to train on. Draw only from `self.run.rng` and change nothing: a resume repeats this."""
         yield experience
 
+    def planned_batches(self, run: Run) -> Callable[[int], int] | None:
+        """Return a function from a number of rollouts to the most batches that they give, if that is known."""
+        return (lambda rollouts: rollouts) if type(self).batches is Algorithm.batches else None
+
+    def after_batch(self, batch: TensorDict) -> None:
+        """Use what `loss` recorded for `batch`."""
+
+    def after_update(self) -> None:
+        """React to a step of the optimiser, which `updates` already counts."""
+
     def bulk_state(self) -> dict[str, Any] | None:
         """Return this rank's state that is too large for the checkpoint itself, such as a replay."""
         return None
@@ -114,10 +176,26 @@ class Algorithm(SteppingModule, ABC):
     def load_bulk_state(self, state: dict[str, Any] | None) -> None:
         """Take back `bulk_state` on a resume. It is None if its file is missing."""
 
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        """Return each group's values at the steps of `[1, time]`, or of their "action" if they have one."""
+        raise UsageError(f"{type(self).__name__} has no critic, so it gives no values.")
+
+    def score(self, data: ExperienceDataModule) -> dict[str, float]:
+        """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
+        return summarize(data.evaluate(self)[0], data.eval_spaces)
+
+    # What an algorithm can call.
+
     def record(self, values: Mapping[str, Tensor], group: Group | None = None) -> None:
-        """Note figures from `loss`. Those with a section, as "loss/actor" has, are averaged and logged."""
+        """Note metrics from `loss`. Those with a section, as "loss/actor" has, are averaged and logged."""
         suffix = f"/{group.name}" if group is not None and len(self.spaces.groups) > 1 else ""
         self.recorded.update({name + suffix: x.detach() if x.requires_grad else x for name, x in values.items()})
+
+    def without_training(self) -> AbstractContextManager[None]:
+        """Return a context with no gradients, dropout or BatchNorm updates."""
+        return evaluating(self.modules())
+
+    # Using a model.
 
     @classmethod
     def misfit(cls, spaces: Spaces) -> str | None:
@@ -140,18 +218,35 @@ class Algorithm(SteppingModule, ABC):
             raise UsageError(reason)
         self.build_networks(spaces)
         self.spaces = spaces
-        self._modules_list = list(self.modules())
         return self.to(self.device)
 
-    def without_training(self) -> Any:
-        """Return a context with no gradients, dropout or BatchNorm updates."""
-        return evaluating(self._modules_list)
+    @property
+    def critic_lr(self) -> float:
+        """The critics' learning rate, for an algorithm that has critics. It follows `lr` unless it is set."""
+        return vars(self).get("_critic_lr") or self.lr
+
+    @critic_lr.setter
+    def critic_lr(self, rate: float | None) -> None:
+        self._critic_lr = rate
+
+    @property
+    def built(self) -> bool:
+        """Whether the networks exist."""
+        return "spaces" in vars(self)
 
     def policy(self, deterministic: bool = True) -> Policy:
         """Return a frozen copy of the actors that takes raw observations."""
         if not self.built:
             raise NotBuiltError
         return Policy(self.actors, self.spaces, deterministic, self.device)
+
+    def value_of(self, observations: Any, actions: Any = None, action_mask: Any = None, state: Any = None) -> Any:
+        """Return the critic's value of raw observations, or of actions there. `queries.py` describes the arguments."""
+        return queries.ask(self, self.episode_values, observations, actions, action_mask, state)
+
+    def log_prob_of(self, observations: Any, actions: Any, action_mask: Any = None) -> Any:
+        """Return the policy's log-probability of actions, in the env's units, at raw observations."""
+        return queries.ask(self, partial(queries.log_probs, self), observations, actions, action_mask)
 
     def load_weights(self, checkpoint: PathLike) -> None:
         """Take the actors' weights from another run, which may be of another algorithm or team, and others that fit."""
@@ -165,20 +260,171 @@ class Algorithm(SteppingModule, ABC):
         if self.initial_weights is not None:
             self.load_weights(self.initial_weights)
 
-    def setup(self, stage: str) -> None:
-        data = getattr(self.trainer, "datamodule", None)
-        kinds = [cls.__name__ for cls in type(data).__mro__]
-        if not isinstance(data, ExperienceDataModule) or (stage == "fit" and self.data_module not in kinds):
-            raise UsageError(f"{type(self).__name__} learns from a {self.data_module}. Pass one as the data.")
-        super().setup(stage)
+    # The update. Lightning's hooks hand each of its steps to `updater`.
 
-    def score(self, data: ExperienceDataModule) -> dict[str, float]:
-        return summarize(data.evaluate(self)[0], data.eval_spaces)
+    def training_step(self, batch: TensorDict) -> Tensor:
+        return self.recorded["loss/total"] if self.updater.run_compiled(batch) else self.updater.loss(batch)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if loss.requires_grad or self.updater.compiled is None:  # A compiled update has made its own step.
+            super().backward(loss, *args, **kwargs)
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self.clip_groups(optimizer, check=self.trainer.scaler is None)
+
+    def clipping(self) -> tuple[float | None, bool]:
+        """Return the clipping limit and whether it applies to each value. The Trainer's setting wins if it has one."""
+        trainer = internals.trainer_of(self)
+        if trainer is None or trainer.gradient_clip_val is None:
+            return self.max_grad_norm, False
+        return trainer.gradient_clip_val, trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
+
+    def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None:
+        """Clip each group's gradients, record their norms, and drop those of resting groups."""
+        self.updater.clip(optimizer, check)
+
+    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
+        """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
+        self.tally.add(self.recorded)
+        self.after_batch(batch)
+        if updated:
+            self.updates += 1
+            self.after_update()
+
+    def finish_training_step(self, batch: TensorDict, updated: bool) -> None:
+        """Finish a batch under a Trainer."""
+        self.finish_batch(batch, updated)
+
+    def on_train_batch_end(self, outputs: Any, batch: TensorDict, batch_idx: int) -> None:
+        if find_callback(self.trainer, RunState) is None:  # The Tuner trains with none of the run's callbacks.
+            self.finish_training_step(batch, (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0)
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Return the Trainer's autocast. Acting needs it too, or the policy that acts is not the one that trains."""
+        trainer = internals.trainer_of(self)
+        if trainer is None or (plugin := trainer.precision_plugin).precision == "32-true" or not trainer.training:
+            return nullcontext()
+        return plugin.forward_context()
+
+    def check_finite(self, value: float) -> None:
+        """Stop the run if a loss or a gradient norm is NaN or infinite."""
+        if not math.isfinite(value):
+            kept = (trainer := internals.trainer_of(self)) is not None and bool(resume_advice(trainer))
+            raise RunError(
+                f"The loss or its gradient became {value} by update {self.updates + 1}, at frame {self.frames}. "
+                f"{'The last good checkpoint is kept. ' * kept}Try a lower lr, or rewards of a smaller scale."
+            )
+
+    def use_optimizer(
+        self, optimizer: partial[Optimizer] | None = None, lr_scheduler: partial[LRScheduler] | None = None
+    ) -> Self:
+        """Replace AdamW, or `schedule`, by a class with its arguments, such as `partial(SGD, momentum=0.9)`."""
+        self.optimizer_choice = Optimizers(optimizer and partial(optimizer), lr_scheduler and partial(lr_scheduler))
+        return self
+
+    def make_optimizer(self, fused: bool = True) -> Optimizer:
+        """Return the optimiser over `parameter_groups` and all other trainable weights."""
+        return self.optimizer_choice.make(self, fused and self.device.type in ("cpu", "cuda"))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        # A fused optimiser unscales 16-bit gradients inside its step, too late for clipping.
+        optimizer = self.make_optimizer(fused=self.trainer.scaler is None)
+        if self.optimizer_choice.lr_scheduler is not None:
+            return {"optimizer": optimizer, "lr_scheduler": self.optimizer_choice.scheduler(optimizer, self.trainer)}
+        scheduler = ProgressLR(optimizer, lambda: self.schedule(self.run.progress))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def follow_schedule(self) -> None:
+        """Bring the learning rates up to date, as a new rollout moves the run on between two steps."""
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ProgressLR):
+                config.scheduler.step()
+
+    # The Trainer's other hooks.
+
+    @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        # No hook runs before the Trainer opens its logger and settles on a limit of 1000 epochs.
+        vars(L.LightningModule)["trainer"].fset(self, trainer)
+        if trainer is not None and trainer.lightning_module is self:
+            setup.attach(trainer, self)
+
+    def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
+        """Return the callbacks that carry a run, in their order. They come before the user's."""
+        return [kind(trainer, self) for kind in (setup.Setup, RunState, RunFiles, Updates, Epochs, Metrics, Signals)]
+
+    def setup(self, stage: str) -> None:
+        setup.build_for(self, self.trainer.datamodule, stage)
 
     def validation_figures(self, data: ExperienceDataModule) -> dict[str, float]:
-        figures = super().validation_figures(data)
+        """Return all that a validation logs."""
+        metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_recipe else {}
         recorded = dict(self.recorded)
         if losses := [self.loss(held_out) for held_out in data.validation_batches(self)]:
-            figures["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
+            metrics["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
         self.recorded = recorded
-        return figures
+        return metrics
+
+    def validation_step(self, batch: int) -> None:
+        trainer = self.trainer
+        if trainer.state.fn != "fit":
+            self._take_initial_weights()
+            self.log_dict(self.validation_figures(trainer.datamodule), batch_size=1)
+        elif not trainer.sanity_checking and (metrics := find_callback(trainer, Metrics)):
+            metrics.publish(self.validation_figures(trainer.datamodule))
+
+    def test_step(self, batch: int) -> None:
+        self.validation_step(batch)
+
+    def predict_step(self, batch: int) -> dict[str, Any]:
+        """Play the episode whose number is `batch`, and return its steps."""
+        self._take_initial_weights()
+        return self.trainer.datamodule.play_episode(self, batch)
+
+    def _take_initial_weights(self) -> None:
+        if self.updates == 0 and self.trainer.ckpt_path is None:
+            self.start_afresh()
+
+    # Checkpoints.
+
+    def describe(self) -> dict[str, Any]:
+        """Return the class and the arguments in the form that a config file has."""
+        description = super().describe()
+        if self.lr != self._first_lr and "lr" in argument_defaults(type(self)):  # As the Tuner changes it.
+            description["init_args"]["lr"] = float(self.lr)
+        return description
+
+    def description(self) -> dict[str, Any]:
+        """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
+        return {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
+
+    def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
+        """Return the run's settings in the form of a config file."""
+        return models.run_config(self, trainer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        models.describe_in(checkpoint, self)
+        if isinstance(io := self.trainer.strategy.checkpoint_io, RunIO):
+            io.join(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        resume.check_checkpoint(self, checkpoint)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: PathLike, map_location: torch.device | str | None = None, **arguments: Any
+    ) -> Self:
+        """Rebuild a model with no env. Nothing that the file names is imported or called.
+
+        Args:
+            map_location: The device to put the model on; by default the CPU.
+            arguments: Constructor arguments to replace, or to give again where the file cannot hold them.
+        """
+        strict = arguments.pop("strict", None) is not False
+        arguments.pop("weights_only", None)  # Lightning's switch. Here it is always on.
+        return cls.from_checkpoint(read_checkpoint(checkpoint_path), arguments, strict).to(map_location or "cpu")
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: dict[str, Any], arguments: dict[str, Any], strict: bool = True) -> Self:
+        """Rebuild a model from the contents of a checkpoint."""
+        return models.rebuild_model(cls, checkpoint, arguments, strict)

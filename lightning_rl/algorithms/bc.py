@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.trajectory_stream import TrainingSplit
@@ -38,7 +38,7 @@ class BC(OfflineAlgorithm):
 
     def __init__(
         self,
-        actor: Network | None = None,
+        actor: Network | nn.Module | None = None,
         context_length: int | None = None,
         observation_scaling: Scaling = "running",
         batch_size: int = 256,

@@ -1,18 +1,36 @@
 """Value functions."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
 from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.encoder import Inputs, InputShape
+from lightning_rl.networks.encoder import Inputs, InputShape, action_codes
+from lightning_rl.networks.modes import frozen, is_frozen
 from lightning_rl.networks.normalization import RunningMoments
-from lightning_rl.networks.tower import build_tower
-from lightning_rl.replay.reader import BatchReader
+from lightning_rl.networks.tower import SharedTower, Tower, build_tower
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.policy import Actors
 from lightning_rl.spaces import Group
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+
 WIDEST_HEAD = 128
+
+
+def actor_critic_groups(actors: Actors, critics: nn.Module, lr: float, critic_lr: float) -> ParameterGroups:
+    """Return the parameter groups of actors and their critics. A shared encoder has its own, at the critics' rate."""
+    shared = [weights for trunk in actors.trunks() for weights in trunk.parameters()]
+    own = [weights for weights in actors.parameters() if weights not in set(shared)]
+    groups: ParameterGroups = {"actor": (own, lr), "critic": (critics.parameters(), critic_lr)}
+    return groups | {"encoder": (shared, critic_lr)} if shared else groups
 
 
 class ValueCritic(nn.Module):
@@ -24,11 +42,13 @@ class ValueCritic(nn.Module):
         self.tower = build_tower(network, shape, 1, separate=0 if shared else len(group.agents))
         self.moments = RunningMoments(1) if normalize else None
 
-    def forward(self, inputs: Inputs, data: Any) -> Tensor:
+    def forward(self, inputs: Inputs, data: TensorDict) -> Tensor:
         """Return the values of a batch, in the critic's own units."""
         return self.tower.run(inputs, data, "critic_state")
 
-    def values(self, now: Inputs, following: Inputs, data: Any, carry: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def values(
+        self, now: Inputs, following: Inputs, data: TensorDict, carry: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """Return the value of each step of a rollout and of its next observation, in units of return.
 
         A critic with memory goes on from its state in `carry`, and stores each step's state in `data`.
@@ -36,16 +56,25 @@ class ValueCritic(nn.Module):
         value, next_value, states = self.tower.now_and_next(now, following, carry.get(self.carry_key), data["is_init"])
         if states is not None:
             data["critic_state"], carry[self.carry_key] = states[:, :-1], states[:, -1]
-        if self.moments is None:
-            return value, next_value
-        return self.moments.restore(value), self.moments.restore(next_value)
+        return self.to_returns(value), self.to_returns(next_value)
+
+    def to_returns(self, value: Tensor) -> Tensor:
+        """Turn values from the critic's own units into units of return."""
+        return value if self.moments is None else self.moments.restore(value)
+
+    def episode_values(self, inputs: Inputs, data: TensorDict) -> Tensor:
+        """Return the value at each step of an episode, in units of return."""
+        if "action" in data:
+            raise UsageError("This model's critic values observations, not actions. Leave the actions out.")
+        return self.to_returns(self.tower.run_episode(inputs, data["is_init"]))
 
     def to_own_units(self, value: Tensor, target: Tensor, mask: Tensor | None, world: World) -> tuple[Tensor, Tensor]:
         """Add a rollout's targets to the running statistics, and return values and targets as `forward` gives them."""
         if self.moments is None:
             return value, target
         value = self.moments(value)
-        self.moments.update(target, mask, world)
+        if not is_frozen(self):
+            self.moments.update(target, mask, world)
         return value, self.moments(target)
 
 
@@ -62,26 +91,97 @@ class QCritic(nn.Module):
         super().__init__()
         self.state_key = f"critic_{number}_state"
         separate = 0 if shared else len(group.agents)
-        self.tower, self.memory = build_tower(network, shape.widen(action_size), 1, separate=separate), None
-        if self.tower.state_size:
-            width = min(self.tower.state_size, WIDEST_HEAD)
-            self.memory = build_tower(network, shape.widen(action_size), width, separate=separate)
-            self.tower = build_tower(
+        tower = build_tower(network, shape.widen(action_size), 1, separate=separate)
+        memory = tower if tower.state_size else None
+        if memory is not None:
+            width = min(memory.state_size, WIDEST_HEAD)
+            for member in [each for each in memory.modules() if isinstance(each, SharedTower)]:
+                member.set_head(width, gain=1.0)
+            tower = build_tower(
                 MLP((width, width)), InputShape(shape.vector + width + action_size), 1, separate=separate
             )
+        self.tower: Tower = tower
+        self.memory: Tower | None = memory
 
-    def context(self, seen: BatchReader, history: BatchReader, index: int, part: str = "") -> Inputs:
-        """Return all that the value depends on but the action, at a batch's steps or at their "next" observations.
+    def forward(self, step: Transitions, action: Tensor, target: bool = False, learn: bool = True) -> Tensor:
+        """Return the value of `action`.
 
         Args:
-            seen: Reads what the critic observes.
-            history: Reads the same, joined by the previous action.
+            target: Whether this is a target network, which reads through the target encoder.
+            learn: Whether gradients flow into the memory and the encoder.
         """
-        inputs = seen.inputs(index, part)
-        if self.memory is None:
-            return inputs
-        return Inputs(inputs.vector).join(history.outputs(self.memory, index, self.state_key, part))
+        inputs = step.critic_inputs(target)
+        if self.memory is not None:
+            inputs = Inputs(inputs.vector).join(step.recalled(self.memory, self.state_key, target))
+        return self.tower((inputs if learn else inputs.detach()).join(step.critic_action(action)))[0]
 
-    def forward(self, context: Inputs, action: Tensor) -> Tensor:
-        """Return the value of `action`."""
-        return self.tower.forward(context.join(action))[0]
+    def frozen(self, step: Transitions, action: Tensor) -> Tensor:
+        """Return the value of `action`, with a gradient for the action alone."""
+        with frozen(self.tower.parameters()):
+            return self(step, action, learn=False)
+
+
+class QCritics(nn.ModuleList):
+    """One group's action-value networks. Each method returns their values side by side, as `[critics, ..., 1]`."""
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[QCritic]: ...
+
+        def __getitem__(self, index: int) -> QCritic: ...  # type: ignore[override]
+
+    def forward(self, step: Transitions, action: Tensor, target: bool = False) -> Tensor:
+        """Return the values of `action`."""
+        return torch.stack([critic(step, action, target) for critic in self])
+
+    def target(self, step: Transitions, action: Tensor) -> Tensor:
+        """Return the target networks' values of `action`."""
+        return step.model.target_of(self)(step, action, target=True)
+
+    def frozen(self, step: Transitions, action: Tensor) -> Tensor:
+        """Return the values of `action`, with a gradient for the action alone."""
+        return torch.stack([critic.frozen(step, action) for critic in self])
+
+
+def add_critic_states(model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
+    """Run the critics' memories through a rollout, going on from `model.carry`, and store each step's state in it."""
+    groups, carry = model.spaces.groups, model.carry
+    for index, group in enumerate(groups):
+        actions = group.of(rollout)["action"]
+        before = carry.get(f"action/{index}", torch.zeros_like(actions[:, -1:]))
+        group.of(rollout)["previous_action"] = torch.cat([before, actions[:, :-1]], 1)
+        carry[f"action/{index}"] = actions[:, -1:]
+    with model.without_training():
+        history = model.critic_history(rollout, model.critic_observations(rollout, model.actors.encode(rollout)))
+        for index, critics in enumerate(model.q_critics):
+            data = groups[index].of(rollout)
+            for number, critic in enumerate(critics):
+                assert critic.memory is not None
+                name = f"critic/{index}/{number}"
+                _, states = critic.memory.unroll(history[index], carry.get(name), data["is_init"])
+                data[critic.state_key], carry[name] = states[:, :-1], states[:, -1]
+
+
+def episode_q_values(model: "OffPolicyAlgorithm", episode: TensorDict) -> list[Tensor]:
+    """Return the lowest of each group's critics' values: of an episode's actions, or else of the policy's."""
+    observed = model.actors.encode(episode)
+    for actor, inputs in zip(model.actors, observed, strict=True):
+        data = actor.group.of(episode)
+        if "action" not in data:
+            outputs = actor.tower.run_episode(inputs, data["is_init"])
+            data["action"] = actor.choose(outputs, {**data, "noise": outputs}, explore=False)["action"]
+        data["previous_action"] = data["action"].roll(1, 1)
+    taken = [action_codes(group.of(episode)["action"], group.action) for group in model.spaces.groups]
+    seen = model.critic_observations(episode, observed)
+    history, lowest = model.critic_history(episode, seen), []
+    for index, (group, critics) in enumerate(zip(model.spaces.groups, model.q_critics, strict=True)):
+        action, values = model.critic_action(index, taken[index], taken, episode), []
+        for critic in critics:
+            inputs = seen[index]
+            if critic.memory is not None:
+                inputs = Inputs(inputs.vector).join(
+                    critic.memory.run_episode(history[index], group.of(episode)["is_init"])
+                )
+            values.append(critic.tower(inputs.join(action))[0])
+        lowest.append(torch.stack(values).amin(0))
+    return lowest

@@ -92,9 +92,10 @@ class DecisionTransformer(OfflineAlgorithm):
         self.register_buffer("logged_returns", torch.zeros(2, dtype=torch.float64))  # The worst and the best.
         self.register_buffer("adapted", torch.tensor(False))
         self._aim()
+        self.register_load_state_dict_post_hook(DecisionTransformer._aim)
 
     @property
-    def actor(self) -> Any:
+    def actor(self) -> DecisionActor:
         """The one `DecisionActor`."""
         return self.actors[0]
 
@@ -104,12 +105,8 @@ class DecisionTransformer(OfflineAlgorithm):
         worst, best = self.logged_returns.tolist()
         return list(dict.fromkeys(self._asked or [best, (best + worst) / 2]))
 
-    def _aim(self) -> None:
+    def _aim(self, *_: object) -> None:
         self.actor.settings["target_return"] = self.target_returns[0]
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._aim()
 
     def adapt(self, split: TrainingSplit) -> None:
         actor, data = self.actor, split.data
@@ -133,7 +130,7 @@ class DecisionTransformer(OfflineAlgorithm):
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         targets = self.target_returns
         played = data.evaluate(self, [{"target_return": target} for target in targets])
-        figures = self.figures(played[0], data)
+        metrics = self.figures(played[0], data)
         for target, episodes in zip(targets, played, strict=True):
-            figures |= {f"target_{target:g}/{name}": value for name, value in self.figures(episodes, data).items()}
-        return figures
+            metrics |= {f"target_{target:g}/{name}": value for name, value in self.figures(episodes, data).items()}
+        return metrics

@@ -7,14 +7,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
-from lightning_rl.algorithms.stepping import ParameterGroups
+from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
-from lightning_rl.replay.reader import BatchReader
 from lightning_rl.spaces import Spaces
 
 
@@ -42,7 +42,7 @@ class DQN(OffPolicyAlgorithm):
 
     def __init__(
         self,
-        critic: Network | None = None,
+        critic: Network | nn.Module | None = None,
         lr: float = 1e-3,
         double: bool = True,
         dueling: bool = False,
@@ -82,12 +82,10 @@ class DQN(OffPolicyAlgorithm):
         return values[0], targets[0], batch.get("mask", None)
 
     def loss(self, batch: TensorDict) -> Tensor:
-        observed = self.reader(batch, self.actors.encode)
         values, targets = [], []
-        for index, actor in enumerate(self.actors):
-            options = actor.values(observed.outputs(actor.tower, index, "actor_state"))
-            values.append(_value_of(options, actor.group.of(batch)["action"]))
-            targets.append(self._target(index, actor, observed))
+        for actor, step in zip(self.actors, self.transitions(batch), strict=True):
+            values.append(_value_of(actor.values(step.outputs(actor.tower)), step.data["action"]))
+            targets.append(self.value_target(actor, step))
         value, target, mask = self.mix(values, targets, batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
         self.record({"loss/critic": loss, "train/q": masked_mean(value.detach(), mask)})
@@ -95,12 +93,21 @@ class DQN(OffPolicyAlgorithm):
         return loss
 
     @torch.no_grad()
-    def _target(self, index: int, actor: GreedyActor, observed: BatchReader) -> Tensor:
-        outcome = actor.group.of(observed.batch["next"])
-        valuing = observed.outputs(self.targets["critics"].network[index], index, "actor_state", "next")
-        picking = observed.outputs(actor.tower, index, "actor_state", "next") if self.double_q else valuing
-        best = actor.values(picking, outcome.get("action_mask", None)).argmax(-1)
-        return torch.addcmul(outcome["reward"], outcome["discount"], _value_of(actor.values(valuing), best))
+    def value_target(self, actor: GreedyActor, step: Transitions) -> Tensor:
+        """Return `reward + discount * Q'(next, the best legal action there)`."""
+        valuing = step.next.outputs(actor.tower, target=True)
+        picking = step.next.outputs(actor.tower) if self.double_q else valuing
+        best = actor.values(picking, step.next.data.get("action_mask", None)).argmax(-1)
+        return step.reward + step.discount * _value_of(actor.values(valuing), best)
+
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        values = []
+        for actor, inputs in zip(self.actors, self.actors.encode(episode), strict=True):
+            data = actor.group.of(episode)
+            outputs = actor.tower.run_episode(inputs, data["is_init"])
+            best = actor.values(outputs, data["action_mask"]).argmax(-1)
+            values.append(_value_of(actor.values(outputs), data.get("action", best)))
+        return values
 
 
 def _value_of(options: Tensor, action: Tensor) -> Tensor:

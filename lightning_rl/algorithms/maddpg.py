@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.teams import REWARDS, Rewards, team_rewards
@@ -12,6 +12,7 @@ from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
 from lightning_rl.networks.central import CentralView, for_each_agent
 from lightning_rl.networks.encoder import Inputs, InputShape, agent_codes
+from lightning_rl.networks.modes import is_frozen
 from lightning_rl.spaces import Spaces
 
 
@@ -35,8 +36,8 @@ class MADDPG(DDPG):
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         share_parameters: bool = True,
         agent_ids: bool = False,
         rewards: Rewards = "individual",
@@ -57,8 +58,8 @@ class MADDPG(DDPG):
         shapes = self.central.shapes([actor.encoder.shape for actor in self.actors])
         return [(shape, group.action.width + joint) for shape, group in zip(shapes, spaces.groups, strict=True)]
 
-    def critic_inputs(self, data: TensorDict) -> list[Inputs]:
-        return self.central(data, self.actors.encode(data))
+    def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        return self.central(data, observed)
 
     def critic_action(self, index: int, own: Tensor, everyone: list[Tensor], data: TensorDict) -> Tensor:
         """Return each agent's own action, then everyone's, with zeros in its own place and for the absent."""
@@ -73,5 +74,6 @@ class MADDPG(DDPG):
         return team_rewards(own) if self.reward_kind == "team" else own
 
     def observe(self, rollout: TensorDict) -> None:
-        self.central.update(rollout, self.run.world)
+        if not is_frozen(self.critics):
+            self.central.update(rollout, self.run.world)
         super().observe(rollout)

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.ppo import PPO
 from lightning_rl.algorithms.teams import REWARDS, Rewards, team_rewards
@@ -11,6 +11,7 @@ from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
 from lightning_rl.networks.central import CentralView
 from lightning_rl.networks.encoder import Inputs, InputShape
+from lightning_rl.networks.modes import is_frozen
 from lightning_rl.spaces import Spaces
 
 
@@ -36,8 +37,8 @@ class MAPPO(PPO):
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         critic_view: Literal["central", "local"] = "central",
         share_parameters: bool = True,
         agent_ids: bool = False,
@@ -69,6 +70,6 @@ class MAPPO(PPO):
         return team_rewards(own) if self.reward_kind == "team" else own
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
-        if self.central is not None:
+        if self.central is not None and not is_frozen(self.critics):
             self.central.update(rollout, self.run.world)
         return super().prepare(rollout)

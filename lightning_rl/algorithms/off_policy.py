@@ -1,32 +1,41 @@
 """The base of the algorithms that learn from a replay."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.algorithms.critics import QCritic, QCritics, add_critic_states, episode_q_values
+from lightning_rl.algorithms.transitions import SharedBatch, Transitions
+from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
-from lightning_rl.networks.encoder import SCALINGS, Inputs, Scaling
+from lightning_rl.networks import Network
+from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
+from lightning_rl.networks.given import as_network
 from lightning_rl.networks.target import Target
+from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.replay.buffer import Replay, Window, replay_layout
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.storage import PLACES, Place, allocate, row_bytes
-from lightning_rl.tensors import Key, to_tensordict
+from lightning_rl.spaces import Spaces
+from lightning_rl.tensors import Key
 
 DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES = 1_000_000, 2**31
 DEFAULT_SEQUENCE_BATCH = 32
+M = TypeVar("M", bound=nn.Module)
 
 
 class OffPolicyAlgorithm(Algorithm):
-    """Stores each rollout, then trains on samples. A subclass makes its networks and `targets`, and has a `loss`.
+    """Stores each rollout, then trains on samples. A subclass makes its networks and has a `group_loss`.
 
     Args:
         gamma: The discount.
@@ -51,6 +60,10 @@ class OffPolicyAlgorithm(Algorithm):
         priority_beta: The first exponent of the importance weights. It rises to 1 over the run.
         priority_mix: A window's error is this share of its largest error, and the rest its mean error.
         observation_scaling: By the space's finite "bounds", by "running" statistics, or "none".
+        encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
+
+    Attributes:
+        targets: The `Target` networks by name. They move after each update.
     """
 
     off_policy = True
@@ -58,6 +71,7 @@ class OffPolicyAlgorithm(Algorithm):
     fixed_arguments = (*Algorithm.fixed_arguments, "replay_size", "prioritized", "sequence_length", "burn_in")
     share_parameters, agent_ids = True, False
     targets: Any
+    critics: Any
     replay: Replay
 
     def __init__(
@@ -84,6 +98,7 @@ class OffPolicyAlgorithm(Algorithm):
         priority_beta: float = 0.4,
         priority_mix: float = 0.9,
         observation_scaling: Scaling = "bounds",
+        encoder: Network | nn.Module | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -106,78 +121,112 @@ class OffPolicyAlgorithm(Algorithm):
         self.priority_beta = check_number("priority_beta", priority_beta, 0, 1)
         self.priority_mix = check_number("priority_mix", priority_mix, 0, 1)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+        self._encoder_network = None if encoder is None else as_network("encoder", encoder)
+        if not prioritized:
+            self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
+        if target_interval is not None:
+            self.warn_unused(["tau"], "with a target_interval")
+        if replay_storage != "memmap":
+            self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the replay out of a copy of the model."""
+        return {name: value for name, value in super().__getstate__().items() if name != "replay"}
+
+    # Networks.
 
     @property
     def actor_options(self) -> dict[str, Any]:
         """The arguments that every `NetworkActor` of this model takes."""
-        return {"scaling": self.scaling, "shared": self.share_parameters, "agent_ids": self.agent_ids}
+        options = {"scaling": self.scaling, "shared": self.share_parameters, "agent_ids": self.agent_ids}
+        return options if self._encoder_network is None else options | {"encoder": self._encoder_network}
 
-    def memories(self) -> dict[Key, tuple[int, ...]]:
-        """Return the key and shape of each recurrent state that the replay stores."""
-        sizes = {actor.group: actor.tower.state_size for actor in self.actors}
-        return {group.key("actor_state"): (*group.agent_shape, size) for group, size in sizes.items() if size}
+    def build(self, spaces: Spaces) -> Self:
+        super().build(spaces)
+        if not hasattr(self, "targets"):
+            self.targets = nn.ModuleDict()
+        if trunks := self.actors.trunks():
+            self.targets["encoders"] = Target(nn.ModuleList(trunks))
+        elif self._encoder_network is not None:
+            raise UsageError(f"{type(self).__name__} does not use encoder. Make its actors with **self.actor_options.")
+        return self
 
-    def begin(self, run: Run) -> None:
-        super().begin(run)
-        total = run.total or math.inf
-        if (self.prefill_frames or 0) >= total:
-            raise UsageError(
-                f"prefill_frames ({self.prefill_frames}) takes up the whole run of {total} frames. Lower it."
-            )
-        self.settled.setdefault("prefill_frames", int(min(1000, total / 4)))
-        self.settled.setdefault("epsilon_frames", max(1, (run.total or 50_000) // 5))
-        self.settled["stored_frames"] = 0
-        layout = replay_layout(self.spaces, memories := self.memories())
-        window = Window(self.gamma, self.n_steps, *((self.sequence_length, self.burn_in) if memories else ()))
-        size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
-        reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
-        if size < (least := 2 * (self.rollout_size().steps + reach) * run.num_envs):
-            raise UsageError(
-                f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
-            )
-        storage = allocate(layout, size - size % run.num_envs, self.replay_storage, self.device, self.replay_folder)
-        self.replay = Replay(self.spaces, storage, run.num_envs, window, self.prioritized)
-
-    def rollout_size(self) -> RolloutSize:
-        return RolloutSize(
-            steps=self.rollout_steps or math.ceil(1 / (self.updates_per_frame * self.run.num_envs) - 1e-9)
+    def build_critics(self, spaces: Spaces, network: Network, count: int = 1, target_actors: bool = False) -> None:
+        """Make `count` action-value networks for each group, once the actors exist, and the `targets` for them."""
+        for group in spaces.groups:
+            require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
+        self.critics = nn.ModuleList(
+            QCritics(QCritic(group, network, *sizes, self.share_parameters, number) for number in range(count))
+            for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
         )
+        self.targets = nn.ModuleDict({"critics": Target(self.critics)})
+        if target_actors:
+            self.targets["actors"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
 
     @property
-    def _prefill(self) -> int:
-        return self.settled["prefill_frames"] if self.prefill_frames is None else self.prefill_frames
+    def q_critics(self) -> list[QCritics]:
+        """Each group's critics, if `build_critics` made them."""
+        critics = getattr(self, "critics", None)
+        return [each for each in critics if isinstance(each, QCritics)] if isinstance(critics, nn.ModuleList) else []
 
-    def before_rollout(self) -> None:
-        decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
-        epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
-        for actor in self.actors:
-            actor.epsilon.fill_(epsilon)
+    def target_of(self, network: M) -> M:
+        """Return the target network that trails `network`."""
+        for target in self.targets.values():
+            if (found := target.copy_of(network)) is not None:
+                return found
+        raise UsageError(f"This {type(network).__name__} has no target network. Add a Target of it to self.targets.")
 
-    def observe(self, rollout: TensorDict) -> None:
-        """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
-        if self.scaling == "running":
-            self.actors.update_statistics(rollout, self.run.world)
+    def encode_as_target(self, data: TensorDict) -> list[Inputs]:
+        """Return each group's observations through the target network of its encoder."""
+        scaled = [actor.encoder.scale(actor.group.of(data)["observation"]) for actor in self.actors]
+        return [Inputs(trunk(x)[0]) for trunk, x in zip(self.targets["encoders"].network, scaled, strict=True)]
 
-    def prepare(self, rollout: TensorDict) -> TensorDict:
-        """Store the rollout, and work out the updates that it earns, which are the same on every rank."""
-        self.observe(rollout)
-        self.replay.extend(rollout)
-        before = self.settled["stored_frames"]
-        after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size
-        rate = self.updates_per_frame / self.run.world.size
-        due = [math.floor(rate * max(0, frames - self._prefill) + 1e-6) for frames in (before, after)]
-        last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
-        if (updates := max(due[1] - due[0], last)) and self.epsilon.start + self.epsilon.end:
-            self.tally.add({"train/epsilon": self.actors[0].epsilon.clone()})
-        return to_tensordict({("updates",): torch.tensor(int(updates))}, ())
+    # What the critics see and learn from. A multi-agent variant changes these.
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
-        size = self.batch_size or (DEFAULT_SEQUENCE_BATCH if self.replay.window.length else 128)
-        beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
-        for _ in range(int(experience["updates"])):
-            yield self.replay.sample(size, self.run.rng, self.device, beta)
+    def critic_shapes(self, spaces: Spaces) -> list[tuple[InputShape, int]]:
+        """Return the shape of what each group's critic sees, and the length of the action that it values."""
+        return [(actor.encoder.shape, actor.group.action.width) for actor in self.actors]
 
-    def reader(self, batch: TensorDict, encode: Callable[[Any], list[Inputs]]) -> BatchReader:
+    def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        """Return what each group's critic sees, given what its actor does."""
+        return observed
+
+    def critic_action(self, index: int, own: Tensor, everyone: list[Tensor], data: TensorDict) -> Tensor:
+        """Return the action input of a group's critic, given each agent's `own` action and those of `everyone`."""
+        return own
+
+    def critic_history(self, data: TensorDict, seen: list[Inputs]) -> list[Inputs]:
+        """Return what each critic's memory takes in: what it sees, and the actions that were taken the step before."""
+        taken = [
+            action_codes(group.of(data)["previous_action"], group.action).masked_fill(group.of(data)["is_init"], 0.0)
+            for group in self.spaces.groups
+        ]
+        return [own.join(self.critic_action(index, taken[index], taken, data)) for index, own in enumerate(seen)]
+
+    def rewards(self, outcome: TensorDict) -> list[Tensor]:
+        """Return the rewards that each group learns from."""
+        return [group.of(outcome)["reward"] for group in self.spaces.groups]
+
+    # The loss.
+
+    def group_loss(self, actor: Any, critics: Any, step: Transitions) -> Tensor:
+        """Return the loss of one group of agents. `critics` is None for a model that has not called `build_critics`."""
+        raise NotImplementedError(f"{type(self).__name__} must define group_loss, or loss.")
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        steps = self.transitions(batch)
+        groups = itertools.zip_longest(self.actors, self.q_critics, steps)
+        first, *others = (self.group_loss(actor, critics, step) for actor, critics, step in groups)
+        if errors := steps[0].shared.errors:
+            self.record_errors(errors)
+        return sum(others, first)
+
+    def transitions(self, batch: TensorDict) -> list[Transitions]:
+        """Return each group's part of a batch."""
+        shared = SharedBatch(self, batch)
+        return [Transitions(shared, index) for index in range(len(self.spaces.groups))]
+
+    def reader(self, batch: TensorDict, encode: Callable[[TensorDict], list[Inputs]]) -> BatchReader:
         """Return a `BatchReader` for this model's batches."""
         return BatchReader(batch, self.spaces.groups, encode, self.burn_in)
 
@@ -193,6 +242,103 @@ class OffPolicyAlgorithm(Algorithm):
             each = [window_priority(value.detach() - target, mask, self.priority_mix) for value, target, mask in errors]
             self.record({"priority": (torch.stack(each).mean(0) + 1e-6) ** self.priority_alpha})
 
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        if not self.q_critics:
+            return super().episode_values(episode)
+        return episode_q_values(self, episode)
+
+    # The replay.
+
+    def memories(self) -> dict[Key, tuple[int, ...]]:
+        """Return the key and shape of each recurrent state that the replay stores."""
+        sizes = {(actor.group, "actor_state"): actor.tower.state_size for actor in self.actors}
+        for group, critics in zip(self.spaces.groups, self.q_critics, strict=False):
+            sizes |= {(group, x.state_key): x.memory.state_size for x in critics if x.memory is not None}
+        return {group.key(name): (*group.agent_shape, size) for (group, name), size in sizes.items() if size}
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        total = run.total or math.inf
+        if (self.prefill_frames or 0) >= total:
+            raise UsageError(
+                f"prefill_frames ({self.prefill_frames}) takes up the whole run of {total} frames. Lower it."
+            )
+        self.settled.setdefault("prefill_frames", _default_prefill(run))
+        self.settled.setdefault("epsilon_frames", max(1, (run.total or 50_000) // 5))
+        self._explorers = [actor for actor in self.actors if hasattr(actor, "epsilon")]
+        if not self._explorers:
+            self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
+        self.settled["stored_frames"] = 0
+        layout = replay_layout(self.spaces, memories := self.memories())
+        window = Window(self.gamma, self.n_steps, *((self.sequence_length, self.burn_in) if memories else ()))
+        size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
+        reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
+        if size < (least := 2 * (self.rollout_size().steps + reach) * run.num_envs):
+            raise UsageError(
+                f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
+            )
+        storage = allocate(layout, size - size % run.num_envs, self.replay_storage, self.device, self.replay_folder)
+        self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
+        self.replay = Replay(self.spaces, storage, run.num_envs, window, self.prioritized)
+
+    def rollout_size(self) -> RolloutSize:
+        return RolloutSize(
+            steps=self.rollout_steps or math.ceil(1 / (self.updates_per_frame * self.run.num_envs) - 1e-9)
+        )
+
+    @property
+    def _prefill(self) -> int:
+        return self.settled["prefill_frames"] if self.prefill_frames is None else self.prefill_frames
+
+    def before_rollout(self) -> None:
+        decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
+        epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
+        for actor in self._explorers:
+            actor.epsilon.fill_(epsilon)
+
+    def observe(self, rollout: TensorDict) -> None:
+        """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
+        if self.scaling == "running":
+            self.actors.update_statistics(rollout, self.run.world)
+        if self._critics_remember:
+            add_critic_states(self, rollout)
+
+    def prepare(self, rollout: TensorDict) -> TensorDict:
+        """Store the rollout, and work out the updates that it earns, which are the same on every rank."""
+        self.observe(rollout)
+        self.replay.extend(rollout)
+        before = self.settled["stored_frames"]
+        after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size
+        last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
+        updates = int(max(self._earned(after - self._prefill) - self._earned(before - self._prefill), last))
+        if updates and self._explorers and self.epsilon.start + self.epsilon.end:
+            self.tally.add({"train/epsilon": self._explorers[0].epsilon.clone()})
+        return TensorDict({"updates": torch.tensor(updates)})
+
+    def _earned(self, frames: int) -> int:
+        """Return the batches that so many frames after the prefill, over all ranks, earn each rank."""
+        return math.floor(self.updates_per_frame / self.run.world.size * max(0, frames) + 1e-6)
+
+    def planned_batches(self, run: Run) -> Callable[[int], int] | None:
+        if (type(self).prepare, type(self).batches) != (OffPolicyAlgorithm.prepare, OffPolicyAlgorithm.batches):
+            return None
+        frames = self.rollout_size().steps * run.num_envs * run.world.size
+        prefill = _default_prefill(run) if self.prefill_frames is None else self.prefill_frames
+
+        def batches_of(rollouts: int) -> int:
+            at_least = (
+                self._earned((rollouts - 1) * frames - prefill) + 1 if rollouts * frames >= (run.total or 0) else 0
+            )
+            return max(self._earned(rollouts * frames - prefill), at_least)
+
+        return batches_of
+
+    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        size = self.batch_size or (DEFAULT_SEQUENCE_BATCH if self.replay.window.length else 128)
+        beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
+        for _ in range(int(experience["updates"])):
+            yield self.replay.sample(size, self.run.rng, self.device, beta)
+
     def after_batch(self, batch: TensorDict) -> None:
         if "priority" in self.recorded:
             self.replay.set_priorities(batch["index"], self.recorded["priority"])
@@ -203,11 +349,10 @@ class OffPolicyAlgorithm(Algorithm):
 
     def move_targets(self, share: float) -> None:
         """Move every target network by `share` of the way to the network that it trails."""
-        target: Target
         for target in self.targets.values():
             target.follow(share)
 
-    def load_weights(self, checkpoint: Any) -> None:
+    def load_weights(self, checkpoint: PathLike) -> None:
         super().load_weights(checkpoint)
         self.move_targets(1.0)
 
@@ -226,3 +371,7 @@ class OffPolicyAlgorithm(Algorithm):
                     f"refilled with {self._prefill} frames from the present policy before training goes on.",
                     stacklevel=1,
                 )
+
+
+def _default_prefill(run: Run) -> int:
+    return int(min(1000, (run.total or math.inf) / 4))

@@ -49,8 +49,8 @@ class OfflineAlgorithm(Algorithm):
 
     def figures(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
-        figures = summarize(episodes, self.spaces)
+        metrics = summarize(episodes, self.spaces)
         if reference := getattr(data, "reference_returns", None):
             low, high = reference
-            figures["normalized_score"] = 100 * (figures["return"] - low) / (high - low)
-        return figures
+            metrics["normalized_score"] = 100 * (metrics["return"] - low) / (high - low)
+        return metrics

@@ -1,7 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.critics import ValueCritic
-from lightning_rl.algorithms.stepping import ParameterGroups
+from lightning_rl.algorithms.critics import ValueCritic, actor_critic_groups
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.minibatches import minibatches, split_into_chunks
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
@@ -18,13 +17,17 @@ from lightning_rl.functional.losses import approximate_kl, clipped_surrogate, ma
 from lightning_rl.functional.returns import explained_variance, gae, running_returns
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling
+from lightning_rl.networks.given import as_network
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.networks.tower import check_network
 from lightning_rl.optim.schedules import ScheduleName
+from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
 
 DEFAULT_ROLLOUT_FRAMES = 1024
+# What a batch has under "next". PPO itself does not read them, but an auxiliary loss may.
+NEXT_ENTRIES = ("observation", "reward", "terminated")
 
 
 class PPO(Algorithm):
@@ -32,7 +35,7 @@ class PPO(Algorithm):
 
     Args:
         actor: The policy's network; two tanh layers of 64 by default. A `GRU` or an `LSTM` gives it memory.
-        critic: The value function's network, with the same default. It shares no weights with the actor.
+        critic: The value function's network, with the same default.
         distribution: "normal" or "beta" for continuous actions, "categorical" for discrete ones, or "auto".
         lr: The actor's learning rate.
         critic_lr: The critic's learning rate; by default `lr`.
@@ -54,6 +57,7 @@ class PPO(Algorithm):
         normalize_advantages: Whether to standardise advantages in each minibatch.
         schedule: How the learning rates fall over the run.
         max_grad_norm: The actor's and the critic's gradients are each scaled down to this norm.
+        encoder: A feed-forward network under both the actor and the critic, which both losses train.
     """
 
     default_num_envs = 8
@@ -63,8 +67,8 @@ class PPO(Algorithm):
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         distribution: DistributionName = "auto",
         lr: float = 5e-4,
         critic_lr: float | None = None,
@@ -86,13 +90,15 @@ class PPO(Algorithm):
         normalize_advantages: bool = True,
         schedule: ScheduleName = "linear",
         max_grad_norm: float | None = 0.5,
+        encoder: Network | nn.Module | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, schedule=schedule, max_grad_norm=max_grad_norm, **kwargs)
         self.actor_network = check_network("actor", actor, MLP((64, 64), "tanh"))
         self.critic_network = check_network("critic", critic, MLP((64, 64), "tanh"))
+        self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
-        self.critic_lr = optional(check_positive, "critic_lr", critic_lr) or self.lr
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
         self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
@@ -112,7 +118,11 @@ class PPO(Algorithm):
 
     def build_networks(self, spaces: Spaces) -> None:
         options = (self.distribution, self.initial_std, self.scaling, self.share_parameters, self.agent_ids)
-        self.actors = Actors(StochasticActor(group, self.actor_network, *options) for group in spaces.groups)
+        self.actors = Actors(
+            StochasticActor(x, self.actor_network, *options, self._encoder_network) for x in spaces.groups
+        )
+        if all(actor.kind != "normal" for actor in self.actors):
+            self.warn_unused(["initial_std"], "unless the policy is a Normal")
         self.critics: Any = nn.ModuleList(
             ValueCritic(group, self.critic_network, shape, self.normalize_values, self.share_parameters)
             for group, shape in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
@@ -133,7 +143,7 @@ class PPO(Algorithm):
         return [group.of(rollout["next"])["reward"] for group in self.spaces.groups]
 
     def parameter_groups(self) -> ParameterGroups:
-        return {"actor": (self.actors.parameters(), self.lr), "critic": (self.critics.parameters(), self.critic_lr)}
+        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
 
     def rollout_size(self) -> RolloutSize:
         return RolloutSize(steps=self.rollout_steps or max(16, math.ceil(DEFAULT_ROLLOUT_FRAMES / self.run.num_envs)))
@@ -154,14 +164,18 @@ class PPO(Algorithm):
             now, following = (self.critic_inputs(data, self.actors.encode(data)) for data in (rollout, rollout["next"]))
             for index, reward in enumerate(self.rewards(rollout)):
                 self._add_advantages(index, rollout, reward, now[index], following[index])
-            length = min(self.sequence_length, self.batch_size, rollout.shape[1]) if self.recurrent else None
-            experience = split_into_chunks(rollout.exclude("next"), length, self.spaces)
+            offered = [group.key(name) for group in self.spaces.groups for name in NEXT_ENTRIES]
+            steps = rollout.exclude("next").set("next", rollout["next"].select(*offered))
+            experience = split_into_chunks(steps, self._chunk_length(rollout.shape[1]), self.spaces)
             # Taken now, not while acting, so that the ratio starts at 1 under the updated observation statistics.
             for actor, inputs in zip(self.actors, self.actors.encode(experience), strict=True):
                 data = actor.group.of(experience)
                 data["log_prob"] = actor.distribution(inputs, data).log_prob(data["action"])
         self.recorded = {}
         return experience
+
+    def _chunk_length(self, steps: int) -> int | None:
+        return min(self.sequence_length, self.batch_size, steps) if self.recurrent else None
 
     def _add_advantages(self, index: int, rollout: TensorDict, reward: Tensor, now: Inputs, following: Inputs) -> None:
         group, critic = self.spaces.groups[index], self.critics[index]
@@ -191,6 +205,14 @@ class PPO(Algorithm):
                 if self.target_kl is not None and self._latest_kl() > self.target_kl:
                     return
 
+    def planned_batches(self, run: Run) -> Callable[[int], int] | None:
+        if type(self).batches is not PPO.batches:
+            return None
+        steps = self.rollout_size().steps
+        length = self._chunk_length(steps) or 1
+        per_epoch = max(1, run.num_envs * math.ceil(steps / length) // (self.batch_size // length))
+        return lambda rollouts: rollouts * self.update_epochs * per_epoch
+
     def _latest_kl(self) -> float:
         """Return the last minibatch's KL divergence, the same on every rank so that all stop together."""
         values = [value for name, value in self.recorded.items() if name.startswith("train/kl")]
@@ -200,13 +222,14 @@ class PPO(Algorithm):
         observed = self.actors.encode(batch)
         groups = zip(self.actors, self.critics, observed, self.critic_inputs(batch, observed), strict=True)
         losses = [
-            self._group_loss(actor.group.of(batch), actor, critic, own, seen) for actor, critic, own, seen in groups
+            self.group_loss(actor.group.of(batch), actor, critic, own, seen) for actor, critic, own, seen in groups
         ]
         return sum(losses[1:], losses[0])
 
-    def _group_loss(
+    def group_loss(
         self, data: TensorDict, actor: StochasticActor, critic: ValueCritic, own: Inputs, seen: Inputs
     ) -> Tensor:
+        """Return one group's loss, given its entries of the batch and what its actor and its critic see."""
         mask = data.get("mask", None)
         policy = actor.distribution(own, data)
         log_ratio = policy.log_prob(data["action"]) - data["log_prob"]
@@ -222,7 +245,14 @@ class PPO(Algorithm):
         with torch.no_grad():
             kl = masked_mean(approximate_kl(log_ratio), mask)
             clipped = masked_mean(((ratio - 1).abs() > self.clip_range).float(), mask)
-        figures = {"train/entropy": entropy, "train/kl": kl, "train/clip_fraction": clipped}
-        self.record({"loss/actor": actor_loss, "loss/critic": critic_loss, **figures}, actor.group)
-        loss = actor_loss.add(critic_loss, alpha=self.critic_weight)
-        return loss.sub(entropy, alpha=self.entropy_weight) if self.entropy_weight else loss
+        metrics = {"train/entropy": entropy, "train/kl": kl, "train/clip_fraction": clipped}
+        self.record({"loss/actor": actor_loss, "loss/critic": critic_loss, **metrics}, actor.group)
+        return actor_loss + self.critic_weight * critic_loss - self.entropy_weight * entropy
+
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        seen = self.critic_inputs(episode, self.actors.encode(episode))
+        groups = zip(self.spaces.groups, self.critics, seen, strict=True)
+        values = [critic.episode_values(inputs, group.of(episode)) for group, critic, inputs in groups]
+        if self.normalize_rewards:
+            return [value * moments.deviation for value, moments in zip(values, self.return_moments, strict=True)]
+        return values

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.critics import ValueCritic
-from lightning_rl.algorithms.stepping import ParameterGroups
+from lightning_rl.algorithms.critics import ValueCritic, actor_critic_groups
 from lightning_rl.data.learner import RolloutSize
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, standardize
@@ -16,6 +15,7 @@ from lightning_rl.functional.returns import discounted_returns
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
 
@@ -44,8 +44,8 @@ class REINFORCE(Algorithm):
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         distribution: DistributionName = "auto",
         lr: float = 3e-3,
         critic_lr: float | None = None,
@@ -61,10 +61,12 @@ class REINFORCE(Algorithm):
         super().__init__(lr=lr, **kwargs)
         if critic is not None and not baseline:
             raise UsageError("REINFORCE uses a critic only as its baseline. Pass baseline=True with it.")
+        if not baseline:
+            self.warn_unused(["critic_lr"], "without baseline=True")
         self.actor_network = check_network("actor", actor, MLP((64, 64), "tanh"))
         self.critic_network = check_network("critic", critic, MLP((64, 64), "tanh"))
         self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
-        self.critic_lr = optional(check_positive, "critic_lr", critic_lr) or self.lr
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.episodes_per_update = check_count("episodes_per_update", episodes_per_update)
         self.baseline, self.normalize_returns = baseline, normalize_returns
@@ -79,8 +81,9 @@ class REINFORCE(Algorithm):
         self.critic = ValueCritic(group, self.critic_network, actor.encoder.shape, True) if self.baseline else None
 
     def parameter_groups(self) -> ParameterGroups:
-        groups: ParameterGroups = {"actor": (self.actors.parameters(), self.lr)}
-        return groups if self.critic is None else groups | {"critic": (self.critic.parameters(), self.critic_lr)}
+        if self.critic is None:
+            return {"actor": (self.actors.parameters(), self.lr)}
+        return actor_critic_groups(self.actors, self.critic, self.lr, self.critic_lr)
 
     def rollout_size(self) -> RolloutSize:
         return RolloutSize(episodes=self.episodes_per_update)
@@ -114,3 +117,8 @@ class REINFORCE(Algorithm):
         critic_loss = masked_mean((self.critic(inputs, batch) - batch["value_target"]).square(), mask)
         self.record({"loss/critic": critic_loss})
         return loss + critic_loss
+
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        if self.critic is None:
+            raise UsageError("REINFORCE has a critic only with baseline=True.")
+        return [self.critic.episode_values(*self.actors.encode(episode), episode)]

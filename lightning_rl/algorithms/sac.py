@@ -4,78 +4,97 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.ddpg import DDPG
-from lightning_rl.algorithms.stepping import ParameterGroups
+from lightning_rl.algorithms.critics import QCritics, actor_critic_groups
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_number, check_positive, optional
-from lightning_rl.functional.losses import masked_mean
-from lightning_rl.networks import Network
-from lightning_rl.policy.actors import NetworkActor
-from lightning_rl.policy.exploration import SquashedActor
-from lightning_rl.replay.reader import BatchReader
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.policy import Actors, SquashedActor
+from lightning_rl.policy.exploration import Noise
 from lightning_rl.spaces import Group, Spaces
 
 
-class SAC(DDPG):
-    """DDPG with two critics and a stochastic actor that is paid `temperature * entropy` at every step.
+class SAC(OffPolicyAlgorithm):
+    """Two critics, and a stochastic actor that is paid `temperature * entropy` at every step.
 
-    It takes `DDPG`'s arguments, except those for noise: it explores by sampling.
+    It takes all arguments of `OffPolicyAlgorithm`.
 
     Args:
-        actor: The policy's network.
-        critic: The network of each of the two critics.
+        actor: The policy's network; two ReLU layers of 128 by default. A `GRU` or an `LSTM` gives it memory.
+        critic: The network of each of the two critics, with the same default.
         temperature: The weight of the entropy, or its first value if it is learned.
         learn_temperature: Whether to steer the temperature so that the entropy meets `target_entropy`.
         target_entropy: By default minus the number of action dimensions. Actions count as lying in [-1, 1].
+        lr: The learning rate of the actor and the temperature.
+        critic_lr: The critics' learning rate; by default `lr`.
+        noise: Not used, since SAC explores by sampling. It is taken so that a config of `DDPG` also serves here.
+        noise_std: See `noise`.
+        ou_theta: See `noise`.
+        output_penalty: See `noise`.
     """
 
     num_critics = 2
-    has_target_actor = False
     action_kinds = ("continuous",)
     for_other_actions = "DQN, DDPG or PPO"
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         temperature: float = 0.2,
         learn_temperature: bool = True,
         target_entropy: float | None = None,
+        lr: float = 1e-3,
+        critic_lr: float | None = None,
+        noise: Noise = "gaussian",
+        noise_std: float = 0.2,
+        ou_theta: float = 0.15,
+        output_penalty: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(actor, critic, **kwargs)
-        if (self.noise, self.noise_std, self.output_penalty) != ("gaussian", 0.2, None):
+        super().__init__(lr=lr, **kwargs)
+        if (noise, noise_std, output_penalty) != ("gaussian", 0.2, None):
             raise UsageError("SAC explores by its entropy, so noise and output_penalty do nothing. Set target_entropy.")
+        self.warn_unused(["ou_theta"], "here, since SAC explores by its entropy")
+        if not learn_temperature:
+            self.warn_unused(["target_entropy"], "while learn_temperature is off")
+        self.actor_network = check_network("actor", actor, MLP((128, 128)))
+        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
         self.first_temperature = check_positive("temperature", temperature)
         self.learn_temperature = learn_temperature
         self.target_entropy = optional(check_number, "target_entropy", target_entropy)
 
-    def build_actor(self, group: Group) -> NetworkActor:
+    def build_actor(self, group: Group) -> SquashedActor:
+        """Make one group's actor."""
         return SquashedActor(group, self.actor_network, **self.actor_options)
 
     def build_networks(self, spaces: Spaces) -> None:
-        super().build_networks(spaces)
+        self.actors = Actors(map(self.build_actor, spaces.groups))
+        self.build_critics(spaces, self.critic_network, self.num_critics)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(self.first_temperature)), self.learn_temperature)
 
     def parameter_groups(self) -> ParameterGroups:
         own: ParameterGroups = {"temperature": ([self.log_temperature], self.lr)} if self.learn_temperature else {}
-        return super().parameter_groups() | own
+        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr) | own
 
-    def next_action(self, index: int, observed: BatchReader) -> tuple[Tensor, Tensor | None]:
-        actor: Any = self.actors[index]
-        action, log_prob = actor.gaussian(observed.outputs(actor.tower, index, "actor_state", "next")).squashed_sample()
-        return action, -self.log_temperature.exp() * log_prob
+    def group_loss(self, actor: SquashedActor, critics: QCritics, step: Transitions) -> Tensor:
+        temperature = self.log_temperature.detach().exp()
+        with torch.no_grad():
+            action, log_prob = actor.sample(step.next)
+            next_value = critics.target(step.next, action).amin(0) - temperature * log_prob
+        critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
 
-    def actor_loss(self, actor: Any, outputs: Tensor, data: TensorDict, value_of: Any) -> Tensor:
-        mask, temperature = data.get("mask", None), self.log_temperature.detach().exp()
-        action, log_prob = actor.gaussian(outputs).squashed_sample()
-        loss = masked_mean(temperature * log_prob - torch.minimum(value_of(action, 0), value_of(action, 1)), mask)
-        entropy = -masked_mean(log_prob.detach(), mask)
-        self.record({"train/entropy": entropy, "train/temperature": temperature})
-        if not self.learn_temperature:
-            return loss
-        wanted = -actor.group.action.size if self.target_entropy is None else self.target_entropy
+        action, log_prob = actor.sample(step)
+        actor_loss = step.mean(temperature * log_prob - critics.frozen(step, action).amin(0))
+
+        entropy = -step.mean(log_prob.detach())
+        wanted = -step.group.action.size if self.target_entropy is None else self.target_entropy
         # This term is 0. Its gradient lowers the temperature while the entropy is above the target.
-        return loss + (self.log_temperature - self.log_temperature.detach()) * (entropy - wanted)
+        temperature_loss = (self.log_temperature - self.log_temperature.detach()) * (entropy - wanted)
+        self.record({"loss/actor": actor_loss, "train/entropy": entropy, "train/temperature": temperature}, step.group)
+        return critic_loss + actor_loss + temperature_loss

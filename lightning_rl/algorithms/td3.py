@@ -3,55 +3,100 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_rl.algorithms.ddpg import DDPG
-from lightning_rl.errors import check_count, check_number
-from lightning_rl.networks import Network
-from lightning_rl.replay.reader import BatchReader
+from lightning_rl.algorithms.critics import QCritics, actor_critic_groups
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import check_count, check_number, check_positive, optional
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.policy import Actors, DeterministicActor
+from lightning_rl.policy.exploration import Noise, check_noise
+from lightning_rl.spaces import Group, Spaces
 
 
-class TD3(DDPG):
+class TD3(OffPolicyAlgorithm):
     """DDPG with three guards against overestimated values: two critics, a smoothed target, and a slower actor.
 
-    It takes all of `DDPG`'s arguments.
+    It takes all arguments of `OffPolicyAlgorithm`.
 
     Args:
-        actor: The policy's network.
-        critic: The network of each of the two critics.
+        actor: The policy's network; two ReLU layers of 128 by default. A `GRU` or an `LSTM` gives it memory.
+        critic: The network of each of the two critics, with the same default.
         actor_interval: The actor, and the targets with it, move once in this many updates.
         target_noise_std: The deviation of the noise on the next action, in half-widths of the bounds.
         target_noise_clip: That noise's largest size.
+        lr: The actor's learning rate.
+        critic_lr: The critics' learning rate; by default `lr`.
+        noise: Exploration by "gaussian" or Ornstein-Uhlenbeck ("ou") noise. Discrete actions are sampled instead.
+        noise_std: That noise's deviation, in half-widths of the action bounds.
+        ou_theta: The share by which "ou" noise falls back to 0 at each step.
+        output_penalty: The weight of the actor's squared outputs in its loss, as in `DDPG`.
     """
 
     num_critics = 2
 
     def __init__(
         self,
-        actor: Network | None = None,
-        critic: Network | None = None,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
         actor_interval: int = 2,
         target_noise_std: float = 0.2,
         target_noise_clip: float = 0.5,
+        lr: float = 1e-3,
+        critic_lr: float | None = None,
+        noise: Noise = "gaussian",
+        noise_std: float = 0.2,
+        ou_theta: float = 0.15,
+        output_penalty: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(actor, critic, **kwargs)
+        super().__init__(lr=lr, **kwargs)
+        self.actor_network = check_network("actor", actor, MLP((128, 128)))
+        self.critic_network = check_network("critic", critic, MLP((128, 128)))
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
         self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
+        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
+        self.noise, self.noise_std, self.ou_theta = check_noise(noise, noise_std, ou_theta)
+        if noise != "ou":
+            self.warn_unused(["ou_theta"], "unless noise is 'ou'")
+        self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
+
+    def build_actor(self, group: Group) -> DeterministicActor:
+        """Make one group's actor."""
+        noise = (self.noise, self.noise_std, self.ou_theta)
+        return DeterministicActor(group, self.actor_network, *noise, **self.actor_options)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        self.actors = Actors(map(self.build_actor, spaces.groups))
+        self.build_critics(spaces, self.critic_network, self.num_critics, target_actors=True)
+
+    def parameter_groups(self) -> ParameterGroups:
+        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
 
     @property
     def resting(self) -> tuple[str, ...]:
         return ("actor",) if self.updates % self.actor_interval else ()
 
-    def next_action(self, index: int, observed: BatchReader) -> tuple[Tensor, Tensor | None]:
-        action, _ = super().next_action(index, observed)
-        if not self.spaces.groups[index].action.continuous:
-            return action, None
-        noise = (self.target_noise_std * torch.randn_like(action)).clamp(
-            -self.target_noise_clip, self.target_noise_clip
-        )
-        return (action + noise).clamp(-1, 1), None
+    def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
+        with torch.no_grad():
+            action = actor.target_action(step.next)
+            if step.group.action.continuous:
+                noise = self.target_noise_std * torch.randn_like(action)
+                action = (action + noise.clamp(-self.target_noise_clip, self.target_noise_clip)).clamp(-1, 1)
+            next_value = critics.target(step.next, action).amin(0)
+        critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
+        if "actor" in self.resting:
+            return critic_loss
+
+        outputs = step.outputs(actor.tower)
+        value = critics[0].frozen(step, actor.propose(outputs, step.data))
+        actor_loss = step.mean(actor.saturation(outputs, self.output_penalty) - value)
+        self.record({"loss/actor": actor_loss}, step.group)
+        return critic_loss + actor_loss
 
     def after_update(self) -> None:
         if self.target_interval is not None or (self.updates - 1) % self.actor_interval == 0:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.algorithms.dqn import DQN
 from lightning_rl.networks import Network
@@ -26,7 +26,11 @@ class VDN(DQN):
     for_other_actions = "MAPPO or MADDPG"
 
     def __init__(
-        self, critic: Network | None = None, share_parameters: bool = True, agent_ids: bool = False, **kwargs: Any
+        self,
+        critic: Network | nn.Module | None = None,
+        share_parameters: bool = True,
+        agent_ids: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(critic, **kwargs)
         self.share_parameters, self.agent_ids = share_parameters, agent_ids

@@ -7,11 +7,14 @@ import lightning as L
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-SHOWN = {"train/return": "return", "eval/return": "eval", "loss/validation": "validation loss"}
+LABELS = {"train/return": "return", "eval/return": "eval", "loss/validation": "validation loss"}
 
 
 class RunProgressBar(ProgressBar):
-    """Shows frames, frames per second, the return and the time left. Lightning's bars count each epoch's batches."""
+    """Shows frames, frames per second, the time left and the bar's metrics. The command uses it by default.
+
+    Lightning's own bars count each epoch's batches.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,6 +32,7 @@ class RunProgressBar(ProgressBar):
 
     def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         stream = trainer.datamodule.stream
+        self._unit = stream.unit
         self._bar = tqdm(
             total=stream.run.total,
             initial=stream.position,
@@ -49,8 +53,8 @@ class RunProgressBar(ProgressBar):
         self._show(trainer)
 
     def _show(self, trainer: L.Trainer) -> None:
-        metrics = trainer.callback_metrics
-        shown = {label: f"{float(metrics[name]):.4g}" for name, label in SHOWN.items() if name in metrics}
+        metrics = trainer.progress_bar_metrics.items()
+        shown = {LABELS.get(name, name): f"{value:.4g}" for name, value in metrics if name != self._unit}
         self._bar.set_postfix(shown, refresh=False)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

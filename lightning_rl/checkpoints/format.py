@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_rl.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 # Our part of Lightning's checkpoint dict.
 SECTION = "lightning_rl"
 COUNTERS = ("frames", "updates")
@@ -35,7 +35,17 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
     parts = (checkpoint.get("state_dict"), section.get("spaces"), isinstance(model, dict) and model.get("init_args"))
     if not all(isinstance(part, dict) for part in parts) or not isinstance(section["model"].get("class_path"), str):
         raise UsageError(f"{path} lacks its weights or the description of its model. Use another checkpoint.")
+    if section["format"] == 1:
+        weights = checkpoint["state_dict"]
+        checkpoint["state_dict"] = {_present_name(name, weights): value for name, value in weights.items()}
+        section["activations"] = {_present_name(name, weights): x for name, x in section.get("activations", {}).items()}
     return checkpoint
+
+
+def _present_name(name: str, weights: dict[str, Any]) -> str:
+    """Rename the image encoders of a tower, which format 1 called "eyes". A tower is known by its head."""
+    tower, eyes, rest = name.partition(".eyes.")
+    return f"{tower}.image_encoders.{rest}" if eyes and f"{tower}.head.bias" in weights else name
 
 
 def read_tensors(path: PathLike, mmap: bool = False) -> Any:

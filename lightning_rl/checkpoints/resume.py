@@ -9,9 +9,12 @@ from torch.optim import Optimizer
 
 from lightning_rl.arguments import argument_defaults, to_plain, unsaved
 from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
 from lightning_rl.errors import UsageError
+from lightning_rl.optim.optimizers import OTHER
 from lightning_rl.seeding import global_state
+from lightning_rl.spaces import Spaces
 
 WEIGHTS_ALONE = "To start from its weights alone, use initial_weights."
 # What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
@@ -56,7 +59,7 @@ def restore_own(own: Mapping[str, Any], model: Any, stream: Stream, replay_lost:
     Without its replay, the rest of a round in progress has nothing to sample from, and is dropped.
     """
     model.carry = {name: value.to(model.device) for name, value in own["carry"].items()}
-    model.recorded = {}  # The round is drawn again up to its saved place, and no figure may cut that short.
+    model.recorded = {}  # The round is drawn again up to its saved place, and no metric may cut that short.
     stream.load_state_dict({key: value for key, value in own["stream"].items() if key != "round" or not replay_lost})
     model.recorded = {name: torch.tensor(value, device=model.device) for name, value in own["recorded"].items()}
     return own["random"]
@@ -76,14 +79,64 @@ def _refusal(names: Sequence[str]) -> UsageError:
     )
 
 
+def kinds_of(optimizers: Sequence[Optimizer]) -> list[str]:
+    """Name the optimisers' classes."""
+    return [type(optimizer).__name__ for optimizer in optimizers]
+
+
 def keep_new_settings(model: Any, optimizers: Sequence[Optimizer], checkpoint: dict[str, Any]) -> None:
     """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
+    if (kinds := checkpoint[SECTION].get("optimizers", kinds_of(optimizers))) != kinds_of(optimizers):
+        raise _refusal([f"The optimiser ({', '.join(kinds)})"])
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         now, then = optimizer.param_groups, saved["param_groups"]
-        if [len(group["params"]) for group in now] != [len(group["params"]) for group in then]:
-            raise _refusal(changed_arguments(model, checkpoint[SECTION]))
-        for group, saved_group in zip(now, then, strict=True):
+        if len(now) == len(then) + 1 and now[-1].get("name") == OTHER:  # Format 1 did not train these weights.
+            first = sum(len(group["params"]) for group in then)
+            then.append(now[-1] | {"params": list(range(first, first + len(now[-1]["params"])))})
+        for group in then[len(now) :]:
+            if "thawed" in group:
+                weights = [model.get_parameter(name).requires_grad_() for name in group["thawed"]]
+                optimizer.add_param_group({"params": weights, "lr": model.lr})
+        # A fine-tuning callback adds its own further groups.
+        compared = then[: len(now)] + [group for group in then[len(now) :] if "name" in group]
+        if [len(group["params"]) for group in now] != [len(group["params"]) for group in compared]:
+            raise _refusal(changed_arguments(model, checkpoint[SECTION]) or ["Which weights are frozen"])
+        for group, saved_group in zip(now, then, strict=False):
             saved_group.update({name: group[name] for name in OPTIMIZER_SETTINGS if name in group})
+
+
+def take_over_state(optimizers: Sequence[Optimizer], earlier: Sequence[Optimizer]) -> None:
+    """Give new optimisers what earlier ones of the same kind had learned about the same weights."""
+    for optimizer, old in zip(optimizers, earlier, strict=False):
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        if type(optimizer) is type(old):
+            state = {number: old.state[each] for number, each in enumerate(weights) if each in old.state}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def changed_data(data: ExperienceDataModule, saved: Mapping[str, Any]) -> list[str]:
+    """Return the names of the entries of `data.identity()` that differ from the saved ones."""
+    now = data.identity()
+    return [name for name in now if name in saved and saved[name] != now[name]]
+
+
+def check_same_data(data: ExperienceDataModule, section: Mapping[str, Any]) -> None:
+    """Refuse to resume with an argument of the data that the saved state depends on. Warn if a log has changed."""
+    saved = section.get("data")
+    if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
+        given = section.get("config", {}).get("data", {}).get("init_args", {})
+        saved = {name: given[name] for name in data.fixed_arguments if name in given}
+    changed = changed_data(data, saved)
+    if fixed := [f"data.{name}" for name in changed if name in data.fixed_arguments]:
+        raise _refusal(fixed)
+    if changed and data.world.rank == 0:
+        now = data.identity()
+        warnings.warn(
+            "The data is not what this run was trained on so far: "
+            + "; ".join(f"{name} was {saved[name]} and is now {now[name]}" for name in changed)
+            + ". Training goes on with the new data.",
+            stacklevel=1,
+        )
 
 
 def forget_foreign_paths(checkpoint: dict[str, Any]) -> None:
@@ -98,6 +151,17 @@ def forget_foreign_paths(checkpoint: dict[str, Any]) -> None:
                 del checkpoint["callbacks"][name]
 
 
+def check_checkpoint(model: Any, checkpoint: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint that the model's Trainer is about to load, unless it fits."""
+    trainer = model.trainer
+    if SECTION not in checkpoint:
+        raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
+    if trainer.state.fn == "fit":
+        check_same_data(trainer.datamodule, checkpoint[SECTION])
+        check_same_model(model, checkpoint[SECTION], checkpoint["state_dict"])
+        check_whole_run(checkpoint, trainer.ckpt_path)
+
+
 def check_whole_run(checkpoint: Mapping[str, Any], path: Any) -> None:
     """Refuse to resume from a checkpoint that has no more than the model."""
     if "run" not in checkpoint[SECTION] or not {"optimizer_states", "callbacks"} <= checkpoint.keys():
@@ -109,8 +173,7 @@ def check_same_model(model: Any, section: Mapping[str, Any], weights: Mapping[st
     saved, now = section["model"], model.describe()
     if saved["class_path"] != now["class_path"]:
         raise UsageError(f"The checkpoint is of {saved['class_path']}, not {now['class_path']}. {WEIGHTS_ALONE}")
-    if section["spaces"] != model.spaces.to_dict():
-        then = type(model.spaces).from_dict(section["spaces"])
+    if (then := Spaces.from_dict(section["spaces"])) != model.spaces:
         raise UsageError(f"The checkpoint has {then}, but the data has {model.spaces}. {WEIGHTS_ALONE}")
     changed = changed_arguments(model, section)
     shapes = ({name: value.shape for name, value in state.items()} for state in (weights, model.state_dict()))

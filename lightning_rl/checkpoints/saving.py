@@ -69,15 +69,15 @@ def on_every_rank(world: World, action: Callable[[], None]) -> None:
         raise RunError(message)
 
 
-def save_checkpoint(checkpoint: dict[str, Any], path: PathLike, world: World, bulk: dict[str, Any] | None) -> None:
-    """Write a checkpoint, and this rank's `bulk` state if it has any. Every rank calls this."""
-    save_with_parts(checkpoint, path, world, None if bulk is None else {f"rank{world.rank}": bulk})
+def save_with_parts(
+    checkpoint: dict[str, Any], path: Path, world: World, parts: Mapping[str, Any] | None, write: Callable[[], None]
+) -> None:
+    """Write a file for each of this rank's `parts`, under its owner's name, and then let rank 0 `write` the checkpoint.
 
-
-def save_with_parts(checkpoint: dict[str, Any], path: PathLike, world: World, parts: Mapping[str, Any] | None) -> None:
-    """Write a checkpoint, and a file beside it for each of this rank's `parts`, under its owner's name."""
-    path, token = Path(path), world.gather(uuid.uuid4().hex[:12])[0]
-    own = {path.with_name(f"{path.stem}.replay-{token}.{owner}.pt"): part for owner, part in (parts or {}).items()}
+    Every rank calls this.
+    """
+    token = world.gather(uuid.uuid4().hex[:12])[0]
+    own = {path.with_name(f"{_stem(path)}.replay-{token}.{owner}.pt"): part for owner, part in (parts or {}).items()}
 
     def write_parts() -> None:
         for file, part in own.items():
@@ -87,15 +87,26 @@ def save_with_parts(checkpoint: dict[str, Any], path: PathLike, world: World, pa
         if parts is not None:
             checkpoint[SECTION]["replay"] = token
             on_every_rank(world, write_parts)
-        on_every_rank(world, lambda: write_atomically(checkpoint, path) if world.rank == 0 else None)
+        on_every_rank(world, lambda: write() if world.rank == 0 else None)
     except RunError:
         for file in filter(Path.exists, own):
             file.unlink()
         raise
-    for pattern in (f"{glob.escape(path.stem)}.replay-*.pt", f".{glob.escape(path.stem)}.replay-*.partial"):
+    remove_parts(path, but=token)
+
+
+def remove_parts(path: Path, but: str | None = None) -> None:
+    """Remove the files that were saved beside a checkpoint, except those of one save."""
+    stem = glob.escape(_stem(path))
+    for pattern in (f"{stem}.replay-*.pt", f".{stem}.replay-*.partial"):
         for old in path.parent.glob(pattern):
-            if token not in old.name:
+            if but is None or but not in old.name:
                 old.unlink(missing_ok=True)
+
+
+def _stem(path: Path) -> str:
+    """On SLURM, Lightning takes any file whose name has "hpc_ckpt_" for a checkpoint to resume from."""
+    return path.stem.replace("hpc_ckpt_", "hpc-ckpt-")
 
 
 def read_bulk(section: dict[str, Any], path: PathLike, rank: int) -> dict[str, Any] | None:

@@ -16,10 +16,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_rl.federated.module  # noqa: F401  (so that the parser knows the classes by their bare names)
-from lightning_rl.algorithms.module import RLModule
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import unsaved
+from lightning_rl.callbacks.files import RunCheckpoint
 from lightning_rl.checkpoints.format import read_checkpoint
-from lightning_rl.checkpoints.run_folder import RunCheckpoint
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.cli.saved_settings import SavedSettings
 from lightning_rl.cli.settings import Settings, check_keys, check_trainer_keys, find, gather, split_flags
@@ -42,7 +42,7 @@ KIND_NAMES = {
 class _CLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
         super().__init__(
-            RLModule,
+            Algorithm,
             ExperienceDataModule,
             subclass_mode_model=True,
             subclass_mode_data=True,

@@ -4,19 +4,24 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 from tensordict import TensorDict
+from torch.utils.data import IterableDataset
 
-from lightning_rl.arguments import Configurable
+from lightning_rl.arguments import Configurable, argument_defaults, to_plain
 from lightning_rl.data.evaluation import play, shares
 from lightning_rl.data.learner import Learner
-from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.data.plan import Plan
+from lightning_rl.data.recording import as_arrays_by_role, record_agents
+from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import NotBuiltError, UsageError, check_count
+from lightning_rl.internals import own_limit
+from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
 from lightning_rl.spaces import Spaces
 
@@ -30,9 +35,31 @@ def world_of(trainer: L.Trainer) -> World:
 
 def limits_of(trainer: L.Trainer) -> Limits:
     """Return the limits that were set on the Trainer."""
-    max_steps = trainer.max_steps if trainer.max_steps >= 0 else None
-    max_epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs >= 0 else None
-    return Limits(max_steps, max_epochs, trainer.accumulate_grad_batches)
+    return Limits(own_limit(trainer.max_steps), own_limit(trainer.max_epochs), trainer.accumulate_grad_batches)
+
+
+class TrainingBatches(IterableDataset):
+    """What Lightning iterates over: the DataModule's stream, whichever that is by the time of the first batch.
+
+    A bare `IterableDataset` serves, because a `DataLoader` would draw from the global random generator.
+    """
+
+    def __init__(self, data: "ExperienceDataModule", trainer: L.Trainer) -> None:
+        self.data, self.trainer = data, trainer
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        stream = self.data.stream
+        if stream is None:  # The Tuner trains with none of the run's callbacks.
+            learner = cast(Learner, self.trainer.lightning_module)
+            learner.start_afresh()
+            stream = self.data.start(learner, limits_of(self.trainer))
+        stream.accumulate = self.trainer.accumulate_grad_batches
+        yield from stream
+        self.trainer.should_stop = True
+
+    def __len__(self) -> int:
+        """Return a bound. From a stream with no length Lightning would fetch ahead, and so collect with old weights."""
+        return LENGTH_BOUND
 
 
 class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
@@ -41,9 +68,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     Attributes:
         eval_spaces: The evaluation env's spaces, once it has been made. Its team may be of another size.
         stream: The stream of the run in progress, or of the last one.
+        fixed_arguments: Arguments that a run's saved state depends on, and which a resumed run cannot change.
     """
 
     eval_spaces: Spaces
+    fixed_arguments: tuple[str, ...] = ()
 
     def __init__(
         self, seed: int | None, eval_recipe: EnvRecipe | None, eval_episodes: int, info_keys: Sequence[str] = ()
@@ -56,6 +85,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.run_seed = self.seed or 0
         self.world = World()
         self.stream: Stream | None = None
+        self._episodes_for = "evaluation"
         self._eval_envs: dict[int, Envs] = {}
 
     @property
@@ -71,6 +101,15 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     @abstractmethod
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         """Make a `Run` from `run_seed` and `world`, call `learner.begin` with it, and return its stream."""
+
+    def plan(self, learner: Learner, limits: Limits) -> Plan | None:
+        """Return how long the run will be, if that can be known before it starts."""
+        return None
+
+    def identity(self) -> dict[str, Any]:
+        """Return the `fixed_arguments`, and whatever else tells this data from other data, as plain values."""
+        arguments = argument_defaults(type(self)) | self.arguments
+        return {name: to_plain(arguments[name]) for name in self.fixed_arguments if name in arguments}
 
     def validation_batches(self, learner: Learner) -> Iterator[TensorDict]:
         """Yield held-out batches, the same at each call. Their mean loss is logged as "loss/validation"."""
@@ -121,17 +160,20 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     @property
     def _eval_seed(self) -> int:
-        return derive_seed(self.run_seed, "evaluation", self.world.rank)
+        return derive_seed(self.run_seed, self._episodes_for, self.world.rank)
+
+    def _actors_for(self, learner: Learner, envs: Envs) -> Actors:
+        return learner.actors if envs.spaces == self.spaces else learner.actors.for_team(envs.spaces)
 
     def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
         """Play `eval_episodes` deterministic episodes for each choice of settings, shared among the ranks.
 
-        Every call starts from the same states, which training never sees.
+        Every call starts from the same states, which training never sees. `Trainer.test` has others again.
         """
         share = int(shares(self.eval_episodes, self.world.size)[self.world.rank])
         count = min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
         envs = self.eval_envs(count * len(settings))
-        actors = learner.actors if envs.spaces == self.spaces else learner.actors.for_team(envs.spaces)
+        actors = self._actors_for(learner, envs)
         if len(settings) > 1 and envs.num_envs == share * len(settings):
             each = {name: [chosen[name] for chosen in settings for _ in range(share)] for name in settings[0]}
             played = play(envs, actors, envs.num_envs, self._eval_seed, learner.device, settings=each)
@@ -146,6 +188,13 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
                 warnings.warn(f"info_keys names {key!r}, but no episode ended with a number under it.", stacklevel=1)
         return results
 
+    def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
+        """Play one deterministic episode, and return its steps: as one dict of arrays, or one for each named agent."""
+        envs, seed = self.eval_envs(1), derive_seed(self.run_seed, "prediction", number)
+        (agents,) = record_agents(envs, self._actors_for(learner, envs), 1, seed, device=learner.device)
+        episodes = {name: as_arrays_by_role(episode) for name, episode in agents.items()}
+        return episodes if self.spaces.multi_agent else episodes[""]
+
     def close(self) -> None:
         """Release every env and process."""
         if self.stream is not None:
@@ -154,23 +203,25 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
             self._eval_envs.popitem()[1].close()
 
     def setup(self, stage: str) -> None:
-        self.stream = None
+        self.stream, self._episodes_for = None, "test" if stage == "test" else "evaluation"
         self.join(world_of(self.trainer) if self.trainer else World())
         if self.eval_recipe is not None:  # A faulty evaluation env is found now, not after the first epoch.
             self.eval_envs(1)
             self._eval_envs.pop(1).close()
 
-    def train_dataloader(self) -> Stream:
+    def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:
             raise UsageError("Without a Trainer, iterate over data.batches(model).")
-        learner: Any = self.trainer.lightning_module
-        return self.stream if self.stream is not None else self.start(learner, limits_of(self.trainer))
+        return TrainingBatches(self, self.trainer)
 
     def val_dataloader(self) -> range:
         return range(1)  # One validation step plays all the episodes.
 
     def test_dataloader(self) -> range:
         return range(1)
+
+    def predict_dataloader(self) -> range:
+        return range(self.world.rank, self.eval_episodes, self.world.size)  # The numbers of this rank's episodes.
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         """Leave batches where they are: every stream makes them on the learner's device."""

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class TightCollector(BaseCollector):
         actors: Actors,
         size: RolloutSize,
         device: torch.device | str = "cpu",
-        precision: Callable[[], Any] = nullcontext,
+        precision: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.envs, self.size, self.device = envs, size, torch.device(device)
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
@@ -104,6 +104,10 @@ class TightCollector(BaseCollector):
         """Return the episodes that ended since the last call."""
         finished, self.envs.finished = self.envs.finished, []
         return finished
+
+    def running_episodes(self) -> list[Episode]:
+        """Return the episodes in progress, as far as they have come."""
+        return [self.envs.episode(index) for index in range(self.envs.num_envs)]
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:

@@ -1,4 +1,4 @@
-"""Playing whole episodes with a policy, and the figures that describe them."""
+"""Playing whole episodes with a policy, and the metrics that describe them."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -88,18 +88,18 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
         return {}
     returns = np.stack([episode.returns for episode in episodes])
     means, lengths = np.nanmean(returns, 1), [episode.length for episode in episodes]
-    figures = {
+    metrics = {
         "return": means.mean(),
         "return_std": means.std(),
         "length": np.mean(lengths),
         "length_std": np.std(lengths),
     }
     if spaces.multi_agent:
-        figures["team_return"] = np.nansum(returns, 1).mean()
+        metrics["team_return"] = np.nansum(returns, 1).mean()
         for agent, own in zip(spaces.agents, returns.T, strict=True):
             if not np.isnan(own).all():
-                figures[f"return/{agent}"] = np.nanmean(own)
+                metrics[f"return/{agent}"] = np.nanmean(own)
     for key in dict.fromkeys(key for episode in episodes for key in episode.info):
         values = [episode.info[key] for episode in episodes if key in episode.info]
-        figures[f"info_{key}" if key in figures else key] = np.mean(values)
-    return {name: float(value) for name, value in figures.items()}
+        metrics[f"info_{key}" if key in metrics else key] = np.mean(values)
+    return {name: float(value) for name, value in metrics.items()}

@@ -11,6 +11,7 @@ from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
+from lightning_rl.envs.base import Episode
 from lightning_rl.envs.lookup import EnvLike
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
@@ -36,6 +37,8 @@ class Federation(Protocol):
 
     def all_done(self) -> bool: ...
 
+    def running_episodes(self) -> list[Episode]: ...
+
 
 class FederationStream(Stream):
     """Each round lets clients train on their own streams. Its one batch says who did, for the merge."""
@@ -52,6 +55,9 @@ class FederationStream(Stream):
     @property
     def finished(self) -> bool:
         return self.federation.all_done()
+
+    def running_episodes(self) -> list[Episode]:
+        return self.federation.running_episodes()
 
     def _gather(self) -> TensorDict:
         return self.federation.train_clients()
@@ -166,6 +172,14 @@ class FederatedDataModule(RolloutDataModule):
         first: Any = self.clients[self.world.rank].stream
         run = Run(self.run_seed, self.world, total=first.run.total)
         return FederationStream(learner, run, len(self.clients), first.epoch_length, updates)
+
+    def plan(self, learner: Learner, limits: Limits) -> None:
+        """Return nothing: the number of rounds depends on which clients take part."""
+
+    def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
+        """Play on the clients' envs in turn."""
+        own = list(self.own.values())
+        return own[number // self.world.size % len(own)].play_episode(learner, number)
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
         raise UsageError("A federation has no batches of its own. Use a Trainer, or one client: data.clients[0].")

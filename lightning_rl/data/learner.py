@@ -1,8 +1,9 @@
 """All that the data side knows of an algorithm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -50,6 +51,7 @@ class RolloutSize:
 class Learner(Protocol):
     """An algorithm. `Algorithm` documents the members."""
 
+    run: Run
     frames: int
     updates: int
     actors: Actors
@@ -58,6 +60,10 @@ class Learner(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    def start_afresh(self) -> None: ...
+
+    def planned_batches(self, run: Run) -> Callable[[int], int] | None: ...
 
     def begin(self, run: Run) -> None: ...
 
@@ -71,6 +77,6 @@ class Learner(Protocol):
 
     def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
 
-    def precision(self) -> Any: ...
+    def precision(self) -> AbstractContextManager[object]: ...
 
     def loss(self, batch: TensorDict) -> torch.Tensor: ...

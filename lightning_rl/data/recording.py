@@ -11,14 +11,12 @@ from lightning_rl.datasets.container import PartPath
 from lightning_rl.datasets.writing import RecordedEpisode
 from lightning_rl.envs.base import Envs
 from lightning_rl.errors import UsageError
-from lightning_rl.networks.modes import evaluating
+from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors, random_action
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import Arrays, as_tensors, nest
-
-ACTION = ("action",)
 
 
 def record(
@@ -30,57 +28,106 @@ def record(
     explore: bool = False,
     settings: Mapping[str, Any] | None = None,
 ) -> list[RecordedEpisode]:
+    """Do as `record_agents` does, for an env with one agent."""
+    if envs.spaces.multi_agent:
+        raise UsageError(f"{envs.name} has several agents, and the dataset formats hold one agent's episodes.")
+    return [agents[""] for agents in record_agents(envs, actors, episodes, seed, noise, explore, settings)]
+
+
+def record_agents(
+    envs: Envs,
+    actors: Actors,
+    episodes: int,
+    seed: int,
+    noise: float = 0.0,
+    explore: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    device: torch.device | str = "cpu",
+) -> list[dict[str, RecordedEpisode]]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.
+
+    Each holds the steps of every agent that took part, by its name. A single agent's name is empty.
 
     Args:
         noise: For continuous actions, the deviation of added Gaussian noise in half-widths of the bounds. For discrete
             ones, the chance of a random legal action.
     """
-    if envs.spaces.multi_agent:
-        raise UsageError(f"{envs.name} has several agents, and the dataset formats hold one agent's episodes.")
-    group = envs.spaces.groups[0]
-    if noise > 1 and not group.action.continuous:
+    groups = envs.spaces.groups
+    if noise > 1 and not all(group.action.continuous for group in groups):
         raise UsageError(f"With discrete actions, noise is the chance of a random one and at most 1, not {noise:g}.")
     left = shares(episodes, envs.num_envs)
-    steps: list[list[tuple[Any, ...]]] = [[] for _ in left]
-    finished: list[RecordedEpisode] = []
+    recorders = [
+        [_Recorder(group, env, name) for group in groups for name in group.agents or [""]] for env in range(len(left))
+    ]
+    finished = []
     if envs.step_limit is None:
         envs.cut_at = LONGEST_UNLIMITED_EPISODE
-    with isolated(seed), evaluating(list(actors.modules())):
-        acting = Acting(actors, envs.num_envs, "cpu", explore, settings)
+    with isolated(seed), evaluating(actors.modules()), full_precision(torch.device(device)):
+        acting = Acting(actors, envs.num_envs, device, explore, settings)
         envs.start(seed)
         while len(active := np.flatnonzero(left)):
-            before = {index: _observation(group, envs.seen, index) for index in active.tolist()}
-            chosen = _disturb(in_env_units(acting(envs.seen), actors, envs.spaces)[ACTION], group, envs.seen, noise)
-            envs.step({ACTION: chosen}, active)
-            sent = group.action.to_env(chosen)
-            for index in active.tolist():
-                steps[index].append((before[index], sent[index], envs.outcome["reward",][index, 0]))
-                if envs.outcome["done",][index, 0]:
-                    finished.append(_episode(steps[index], group, envs.outcome, index))
-                    steps[index] = []
-                    left[index] -= 1
+            actions = in_env_units(acting(envs.seen), actors, envs.spaces)
+            actions = {x.key("action"): _disturb(actions[x.key("action")], x, envs.seen, noise) for x in groups}
+            present = [each for env in active for each in recorders[env] if each.note_choice(envs.seen, actions)]
+            envs.step(actions, active)
+            for recorder in present:
+                recorder.note_outcome(envs.outcome)
+            for env in active[envs.outcome["done",][active, 0]]:
+                finished.append({each.name: each.take_episode() for each in recorders[env] if each.rewards})
+                left[env] -= 1
     return finished
+
+
+def as_arrays_by_role(episode: RecordedEpisode) -> dict[str, Any]:
+    """Return an episode as a `TrajectoryDataModule` reads it. The observations end with the final one."""
+    observations = nest({("observations", *map(str, path)): part for path, part in episode.observations.items()})
+    terminated, truncated = episode.flags()
+    steps = {"actions": episode.actions, "rewards": episode.rewards, "terminated": terminated, "truncated": truncated}
+    return observations | steps
 
 
 def _disturb(actions: np.ndarray, group: Group, seen: Arrays, noise: float) -> np.ndarray:
     if group.action.continuous:
         return actions + noise * torch.randn(actions.shape).numpy()
-    random = random_action(group, nest(as_tensors(seen))).numpy()
-    return np.where(torch.rand(len(actions), 1).numpy() < noise, random, actions)
+    random = random_action(group, group.of(nest(as_tensors(seen)))).numpy()
+    return np.where(torch.rand(*actions.shape[:-1], 1).numpy() < noise, random, actions)
 
 
-def _observation(group: Group, arrays: Arrays, index: int) -> dict[PartPath, np.ndarray]:
-    """Copy one env's newest frame."""
-    parts = {}
-    for part in group.observation:
-        values = arrays[group.key("observation", part.name)][index]
-        parts[part.path] = np.array(values[-1] if group.frame_stack > 1 else values, part.dtype)
-    return parts
+class _Recorder:
+    """Keeps the steps of one agent in one env."""
 
+    def __init__(self, group: Group, env: int, name: str) -> None:
+        self.group, self.name = group, name
+        self.place = (env, group.agents.index(name)) if group.agents else (env,)
+        self.frames: list[dict[PartPath, np.ndarray]] = []
+        self.actions: list[np.ndarray] = []
+        self.rewards: list[float] = []
 
-def _episode(steps: list[tuple[Any, ...]], group: Group, outcome: Arrays, index: int) -> RecordedEpisode:
-    frames, actions, rewards = zip(*steps, strict=True)
-    frames = (*frames, _observation(group, outcome, index))
-    observations = {path: np.stack([frame[path] for frame in frames]) for path in frames[0]}
-    return RecordedEpisode(observations, np.stack(actions), np.array(rewards), bool(outcome["terminated",][index, 0]))
+    def note_choice(self, seen: Arrays, actions: Arrays) -> bool:
+        """Keep what the agent sees and does, and return whether it is there."""
+        if self.group.agents and not seen[self.group.key("mask")][self.place]:
+            return False
+        self.frames.append(self._frame(seen))
+        self.actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
+        return True
+
+    def note_outcome(self, outcome: Arrays) -> None:
+        """Keep what the action led to."""
+        self.rewards.append(outcome[self.group.key("reward")][self.place][0])
+        self._final, self._terminated = self._frame(outcome), outcome[self.group.key("terminated")][self.place][0]
+
+    def take_episode(self) -> RecordedEpisode:
+        """Return the steps so far, and start again."""
+        frames = (*self.frames, self._final)
+        observations = {path: np.stack([frame[path] for frame in frames]) for path in self._final}
+        episode = RecordedEpisode(observations, np.stack(self.actions), np.array(self.rewards), bool(self._terminated))
+        self.frames, self.actions, self.rewards = [], [], []
+        return episode
+
+    def _frame(self, arrays: Arrays) -> dict[PartPath, np.ndarray]:
+        """Copy the newest frame."""
+        parts = {}
+        for part in self.group.observation:
+            values = arrays[self.group.key("observation", part.name)][self.place]
+            parts[part.path] = np.array(values[-1] if self.group.frame_stack > 1 else values, part.dtype)
+        return parts

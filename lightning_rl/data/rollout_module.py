@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.lookup import find_function
@@ -20,6 +21,9 @@ from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 
+if TYPE_CHECKING:
+    from lightning_rl.data.workers import WorkerCollector
+
 DEFAULT_FRAMES_PER_EPOCH = 10_000
 
 
@@ -27,7 +31,12 @@ class RolloutStream(Stream):
     """Each round collects a rollout with the latest weights and lets the algorithm make batches of it."""
 
     def __init__(
-        self, learner: Learner, run: Run, collector: Any, epoch_length: int | None, max_steps: int | None
+        self,
+        learner: Learner,
+        run: Run,
+        collector: "TightCollector | WorkerCollector",
+        epoch_length: int | None,
+        max_steps: int | None,
     ) -> None:
         super().__init__(learner, run, epoch_length, max_steps)
         self.collector = collector
@@ -48,6 +57,9 @@ class RolloutStream(Stream):
 
     def take_episodes(self) -> list[Episode]:
         return self.collector.take_episodes()
+
+    def running_episodes(self) -> list[Episode]:
+        return self.collector.running_episodes()
 
     def close(self) -> None:
         if not self._closed:
@@ -98,6 +110,8 @@ class RolloutDataModule(ExperienceDataModule):
         info_keys: Entries of `info` to log, as they are at an episode's last step.
     """
 
+    fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
+
     def __init__(
         self,
         env: str | Callable[..., Any],
@@ -147,20 +161,39 @@ class RolloutDataModule(ExperienceDataModule):
         self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(_shape_rewards, *shaping)
 
     @functools.cached_property
-    def spaces(self) -> Spaces:
+    def _probed(self) -> tuple[Spaces, int]:
+        """The env's spaces, and its own number of envs if it is a batch."""
         with isolated():
             envs = self.recipe.open(1, seed=0)
         envs.close()
-        return envs.spaces
+        return envs.spaces, envs.num_envs
 
-    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        return self._probed[0]
+
+    def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
+        """Return the run, and the frames in an epoch if they are not a share of it."""
         total, epoch_length = self.total_frames, self.frames_per_epoch
         if total is None and limits.max_steps is None:
             if limits.max_epochs is None:
                 raise UsageError("The run has no end. Give total_frames, or the Trainer's max_steps or max_epochs.")
             epoch_length = epoch_length or DEFAULT_FRAMES_PER_EPOCH
             total = limits.max_epochs * epoch_length
-        run = Run(self.run_seed, self.world, self.num_envs or learner.default_num_envs, total)
+        own = self._probed[1] if self._probed[1] > 1 else learner.default_num_envs
+        return Run(self.run_seed, self.world, self.num_envs or self.num_workers or own, total), epoch_length
+
+    def plan(self, learner: Learner, limits: Limits) -> Plan | None:
+        run, epoch_length = self._size(learner, limits)
+        learner.run = run
+        if run.total is None or (batches_of := learner.planned_batches(run)) is None:
+            return None
+        size = learner.rollout_size()  # An episode has at least one step, which bounds the number of rollouts.
+        frames = (size.steps or size.episodes) * run.num_envs * run.world.size
+        return plan_run(run.total, epoch_length, frames, batches_of, limits)
+
+    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+        run, epoch_length = self._size(learner, limits)
         collector = self._workers(learner, run) if self.num_workers else self._collector(learner, run)
         return RolloutStream(learner, run, collector, epoch_length, limits.max_steps)
 
@@ -178,7 +211,7 @@ class RolloutDataModule(ExperienceDataModule):
             envs.close()
             raise
 
-    def _workers(self, learner: Learner, run: Run) -> Any:
+    def _workers(self, learner: Learner, run: Run) -> "WorkerCollector":
         from lightning_rl.data.workers import WorkerCollector
 
         if not learner.off_policy:
@@ -186,7 +219,6 @@ class RolloutDataModule(ExperienceDataModule):
                 "num_workers collects with slightly old weights, which this algorithm cannot learn from. "
                 "Use stepping='subprocess' to step envs in parallel."
             )
-        run.num_envs = self.num_envs or self.num_workers
         if run.num_envs % self.num_workers:
             raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({self.num_workers}).")
         learner.begin(run)

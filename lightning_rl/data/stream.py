@@ -1,4 +1,4 @@
-"""The stream of training batches that Lightning iterates over."""
+"""The stream of training batches."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDict
-from torch.utils.data import IterableDataset
 
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.envs.base import Episode
 from lightning_rl.tensors import pack, unpack
 
 EPOCHS = 20
-# Lightning fetches one batch ahead from a stream with no length, which would collect with stale weights. The true
-# length is not known in advance, so this bound stands in and `training/driver.py` ends each epoch.
+# More batches than any epoch has.
 LENGTH_BOUND = 2**31 - 1
 
 
@@ -28,19 +26,22 @@ class Limits:
     accumulate: int = 1
 
 
-class Stream(IterableDataset, ABC):
+class Stream(ABC):
     """Batches in rounds: each round gets some experience (a rollout, online) and yields the batches made from it.
 
     A round starts only after the last batch of the one before has been trained on. The stream outlives Lightning's
-    epochs and can be saved after any batch. A bare `IterableDataset` serves, because a `DataLoader` would draw from the
-    global random generator.
+    epochs and can be saved after any batch.
 
     Args:
         epoch_length: An epoch's length in the units of `position`. By default a twentieth of the run.
         max_steps: The number of updates that progress is measured against, if `run.total` is not known.
+
+    Attributes:
+        accumulate: The batches that make one update.
     """
 
     unit = "frames"
+    accumulate = 1
 
     def __init__(self, learner: Learner, run: Run, epoch_length: int | None, max_steps: int | None = None) -> None:
         self.learner, self.run, self.epoch_length, self.max_steps = learner, run, epoch_length, max_steps
@@ -74,7 +75,11 @@ class Stream(IterableDataset, ABC):
         """Return the training episodes that ended on this rank since the last call."""
         return []
 
-    def close(self) -> None:
+    def running_episodes(self) -> list[Episode]:
+        """Return this rank's episodes in progress, as far as they have come."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
         """Release envs and processes. `state_dict` still works afterwards."""
 
     @property
@@ -143,9 +148,6 @@ class Stream(IterableDataset, ABC):
     def __iter__(self) -> Iterator[TensorDict]:
         while self.advance() is not None:
             yield self.take()
-
-    def __len__(self) -> int:
-        return LENGTH_BOUND
 
     def _run_state(self) -> dict[str, Any]:
         """Return all of the run that a round's batches may depend on."""

@@ -12,7 +12,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.learner import Run
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
@@ -153,13 +154,21 @@ class TrajectoryDataModule(ExperienceDataModule):
             self.trajectories, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns
         )
 
-    def open_stream(self, learner: Any, limits: Limits) -> Stream:
+    def _size(self, limits: Limits) -> tuple[int, int | None]:
+        """Return the updates in the run, and those in an epoch if they are not a share of it."""
         total, epoch_length = limits.max_steps, self.updates_per_epoch
         if total is None:
             if limits.max_epochs is None:
                 raise UsageError("The run has no end. Set max_steps, the number of updates, on the Trainer.")
             epoch_length = epoch_length or DEFAULT_UPDATES_PER_EPOCH
             total = limits.max_epochs * epoch_length
+        return total, epoch_length
+
+    def plan(self, learner: Learner, limits: Limits) -> Plan:
+        return plan_run(*self._size(limits), 1, lambda updates: updates * limits.accumulate, limits)
+
+    def open_stream(self, learner: Any, limits: Limits) -> Stream:
+        total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
         learner.begin(run)
         learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))

@@ -1,6 +1,5 @@
 """Actor processes that collect while the learner trains, on TorchRL's multi-process collectors."""
 
-import copy
 import functools
 import signal
 import tempfile
@@ -19,6 +18,7 @@ from torchrl.envs import EnvBase
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.errors import ActorDiedError
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
 from lightning_rl.seeding import derive_seed, seed_globals
@@ -71,6 +71,7 @@ class _WorkerEnv(EnvBase):
         envs.finished.clear()
         arrays = {_name("seen", key): values for key, values in envs.seen.items()}
         arrays |= {_name("outcome", key): values for key, values in envs.outcome.items()} | {"ended": ended}
+        arrays["running"] = np.column_stack([envs.lengths, *(each.reshape(envs.num_envs, -1) for each in envs.returns)])
         return TensorDict({name: torch.tensor(values) for name, values in arrays.items()}, self.batch_size)
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> TensorDict:
@@ -124,10 +125,11 @@ class WorkerCollector:
         info_keys: Sequence[str],
     ) -> None:
         self.learner, self.refresh_interval, self.info_keys = learner, refresh_interval, info_keys
-        self.shared = copy.deepcopy(learner.actors).cpu().eval().requires_grad_(False).share_memory()
+        self.shared = copy_modules(learner.actors).cpu().eval().requires_grad_(False).share_memory()
         self._folder = tempfile.TemporaryDirectory(prefix="lightning_rl_")
         self._rollouts = 0
         self._episodes: list[Episode] = []
+        self._running: list[Episode] = []
         self._collectors: list[Any] = []
         share, threads = run.num_envs // workers, torch.get_num_threads()
         try:
@@ -167,6 +169,8 @@ class WorkerCollector:
             length, returns, info = np.split(ended[env, time], [1, ended.shape[2] - len(self.info_keys)])
             known = {key: value for key, value in zip(self.info_keys, info, strict=True) if not np.isnan(value)}
             self._episodes.append(Episode(int(env), returns, int(length[0]), known))
+        running = enumerate(data["next", "running"][:, -1].numpy())
+        self._running = [Episode(env, row[1:], int(row[0]), {}) for env, row in running]
         return to_tensordict({key: values.to(self.learner.device) for key, values in rollout.items()}, data.shape)
 
     def _next(self, worker: int) -> TensorDict:
@@ -181,6 +185,10 @@ class WorkerCollector:
         """Return the episodes that ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def running_episodes(self) -> list[Episode]:
+        """Return the episodes in progress, as far as they had come in the last rollout."""
+        return self._running
 
     def state_dict(self) -> dict[str, Any]:
         """Return nothing: the actors are ahead of the learner, so their episodes are not saved."""

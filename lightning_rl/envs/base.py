@@ -222,13 +222,17 @@ class Envs(ABC):
 
     def record(self, index: int) -> None:
         """Add the episode that one env is in to `finished`."""
+        self.finished.append(self.episode(index))
+
+    def episode(self, index: int) -> Episode:
+        """Return the episode that one env is in, as far as it has come."""
         returns = [
             np.where(part[index], total[index], np.nan)
             for total, part in zip(self.returns, self.took_part, strict=True)
         ]
         values = {key: self._info(index, key) for key in self.info_keys}
         info = {key: number for key, value in values.items() if math.isfinite(number := _as_number(value))}
-        self.finished.append(Episode(index, np.concatenate(returns).ravel(), int(self.lengths[index]), info))
+        return Episode(index, np.concatenate(returns).ravel(), int(self.lengths[index]), info)
 
     def _check_finite(self, key: Key, values: np.ndarray) -> None:
         if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:

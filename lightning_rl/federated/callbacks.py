@@ -1,9 +1,9 @@
-"""The `Driver` of a federation, where a step is a round and the run's state lies with the clients."""
+"""The run's callbacks for a federation, where a step is a round and the run's state lies with the clients."""
 
 import math
 import time
-import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,71 +11,41 @@ import lightning as L
 import numpy as np
 
 from lightning_rl import internals
-from lightning_rl.callbacks.driver import Driver
-from lightning_rl.checkpoints.format import PathLike
-from lightning_rl.checkpoints.saving import on_every_rank, read_part, save_with_parts, write_atomically
-from lightning_rl.errors import RunError, UsageError
+from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
+from lightning_rl.callbacks.files import RunCheckpoint, RunFiles
+from lightning_rl.callbacks.metrics import Metrics
+from lightning_rl.callbacks.run_state import RunState
+from lightning_rl.callbacks.signals import Signals
+from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.saving import on_every_rank, read_part, write_atomically
+from lightning_rl.errors import UsageError
 from lightning_rl.federated.returns import curve_svg, episodes_csv
-from lightning_rl.optim.metrics import mean_figures
+from lightning_rl.optim.metrics import mean_metrics
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
 
 
-class FederatedDriver(Driver):
-    """Logs the clients' summaries, saves a file for each client, and gives up on a process that has gone."""
+class ClientStates(RunState):
+    """Saves each client's state in a file of its own, on the client's host."""
 
-    def __init__(self, trainer: Any, model: Any) -> None:
-        super().__init__(trainer, model)
-        internals.skip_ddp_wrapper(trainer)
-        self._latest_returns: dict[str, float] = {}
-        self._curve: list[tuple[int, float]] = []
-        self._next_save = 0.0
+    def _section(self) -> dict[str, Any]:
+        return {"run": {"seed": self.data.run_seed, "counts": self.model.counts.tolist()}}
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
-        internals.set_collective_timeout(trainer, self.model.timeout)  # Starting up keeps the strategy's longer one.
+    def parts(self) -> Mapping[str, Any]:
+        the_callback(self.trainer, ClientFiles).note_save()
+        return {client.name: client.state_dict() for client in self.model.clients.values()}
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        """Do nothing: each client follows its own schedule, and accumulates its own gradients."""
+    def after_save(self, path: Path) -> None:
+        the_callback(self.trainer, ClientFiles).after_save(path)
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._after_step(trainer, updated=True)
-        if self.folder.checkpoint is not None and not trainer.is_last_batch and self._save_is_due():
-            self.folder.checkpoint.save_last_now(trainer)
-
-    def _save_is_due(self) -> bool:
-        if self.model.save_interval is not None:
-            return self.trainer.global_step % self.model.save_interval == 0
-        return not self.data.world.total(time.monotonic() < self._next_save)
-
-    def _training_figures(self) -> dict[str, float]:
-        own = {client.name: client.take_figures() for client in self.model.clients.values()}
-        each = {name: figures for rank in self.data.world.gather(own) for name, figures in rank.items()}
-        figures = mean_figures(each.values())
-        self.model.check_finite(figures.get("loss/total", 0.0))
-        if returns := {name: own["train/return"] for name, own in each.items() if "train/return" in own}:
-            # A client with long episodes keeps its place in the mean between their ends.
-            self._latest_returns |= returns
-            figures["train/return"] = float(np.mean(list(self._latest_returns.values())))
-            figures |= {f"train/return/{name}": value for name, value in returns.items()}
-            self._curve.append((self.stream.step, figures["train/return"]))
-        return figures
-
-    def _run_state(self) -> dict[str, Any]:
-        return {
-            "run": {"seed": self.data.run_seed, "counts": self.model.counts.tolist()},
-            "returns": {"latest": dict(self._latest_returns), "curve": list(self._curve)},
-        }
-
-    def _restore(self, section: dict[str, Any]) -> None:
-        world, path = self.data.world, self.trainer.ckpt_path
-        if len(set(world.gather((section.get("replay"), section["step"])))) > 1:
+    def _restore(self, section: dict[str, Any], parts: Mapping[str, Any] | None = None) -> None:
+        world, path = self.data.world, self.trainer.ckpt_path or ""
+        if len(set(world.gather((section.get("replay"), section.get("step"))))) > 1:
             raise UsageError(f"The hosts have different files at {path}. Copy the first host's to the others.")
-        self._latest_returns, self._curve = section["returns"]["latest"], section["returns"]["curve"]
         lost = []
         for client in self.model.clients.values():
-            if (state := read_part(section, path, client.name)) is None:
+            if (state := read_part(section, path, client.name) if parts is None else parts.get(client.name)) is None:
                 lost.append(client.name)
             else:
                 client.load_state_dict(state)
@@ -89,15 +59,70 @@ class FederatedDriver(Driver):
                     stacklevel=1,
                 )
         self.model.count_progress()
-        self._saved = None
 
-    def _write(self, checkpoint: dict[str, Any], filepath: PathLike, with_bulk: bool) -> None:
-        started, world, clients = time.monotonic(), self.data.world, self.model.clients.values()
-        parts = {client.name: client.state_dict() for client in clients} if with_bulk else None
-        save_with_parts(checkpoint, filepath, world, parts)
-        if self.folder.checkpoint is not None and Path(filepath) == Path(self.folder.checkpoint.last_model_path):
-            on_every_rank(world, lambda: self._write_clients(Path(filepath).with_name("clients")))
-            self._next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - started)
+
+class ClientMetrics(Metrics):
+    """Logs the means of the clients' summaries.
+
+    Attributes:
+        curve: The frames and the mean training return at each log.
+    """
+
+    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+        super().__init__(trainer, model)
+        self._latest_returns: dict[str, float] = {}
+        self.curve: list[tuple[int, float]] = []
+
+    def training_metrics(self) -> dict[str, float]:
+        own = {client.name: client.take_metrics() for client in self.model.clients.values()}
+        each = {name: metrics for rank in self.data.world.gather(own) for name, metrics in rank.items()}
+        metrics = mean_metrics(each.values())
+        if returns := {name: own["train/return"] for name, own in each.items() if "train/return" in own}:
+            # A client with long episodes keeps its place in the mean between their ends.
+            self._latest_returns |= returns
+            metrics["train/return"] = float(np.mean(list(self._latest_returns.values())))
+            metrics |= {f"train/return/{name}": value for name, value in returns.items()}
+            self.curve.append((self.stream.step, metrics["train/return"]))
+            self._episode_metrics["train/return"] = metrics["train/return"]
+        return metrics
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        checkpoint[SECTION]["returns"] = {"latest": dict(self._latest_returns), "curve": list(self.curve)}
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        if self.fitting:
+            self._latest_returns, self.curve = (checkpoint[SECTION]["returns"][key] for key in ("latest", "curve"))
+
+
+class ClientFiles(RunCallback):
+    """Saves between rounds, and writes each client's checkpoint and returns whenever last.ckpt is written."""
+
+    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+        super().__init__(trainer, model)
+        self._save_started = self._next_save = 0.0
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        checkpoint = find_callback(trainer, RunCheckpoint)
+        if checkpoint is not None and not trainer.is_last_batch and self._save_is_due():
+            checkpoint.save_last_now(trainer)
+
+    def _save_is_due(self) -> bool:
+        if self.model.save_interval is not None:
+            return self.trainer.global_step % self.model.save_interval == 0
+        return not self.data.world.total(time.monotonic() < self._next_save)
+
+    def note_save(self) -> None:
+        """Start timing a save."""
+        self._save_started = time.monotonic()
+
+    def after_save(self, path: Path) -> None:
+        """Write the clients' files, if `path` is last.ckpt."""
+        checkpoint = find_callback(self.trainer, RunCheckpoint)
+        if checkpoint is not None and path == Path(checkpoint.last_model_path):
+            on_every_rank(self.data.world, lambda: self._write_clients(path.with_name("clients")))
+            self._next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - self._save_started)
 
     def _write_clients(self, folder: Path) -> None:
         for client in self.model.clients.values():
@@ -105,32 +130,33 @@ class FederatedDriver(Driver):
         self._write_returns()
 
     def _write_returns(self) -> None:
-        if (folder := self.folder.path) is None:
+        if (folder := the_callback(self.trainer, RunFiles).path) is None:
             return
         for client in self.model.clients.values():
             write_atomically(episodes_csv(client.episodes), folder / "returns" / f"{client.name}.csv")
-        if self.trainer.is_global_zero and (points := [point for point in self._curve if math.isfinite(point[1])]):
+        points = [point for point in the_callback(self.trainer, ClientMetrics).curve if math.isfinite(point[1])]
+        if self.trainer.is_global_zero and points:
             picture = curve_svg(points, "Training return, mean over the clients", "frames per client")
             write_atomically(picture, folder / "returns.svg")
 
-    def on_train_end(self, trainer: L.Trainer, pl_module: Any) -> None:
-        if self.folder.checkpoint is None:  # Otherwise they were written with last.ckpt.
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if find_callback(trainer, RunCheckpoint) is None:  # Otherwise they were written with last.ckpt.
             on_every_rank(self.data.world, self._write_returns)
+
+
+class ClientTimeouts(Signals):
+    """Also gives up on a process that has gone."""
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        internals.set_collective_timeout(trainer, self.model.timeout)  # Starting up keeps the strategy's longer one.
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         internals.set_collective_timeout(trainer, None)
         super().on_train_end(trainer, pl_module)
 
-    def on_exception(self, trainer: L.Trainer, pl_module: Any, exception: BaseException) -> None:
-        super().on_exception(trainer, pl_module, exception)
-        if trainer.world_size > 1 and _is_from_a_collective(exception):
-            self.data.close()
-            last = self.folder.checkpoint and self.folder.checkpoint.last_model_path
-            raise RunError(
-                f"Another process of the federation has died, or has not answered for {self.model.timeout:g} s (the "
-                "model's timeout)." + f" Start all again with: lightning-rl fit --ckpt_path {last}" * bool(last)
-            ) from exception
-
-
-def _is_from_a_collective(exception: BaseException) -> bool:
-    """Gloo reports a lost peer as a plain `RuntimeError`, so it is known by where it was raised."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(exception.__traceback__)]
-    return isinstance(exception, RuntimeError) and bool(modules) and modules[-1].startswith("torch.distributed")
+    def lost_peer(self) -> str:
+        seconds = self.model.timeout
+        return (
+            f"Another process of the federation has died, or has not answered for {seconds:g} s (the model's timeout)."
+        )

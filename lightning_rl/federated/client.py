@@ -6,16 +6,14 @@ from typing import Any
 
 import lightning as L
 import torch
-from tensordict import TensorDict
 
-from lightning_rl import internals
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.callbacks.setup import enter_training_mode
 from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION, activations
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits
 from lightning_rl.errors import RunError
-from lightning_rl.optim import compiled
 from lightning_rl.optim.metrics import learning_rates
 from lightning_rl.optim.schedules import ProgressLR
 from lightning_rl.seeding import global_state, isolated, restore_globals
@@ -33,17 +31,14 @@ class Client:
     ) -> None:
         self.name, self.model, self.data, self.accumulate = name, model, data, limits.accumulate
         model.trainer = trainer  # For its precision and clipping.
+        enter_training_mode(model)
         with isolated():
-            self.stream = data.start(model.train(), limits)
+            self.stream = data.start(model, limits)
             self._random_state = global_state()
-        self._scaler = torch.amp.GradScaler(model.device.type, enabled=internals.scales_loss(trainer))
-        self.optimizer = model.make_optimizer(fused=not self._scaler.is_enabled())
+        self._scaler = None if trainer.scaler is None else torch.amp.GradScaler(model.device.type)
+        self.optimizer = model.make_optimizer(fused=self._scaler is None)
         self._schedule = ProgressLR(self.optimizer, lambda: model.schedule(model.run.progress))
-        self._compiled = None
-        if model.wants_compile and (self.accumulate > 1 or self._scaler.is_enabled()):
-            compiled.say_eager("gradients are accumulated or scaled")
-        elif model.wants_compile:
-            self._compiled = compiled.CompiledUpdate(model, self.optimizer)
+        model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scales_loss=self._scaler is not None)
         self.episodes: list[tuple[float, int]] = []
         self._reported = 0
 
@@ -70,40 +65,19 @@ class Client:
             if self.accumulate > 1:
                 self.stream.look_ahead()  # To know of the last batch in time to step on it.
             updated = count % self.accumulate == 0 or self.done
-            self._learn(batch, updated)
+            self.model.updater.run(batch, updated, self.accumulate, self._scaler)
             self.model.finish_batch(batch, updated)
             self.stream.look_ahead()
             if self.model.updates >= goal:
                 return
 
-    def _learn(self, batch: TensorDict, step: bool) -> None:
-        model, scaler = self.model, self._scaler
-        if self._compiled is not None:
-            try:
-                model.recorded = self._compiled(batch)
-                return
-            except compiled.NotCompilableError as reason:
-                compiled.say_eager(str(reason))
-                self._compiled = None
-        model.recorded = {}
-        with model.precision():
-            loss = model.loss(batch)
-        model.recorded["loss/total"] = loss.detach()
-        scaler.scale(loss if self.accumulate == 1 else loss / self.accumulate).backward()
-        if step:
-            scaler.unscale_(self.optimizer)
-            model.clip_groups(self.optimizer, check=not scaler.is_enabled())
-            scaler.step(self.optimizer)
-            scaler.update()
-            self.optimizer.zero_grad()
-
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         """Return the means since the last call. They are all that is told of its training."""
-        figures = self.model.tally.take() | learning_rates(self.optimizer)
+        metrics = self.model.tally.take() | learning_rates(self.optimizer)
         fresh, self._reported = self.episodes[self._reported :], len(self.episodes)
         if fresh:
-            figures["train/return"], figures["train/length"] = torch.tensor(fresh).mean(0).tolist()
-        return figures
+            metrics["train/return"], metrics["train/length"] = torch.tensor(fresh).mean(0).tolist()
+        return metrics
 
     def checkpoint(self) -> dict[str, Any]:
         """Return its weights and settings as a small checkpoint of the plain algorithm."""
@@ -119,7 +93,7 @@ class Client:
         return {
             "weights": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
-            "scaler": self._scaler.state_dict(),
+            "scaler": {} if self._scaler is None else self._scaler.state_dict(),
             "settled": dict(self.model.settled),
             "replay": self.model.bulk_state(),
             "run": resume.gather_state(self.stream, self.model.carry, self._random_state),
@@ -134,7 +108,7 @@ class Client:
         kept = copy.deepcopy({name: state[name] for name in ("optimizer", "run")})
         model.load_state_dict(state["weights"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept["optimizer"]})
-        if state["scaler"]:
+        if state["scaler"] and self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
         model.settled |= state["settled"]
         model.load_bulk_state(state["replay"])

@@ -1,28 +1,38 @@
 """Federated averaging (McMahan et al., 2017) around any single-agent replay algorithm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
+import lightning as L
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
-from lightning_rl.algorithms.module import RLModule
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.callbacks.base import RunCallback
+from lightning_rl.callbacks.epochs import Epochs
+from lightning_rl.callbacks.files import RunFiles
+from lightning_rl.callbacks.setup import Setup
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.stream import Limits
+from lightning_rl.envs.base import Episode
 from lightning_rl.errors import NotBuiltError, UsageError, check_count, check_positive, optional
-from lightning_rl.federated.callbacks import FederatedDriver
+from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client
 from lightning_rl.functional.averaging import average
-from lightning_rl.optim.metrics import mean_figures
-from lightning_rl.policy import Actors, Policy
-from lightning_rl.seeding import derive_seed, isolated
+from lightning_rl.networks.given import copy_modules
+from lightning_rl.optim.metrics import mean_metrics
+from lightning_rl.policy import Policy
+from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 
 # Independent clients still take turns, so that they are logged and saved in step.
@@ -30,7 +40,7 @@ UNMERGED_ROUND = 200
 FRAMES, UPDATES, DONE = range(3)
 
 
-class Federated(RLModule):
+class Federated(Algorithm):
     """Clients train copies of `algorithm` on their own envs, and after each round all take their average.
 
     The module's own weights are the server's. A step of the Trainer is one round, and `frames` and `updates` are sums
@@ -55,7 +65,6 @@ class Federated(RLModule):
     """
 
     data_module = "FederatedDataModule"
-    actors: Actors
     server: OffPolicyAlgorithm
     counts: Tensor
 
@@ -83,22 +92,39 @@ class Federated(RLModule):
         self.timeout = check_positive("timeout", timeout)
         self.clients: dict[int, Client] = {}
 
-    def build(self, spaces: Spaces) -> Self:
-        """Make the server's networks for `data.spaces`."""
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the clients out of a copy of the model."""
+        return super().__getstate__() | {"clients": {}}
+
+    @classmethod
+    def misfit(cls, spaces: Spaces) -> str | None:
+        """Leave it to the clients' algorithm."""
+        return None
+
+    def build_networks(self, spaces: Spaces) -> None:
+        """Make the server's networks."""
         algorithm = self.arguments["algorithm"]
         if algorithm.built and algorithm.spaces != spaces:
             raise UsageError(f"The algorithm was built for {algorithm.spaces}, but the data has {spaces}.")
-        server = _copy(algorithm, spaces)
+        server = copy_modules(algorithm)
+        server = server if server.built else server.build(spaces)
         for module in server.modules():
             if getattr(module, "track_running_stats", False):
                 raise UsageError(
                     f"{type(module).__name__} keeps running statistics, which the server cannot have. Use LayerNorm."
                 )
         # Its parts become this module's own, so the weights have the names that a plain run gives them.
-        self.__dict__["server"], self.spaces = server, spaces
+        vars(self)["server"] = server
         for name, part in (*server.named_children(), *server.named_parameters(recurse=False)):
             setattr(self, name, part)
-        return self.to(self.device)
+
+    def use_optimizer(
+        self, optimizer: partial[Optimizer] | None = None, lr_scheduler: partial[LRScheduler] | None = None
+    ) -> Self:
+        """Choose the clients' optimiser."""
+        if lr_scheduler is not None:
+            raise UsageError("A federation's clients follow their algorithm's schedule. Set that, and no lr_scheduler.")
+        return super().use_optimizer(optimizer)
 
     def _built_server(self) -> OffPolicyAlgorithm:
         if not self.built:
@@ -112,6 +138,9 @@ class Federated(RLModule):
     def loss(self, batch: TensorDict) -> Tensor:
         """Return the algorithm's loss with the server's weights."""
         return self._built_server().loss(batch)
+
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        return self._built_server().episode_values(episode)
 
     @property
     def data(self) -> FederatedDataModule:
@@ -129,8 +158,9 @@ class Federated(RLModule):
         """Start this process's clients from the server's weights."""
         self.clients = {}
         for number, own in data.own.items():
-            with isolated():
-                model = _copy(self.server, self.spaces).to(self.device)
+            model = copy_modules(self.server).to(self.device)
+            if self.optimizer_choice.optimizer is not None:
+                model.use_optimizer(self.optimizer_choice.optimizer)
             model.frames, model.updates = self.counts[number, :DONE].tolist()
             self.clients[number] = Client(client_name(number), model, own, self.trainer, limits)
         self.count_progress()
@@ -146,6 +176,10 @@ class Federated(RLModule):
     def all_done(self) -> bool:
         """Whether every client has reached the end of its run."""
         return bool(self.counts[:, DONE].all())
+
+    def running_episodes(self) -> list[Episode]:
+        """Return the episodes in progress of this process's clients."""
+        return [episode for client in self.clients.values() for episode in client.stream.running_episodes()]
 
     @property
     def _clients_per_round(self) -> int:
@@ -171,7 +205,7 @@ class Federated(RLModule):
         self.count_progress()
         return TensorDict({"chosen": torch.tensor(chosen)})
 
-    def training_step(self, batch: TensorDict) -> None:
+    def training_step(self, batch: TensorDict) -> None:  # type: ignore[override]
         if self.merge_interval is None:
             self.server.load_state_dict(next(iter(self.clients.values())).model.state_dict())
         else:
@@ -194,39 +228,38 @@ class Federated(RLModule):
         trained: list[Tensor] = [weights for weights in model.parameters() if weights.requires_grad]
         return [*trained, *model.targets.parameters()] if self.average_targets else trained
 
-    def score(self, data: FederatedDataModule) -> dict[str, float]:
-        """Play on every client's env and on the held-out ones, and return the figures that are logged under "eval/"."""
+    def score(self, data: FederatedDataModule) -> dict[str, float]:  # type: ignore[override]
+        """Play on every client's env and on the held-out ones, and return the metrics that are logged under "eval/"."""
         server = self._built_server()
         players = {n: client.model for n, client in self.clients.items()} if self.merge_interval is None else {}
         own = {number: players.get(number, server).score(envs) for number, envs in data.own.items()}
         others = [server.score(envs)["return"] for envs in data.held_out] if data.world.rank == 0 else []
         ranks = data.world.gather((own, others))
         each = dict(sorted(pair for scores, _ in ranks for pair in scores.items()))
-        figures = mean_figures(each.values())
+        metrics = mean_metrics(each.values())
         for name in ("return", "length"):  # The deviation over all clients' episodes, from each client's moments.
-            variances = [x[f"{name}_std"] ** 2 + (x[name] - figures[name]) ** 2 for x in each.values()]
-            figures[f"{name}_std"] = float(np.sqrt(np.mean(variances)))
-        figures |= {f"return/{client_name(number)}": scores["return"] for number, scores in each.items()}
+            variances = [x[f"{name}_std"] ** 2 + (x[name] - metrics[name]) ** 2 for x in each.values()]
+            metrics[f"{name}_std"] = float(np.sqrt(np.mean(variances)))
+        metrics |= {f"return/{client_name(number)}": scores["return"] for number, scores in each.items()}
         if held_out := ranks[0][1]:
-            figures["held_out_return"] = float(np.mean(held_out))
-            figures |= {f"held_out_return/variant_{number}": value for number, value in enumerate(held_out)}
-        return figures
+            metrics["held_out_return"] = float(np.mean(held_out))
+            metrics |= {f"held_out_return/variant_{number}": value for number, value in enumerate(held_out)}
+        return metrics
 
-    def configure_callbacks(self) -> list[Any]:
-        if not isinstance(getattr(self.trainer, "datamodule", None), FederatedDataModule):
+    def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
+        # Lightning refuses the Trainer's clipping and accumulation if it sees manual optimisation before `setup`. The
+        # clients apply both.
+        self.automatic_optimization = True
+        kinds = (Setup, ClientStates, RunFiles, Epochs, ClientMetrics, ClientTimeouts, ClientFiles)
+        return [kind(trainer, self) for kind in kinds]
+
+    def setup(self, stage: str) -> None:
+        if not isinstance(self.data, FederatedDataModule):
             raise UsageError("Federated learns from a FederatedDataModule. Pass one as the data.")
         if self.client_weights is not None and len(self.client_weights) != len(self.data.clients):
             raise UsageError(
                 f"client_weights has {len(self.client_weights)} entries for {len(self.data.clients)} clients."
             )
-        if self.trainer.state.fn == "fit":
-            FederatedDriver(self.trainer, self)  # It places itself among the Trainer's callbacks.
-        # Lightning refuses the Trainer's clipping and accumulation if it sees manual optimisation before `setup`. The
-        # clients apply both.
-        self.automatic_optimization = True
-        return []
-
-    def setup(self, stage: str) -> None:
         self.automatic_optimization = False
         super().setup(stage)
 
@@ -236,7 +269,7 @@ class Federated(RLModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         section = checkpoint[SECTION]
-        if self.trainer.state.fn == "fit" and "run" in section:
+        if self.trainer.state.fn == "fit" and section["run"]:
             inner = {"model": section["model"]["init_args"]["algorithm"], "spaces": section["spaces"]}
             check_same_model(self.server, inner, checkpoint["state_dict"])
             self.counts = torch.tensor(section["run"]["counts"])
@@ -245,14 +278,6 @@ class Federated(RLModule):
                     f"The run has {len(self.counts)} clients, and cannot be resumed with {len(self.data.clients)}. To "
                     "start from its weights alone, give the algorithm initial_weights."
                 )
-
-
-def _copy(algorithm: OffPolicyAlgorithm, spaces: Spaces) -> OffPolicyAlgorithm:
-    """Return a new, built algorithm with the same arguments, and the same weights if it has any."""
-    model = type(algorithm)(**algorithm.arguments).build(spaces)
-    if algorithm.built:
-        model.load_state_dict(algorithm.state_dict())
-    return model
 
 
 def _check_algorithm(algorithm: Any) -> None:

@@ -41,6 +41,13 @@ def value_error(value: Tensor, target: Tensor, old_value: Tensor, clip_range: fl
     return torch.maximum(error, (held - target).square())
 
 
+def td_error(values: Tensor, target: Tensor) -> Tensor:
+    """Return `sum_j (values[j] - target)^2`, for the values of several critics along the first axis."""
+    if values.shape[1:] != target.shape:
+        raise ValueError(f"values must be [critics, *{tuple(target.shape)}], not {tuple(values.shape)}.")
+    return (values - target).square().sum(0)
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """Return `ratio - 1 - log(ratio)`, whose mean estimates KL(old, new) without bias and is never negative."""
     return log_ratio.expm1() - log_ratio

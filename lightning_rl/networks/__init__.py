@@ -4,5 +4,7 @@ from lightning_rl.networks.base import Memory, Network
 from lightning_rl.networks.cnn import CNN
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.recurrent import GRU, LSTM
+from lightning_rl.networks.target import Target
+from lightning_rl.networks.tower import build_tower
 
-__all__ = ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"]
+__all__ = ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network", "Target", "build_tower"]

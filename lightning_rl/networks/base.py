@@ -53,13 +53,21 @@ def output_size(module: nn.Module, *input_shape: int) -> int:
     """Measure how many features a module gives, by running it on zeros."""
     if not isinstance(module, nn.Module):
         raise UsageError(f"A Network's build() must return a torch.nn.Module, not {module!r}.")
-    inputs = torch.zeros(2, *input_shape)
-    with evaluating(list(module.modules())):
-        if isinstance(module, Memory):
-            is_init = torch.ones(2, 1, 1, dtype=torch.bool)
-            outputs = module(inputs.unsqueeze(1), torch.zeros(2, module.state_size), is_init)[0][:, 0]
-        else:
-            outputs = module(inputs)
+    device = next((weights.device for weights in module.parameters()), None)
+    inputs = torch.zeros(2, *input_shape, device=device)
+    try:
+        with evaluating(module.modules()):
+            if isinstance(module, Memory):
+                state, is_init = inputs.new_zeros(2, module.state_size), inputs.new_ones(2, 1, 1, dtype=torch.bool)
+                outputs = module(inputs.unsqueeze(1), state, is_init)[0][:, 0]
+            else:
+                outputs = module(inputs)
+    except RuntimeError as error:
+        raise UsageError(
+            f"{type(module).__name__} cannot take the inputs that it gets here, of shape [batch, "
+            f"{', '.join(map(str, input_shape))}]: {str(error).splitlines()[0]}. Size its first layer for them, or use "
+            "a lazy one such as nn.LazyLinear. An action-value critic gets the observation and the action side by side."
+        ) from error
     if not isinstance(outputs, Tensor) or outputs.ndim != 2:
         raise UsageError(
             f"{type(module).__name__} must return one tensor of [batch, features]. "

@@ -1,12 +1,13 @@
 """What a central critic sees."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
 from lightning_rl.networks.encoder import Encoder, Inputs, InputShape, Scaling, agent_codes
 from lightning_rl.spaces import Spaces
 
@@ -23,7 +24,7 @@ class CentralView(nn.Module):
         self.groups = spaces.groups
         self.state_encoder = Encoder(spaces.state, scaling) if spaces.state else None
 
-    def update(self, rollout: Any, world: World) -> None:
+    def update(self, rollout: TensorDict, world: World) -> None:
         """Add a rollout's states to the running statistics."""
         if self.state_encoder is not None:
             self.state_encoder.update(rollout["state"], None, world)
@@ -42,9 +43,11 @@ class CentralView(nn.Module):
             for count, shape in zip(counts, own, strict=True)
         ]
 
-    def forward(self, data: Any, own: Sequence[Inputs]) -> list[Inputs]:
+    def forward(self, data: TensorDict, own: Sequence[Inputs]) -> list[Inputs]:
         """Return each group's view, `[..., agents, size]`, given its own encoded observations."""
         if self.state_encoder is not None:
+            if "state" not in data:
+                raise UsageError("This model's critic sees the env's state. Pass state=env.state() too.")
             scene = self.state_encoder(data["state"])
         else:
             teams = [(group.of(data)["mask"], inputs) for group, inputs in zip(self.groups, own, strict=True)]

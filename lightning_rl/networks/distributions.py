@@ -55,8 +55,32 @@ class Normal:
     def squashed_sample(self) -> tuple[Tensor, Tensor]:
         """Return `tanh` of a sample, with gradients, and its log-probability."""
         raw = self.sample()
+        return raw.tanh(), self.squashed_log_prob(raw)
+
+    def squashed_log_prob(self, raw: Tensor) -> Tensor:
+        """Return the log-probability of `tanh(raw)`."""
         log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh(raw)^2), without cancellation
-        return raw.tanh(), self.log_prob(raw) - log_slope.sum(-1, keepdim=True)
+        return self.log_prob(raw) - log_slope.sum(-1, keepdim=True)
+
+
+@dataclass
+class SquashedNormal:
+    """`tanh` of a `Normal`."""
+
+    normal: Normal
+
+    def sample(self) -> Tensor:
+        return self.normal.sample().tanh()
+
+    def mode(self) -> Tensor:
+        return self.normal.mean.tanh()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.normal.squashed_log_prob(action.clamp(-1 + 1e-6, 1 - 1e-6).atanh())
+
+    def entropy(self) -> Tensor:
+        """Estimate the entropy, which has no closed form, from one sample."""
+        return -self.normal.squashed_sample()[1]
 
 
 class Beta:

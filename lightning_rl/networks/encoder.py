@@ -40,6 +40,10 @@ class Inputs(NamedTuple):
         """Index the leading axes."""
         return Inputs(self.vector[index], tuple(image[index] for image in self.images))
 
+    def detach(self) -> "Inputs":
+        """Let no gradient flow back into what made the vector."""
+        return Inputs(self.vector.detach(), self.images) if self.vector.requires_grad else self
+
 
 def one_hot(indices: Tensor, choices: tuple[int, ...]) -> Tensor:
     """Turn `[..., len(choices)]` indices into their joined one-hot codes, `[..., sum(choices)]`."""
@@ -47,14 +51,23 @@ def one_hot(indices: Tensor, choices: tuple[int, ...]) -> Tensor:
     return torch.cat(codes, -1).float()
 
 
+def action_codes(action: Tensor, space: Space) -> Tensor:
+    """Return actions as a network takes them: continuous ones as they are, and discrete ones as one-hot codes."""
+    return action if space.continuous else one_hot(action, space.choices)
+
+
 class Encoder(nn.Module):
-    """Scales and joins an observation's parts. It has no parameters, so an actor and its critics share one.
+    """Scales and joins an observation's parts, for an actor and its critics alike.
 
     Real numbers are standardised by running statistics, mapped from their finite bounds to [-1, 1], or left alone.
     Discrete parts become one-hot codes. Images go to [0, 1], channels first.
 
     Args:
         agent_ids: If not 0, the length of the agent axis; each agent's one-hot id is appended.
+
+    Attributes:
+        shape: The sizes of what it gives.
+        trunk: A network without a head that the scaled observation then goes through, if `add_trunk` gave it one.
     """
 
     centre: Tensor
@@ -79,6 +92,11 @@ class Encoder(nn.Module):
             size + frame_stack * sum(part.width for part in self.discretes) + agent_ids,
             tuple(_image_shape(part, frame_stack) for part in self.images),
         )
+        self.trunk: nn.Module | None = None
+
+    def add_trunk(self, trunk: nn.Module, features: int) -> None:
+        """Give the outputs of `trunk`, a tower, in place of the scaled observation."""
+        self.trunk, self.shape = trunk, InputShape(features)
 
     def update(self, observation: Any, mask: Tensor | None = None, world: World | None = None) -> None:
         """Add observations to the running statistics, if there are any."""
@@ -87,13 +105,18 @@ class Encoder(nn.Module):
 
     def forward(self, observation: Any) -> Inputs:
         """Encode a tensor, or a mapping from each part's name to its tensor, with any leading axes."""
+        inputs = self.scale(observation)
+        return inputs if self.trunk is None else Inputs(self.trunk(inputs)[0])
+
+    def scale(self, observation: Any) -> Inputs:
+        """Do the part of `forward` that has no weights."""
         if self._untouched and observation.dtype == torch.float32:
             return Inputs(observation)
         vectors = []
         if self.reals:
             reals = self._reals(observation)
-            if (moments := self._modules.get("moments")) is not None:
-                reals = moments.forward(reals).clamp(-CLIP, CLIP)
+            if self.moments is not None:
+                reals = self.moments(reals).clamp(-CLIP, CLIP)
             elif self.scaling == "bounds":
                 reals = (reals - self.centre) / self.half_width
             vectors.append(reals)

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_rl.errors import UsageError, check_choice, check_count
 from lightning_rl.networks.base import Network
@@ -28,26 +27,6 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
-
-
-class Layers(nn.Sequential):
-    """Calls each layer's `forward` directly, so hooks on single layers do not run.
-
-    For layers this small, `Module.__call__` is a sizeable part of the cost.
-    """
-
-    def forward(self, features: Tensor) -> Tensor:
-        for layer in self._modules.values():
-            features = apply_layer(layer, features)
-        return features
-
-
-def apply_layer(layer: Any, features: Tensor) -> Tensor:
-    """Call a layer's `forward`, or for the commonest layers the function that it would come to."""
-    own = layer._parameters
-    if type(layer) is nn.Linear and "weight" in own and "bias" in own:  # Pruning and the like move them elsewhere.
-        return nn.functional.linear(features, own["weight"], own["bias"])
-    return torch.relu(features) if type(layer) is nn.ReLU else layer.forward(features)
 
 
 class MLP(Network):
@@ -77,7 +56,7 @@ class MLP(Network):
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
 
     def build(self, input_size: int) -> nn.Module:
-        layers = Layers()
+        layers = nn.Sequential()
         for size in self.hidden_sizes:
             layers.append(orthogonal(nn.Linear(input_size, size)))
             if self.layer_norm:

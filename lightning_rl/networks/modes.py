@@ -1,6 +1,6 @@
 """Running a module in another mode for the length of a block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
@@ -12,24 +12,24 @@ TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
 
 
 @contextmanager
-def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Turn off gradients, dropout and BatchNorm's updates. `modules` is a kept `list(module.modules())`.
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Turn off gradients, dropout and BatchNorm's updates in `modules`, which are all the layers of a network.
 
-    `module.eval()` and `train()` would walk the tree twice, which costs more than an env step.
+    Each goes back to its own mode afterwards. `train()` would also wake a layer that was left in evaluation mode.
     """
-    training = [module.__dict__ for module in modules if module.training]
-    for attributes in training:
-        attributes["training"] = False
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
     try:
         with torch.no_grad():
             yield
     finally:
-        for attributes in training:
-            attributes["training"] = True
+        for module in training:
+            module.training = True
 
 
 @contextmanager
-def frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Let gradients flow through what is computed in the block, but not into `parameters`."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trained:
@@ -39,6 +39,12 @@ def frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for parameter in trained:
             parameter.requires_grad = True
+
+
+def is_frozen(*modules: nn.Module) -> bool:
+    """Whether the modules have weights, and none of them is trained."""
+    trained = (weights.requires_grad for module in modules for weights in module.parameters())
+    return not (next(trained, True) or any(trained))
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:

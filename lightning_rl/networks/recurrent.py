@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, check_count, check_number
 from lightning_rl.networks.base import Memory, Network, output_size
+from lightning_rl.networks.given import as_network
 from lightning_rl.networks.modes import TRACING, full_precision
 
 
@@ -92,14 +93,18 @@ class Recurrent(Network):
     rnn: ClassVar[type[nn.GRU] | type[nn.LSTM]]
 
     def __init__(
-        self, hidden_size: int = 64, num_layers: int = 1, dropout: float = 0.0, before: Network | None = None
+        self,
+        hidden_size: int = 64,
+        num_layers: int = 1,
+        dropout: float = 0.0,
+        before: Network | nn.Module | None = None,
     ) -> None:
         self.hidden_size = check_count("hidden_size", hidden_size)
         self.num_layers = check_count("num_layers", num_layers)
         self.dropout = check_number("dropout", dropout, 0, 0.99)
-        if before is not None and (not isinstance(before, Network) or isinstance(before, Recurrent)):
+        if not isinstance(before, Network | nn.Module | None) or isinstance(before, Recurrent | Memory):
             raise UsageError(f"before must be a feed-forward network such as MLP([64]), not {before!r}.")
-        self.before = before
+        self.before = None if before is None else as_network("before", before)
 
     def build(self, input_size: int) -> nn.Module:
         before = self.before.build(input_size) if self.before else nn.Identity()

@@ -1,33 +1,56 @@
 """Target networks."""
 
-import copy
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from lightning_rl.networks.given import copy_modules
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Target(nn.Module):
     """A copy of a module that trails it, takes no gradient, and never runs in training mode."""
 
+    copy: nn.Module
+
     def __init__(self, source: nn.Module) -> None:
         super().__init__()
-        self.copy = copy.deepcopy(source).requires_grad_(False)
-        self._weights: Any = (list(self.copy.parameters()), list(source.parameters()))
-        # In a tuple, or the source would count as a part of this module. Moving a module replaces its buffers.
-        self._with_buffers = (source,) if any(True for _ in source.buffers()) else ()
+        self._source = (source,)  # In a tuple, or it would count as a part of this module.
+        self.match_source()
+
+    def match_source(self) -> None:
+        """Pair each layer with the source's. If the source has gained or lost tensors, it is copied again."""
+        (source,) = self._source
+        if not hasattr(self, "copy") or self.copy.state_dict().keys() != source.state_dict().keys():
+            self.copy = copy_modules(source).requires_grad_(False)
+        own_layers, own_weights = dict(self.copy.named_modules()), dict(self.copy.named_parameters())
+        self._copies = {layer: own_layers[name] for name, layer in source.named_modules() if name in own_layers}
+        self._with_buffers = [layer for layer in self._copies if any(True for _ in layer.buffers(recurse=False))]
+        self._weights: list[Tensor] = [own_weights[name] for name, _ in source.named_parameters()]
+        self._source_weights: list[Tensor] = list(source.parameters())
 
     @property
-    def network(self) -> Any:
+    def network(self) -> nn.Module:
         """The copy, in evaluation mode."""
-        module = self._modules["copy"]
-        return module.eval() if module is not None and module.training else module
+        network = self.copy
+        return network.eval() if network.training else network
+
+    def copy_of(self, part: M) -> M | None:
+        """Return the part of `network` that trails `part`, or None if that is no part of the source."""
+        found = self._copies.get(part)
+        return cast(M | None, found.eval() if found is not None and found.training else found)
+
+    def forward(self, *inputs: object, **named: object) -> object:
+        """Run the copy."""
+        return self.network(*inputs, **named)
 
     @torch.no_grad()
     def follow(self, share: float) -> None:
         """Move the weights by `share` of the way to the source's, and take over its buffers."""
-        own_weights, their_weights = self._weights
-        torch._foreach_lerp_(own_weights, their_weights, share)
-        for source in self._with_buffers:
-            for own, theirs in zip(self.copy.buffers(), source.buffers(), strict=True):
-                own.copy_(theirs)
+        if self._weights:
+            torch._foreach_lerp_(self._weights, self._source_weights, share)
+        for layer in self._with_buffers:
+            for name, own in self._copies[layer].named_buffers(recurse=False):
+                own.copy_(layer.get_buffer(name))

@@ -1,6 +1,7 @@
 """A network as algorithms use it: image layers, a body and a head, for one agent or many."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from lightning_rl.errors import UsageError
 from lightning_rl.networks.base import Memory, Network, output_size
 from lightning_rl.networks.cnn import CNN
 from lightning_rl.networks.encoder import Inputs, InputShape
-from lightning_rl.networks.mlp import apply_layer, orthogonal
+from lightning_rl.networks.given import Body, as_network
+from lightning_rl.networks.mlp import orthogonal
 from lightning_rl.networks.modes import full_precision
 
 
@@ -22,6 +24,7 @@ class Tower(nn.Module, ABC):
     """
 
     state_size: int
+    output_size: int
 
     @abstractmethod
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
@@ -30,15 +33,19 @@ class Tower(nn.Module, ABC):
     def step(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
         """Take one step. Nothing has a time axis."""
         if not self.state_size:
-            return self.forward(inputs)
+            return self(inputs)
         outputs, state = self(inputs.at(slice(None), None), state, is_init.unsqueeze(1))
         return outputs.squeeze(1), state
 
-    def run(self, inputs: Inputs, data: Any, state_key: str) -> Tensor:
+    def run(self, inputs: Inputs, data: Mapping[str, Tensor], state_key: str) -> Tensor:
         """Return the outputs for a batch. Memory starts from the state stored at each sequence's first step."""
         if not self.state_size:
             return self(inputs)[0]
         return self(inputs, data[state_key][:, 0], data["is_init"])[0]
+
+    def run_episode(self, inputs: Inputs, is_init: Tensor) -> Tensor:
+        """Return the outputs for sequences that each begin with an episode."""
+        return self.unroll(inputs, None, is_init)[0] if self.state_size else self(inputs)[0]
 
     def unroll(self, inputs: Inputs, state: Tensor | None, is_init: Tensor) -> tuple[Tensor, Tensor]:
         """Step through sequences, returning the outputs and all `time + 1` states, from the first to the last."""
@@ -67,41 +74,60 @@ class Tower(nn.Module, ABC):
 
 
 class SharedTower(Tower):
-    """One set of weights, whatever the number of agents."""
+    """One set of weights, whatever the number of agents. With `outputs=None` it has no head."""
 
-    def __init__(self, network: Network, shape: InputShape, outputs: int, gain: float) -> None:
+    head: nn.Module
+
+    def __init__(self, network: Network, shape: InputShape, outputs: int | None, gain: float) -> None:
         super().__init__()
         if isinstance(network, CNN) and not shape.images:
-            raise UsageError("CNN needs an image: a uint8 Box of [height, width] or with channels. Use MLP here.")
-        eyes = [network.build_image(image) or CNN().build_image(image) for image in shape.images]
-        size = shape.vector + sum(output_size(eye, *image) for eye, image in zip(eyes, shape.images, strict=True))
-        self.eyes = nn.ModuleList(eyes)
+            raise UsageError(
+                "CNN needs an image: a uint8 Box of [height, width] or with channels. Use MLP here, and also above an "
+                "encoder, which has already turned images into features."
+            )
+        self.image_encoders = nn.ModuleList(_image_encoder(network, image) for image in shape.images)
+        size = shape.vector + sum(
+            output_size(x, *image) for x, image in zip(self.image_encoders, shape.images, strict=True)
+        )
         self.body = network.build(size)
-        self.head = orthogonal(nn.Linear(output_size(self.body, size), outputs), gain)
         self.state_size = self.body.state_size if isinstance(self.body, Memory) else 0
+        self.feature_size = output_size(self.body, size)
+        self.set_head(outputs, gain)
+        self.register_load_state_dict_pre_hook(_load_released_names)
+
+    def set_head(self, outputs: int | None, gain: float) -> None:
+        """Put a new head on the body."""
+        self.head = nn.Identity() if outputs is None else orthogonal(nn.Linear(self.feature_size, outputs), gain)
+        self.output_size = outputs or self.feature_size
 
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
-        parts: Any = self._modules  # Each `self.body` would go through a slow __getattr__.
         features = inputs.vector
         leading = features.shape[:-1]
         if inputs.images:
-            seen = [
-                eye(x.flatten(0, -4)).unflatten(0, leading) for eye, x in zip(self.eyes, inputs.images, strict=True)
-            ]
+            pairs = zip(self.image_encoders, inputs.images, strict=True)
+            seen = [encoder(image.flatten(0, -4)).unflatten(0, leading) for encoder, image in pairs]
             features = torch.cat([features, *seen], -1)
         if not self.state_size:
-            features = parts["body"](features if len(leading) == 1 else features.flatten(0, -2))
+            features = self.body(features if len(leading) == 1 else features.flatten(0, -2))
         elif len(leading) == 2:
             features, state = self.body(features, state, is_init)
         else:
             features, after = self.body(_agents_to_batch(features), state.flatten(0, 1), _agents_to_batch(is_init))
             features, state = features.unflatten(0, state.shape[:2]).transpose(1, 2), after.view(state.shape)
-        if torch.is_autocast_enabled("cpu" if features.is_cpu else features.device.type):
-            with full_precision(features.device):
-                outputs = self.head(features.float())
-        else:
-            outputs = apply_layer(parts["head"], features)
+        with full_precision(features.device):
+            outputs = self.head(features.float())
         return outputs if outputs.ndim > len(leading) else outputs.unflatten(0, leading), state
+
+
+def _image_encoder(network: Network, shape: tuple[int, int, int]) -> nn.Module:
+    own = network.build_image(shape)
+    return CNN().build_image(shape) if own is None else own
+
+
+def _load_released_names(tower: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Take weights that were saved when the image encoders were called "eyes"."""
+    for name in [name for name in state_dict if name.startswith(f"{prefix}eyes.")]:
+        state_dict[f"{prefix}image_encoders.{name.removeprefix(f'{prefix}eyes.')}"] = state_dict.pop(name)
 
 
 def _agents_to_batch(values: Tensor) -> Tensor:
@@ -114,7 +140,7 @@ class SeparateTowers(Tower):
     def __init__(self, members: list[SharedTower]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
-        self.state_size = members[0].state_size
+        self.state_size, self.output_size = members[0].state_size, members[0].output_size
 
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
         results = []
@@ -126,23 +152,19 @@ class SeparateTowers(Tower):
         return torch.stack(outputs, -2), torch.stack(states, -2) if self.state_size else None
 
 
-def build_tower(network: Network, shape: InputShape, outputs: int, gain: float = 1.0, separate: int = 0) -> Tower:
-    """Build `network` with a head of `outputs` numbers.
+def build_tower(network: Body, shape: InputShape, outputs: int | None, gain: float = 1.0, separate: int = 0) -> Tower:
+    """Build `network` with a head of `outputs` numbers, or with none.
 
     Args:
         gain: The scale of the head's first weights. A small one starts a policy near the middle of its actions.
         separate: If not 0, that many agents get weights of their own.
     """
+    network = as_network("network", network)
     if separate:
         return SeparateTowers([SharedTower(network, shape, outputs, gain) for _ in range(separate)])
     return SharedTower(network, shape, outputs, gain)
 
 
-def check_network(name: str, network: Network | None, default: Network) -> Network:
-    """Return the network that an algorithm was given as `name`, or its default."""
-    if network is not None and not isinstance(network, Network):
-        raise UsageError(
-            f"{name} must be a Network such as MLP([64, 64]) or GRU(64), not {type(network).__name__}. "
-            "To use a module of your own, return it from the build() of a Network subclass."
-        )
-    return network or default
+def check_network(name: str, network: Body | None, default: Network) -> Network:
+    """Return the recipe for what an algorithm was given as `name`, or its default."""
+    return default if network is None else as_network(name, network)

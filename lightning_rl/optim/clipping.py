@@ -1,29 +1,20 @@
 """Clipping gradients, one parameter group at a time."""
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.networks.modes import TRACING
 
 
-def clip(gradients: list[Tensor], limit: float | None, by_value: bool = False) -> Tensor:
-    """Clip in place, and return the norm from before.
+def clip(parameters: list[Tensor], limit: float | None, by_value: bool = False) -> Tensor:
+    """Clip the parameters' gradients in place, and return their norm from before.
 
     Lightning's clipping takes all groups as one, so a large critic gradient would shrink the actor's, and it refuses
     a fused optimiser under mixed precision.
     """
-    may_branch = gradients[0].is_cpu and not TRACING.get()
-    if may_branch:  # The fewest calls.
-        norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
-    elif gradients[0].is_cpu:  # Inductor fuses these, but has no CPU kernel for `_foreach_norm`.
-        norm = sum((gradient.square().sum() for gradient in gradients), torch.zeros(())).sqrt()
-    else:
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    foreach = False if TRACING.get() else None  # The compiler fuses single operations itself.
+    norm = nn.utils.get_total_norm([weights.grad for weights in parameters], foreach=foreach)  # type: ignore[misc]
     if limit and by_value:
-        for gradient in gradients:
-            gradient.clamp_(-limit, limit)
-    elif limit and not may_branch:
-        torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
-    elif limit and (scale := limit / (norm.item() + 1e-6)) < 1:
-        torch._foreach_mul_(gradients, torch.scalar_tensor(scale))
+        nn.utils.clip_grad_value_(parameters, limit, foreach=foreach)
+    elif limit:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=foreach)
     return norm

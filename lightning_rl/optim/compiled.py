@@ -1,182 +1,185 @@
-"""`compile=True`: loss, gradients, clipping and the Adam step as one graph."""
+"""`compile=True`: the eager update, traced into one graph and compiled."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim import Optimizer
 
-from lightning_rl import internals
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import TRACING
-from lightning_rl.optim.adam import CpuAdamW, adam_state
-from lightning_rl.optim.clipping import clip
 from lightning_rl.optim.constants import Constants
-from lightning_rl.optim.metrics import GRAD_NORM
 from lightning_rl.seeding import isolated
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 
 MOST_GRAPHS = 6
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+# The optimiser's settings that a graph holds as constants.
+ADAM_SETTINGS = ("betas", "eps", "weight_decay")
 
 
 class NotCompilableError(Exception):
     """The update cannot be one graph. The message says why."""
 
 
-def obstacle(trainer: Any) -> str | None:
-    """Return why this Trainer's updates cannot be compiled, if they cannot."""
-    optimizer = trainer.optimizers[0]
-    plain_adam = type(optimizer) in (torch.optim.AdamW, CpuAdamW) and not any(
-        group["amsgrad"] or group["maximize"] for group in optimizer.param_groups
-    )
-    reasons = {
-        "it runs on several devices": trainer.world_size > 1,
-        "gradients are accumulated": trainer.accumulate_grad_batches > 1,
-        "16-mixed precision scales the loss": internals.scales_loss(trainer),
-        "the optimiser is not the library's AdamW": not plain_adam,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def say_eager(reason: str) -> None:
-    """Tell the user that `compile=True` has no effect."""
-    warnings.warn(f"compile=True is ignored and the run goes on eagerly, because {reason}.", stacklevel=1)
+@dataclass
+class _Graph:
+    run: Callable[..., Sequence[Tensor]]
+    recorded: list[str]
+    constants: Constants
+    settings: list[Any]
+    rates: Tensor
+    rate_values: list[float]
 
 
 class CompiledUpdate:
-    """Makes the same update as Lightning's eager step, on the same parameters and optimiser state.
+    """Makes the eager update on the same parameters and optimiser state, as a graph.
 
-    The eager code is run once under a tracer, with every tensor of the model, the optimiser and the batch as an input,
-    and the recorded graph is compiled. So `loss` may use any Python, but what changes from update to update must reach
-    it as a tensor. There is one graph for each shape of batch and each set of resting groups.
+    `update` is run once under a tracer, with every tensor of the model, the optimiser and the batch as an input. So a
+    loss may use any Python, but what changes from update to update must reach it as a tensor. There is one graph for
+    each shape of batch, each set of resting groups and each set of frozen weights.
     """
 
-    def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
-        self._graphs: dict[Any, Callable[..., Any]] = {}
-        self._constants = Constants(model)
-        self._rates = torch.zeros(len(optimizer.param_groups), device=model.device)
-        self._rate_values: list[float] = []
+    def __init__(self, model: Any, optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
+        self.model, self.optimizer, self.update = model, optimizer, update
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._weights = list(model.parameters())
 
     def __call__(self, batch: TensorDict) -> dict[str, Tensor]:
         """Update the model, and return what `loss` recorded. Nothing has changed if `NotCompilableError` is raised."""
-        if (name := self._constants.stale()) is not None:
-            raise NotCompilableError(f"loss reads {name}, which changes; hand it over in the batch or a buffer")
         key, flat = self._read(batch)
         if key not in self._graphs:
-            self._graphs[key] = self._compile(list(flat), batch.shape, list(flat.values()))
-        return self._run(key, flat)
+            self._graphs[key] = self._compile(flat, batch.shape)
+        graph = self._graphs[key]
+        if graph.settings != self._settings():
+            raise NotCompilableError("the optimiser's betas, eps or weight decay change")
+        if graph.constants.changed():
+            with self._undone():
+                name = graph.constants.first_read(partial(self.model.loss, batch))
+            if name is not None:
+                raise NotCompilableError(f"loss reads {name}, which changes; hand it over in the batch or a buffer")
+        if (rates := [group["lr"] for group in self.optimizer.param_groups]) != graph.rate_values:
+            graph.rates.copy_(torch.tensor(rates), non_blocking=True)
+            graph.rate_values = rates
+        return dict(zip(graph.recorded, graph.run(*flat.values()), strict=True))
 
-    def ready_for(self, batch: TensorDict) -> Callable[[], dict[str, Tensor]] | None:
-        """Return the update on this batch, to be called, if it has been compiled and so cannot fail."""
-        key, flat = self._read(batch)
-        return partial(self._run, key, flat) if key in self._graphs and self._constants.stale() is None else None
-
-    def _read(self, batch: TensorDict) -> tuple[Any, Tensors]:
+    def _read(self, batch: TensorDict) -> tuple[Hashable, Tensors]:
         """Return what picks the batch's graph, and its tensors."""
         flat = {name: value.contiguous() for name, value in flatten(batch).items()}
-        return (self.model.resting, batch.shape, *flat, *[value.shape for value in flat.values()]), flat
+        trained = tuple(weights.requires_grad for weights in self._weights)
+        return (self.model.resting, trained, batch.shape, *flat, *[value.shape for value in flat.values()]), flat
 
-    def _run(self, key: Any, flat: Tensors) -> dict[str, Tensor]:
-        if (rates := [group["lr"] for group in self.optimizer.param_groups]) != self._rate_values:
-            self._rates.copy_(torch.tensor(rates))
-            self._rate_values = rates
-        recorded = self._graphs[key](flat.values())
-        if recorded["loss/total"].is_cpu:  # Elsewhere this would stall the device, so it waits for the next log.
-            self.model.check_finite(recorded["loss/total"].item())
-        return recorded
+    def _settings(self) -> list[Any]:
+        return [group[name] for group in self.optimizer.param_groups for name in ADAM_SETTINGS]
 
-    def _gather_state(self) -> list[Tensor]:
-        state = [*self.model.parameters(), *self.model.buffers(), self._rates]
+    def _state(self) -> list[Tensor]:
+        """Return all tensors that an update may change. Adam's are made here if it has not yet stepped."""
+        state = [*self.model.parameters(), *self.model.buffers()]
         for group in self.optimizer.param_groups:
             for weights in group["params"]:
-                state += [adam_state(self.optimizer, group, weights)[name] for name in ADAM_STATE]
+                if not (own := self.optimizer.state[weights]):
+                    own["step"] = weights.new_zeros(())
+                    own["exp_avg"], own["exp_avg_sq"] = torch.zeros_like(weights), torch.zeros_like(weights)
+                state += [own[name] for name in ADAM_STATE]
         return state
 
-    @torch.no_grad()
-    def _compile(self, keys: list[Any], shape: torch.Size, leaves: list[Tensor]) -> Callable[..., Any]:
-        if len(self._graphs) == MOST_GRAPHS:
-            raise NotCompilableError("its batches keep changing shape")
-        state = self._gather_state()
-        names: list[str] = []
-
-        def update(*tensors: Tensor) -> list[Tensor]:
-            recorded = self._update(to_tensordict(dict(zip(keys, tensors[len(state) :], strict=True)), shape))
-            names.extend(recorded)
-            return list(recorded.values())
-
-        before, token = [tensor.clone() for tensor in state], TRACING.set(True)
-        examples = [leaf.clone() for leaf in leaves]  # Two leaves that are one tensor would be traced as one input.
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Run a block that leaves no trace on the weights, the optimiser or the random streams."""
+        state = self._state()
+        before, settings = [x.detach().clone() for x in state], [dict(x) for x in self.optimizer.param_groups]
         try:
             with isolated():
-                graph = make_fx(update)(*state, *examples)
-                plain = [tensor.detach() for tensor in state]
-                compiled = _optimize(graph, plain, examples)
-                compiled(*plain, *examples)
+                yield
+        finally:
+            self.optimizer.zero_grad()
+            for group, own in zip(self.optimizer.param_groups, settings, strict=True):
+                group.update(own)
+            for tensor, values in zip(state, before, strict=True):
+                tensor.detach().copy_(values)
+
+    def _compile(self, flat: Tensors, shape: torch.Size) -> _Graph:
+        if len(self._graphs) == MOST_GRAPHS:
+            raise NotCompilableError("its batches keep changing shape")
+        rates = torch.zeros(len(self.optimizer.param_groups), device=self.model.device)
+        state, constants = [*self._state(), rates], Constants(self.model)
+
+        def traced(*tensors: Tensor) -> list[Tensor]:
+            for group, rate in zip(self.optimizer.param_groups, rates.unbind(), strict=True):
+                group.update(lr=rate, fused=True)
+            self.update(to_tensordict(dict(zip(flat, tensors[len(state) :], strict=True)), shape))
+            return list(self.model.recorded.values())
+
+        examples = [leaf.clone() for leaf in flat.values()]  # Two leaves that are one tensor would be one input.
+        token = TRACING.set(True)
+        try:
+            with self._undone(), torch.no_grad():
+                self.optimizer.zero_grad()
+                graph = make_fx(traced, {torch.ops.aten._fused_adamw_.tensor_lr: _lower_adamw})(*state, *examples)
+                run = _optimize(_without_profiling(graph), [tensor.detach() for tensor in state], examples)
+                run(*examples)
         except (NotCompilableError, UsageError):
             raise
         except Exception as error:  # Tracing and the C++ or Triton build fail in many ways, none of them fatal.
             raise NotCompilableError(f"of {type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
         finally:
             TRACING.reset(token)
-            torch._foreach_copy_(state, before)
-
-        def run(batch: Iterable[Tensor]) -> dict[str, Tensor]:
-            return dict(zip(names, compiled(*plain, *batch), strict=True))
-
-        @torch.no_grad()  # As when it was built, or Dynamo would build it again.
-        def run_on_cuda(batch: Iterable[Tensor]) -> dict[str, Tensor]:
-            return {name: value.clone() for name, value in run(batch).items()}  # A CUDA graph reuses its outputs.
-
-        return run_on_cuda if self.model.device.type == "cuda" else run
-
-    def _update(self, batch: TensorDict) -> dict[str, Tensor]:
-        model = self.model
-        model.recorded = {}
-        with torch.enable_grad():
-            with model.precision(), self._constants.noting_reads():
-                loss = model.loss(batch)
-            active = [
-                (n, group) for n, group in enumerate(self.optimizer.param_groups) if group["name"] not in model.resting
-            ]
-            trained = [weights for _, group in active for weights in group["params"]]
-            gradient_of = dict(zip(trained, torch.autograd.grad(loss, trained, allow_unused=True), strict=True))
-        recorded = {**model.recorded, "loss/total": loss.detach()}
-        for number, group in active:
-            gradients = {w: gradient_of[w].clone() for w in group["params"] if gradient_of[w] is not None}
-            if gradients:
-                recorded[GRAD_NORM + group["name"]] = clip(list(gradients.values()), *model.clipping())
-                self._adam_step(group, self._rates[number], gradients)
-        return recorded
-
-    def _adam_step(self, group: dict[str, Any], rate: Tensor, gradients: dict[Tensor, Tensor]) -> None:
-        first, second = group["betas"]
-        step = self.optimizer.state[next(iter(gradients))]["step"] + 1
-        # Inductor works an `exp` out once, but would repeat `beta**step` for every weight.
-        first_power, second_power = ((step * math.log(beta or 1e-30)).exp() for beta in (first, second))
-        step_size, correction = rate / (1 - first_power), (1 - second_power).rsqrt()
-        for weights, gradient in gradients.items():
-            count, average, square = (self.optimizer.state[weights][name] for name in ADAM_STATE)
-            count.copy_(step)
-            average.lerp_(gradient, 1 - first)
-            square.lerp_(gradient * gradient, 1 - second)
-            decayed = weights * (1 - rate * group["weight_decay"]) if group["weight_decay"] else weights
-            weights.copy_(decayed - step_size * average / (square.sqrt() * correction + group["eps"]))
+        constants.accept_modes()
+        return _Graph(run, list(self.model.recorded), constants, self._settings(), rates, [])
 
 
-def _optimize(graph: Any, state: list[Tensor], examples: list[Tensor]) -> Callable[..., Any]:
-    """Compile with Inductor, whose on-disk cache makes later runs start sooner."""
+def _lower_adamw(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    averages: list[Tensor],
+    squares: list[Tensor],
+    largest_squares: list[Tensor],
+    steps: list[Tensor],
+    **settings: Any,
+) -> None:
+    """Spell out torch's fused AdamW kernel, so that the compiler can join it with the operations around it."""
+    if settings["amsgrad"] or settings["maximize"]:
+        raise NotCompilableError("the optimiser uses amsgrad or maximize")
+    rate, first, second, decay = (settings[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+    # Inductor works an `exp` out once, but would repeat `beta**step` for every weight.
+    first_power, second_power = ((torch.stack(steps) * math.log(beta or 1e-30)).exp() for beta in (first, second))
+    step_sizes, corrections = rate / (1 - first_power), (1 - second_power).rsqrt()
+    for index, (weights, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        average, square = averages[index].lerp_(gradient, 1 - first), squares[index].lerp_(gradient**2, 1 - second)
+        change = step_sizes[index] * average / (square.sqrt() * corrections[index] + settings["eps"])
+        weights.copy_((weights * (1 - rate * decay) if decay else weights) - change)
+
+
+def _without_profiling(graph: GraphModule) -> GraphModule:
+    """Drop the profiler scopes that torch's optimisers open."""
+    for node in reversed(graph.graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler":
+            graph.graph.erase_node(node)
+    graph.recompile()
+    return graph
+
+
+def _optimize(graph: GraphModule, state: list[Tensor], examples: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """Return the graph as a function of the batch, compiled by Inductor, whose cache makes later runs start sooner."""
     # fallback_random draws the eager update's random numbers, from the generator that checkpoints save.
     options: dict[str, Any] = {"fallback_random": True}
-    if state[0].device.type == "cuda":
-        for tensor in state:
-            torch._dynamo.mark_static_address(tensor)
-        return torch.compile(graph, fullgraph=True, dynamic=False, options={**options, "triton.cudagraphs": True})
-    # The graph is already fixed, so Dynamo would add only its checks at every call.
-    return torch._inductor.compile(graph, [*state, *examples], {**options, "size_asserts": False})
+    if state[0].device.type != "cuda":
+        # The graph is already fixed, so Dynamo would add only its checks at every call.
+        return partial(torch._inductor.compile(graph, [*state, *examples], options | {"size_asserts": False}), *state)
+    for tensor in state:
+        torch._dynamo.mark_static_address(tensor)
+    compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options | {"triton.cudagraphs": True})
+
+    @torch.no_grad()  # As when it was built, or Dynamo would build it again.
+    def run(*batch: Tensor) -> list[Tensor]:
+        return [value.clone() for value in compiled(*state, *batch)]  # A CUDA graph reuses its outputs.
+
+    return run

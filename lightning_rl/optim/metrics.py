@@ -1,4 +1,4 @@
-"""Figures from many updates, reduced when they are logged."""
+"""Metrics from many updates, reduced when they are logged."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -25,21 +25,21 @@ class Tally:
                 self._values[name].append(value)
 
     def take(self) -> dict[str, float]:
-        """Return each figure's mean since the last call, or its percentiles for a gradient norm."""
-        figures = {}
+        """Return each metric's mean since the last call, or its percentiles for a gradient norm."""
+        metrics = {}
         for name, values in self._values.items():
             stacked = torch.stack(values).float().cpu()
             if not name.startswith(GRAD_NORM):
-                figures[name] = stacked.mean().item()
+                metrics[name] = stacked.mean().item()
             elif len(finite := stacked[stacked.isfinite()]):  # 16-bit training overflows on purpose.
                 quantiles = finite.quantile(torch.tensor(PERCENTILES) / 100).tolist()
-                figures |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
+                metrics |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
         self._values.clear()
-        return figures
+        return metrics
 
 
-def mean_figures(each: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Average each figure over those that have it."""
+def mean_metrics(each: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Average each metric over those that have it."""
     each = list(each)
     names = dict.fromkeys(name for own in each for name in own)
     return {name: float(np.mean([own[name] for own in each if name in own])) for name in names}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -41,20 +42,37 @@ class Schedule:
 
 
 class ProgressLR(LRScheduler):
-    """Sets each group's rate from the run's progress. It keeps no count of its own, so a resume cannot restart it."""
+    """Sets each group's rate from the run's progress. It keeps no count of its own, so a resume cannot restart it.
+
+    A rate that a callback sets is kept, and is scheduled from there on. So is that of a group that is added later.
+    """
 
     def __init__(self, optimizer: Optimizer, share: Callable[[], float]) -> None:
         self.share = share
+        self._peaks: list[float] = []
+        self._rates: list[float] = []
+        self._share = 1.0
         super().__init__(optimizer)
 
     def step(self, epoch: int | None = None) -> None:
-        share = self.share()
-        self._last_lr = [rate * share for rate in self.base_lrs]
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+        groups, share = self.optimizer.param_groups, self.share()
+        self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
+        for number, (group, rate) in enumerate(zip(groups, self._rates, strict=False)):
+            if group["lr"] != rate:
+                self._peaks[number] = group["lr"] / (self._share or 1.0)
+        self._rates, self._share = [peak * share for peak in self._peaks], share
+        for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate
 
+    def get_last_lr(self) -> list[float | Tensor]:
+        return list(self._rates)
+
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"base_lrs": list(self.base_lrs), "peaks": list(self._peaks)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on with the saved rates, unless this run was given others than that one."""
+        if state_dict.get("base_lrs") == self.base_lrs:
+            self._peaks = list(state_dict["peaks"])
+        self._rates = []
         self.step()

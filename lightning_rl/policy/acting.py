@@ -41,7 +41,7 @@ class Acting:
         inputs = self._views
         if self.device.type != "cpu":
             inputs = {key: value.to(self.device) for key, value in inputs.items()}
-        outputs = self.actors.forward({**inputs, **self.memory, **self.settings}, self.explore)
+        outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
         self.memory = {key: outputs.pop(key) for key in self.memory}
         return as_arrays(outputs)
 
@@ -57,6 +57,8 @@ def expand_settings(actors: Actors, chosen: Mapping[str, Any], num_envs: int, de
             values = torch.tensor(np.asarray(default if chosen.get(name) is None else chosen[name], np.float32))
             if not values.isfinite().all():
                 raise UsageError(f"{name} must be a finite number, not {chosen[name]!r}.")
+            if values.numel() not in (1, num_envs):
+                raise UsageError(f"{name} must be one number, or one for each of the {num_envs} envs.")
             shape = (num_envs, *actor.group.agent_shape, 1)
             settings[actor.group.key(name)] = values.view(-1, *[1] * (len(shape) - 1)).expand(shape).to(device)
     return settings

@@ -1,27 +1,36 @@
 """Actors: the part of a model that turns observations into actions, and all of it that a policy needs."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
-from lightning_rl.networks.base import Network
 from lightning_rl.networks.distributions import Beta, Categorical, Distribution, Normal, by_choice
 from lightning_rl.networks.encoder import Encoder, Inputs, Scaling
-from lightning_rl.networks.tower import build_tower
+from lightning_rl.networks.given import Body, copy_modules
+from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.tower import Tower, build_tower
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.tensors import Tensors, nest
 
 Step = Mapping[str, Any]
 DistributionName = Literal["auto", "normal", "beta", "categorical"]
 DISTRIBUTIONS = ("auto", "normal", "beta", "categorical")
+
+
+class Observations(Protocol):
+    """One group's observations in a replay batch, as `Transitions` gives them."""
+
+    @property
+    def data(self) -> Step: ...
+
+    def outputs(self, tower: Tower, target: bool = False) -> Tensor: ...
 
 
 class Actor(nn.Module, ABC):
@@ -57,22 +66,30 @@ class NetworkActor(Actor):
     Args:
         shared: Whether all of the group's agents use the same weights.
         agent_ids: Whether each agent's id joins its observation.
+        encoder: A feed-forward network under this one, whose features the group's critics get too.
     """
 
     def __init__(
         self,
         group: Group,
-        network: Network,
+        network: Body,
         outputs: int,
         scaling: Scaling = "none",
         shared: bool = True,
         agent_ids: bool = False,
         gain: float = 0.01,
+        encoder: Body | None = None,
     ) -> None:
         super().__init__(group)
         agents = len(group.agents)
         self.encoder = Encoder(group.observation, scaling, group.frame_stack, agents * agent_ids)
-        self.tower = build_tower(network, self.encoder.shape, outputs, gain, separate=0 if shared else agents)
+        separate = 0 if shared else agents
+        if encoder is not None:
+            trunk = build_tower(encoder, self.encoder.shape, None, separate=separate)
+            if trunk.state_size:
+                raise UsageError("encoder must be feed-forward. For memory above it, use a GRU as the actor or critic.")
+            self.encoder.add_trunk(trunk, trunk.output_size)
+        self.tower = build_tower(network, self.encoder.shape, outputs, gain, separate)
         self.interchangeable = shared and not agent_ids
         if self.tower.state_size:
             self.memory["actor_state"] = self.tower.state_size
@@ -81,10 +98,16 @@ class NetworkActor(Actor):
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         """Turn the network's outputs into "action", and any memory beside the network's."""
 
+    def distribution(self, inputs: Inputs, batch: Step) -> Distribution:
+        """Return the policy at every step of a batch, given its encoded observations."""
+        return self.distribution_of(self.tower.run(inputs, batch, "actor_state"), batch)
+
+    def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
+        """Return the policy that the network's outputs stand for."""
+        raise UsageError("This model's policy is deterministic, so its actions have no log-probability.")
+
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
-        outputs, state = self.tower.step(
-            self.encoder.forward(step["observation"]), step.get("actor_state"), step["is_init"]
-        )
+        outputs, state = self.tower.step(self.encoder(step["observation"]), step.get("actor_state"), step["is_init"])
         chosen = self.choose(outputs, step, explore)
         return chosen if state is None else {**chosen, "actor_state": state}
 
@@ -100,12 +123,13 @@ class StochasticActor(NetworkActor):
     def __init__(
         self,
         group: Group,
-        network: Network,
+        network: Body,
         distribution: DistributionName = "auto",
         initial_std: float = 1.0,
         scaling: Scaling = "none",
         shared: bool = True,
         agent_ids: bool = False,
+        encoder: Body | None = None,
     ) -> None:
         action = group.action
         fitting = ("normal", "beta") if action.continuous else ("categorical",)
@@ -114,23 +138,20 @@ class StochasticActor(NetworkActor):
             raise UsageError(f"distribution={kind!r} does not fit actions of {action}. Use {fitting[0]!r} or 'auto'.")
         if kind == "beta":
             require_bounds(group, "A Beta policy", "use distribution='normal'")
-        super().__init__(group, network, action.width * (2 if kind == "beta" else 1), scaling, shared, agent_ids)
+        outputs = action.width * (2 if kind == "beta" else 1)
+        super().__init__(group, network, outputs, scaling, shared, agent_ids, encoder=encoder)
         self.kind = kind
         if kind == "normal":
             shape = (*(() if shared else group.agent_shape), action.size)
             self.log_std = nn.Parameter(torch.full(shape, math.log(initial_std)))
 
-    def distribution(self, inputs: Inputs, batch: Step) -> Distribution:
-        """Return the policy at every step of a batch, given its encoded observations."""
-        return self._distribution(self.tower.run(inputs, batch, "actor_state"), batch)
-
-    def _distribution(self, outputs: Tensor, step: Step) -> Distribution:
+    def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
         if self.kind == "categorical":
             return Categorical(outputs, self.group.action.choices, step.get("action_mask"))
         return Normal(outputs, self.log_std) if self.kind == "normal" else Beta(outputs)
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
-        distribution = self._distribution(outputs, step)
+        distribution = self.distribution_of(outputs, step)
         return {"action": distribution.sample() if explore else distribution.mode()}
 
 
@@ -160,15 +181,15 @@ def require_bounds(group: Group, user: str, alternative: str) -> None:
 class Actors(nn.ModuleList):
     """One actor for each group, in the order of `Spaces.groups`."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._modules.values())
+    if TYPE_CHECKING:  # Each algorithm knows which kind of actor it has.
 
-    def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
+        def __iter__(self) -> Iterator[Any]: ...
+
+        def __getitem__(self, index: Any) -> Any: ...
 
     def for_team(self, spaces: Spaces) -> "Actors":
         """Return actors with these weights for the agents of `spaces`, whose groups may have other sizes."""
-        actors = copy.deepcopy(self)
+        actors = copy_modules(self)
         for actor, group in zip(actors, spaces.groups, strict=True):
             if len(group.agents) != len(actor.group.agents) and not actor.interchangeable:
                 raise UsageError(
@@ -178,15 +199,20 @@ class Actors(nn.ModuleList):
             actor.group = replace(group, action=actor.group.action)  # Its outputs are in units of its own bounds.
         return actors
 
-    def encode(self, data: Any) -> list[Inputs]:
+    def encode(self, data: Step) -> list[Inputs]:
         """Return each group's encoded observations, from a rollout, a batch or their "next" entries."""
-        return [actor.encoder.forward(actor.group.of(data)["observation"]) for actor in self]
+        return [actor.encoder(actor.group.of(data)["observation"]) for actor in self]
 
-    def update_statistics(self, rollout: Any, world: World) -> None:
-        """Add a rollout's observations to each group's running statistics."""
+    def trunks(self) -> list[nn.Module]:
+        """Return the networks that an algorithm's `encoder` put under the actors and their critics."""
+        return [x.trunk for x in self.modules() if isinstance(x, Encoder) and x.trunk is not None]
+
+    def update_statistics(self, rollout: Step, world: World) -> None:
+        """Add a rollout's observations to each group's running statistics. A frozen actor keeps its own."""
         for actor in self:
-            data = actor.group.of(rollout)
-            actor.encoder.update(data["observation"], data.get("mask", None), world)
+            if not is_frozen(*actor.children()):
+                data = actor.group.of(rollout)
+                actor.encoder.update(data["observation"], data.get("mask", None), world)
 
     def initial_memory(self, envs: int, device: torch.device | str) -> Tensors:
         """Return every actor's memory, zeroed."""
@@ -202,5 +228,5 @@ class Actors(nn.ModuleList):
         return {
             actor.group.key(name): value
             for actor in self
-            for name, value in actor.forward(actor.group.of(tree), explore).items()
+            for name, value in actor(actor.group.of(tree), explore).items()
         }

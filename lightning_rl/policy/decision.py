@@ -1,10 +1,12 @@
 """The Decision Transformer's network, and how it acts."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.networks.distributions import Categorical, Distribution, Normal
-from lightning_rl.networks.encoder import Encoder, Scaling, one_hot
+from lightning_rl.networks.encoder import Encoder, Scaling, action_codes
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.networks.tower import SharedTower
@@ -38,7 +40,7 @@ class DecisionActor(Actor):
         self.length, self.width = length, transformer.width
         self.encoder = Encoder(group.observation, scaling, group.frame_stack)
         self.embed_state = SharedTower(MLP(()), self.encoder.shape, self.width, gain=1.0)
-        self.embed_state.head.reset_parameters()  # Like the other two embeddings.
+        cast(nn.Linear, self.embed_state.head).reset_parameters()  # Like the other two embeddings.
         self.embed_return = nn.Linear(1, self.width)
         self.embed_action = nn.Linear(group.action.width, self.width)
         self.embed_timestep = nn.Embedding(timesteps, self.width)
@@ -84,8 +86,7 @@ class DecisionActor(Actor):
         return returns + time, self.embed_state(self.encoder(observation))[0] + time
 
     def _action_token(self, action: Tensor, time: Tensor) -> Tensor:
-        space = self.group.action
-        return self.embed_action(action if space.continuous else one_hot(action, space.choices)) + time
+        return self.embed_action(action_codes(action, self.group.action)) + time
 
     def _policy(self, features: Tensor, action_mask: Tensor | None) -> Distribution:
         with full_precision(features.device):

@@ -8,15 +8,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_rl.errors import UsageError, check_choice, check_number
-from lightning_rl.networks import Network
-from lightning_rl.networks.distributions import Categorical, Normal, by_choice
-from lightning_rl.policy.actors import NetworkActor, Step, random_action
+from lightning_rl.errors import UsageError, check_choice, check_number, check_positive
+from lightning_rl.networks.distributions import Categorical, Distribution, Normal, SquashedNormal, by_choice
+from lightning_rl.networks.given import Body
+from lightning_rl.policy.actors import NetworkActor, Observations, Step, random_action
 from lightning_rl.spaces import Group
 
 Decay = Literal["linear", "exponential"]
 Noise = Literal["gaussian", "ou"]
 LOG_STD_RANGE = (-10.0, 2.0)
+# Without it a Gumbel-softmax saturates within a few hundred updates, and stops learning.
+DISCRETE_OUTPUT_PENALTY = 1e-3
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,21 @@ class Epsilon:
         return self.start + progress * (self.end - self.start)
 
 
+def check_noise(noise: Noise, noise_std: float, ou_theta: float) -> tuple[Noise, float, float]:
+    """Return the arguments of a `DeterministicActor`'s exploration if they are valid."""
+    return (
+        check_choice("noise", noise, ("gaussian", "ou")),
+        check_number("noise_std", noise_std, 0),
+        check_positive("ou_theta", ou_theta, high=1),
+    )
+
+
 class EpsilonActor(NetworkActor):
     """While exploring, each agent's action is a random legal one with probability `epsilon`."""
 
     epsilon: Tensor
 
-    def __init__(self, group: Group, network: Network, outputs: int, **kwargs: Any) -> None:
+    def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
         super().__init__(group, network, outputs, **kwargs)
         self.register_buffer("epsilon", torch.zeros(()))
 
@@ -70,7 +81,7 @@ class EpsilonActor(NetworkActor):
 class GreedyActor(EpsilonActor):
     """Takes the legal action of the highest value. The values of a multi-discrete action's choices add up."""
 
-    def __init__(self, group: Group, network: Network, dueling: bool, **kwargs: Any) -> None:
+    def __init__(self, group: Group, network: Body, dueling: bool = False, **kwargs: Any) -> None:
         super().__init__(group, network, group.action.width + dueling, gain=0.1, **kwargs)
         self.dueling = dueling
 
@@ -94,7 +105,13 @@ class DeterministicActor(EpsilonActor):
     """
 
     def __init__(
-        self, group: Group, network: Network, noise: Noise, noise_std: float, ou_theta: float, **kwargs: Any
+        self,
+        group: Group,
+        network: Body,
+        noise: Noise = "gaussian",
+        noise_std: float = 0.2,
+        ou_theta: float = 0.15,
+        **kwargs: Any,
     ) -> None:
         super().__init__(group, network, group.action.width, **kwargs)
         self.noise_std, self.kept = noise_std, 1 - ou_theta
@@ -107,9 +124,24 @@ class DeterministicActor(EpsilonActor):
             return outputs.tanh()
         return Categorical(outputs, self.group.action.choices, data.get("action_mask", None)).gumbel_softmax()
 
+    def target_action(self, step: Observations) -> Tensor:
+        """Return the target network's action, as a critic takes it."""
+        return self.propose(step.outputs(self.tower, target=True), step.data)
+
+    def saturation(self, outputs: Tensor, weight: float | None) -> Tensor | float:
+        """Return `weight` times the mean squared output. By default that is 0 for continuous actions."""
+        if weight is None:
+            weight = 0.0 if self.group.action.continuous else DISCRETE_OUTPUT_PENALTY
+        return weight * outputs.square().mean(-1, keepdim=True) if weight else 0.0
+
+    def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
+        if self.group.action.continuous:
+            return super().distribution_of(outputs, step)
+        return Categorical(outputs, self.group.action.choices, step.get("action_mask", None))
+
     def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         if not self.group.action.continuous:
-            choice = Categorical(outputs, self.group.action.choices, step.get("action_mask"))
+            choice = self.distribution_of(outputs, step)
             return {"action": choice.sample() if explore else choice.mode()}
         action, memory = outputs.tanh(), {"noise": step["noise"]} if "noise" in self.memory else {}
         if explore:
@@ -124,7 +156,7 @@ class DeterministicActor(EpsilonActor):
 class SquashedActor(EpsilonActor):
     """`tanh` of a Gaussian whose deviation depends on the observation."""
 
-    def __init__(self, group: Group, network: Network, **kwargs: Any) -> None:
+    def __init__(self, group: Group, network: Body, **kwargs: Any) -> None:
         super().__init__(group, network, 2 * group.action.size, **kwargs)
 
     @staticmethod
@@ -133,6 +165,13 @@ class SquashedActor(EpsilonActor):
         mean, log_std = outputs.chunk(2, -1)
         return Normal(mean, log_std.clamp(*LOG_STD_RANGE))
 
+    def sample(self, step: Observations) -> tuple[Tensor, Tensor]:
+        """Draw an action, with gradients, and return it with its log-probability."""
+        return self.gaussian(step.outputs(self.tower)).squashed_sample()
+
+    def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
+        return SquashedNormal(self.gaussian(outputs))
+
     def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
-        gaussian = self.gaussian(outputs)
-        return {"action": (gaussian.sample() if explore else gaussian.mode()).tanh()}
+        policy = self.distribution_of(outputs, step)
+        return {"action": policy.sample() if explore else policy.mode()}

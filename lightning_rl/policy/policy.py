@@ -1,19 +1,21 @@
 """A trained policy as a user calls it."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_rl.errors import UsageError
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.acting import expand_settings
 from lightning_rl.policy.actors import Actor, Actors
-from lightning_rl.spaces import Group, Spaces, group_name
+from lightning_rl.policy.observations import Frames, batch_size, read_frames, read_masks
+from lightning_rl.spaces import Spaces, group_name
 from lightning_rl.tensors import Tensors, nest
 
 _ONLY_AGENT = ""
@@ -21,44 +23,63 @@ _ONLY_AGENT = ""
 
 @dataclass
 class _Agent:
-    """What one agent carries from call to call."""
+    """What one agent carries from call to call. Every array has a row for each env."""
 
-    frames: dict[str, np.ndarray] = field(default_factory=dict)
-    memory: dict[str, Tensor] = field(default_factory=dict)
-    reward: float = 0.0
-    calls: int = 0
-    action: Any = None
+    actor: Actor
+    calls: np.ndarray
+    reward: np.ndarray
+    action: np.ndarray
+    memory: dict[str, Tensor]
+    frames: Frames = field(default_factory=dict)
 
 
 class Policy:
     """Raw observations in, actions in the env's own units out.
 
     It works on a frozen copy of the actors, and owns their memory. It also stacks frames and repeats actions as in
-    training, so it is called once for each step of the plain env.
+    training, so it is called once for each step of the plain env. Observations with a leading axis stand for that many
+    envs, and each has its own memory.
     """
 
     def __init__(
         self, actors: Actors, spaces: Spaces, deterministic: bool = True, device: torch.device | str = "cpu"
     ) -> None:
         self.spaces, self.deterministic, self.device = spaces, deterministic, torch.device(device)
-        self.actors = copy.deepcopy(actors).to(device).eval().requires_grad_(False)
+        self.actors = copy_modules(actors).to(device).eval().requires_grad_(False)
         self.reset()
 
-    def reset(self, **settings: float | None) -> None:
-        """Start an episode. A Decision Transformer takes `target_return`."""
-        self._settings = expand_settings(self.actors, settings, 1, self.device)
-        self._agents: dict[Any, _Agent] = {}
+    def reset(self, mask: ArrayLike | None = None, **settings: ArrayLike | None) -> None:
+        """Start an episode in every env, or only in those of a batch where `mask` is true.
+
+        A Decision Transformer takes `target_return`: one number, or one for each env.
+        """
+        if mask is None:
+            self._settings = expand_settings(self.actors, settings, _most_rows(settings), self.device)
+            self._agents: dict[Hashable, _Agent] = {}
+            self._announced_envs: int | None = None
+            return
+        restart = np.asarray(mask)
+        if restart.dtype != bool or restart.ndim != 1:
+            raise UsageError(f"reset takes one flag for each env, such as terminated | truncated, not {mask!r}.")
+        self._resize(len(restart))
+        self._announced_envs, flags = len(restart), torch.tensor(restart, device=self.device)
+        for key, values in expand_settings(self.actors, settings, len(restart), self.device).items():
+            if key[-1] in settings:
+                self._settings[key] = _where(flags, values, self._settings[key])
+        for agent in self._agents.values():
+            agent.calls[restart], agent.reward[restart] = 0, 0.0
+            agent.memory = {name: _where(flags, torch.zeros_like(x), x) for name, x in agent.memory.items()}
 
     def __call__(
         self, observation: Any, reward: Any = None, action_mask: Any = None, deterministic: bool | None = None
     ) -> Any:
-        """Return the next action.
+        """Return the next action, or one for each env of a batch.
 
         With many agents, each argument is a dict over the live agents, and so is the result. An agent that was
         missing from the last call starts afresh.
 
         Args:
-            observation: As the env returned it.
+            observation: As the env, or a vector env, returned it.
             reward: The last step's reward.
             action_mask: Flags for the legal actions. By default, a Dict observation's "action_mask".
             deterministic: Overrides the policy's own setting for this call.
@@ -71,21 +92,49 @@ class Policy:
             raise UsageError(f"This policy takes dicts over the live agents, of {', '.join(self.spaces.agents)}.")
         return self._act(observation, reward or {}, action_mask or {}, explore=explore)
 
-    def _act(self, observations: Mapping, rewards: Mapping, masks: Mapping, *, explore: bool) -> dict[Any, Any]:
-        self._agents = {name: self._agents.get(name) or _Agent() for name in observations}
-        deciding: dict[Actor, dict[Any, Tensors]] = {}
+    def _act(self, observations: Mapping, rewards: Mapping, masks: Mapping, *, explore: bool) -> dict[Hashable, Any]:
+        if not observations:
+            self._agents = {}
+            return {}
+        first = next(iter(observations))
+        size = batch_size(self._actor_of(first).group, observations[first], self._announced_envs)
+        self._resize(size or 1)
+        self._agents = {name: self._agents.get(name) or self._new_agent(name, size or 1) for name in observations}
+        deciding: dict[Actor, dict[Hashable, Tensors]] = {}
         for name, agent in self._agents.items():
-            agent.reward += float(rewards.get(name) or 0.0)
-            if agent.calls % self.spaces.action_repeat == 0:
-                actor = self._actor_of(name)
-                deciding.setdefault(actor, {})[name] = self._inputs(actor, name, observations[name], masks.get(name))
-        for actor, inputs in deciding.items():
-            self._decide(actor, inputs, explore)
+            if rewards.get(name) is not None:
+                agent.reward += np.asarray(rewards[name], np.float64).reshape(-1)
+            if self._due(agent).any():
+                inputs = self._inputs(name, observations[name], masks.get(name), size)
+                deciding.setdefault(agent.actor, {})[name] = inputs
+        for actor, each in deciding.items():
+            self._decide(actor, each, explore)
         for agent in self._agents.values():
             agent.calls += 1
-        return {name: copy.copy(agent.action) for name, agent in self._agents.items()}
+        return {name: _as_returned(agent, size) for name, agent in self._agents.items()}
 
-    def _actor_of(self, name: Any) -> Actor:
+    def _resize(self, envs: int) -> None:
+        """Go on with another number of envs, which is possible only where nothing is remembered."""
+        sizes = {len(agent.calls) for agent in self._agents.values()} - {envs}
+        remembers = self.spaces.action_repeat > 1 or any(
+            actor.memory.keys() - {"noise"} or actor.group.frame_stack > 1 for actor in self.actors
+        )
+        if wrong := (sizes if remembers else set()) | ({len(x) for x in self._settings.values()} - {1, envs}):
+            raise UsageError(f"The policy is acting for {min(wrong)} envs, not {envs}. Call policy.reset() first.")
+        if sizes:
+            self._agents = {}
+
+    def _due(self, agent: _Agent) -> np.ndarray:
+        """Return the envs in which an agent chooses now, and does not repeat its action."""
+        return agent.calls % self.spaces.action_repeat == 0
+
+    def _new_agent(self, name: Hashable, envs: int) -> _Agent:
+        actor = self._actor_of(name)
+        action = np.zeros((envs, *actor.group.action.shape), actor.group.action.dtype)
+        memory = {key: torch.zeros(envs, size, device=self.device) for key, size in actor.memory.items()}
+        return _Agent(actor, np.zeros(envs, np.int64), np.zeros(envs), action, memory)
+
+    def _actor_of(self, name: Hashable) -> Actor:
         for actor in self.actors:
             if not actor.group.agents or str(name) in actor.group.agents:
                 return actor
@@ -97,50 +146,55 @@ class Policy:
             )
         return alike[0]
 
-    def _inputs(self, actor: Actor, name: Any, observation: Any, mask: Any) -> Tensors:
-        group, agent = actor.group, self._agents[name]
+    def _inputs(self, name: Hashable, observation: Any, mask: Any, size: int | None) -> Tensors:
+        agent = self._agents[name]
+        group, is_init, repeating = agent.actor.group, agent.calls == 0, ~self._due(agent)
         source = f"agent {name!r}" if group.agents else "the policy's caller"
-        _push_frames(group, agent.frames, observation, source)
-        arrays = {part.key("observation"): agent.frames[part.name] for part in group.observation}
-        arrays["is_init",] = np.array([agent.calls == 0])
-        arrays["previous_reward",] = np.array([agent.reward * (agent.calls > 0)], np.float32)
+        frames = read_frames(group, observation, size, source, agent.frames, is_init)
+        for part, earlier in agent.frames.items():
+            frames[part][repeating] = earlier[repeating]
+        agent.frames = frames
+        arrays = {part.key("observation"): frames[part.name] for part in group.observation}
+        arrays["is_init",] = is_init[:, None]
+        arrays["previous_reward",] = (agent.reward * ~is_init).astype(np.float32)[:, None]
         if not group.action.continuous:
-            if mask is None and isinstance(observation, Mapping):
-                mask = observation.get("action_mask")
-            arrays["action_mask",] = group.read_mask(mask, source)
-        inputs = {key: torch.as_tensor(value, device=self.device) for key, value in arrays.items()}
-        for key, size in actor.memory.items():
-            inputs[key,] = agent.memory.get(key, torch.zeros(size, device=self.device))
-        return inputs | {(key,): self._settings[group.key(key)].flatten()[:1] for key in actor.settings}
+            arrays["action_mask",] = read_masks(group, observation, mask, size, source)
+        inputs = {key: torch.as_tensor(values, device=self.device) for key, values in arrays.items()}
+        for key in agent.actor.settings:
+            inputs[key,] = self._settings[group.key(key)].flatten(1)[:, :1].expand(len(is_init), 1)
+        return inputs | {(key,): values for key, values in agent.memory.items()}
 
-    def _decide(self, actor: Actor, inputs: dict[Any, Tensors], explore: bool) -> None:
+    def _decide(self, actor: Actor, inputs: dict[Hashable, Tensors], explore: bool) -> None:
         group, rows = actor.group, list(inputs.values())
         slots = list(range(len(rows)))
         if group.agents and not actor.interchangeable:
             # Each agent has its own place on the agent axis. Agents do not see each other, so any row fills a gap.
             slots = [group.agents.index(str(name)) for name in inputs]
             rows = [rows[slots.index(slot)] if slot in slots else rows[0] for slot in range(len(group.agents))]
-        step = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+        step = {key: torch.stack([row[key] for row in rows], 1) for key in rows[0]} if group.agents else rows[0]
         with torch.no_grad(), full_precision(self.device):
-            outputs = actor(nest({key: value[None] for key, value in step.items()} if group.agents else step), explore)
-        outputs = {key: value[0] if group.agents else value for key, value in outputs.items()}
-        actions = group.action.to_env(outputs.pop("action").cpu().numpy())
+            outputs = actor(nest(step), explore)
         for name, slot in zip(inputs, slots, strict=True):
             agent = self._agents[name]
-            agent.action = int(actions[slot]) if group.action.kind == "discrete" else actions[slot]
-            agent.memory = {key: value[slot] for key, value in outputs.items()}
-            agent.reward = 0.0
+            own, due = {key: x[:, slot] if group.agents else x for key, x in outputs.items()}, self._due(agent)
+            agent.action[due] = group.action.to_env(own.pop("action").cpu().numpy())[due]
+            agent.reward[due] = 0.0
+            if not due.all():
+                flags = torch.tensor(due, device=self.device)
+                own = {key: _where(flags, values, agent.memory[key]) for key, values in own.items()}
+            agent.memory = own
 
 
-def _push_frames(group: Group, frames: dict[str, np.ndarray], observation: Any, source: str) -> None:
-    depth = group.frame_stack
-    for part in group.observation:
-        # An env under Gymnasium's FrameStackObservation hands over the whole stack.
-        stacked = depth > 1 and not part.path and np.shape(observation) == (depth, *part.shape)
-        values = part.read(observation, source, (depth,) if stacked else ()).astype(part.stored_dtype)
-        if not np.isfinite(values).all():
-            raise UsageError(f"The observation of {source} holds NaN or infinity.")
-        if depth > 1 and not stacked:
-            older = frames[part.name][1:] if part.name in frames else np.stack([values] * (depth - 1))
-            values = np.concatenate([older, values[None]])
-        frames[part.name] = values
+def _as_returned(agent: _Agent, size: int | None) -> Any:
+    if size is not None:
+        return agent.action.copy()
+    return int(agent.action[0]) if agent.actor.group.action.kind == "discrete" else agent.action[0].copy()
+
+
+def _where(flags: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Take `chosen` in the envs whose flag is true, and `other` in the rest."""
+    return torch.where(flags.view(-1, *[1] * (chosen.ndim - 1)), chosen, other)
+
+
+def _most_rows(settings: Mapping[str, ArrayLike | None]) -> int:
+    return max((np.size(value) for value in settings.values() if value is not None), default=1)

@@ -1,7 +1,7 @@
 """Running networks over a replay's batch, with or without memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from tensordict import TensorDict
@@ -23,22 +23,25 @@ class BatchReader:
     """
 
     def __init__(
-        self, batch: TensorDict, groups: Sequence[Group], encode: Callable[[Any], list[Inputs]], burn_in: int
+        self, batch: TensorDict, groups: Sequence[Group], encode: Callable[[TensorDict], list[Inputs]], burn_in: int
     ) -> None:
         self.batch, self.groups, self.encode, self.burn_in = batch, groups, encode, burn_in
+        self._learning = torch.is_grad_enabled()
         self._inputs: dict[str, list[Inputs]] = {}
         self._sequences: dict[Tower, Tensor] = {}
 
     def inputs(self, index: int, part: str = "") -> Inputs:
         """Return a group's inputs at the batch's steps, or those of its part "next" or "window"."""
         if part not in self._inputs:
-            self._inputs[part] = self.encode(self.batch[part] if part else self.batch)
+            # A window may first be read for a target, and an encoder must still learn from it afterwards.
+            with torch.enable_grad() if self._learning and part != "next" else nullcontext():
+                self._inputs[part] = self.encode(self.batch[part] if part else self.batch)
         return self._inputs[part][index]
 
     def outputs(self, tower: Tower, index: int, state_key: str, part: str = "") -> Tensor:
         """Return what `tower` gives for a group at the batch's steps, or with `part="next"` after them."""
         if not tower.state_size:
-            return tower.forward(self.inputs(index, part))[0]
+            return tower(self.inputs(index, part))[0]
         sequence = self._sequences.get(tower)
         if sequence is None:
             sequence = self._unroll(tower, index, state_key)

@@ -1,6 +1,5 @@
 """A policy as one graph that runs without this library: `torch.export` or ONNX."""
 
-import copy
 import json
 import logging
 import warnings
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, import_extra
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.spaces import Space
 from lightning_rl.tensors import Tensors, nest
@@ -100,7 +100,7 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, actors: Actors, batch_size: int) -> None:
         super().__init__()
-        frozen = copy.deepcopy(actors).cpu().requires_grad_(False)
+        frozen = copy_modules(actors).cpu().requires_grad_(False)
         graphs = [GroupGraph(actor, batch_size) for actor in frozen]
         self.graphs: Any = nn.ModuleList(graphs)
         self.own_names = [list(graph.examples()) for graph in graphs]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.callbacks import driver
+from lightning_rl.callbacks import updates
 from lightning_rl.optim import compiled
 from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
 
@@ -41,10 +41,14 @@ MODELS = {
 }
 
 
+def as_traced(graph, state, examples):
+    return partial(graph, *state)
+
+
 @pytest.fixture
 def traced_only(monkeypatch):
     """Run the recorded graph as it is. Building each one with the C++ compiler takes half a minute."""
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, *inputs: graph)
+    monkeypatch.setattr(compiled, "_optimize", as_traced)
 
 
 def fit(model, env, ckpt_path=None, **kwargs):
@@ -100,7 +104,7 @@ class Interrupted(lrl.DDPG):
 
 
 def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only, monkeypatch):
-    monkeypatch.setattr(driver, "LONGEST_STEP", math.inf)
+    monkeypatch.setattr(updates, "LONGEST_STEP", math.inf)
     logs, steps = [], []
     for compile in (False, True):
         logger, ends = CSVLogger(tmp_path / str(compile)), []
@@ -115,7 +119,7 @@ def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path
 
 
 def test_a_slow_step_lets_callbacks_have_their_turn(traced_only, monkeypatch):
-    monkeypatch.setattr(driver, "LONGEST_STEP", -1)
+    monkeypatch.setattr(updates, "LONGEST_STEP", -1)
     stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
     assert fit(MODELS["ppo"][0](compile=True), AIM, callbacks=[stop]).global_step == 1
 
@@ -180,7 +184,7 @@ def no_compiler(*args):
     ],
 )
 def test_where_it_cannot_apply_it_says_so_once_and_runs_eagerly(algorithm, kwargs, reason, monkeypatch):
-    monkeypatch.setattr(compiled, "_optimize", no_compiler if reason == "compiler" else lambda graph, *inputs: graph)
+    monkeypatch.setattr(compiled, "_optimize", no_compiler if reason == "compiler" else as_traced)
     models = [algorithm(NET, batch_size=8, compile=compile) for compile in (False, True)]
     with pytest.warns(UserWarning, match=f"compile=True is ignored.*{reason}") as caught:
         for model in models:

@@ -1,0 +1,130 @@
+"""Logging a run's metrics against frames."""
+
+import time
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_rl import internals
+from lightning_rl.arguments import argument_defaults
+from lightning_rl.callbacks.base import RunCallback
+from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.data.evaluation import summarize
+from lightning_rl.envs.base import Episode
+from lightning_rl.optim.metrics import learning_rates, mean_metrics
+
+MOST_LOGS = 500
+ON_THE_BAR = ("train/return", "eval/return", "loss/validation")
+
+
+class Metrics(RunCallback):
+    """Averages what the updates recorded, and logs it between two rounds. `self.log` costs more than a small update."""
+
+    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+        super().__init__(trainer, model)
+        self._seconds = 0.0
+        self._episode_metrics: dict[str, float] = {}
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._seconds = checkpoint[SECTION].get("seconds", 0.0)
+        self._episode_metrics = checkpoint[SECTION].get("episode_metrics", {})
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[SECTION] |= {"seconds": self._seconds, "episode_metrics": dict(self._episode_metrics)}
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        own = self.model.describe()["init_args"]
+        self.model.save_hyperparameters(own)
+        data = self.data.describe()["init_args"] | {"seed": self.data.run_seed}
+        # Lightning refuses a name that the model and the data both have.
+        taken = {*self.model.hparams, *argument_defaults(type(self.model))}
+        self.data.save_hyperparameters({name: value for name, value in data.items() if name not in taken})
+        internals.set_log_step(trainer, self.stream.step, due=False)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._started = time.monotonic() - self._seconds
+        self._logged = (self.stream.position, self.model.updates, self._seconds)
+        self._last_first_update = self._step = trainer.global_step
+
+    def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        internals.set_log_step(trainer, self.stream.step, due=False)
+
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._step, interval = trainer.global_step, trainer.log_every_n_steps
+        self._lightning_logs = bool(interval) and (self._step + 1) // interval > self._last_first_update // interval
+        internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step > self._step:
+            self._last_first_update = self._step + 1
+        internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
+        if trainer.is_last_batch or (self.stream.between_rounds and self.due):
+            self._log()
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self.fitting and not trainer.sanity_checking:
+            self._stand_in_for_episodes()
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self.flush()
+        self._stand_in_for_episodes()
+
+    @property
+    def due(self) -> bool:
+        """Whether enough updates and frames have passed since the last log."""
+        position, updates, _ = self._logged
+        enough_updates = self.model.updates - updates >= self.trainer.log_every_n_steps
+        return enough_updates and (self.stream.position - position) * MOST_LOGS >= (self.stream.run.total or 0)
+
+    def flush(self) -> None:
+        """Write out all metrics so far, so that a killed run's curves reach its last checkpoint."""
+        self._log()
+        for logger in self.trainer.loggers:
+            logger.save()
+            if isinstance(logger, TensorBoardLogger):
+                logger.experiment.flush()
+
+    def publish(self, metrics: dict[str, float]) -> None:
+        """Hand metrics to the callbacks, the progress bar and the loggers."""
+        trainer, tensors = self.trainer, {name: torch.tensor(value) for name, value in metrics.items()}
+        trainer.callback_metrics.update(tensors)
+        trainer.logged_metrics.update(tensors)
+        trainer.progress_bar_metrics[self.stream.unit] = self.stream.step
+        trainer.progress_bar_metrics.update({name: metrics[name] for name in ON_THE_BAR if name in metrics})
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self.stream.step)
+
+    def training_metrics(self) -> dict[str, float]:
+        """Return the means over all ranks since the last call."""
+        ranks = self.data.world.gather((self.model.tally.take(), self.stream.take_episodes()))
+        metrics = mean_metrics(own for own, _ in ranks)
+        ended = self._summarize([episode for _, own in ranks for episode in own])
+        self._episode_metrics |= ended
+        for optimizer in self.trainer.optimizers:
+            metrics |= learning_rates(optimizer)
+        return metrics | ended
+
+    def _summarize(self, episodes: list[Episode]) -> dict[str, float]:
+        return {f"train/{name}": value for name, value in summarize(episodes, self.model.spaces).items()}
+
+    def _log(self) -> None:
+        model, stream = self.model, self.stream
+        position, updates, seconds = self._logged
+        if model.updates == updates:
+            return
+        metrics = self.training_metrics()
+        model.check_finite(metrics.get("loss/total", 0.0))
+        self._seconds = time.monotonic() - self._started
+        metrics["time/seconds"] = self._seconds
+        metrics[f"time/{stream.unit}_per_second"] = (stream.position - position) / max(self._seconds - seconds, 1e-9)
+        self._logged = (stream.position, model.updates, self._seconds)
+        self.publish(metrics)
+
+    def _stand_in_for_episodes(self) -> None:
+        """Give callbacks a "train/return" at all times: until an episode has ended, that of the running ones."""
+        metrics = self._episode_metrics or self._summarize(
+            [episode for rank in self.data.world.gather(self.stream.running_episodes()) for episode in rank]
+        )
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})

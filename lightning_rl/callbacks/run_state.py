@@ -1,0 +1,128 @@
+"""Starting a run, and saving and restoring all of it that Lightning does not."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_rl import internals
+from lightning_rl.callbacks.base import RunCallback, find_callback
+from lightning_rl.checkpoints import resume
+from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.io import RunIO
+from lightning_rl.checkpoints.saving import read_bulk
+from lightning_rl.data.base import limits_of
+from lightning_rl.data.stream import Stream
+from lightning_rl.seeding import global_state, restore_globals
+
+
+class RunState(RunCallback):
+    """Opens the stream of batches: afresh, from a checkpoint, or from where this Trainer's last `fit` ended."""
+
+    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+        super().__init__(trainer, model)
+        self._stream: Stream | None = None  # Kept here, as the DataModule forgets it at its next `setup`.
+        self._checkpoint: dict[str, Any] | None = None
+        self._random_state: dict[str, Any] | None = None
+        earlier = find_callback(trainer, RunState)
+        self._earlier = earlier if earlier and earlier._stream and earlier.model is model else None
+        self._earlier_optimizers = list(trainer.optimizers) if self._earlier else []
+        if isinstance(io := trainer.strategy.checkpoint_io, RunIO):
+            io.run = self
+
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if not self.fitting:
+            return
+        resume.check_whole_run(checkpoint, trainer.ckpt_path)
+        section, self._earlier = checkpoint[SECTION], None
+        if section["run"] is None:  # From before the run started, which is where the Tuner goes back to.
+            self.data.close()
+            self.data.stream = None
+            return
+        resume.forget_foreign_paths(checkpoint)
+        if self.data.seed is None:
+            self.data.run_seed = section["run"]["seed"]
+        checkpoint.pop("loops", None)
+        internals.resume_at_epoch_start(trainer, section["epochs"], checkpoint["global_step"])
+        self._checkpoint = checkpoint
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        checkpoint, earlier, self._checkpoint, self._earlier = self._checkpoint, self._earlier, None, None
+        if checkpoint is not None:
+            self._open()
+            resume.keep_new_settings(self.model, trainer.optimizers, checkpoint)
+            self._restore(checkpoint[SECTION])
+        elif trainer.global_step == 0:
+            self._start_afresh()
+        elif earlier is not None and not resume.changed_data(self.data, earlier.data.identity()):
+            self._go_on_from(earlier)
+        else:
+            self._open()
+        self._earlier_optimizers = []
+        if self.stream.finished and not self.stream.mid_round:
+            rank_zero_info(
+                f"The run is complete at {self.stream.position} {self.stream.unit}. Raise its total to go on."
+            )
+            trainer.should_stop = True
+
+    def _open(self) -> None:
+        self._stream = self.data.start(self.model, limits_of(self.trainer))
+
+    def _start_afresh(self) -> None:
+        if self.model.updates:
+            rank_zero_info(
+                "The model has been trained, and this is a new run from its present weights. To go on with its counts, "
+                "optimiser and replay, call fit on the same Trainer again, or pass ckpt_path."
+            )
+        self.model.start_afresh()
+        self._open()
+
+    def _go_on_from(self, earlier: "RunState") -> None:
+        section, parts = earlier._section(), earlier.parts()
+        if self.data.seed is None:
+            self.data.run_seed = section["run"]["seed"]
+        self._open()
+        resume.take_over_state(self.trainer.optimizers, self._earlier_optimizers)
+        self._restore(section, parts or {})
+
+    def _restore(self, section: dict[str, Any], parts: Mapping[str, Any] | None = None) -> None:
+        """Go on from a checkpoint's section, and from `parts` if they are not in files beside it."""
+        model, world = self.model, self.data.world
+        model.settled |= section["settled"]
+        owner = f"rank{world.rank}"
+        bulk = read_bulk(section, self.trainer.ckpt_path or "", world.rank) if parts is None else parts.get(owner)
+        lost = bool(world.total(bulk is None and model.bulk_state() is not None))
+        model.load_bulk_state(bulk)
+        if (own := resume.own_state(section["run"], self.stream)) is not None:
+            self._random_state = resume.restore_own(own, model, self.stream, lost)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._random_state is not None:
+            restore_globals(self._random_state)
+            self._random_state = None
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._random_state = global_state()  # For a save, or another `fit`, that comes later.
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+        section = checkpoint.setdefault(SECTION, {})
+        if self._stream is None:
+            section["run"] = None
+        elif pl_module is self.model:
+            section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
+            section |= {"data": self.data.identity(), "optimizers": resume.kinds_of(trainer.optimizers)}
+
+    def _section(self) -> dict[str, Any]:
+        assert self._stream is not None
+        run = resume.gather_state(self._stream, self.model.carry, self._random_state, self.model.recorded)
+        return {"run": run, "settled": dict(self.model.settled)}
+
+    def parts(self) -> Mapping[str, Any] | None:
+        """Return this rank's state that goes into files beside a checkpoint, by the name of its owner."""
+        bulk = self.model.bulk_state()
+        return None if bulk is None else {f"rank{self.data.world.rank}": bulk}
+
+    def after_save(self, path: Path) -> None:
+        """Write whatever else goes with a checkpoint. Every rank calls this."""

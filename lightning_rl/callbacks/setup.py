@@ -1,0 +1,111 @@
+"""Getting a Trainer ready for an algorithm, and the model ready for its data."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from lightning_rl import internals
+from lightning_rl.callbacks.base import RunCallback
+from lightning_rl.callbacks.files import RunCheckpoint
+from lightning_rl.checkpoints.io import RunIO
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.errors import UsageError
+from lightning_rl.networks import Target
+from lightning_rl.networks.modes import is_frozen
+from lightning_rl.seeding import derive_seed, isolated
+
+# Below this many weights, and without convolutions, a second thread costs more than it gives.
+SMALL_MODEL = 500_000
+
+
+def attach(trainer: L.Trainer, model: Any) -> None:
+    """Check the Trainer and its data, and give it the checkpoint plugin and, for `fit`, the run's callbacks."""
+    data, fitting = getattr(trainer, "datamodule", None), trainer.state.fn == "fit"
+    kinds = [cls.__name__ for cls in type(data).__mro__]
+    if not isinstance(data, ExperienceDataModule) or (fitting and model.data_module not in kinds):
+        raise UsageError(f"{type(model).__name__} learns from a {model.data_module}. Pass one as the data.")
+    trainer.strategy.checkpoint_io = RunIO(trainer, trainer.strategy.checkpoint_io)
+    if fitting:
+        _check_settings(trainer)
+        internals.plan_limits(trainer)
+        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, data))
+
+
+def _check_settings(trainer: L.Trainer) -> None:
+    if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+        raise UsageError(f"precision={trainer.precision!r} is not supported. Use 32, 'bf16-mixed' or '16-mixed'.")
+    for name in ("val_check_interval", "limit_train_batches"):
+        if isinstance(share := getattr(trainer, name), float) and 0 < share < 1:
+            raise UsageError(f"{name} cannot be a share of an epoch. Give a number of batches, or a shorter epoch.")
+    if "://" in trainer.default_root_dir:
+        raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
+
+
+def _users_callbacks(trainer: L.Trainer, data: ExperienceDataModule) -> Sequence[L.Callback]:
+    """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
+    given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or _is_default(each))]
+    return [*kept, RunCheckpoint(trainer, *data.monitor)] if trainer.checkpoint_callbacks else kept
+
+
+def _is_default(callback: L.Callback) -> bool:
+    def settings(checkpoint: L.Callback) -> dict[str, object]:
+        return {name: value for name, value in vars(checkpoint).items() if not callable(value)}
+
+    return type(callback) is ModelCheckpoint and settings(callback) == settings(ModelCheckpoint())
+
+
+def build_for(model: Any, data: ExperienceDataModule, stage: str) -> None:
+    """Make the model's networks for the data, or check that those it has fit."""
+    if not model.built:
+        with isolated(derive_seed(data.run_seed, "weights")):
+            model.build(data.spaces)
+    elif stage != "fit":
+        model.spaces.check_fits(data.spaces, "the model", "the data")
+    elif data.spaces != model.spaces:
+        raise UsageError(
+            f"The model was built for {model.spaces}, but the data has {data.spaces}. "
+            "Make a new model, and give it initial_weights to start from this one's checkpoint."
+        )
+
+
+def enter_training_mode(model: nn.Module) -> None:
+    """Leave each layer in the mode that the user chose, except that a frozen one stops gathering statistics."""
+    if not model.training:
+        model.train()
+    for module in model.modules():
+        if isinstance(module, Target):
+            module.match_source()
+    for module in filter(is_frozen, model.modules()):
+        for layer in module.modules():
+            if getattr(layer, "track_running_stats", False):
+                layer.eval()
+
+
+class Setup(RunCallback):
+    """Builds the networks before other callbacks look at them, and gives a small model one thread."""
+
+    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+        super().__init__(trainer, model)
+        self._threads = torch.get_num_threads()
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if self.fitting:
+            build_for(self.model, self.data, stage)
+            enter_training_mode(self.model)
+
+    def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        enter_training_mode(self.model)  # Other callbacks may have frozen or pruned layers by now.
+        small = sum(weights.numel() for weights in self.model.parameters() if weights.requires_grad) < SMALL_MODEL
+        convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        if small and not convolves and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
+
+    def close(self) -> None:
+        if self.fitting:
+            torch.set_num_threads(self._threads)

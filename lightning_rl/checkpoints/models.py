@@ -1,0 +1,115 @@
+"""A model's part of a checkpoint: its description and its counters, and rebuilding it from them."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from lightning_rl import internals
+from lightning_rl.arguments import Configurable, find_class, rebuild, unsaved
+from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
+from lightning_rl.errors import NotBuiltError, UsageError
+from lightning_rl.networks import Network
+from lightning_rl.networks.given import copy_modules
+from lightning_rl.seeding import isolated
+from lightning_rl.spaces import Spaces
+
+M = TypeVar("M", bound=L.LightningModule)
+TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
+
+
+def run_config(model: Any, trainer: Any) -> dict[str, Any]:
+    """Return a run's settings in the form of a config file."""
+    described = model.describe()
+    if model.config is not None:
+        return model.config if unsaved(described) else model.config | {"model": described}
+    settings = {name: getattr(trainer, name) for name in TRAINER_SETTINGS} | {"devices": trainer.num_devices}
+    settings |= {name: internals.own_limit(getattr(trainer, name)) or -1 for name in ("max_steps", "max_epochs")}
+    if trainer.gradient_clip_algorithm is not None:
+        settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
+    data = trainer.datamodule.describe()
+    data["init_args"]["seed"] = trainer.datamodule.run_seed
+    return {"trainer": settings, "model": described, "data": data} | model.optimizer_choice.describe()
+
+
+def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
+    """Add to Lightning's checkpoint what it takes to rebuild the model and its run."""
+    section = checkpoint.setdefault(SECTION, {})
+    section |= model.description() | {"activations": activations(model)}
+    if isinstance(getattr(model.trainer, "datamodule", None), Configurable):
+        section["config"] = model.run_config(model.trainer)
+    checkpoint["state_dict"].update(counters_of(model))  # A callback may have put an averaged copy's weights there.
+
+
+def counters_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Return the frame and update counts as entries of a state dict."""
+    return {prefix + name: torch.tensor(getattr(model, name)) for name in COUNTERS}
+
+
+def save_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+    """Add the counters to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
+    state_dict.update(counters_of(model, prefix))
+    trainer = internals.trainer_of(model)
+    if model.built and trainer is not None and trainer.state.finished:
+        metadata["spaces"] = model.spaces.to_dict()
+
+
+def load_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+    """Undo `save_counters`. Under ddp_spawn the weights come home to a model that was built only in other processes."""
+    if not model.built:
+        if "spaces" not in metadata:
+            raise NotBuiltError
+        with isolated():
+            model.build(Spaces.from_dict(metadata["spaces"]))
+    for name in COUNTERS:
+        setattr(model, name, int(state_dict.pop(prefix + name, getattr(model, name))))
+
+
+def rebuild_model(
+    cls: type[M], checkpoint: dict[str, Any], arguments: Mapping[str, Any], strict: bool, part: str = ""
+) -> M:
+    """Rebuild a model of `cls` from a checkpoint's contents. `arguments` win, and modules among them are copied.
+
+    Args:
+        part: The one network whose weights are loaded. By default all are.
+    """
+    section = checkpoint[SECTION]
+    path, saved = section["model"]["class_path"], section["model"]["init_args"]
+    named: Any = find_class(path, Configurable)
+    if named is None and path.rpartition(".")[2] != cls.__name__:
+        raise UsageError(
+            f"The checkpoint is of {path}, and opening one imports nothing. Import that class first "
+            "(on the command line: pass the run's --config)."
+        )
+    if named is not None and not (issubclass(named, cls) or (issubclass(cls, named) and _is_algorithm(named))):
+        raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
+    _refuse_other_classes({key: value for key, value in saved.items() if key not in arguments})
+    modules = copy_modules({name: value for name, value in arguments.items() if isinstance(value, nn.Module)})
+    model: Any = rebuild(named if named and issubclass(named, cls) else cls, saved, {**arguments, **modules})
+    with isolated():
+        model.build(Spaces.from_dict(section["spaces"]))
+    prefix = f"{part}." if part else ""
+    weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
+    try:
+        model.get_submodule(part).load_state_dict(weights, strict=strict)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()
+        raise UsageError(f"The saved weights do not fit these arguments: {cause}") from None
+    return model
+
+
+def _is_algorithm(cls: type) -> bool:
+    return issubclass(cls, L.LightningModule)
+
+
+def _refuse_other_classes(plain: object) -> None:
+    """Let a model's saved arguments name only networks and algorithms. A DataModule imports what it is given."""
+    if isinstance(plain, dict) and "class_path" in plain:
+        named = find_class(plain["class_path"], Configurable)
+        if named is not None and not (issubclass(named, Network) or _is_algorithm(named)):
+            raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
+    if isinstance(plain, dict | list):
+        for part in plain.values() if isinstance(plain, dict) else plain:
+            _refuse_other_classes(part)
