@@ -1,7 +1,6 @@
 """Where a replay's arrays live, and whether they fit there."""
 
 import math
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from lightning_rl.errors import UsageError
+from lightning_rl.memory import free_memory
 from lightning_rl.tensors import Key, to_tensordict
 
 Place = Literal["memory", "device", "memmap"]
@@ -51,15 +51,3 @@ def allocate(layout: Layout, rows: int, place: Place, device: torch.device, fold
             array = np.zeros((rows, *shape), dtype)
         tensors[key] = torch.from_numpy(array).to(device if on_device else "cpu")
     return to_tensordict(tensors, [rows])
-
-
-def free_memory() -> float:
-    """Return the bytes that this process can still take, as far as the system tells."""
-    limits = [math.inf]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    if (info := Path("/proc/meminfo")).exists():
-        limits += [int(line.split()[1]) * 1024 for line in info.read_text().splitlines() if "MemAvailable" in line]
-    if (container := Path("/sys/fs/cgroup/memory.max")).exists() and container.read_text().strip().isdigit():
-        limits.append(int(container.read_text()))
-    return min(limits)
