@@ -4,10 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from lightning_rl.envs.old_api import explain_old_api
+from lightning_rl.envs.sizes import check_batch
 from lightning_rl.errors import RunError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Group, Spaces
@@ -23,7 +25,7 @@ class Episode:
 
     Attributes:
         returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
-        info: The chosen `info` keys' values at the last step.
+        info: The chosen `info` keys' values at the last step. With many agents, the mean over each one's last step.
     """
 
     env: int
@@ -44,17 +46,24 @@ class Envs(ABC):
         finished: The episodes that ended since the caller last emptied this list.
         step_limit: The number of steps after which an episode is cut, where known.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
+        raw_reward: Under reward wrappers, the last step's reward from beneath them, which returns are summed from.
+        normalizes_rewards: Whether a wrapper scales rewards by running statistics. These differ from env to env, so
+            the agents are then shown the raw reward as the previous one.
+        normalizes_observations: Whether a wrapper does so to observations.
     """
 
     # Whether an episode follows from its seed and its actions, so that it can be played again.
     replayable = True
+    normalizes_rewards = normalizes_observations = False
 
     def __init__(self, name: str, spaces: Spaces, num_envs: int, step_limit: int | None, gaps: bool = False) -> None:
+        check_batch(num_envs, spaces)
         self.name, self.spaces, self.num_envs, self.step_limit = name, spaces, num_envs, step_limit
         self.gaps = gaps or spaces.multi_agent
         self.cut_at: int | None = None  # A step limit that this class applies, for envs that cannot.
         self.info_keys: Sequence[str] = ()
         self.reward_fn: Callable[[np.ndarray], np.ndarray] | None = None
+        self.raw_reward: np.ndarray | None = None
         self.frames, self.frames_per_step, self.seed = 0, num_envs, 0
         self.finished: list[Episode] = []
         self.episode_counts = np.zeros(num_envs, np.int64)
@@ -100,7 +109,7 @@ class Envs(ABC):
         self._masks = {group.key("mask") for group in self.spaces.groups}
         self._floats = [key for key, values in self.outcome.items() if values.dtype.kind == "f"]
 
-    def _zeros(self, agents: tuple[int, ...], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def _zeros(self, agents: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.zeros((self.num_envs, *agents, *shape), dtype)
 
     @abstractmethod
@@ -115,17 +124,28 @@ class Envs(ABC):
         """
 
     @abstractmethod
-    def _info(self, index: int, key: str) -> Any:
+    def _info(self, index: int, key: str) -> object:
         """Return an entry of one env's last `info`, or None."""
 
     @abstractmethod
     def close(self) -> None:
         """Release the envs."""
 
+    def reseed(self, seed: int) -> None:  # noqa: B027
+        """Seed envs that take one seed for all their episodes. The others get one with each reset."""
+
+    def reward_statistics(self) -> list[list[list[float]]]:
+        """Return what reward wrappers have gathered, for a checkpoint. It also works once the envs are closed."""
+        return []
+
+    def load_reward_statistics(self, statistics: list[list[list[float]]]) -> None:  # noqa: B027
+        """Undo `reward_statistics`."""
+
     def start(self, seed: int) -> None:
         """Start the first episodes. Each episode's seed follows from `seed`, its env and its number."""
         self.seed = seed
         self.episode_counts[:] = 0
+        self.reseed(seed)
         self.reset(self.everyone)
 
     def reset(self, indices: np.ndarray) -> None:
@@ -156,7 +176,11 @@ class Envs(ABC):
         """
         groups = self.spaces.groups
         active = self.everyone if active is None else active
-        self._step([group.action.to_env(actions[group.key("action")]) for group in groups], active)
+        try:
+            self._step([group.action.to_env(actions[group.key("action")]) for group in groups], active)
+        except (ValueError, RunError) as error:
+            explain_old_api(error, self.name)
+            raise
         self.frames += self.frames_per_step
         self.lengths += 1
         self.seen[IS_INIT][:] = False
@@ -185,8 +209,9 @@ class Envs(ABC):
     def _settle(self, group: Group, returns: np.ndarray, took_part: np.ndarray) -> None:
         """Work out who ended, who goes on and who has joined, and count the rewards."""
         reward, terminated, truncated, done, previous_reward = self._results[group.name]
-        returns += reward
-        previous_reward[:] = reward
+        raw = reward if self.raw_reward is None else self.raw_reward
+        returns += raw
+        previous_reward[:] = raw if self.normalizes_rewards else reward
         if self.reward_fn is not None:
             reward[:] = self.reward_fn(reward)
             self._check_finite(group.key("reward"), reward)
@@ -245,7 +270,7 @@ class Envs(ABC):
             )
 
 
-def _as_number(value: Any) -> float:
+def _as_number(value: object) -> float:
     try:
         return float(np.mean(np.asarray(value, np.float64)))
     except (TypeError, ValueError):

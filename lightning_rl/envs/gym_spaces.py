@@ -1,10 +1,10 @@
 """Gymnasium's spaces as plain data, and the places where envs put action masks."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from gymnasium import spaces as gym_spaces
 
+from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space
 
@@ -12,7 +12,7 @@ MASK = "action_mask"
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
 
 
-def _array_space(space: Any, path: tuple[str | int, ...]) -> Space | None:
+def _array_space(space: object, path: tuple[str | int, ...]) -> Space | None:
     if isinstance(space, gym_spaces.Box):
         return Space.of("box", space.shape, space.dtype, space.low, space.high, path)
     if isinstance(space, gym_spaces.Discrete):
@@ -24,12 +24,18 @@ def _array_space(space: Any, path: tuple[str | int, ...]) -> Space | None:
     return None
 
 
-def observation_parts(space: Any, source: str, path: tuple[str | int, ...] = ()) -> tuple[Space, ...]:
+def _refuse_old_space(space: object, source: str) -> None:
+    if is_from_old_gym(space):
+        raise UsageError(f"{source} has a space of the old gym package. Use gymnasium.spaces.{type(space).__name__}.")
+
+
+def observation_parts(space: object, source: str, path: tuple[str | int, ...] = ()) -> tuple[Space, ...]:
     """Return the arrays in an observation space, however it nests them."""
     if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
         children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
         return tuple(part for key, child in children for part in observation_parts(child, source, (*path, key)))
     if (part := _array_space(space, path)) is None:
+        _refuse_old_space(space, source)
         where = f" at {'.'.join(map(str, path))!r}" if path else ""
         raise UsageError(
             f"The observation space of {source} holds a {type(space).__name__}{where}, which is not supported. "
@@ -38,10 +44,11 @@ def observation_parts(space: Any, source: str, path: tuple[str | int, ...] = ())
     return (part,)
 
 
-def describe_agent(observation_space: Any, action_space: Any, mask_in_info: bool, source: str) -> Group:
+def describe_agent(observation_space: object, action_space: object, mask_in_info: bool, source: str) -> Group:
     """Describe one agent. A Dict observation's "action_mask" is taken as the mask, and is not shown to the networks."""
     action = _array_space(action_space, ())
     if action is None:
+        _refuse_old_space(action_space, source)
         raise UsageError(
             f"The action space of {source} is a {type(action_space).__name__}, which is not supported. "
             f"Wrap the env to take one of {SUPPORTED}."
@@ -53,7 +60,7 @@ def describe_agent(observation_space: Any, action_space: Any, mask_in_info: bool
     return Group(shown or parts, action, masked=mask_in_info or shown != parts)
 
 
-def find_mask(group: Group, observation: Any, info: Any, source: str) -> Any:
+def find_mask(group: Group, observation: object, info: object, source: str) -> object:
     """Return the mask in an observation or its `info`, or None."""
     if isinstance(observation, Mapping) and MASK in observation:
         return observation[MASK]

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 import lightning_rl.envs.shipped  # noqa: F401  (registers the envs that ship)
+from lightning_rl.envs.old_api import refuse_old_id
 from lightning_rl.errors import UsageError, import_extra, suggestion
 
 EnvLike = str | Callable[..., Any]
@@ -83,8 +84,10 @@ def _find_by_name(name: str) -> Any:
             module.register_envs()
     if ":" in name:
         module_name, _, rest = name.partition(":")
-        _import(module_name, f"env {name!r}")
+        module = _import(module_name, f"env {name!r}")
         if not any(rest == known or rest == spec.name for known, spec in gym.registry.items()):
+            if not hasattr(module, rest):
+                refuse_old_id(rest)
             return _import(name, f"env {name!r}")
         name = rest
     versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
@@ -92,12 +95,13 @@ def _find_by_name(name: str) -> Any:
         return max(versions, key=lambda spec: spec.version or 0).id
     if all(word.isidentifier() for word in name.split(".")) and "." in name:
         return _import(name, f"env {name!r}")
+    refuse_old_id(name)
     raise UsageError(
         f"Unknown env id {name!r}.{suggestion(name, gym.registry)} For an env of your own, give 'module:Class'."
     )
 
 
-def _make_vmas(scenario: str, *, num_envs: int, **kwargs: Any) -> Any:
+def _make_vmas(scenario: str, *, num_envs: int, **kwargs: object) -> object:
     from torchrl.envs import VmasEnv
 
     return VmasEnv(scenario, num_envs=num_envs, **kwargs)
@@ -122,8 +126,10 @@ def find_wrapper(wrapper: WrapperLike) -> Callable[[Any], Any]:
         return functools.partial(find_wrapper(name), **(kwargs or {}))
     if not isinstance(wrapper, str):
         raise UsageError(f"A wrapper must be a class, a function, a name or {{name: arguments}}, not {wrapper!r}.")
-    if wrapper in gym.wrappers.__all__:
+    if wrapper in gym.wrappers.__all__ and wrapper != "vector":
         return getattr(gym.wrappers, wrapper)
+    if wrapper in gym.wrappers.vector.__all__:
+        return getattr(gym.wrappers.vector, wrapper)
     if wrapper.isidentifier():
         raise UsageError(f"Gymnasium has no wrapper {wrapper!r}.{suggestion(wrapper, gym.wrappers.__all__)}")
     return _import(wrapper, f"wrapper {wrapper!r}")
