@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lightning_rl.envs.base import Envs
+from lightning_rl.seeding import derive_seed
 from lightning_rl.tensors import Arrays, as_arrays, as_tensors
 
 LONGEST_EPISODE = 100_000
@@ -42,6 +43,7 @@ class History:
                 {key: np.stack([step[key] for step in steps]) for key in (steps[0] if steps else ())}
             ),
             "seen": {key: torch.tensor(values) for key, values in envs.seen.items()},
+            "reward_statistics": envs.reward_statistics(),
         }
 
     def restore(self, state: dict[str, Any]) -> bool:
@@ -54,6 +56,9 @@ class History:
         envs.finished.clear()
         if not restored:
             self._actions.clear()
+            envs.reseed(derive_seed(envs.seed, "resumed", envs.frames))  # Or the run's first episodes would come again.
+        envs.load_reward_statistics(state.get("reward_statistics", []))
+        if not restored:
             envs.reset(np.arange(envs.num_envs))
         return restored
 
@@ -70,15 +75,30 @@ class History:
                     envs.reset(starting)
                 if time < steps:
                     self._actions.append({key: values[time] for key, values in actions.items()})
-                    envs.step(self._actions[-1], np.flatnonzero(lengths >= steps - time))
+                    started = lengths >= steps - time
+                    envs.step(self._legal(self._actions[-1], ~started), np.flatnonzero(started))
         except Exception:  # An env that took another course may refuse the old actions in any way.
             return False
         return True
 
+    def _legal(self, actions: Arrays, waiting: np.ndarray) -> Arrays:
+        """Give legal actions to the envs that have not started yet, since a vector env steps those too."""
+        actions = dict(actions)
+        for group in self.envs.spaces.groups:
+            if group.masked:
+                masks = self.envs.seen[group.key("action_mask")][waiting]
+                each = np.split(masks, np.cumsum(group.action.choices)[:-1], -1)
+                chosen = actions[group.key("action")] = actions[group.key("action")].copy()
+                chosen[waiting] = np.stack([mask.argmax(-1) for mask in each], -1)
+        return actions
+
     def _matches(self, state: dict[str, Any]) -> bool:
         envs = self.envs
+        # A state with no reward statistics summed its returns above any reward wrappers, so they cannot be compared.
+        comparable = "reward_statistics" in state or envs.raw_reward is None
+        returns = zip(envs.returns, state["returns"], strict=True) if comparable else ()
         return (
             envs.lengths.tolist() == state["lengths"]
             and all(np.array_equal(envs.seen[key], values) for key, values in as_arrays(state["seen"]).items())
-            and all(np.array_equal(now, then.numpy()) for now, then in zip(envs.returns, state["returns"], strict=True))
+            and all(np.array_equal(now, then.numpy()) for now, then in returns)
         )
