@@ -75,4 +75,5 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
     resolve_classes(data, "data")
     recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
     limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
-    return replace(recipe, kwargs={**recipe.kwargs, **(args.env_kwargs or {})}, max_episode_steps=limit)
+    kwargs = {**recipe.kwargs, **(args.env_kwargs or {})}
+    return replace(recipe, kwargs=kwargs, max_episode_steps=limit, already_trained=True)

@@ -4,13 +4,15 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
+from lightning_rl.envs.members import prepare_all
+from lightning_rl.envs.reward_wrappers import RAW_REWARD, Statistics, load_statistics, statistics_of
+from lightning_rl.envs.wrappers import Info
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
@@ -27,19 +29,23 @@ class GymEnvs(Envs):
         action_repeat: int,
         threads: int = 1,
     ) -> None:
-        self.envs = envs
+        self.envs, findings = envs, prepare_all(envs)
         info = check_reset(envs[0].reset(seed=0), name)[1]
         group = describe_agent(envs[0].observation_space, envs[0].action_space, MASK in info, name)
         self.group = replace(group, frame_stack=frame_stack)
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, Spaces((self.group,), action_repeat=action_repeat), len(envs), limit)
+        self.normalizes_rewards = findings.normalizes_rewards
+        self.normalizes_observations = findings.normalizes_observations
+        if findings.wraps_rewards:
+            self.raw_reward = np.zeros_like(self.outcome["reward",])
         self._parts = [(part, self.frame[group.key("observation", part.name)]) for part in group.observation]
         self._columns = [self.outcome[name,][:, 0] for name in ("reward", "terminated", "truncated")]
-        self._infos: list[Mapping[str, Any]] = [{}] * len(envs)
+        self._infos: list[Info] = [{}] * len(envs)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
 
-    def _write(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
+    def _write(self, index: int, observation: object, info: Info) -> None:
         for part, rows in self._parts:
             rows[index] = part.read(observation, self.name)
         if self.group.masked or MASK in info:
@@ -74,9 +80,18 @@ class GymEnvs(Envs):
             except ValueError:
                 reward[index], terminated[index], truncated[index] = (_scalar(x, self.name) for x in result[1:4])
             self._write(index, result[0], result[4])
+            if self.raw_reward is not None:
+                self.raw_reward[index] = result[4].get(RAW_REWARD, reward[index])
 
-    def _info(self, index: int, key: str) -> Any:
+    def _info(self, index: int, key: str) -> object:
         return self._infos[index].get(key)
+
+    def reward_statistics(self) -> list[Statistics]:
+        return [statistics_of(env) for env in self.envs] if self.normalizes_rewards else []
+
+    def load_reward_statistics(self, statistics: list[Statistics]) -> None:
+        for env, own in zip(self.envs, statistics, strict=False):
+            load_statistics(env, own)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -85,13 +100,13 @@ class GymEnvs(Envs):
             env.close()
 
 
-def _scalar(value: Any, name: str) -> Any:
-    if np.size(value) != 1:
+def _scalar(value: object, name: str) -> float:
+    if np.asarray(value).size != 1:
         raise UsageError(f"{name}.step() must return one reward and one of each flag, not {value!r}.")
     return np.asarray(value).item()
 
 
-def check_reset(result: Any, name: str) -> tuple[Any, Mapping[str, Any]]:
+def check_reset(result: object, name: str) -> tuple[object, Info]:
     """Return what `reset()` gave, if it is an observation and an `info`."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise UsageError(f"{name}.reset() must return (observation, info), as Gymnasium envs do.")

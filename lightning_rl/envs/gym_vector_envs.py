@@ -1,18 +1,30 @@
 """Gymnasium's vector envs, and envpool's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
-from lightning_rl.errors import UsageError
+from lightning_rl.envs.members import GET_STATISTICS, LOAD_STATISTICS, Findings, prepare_members
+from lightning_rl.envs.reward_wrappers import RawVectorRewards, Statistics, load_statistics, statistics_of
+from lightning_rl.envs.subprocesses import EnvProcesses, Workers
+from lightning_rl.envs.worker_signals import OutlastOnArrival
+from lightning_rl.envs.wrappers import Info, normalizes_observations
+from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.spaces import Spaces
+
+
+def is_envpool(env: VectorEnv) -> bool:
+    """Whether `env` is one of envpool's, with no wrapper around it."""
+    return type(env).__name__.endswith("EnvPool")
 
 
 class GymVectorEnvs(Envs):
@@ -20,33 +32,73 @@ class GymVectorEnvs(Envs):
 
     Gymnasium's own vector envs and envpool can reset single envs, and are asked to. Any other that resets on the next
     step spends that step on it, and the row is masked.
+
+    Args:
+        findings: What preparing the envs inside found, if they have been prepared.
     """
 
-    def __init__(self, name: str, env: VectorEnv, step_limit: int | None, frame_stack: int, action_repeat: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        env: VectorEnv,
+        step_limit: int | None,
+        frame_stack: int,
+        action_repeat: int,
+        findings: Findings | None = None,
+    ) -> None:
+        self.name, self._statistics = name, list[Statistics]()
+        vector = env.unwrapped
+        self._workers = Workers(vector, name) if isinstance(vector, AsyncVectorEnv) else None
+        self._watched: AbstractContextManager[None] = self._workers or nullcontext()
         self.env = env
-        self._is_envpool = type(env).__name__.endswith("EnvPool")
+        try:
+            with self._watched:
+                self._adopt(env, findings)
+                self._infos = check_reset(self._first_reset(), name)[1]
+            self._describe(step_limit, frame_stack, action_repeat)
+        except BaseException:
+            self.normalizes_rewards = False
+            self.close()
+            raise
+
+    def _adopt(self, env: VectorEnv, findings: Findings | None = None) -> None:
+        self.env = env = env.env if type(env) is DictInfoToList else env
+        self._members = prepare_members(env) if findings is None else findings
+        if self._workers is not None:
+            self._workers.take_over_errors()
+            if not isinstance(env, EnvProcesses):
+                self._workers.vector.set_attr("lightning_rl_signals", OutlastOnArrival())
+        self._raw = RawVectorRewards.of(env, self._members.wraps_rewards)
+        self.normalizes_rewards = self._members.normalizes_rewards or bool(statistics_of(env))
+        self.normalizes_observations = self._members.normalizes_observations or normalizes_observations(env)
+
+    def _first_reset(self) -> object:
+        return self.env.reset(seed=0)
+
+    def _describe(self, step_limit: int | None, frame_stack: int, action_repeat: int) -> None:
+        env, name = self.env, self.name
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        if type(env) in (SyncVectorEnv, AsyncVectorEnv):
+        if plain := type(env) in (SyncVectorEnv, AsyncVectorEnv, EnvProcesses):
             self.mode = env.autoreset_mode  # type: ignore[attr-defined]  # Envs of one class share their metadata.
-        resets_singly = self._is_envpool or type(env) in (SyncVectorEnv, AsyncVectorEnv)
-        if self.mode == AutoresetMode.NEXT_STEP and resets_singly:
+        if self.mode == AutoresetMode.NEXT_STEP and (plain or is_envpool(env)):
             self.mode = AutoresetMode.DISABLED
-        self.replayable = self.mode == AutoresetMode.DISABLED and not self._is_envpool
-        self._infos = check_reset(env.reset() if self._is_envpool else env.reset(seed=0), name)[1]
+        self.replayable = self.mode == AutoresetMode.DISABLED and not is_envpool(env)
         group = describe_agent(env.single_observation_space, env.single_action_space, MASK in self._infos, name)
         self.group = replace(group, frame_stack=frame_stack)
         spaces = Spaces((self.group,), action_repeat=action_repeat)
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, spaces, env.num_envs, limit, gaps=self.mode == AutoresetMode.NEXT_STEP)
-        self._latest: tuple[Any, Mapping[str, Any]] = (None, {})
+        self._latest: tuple[object, Info] = (None, {})
+        if self._raw is not None:
+            self.raw_reward = np.zeros_like(self.outcome["reward",])
 
-    def _write(self, observations: Any, infos: Mapping[str, Any], rows: np.ndarray, whole: bool = True) -> None:
+    def _write(self, observations: object, infos: Info, rows: np.ndarray, whole: bool = True) -> None:
         """Write `rows` of the frame, from arrays over all envs, or over just those rows."""
         source = rows if whole else np.arange(len(rows))
         for part in self.group.observation:
             values = part.read(observations, self.name, (self.num_envs if whole else len(rows),))
             self.frame[self.group.key("observation", part.name)][rows] = values[source]
-        masks = find_mask(self.group, observations, infos, self.name)
+        masks: Any = find_mask(self.group, observations, infos, self.name)
         if self.group.masked:
             given = infos.get(f"_{MASK}", np.full(self.num_envs, masks is not None))
             for row, index in zip(rows, source, strict=True):
@@ -56,11 +108,13 @@ class GymVectorEnvs(Envs):
                 self.frame[MASK,][row] = self.group.read_mask(mask if given[index] else None, self.name)
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
-        if self._is_envpool:
-            pool: Any = self.env
-            observations, infos = pool.reset(indices.astype(np.int32))
-            self._write(observations, infos, indices, whole=False)
-        elif self.mode != AutoresetMode.DISABLED:
+        with self._watched:
+            self._reset_rows(indices, seeds)
+        if self.gaps:
+            self.frame["mask",][:] = True
+
+    def _reset_rows(self, indices: np.ndarray, seeds: list[int]) -> None:
+        if self.mode != AutoresetMode.DISABLED:
             self._write(*self.env.reset(seed=seeds[0]), self.everyone)
         else:
             chosen, seed_of = np.isin(self.everyone, indices), dict(zip(indices.tolist(), seeds, strict=True))
@@ -68,11 +122,12 @@ class GymVectorEnvs(Envs):
             if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
                 each = seeds[0] if chosen.all() else None
             self._write(*self.env.reset(seed=each, options=None if chosen.all() else {"reset_mask": chosen}), indices)
-        if self.gaps:
-            self.frame["mask",][:] = True
 
     def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
-        observations, reward, terminated, truncated, self._infos = self.env.step(actions[0])
+        with self._watched:
+            observations, reward, terminated, truncated, self._infos = self.env.step(actions[0])
+        if self._raw is not None and self.raw_reward is not None:
+            self.raw_reward[:, 0] = self._raw.take()
         for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             self.outcome[name,][:, 0] = values
         self._latest = (observations, self._infos)
@@ -110,14 +165,71 @@ class GymVectorEnvs(Envs):
             self._write(*self._latest, ended)
             self._begin(ended)
 
-    def _info(self, index: int, key: str) -> Any:
+    def _info(self, index: int, key: str) -> object:
         infos = self._infos.get("final_info", {}) if self.mode == AutoresetMode.SAME_STEP else self._infos
         return infos[key][index] if key in infos and infos.get(f"_{key}", self.everyone >= 0)[index] else None
 
+    def reward_statistics(self) -> list[Statistics]:
+        """Return the vector wrappers' statistics, then each env's. For ended workers, the last ones known."""
+        if not self.normalizes_rewards:
+            return []
+        if self._workers is None or self._workers.usable:
+            with suppress(ActorDiedError):  # The next step raises it again.
+                self._statistics = self._call_members(GET_STATISTICS)
+        return [statistics_of(self.env), *self._statistics]
+
+    def load_reward_statistics(self, statistics: list[Statistics]) -> None:
+        if statistics:
+            load_statistics(self.env, statistics[0])
+            self._statistics = statistics[1:]
+            self._call_members(LOAD_STATISTICS, self._statistics)
+
+    def _call_members(self, method: str, *arguments: object) -> list[Statistics]:
+        vector = self.env.unwrapped
+        if not (self._members.normalizes_rewards and isinstance(vector, SyncVectorEnv | AsyncVectorEnv)):
+            return []
+        with self._watched:
+            return list(vector.call(method, *arguments)) if all(vector.call("has_wrapper_attr", method)) else []
+
     def close(self) -> None:
-        if not isinstance(self.env, AsyncVectorEnv):
+        if self._workers is not None:
+            self.reward_statistics()
+            if isinstance(self.env, VectorWrapper) and self._workers.usable:
+                with suppress(ActorDiedError), self._watched:  # A wrapper may need the workers to finish its work.
+                    self.env.close()
+                    return
+            self._workers.kill()
+        self.env.close()
+
+
+class EnvPoolEnvs(GymVectorEnvs):
+    """envpool's envs, which take their seed only when they are made. To start again, they are made again.
+
+    Args:
+        make: Makes the pool from a seed.
+    """
+
+    def __init__(
+        self, name: str, env: VectorEnv, make: Callable[[int], VectorEnv], step_limit: int | None, frame_stack: int
+    ) -> None:
+        super().__init__(name, env, step_limit, frame_stack, 1)
+        self._make, self._started = make, False
+
+    def _first_reset(self) -> object:
+        return self.env.reset()
+
+    def reseed(self, seed: int) -> None:
+        if self._started:
             self.env.close()
-        elif not self.env.closed:
-            self.env.close(terminate=True)
-            for process in self.env.processes:
-                process.close()  # An ended process keeps two pipes open.
+            self._adopt(self._make(seed))
+            for _ in range(2):  # A pool that has just been opened has been through as many.
+                self.env.reset()
+        self._started = True
+
+    def _reset_rows(self, indices: np.ndarray, seeds: list[int]) -> None:
+        if is_envpool(self.env):
+            pool: Any = self.env
+            observations, infos = pool.reset(indices.astype(np.int32))
+            self._write(observations, infos, indices, whole=False)
+        else:
+            self._write(*self.env.reset(), self.everyone)

@@ -1,16 +1,20 @@
 """PettingZoo parallel envs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
+from lightning_rl.envs.wrappers import own_copy
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces, group_name
+
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
 
 # Keys that stand beside the groups in a rollout or a batch.
 RESERVED = {"next", "state", "is_init", "done", "window", "weight", "index", "steps_ahead"}
@@ -22,7 +26,9 @@ class PettingZooEnvs(Envs):
     TorchRL's wrapper takes over three times as long a step, and fails on text in `info`.
     """
 
-    def __init__(self, name: str, envs: list[Any], cut_at: int | None, frame_stack: int, action_repeat: int) -> None:
+    def __init__(
+        self, name: str, envs: list["ParallelEnv"], cut_at: int | None, frame_stack: int, action_repeat: int
+    ) -> None:
         self.envs = envs
         first = envs[0].reset(seed=0)
         if not (isinstance(first, tuple) and len(first) == 2):
@@ -31,7 +37,7 @@ class PettingZooEnvs(Envs):
             raise UsageError(f"{name} has no possible_agents. List every agent that can ever appear there.")
         groups = tuple(replace(group, frame_stack=frame_stack) for group in _form_groups(envs[0], first[1], name))
         cut_at = cut_at and math.ceil(cut_at / action_repeat)
-        limit = cut_at or getattr(envs[0].unwrapped, "max_cycles", None)
+        limit = cut_at or getattr(getattr(envs[0], "unwrapped", envs[0]), "max_cycles", None)
         super().__init__(name, Spaces(groups, _state_parts(envs[0], name), action_repeat), len(envs), limit)
         self.cut_at = cut_at
         places = {
@@ -45,15 +51,16 @@ class PettingZooEnvs(Envs):
             }
             for group in groups
         ]
-        self._live: list[list[Any]] = [[] for _ in envs]
+        self._live: list[list[Hashable]] = [[] for _ in envs]
         self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
+        self._parting_infos: list[dict[Hashable, dict[str, object]]] = [{} for _ in envs]
 
-    def _place(self, agent: Any) -> tuple[int, int]:
+    def _place(self, agent: Hashable) -> tuple[int, int]:
         if agent not in self._places:
             raise UsageError(f"{self.name} has an agent {agent!r} that is not in possible_agents. Add it there.")
         return self._places[agent]
 
-    def _write(self, index: int, observations: Mapping, infos: Mapping, live: list[Any]) -> None:
+    def _write(self, index: int, observations: Mapping, infos: Mapping, live: list[Hashable]) -> None:
         for rows in self._rows:
             rows["mask"][index] = False
         for agent in live:
@@ -70,7 +77,7 @@ class PettingZooEnvs(Envs):
                 self.frame[part.key("state")][index] = part.read(state, f"{self.name}.state()")
         self._live[index], self._infos[index] = live, infos
 
-    def _write_agent(self, index: int, agent: Any, observation: Any, info: Any) -> None:
+    def _write_agent(self, index: int, agent: Hashable, observation: object, info: object) -> None:
         number, slot = self._places[agent]
         group, source = self.spaces.groups[number], f"agent {agent!r} in {self.name}"
         for part in group.observation:
@@ -85,7 +92,7 @@ class PettingZooEnvs(Envs):
             for values in self.frame.values():
                 values[index] = 0
             observations, infos = self.envs[index].reset(seed=seed)
-            self._live[index] = []
+            self._live[index], self._parting_infos[index] = [], {}
             if not self.envs[index].agents:
                 raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
             self._write(index, observations, infos, list(self.envs[index].agents))
@@ -93,11 +100,13 @@ class PettingZooEnvs(Envs):
     def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
         for rows in self._rows:
             rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
+        repeat = self.spaces.action_repeat
         for index in active.tolist():
             env, acting = self.envs[index], self._live[index]
             chosen = {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in acting}
-            for _ in range(self.spaces.action_repeat):
-                observations, rewards, terminations, truncations, infos = env.step(dict(chosen))
+            for _ in range(repeat):
+                sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
+                observations, rewards, terminations, truncations, infos = env.step(sent)
                 for agent in rewards.keys() & self._places.keys():
                     number, slot = self._places[agent]
                     self._rows[number]["reward"][index, slot] += rewards[agent]
@@ -111,19 +120,24 @@ class PettingZooEnvs(Envs):
                     self._rows[number]["truncated"][index, slot] = truncated
                     # An agent that drops out with no flag has ended for good.
                     self._rows[number]["terminated"][index, slot] = terminations.get(agent) or not truncated
+                    info = infos.get(agent, self._infos[index].get(agent))
+                    self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
             self._write(index, observations, infos, live)
 
-    def _info(self, index: int, key: str) -> Any:
-        infos = [info for info in self._infos[index].values() if isinstance(info, Mapping)]
-        return [info[key] for info in infos if key in info] or self._infos[index].get(key)
+    def _info(self, index: int, key: str) -> object:
+        """Return the value of each agent that has one: from this step, or else from the step at which it left."""
+        parted = [item for item in self._parting_infos[index].items() if item[0] not in self._live[index]]
+        infos = (*parted, *self._infos[index].items())
+        values = {agent: info[key] for agent, info in infos if isinstance(info, Mapping) and key in info}
+        return list(values.values()) or self._infos[index].get(key)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
 
-def _form_groups(env: Any, infos: Mapping, name: str) -> list[Group]:
-    members: dict[Group, list[Any]] = {}
+def _form_groups(env: "ParallelEnv", infos: Mapping, name: str) -> list[Group]:
+    members: dict[Group, list[Hashable]] = {}
     masked: set[Group] = set()
     for agent in env.possible_agents:
         source = f"agent {agent!r} in {name}"
@@ -143,11 +157,15 @@ def _form_groups(env: Any, infos: Mapping, name: str) -> list[Group]:
     return groups
 
 
-def _state_parts(env: Any, name: str) -> tuple[Space, ...]:
+def _state_parts(env: "ParallelEnv", name: str) -> tuple[Space, ...]:
     try:
         state = env.state()
     except (NotImplementedError, AttributeError):
         return ()
+    except TypeError:
+        if all(callable(getattr(each, "state", None)) for each in (env, getattr(env, "unwrapped", env))):
+            raise
+        return ()  # The env keeps its own data under that name, and has no such method.
     if state is None:
         return ()
     if (space := getattr(env, "state_space", None)) is not None and not callable(space):

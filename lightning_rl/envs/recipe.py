@@ -1,35 +1,50 @@
 """How to make a batch of envs."""
 
-import functools
 import inspect
 import os
-import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
+from lightning_rl.envs import sizes
 from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_envs import GymEnvs
-from lightning_rl.envs.gym_vector_envs import GymVectorEnvs
+from lightning_rl.envs.gym_vector_envs import EnvPoolEnvs, GymVectorEnvs, is_envpool
 from lightning_rl.envs.lookup import EnvLike, WrapperLike, env_name, find_env, find_wrapper
+from lightning_rl.envs.members import prepare
+from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
-from lightning_rl.envs.worker_signals import outlast_stop_signals
-from lightning_rl.errors import MissingExtraError, UsageError, check_choice, check_count, import_extra
-from lightning_rl.seeding import derive_seed, isolated, seed_globals
+from lightning_rl.envs.step_limits import lift_max_cycles, limit_steps, step_limit
+from lightning_rl.envs.subprocesses import EnvProcesses, safe_to_fork
+from lightning_rl.errors import ActorDiedError, MissingExtraError, UsageError, check_choice, check_count, import_extra
+from lightning_rl.seeding import isolated
+
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
 
 Stepping = Literal["sync", "threads", "subprocess", "envpool"]
 
-_MADE: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# Before more envs than this are made, one is opened to see what its observations take.
+MANY_ENVS = 1024
+
+_MADE: WeakValueDictionary[int, object] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """An env and all that is done to it. `RolloutDataModule` explains the fields."""
+    """An env and all that is done to it. `RolloutDataModule` explains the fields.
+
+    Attributes:
+        already_trained: Whether the env is for a policy that was trained in it. A wrapper that would be refused for a
+            new run is then only warned of, since the policy cannot do without it.
+    """
 
     env: EnvLike
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -38,6 +53,7 @@ class EnvRecipe:
     action_repeat: int = 1
     frame_stack: int = 1
     stepping: Stepping = "sync"
+    already_trained: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
@@ -55,6 +71,7 @@ class EnvRecipe:
     def make(self, num_envs: int = 1) -> Any:
         """Make the env as the user described it: with its arguments, step limit and wrappers."""
         found, kwargs = find_env(self.env), dict(self.kwargs)
+        env: object
         try:
             if isinstance(found, str):
                 _import_simulator(found)
@@ -62,13 +79,14 @@ class EnvRecipe:
             else:
                 env = found(**{"num_envs": num_envs} if _needs_num_envs(found, kwargs) else {}, **kwargs)
                 _check_new(env)
-            if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) and self.max_episode_steps:
-                env = gym_wrappers.limit_steps(env, self.max_episode_steps)
+            if self.max_episode_steps:
+                env = _with_step_limit(env, self.max_episode_steps)
             for wrapper in self.wrappers:
-                env = find_wrapper(wrapper)(env)
+                env = gym_wrappers.apply_wrapper(find_wrapper(wrapper), env, self.name)
         except gym.error.DependencyNotInstalled as error:
             raise MissingExtraError(f"{self.name} cannot be made: {error}") from None
         except (TypeError, gym.error.Error, ImportError) as error:
+            explain_old_api(error, self.name)
             if isinstance(error, UsageError) or (isinstance(error, TypeError) and "argument" not in str(error)):
                 raise
             raise UsageError(f"{self.name} cannot be made: {str(error).splitlines()[0]}") from error
@@ -76,20 +94,47 @@ class EnvRecipe:
 
     def open(self, num_envs: int, seed: int) -> Envs:
         """Make a batch of envs and start their episodes. A vector env keeps its own number of envs."""
+        processes = self.stepping == "subprocess"
+        if num_envs > MANY_ENVS:
+            with closing(self.open(1, seed)) as one:
+                sizes.check_num_envs(num_envs, one.spaces, processes)
+        elif processes:
+            sizes.check_num_envs(num_envs, processes=True)
+        try:
+            with safe_to_fork():
+                return self._open_and_start(num_envs, seed)
+        except (TypeError, ActorDiedError) as error:
+            explain_old_api(error, self.name)
+            raise
+
+    def _open_and_start(self, num_envs: int, seed: int) -> Envs:
         with isolated(seed):
             envs = self._open(num_envs, seed)
         try:
+            self._check_wrappers(envs)
             envs.start(seed)
         except BaseException:
             envs.close()
             raise
         return envs
 
+    def _check_wrappers(self, envs: Envs) -> None:
+        if not envs.normalizes_observations:
+            return
+        message = (
+            f"NormalizeObservation gathers statistics in each copy of {self.name}, so evaluation and a saved policy "
+            "see other observations than training. Remove it, and give the algorithm observation_scaling='running'."
+        )
+        if not self.already_trained:
+            raise UsageError(message)
+        warnings.warn(message, stacklevel=1)
+
     def _open(self, num_envs: int, seed: int) -> Envs:
         if self.stepping == "envpool":
             return self._envpool(num_envs, seed)
         first = self.make(num_envs)
-        kinds = {cls.__name__ for cls in type(first).__mro__}
+        refuse_old_env(first, self.name)
+        kinds = _kinds(first)
         if "AECEnv" in kinds:
             raise UsageError(
                 f"{self.name} is turn-based: its agents {', '.join(map(str, first.possible_agents[:3]))} act one at a "
@@ -98,15 +143,17 @@ class EnvRecipe:
         if isinstance(first, VectorEnv):
             self._refuse("a vector env", "stepping", "action_repeat", "max_episode_steps")
             limit = getattr(first.spec, "max_episode_steps", None)
+            if is_envpool(first.unwrapped):
+                return EnvPoolEnvs(self.name, first, lambda _: self.make(num_envs), limit, self.frame_stack)
             return GymVectorEnvs(self.name, first, limit, self.frame_stack, 1)
         if isinstance(first, gym.Env):
             return self._gymnasium(first, num_envs, seed)
+        if "EnvBase" in kinds:  # Before PettingZoo: TorchRL has a ParallelEnv too.
+            return self._torchrl(first, num_envs)
         if "ParallelEnv" in kinds or hasattr(first, "possible_agents"):
             self._refuse("a PettingZoo env", "stepping")
-            envs = self._with_others(first, num_envs)
+            envs = sizes.make_copies(first, self.make, num_envs)
             return PettingZooEnvs(self.name, envs, self.max_episode_steps, self.frame_stack, self.action_repeat)
-        if "EnvBase" in kinds:
-            return self._torchrl(first, num_envs)
         raise UsageError(
             f"{self.name} gave a {type(first).__name__}, which is not a Gymnasium env or vector env, a PettingZoo "
             "parallel env or a TorchRL env. Subclass gymnasium.Env."
@@ -115,10 +162,9 @@ class EnvRecipe:
     def _refuse(self, kind: str, *fields: str) -> None:
         for name in fields:
             if getattr(self, name) != getattr(EnvRecipe, name):
-                raise UsageError(f"{name} cannot be applied to {kind}, which {self.name} is. Set it up in the env.")
-
-    def _with_others(self, first: Any, num_envs: int) -> list[Any]:
-        return [first, *(self.make() for _ in range(num_envs - 1))]
+                raise UsageError(
+                    f"{name} cannot be applied to {kind}, which {self.name} is. Leave it out, and set it up in the env."
+                )
 
     def _adapt(self, env: gym.Env) -> gym.Env:
         if self.frame_stack == 1:
@@ -129,26 +175,16 @@ class EnvRecipe:
 
     def _gymnasium(self, first: gym.Env, num_envs: int, seed: int) -> Envs:
         frame_stack = self.frame_stack if self.frame_stack > 1 else gym_wrappers.unstack(first)[1]
-        shared = (gym_wrappers.step_limit(first), frame_stack, self.action_repeat)
+        shared = (step_limit(first), frame_stack, self.action_repeat)
         if self.stepping != "subprocess":
-            envs = [self._adapt(env) for env in self._with_others(first, num_envs)]
+            envs = [self._adapt(env) for env in sizes.make_copies(first, self.make, num_envs)]
             return GymEnvs(
                 self.name, envs, *shared, threads=usable_cores(num_envs) if self.stepping == "threads" else 1
             )
-        first.close()
-        makers = [
-            functools.partial(self._in_worker, os.getpid(), derive_seed(seed, "worker", n)) for n in range(num_envs)
-        ]
-        # TorchRL makes "spawn" the default, which imports torch again in every worker and needs a __main__ guard.
-        context = "fork" if sys.platform == "linux" else None
-        vector = AsyncVectorEnv(makers, context=context, autoreset_mode=AutoresetMode.DISABLED)
-        return GymVectorEnvs(self.name, vector, *shared)
-
-    def _in_worker(self, parent: int, seed: int) -> gym.Env:
-        if os.getpid() != parent:
-            outlast_stop_signals(parent)
-            seed_globals(seed)
-        return self._adapt(self.make())
+        with closing(self._adapt(first)) as sample:
+            findings = prepare(sample)
+        vector = EnvProcesses(self.name, lambda: self._adapt(self.make()), sample, num_envs, seed)
+        return GymVectorEnvs(self.name, vector, *shared, findings)
 
     def _envpool(self, num_envs: int, seed: int) -> Envs:
         envpool = import_extra("envpool", "envpool")
@@ -159,11 +195,15 @@ class EnvRecipe:
             )
         limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
         settings = {"num_threads": usable_cores(num_envs), **limit, **self.kwargs}
-        # envpool seeds env i with seed + i, which must stay a 32-bit number.
-        pool = envpool.make_gymnasium(self.env, num_envs=num_envs, seed=seed % 2**30, **settings)
-        return GymVectorEnvs(self.name, pool, pool.config["max_episode_steps"], self.frame_stack, 1)
 
-    def _torchrl(self, first: Any, num_envs: int) -> Envs:
+        def make(seed: int) -> VectorEnv:
+            # envpool seeds env i with seed + i, which must stay a 32-bit number.
+            return envpool.make_gymnasium(self.env, num_envs=num_envs, seed=seed % 2**30, **settings)
+
+        pool: Any = make(seed)
+        return EnvPoolEnvs(self.name, pool, make, pool.config["max_episode_steps"], self.frame_stack)
+
+    def _torchrl(self, first: "EnvBase", num_envs: int) -> Envs:
         from torchrl.envs import SerialEnv
 
         from lightning_rl.envs.torchrl_envs import TorchRLEnvs
@@ -180,10 +220,28 @@ def usable_cores(at_most: int) -> int:
     return min(at_most, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def _check_new(env: Any) -> None:
+def _kinds(env: object) -> set[str]:
+    """Return the names of an env's classes, which tell its family without importing any."""
+    return {cls.__name__ for cls in type(env).__mro__}
+
+
+def _with_step_limit(env: object, steps: int) -> object:
+    """Set a Gymnasium env's step limit. `Envs` cuts the episodes of others, so theirs only has to be long enough."""
+    if isinstance(env, gym.Env):
+        return env if isinstance(env, VectorEnv) else limit_steps(env, steps)
+    if "EnvBase" in _kinds(env):
+        from lightning_rl.envs.torchrl_envs import lift_step_limit
+
+        lift_step_limit(env, steps)
+    else:
+        lift_max_cycles(env, steps)
+    return env
+
+
+def _check_new(env: object) -> None:
     """Refuse a factory that hands out one env twice. Evaluation would reset it in the middle of a training episode."""
     if hasattr(env, "step"):
-        inner = env.unwrapped if hasattr(type(env), "unwrapped") else env
+        inner = getattr(env, "unwrapped", env) if hasattr(type(env), "unwrapped") else env
         if id(inner) in _MADE:
             raise UsageError("The env factory returned the same env twice. It must make a new one at each call.")
         _MADE[id(inner)] = inner
@@ -194,7 +252,7 @@ def _import_simulator(env_id: str) -> None:
         import_extra("mujoco", "mujoco")
 
 
-def _needs_num_envs(factory: Any, kwargs: Mapping[str, Any]) -> bool:
+def _needs_num_envs(factory: Callable[..., object], kwargs: Mapping[str, object]) -> bool:
     try:
         parameter = inspect.signature(factory).parameters.get("num_envs")
     except ValueError:

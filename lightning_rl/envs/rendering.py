@@ -84,7 +84,7 @@ def _attach_camera(env: Any, take: Callable[[np.ndarray], None], name: str) -> A
     # Not a wrapper class, since the env may be Gymnasium's or PettingZoo's and must stay the kind that it is.
     step = env.step
 
-    def step_and_draw(action: Any) -> Any:
+    def step_and_draw(action: object) -> object:
         result = step(action)
         take(_draw(env, name))
         return result

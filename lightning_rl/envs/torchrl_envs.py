@@ -1,17 +1,26 @@
 """TorchRL envs, with one agent or many."""
 
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
-from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot
-from torchrl.envs import EnvBase, TransformedEnv
+from tensordict import TensorDictBase
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, PettingZooWrapper, StepCounter, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
+from torchrl.envs.libs.vmas import VmasWrapper
 
 from lightning_rl.envs.base import Envs
-from lightning_rl.errors import UsageError
-from lightning_rl.seeding import isolated
+from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
+from lightning_rl.envs.worker_signals import requeue_signals_blocked
+from lightning_rl.errors import ActorDiedError, UsageError
+from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Group, Space, Spaces
 from lightning_rl.tensors import Key
 
@@ -31,7 +40,7 @@ class TorchRLEnvs(Envs):
         named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
         self._action_keys = [_as_key(key) for key in env.action_keys]
-        self._sources: dict[Key, tuple[Key, Any]] = {}
+        self._sources: dict[Key, tuple[Key, TensorSpec | None]] = {}
         groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
         if len({group.name for group in groups}) < len(groups) or (
             len(groups) > 1 and not all(g.agents for g in groups)
@@ -43,7 +52,35 @@ class TorchRLEnvs(Envs):
             self._sources["state",] = (("state",), env.full_observation_spec["state"])
         super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at)
         self.cut_at = cut_at
-        self._data: Any = None
+        self._data: TensorDictBase = None
+        self._in_processes = isinstance(_base(env), ParallelEnv)
+        self._vmas_state = list(_shared_vmas_state())
+        self._set_seed = self._simulating()(env.set_seed)
+        if isinstance(_base(env), VmasWrapper):  # Whoever seeds this env means this batch's random state.
+            vars(env)["set_seed"] = self._set_seed
+        # For each of `info_keys` and each group, every agent's value at the last step at which it acted.
+        self._agent_infos: dict[tuple[str, str], np.ndarray] = {}
+
+    @contextmanager
+    def _simulating(self) -> Iterator[None]:
+        """Give VMAS this batch's own random state, and tell of a dead worker in one line."""
+        shared = _shared_vmas_state()
+        others, shared[:] = list(shared), self._vmas_state or shared
+        try:
+            yield
+        except (RuntimeError, EOFError, ConnectionError) as error:
+            lost = not isinstance(error, RuntimeError) or re.search(r"worker.* dead|process failed", str(error))
+            if not (self._in_processes and lost):
+                raise
+            cause = str(error).partition("\n")[0] or "its pipe was closed"
+            raise ActorDiedError(f"A process of {self.name} died: {cause}") from None
+        finally:
+            self._vmas_state, shared[:] = list(shared), others
+
+    def reseed(self, seed: int) -> None:
+        # Some envs seed torch's global generator. A ParallelEnv starts its workers at its first call, which is this.
+        with isolated(), requeue_signals_blocked() if self._in_processes else nullcontext():
+            self._set_seed(derive_seed(seed, 0, 0))
 
     def _describe(self, action_key: Key, name: str) -> Group:
         place, specs = action_key[:-1], self.env.full_observation_spec
@@ -65,7 +102,7 @@ class TorchRLEnvs(Envs):
             self._sources[group.key(entry)] = ((*place, entry), None)
         return replace(group, observation=tuple(parts), masked=masked)
 
-    def _write(self, data: Any, rows: Any) -> None:
+    def _write(self, data: TensorDictBase, rows: np.ndarray | slice) -> None:
         for key, (source, spec) in self._sources.items():
             values = data[source]
             if isinstance(spec, OneHot):
@@ -74,23 +111,24 @@ class TorchRLEnvs(Envs):
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
         if len(indices) == self.num_envs:
-            if not self.episode_counts.any():
-                with isolated():  # Some envs seed torch's global generator.
-                    self.env.set_seed(seeds[0])
-            self._data = self.env.reset()
+            with self._simulating():
+                self._data = self.env.reset()
         else:
             chosen = torch.from_numpy(np.isin(np.arange(self.num_envs), indices))
             for key, spec in zip(self.env.reset_keys, self._done_specs(), strict=True):
                 self._data[key] = (
                     chosen.view(-1, *[1] * (len(spec.shape) - 1)).expand(spec.shape).to(spec.device).clone()
                 )
-            self._data = self.env.reset(self._data).exclude(*self.env.reset_keys)
+            with self._simulating():
+                self._data = self.env.reset(self._data).exclude(*self.env.reset_keys)
+        for values in self._agent_infos.values():
+            values[indices] = np.nan
         for group in self.spaces.groups:
             if group.agents:
                 self.frame[group.key("mask")][indices] = True
         self._write(self._data, indices)
 
-    def _done_specs(self) -> list[Any]:
+    def _done_specs(self) -> list[TensorSpec]:
         return [self.env.full_done_spec[(*_as_key(key)[:-1], "done")] for key in self.env.reset_keys]
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
@@ -104,7 +142,8 @@ class TorchRLEnvs(Envs):
                 indices = spec.to_categorical_spec()
                 action = indices.to_one_hot(action.reshape(indices.shape), safe=False)
             self._data[key] = action.reshape(spec.shape).to(spec.dtype)
-        stepped = self.env.step(self._data)
+        with self._simulating():
+            stepped = self.env.step(self._data)
         self._last = stepped["next"]
         self._data = self.env.step_mdp(stepped)
         over = self._read((), "done", (self.num_envs, 1, 1), default=False)
@@ -117,6 +156,7 @@ class TorchRLEnvs(Envs):
             truncated |= self._read(place, "done", reward.shape) & ~terminated
             if group.agents:
                 self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
+                self._note_infos(group, place)
         self._write(self._last, slice(None))
         for group in self.spaces.groups:
             if group.agents:
@@ -124,7 +164,7 @@ class TorchRLEnvs(Envs):
                 truncated |= over & ~terminated
                 self.frame[group.key("mask")] &= ~(terminated | truncated)
 
-    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: Any = None) -> np.ndarray:
+    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: bool | None = None) -> np.ndarray:
         """Return a group's entry of the last step, or else the env's, ready to broadcast to `shape`."""
         values = self._last.get((*place, name), self._last.get(name, None))
         if values is None and default is None:
@@ -132,21 +172,32 @@ class TorchRLEnvs(Envs):
         array = np.full(self.num_envs, default) if values is None else values.detach().cpu().numpy()
         return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
 
-    def _info(self, index: int, key: str) -> Any:
-        places = [(key,), ("info", key), *((*action[:-1], "info", key) for action in self._action_keys)]
-        found = [values for place in places if (values := self._last.get(place, None)) is not None]
-        return found[0][index].cpu().numpy() if found else None
+    def _note_infos(self, group: Group, place: Key) -> None:
+        acted = self.seen[group.key("mask")][..., 0]
+        for key in self.info_keys:
+            if isinstance(values := self._last.get((*place, "info", key), None), torch.Tensor):
+                means = values.detach().cpu().double().numpy().reshape(*acted.shape, -1).mean(-1)
+                self._agent_infos.setdefault((key, group.name), np.full(acted.shape, np.nan))[acted] = means[acted]
+
+    def _info(self, index: int, key: str) -> object:
+        for place in ((key,), ("info", key), *((*action[:-1], "info", key) for action in self._action_keys)):
+            per_agent = len(place) > 2 and self.spaces.multi_agent
+            if not per_agent and isinstance(values := self._last.get(place, None), torch.Tensor):
+                return values[index].cpu().numpy()
+        rows = [rows[index] for (name, _), rows in self._agent_infos.items() if name == key]
+        return [value for row in rows for value in row.tolist() if not math.isnan(value)] or None
 
     def close(self) -> None:
         if not self.env.is_closed:
-            self.env.close()
+            with suppress(ActorDiedError), self._simulating():  # A dead worker cannot be told to close.
+                self.env.close()
 
 
-def _as_key(key: Any) -> Key:
+def _as_key(key: str | Key) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
-def _space(spec: Any, axes: int, name: str) -> Space:
+def _space(spec: TensorSpec, axes: int, name: str) -> Space:
     """Describe what one agent has of a spec that starts with `axes` batch and agent axes."""
     if isinstance(spec, Composite) or -1 in spec.shape or spec.dtype is None:
         raise UsageError(
@@ -167,10 +218,35 @@ def _space(spec: Any, axes: int, name: str) -> Space:
     return Space.box(shape, 0, 255, dtype) if dtype == "uint8" else Space.box(shape, dtype=dtype)
 
 
+def _base(env: EnvBase) -> EnvBase:
+    return _base(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
+def _shared_vmas_state() -> list[object]:
+    """Return the list in which VMAS keeps one random state for all its envs, or an empty one if it is not in use."""
+    module = sys.modules.get("vmas.simulator.environment.environment")
+    return getattr(getattr(module, "Environment", None), "vmas_random_state", [])
+
+
+def lift_step_limit(env: EnvBase, steps: int) -> None:
+    """Let no `StepCounter`, nor a Gymnasium or PettingZoo env inside, end an episode before `steps`."""
+    transforms = [env.transform] if isinstance(env, TransformedEnv) else []
+    while transforms:
+        if isinstance(transform := transforms.pop(), Compose):
+            transforms.extend(transform)
+        elif isinstance(transform, StepCounter) and transform.max_steps is not None:
+            transform.max_steps = max(transform.max_steps, steps)
+    # TorchRL's wrappers have no public name for the env that they wrap.
+    if isinstance(base := _base(env), GymWrapper) and isinstance(base._env, gym.Env):
+        lift_time_limits(base._env, steps * base.frame_skip)
+    elif isinstance(base, PettingZooWrapper):
+        lift_max_cycles(base._env, steps)
+
+
 def _take_over_vmas_limit(env: EnvBase, cut_at: int | None) -> int | None:
     """VMAS reports its time limit as a termination, so the limit is lifted there and applied here."""
-    base = env.base_env if isinstance(env, TransformedEnv) else env
-    if not any(cls.__name__ == "VmasWrapper" for cls in type(base).__mro__):
+    base = _base(env)
+    if not isinstance(base, VmasWrapper):
         return cut_at
     own, base._env.max_steps = base._env.max_steps, None
     return cut_at or own
