@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lightning_rl.errors import UsageError, import_extra
+from lightning_rl.errors import UsageError
 from lightning_rl.results.statistics import Curve, as_curve, band
 
 if TYPE_CHECKING:
@@ -45,7 +45,6 @@ def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
         raise UsageError("There is nothing to draw. Give each panel a group, and each group at least one run.")
     if path is not None and Path(path).suffix.lower() not in FORMATS:
         raise UsageError(f"Cannot write a picture named {path}. End its name in one of {', '.join(FORMATS)}.")
-    import_extra("matplotlib", "plot")
     from matplotlib.figure import Figure
 
     rows = math.ceil(len(panels) / _COLUMNS)
@@ -81,7 +80,10 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     axes.grid(color="0.92")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(keys, names, loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False, fontsize="small")
+    legend = axes.legend(keys, names, loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False, fontsize="small")
+    # These come from the user's configs and folders, where a dollar sign does not start mathematics.
+    for text in (axes.title, axes.xaxis.label, axes.yaxis.label, *legend.get_texts()):
+        text.set(parse_math=False, usetex=False)
 
 
 def _draw_group(axes: "Axes", curves: list[Curve], colour: str, dashes: str) -> None:

@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from lightning_rl.results.runs import LoggedRun
 
@@ -54,7 +53,7 @@ def _experiment(run: LoggedRun) -> Experiment:
     }
 
 
-def _only_reports(callback: Any) -> bool:
+def _only_reports(callback: object) -> bool:
     return str(callback.get("class_path") if isinstance(callback, dict) else callback).endswith(_IGNORED_CALLBACKS)
 
 

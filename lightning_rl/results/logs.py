@@ -1,15 +1,20 @@
 """Reading the scalars that a run logged, from TensorBoard's event files or from `metrics.csv`."""
 
-import csv
+import io
 import math
 import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from lightning_rl.errors import UsageError
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
 
 Scalars = dict[str, dict[int, float]]  # tag -> step -> value
 
@@ -46,11 +51,12 @@ def _read_events(file: Path) -> tuple[float, Scalars]:
     return begun, scalars
 
 
-def _events(file: Path) -> Iterator[Any]:
+def _events(file: Path) -> Iterator["Event"]:
     """Yield events up to the last whole one: a live or killed run may have written half of the next.
 
     A record is a length of 8 bytes, a checksum of 4, the event and another checksum. TensorBoard's own reader
-    computes the checksums byte by byte in Python, which is slow for runs that log videos.
+    computes the checksums byte by byte in Python, which is slow for runs that log videos, and it takes a damaged
+    record for the end of the file without a word.
     """
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
@@ -68,19 +74,20 @@ def _events(file: Path) -> Iterator[Any]:
 
 
 def _read_csv(file: Path) -> Scalars:
-    scalars: Scalars = defaultdict(dict)
+    import pandas as pd
+
+    whole_lines, _, _unfinished = file.read_bytes().rpartition(b"\n")
+    if b"\n" not in whole_lines:
+        return {}
     try:
-        *whole_lines, _unfinished = file.read_text(encoding="utf-8").split("\n")
-        for row in csv.DictReader(whole_lines):
-            step = int(float(row.pop("step")))
-            for tag, cell in row.items():
-                if cell and math.isfinite(value := float(cell)):
-                    scalars[tag][step] = value
-    except (KeyError, TypeError, ValueError, csv.Error):
+        table = pd.read_csv(io.BytesIO(whole_lines), dtype=float)
+        table.index = table.pop("step").astype(int)
+    except (KeyError, ValueError):
         raise UsageError(
             f"{file} is not a CSVLogger's table of numbers with a step column. Name only folders of runs."
         ) from None
-    return scalars
+    finite = {str(tag): column[np.isfinite(column)] for tag, column in table.items()}
+    return {tag: column.to_dict() for tag, column in finite.items() if len(column)}
 
 
 def _natural_order(path: Path) -> list[str | int]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import yaml
@@ -22,7 +21,7 @@ class LoggedRun:
     """`settings` is the config under dotted keys without `init_args`, as in `model.lr`; empty if there is no config."""
 
     folder: Path
-    settings: dict[str, Any]
+    settings: dict[str, object]
     scalars: Scalars
 
     @property
@@ -31,7 +30,7 @@ class LoggedRun:
         return "updates" if offline else "frames"
 
     @property
-    def seed(self) -> Any:
+    def seed(self) -> object:
         seed = self.settings.get("data.seed")
         return self.settings.get("seed_everything") if seed is None else seed
 
@@ -69,7 +68,7 @@ def find_runs(folders: Iterable[str | Path]) -> list[LoggedRun]:
     return [LoggedRun(run, _read_settings(run / CONFIG), read_scalars(list(files[run]))) for run in sorted(files)]
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
+def _read_settings(file: Path) -> dict[str, object]:
     if not file.is_file():
         return {}
     try:
@@ -81,8 +80,8 @@ def _read_settings(file: Path) -> dict[str, Any]:
     return _flatten(config, "")
 
 
-def _flatten(mapping: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flatten(mapping: dict[object, object], prefix: str) -> dict[str, object]:
+    flat: dict[str, object] = {}
     for key, value in mapping.items():
         if isinstance(value, dict):
             flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

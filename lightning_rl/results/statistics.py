@@ -44,9 +44,9 @@ def mean(scores: ArrayLike) -> np.ndarray:
 
 def interquartile_mean(scores: ArrayLike) -> np.ndarray:
     """The mean along the last axis without the lowest and highest `n // 4` scores, so the plain mean below 4."""
-    ordered = np.sort(scores, axis=-1)
-    count = ordered.shape[-1]
-    return mean(ordered[..., count // 4 : count - count // 4])
+    from scipy import stats
+
+    return stats.trim_mean(scores, 0.25, axis=-1)
 
 
 def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = mean) -> Estimate:
@@ -81,10 +81,22 @@ def band(curves: Sequence[Curve]) -> Band:
     if x.size > BAND_POINTS:
         x = np.linspace(start, end, BAND_POINTS)
     values = np.stack([np.interp(x, *curve) for curve in curves], axis=-1)
-    low, high = np.array([_interval(scores, mean) for scores in values]).reshape(-1, 2).T
-    return Band(x, mean(values), low, high)
+    return Band(x, mean(values), *_interval(values, mean))
 
 
-def _interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    picks = np.random.default_rng(0).integers(len(scores), size=(RESAMPLES, len(scores)))
-    return np.quantile(statistic(np.sort(scores)[picks]), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+def _interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The bootstrap interval along the last axis. Sorting makes it independent of the order of the runs."""
+    from scipy import stats
+
+    if scores.shape[-1] == 1 or not scores.size:  # SciPy needs two runs to draw from.
+        return statistic(scores), statistic(scores)
+    return stats.bootstrap(
+        (np.sort(scores),),
+        lambda resampled, axis: statistic(np.moveaxis(resampled, axis, -1)),
+        n_resamples=RESAMPLES,
+        batch=RESAMPLES // 10,
+        axis=-1,
+        confidence_level=CONFIDENCE,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).confidence_interval

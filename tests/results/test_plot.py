@@ -2,7 +2,9 @@ import argparse
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 
 from lightning_rl.cli import plot
@@ -45,6 +47,18 @@ def test_offline_runs_get_a_panel_of_updates_and_repeated_seeds_a_note(tmp_path,
     assert "Runs of PPO share a seed" in plot.describe(report)
 
 
+def test_dollar_signs_stay_text(tmp_path, write_run):
+    for name, site in [("a", "${SITE}_$ID"), ("b", "$x^2$")]:
+        write_run(name, {"cost/$_$": {1: 1.0}}, env="$Plant_$-v0", site=site)
+    report = command(tmp_path, "--metric", "cost/$_$", "-o", tmp_path / "out.pdf")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        command(tmp_path, "--metric", "cost/$_$", "-o", tmp_path / "out.svg")
+    drawn = {text.text for text in ElementTree.parse(tmp_path / "out.svg").findall(".//{*}text")}
+    for text in ("PPO, site=${SITE}_$ID", "PPO, site=$x^2$", "$Plant_$-v0", "cost/$_$"):
+        assert text in drawn
+        assert text in plot.describe(report)
+
+
 def test_training_returns_serve_when_nothing_was_evaluated(tmp_path, write_run):
     write_run("a", {"train/return": {10: 1, 20: 2}, "time/seconds": {10: 1, 20: 2}})
     assert command(tmp_path, "--x", "time", "-o", tmp_path / "out.svg")["metric"] == "train/return"
@@ -70,6 +84,15 @@ def test_bad_input_names_the_fix(tmp_path, monkeypatch, write_run, words, messag
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=message):
         command(*words)
+
+
+def test_the_advice_on_a_missing_metric_or_time_works(write_run):
+    folder = write_run("a", {"loss/total": {1: 2.0}})
+    with pytest.raises(UsageError, match="Give --metric one of: loss/total"):
+        command(folder)
+    with pytest.raises(UsageError, match="Plot with --x frames"):
+        command(folder, "--metric", "loss/total", "--x", "time")
+    assert command(folder, "--metric", "loss/total", "--x", "frames")["groups"][0]["mean"]["value"] == 2
 
 
 def test_a_short_run_ends_the_mean_without_hiding_the_longer_one():
