@@ -1,18 +1,18 @@
 import json
 import shutil
 import signal
-import sys
 from xml.etree import ElementTree
 
 import gymnasium as gym
 import lightning as L
+import matplotlib
 import numpy as np
 import pytest
 import torch
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.federated.returns import curve_svg
+from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
 from tests.toys import Counting, same_weights, trainer
@@ -75,8 +75,12 @@ def test_resuming_refuses_other_layouts_and_refills_a_lost_client(tmp_path):
     assert model.clients[0].optimizer.param_groups[0]["lr"] == 0.5
 
 
-def test_returns_are_logged_and_saved_without_matplotlib(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+def drawn_points(picture):
+    words = picture.find(".//{*}g[@id='curve']/{*}path").get("d").split()
+    return np.array(words).reshape(-1, 3)[:, 1:].astype(float)
+
+
+def test_returns_are_logged_and_saved(tmp_path):
     lengths = [{"length": 2}, {"length": 6}]
     data = lrl.FederatedDataModule(Counting, lengths, held_out_env_kwargs=[{"length": 1}, {"length": 5}], **SHARED)
     model = fit(lrl.Federated(algorithm(lrl.DQN), 3), data, default_root_dir="run")
@@ -89,14 +93,22 @@ def test_returns_are_logged_and_saved_without_matplotlib(tmp_path, monkeypatch):
     assert "loss/critic" in logged
     table = np.loadtxt("run/returns/client_1.csv", delimiter=",", skiprows=1)
     assert table.tolist() == [[frames, 6, 6] for frames in range(6, 40, 6)]
-    assert len(ElementTree.parse("run/returns.svg").find("{*}polyline").get("points").split()) == 2
+    assert len(drawn_points(ElementTree.parse("run/returns.svg"))) == 2
     assert trainer().validate(model, data, verbose=False)[0]["eval/held_out_return"] == 3
 
 
-def test_the_curve_fills_its_axes():
-    picture = ElementTree.fromstring(curve_svg([(0, -1200), (5000, -600), (10_000, 0)], "title", "frames"))
-    assert picture.find("{*}polyline").get("points") == "70.0,350.0 340.0,195.0 610.0,40.0"
-    assert {"-1,200", "10,000"} <= {text.text for text in picture.findall("{*}text")}
+def test_the_curve_fills_its_axes_under_a_title_that_stays_text():
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        picture = ElementTree.fromstring(curve_svg([(0, -1200), (5000, -600), (10_000, 0)], "<$a_$>", "frames"))
+    start, middle, end = drawn_points(picture)
+    np.testing.assert_allclose(middle, (start + end) / 2, atol=0.01)
+    assert ((end - start) / np.array(picture.get("viewBox").split()[2:], float) * [1, -1] > 0.7).all()
+    assert {"\N{MINUS SIGN}1,200", "10,000", "<$a_$>"} <= {text.text for text in picture.findall(".//{*}text")}
+
+
+def test_the_table_of_episodes_loses_no_digit():
+    assert episodes_csv([]) == "frames,return,length\n"
+    assert episodes_csv([(0.1 + 0.2, 3), (2.0, 4)]) == "frames,return,length\n3,0.30000000000000004,3\n7,2.0,4\n"
 
 
 @pytest.mark.parametrize("interval", [3, None])
