@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from lightning_rl.datasets.container import PartPath, Unreadable
 _MAX_DEPTH = 16
 
 
-def declared_size(value: Any, depth: int = 0) -> int:
+def declared_size(value: object, depth: int = 0) -> int:
     """Return the bytes that `value` takes once it is loaded as arrays, without loading it."""
     if depth > _MAX_DEPTH:
         raise Unreadable(f"its containers are nested more than {_MAX_DEPTH} deep")
@@ -24,7 +23,7 @@ def declared_size(value: Any, depth: int = 0) -> int:
     return 8
 
 
-def as_numbers(value: Any, name: str) -> np.ndarray:
+def as_numbers(value: object, name: str) -> np.ndarray:
     """Return `value` as an array with a row for each step. Real numbers become float32."""
     try:
         # HDF5 converts as it reads, so a float64 copy never exists.
@@ -43,7 +42,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def as_column(value: Any, name: str) -> np.ndarray:
+def as_column(value: object, name: str) -> np.ndarray:
     """Return `[steps]` or `[steps, 1]` numbers as `[steps]`."""
     array = as_numbers(value, name)
     if array.size != len(array):
@@ -51,7 +50,7 @@ def as_column(value: Any, name: str) -> np.ndarray:
     return array.reshape(-1)
 
 
-def as_vectors(source: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
+def as_vectors(source: Mapping[str, object], names: Sequence[str]) -> np.ndarray:
     """Return the one array that `names` names, or all of them side by side."""
     arrays = [as_numbers(source[name], repr(name)) for name in names]
     if len(arrays) == 1:
@@ -60,7 +59,7 @@ def as_vectors(source: Mapping[str, Any], names: Sequence[str]) -> np.ndarray:
     return np.concatenate([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays], axis=1)
 
 
-def as_parts(source: Mapping[str, Any], names: Sequence[str]) -> dict[PartPath, np.ndarray]:
+def as_parts(source: Mapping[str, object], names: Sequence[str]) -> dict[PartPath, np.ndarray]:
     """Return an observation's parts by their paths."""
     if len(names) > 1:
         return {(): as_vectors(source, names)}
@@ -70,7 +69,7 @@ def as_parts(source: Mapping[str, Any], names: Sequence[str]) -> dict[PartPath, 
     return parts
 
 
-def _leaves(value: Any, path: PartPath = ()) -> Iterator[tuple[PartPath, Any]]:
+def _leaves(value: object, path: PartPath = ()) -> Iterator[tuple[PartPath, object]]:
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
         if any(row.keys() != value[0].keys() for row in value):
             raise Unreadable("the observations differ in their keys")

@@ -24,6 +24,7 @@ ALIASES = {
     "next_observations": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
 }
 END_FLAGS = ("terminals", "timeouts", "dones")
+FLAGS = (*END_FLAGS, "episode_starts")
 VECTORS = ("observations", "actions", "next_observations")
 
 # Words that make `action_...` or `obs_...` something about the action or observation instead of a part of it.
@@ -62,6 +63,11 @@ def match_columns(names: Iterable[str], given: Mapping[str, str | Sequence[str]]
 def needs_next_observations(roles: Roles) -> bool:
     """Whether nothing else in a flat log shows where an episode ended at its time limit."""
     return "terminals" in roles and not {"timeouts", "dones", "episode_starts", "episode", "step"} & roles.keys()
+
+
+def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
+    """Return the keys that are joined into one vector. A single key stands for a whole array, and names no column."""
+    return tuple(keys) if len(keys) > 1 else None
 
 
 def count_known(names: Sequence[str], given: Mapping[str, str | Sequence[str]] | None) -> int:

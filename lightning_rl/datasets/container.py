@@ -1,5 +1,6 @@
 """Episodes in memory, laid end to end."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,8 @@ from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
 PartPath = tuple[str | int, ...]
+
+_CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,9 @@ class Trajectories:
         spaces: The spaces, if the source declares them.
         env: The id of the env that the source names. It is never made unasked.
         reference_returns: The returns that count as a normalised score of 0 and of 100, if the source has them.
+        observation_names: The columns that lie side by side in the observation, in that order, if the source has
+            columns. One whose cells are vectors covers several elements.
+        action_names: The same for the action.
     """
 
     observations: dict[PartPath, np.ndarray]
@@ -42,6 +48,8 @@ class Trajectories:
     spaces: Spaces | None = None
     env: str | None = None
     reference_returns: tuple[float, float] | None = None
+    observation_names: tuple[str, ...] | None = None
+    action_names: tuple[str, ...] | None = None
 
     @property
     def episodes(self) -> int:
@@ -77,6 +85,29 @@ class Trajectories:
         rewards[self.starts + self.lengths - 1] = self.returns
         return replace(self, rewards=rewards)
 
+    def cut(self, limit: int) -> "Trajectories":
+        """Return the same steps, with each episode that is longer than `limit` divided into parts of that length."""
+        parts = -(-self.lengths // limit)
+        lengths = np.full(parts.sum(), limit)
+        lengths[np.cumsum(parts) - 1] = self.lengths - (parts - 1) * limit
+        unfinished = self.last_unfinished and bool(lengths[-1] != limit)
+        labels = None if self.labels is None else part_labels(self.labels, parts)
+        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished)
+
+    def fingerprint(self) -> dict[str, int | str]:
+        """Return counts and checksums that tell this data from other data, whatever its file or format.
+
+        A large array is checked at evenly spaced rows only, so a change to a few of its rows may go unseen.
+        """
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "lengths": _checksum(self.lengths),
+            **{part_name(path): _checksum(part) for path, part in self.observations.items()},
+            "actions": _checksum(self.actions),
+            "rewards": "none" if self.rewards is None else _checksum(self.rewards),
+        }
+
     def locate(self, row: int) -> str:
         """Name a row's episode and step, for a message."""
         episode = int(np.searchsorted(self.starts, row, side="right")) - 1
@@ -91,6 +122,18 @@ class Trajectories:
 
 class Unreadable(Exception):
     """What is wrong with a source. `read_trajectories` puts the source's name in front."""
+
+
+def part_labels(labels: Sequence[object], parts: np.ndarray) -> list[object]:
+    """Label the episodes that result when each labelled one is divided into its number of `parts`."""
+    pairs = zip(labels, parts.tolist(), strict=True)
+    return [f"{label} (part {part + 1})" if count > 1 else label for label, count in pairs for part in range(count)]
+
+
+def _checksum(array: np.ndarray) -> str:
+    count = min(len(array), _CHECKSUM_ROWS, max(_CHECKSUM_ELEMENTS // array[0].size, 2))
+    rows = np.linspace(0, len(array) - 1, count).round().astype(int)
+    return f"{zlib.crc32(array[rows].astype('<f4').tobytes()):08x}"
 
 
 def part_name(path: PartPath) -> str:

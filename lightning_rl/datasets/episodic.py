@@ -1,14 +1,11 @@
 """Logs that keep each episode's arrays apart."""
 
-import ctypes
-import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, check_rows, declared_size
-from lightning_rl.datasets.columns import END_FLAGS, Roles, listed, match_columns
+from lightning_rl.datasets.columns import END_FLAGS, Roles, joined_names, listed, match_columns
 from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
 
@@ -16,17 +13,20 @@ _Episode = dict[PartPath, np.ndarray]
 _ACTIONS, _REWARDS = ("actions",), ("rewards",)
 
 
-def from_episodes(episodes: Iterable[Any], options: ReadOptions) -> Trajectories:
+def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajectories:
     """Read one mapping of arrays per episode. Observations may have one more row than the rest, which is dropped."""
     kept: list[_Episode] = []
     labels: list[int] = []
     empty, size = [], 0
     roles_by_keys: dict[tuple[str, ...], Roles] = {}
+    seen: dict[str, None] = {}
     for index, episode in enumerate(episodes):
         try:
             if not isinstance(episode, Mapping):
                 raise Unreadable(f"it is a {type(episode).__name__}, not a dict of arrays")
-            keys = tuple(key for key in episode if isinstance(key, str))
+            # Keys are joined in the order in which they first appeared, whatever their order in this episode.
+            seen |= dict.fromkeys(key for key in episode if isinstance(key, str))
+            keys = tuple(key for key in seen if key in episode)
             if keys not in roles_by_keys:
                 roles_by_keys[keys] = match_columns(keys, options.columns, "key")
             roles = {role: names for role, names in roles_by_keys[keys].items() if role != "next_observations"}
@@ -49,10 +49,19 @@ def from_episodes(episodes: Iterable[Any], options: ReadOptions) -> Trajectories
     actions, rewards = joined.pop(_ACTIONS), joined.pop(_REWARDS, None)
     notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
     observations = {path[1:]: part for path, part in joined.items()}
-    return Trajectories(observations, actions, rewards, lengths, labels=labels, notes=notes)
+    return Trajectories(
+        observations,
+        actions,
+        rewards,
+        lengths,
+        labels=labels,
+        notes=notes,
+        observation_names=joined_names(roles["observations"]),
+        action_names=joined_names(roles["actions"]),
+    )
 
 
-def _load(episode: Mapping[str, Any], roles: Roles) -> _Episode:
+def _load(episode: Mapping[str, object], roles: Roles) -> _Episode:
     arrays: _Episode = {_ACTIONS: as_vectors(episode, roles["actions"])}
     steps = len(arrays[_ACTIONS])
     if "rewards" in roles:
@@ -60,7 +69,8 @@ def _load(episode: Mapping[str, Any], roles: Roles) -> _Episode:
     for path, part in as_parts(episode, roles["observations"]).items():
         arrays["observations", *path] = part[:-1] if len(part) == steps + 1 else part
     # A flag may also be one value for the whole episode.
-    flags = {name: episode[name] for role in END_FLAGS for name in roles.get(role, ()) if np.ndim(episode[name])}
+    flags = {name: np.asarray(episode[name]) for role in END_FLAGS for name in roles.get(role, ())}
+    flags = {name: values for name, values in flags.items() if values.ndim}
     check_rows({_name(path): array for path, array in arrays.items()} | flags, steps, "actions")
     return arrays
 
@@ -80,8 +90,8 @@ def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
 
 
 def _join(episodes: list[_Episode], lengths: np.ndarray) -> _Episode:
-    """Lay episodes end to end, emptying the list from its end so that memory is returned as the copy grows."""
-    end = released = steps = int(lengths.sum())
+    """Lay episodes end to end, emptying the list from its end so that memory is freed as the copy grows."""
+    end = int(lengths.sum())
     joined = {}
     for path in episodes[0]:
         dtype = np.result_type(*{episode[path].dtype for episode in episodes})
@@ -90,13 +100,4 @@ def _join(episodes: list[_Episode], lengths: np.ndarray) -> _Episode:
         for path, array in episodes.pop().items():
             joined[path][end - length : end] = array
         end -= length
-        if released - end > max(steps // 8, 50_000):
-            _release_freed_memory()
-            released = end
     return joined
-
-
-def _release_freed_memory() -> None:
-    """glibc keeps small freed blocks for reuse, so the episodes would stay resident beside their copy."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

@@ -10,7 +10,7 @@ from lightning_rl.datasets.container import Trajectories, part_name
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces
 
-# Whole numbers are taken for choices up to this many values: as integers, and when stored as floats or in a CSV file.
+# Whole numbers are taken for choices up to this many values: as integers, and when stored as floats or in a table.
 _MOST_INTEGER_CHOICES, _MOST_FLOAT_CHOICES = 4096, 32
 # Noise pushes many logged actions past the bounds. A share above this means other units.
 _MOST_OUTSIDE = 0.75
@@ -38,16 +38,17 @@ def infer_spaces(data: Trajectories, discrete: bool | None = None) -> Spaces:
 def _action_space(data: Trajectories, discrete: bool | None) -> Space:
     actions = data.actions.reshape(data.steps, -1)
     low, high = actions.min(axis=0).astype(np.float64), actions.max(axis=0).astype(np.float64)
-    first = np.minimum(low, 0)
     fractional = _first(data.actions, lambda block: block % 1 != 0) if actions.dtype.kind == "f" else None
     if discrete is None:
         most = _MOST_FLOAT_CHOICES if actions.dtype.kind == "f" else _MOST_INTEGER_CHOICES
-        discrete = fractional is None and bool(0 < (high - first).max() < most)
+        discrete = fractional is None and bool(0 < (high - np.minimum(low, 0)).max() < most)
     if not discrete:
         shape = data.actions.shape[1:] or (1,)
         return Space.box(shape, low.reshape(shape), high.reshape(shape))
     if fractional is not None:
         raise UsageError(f"{data.source}: {data.locate(fractional)}: the action is not whole, so it is no choice.")
+    # A source that declares choices counts them from 0. Elsewhere, values below the logged ones may not be allowed.
+    first = np.minimum(low, 0) if data.discrete else low
     if len(low) == 1:
         return Space.discrete(int(high[0] - first[0]) + 1, int(first[0]))
     return Space.of("multi_discrete", low.shape, np.int64, first, high)

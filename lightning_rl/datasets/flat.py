@@ -1,26 +1,22 @@
 """Logs with one row per step, where ids or flags say how the rows form episodes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
 
 import numpy as np
 
 from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, blocks, declared_size
-from lightning_rl.datasets.columns import END_FLAGS, Roles, match_columns, needs_next_observations
-from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.columns import END_FLAGS, FLAGS, Roles, joined_names, match_columns, needs_next_observations
+from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_labels, part_name
 from lightning_rl.datasets.options import ReadOptions
 
-MARKERS = (*END_FLAGS, "episode_starts", "episode", "step")
+MARKERS = (*FLAGS, "episode", "step")
 
 
-def from_flat(
-    source: Mapping[str, Any], options: ReadOptions, roles: Roles | None = None, id_names: Sequence[str] = ()
-) -> Trajectories:
-    """Read named arrays of equal length. Those with no role are never loaded.
-
-    Args:
-        id_names: What each episode id stands for, if the ids are indices.
-    """
+def from_flat(source: Mapping[str, object], options: ReadOptions, roles: Roles | None = None) -> Trajectories:
+    """Read named arrays of equal length. Those with no role are never loaded."""
     roles = roles or match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key")
     if not any(role in roles for role in MARKERS) and options.episode_steps is None:
         raise Unreadable(
@@ -39,8 +35,9 @@ def from_flat(
         for name in roles.get(role, ())
     }
     ends = _flags(columns, [name for role in END_FLAGS for name in roles.get(role, ())])
-    named = {part_name(path): part for path, part in observations.items()}
-    _check_lengths(named | {repr(name): column for name, column in columns.items()}, len(actions), ends)
+    starts = _flags(columns, roles.get("episode_starts", []))
+    parts = {part_name(path): part for path, part in observations.items()}
+    _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), ends)
     rewards, ids, steps = (
         columns[roles[role][0]] if role in roles else None for role in ("rewards", "episode", "step")
     )
@@ -51,31 +48,43 @@ def from_flat(
     notes: list[str] = []
     labels, unfinished = None, False
     if ids is not None:
-        order, lengths, labels = _group(ids, id_names, steps, notes)
+        order, lengths, labels = _group(ids, steps, notes)
         if order is not None:
             observations = {path: part[order] for path, part in observations.items()}
             actions, rewards = actions[order], None if rewards is None else rewards[order]
+            ends, starts = (None if flags is None else flags[order] for flags in (ends, starts))
+        if options.episode_steps is not None and lengths.max() > options.episode_steps and not options.as_released:
+            # The ids name something that holds many episodes, such as a site, so the flags count too.
+            last = _last_rows(len(actions), ends, starts, None)
+            last[np.cumsum(lengths) - 1] = True
+            labels = part_labels(labels, np.add.reduceat(last, np.cumsum(lengths) - lengths, dtype=int))
+            lengths = _lengths(last)
         if ends is not None:
-            ends = ends if order is None else ends[order]
             unfinished = _compare_flags(ends, lengths, labels, order is not None, notes)
     else:
-        last = _last_rows(len(actions), ends, _flags(columns, roles.get("episode_starts", [])), steps)
+        last = _last_rows(len(actions), ends, starts, steps)
         if needs_next_observations(roles):
             last |= _hidden_timeouts(source, roles, observations, options, notes)
-        lengths = _cut(np.diff(np.flatnonzero(np.append(last[:-1], True)), prepend=-1), options.episode_steps)
-        unfinished = ends is not None and not last[-1] and lengths[-1] != options.episode_steps
-    rewards = None if rewards is None else rewards.astype(np.float32, copy=False)
+        lengths, unfinished = _lengths(last), ends is not None and not last[-1]
     return Trajectories(
-        observations, actions, rewards, lengths, labels=labels, notes=notes, last_unfinished=bool(unfinished)
+        observations,
+        actions,
+        None if rewards is None else rewards.astype(np.float32, copy=False),
+        lengths,
+        labels=labels,
+        notes=notes,
+        last_unfinished=unfinished,
+        observation_names=joined_names(roles["observations"]),
+        action_names=joined_names(roles["actions"]),
     )
 
 
-def _labels(value: Any) -> np.ndarray:
+def _labels(value: object) -> np.ndarray:
     """Load ids or step numbers at full precision. They may be text."""
     array = np.asarray(value).reshape(-1)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise Unreadable(f"row {np.isfinite(array).argmin()} has no episode id or step number")
-    return array.astype(str) if array.dtype == object else array
+    return np.frompyfunc(str, 1, 1)(array) if array.dtype == object else array
 
 
 def _flags(columns: Mapping[str, np.ndarray], names: list[str]) -> np.ndarray | None:
@@ -118,7 +127,7 @@ def _last_rows(rows: int, ends: np.ndarray | None, starts: np.ndarray | None, st
 
 
 def _hidden_timeouts(
-    source: Mapping[str, Any],
+    source: Mapping[str, object],
     roles: Roles,
     observations: dict[PartPath, np.ndarray],
     options: ReadOptions,
@@ -142,24 +151,19 @@ def _hidden_timeouts(
     return np.zeros(rows, bool)
 
 
-def _cut(lengths: np.ndarray, limit: int | None) -> np.ndarray:
-    if limit is None:
-        return lengths
-    pieces = -(-lengths // int(limit))
-    cut = np.full(pieces.sum(), int(limit))
-    cut[np.cumsum(pieces) - 1] = lengths - (pieces - 1) * int(limit)
-    return cut
+def _lengths(last: np.ndarray) -> np.ndarray:
+    return np.diff(np.flatnonzero(np.append(last[:-1], True)), prepend=-1)
 
 
 def _group(
-    ids: np.ndarray, id_names: Sequence[str], steps: np.ndarray | None, notes: list[str]
+    ids: np.ndarray, steps: np.ndarray | None, notes: list[str]
 ) -> tuple[np.ndarray | None, np.ndarray, list[object]]:
     """Return the order that gathers each episode's rows (None if they are in it), the lengths and the labels."""
-    names, first, codes = np.unique(ids, return_index=True, return_inverse=True)
-    appearance = np.argsort(first)
-    episode = np.argsort(appearance)[codes]
-    labels = [int(name) if isinstance(name, float) and name % 1 == 0 else name for name in names[appearance].tolist()]
-    labels = [id_names[int(label)] for label in labels] if id_names else labels
+    import pandas as pd
+
+    episode, names = pd.factorize(ids.astype(ids.dtype.newbyteorder("="), copy=False), use_na_sentinel=False)
+    labels = [int(name) if isinstance(name, float) and name % 1 == 0 else name for name in names.tolist()]
+    notes += _similar_ids(labels)
     order = np.argsort(episode, kind="stable") if steps is None else np.lexsort((steps, episode))
     if steps is not None:
         same, ordered = np.diff(episode[order]) == 0, steps[order]
@@ -177,6 +181,19 @@ def _group(
         return None, np.bincount(episode), labels
     notes.append("The rows were out of order, and are sorted by episode" + " and step" * (steps is not None) + ".")
     return order, np.bincount(episode), labels
+
+
+def _similar_ids(labels: list[object]) -> list[str]:
+    """Warn of ids that differ only in letter case, spacing, punctuation or the way that a number is written."""
+    first_spelling: dict[tuple[object, ...], str] = {}
+    for label in labels:
+        label = label.decode(errors="replace") if isinstance(label, bytes) else label
+        if isinstance(label, str):
+            tokens = re.findall(r"^-|\d+(?:\.\d+)?|[^\W\d_]+", unicodedata.normalize("NFKC", label).casefold())
+            key = tuple(Decimal(token) if token[0].isdecimal() else token for token in tokens)
+            if (other := first_spelling.setdefault(key, label)) != label:
+                return [f"The ids {other!r} and {label!r} are read as two episodes. If they are one, spell them alike."]
+    return []
 
 
 def _compare_flags(ends: np.ndarray, lengths: np.ndarray, labels: list[object], moved: bool, notes: list[str]) -> bool:

@@ -1,9 +1,9 @@
 """HDF5 files: D4RL's, and both versions of d3rlpy's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from lightning_rl.datasets.arrays import declared_size
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -11,6 +11,11 @@ from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.flat import from_flat
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import import_extra
+
+if TYPE_CHECKING:
+    from h5py import Dataset, File
+
+T = TypeVar("T")
 
 
 def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
@@ -30,13 +35,13 @@ def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
         raise Unreadable(f"the HDF5 file is cut off or damaged ({error})") from None
 
 
-def _read_d3rlpy_v1(file: Any, options: ReadOptions) -> Trajectories:
+def _read_d3rlpy_v1(file: "File", options: ReadOptions) -> Trajectories:
     # `terminals` is set on the last two rows of an episode, so it cannot split them.
     data = from_flat(file, replace(options, columns={"terminals": [], **(options.columns or {})}))
     return replace(data, format="d3rlpy v1 hdf5", discrete=_scalar(file, "discrete_action", bool))
 
 
-def _scalar(file: Any, name: str, kind: type) -> Any:
+def _scalar(file: "File", name: str, kind: Callable[[float], T]) -> T | None:
     if name not in file:
         return None
     if getattr(file[name], "shape", None) not in ((), (1,)) or file[name].dtype.kind not in "biuf":
@@ -44,10 +49,10 @@ def _scalar(file: Any, name: str, kind: type) -> Any:
     return kind(file[name][...].item())
 
 
-def _d3rlpy_episodes(file: Any) -> Iterator[dict[str, Any]]:
-    for index in range(_scalar(file, "num_episodes", int)):
+def _d3rlpy_episodes(file: "File") -> Iterator[dict[str, object]]:
+    for index in range(_scalar(file, "num_episodes", int) or 0):
         episode = {name: file.get(f"{name}_{index}") for name in ("observations", "actions", "rewards")}
-        parts: dict[int, Any] = {}
+        parts: dict[int, Dataset] = {}
         while (name := f"observations_{index}_{len(parts)}") in file:
             parts[len(parts)] = file[name]
         episode["observations"] = parts or episode["observations"]

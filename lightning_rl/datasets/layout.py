@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from lightning_rl.datasets.cells import decimal_marks, number
-from lightning_rl.datasets.columns import Roles, count_known, listed, match_columns, needs_next_observations
+from lightning_rl.datasets.cells import DECIMAL_WITHIN, decimal_mark, number
+from lightning_rl.datasets.columns import Roles, count_known
 from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.frames import table_roles
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import import_extra
 
@@ -39,6 +40,11 @@ class TableLayout:
     header_line: int
     roles: Roles
 
+    @property
+    def names(self) -> list[str]:
+        """The header up to its last name."""
+        return self.header[: max(index for index, name in enumerate(self.header) if name) + 1]
+
 
 def find_layout(path: Path, options: ReadOptions) -> TableLayout:
     """Work out the layout from the start of the file."""
@@ -52,21 +58,16 @@ def find_layout(path: Path, options: ReadOptions) -> TableLayout:
         raise Unreadable("the file is empty")
 
     separator, header_line, header = _header(lines, options)
-    roles = match_columns(dict.fromkeys(name for name in header if name), options.columns, "column")
-    if not needs_next_observations(roles):
-        roles.pop("next_observations", None)
-    for names in roles.values():
-        if repeated := [name for name in names if header.count(name) > 1]:
-            raise Unreadable(f"line {header_line}: more than one column is called {listed(repeated)}")
+    roles = table_roles(header, options, f"line {header_line}")
     used = [header.index(name) for role, names in roles.items() if role != "episode" for name in names]
-    rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), 2000)
-    cells = dict.fromkeys(row[index] for row in rows for index in used if index < len(row))
-    return TableLayout(
-        encoding, separator, options.decimal or _decimal(list(cells), separator), header, header_line, roles
-    )
+    rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), DECIMAL_WITHIN)
+    cells = (row[index] for row in rows for index in used if index < len(row))
+    decimal = options.decimal or decimal_mark(cells, semicolons=separator == ";")
+    return TableLayout(encoding, separator, decimal, header, header_line, roles)
 
 
 def _encoding(sample: bytes) -> str:
+    """Unicode is recognised by its form first, since a detector takes some valid UTF-8 for a code page."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if sample.startswith(mark):
             return encoding
@@ -108,12 +109,3 @@ def _header(lines: list[str], options: ReadOptions) -> tuple[str, int, list[str]
     if not candidates:
         raise Unreadable(NOT_A_LOG)
     return max(candidates, key=lambda candidate: candidate[0])[1:]
-
-
-def _decimal(cells: list[str], separator: str) -> str:
-    votes, doubtful = decimal_marks(cells)
-    if any(votes.values()):
-        return max(votes, key=votes.__getitem__)
-    if doubtful and ("," in doubtful or separator == ";"):
-        raise Unreadable(f"{doubtful!r} may have a decimal mark or a thousands mark. Set decimal to '.' or ','")
-    return "."

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_rl.datasets.arrays import declared_size
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -15,6 +15,10 @@ from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import MissingExtraError, UsageError, import_extra
 from lightning_rl.spaces import Spaces
+
+if TYPE_CHECKING:
+    import gymnasium
+    from minari.dataset.minari_storage import MinariStorage
 
 
 def is_minari_id(name: str) -> bool:
@@ -69,7 +73,7 @@ def read_minari(folder: Path, options: ReadOptions) -> Trajectories:
     return replace(data, format="Minari", spaces=spaces, env=env, reference_returns=reference)
 
 
-def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
+def _episodes(storage: "MinariStorage") -> Iterator[dict[str, object]]:
     index = 0
     try:
         for episode in storage.get_episodes(range(storage.total_episodes)):
@@ -82,14 +86,14 @@ def _episodes(storage: Any) -> Iterator[dict[str, Any]]:
         raise Unreadable(f"episode {index}: it is missing or damaged ({error})") from None
 
 
-def _as_mapping(value: Any) -> Any:
+def _as_mapping(value: object) -> object:
     """Key a Tuple observation's parts by their index."""
     if isinstance(value, tuple):
         value = dict(enumerate(value))
     return {key: _as_mapping(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
-def _describe(observation: Any, action: Any) -> Spaces:
+def _describe(observation: "gymnasium.Space", action: "gymnasium.Space") -> Spaces:
     from lightning_rl.envs.gym_spaces import describe_agent  # Gymnasium is slow to import.
 
     return Spaces((describe_agent(observation, action, False, "the dataset"),))

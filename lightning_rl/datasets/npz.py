@@ -5,7 +5,6 @@ import zipfile
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class _Member:
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if self.dtype.hasobject:
             raise Unreadable(f"{self.name} holds Python objects or rows of unequal length, which are not opened")
         if math.prod(self.shape) * self.dtype.itemsize > self.archive.getinfo(self.name).file_size:

@@ -18,14 +18,17 @@ class ReadOptions:
         columns: For each role that cannot be guessed, the names of its columns or keys. `*` matches any text, and an
             empty list says that there is none.
         decimal: A CSV file's decimal mark, "." or ",".
-        episode_steps: The time limit of a flat log that does not flag it. Longer runs of rows are cut there.
+        episode_steps: The time limit of a log that does not flag it. Longer runs of rows are cut there.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
+        as_released: Whether to form the episodes as version 0.1 did, which a run that it began needs to resume. Rows
+            of totals then count as steps, and `episode_steps` cuts only a flat log that has no ids.
     """
 
     columns: Mapping[str, str | Sequence[str]] | None = None
     decimal: str | None = None
     episode_steps: int | None = None
     max_gigabytes: float = MAX_GIGABYTES
+    as_released: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):

@@ -32,14 +32,14 @@ def read_pickle(path: Path, options: ReadOptions) -> Trajectories:
     raise Unreadable(f"it holds a {type(content).__name__}, not a list of episodes or a dict of arrays")
 
 
-def _handed_over(items: list[Any]) -> Iterator[Any]:
+def _handed_over(items: list[object]) -> Iterator[object]:
     """Yield each item and drop the list's reference to it."""
     items.reverse()
     while items:
         yield items.pop()
 
 
-def load_plain(path: Path) -> Any:
+def load_plain(path: Path) -> object:
     """Unpickle a file that holds only numpy arrays, numbers, text and plain containers."""
     with path.open("rb") as file:
         try:
@@ -60,7 +60,7 @@ def _check_declared_lengths(descriptor: int) -> None:
 
 
 class _Dtype:
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         self.dtype = np.dtype(str(code))
         if self.dtype.kind == "V":
             raise Unreadable("the pickle holds a structured array; save each field as an array of its own")
@@ -70,8 +70,8 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *_: Any) -> None:
-        self.value: Any = None
+    def __init__(self, *_: object) -> None:
+        self.value: object = None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
@@ -88,16 +88,16 @@ def _nested(items: list[Any], shape: tuple[int, ...]) -> Any:
     return items if shape else items[0]
 
 
-def _view(data: Any, dtype: _Dtype, shape: Any, order: Any = "C", axes: Any = None) -> np.ndarray:
+def _view(data: str | bytes, dtype: _Dtype, shape: Any, order: Any = "C", axes: Any = None) -> np.ndarray:
     array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.dtype)
     return array.reshape(shape).transpose(axes) if axes is not None else array.reshape(shape, order=order)
 
 
-def _bytes(data: Any = b"", *_: Any) -> bytes:
+def _bytes(data: str | bytes = b"", *_: object) -> bytes:
     return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_STAND_INS: dict[str, Callable[..., object]] = {
     "numpy.ndarray": _Array,
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": _Array,
@@ -115,7 +115,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         known = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if known not in _STAND_INS:
             raise Unreadable(
@@ -126,7 +126,7 @@ class _Unpickler(pickle.Unpickler):
         return lambda *arguments: _STAND_INS[known](*arguments)
 
 
-def _resolve(value: Any, seen: dict[int, Any]) -> Any:
+def _resolve(value: object, seen: dict[int, object]) -> object:
     """Replace the array stand-ins by their arrays, visiting a shared container once."""
     if not isinstance(value, _Array | dict | list | tuple):
         return value

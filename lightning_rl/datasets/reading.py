@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lightning_rl.datasets.arrays import blocks
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.flat import from_flat
+from lightning_rl.datasets.frames import from_frame
 from lightning_rl.datasets.hdf5 import read_hdf5
 from lightning_rl.datasets.minari_sets import cached_folder, data_folder, download, is_minari_id, read_minari
 from lightning_rl.datasets.npz import read_npz
@@ -19,6 +20,9 @@ from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.pickles import read_pickle
 from lightning_rl.datasets.table import read_csv
 from lightning_rl.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _SUFFIXES = (".pkl", ".pickle", ".npz", ".h5", ".hdf5", ".csv", ".tsv", ".txt")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -28,12 +32,12 @@ _OTHER_FORMATS = {
     (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "it is compressed. Unpack it first",
     (b"\x93NUMPY",): "it holds one array. Save observations, actions, rewards and end flags with numpy.savez",
     (b"\xd0\xcf\x11\xe0",): "it is an Excel workbook. Save it as CSV",
-    (b"PAR1",): "it is a Parquet file. Save it as CSV, or pass its columns as a dict of arrays",
+    (b"PAR1",): "it is a Parquet file. Save it as CSV, or pass the DataFrame that pandas reads from it",
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data. Run: git lfs pull",
 }
 
 
-def read_trajectories(source: Any, options: ReadOptions | None = None) -> Trajectories:
+def read_trajectories(source: object, options: ReadOptions | None = None) -> Trajectories:
     """Read and check logged episodes.
 
     Args:
@@ -46,6 +50,8 @@ def read_trajectories(source: Any, options: ReadOptions | None = None) -> Trajec
         # A number too large for float32 becomes infinite, and is refused below with its place.
         with np.errstate(over="ignore"):
             data = _read_path(name, options) if on_disk else _read_memory(source, options)
+        if options.episode_steps is not None and not (options.as_released and data.labels is not None):
+            data = data.cut(int(options.episode_steps))
         _check_finite(data)
     except (Unreadable, OSError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
@@ -70,16 +76,26 @@ def fetch(name: str) -> None:
         download(name)
 
 
-def _read_memory(source: Any, options: ReadOptions) -> Trajectories:
+def _read_memory(source: object, options: ReadOptions) -> Trajectories:
     if isinstance(source, Trajectories):
         return source
     if isinstance(source, Mapping):
         return from_flat(source, options)
     if hasattr(source, "columns"):
-        return from_flat({str(name): source[name].to_numpy() for name in source.columns}, options)
+        return from_frame(_as_frame(source), options)
     if isinstance(source, Iterable):
         return from_episodes(source, options)
     raise Unreadable(f"a {type(source).__name__} is not a path, a dict of arrays or a list of episodes")
+
+
+def _as_frame(table: "DataFrame") -> "DataFrame":
+    """Return a pandas DataFrame, also for one of another library, such as Polars."""
+    import pandas as pd
+
+    if isinstance(table, pd.DataFrame):
+        return table
+    arrays = {name: table[name].to_numpy() for name in table.columns}
+    return pd.DataFrame({name: array if array.ndim == 1 else list(array) for name, array in arrays.items()})
 
 
 def _read_path(name: str, options: ReadOptions) -> Trajectories:

@@ -5,12 +5,18 @@ import numpy as np
 from lightning_rl.datasets.container import Trajectories
 
 
-def best_episodes(data: Trajectories, fraction: float) -> np.ndarray:
-    """Return the episodes of highest return that hold at most `fraction` of all steps, and at least the best one."""
+def best_episodes(data: Trajectories, fraction: float, among: np.ndarray | None = None) -> np.ndarray:
+    """Return the episodes of highest return that hold at most `fraction` of the steps, and at least the best one.
+
+    Args:
+        among: The episodes to choose from, if not all.
+    """
+    episodes = np.arange(data.episodes) if among is None else among
     if fraction >= 1:
-        return np.arange(data.episodes)
-    ranked = np.argsort(-data.returns, kind="stable")
-    count = np.searchsorted(np.cumsum(data.lengths[ranked]), fraction * data.steps + 1e-6, side="right")
+        return episodes
+    ranked = episodes[np.argsort(-data.returns[episodes], kind="stable")]
+    steps = np.cumsum(data.lengths[ranked])
+    count = np.searchsorted(steps, fraction * steps[-1] + 1e-6, side="right")
     return np.sort(ranked[: max(int(count), 1)])
 
 

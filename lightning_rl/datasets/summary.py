@@ -12,7 +12,7 @@ _QUANTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "max": 100}
 
 
 def summarize_data(data: Trajectories) -> dict[str, Any]:
-    """Return the figures as JSON values. Those about returns are None if there are no rewards."""
+    """Return the statistics as JSON values. Those about returns are None if there are no rewards."""
     group = infer_spaces(data).groups[0]
     shapes = {part.name: list(part.shape) for part in group.observation}
     return {
@@ -66,8 +66,8 @@ def _spread(name: str, values: np.ndarray | None) -> dict[str, float | None]:
     keys = [f"{name}_{key}" for key in ("mean", "std", *_QUANTILES)]
     if values is None:
         return dict.fromkeys(keys)
-    figures = [values.mean(), values.std(), *np.percentile(values, list(_QUANTILES.values()))]
-    return {key: float(figure) for key, figure in zip(keys, figures, strict=True)}
+    metrics = [values.mean(), values.std(), *np.percentile(values, list(_QUANTILES.values()))]
+    return {key: float(value) for key, value in zip(keys, metrics, strict=True)}
 
 
 def _oddities(data: Trajectories) -> list[str]:

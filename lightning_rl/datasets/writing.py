@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from lightning_rl.datasets.container import PartPath
 from lightning_rl.datasets.minari_sets import is_minari_id
 from lightning_rl.errors import UsageError, import_extra
 from lightning_rl.spaces import Group, Space
+
+if TYPE_CHECKING:
+    import gymnasium
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ def _complete(path: Path) -> Iterator[Path]:
         ) from None
 
 
-def _indexed(parts: list[Any]) -> dict[int, Any]:
+def _indexed(parts: list[np.ndarray]) -> dict[int, np.ndarray]:
     return dict(enumerate(parts))
 
 
@@ -122,7 +125,7 @@ def _nest(parts: dict[PartPath, Any], as_tuple: Callable[..., Any], as_dict: Cal
     return as_tuple(list(branches.values())) if 0 in branches else as_dict(branches)
 
 
-def _gymnasium_space(space: Space) -> Any:
+def _gymnasium_space(space: Space) -> "gymnasium.Space":
     from gymnasium import spaces
 
     low, high = (bound.reshape(space.shape) for bound in space.bounds)

@@ -87,6 +87,15 @@ def test_named_columns(saved, refusal):
     assert "Did you mean 'Ventil'?" in refusal(path, columns=columns | {"actions": "Ventl"})
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("Température", "cp1252"), ("速度の合計", "cp932"), ("\N{MINUS SIGN}x", "utf-8"), ("✅✅", "utf-8")],
+)
+def test_a_name_is_decoded_among_many_numbers(name, encoding, saved):
+    path = saved(f"{name},action,reward,done\n" + "1.5,0,1,1\n" * 40, encoding)
+    assert read_trajectories(path, ReadOptions({"observations": name})).observation_names == (name,)
+
+
 def test_columns_about_the_action_are_not_part_of_it(saved):
     path = saved("obs_x,obs_v,next_obs_x,action,action_log_prob,reward,done\n1,2,3,4,-0.5,6,1\n")
     data = read_trajectories(path)
@@ -132,6 +141,10 @@ IDS, FLAGS = "episode,obs,action,reward\n", "obs,action,reward,done\n"
         (IDS + 'a,1.5,0.5,1\na,"1,5",0,1\n', "'1,5', not a finite number with the decimal mark '.'"),
         (FLAGS + "1,0,1,1\n" * 600 + "#DIV/0!,0,1,0\n", "episode 600, line 602: 'obs' is '#DIV/0!'"),
         (FLAGS + "1,0,1,1\n1,0,1,2\n", "episode 1, line 3: 'done' is '2', not true or false"),
+        (FLAGS + "1,0,1,nan\n", "episode 0, line 2: 'done' is 'nan'"),
+        (FLAGS + "1,0,1\n", "episode 0, line 2: the row has 3 cells"),
+        ("Title\n\n" + IDS + '# note\n"a\nb",1,0,1\n\nc,1,x,1\nc,y,0,1\n', "episode c, line 8: 'action' is 'x'"),
+        (FLAGS + '1,0,1,0\n1,0,1,"1\n1,0,1,1\n', "line 3, or one above it, opens a quote"),
         (FLAGS, "a header but no steps"),
         ("obs,action,reward\n1,0,1\n", "nothing says where episodes end"),
         ("obs,obs,action,reward,done\n1,2,0,1,1\n", "more than one column is called 'obs'"),

@@ -75,6 +75,34 @@ def test_episode_steps_cuts_only_what_is_longer(log):
     assert read_trajectories(log.flat, ReadOptions(episode_steps=3)).lengths.tolist() == [3, 3, 2]
 
 
+def test_episode_steps_cuts_episodes_that_are_stored_apart(log):
+    data = read_trajectories(log.episodes, ReadOptions(episode_steps=3))
+    assert data.lengths.tolist() == [3, 1, 3, 1]
+    assert data.locate(7) == "episode 2 (part 2), step 0"
+    log.check(log.episodes, episode_steps=3, as_released=True)
+
+
+def test_keys_that_are_joined_keep_one_order_and_their_names(log):
+    rest = {"action": [0.5], "reward": [1]}
+    data = read_trajectories([{"obs_x": [1], "obs_v": [2], **rest}, {"obs_v": [4], "obs_x": [3], **rest}])
+    assert data.observations[()].tolist() == [[1, 2], [3, 4]]
+    assert (data.observation_names, data.action_names) == (("obs_x", "obs_v"), None)
+    assert read_trajectories(log.flat).observation_names is None
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_format(log):
+    fingerprint = read_trajectories(log.flat).fingerprint()
+    assert fingerprint == read_trajectories(log.episodes).fingerprint() == json.loads(json.dumps(fingerprint))
+    assert (fingerprint["steps"], fingerprint["episodes"]) == (8, 3)
+    for key in ("observations", "actions", "rewards"):
+        changed = log.flat[key].copy()
+        changed[4] += 1
+        other = read_trajectories(log.flat | {key: changed}).fingerprint()
+        assert [name for name in fingerprint if fingerprint[name] != other[name]] == [key]
+    moved_end = read_trajectories(log.flat | {"timeouts": np.arange(8) == 4}).fingerprint()
+    assert [name for name in fingerprint if fingerprint[name] != moved_end[name]] == ["lengths"]
+
+
 def test_d3rlpy_v1_is_split_by_episode_terminals_alone(log, tmp_path):
     arrays = {key: log.flat[key] for key in ("observations", "actions", "rewards")}
     arrays["terminals"] = np.isin(np.arange(8), [1, 2, 6, 7]).astype(np.float32)
@@ -179,9 +207,10 @@ def test_nested_observations_keep_their_parts_and_types(tmp_path, name):
     assert data.observations["camera",].dtype == np.uint8
 
 
-def test_pickle_and_npz_need_neither_torch_nor_the_extra(log, tmp_path):
+def test_pickle_npz_and_csv_need_neither_torch_nor_the_extra(log, tmp_path):
     np.savez(tmp_path / "a.npz", **log.flat)
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(log.flat))
+    (tmp_path / "a.csv").write_text("obs,action,reward,done,Höhe\n" + "1,0,1,1,2\n" * 3, "utf-16")
     save_hdf5(tmp_path / "a.h5", log.flat)
     script = """
 import sys
@@ -191,7 +220,7 @@ from lightning_rl.datasets.summary import summarize_data
 for name in sys.argv[1:]:
     print(summarize_data(read_trajectories(name))["episodes"])
 """
-    files = [tmp_path / name for name in ("a.npz", "a.pkl", "a.h5")]
+    files = [tmp_path / name for name in ("a.npz", "a.pkl", "a.csv", "a.h5")]
     run = subprocess.run([sys.executable, "-c", script, *files], capture_output=True, text=True, check=False)
-    assert run.stdout.split() == ["3", "3"]
+    assert run.stdout.split() == ["3", "3", "3"]
     assert 'pip install "lightning-rl[offline]"' in run.stderr

@@ -1,0 +1,64 @@
+"""Rows of a table that sum up other rows, as spreadsheets add them, and so are not steps."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_rl.datasets.cells import labels
+from lightning_rl.datasets.columns import Roles
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_SUMMARY_WORD = re.compile(
+    r"\b((sub)?tot(al[se]?|aal)|sum|summary|mean|average|avg|median|min(imum)?|max(imum)?|std|count|overall"
+    r"|(zwischen|gesamt)?(summe|ergebnis)|gesamt|mittelwert|somme|moyenne|suma|soma|promedio|итого|всего)\b"
+    r"|合計|合计|总计|平均|합계",
+    re.IGNORECASE,
+)
+_FEWEST_SUMMED_ROWS = 5
+
+
+def labelled_totals(frame: "DataFrame", roles: Roles) -> np.ndarray:
+    """Flag the rows whose label, in the ids or in an unused first column, marks them as a total or a mean."""
+    totals = np.zeros(len(frame), bool)
+    if "episode" in roles:
+        totals |= _stray_labels(labels(frame[roles["episode"][0]]), ids=True)
+    first = frame.iloc[:, 0]
+    if first.dtype.kind == "O" and not any(first.name in names for names in roles.values()):
+        totals |= _stray_labels(labels(first), ids=False)
+    return totals & (2 * totals.sum() <= len(frame))
+
+
+def _stray_labels(column: np.ndarray, ids: bool) -> np.ndarray:
+    """Flag the rows that two of three signs mark: a word such as "Total", no digit among numbered labels, and place."""
+    import pandas as pd
+
+    codes, names = pd.factorize(column)
+    worded = np.array([bool(_SUMMARY_WORD.search(name)) for name in names])
+    numbered = np.array([bool(re.search(r"\d", name)) for name in names])
+    alone = (np.diff(codes, prepend=-1) != 0) & (np.diff(codes, append=-1) != 0)
+    # A label that covers neighbouring rows is an episode's, whatever it says.
+    single = (np.bincount(codes, ~alone) == 0) & (names != "")
+    unnumbered = ~numbered & (numbered[codes].mean() >= 0.5)
+
+    suspect = single & (worded | unnumbered) & (np.bincount(codes) == 1)
+    at_end = np.logical_and.accumulate(suspect[codes][::-1])[::-1]
+    if ids:
+        between_episodes = alone.mean() < 0.5
+        return (single & (worded | unnumbered))[codes] & (at_end | between_episodes)
+    return (single & worded)[codes] & (at_end | unnumbered[codes])
+
+
+def ends_in_sums(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether the last row holds the sum of those above in two columns or more, where no step is as large."""
+
+    def is_summed(values: np.ndarray) -> bool:
+        above, last = values[:-1], float(values[-1])
+        if np.count_nonzero(above) < _FEWEST_SUMMED_ROWS or abs(last) <= np.abs(above).max():
+            return False
+        return bool(np.isclose(last, above.sum(dtype=np.float64), rtol=1e-3))
+
+    return sum(is_summed(column) for array in arrays if array.ndim == 2 for column in array.T) >= 2
