@@ -1,5 +1,6 @@
 """Experience from a log."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -44,8 +45,9 @@ class TrajectoryDataModule(ExperienceDataModule):
         source: A pickle, npz, HDF5 or CSV file, a Minari folder or id, a dict of flat arrays, a DataFrame, or a list
             with one dict of arrays per episode.
         eval_env: A Gymnasium id, an import path, a class or a factory. It also gives the spaces.
-        top_fraction: Keep the episodes of highest return that make up this share of the steps. 0.1 gives 10% BC.
-        validation_fraction: The share of the kept episodes that is held out: by default 0.1, or none with an env.
+        top_fraction: Train on the episodes of highest return that make up this share of the steps that are not held
+            out. 0.1 gives 10% BC.
+        validation_fraction: The share of all episodes that is held out: by default 0.1, or none with an env.
         delayed_rewards: Whether to move all of each episode's reward to its last step.
         seed: Decides the weights, batches and evaluation. By default it is drawn from torch's global generator.
         split_seed: Decides which episodes are held out, so that runs with different seeds are compared on the same.
@@ -61,7 +63,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         columns: For each role that cannot be guessed ("observations", "actions", "rewards", "episode", "step",
             "terminals", "timeouts", "dones", "episode_starts"), its columns or keys. `*` matches any text.
         decimal: A CSV file's decimal mark, where its numbers do not show it.
-        episode_steps: The time limit of a flat log that does not flag it.
+        episode_steps: The time limit of a log that does not flag it. Longer episodes are cut there.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
     """
 
@@ -116,8 +118,18 @@ class TrajectoryDataModule(ExperienceDataModule):
     @functools.cached_property
     def split(self) -> tuple[np.ndarray, np.ndarray]:
         """The indices of the training episodes and of the validation episodes."""
-        kept = best_episodes(self.trajectories, self.top_fraction)
-        return split_episodes(kept, self.validation_fraction, self.split_seed)
+        data = self.trajectories
+        if self.options.as_released:
+            return split_episodes(best_episodes(data, self.top_fraction), self.validation_fraction, self.split_seed)
+        training, held_out = split_episodes(np.arange(data.episodes), self.validation_fraction, self.split_seed)
+        return best_episodes(data, self.top_fraction, among=training), held_out
+
+    def read_as_released(self) -> None:
+        """Form and split the episodes as version 0.1 did, so that a run which it began resumes on the same ones."""
+        if not self.options.as_released:
+            self.options = dataclasses.replace(self.options, as_released=True)
+            for cached in ("trajectories", "split"):
+                vars(self).pop(cached, None)
 
     @functools.cached_property
     def spaces(self) -> Spaces:

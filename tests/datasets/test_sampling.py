@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_rl import TrajectoryDataModule
 from lightning_rl.datasets import read_trajectories
 from lightning_rl.datasets.fitting import bounded, check_fits, infer_spaces
 from lightning_rl.datasets.selection import best_episodes, split_episodes
@@ -105,12 +106,36 @@ def test_a_split_is_a_partition_that_leaves_something_to_train_on(count, fractio
         ([[0, 1], [2, 0]], None, "MultiDiscrete([3, 2])"),
         ([0.0, 100.0], None, "Box(0, 100, (1,), float32)"),
         ([0.0, 100.0], True, "Discrete(101)"),
+        ([18.0, 23.0], None, "Discrete(6, start=18)"),
+        ([1000, 1005], None, "Discrete(6, start=1000)"),
+        ([100.0, 105.0], None, "Box(100, 105, (1,), float32)"),
+        ([100.0, 105.0], True, "Discrete(6, start=100)"),
         ([0, 2], False, "Box(0, 2, (1,), float32)"),
         ([0.5, 2], None, "Box(0.5, 2, (1,), float32)"),
     ],
 )
 def test_the_action_space_follows_the_values(actions, discrete, expected):
     assert str(infer_spaces(with_actions(actions), discrete).groups[0].action) == expected
+
+
+def test_every_choice_of_several_setpoints_lies_in_its_logged_range():
+    action = infer_spaces(with_actions([[18, 1], [23, 3]])).groups[0].action
+    assert action.to_env(np.array([[0, 0], np.subtract(action.choices, 1)])).tolist() == [[18, 1], [23, 3]]
+
+
+def test_the_top_fraction_does_not_change_what_is_held_out():
+    data = episodes_of([[score] for score in range(50)])
+    splits = [TrajectoryDataModule(data, top_fraction=share, split_seed=3).split for share in (1, 0.6, 0.2)]
+    everything, held_out = (part.tolist() for part in splits[0])
+    assert [split[1].tolist() for split in splits] == [held_out] * 3
+    assert [split[0].tolist() for split in splits] == [everything, everything[-27:], everything[-9:]]
+
+
+def test_a_released_run_can_have_its_split_again():
+    module = TrajectoryDataModule(episodes_of([[score] for score in range(50)]), top_fraction=0.2, split_seed=3)
+    assert len(module.split[1]) == 5
+    module.read_as_released()
+    assert [part.tolist() for part in module.split] == [list(range(40, 49)), [49]]
 
 
 def test_missing_bounds_come_from_the_log():
