@@ -2,9 +2,13 @@
 
 import difflib
 import importlib
+import importlib.util
 import math
 import numbers
+import re
+import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
@@ -41,9 +45,25 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
-            f'{error.name or module} is not installed. Run: pip install "lightning-rl[{extra}]"'
-        ) from None
+        raise MissingExtraError(f"{error.name or module} is not installed. Run: {install_command(extra)}") from None
+
+
+def install_command(extra: str) -> str:
+    """Return the shell command that adds an extra to this environment. It never asks an index for this package."""
+    from importlib import metadata
+
+    checkout = Path(__file__).resolve().parents[1]
+    if (checkout / "pyproject.toml").is_file():
+        wanted = ["-e", f"{checkout}[{extra}]"]
+    else:  # The wheel or folder that it came from may be gone, so the extra's own packages are named.
+        requirements = [line.partition(";") for line in metadata.requires("lightning-rl") or ()]
+        wanted = [name for name, _, marker in requirements if f"extra == '{extra}'" in marker.replace('"', "'")]
+    if importlib.util.find_spec("pip"):
+        words = [sys.executable, "-m", "pip", "install", *wanted]
+    else:  # uv makes its environments without pip.
+        words = ["uv", "pip", "install", "--python", sys.executable, *wanted]
+    # Double quotes are the kind that Windows' shells understand too.
+    return " ".join(word if re.fullmatch(r"[\w./:-]+", word) else f'"{word}"' for word in words)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
