@@ -2,11 +2,16 @@
 
 import inspect
 import os
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date, datetime, time
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import yaml
 
 from lightning_rl.errors import UsageError, suggestion
 
@@ -72,6 +77,11 @@ def class_path(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
+def is_for_env(argument: object) -> bool:
+    """Whether an argument holds values that are handed on to an env or its wrappers, and so must keep their types."""
+    return str(argument).endswith(("env_kwargs", "wrappers"))
+
+
 def to_plain(value: Any) -> Any:
     """Return `value` as primitives, lists and dicts, with a `NOT_SAVED` marker for whatever has no such form."""
     if isinstance(value, np.generic):
@@ -85,9 +95,79 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        return {key: to_plain(item) for key, item in value.items()}
-    named = value if hasattr(value, "__qualname__") else type(value)
+        return {key: map_env_values(_tag, item) if is_for_env(key) else to_plain(item) for key, item in value.items()}
+    return _not_saved(value)
+
+
+def _not_saved(value: object) -> dict[str, str]:
+    named: Any = value if hasattr(value, "__qualname__") else type(value)
     return {NOT_SAVED: f"{named.__module__}.{named.__qualname__}"}
+
+
+def map_env_values(convert: Callable[[Any], Any], argument: Any) -> Any:
+    """Convert each value in keyword arguments, in a list of them, or in a list of wrappers."""
+    if isinstance(argument, Mapping) and all(type(key) is str for key in argument):
+        return {key: convert(value) for key, value in argument.items()}
+    if isinstance(argument, Sequence) and not isinstance(argument, str):
+        return [map_env_values(convert, item) for item in argument]
+    return convert(argument)
+
+
+_LARGEST_SAVED_ARRAY = 10_000
+_NUMPY_TYPES = {np.dtype(code).name: np.dtype(code).type for code in "?bBhHiIqQlLefd"}
+# Types that a checkpoint or YAML would lose. Each has its name in a description, and the ways to plain data and back.
+_TAGGED_TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "tuple": (tuple, list, tuple),
+    "set": (set, lambda items: sorted(items, key=repr), set),
+    "frozenset": (frozenset, lambda items: sorted(items, key=repr), frozenset),
+    "range": (range, lambda steps: [steps.start, steps.stop, steps.step], lambda bounds: range(*bounds)),
+    "dict": (dict, lambda mapping: list(map(list, mapping.items())), dict),
+    "OrderedDict": (OrderedDict, lambda mapping: list(map(list, mapping.items())), OrderedDict),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "Path": (type(Path()), str, Path),
+    **{cls.__name__: (cls, cls.isoformat, cls.fromisoformat) for cls in (date, datetime, time)},
+    **{name: (cls, cls.item, cls) for name, cls in _NUMPY_TYPES.items()},
+    "ndarray": (np.ndarray, lambda x: [x.dtype.name, x.tolist()], lambda x: np.array(x[1], _NUMPY_TYPES[x[0]])),
+}
+
+
+def _tag(value: Any) -> Any:
+    """Like `to_plain`, but what would change its type becomes `{"python_type": name, "value": plain}`."""
+    if type(value) is list:
+        return [_tag(item) for item in value]
+    keys_are_plain = isinstance(value, Mapping) and all(type(key) in (str, int) for key in value)
+    if keys_are_plain and type(value) is not OrderedDict:
+        return {key: _tag(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and not (
+        value.dtype.name in _NUMPY_TYPES and 0 < value.size <= _LARGEST_SAVED_ARRAY
+    ):
+        return _not_saved(value)
+    for name, (cls, simplify, _) in _TAGGED_TYPES.items():
+        if type(value) is cls:
+            return {"python_type": name, "value": _tag(simplify(value))}
+    return _not_saved(value) if isinstance(value, list | tuple) else to_plain(value)
+
+
+def untag(mapping: dict[Any, Any]) -> Any:
+    """Return the value that `to_plain` wrote as `{"python_type", "value"}`. Any other mapping is returned as it is."""
+    if mapping.keys() != {"python_type", "value"}:
+        return mapping
+    try:
+        return _TAGGED_TYPES[mapping["python_type"]][2](mapping["value"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise UsageError(f"The settings hold {str(mapping)[:100]}, which is no value of that type.") from None
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as "12e3", which YAML 1.1 leaves bare and the command reads as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), None)
+
+
+def to_yaml(plain: object) -> str:
+    """Write plain data as YAML that `fit --config` reads back unchanged."""
+    return yaml.dump(plain, Dumper=_Dumper, sort_keys=False)
 
 
 def unsaved(plain: Any) -> list[str]:
@@ -121,9 +201,12 @@ def _from_plain(value: Any, argument: str) -> Any:
     if not isinstance(value, dict):
         return value
     if NOT_SAVED in value:
-        raise UsageError(f"A checkpoint cannot hold {value[NOT_SAVED]}. Pass it again when loading: {argument}=...")
+        raise UsageError(
+            f"A checkpoint cannot hold {value[NOT_SAVED]}. Pass it again when loading: {argument}=... "
+            f"(on the command line: a --config file that names the model and its {argument} by class_path)."
+        )
     if "class_path" not in value:
-        return {key: _from_plain(item, argument) for key, item in value.items()}
+        return untag({key: _from_plain(item, argument) for key, item in value.items()})
     cls = find_class(value["class_path"], Configurable)
     if cls is None:
         raise UsageError(
