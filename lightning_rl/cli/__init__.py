@@ -9,13 +9,14 @@ import errno
 import importlib
 import json
 import os
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning_rl import __version__
 from lightning_rl.errors import RunError, UsageError, suggestion
@@ -23,7 +24,7 @@ from lightning_rl.errors import RunError, UsageError, suggestion
 COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
-    "inspect": "Describe an env, or a file of logged episodes.",
+    "inspect": "Describe an env, logged episodes or a checkpoint.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
     "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",
     "plot": "Draw the learning curves of the runs beneath some folders.",
@@ -33,6 +34,8 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if isinstance(cause := getattr(sys.exception(), "__context__", None), UsageError):
+            raise cause  # argparse words a refused value as "invalid", and repeats all of it.
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(str(Path.cwd()))  # So that a config can name the user's own modules.
     try:
         with warnings.catch_warnings(), _threads_quiet_on_full_disk():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print("warning:", *str(message).split(), file=sys.stderr)
             _run(list(sys.argv[1:] if argv is None else argv))
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -66,7 +69,7 @@ def _run(argv: list[str]) -> None:
     name, *rest = argv
     if name not in COMMANDS:
         raise UsageError(f"There is no command {name!r}.{suggestion(name, COMMANDS)} See lightning-rl --help.")
-    command: Any = importlib.import_module(f"lightning_rl.cli.{name}")
+    command = importlib.import_module(f"lightning_rl.cli.{name}")
     parser = _Parser(prog=f"lightning-rl {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     parser.add_argument(
@@ -74,7 +77,8 @@ def _run(argv: list[str]) -> None:
     )
     args, extra = parser.parse_known_args(rest)
     if extra and "settings" not in args:
-        raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], parser._option_string_actions)}")
+        flags = re.findall(r"--\w+", parser.format_help())
+        raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")
     args.settings = extra
     with _output_to_stderr(args.json):
         report = command.run(args)

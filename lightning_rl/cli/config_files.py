@@ -1,8 +1,9 @@
 """Reading YAML as people write and save it."""
 
 import argparse
-import codecs
+import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,42 +11,106 @@ import yaml
 
 from lightning_rl.errors import UsageError, suggestion
 
-# YAML 1.1 takes 3e-4 and 1e6 for text.
-_EXPONENT = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
-_BYTE_ORDER_MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+# The limits of a file or a flag's value. Aliases count as what they stand for.
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2_000_000, 50_000, 50
+
+# YAML 1.1 takes 3e-4 and 1e6 for text, but 12:30 and 0420 for numbers in base 60 and base 8.
+_EXPONENT = re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
+_OTHER_BASE = re.compile(r"[-+]?(\d[\d_]*(:\d\d?)++(\.[\d_]*)?|0[\d_]+)$")
 
 
-class _Loader(yaml.SafeLoader):
+class _Refused(yaml.MarkedYAMLError):
+    """Text that is YAML, but that a config may not hold."""
+
+    def __init__(self, problem: str, mark: Any) -> None:
+        super().__init__(problem=problem, problem_mark=mark)
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is yaml.ScalarNode and implicit[0]:
+            if _OTHER_BASE.match(value):
+                return "tag:yaml.org,2002:str"
+            if _EXPONENT.match(value):
+                return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            value = super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # What PyYAML lets through for 2024-02-30 or `!!bool 7`.
+            kind = node.tag.rpartition(":")[2].replace("timestamp", "date")
+            problem = f"{str(node.value)[:40]} is not a valid {kind}. If it is text, put it in quotes"
+            raise _Refused(problem, node.start_mark) from None
+        if isinstance(value, float) and value.is_integer() and _EXPONENT.match(node.value):
+            written_by_python = abs(value) >= 1e16 and "e+" in node.value  # As a float in a run's saved config is.
+            return value if written_by_python else int(value)
+        return value
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
+                if (key.tag, key.value) in seen:
+                    raise _Refused(f"{key.value!r} is given twice", key.start_mark)
+                seen.add((key.tag, key.value))
         return super().construct_mapping(node, deep)
 
-    def construct_number(self, node: yaml.ScalarNode) -> float:
-        number = self.construct_yaml_float(node)
-        return int(number) if _EXPONENT.match(node.value) and number.is_integer() else number
+
+def _load(text: str) -> Any:
+    """Read YAML, having first measured it as a stream of events, which builds nothing and needs no recursion."""
+    values = size = depth = 0
+    too_deep = f"lists and mappings are nested more than {MAX_DEPTH} deep"
+    too_large = f"there are more than {MAX_VALUES:,} values or {MAX_BYTES:,} characters, counting aliases in full"
+    try:
+        for event in _expand_aliases(yaml.parse(text, _Loader)):
+            values += isinstance(event, yaml.NodeEvent)
+            size += len(event.value) if isinstance(event, yaml.ScalarEvent) else 0
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH or values > MAX_VALUES or size > MAX_BYTES:
+                raise _Refused(too_deep if depth > MAX_DEPTH else too_large, event.start_mark)
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first.
+            raise _Refused(too_deep, error.problem_mark) from None
+        raise
+    return yaml.load(text, _Loader)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+def _expand_aliases(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
+    """Yield the events with each alias replaced by those of its anchor."""
+    expanded: list[yaml.Event] = []
+    unfinished: list[tuple[str | None, int]] = []
+    anchors: dict[str | None, slice] = {}
+    for event in events:
+        start = len(expanded)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor in dict(unfinished):
+                raise _Refused(f"the alias *{event.anchor} is inside the value that it stands for", event.start_mark)
+            expanded += expanded[anchors[event.anchor]] if event.anchor in anchors else [event]
+        else:
+            expanded.append(event)
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, start))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, first = unfinished.pop()
+            anchors[anchor] = slice(first, len(expanded))
+        yield from expanded[start:]
 
 
 def parse_value(text: str) -> Any:
     """Read a flag's value as YAML. `1e6` is an integer, and what is not YAML stays text."""
     try:
-        return yaml.load(text, _Loader) if text.strip() else text
-    except yaml.YAMLError:
+        return _load(text) if text.strip() else text
+    except _Refused as error:
+        raise UsageError(f"Cannot read the value {text[:40]!r}: {error.problem}.") from None
+    except (yaml.YAMLError, UnicodeError):
         return text
 
 
 def parse_mapping(text: str) -> dict[str, Any]:
     """Read a flag's value as keyword arguments."""
     if not isinstance(value := parse_value(text), dict):
-        raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {value!r}")
+        raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {text[:40]!r}")
     return value
 
 
@@ -62,26 +127,33 @@ def read_config(name: str) -> dict[str, Any]:
     path = Path(name) if Path(name).is_file() else recipes.get(name.removeprefix("configs/").removesuffix(".yaml"))
     if path is None:
         raise UsageError(f"There is no config file or recipe {name!r}.{suggestion(name, recipes)}")
+    text = _read_text(path)
     try:
-        config = yaml.load(_decode(path.read_bytes()), _Loader)
+        config = _load(text)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise UsageError(f"{path}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, UnicodeError, OSError):
+        line = error.problem_mark.line if error.problem_mark else 0
+        tabbed = re.match(r" *\t", "".join(text.splitlines()[line : line + 1]))
+        hint = " Indent with spaces, not tabs." if tabbed else ""
+        raise UsageError(f"{path}, line {line + 1}: {str(error.problem)[:150]}.{hint}") from None
+    except (yaml.YAMLError, UnicodeError):
         raise UsageError(f"{path} cannot be read as text. A config is a YAML file.") from None
     if not isinstance(config, dict):
         raise UsageError(f"{path} holds no settings. A config has the keys model, data and trainer.")
     return config
 
 
-def _decode(raw: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+def _read_text(path: Path) -> str:
     try:
-        text = raw.decode(encoding or "utf-8")
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} is larger than a config may be, which is {MAX_BYTES:,} bytes.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        # YAML marks its encoding as JSON does. A statistical detector takes maps and banners for other encodings.
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
-        text = raw.decode(encoding or "cp1252")
-    # Editors and web pages leave these behind: no-break spaces, an end-of-file mark, tabs at the ends of lines.
-    return re.sub(r"[ \t]+(?=[\r\n]|$)", "", text.replace("\u00a0", " ").rstrip("\x1a\0"))
+        text = raw.decode("cp1252", "surrogateescape")
+    # Editors and web pages leave these behind: an end-of-file mark, tabs on empty lines, and no-break spaces.
+    text = re.sub(r"(?<![^\r\n]) *+\t[ \t]*+(?![^\r\n])", "", text.rstrip("\x1a\0"))
+    return re.sub(r"""("[^"\r\n]*"|'[^'\r\n]*')|\u00a0""", lambda found: found[1] or " ", text)
