@@ -8,8 +8,9 @@ Any setting of a config file is also a flag, and flags win:
   --model PPO --model.lr 1e-3 --model.actor GRU --model.actor.hidden_size 32
   --data.env CartPole-v1 --data.total_frames 1e5 --data.seed 1
   --trainer.devices 4 --trainer.precision bf16-mixed --trainer.default_root_dir runs/first
+  --optimizer SGD --optimizer.momentum 0.9 --lr_scheduler OneCycleLR --lr_scheduler.max_lr 0.01
 
---model.help PPO and --data.help RolloutDataModule list a class's settings.
+--model.help PPO, --data.help RolloutDataModule and --optimizer.help SGD list a class's settings.
 """
 
 

@@ -1,6 +1,6 @@
 """The `LightningCLI` behind `fit`."""
 
-import json
+import functools
 import logging
 import os
 import re
@@ -8,23 +8,31 @@ import sys
 import warnings
 from argparse import ArgumentError
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import lightning as L
 import yaml
-from lightning.pytorch.cli import LightningCLI
+from jsonargparse import Namespace
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import LightningEnum
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_rl.federated.module  # noqa: F401  (so that the parser knows the classes by their bare names)
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import unsaved
+from lightning_rl.arguments import is_for_env, map_env_values, to_plain, to_yaml, unsaved
 from lightning_rl.callbacks.files import RunCheckpoint
+from lightning_rl.callbacks.progress import RunProgressBar
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli.config_files import parse_value
-from lightning_rl.cli.saved_settings import SavedSettings
-from lightning_rl.cli.settings import Settings, check_keys, check_trainer_keys, find, gather, split_flags
+from lightning_rl.cli.optimizers import OPTIMIZER_KINDS, check_values
+from lightning_rl.cli.saved_settings import find_missing, saved_settings
+from lightning_rl.cli.settings import Settings, build_value, check_keys, check_trainer_keys, find, gather, split_flags
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
+
+T = TypeVar("T")
 
 # Lists and nested classes, for which the parser has its own syntax, such as --trainer.callbacks+=EarlyStopping.
 PARSER_FLAGS = ("trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.strategy.", "trainer.profiler.")
@@ -40,7 +48,20 @@ KIND_NAMES = {
 
 
 class _CLI(LightningCLI):
-    def __init__(self, args: list[str]) -> None:
+    """Checks the merged settings against the classes' types, and makes the model, the data and the Trainer.
+
+    The parser reads any text under `dict[str, Any]` as YAML once more, so that "0420" becomes 420. It is therefore
+    shown only the outline of the env's arguments, and the values go straight to the DataModule.
+    """
+
+    def __init__(self, settings: Settings, flags: Sequence[tuple[str, str]] = (), print_config: bool = False) -> None:
+        self.settings, self.print_config = settings, print_config
+        arguments = settings.get("data", {}).get("init_args", {})
+        self.for_env = {key: x for key, x in arguments.items() if is_for_env(key) and isinstance(x, dict | list)}
+        outlines = {key: _outline(value) for key, value in self.for_env.items()}
+        shown = {key: value for key, value in settings.items() if value is not None}
+        if outlines:
+            shown["data"] = settings["data"] | {"init_args": arguments | outlines}
         super().__init__(
             Algorithm,
             ExperienceDataModule,
@@ -48,22 +69,94 @@ class _CLI(LightningCLI):
             subclass_mode_data=True,
             seed_everything_default=0,
             save_config_callback=None,  # The run folder gets its config from the model, for scripts too.
-            auto_configure_optimizers=False,
+            auto_configure_optimizers=False,  # Lightning would make the optimiser before there are networks.
             load_from_checkpoint_support=False,
             trainer_defaults={"enable_model_summary": False},
             parser_kwargs={"exit_on_error": False, "prog": "lightning-rl fit"},
-            args=args,
+            args=[f"--config={to_yaml(shown)}", *(f"--{key}={_respell(text)}" for key, text in flags)],
             run=False,
         )
 
-    def parse_arguments(self, parser: Any, args: Any) -> None:
-        self.config = parser.parse_args(args)
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for key, kind in OPTIMIZER_KINDS.items():
+            parser.add_subclass_arguments(
+                kind.base, key, instantiate=False, fail_untyped=False, skip={kind.first_argument}
+            )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)  # Lightning's own warns whenever sys.argv has arguments too.
+        for callback in _as_list(self.config.trainer.callbacks):
+            for key, value in list(callback.items()) if isinstance(callback, Namespace) else ():
+                if isinstance(value, LightningEnum):  # Timer's default is one, which the parser cannot write as YAML.
+                    callback[key] = value.value
+        if self.print_config:
+            print(to_yaml(self.parsed()), end="")
+            sys.exit(0)
+
+    def instantiate_classes(self) -> None:
+        self.config_init = self.parser.instantiate(
+            self.config, instantiators=[(self._make_data, ExperienceDataModule, True)]
+        )
+        self.model, self.datamodule = self.config_init.model, self.config_init.data
+        factories = {
+            key: functools.partial(find(node["class_path"]), **self._written(key, self.config_init[key]))
+            for key in OPTIMIZER_KINDS
+            if (node := self.settings.get(key))
+        }
+        if factories:
+            check_values(**factories)
+            self.model.use_optimizer(**factories)
+        self.trainer = self.instantiate_trainer(callbacks=self._callbacks())
+
+    def _make_data(self, cls: type[ExperienceDataModule], **arguments: Any) -> ExperienceDataModule:
+        return cls(**arguments | {key: map_env_values(build_value, value) for key, value in self.for_env.items()})
+
+    def _written(self, key: str, parsed: Settings) -> Settings:
+        """Return the parsed values of just those arguments that the user wrote, so that the model decides the rest."""
+        return {name: parsed["init_args"][name] for name in self.settings[key]["init_args"]}
+
+    def _callbacks(self) -> list[L.Callback]:
+        """Return the user's callbacks, and the run's progress bar unless they chose another or none."""
+        trainer = self.config_init.trainer
+        callbacks = _as_list(trainer.callbacks)
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if has_bar or trainer.enable_progress_bar is False or trainer.barebones:
+            return callbacks
+        return [*callbacks, RunProgressBar()]
+
+    def parsed(self) -> Settings:
+        """Return every setting, with the defaults filled in."""
+        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config["data"]["init_args"] |= to_plain(self.for_env)
+        for key in OPTIMIZER_KINDS:
+            if node := config.pop(key, None):
+                config[key] = self.settings[key] | {"init_args": self._written(key, node)}
+        return config
 
     def resolved(self) -> Settings:
         """Return every setting, with the library's classes under their public names."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         described = {"model": self.model.describe(), "data": self.datamodule.describe()}
-        return config | {key: value for key, value in described.items() if not unsaved(value)}
+        described["data"]["init_args"] |= to_plain(self.for_env)  # What a class_path made is saved as that path.
+        return self.parsed() | {key: value for key, value in described.items() if not unsaved(value)}
+
+
+def _as_list(callbacks: T | list[T] | None) -> list[T]:
+    if isinstance(callbacks, list):
+        return callbacks
+    return [] if callbacks is None else [callbacks]
+
+
+def _outline(value: object) -> object:
+    """Return `value` with its mappings emptied."""
+    if isinstance(value, list):
+        return [_outline(item) for item in value]
+    return {} if isinstance(value, dict) else value
+
+
+def _respell(text: str) -> str:
+    """Write a flag's value so that the parser reads it as we do, with `1e6` as an integer."""
+    value = parse_value(text)
+    return text if isinstance(value, str) else to_yaml(value).removesuffix("...\n").strip()
 
 
 def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool) -> Settings | None:
@@ -71,19 +164,21 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     _quieten()
     flags = split_flags(words)
     for key, name in flags:
-        if key in ("model.help", "data.help"):
-            _CLI([f"--{key}={find(name).__module__}.{find(name).__name__}"])
+        if key in (f"{section}.help" for section in ("model", "data", *OPTIMIZER_KINDS)):
+            cls = find(name, key.removesuffix(".help"))
+            _instantiate({}, [(key, f"{cls.__module__}.{cls.__name__}")], print_config=False)
     passed = [(key, value) for key, value in flags if key.startswith(PARSER_FLAGS)]
     check_trainer_keys(key.split(".")[1].rstrip("+") for key, _ in passed)
     own = [flag for flag in flags if flag not in passed]
     settings = gather({}, files, own)
     if ckpt_path := ckpt_path or settings.get("ckpt_path"):
-        saved = SavedSettings(read_checkpoint(ckpt_path))
-        settings = gather(saved.safe, files, own)
-        saved.require_given(settings)
-        if settings.get("seed_everything") != saved.safe.get("seed_everything", settings.get("seed_everything")):
+        saved = saved_settings(read_checkpoint(ckpt_path))
+        settings = gather(saved, files, own)
+        if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
             raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
     settings.pop("ckpt_path", None)
+    for missing in find_missing(settings):
+        raise UsageError(f"{missing.cause} {missing.advice}")
     check_keys(settings)
     cli = _instantiate(settings, passed, print_config)
     model, trainer = cli.model, cli.trainer
@@ -103,7 +198,7 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     return report if trainer.is_global_zero else None
 
 
-def _check_launched(trainer: Any) -> None:
+def _check_launched(trainer: L.Trainer) -> None:
     """Refuse to wait half an hour for hosts that nobody has started, as when a run of two is resumed on one."""
     cluster = getattr(trainer.strategy, "cluster_environment", None)
     if trainer.num_nodes > 1 and isinstance(cluster, LightningEnvironment) and "MASTER_ADDR" not in os.environ:
@@ -113,17 +208,10 @@ def _check_launched(trainer: Any) -> None:
         )
 
 
-def _instantiate(settings: Settings, passed: list[tuple[str, str]], print_config: bool) -> Any:
-    given = json.dumps(
-        {key: value for key, value in settings.items() if value is not None}, default=str, ensure_ascii=False
-    )
-    flags = [
-        f"--{key}={value if isinstance(parse_value(value), str) else json.dumps(parse_value(value))}"
-        for key, value in passed
-    ]
+def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_config: bool) -> _CLI:
     try:
-        return _CLI([f"--config={given}", *flags, *["--print_config"] * print_config])
-    except (ArgumentError, ValueError, TypeError, ImportError, MisconfigurationException) as error:
+        return _CLI(settings, flags, print_config)
+    except (ArgumentError, ValueError, TypeError, ImportError, RecursionError, MisconfigurationException) as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):
             cause = cause.__cause__

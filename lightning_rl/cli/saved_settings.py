@@ -1,92 +1,119 @@
 """The settings in a checkpoint, less any that would import or call what the file names."""
 
+import itertools
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import lightning_rl
-from lightning_rl.arguments import NOT_SAVED
+from lightning_rl.arguments import NOT_SAVED, is_for_env, unsaved
 from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.cli.settings import CLASS_KEYS, Settings
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
-from lightning_rl.errors import UsageError
 
-LIBRARY_CLASSES = {f"lightning_rl.{name}" for name in lightning_rl.__all__}
+LIBRARY_CLASSES = [f"lightning_rl.{name}" for name in lightning_rl.__all__]
 # Lightning's callbacks and loggers whose arguments are plain data.
-STOCK_CLASSES = {
+STOCK_CLASSES = [
     *(f"lightning.pytorch.callbacks.{name}" for name in ("EarlyStopping", "ModelCheckpoint", "LearningRateMonitor")),
     *(f"lightning.pytorch.loggers.{name}" for name in ("CSVLogger", "TensorBoardLogger")),
-}
+]
 # The Trainer's arguments that take a class. Given as text, anything but a plain word would be imported.
 TRAINER_CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
+# The arguments of torch's optimisers and schedulers that are words. Other text is the import path of a function.
+OPTIMIZER_WORDS = ("mode", "monitor", "anneal_strategy", "threshold_mode", "scale_mode", "adjust_lr_fn")
 
-KeyPath = tuple[str, ...]
-
-
-class SavedSettings:
-    """Splits a checkpoint's config into what is safe to use and what the user has to give again."""
-
-    def __init__(self, checkpoint: dict[str, Any]) -> None:
-        config = checkpoint[SECTION].get("config") or {"model": checkpoint[SECTION]["model"]}
-        self.withheld: dict[KeyPath, Any] = {}
-        self.safe: Settings = {key: self._keep_class(config[key], (key,)) for key in ("model", "data") if key in config}
-        trainer = {key: value for key, value in config.get("trainer", {}).items() if key != "default_root_dir"}
-        self.safe["trainer"] = dict(self._keep(trainer, ("trainer",), _is_safe_for_trainer))
-        if isinstance(config.get("seed_everything"), int):
-            self.safe["seed_everything"] = config["seed_everything"]
-
-    def _keep(self, values: Settings, path: KeyPath, is_safe: Any) -> Iterator[tuple[str, Any]]:
-        for key, value in values.items():
-            if key in CLASS_KEYS and value is not None and path != ("trainer",):
-                yield key, self._keep_class(value, (*path, key))
-            elif str(key).isidentifier() and is_safe(key, value):
-                yield key, value
-            else:
-                self.withheld[*path, key] = value
-
-    def _keep_class(self, node: Any, path: KeyPath) -> Settings:
-        if not isinstance(node, dict) or node.get("class_path") not in LIBRARY_CLASSES:
-            self.withheld[*path, "class_path"] = node.get("class_path", node) if isinstance(node, dict) else node
-            return {}
-        arguments = self._keep(node.get("init_args", {}), (*path, "init_args"), _is_safe_argument)
-        return {"class_path": node["class_path"], "init_args": dict(arguments)}
-
-    def require_given(self, settings: Settings, section: str = "") -> None:
-        """Refuse to go on unless `settings` supplies all that was withheld, or all of it within `section`."""
-        for path, value in self.withheld.items():
-            node: Any = settings
-            for key in path:
-                node = node.get(key, self) if isinstance(node, dict) else self
-            if node is self and section in ("", path[0]):
-                key = ".".join(name for name in path if name not in ("init_args", "class_path"))
-                named = value.get(NOT_SAVED, value) if isinstance(value, dict) else value
-                raise UsageError(
-                    f"The run's {key} is code outside this library ({str(named)[:80]}), and a checkpoint is not "
-                    "trusted to import any. Pass the run's own config with --config."
-                )
+KeyPath = tuple[str | int, ...]
 
 
-def _is_data(value: Any) -> bool:
+@dataclass(frozen=True)
+class Withheld:
+    """Takes the place of a saved value that names code, until a config file or a flag replaces it."""
+
+    value: object
+
+
+def saved_settings(checkpoint: dict[str, Any]) -> Settings:
+    """Return a checkpoint's config, with `Withheld` in place of all that is not safe to use."""
+    config = checkpoint[SECTION].get("config") or {"model": checkpoint[SECTION]["model"]}
+    settings = {key: _screen_class(config[key]) for key in ("model", "data") if key in config}
+    settings |= {key: _screen_optimizer(key, config[key]) for key in OPTIMIZER_KINDS if config.get(key)}
+    settings["trainer"] = {
+        key: value if str(key).isidentifier() and _is_safe_for_trainer(key, value) else Withheld(value)
+        for key, value in config.get("trainer", {}).items()
+        if key != "default_root_dir"
+    }
+    if isinstance(config.get("seed_everything"), int):
+        settings["seed_everything"] = config["seed_everything"]
+    return settings
+
+
+def _screen_class(node: object) -> Any:
+    if not isinstance(node, dict):
+        return {"class_path": Withheld(node)}
+    if node.get("class_path") not in LIBRARY_CLASSES:
+        return {"class_path": Withheld(node.get("class_path", node))}
+    arguments = {key: _screen_argument(str(key), value) for key, value in node.get("init_args", {}).items()}
+    return {"class_path": node["class_path"], "init_args": arguments}
+
+
+def _screen_argument(key: str, value: object) -> object:
+    if not key.isidentifier():
+        return Withheld(value)
+    if value is None:
+        return None
+    if key in CLASS_KEYS:
+        return _screen_class(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if key.endswith("wrappers") and not all(map(is_plain_wrapper, items)):
+        return Withheld(value)
+    if is_for_env(key) and all(isinstance(item, dict) or is_plain_wrapper(item) for item in items):
+        return _screen_for_env(value)
+    if key.endswith(("env", "envs")) and not isinstance(value, int):
+        safe = all(map(is_plain_id, items))
+    else:
+        safe = key != "reward_fn" and (key != "activation" or str(value).isidentifier()) and not is_for_env(key)
+    return value if safe and _is_data(value) else Withheld(value)
+
+
+def _screen_for_env(value: object) -> object:
+    """Withhold the parts of an env's arguments that name code. Text is safe here, as the parser never sees it."""
+    if isinstance(value, list | tuple):
+        return [_screen_for_env(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "class_path" in value:
+        return Withheld(value)
+    # Gymnasium's bridges to the old gym import the module in `env_id`.
+    return {key: Withheld(item) if key == "env_id" else _screen_for_env(item) for key, item in value.items()}
+
+
+def _screen_optimizer(key: str, node: object) -> Any:
+    kind = OPTIMIZER_KINDS[key]
+    trusted = [path for name, cls in kind.stock.items() for path in (kind.path(cls), f"{kind.module.__name__}.{name}")]
+    if not isinstance(node, dict) or node.get("class_path") not in trusted:
+        return {"class_path": Withheld(node)}
+    arguments = {
+        name: value if _is_numbers(value) or (name in OPTIMIZER_WORDS and _is_data(value)) else Withheld(value)
+        for name, value in node.get("init_args", {}).items()
+    }
+    return {"class_path": node["class_path"], "init_args": arguments}
+
+
+def _is_numbers(value: object) -> bool:
+    return all(map(_is_numbers, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
+
+
+def _is_data(value: object) -> bool:
     if isinstance(value, dict):
         return NOT_SAVED not in value and _is_data([*value, *value.values()])
     if isinstance(value, str):  # The parser reads text as YAML, where a quoted escape can spell any word.
         return "class_path" not in value and not ('"' in value and "\\" in value)
-    return all(map(_is_data, value)) if isinstance(value, list | tuple) else True
+    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
 
 
-def _is_safe_argument(key: str, value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    if value is None or not _is_data(value):
-        return value is None
-    if key.endswith(("env", "envs")) and not isinstance(value, int):
-        return all(map(is_plain_id, items))
-    if key.endswith("env_kwargs"):  # Gymnasium's bridges to the old gym import the module in this one.
-        return not any(isinstance(item, dict) and "env_id" in item for item in items)
-    if key.endswith("wrappers"):
-        return all(map(is_plain_wrapper, items))
-    return key != "reward_fn" and (key != "activation" or str(value).isidentifier())
-
-
-def _is_safe_for_trainer(key: str, value: Any) -> bool:
+def _is_safe_for_trainer(key: str, value: object) -> bool:
     if key not in TRAINER_CLASS_KEYS:
         return _is_data(value)
     return all(
@@ -100,3 +127,61 @@ def _is_safe_for_trainer(key: str, value: Any) -> bool:
         )
         for item in (value if isinstance(value, list) else [value])
     )
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A setting that the user has to give again: one that was withheld, or that a script gave as an object."""
+
+    path: KeyPath
+    name: str
+    from_script: bool
+
+    @property
+    def key(self) -> str:
+        """The setting's flag. A list is given whole."""
+        names = itertools.takewhile(lambda name: isinstance(name, str), self.path)
+        return ".".join(map(str, names))
+
+    @property
+    def in_config(self) -> bool:
+        """Whether the run's config can supply it. An id alone does not say which module registers the env."""
+        bare_id = self.key.endswith("env") and re.fullmatch(r"[\w/-]+", self.name)
+        return not (self.from_script or bare_id)
+
+    @property
+    def cause(self) -> str:
+        """Why the run's own value cannot be used."""
+        if self.from_script:
+            return f"The run's script gave {self.name} in {self.key}, which a file cannot hold."
+        return f"The run's {self.key} is code outside this library ({self.name}), which a checkpoint may not import."
+
+    @property
+    def advice(self) -> str:
+        """How to give the setting to `fit`."""
+        if self.in_config:
+            return "Pass the run's own config with --config."
+        if not self.from_script:
+            return f"Name the module that registers it, as --{self.key} module:{self.name}."
+        is_value = any(map(is_for_env, self.path)) and self.path[-2] != "wrappers"
+        form = "{class_path: module.function}, for a function that returns it," if is_value else "an import path"
+        return f"Give it as {form} with --{self.key}, or resume from the script."
+
+
+def find_missing(node: object, path: KeyPath = ()) -> Iterator[Missing]:
+    """Yield each setting in `node` that is still to be given."""
+    if isinstance(node, Withheld):
+        if unsaved(node.value):
+            yield from find_missing(node.value, path)
+        else:
+            named = node.value.get("class_path", node.value) if isinstance(node.value, dict) else node.value
+            yield Missing(path, str(named)[:80], from_script=False)
+    elif isinstance(node, dict) and NOT_SAVED in node:
+        yield Missing(path, str(node[NOT_SAVED])[:80], from_script=True)
+    elif isinstance(node, dict):
+        for key, value in node.items():
+            is_syntax = key in ("init_args", "class_path") or "python_type" in node
+            yield from find_missing(value, path if is_syntax else (*path, key))
+    elif isinstance(node, list):
+        for index, value in enumerate(node):
+            yield from find_missing(value, (*path, index))

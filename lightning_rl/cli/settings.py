@@ -2,20 +2,23 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Any
 
 import lightning as L
+from torch import nn
 
 import lightning_rl
-from lightning_rl.arguments import Configurable, argument_defaults, class_path, unsaved
-from lightning_rl.cli.config_files import parse_value, read_config
+from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, class_path, untag
+from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
+from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
 
 Settings = dict[str, Any]
-TOP_KEYS = ("seed_everything", "trainer", "model", "data", "ckpt_path")
+TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
+NETWORK_KEYS = ("actor", "critic", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
-CLASS_KEYS = ("model", "data", "actor", "critic", "before", "algorithm")
+CLASS_KEYS = ("model", "data", "algorithm", *NETWORK_KEYS)
 
 
 def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
@@ -33,56 +36,93 @@ def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]]) -> Settings:
-    """Lay config files and then flags over `base`. Classes come out as `{"class_path", "init_args"}`."""
+    """Lay config files and then flags over `base`. Classes come out as `{"class_path", "init_args"}`.
+
+    jsonargparse cannot do this: it replaces a whole mapping such as `env_kwargs` when a later layer gives one key.
+    """
     for layer in (*map(read_config, files), *({key: parse_value(text)} for key, text in flags)):
-        base = _merge(base, _normalize(layer))
+        for key, value in layer.items():
+            name, value = _nest(key, value)
+            if name in (*CLASS_KEYS, *OPTIMIZER_KINDS):
+                value = _as_class(value)
+            elif name == "trainer" and isinstance(value, dict):
+                value = _as_arguments(value)
+            base = _merge(base, {name: value})
     return base
 
 
-def _normalize(node: Any, key: str = "") -> Any:
-    """Expand dotted keys, and the short forms of a class: its bare name, or arguments with no "init_args" above."""
-    if key in CLASS_KEYS and isinstance(node, str):
+def _nest(key: object, value: Any) -> tuple[str, Any]:
+    """Turn `"a.b.c", 1` into `"a", {"b": {"c": 1}}`."""
+    name, *inner = str(key).split(".", MAX_DEPTH)
+    for part in reversed(inner):
+        value = {part: value}
+    return name, value
+
+
+def _as_class(node: Any) -> Any:
+    """Expand the short forms of a class: its bare name, or arguments with no "init_args" above them."""
+    if isinstance(node, str):
         return {"class_path": node, "init_args": {}}
-    if not isinstance(node, dict):
+    if not isinstance(node, dict) or NOT_SAVED in node:
         return node
     merged: Settings = {}
-    for name, value in node.items():
-        if "." in str(name):
-            name, _, rest = str(name).partition(".")
-            value = {rest: value}
-        nested = name in ("init_args", *CLASS_KEYS) or (name, key) == ("trainer", "")
-        entry = {name: _normalize(value, name) if nested else value}
-        if key in CLASS_KEYS and name not in ("class_path", "init_args"):
-            entry = {"init_args": entry}
-        merged = _merge(merged, entry)
+    for key, value in node.items():
+        name, value = _nest(key, value)
+        if name not in ("class_path", "init_args"):
+            name, value = "init_args", {name: value}
+        merged = _merge(merged, {name: _as_arguments(value) if isinstance(value, dict) else value})
     return merged
 
 
-def _merge(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
+def _as_arguments(node: Settings) -> Settings:
+    merged: Settings = {}
+    for key, value in node.items():
+        name, value = _nest(key, value)
+        merged = _merge(merged, {name: _as_class(value) if name in CLASS_KEYS else value})
+    return merged
+
+
+def _merge(old: Any, new: Any, key: str = "") -> Any:
+    if not all(isinstance(node, dict) and not {NOT_SAVED, "python_type"} & node.keys() for node in (old, new)):
         return new
     if "class_path" in old and "class_path" in new and _short(old["class_path"]) != _short(new["class_path"]):
-        known = argument_defaults(find(new["class_path"])) if "init_args" in old else {}
+        known = argument_defaults(find(new["class_path"], key)) if "init_args" in old else {}
         # As in LightningCLI, another class keeps the arguments that it shares with the old one.
         old = {"init_args": {name: value for name, value in (old.get("init_args") or {}).items() if name in known}}
-    return old | {key: _merge(old.get(key), value) for key, value in new.items()}
+    return old | {name: _merge(old.get(name), value, name) for name, value in new.items()}
 
 
-def _short(path: Any) -> str:
+def _short(path: object) -> str:
     return str(path).removeprefix("lightning_rl.")
 
 
-def find(path: Any) -> type:
-    """Return the class that the user names: one of the library's, or one by its import path."""
-    names = lightning_rl.__all__
-    if _short(path) in names:
-        return getattr(lightning_rl, _short(path))
-    if "." not in _short(path) and ":" not in _short(path):
-        raise UsageError(f"There is no class {path!r}.{suggestion(_short(path), names)} Give your own as module.Class.")
+def find(path: object, key: str = "") -> Any:
+    """Return what the user names as the setting `key`: one of the library's or torch's classes, or an import path."""
+    name, kind = _short(path), OPTIMIZER_KINDS.get(key)
+    names = kind.stock if kind else lightning_rl.__all__
+    if name in names:
+        return kind.stock[name] if kind else getattr(lightning_rl, name)
+    if "." not in name and ":" not in name:
+        raise UsageError(f"There is no class {path!r}.{suggestion(name, names)} Give your own as module.Class.")
     try:
-        return pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(str(path))
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import {path}: {error}. Check the name, and that it is on PYTHONPATH.") from None
+
+
+def build_value(value: Any) -> Any:
+    """Return the object that a setting describes: a `class_path` is imported and called, and all else is unchanged."""
+    if isinstance(value, list):
+        return [build_value(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    built = {key: build_value(item) for key, item in value.items()}
+    if built.keys() - {"init_args"} != {"class_path"}:
+        return untag(built)
+    try:
+        return find(built["class_path"])(**built.get("init_args") or {})
+    except (TypeError, OSError) as error:
+        raise UsageError(f"Cannot make {built['class_path']}: {error}.") from None
 
 
 def check_keys(settings: Settings) -> None:
@@ -99,22 +139,25 @@ def check_keys(settings: Settings) -> None:
         raise UsageError(
             "No model is given. Use --config with a file or recipe, or flags: --model PPO --data.env CartPole-v1."
         )
-    if not issubclass(_configurable(settings["model"], "model"), L.LightningModule):
+    if not issubclass(_class_of(settings["model"], "model"), L.LightningModule):
         raise UsageError(f"model cannot be {settings['model']['class_path']}. Name an algorithm, such as PPO.")
     data = settings["data"] = settings.get("data") or {}
     data.setdefault("class_path", getattr(find(settings["model"]["class_path"]), "data_module", "RolloutDataModule"))
     for key in ("model", "data"):
         _point_to_section(settings, key)
         resolve_classes(settings[key], key)
+    for key in OPTIMIZER_KINDS:
+        if settings.get(key) is not None:
+            resolve_classes(settings[key], key)
 
 
 def _point_to_section(settings: Settings, section: str) -> None:
     """Refuse a key of `section` (or of the top level) that only another section has, and say which."""
-    takes: dict[str, Any] = {"": TOP_KEYS, "trainer": inspect.signature(L.Trainer).parameters}
+    takes: dict[str, Container[str]] = {"": TOP_KEYS, "trainer": inspect.signature(L.Trainer).parameters}
     for key, usual in (("model", "PPO"), ("data", "RolloutDataModule")):
         node = settings.get(key)
         named = isinstance(node, dict) and "class_path" in node
-        takes[key] = argument_defaults(_configurable(node, key) if named else find(usual))
+        takes[key] = argument_defaults(_class_of(node, key) if named else find(usual))
     given = (settings.get(section) or {}).get("init_args") if section else settings
     for key in given if isinstance(given, dict) else ():
         if key not in takes[section] and (homes := [name for name in takes if name and key in takes[name]]):
@@ -126,24 +169,29 @@ def check_trainer_keys(keys: Iterable[str]) -> None:
     _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.")
 
 
-def _configurable(node: Any, where: str) -> type:
+def _class_of(node: object, where: str) -> type:
     if not isinstance(node, dict) or "class_path" not in node:
         raise UsageError(f"{where} needs a class, as in --{where} NAME or class_path: NAME.")
-    cls = find(node["class_path"])
-    if not (isinstance(cls, type) and issubclass(cls, Configurable)):
-        raise UsageError(
-            f"{where} cannot be {node['class_path']}. It must derive from one of lightning_rl's base classes."
-        )
+    cls = find(node["class_path"], where)
+    bases: tuple[type, ...] = (Configurable, nn.Module) if where.endswith(NETWORK_KEYS) else (Configurable,)
+    wanted = "one of lightning_rl's base classes"
+    if kind := OPTIMIZER_KINDS.get(where):
+        bases, wanted = (kind.base,), f"torch's {kind.base.__name__}"
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        raise UsageError(f"{where} cannot be {node['class_path']}. It must derive from {wanted}.")
     return cls
 
 
-def resolve_classes(node: Any, where: str) -> None:
+def resolve_classes(node: Settings, where: str) -> None:
     """Import the classes in a description, write their full paths, and check their arguments' names."""
-    cls = _configurable(node, where)
+    cls = _class_of(node, where)
     node["class_path"], node["init_args"] = class_path(cls), node.get("init_args") or {}
     if not isinstance(node["init_args"], dict):
         raise UsageError(f"{where}.init_args must hold names and values, not {node['init_args']!r}.")
     known = argument_defaults(cls)
+    if kind := OPTIMIZER_KINDS.get(where):
+        node["class_path"] = kind.path(cls)
+        known.pop(kind.first_argument, None)
     _refuse_unknown(node["init_args"], known, f"{where}.", f" of {cls.__name__}")
     for name, default in known.items():
         value = node["init_args"].get(name)
@@ -151,14 +199,9 @@ def resolve_classes(node: Any, where: str) -> None:
             raise UsageError(f"{cls.__name__} needs a value for {name}. Give --{where}.{name}.")
         if name in CLASS_KEYS and value is not None:
             resolve_classes(value, f"{where}.{name}")
-        elif lost := unsaved(value):
-            raise UsageError(
-                f"The run's script gave {lost[0]} as {where}.{name}, which a file cannot hold. Give it as a name or "
-                f"an import path with --{where}.{name}, or resume from the script."
-            )
 
 
-def _refuse_unknown(given: Iterable[str], known: Iterable[str], prefix: str, owner: str = "") -> None:
+def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: str = "") -> None:
     for key in given:
         if key not in known:
             raise UsageError(f"{prefix}{key} is not a setting{owner}.{suggestion(str(key), known)}")

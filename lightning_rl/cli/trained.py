@@ -1,7 +1,6 @@
 """A trained model and its env, for the commands that take a checkpoint."""
 
 import argparse
-import inspect
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -34,46 +33,27 @@ def actor_settings(args: argparse.Namespace) -> dict[str, float]:
 
 
 def open_model(args: argparse.Namespace) -> Any:
-    """Return the model in `args.checkpoint`, having imported the classes that `--config` names."""
-    from lightning_rl.cli.settings import gather, resolve_classes
+    """Return the model in `args.checkpoint`. `--config` supplies the classes and objects that the file cannot."""
+    from lightning_rl.arguments import unsaved
+    from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+    from lightning_rl.cli.saved_settings import find_missing
+    from lightning_rl.cli.settings import build_value, gather, resolve_classes
     from lightning_rl.loading import load_model
 
+    given = {}
     if model := gather({}, args.config, ()).get("model"):
+        for missing in find_missing(model, ("model",)):
+            raise UsageError(f"{missing.cause} In the --config file, give {missing.key} by its class_path.")
         resolve_classes(model, "model")
-    return load_model(args.checkpoint)
+        saved = read_checkpoint(args.checkpoint)[SECTION]["model"]["init_args"]
+        given = {name: build_value(value) for name, value in model["init_args"].items() if unsaved(saved.get(name))}
+    return load_model(args.checkpoint, **given)
 
 
 def open_env(args: argparse.Namespace) -> "EnvRecipe":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
-    from lightning_rl.arguments import argument_defaults
-    from lightning_rl.checkpoints.format import read_checkpoint
-    from lightning_rl.cli.saved_settings import SavedSettings
-    from lightning_rl.cli.settings import find, gather, resolve_classes
+    from lightning_rl.cli.played_env import played_env
 
-    saved = SavedSettings(read_checkpoint(args.checkpoint)) if args.checkpoint else None
-    settings = gather(saved.safe if saved else {}, args.config, ())
-    data: dict[str, Any] = {"class_path": "RolloutDataModule", "init_args": {}, **(settings.get("data") or {})}
-    settings["data"] = data
-    known = argument_defaults(find(data["class_path"]))
-    env_key = "env" if "env" in known else "eval_env"
-    if args.env:
-        data["init_args"][env_key] = args.env
-    # Only training needs these, so a checkpoint is not asked for them.
-    data["init_args"] |= {name: None for name in ("reward_fn",) if name in known}
-    if saved:
-        saved.withheld = {
-            path: value for path, value in saved.withheld.items() if "env" in path[-1] or "wrap" in path[-1]
-        }
-        try:
-            saved.require_given(settings, "data")
-        except UsageError as error:
-            raise UsageError(f"{error}{' Or name the env with --env.' * (not args.env)}") from None
-    if not data["init_args"].get(env_key):
-        raise UsageError("There is no env to play in. Name one with --env.")
-    required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
-    data["init_args"] = required | data["init_args"]
-    resolve_classes(data, "data")
-    recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
+    recipe = played_env(args.checkpoint, args.config, args.env, args.env_kwargs or {})
     limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
-    kwargs = {**recipe.kwargs, **(args.env_kwargs or {})}
-    return replace(recipe, kwargs=kwargs, max_episode_steps=limit, already_trained=True)
+    return replace(recipe, max_episode_steps=limit, already_trained=True)

@@ -4,12 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 import yaml
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import lightning_rl as lrl
+from lightning_rl.callbacks.progress import RunProgressBar
 from lightning_rl.cli import COMMANDS
+from lightning_rl.cli.config_files import parse_value
 from lightning_rl.results.logs import read_scalars
 from tests import runs, toys
 
@@ -32,6 +36,52 @@ def test_flags_win_over_files_and_later_files_over_earlier_ones(command):
     assert (model["lr"], model["gamma"], model["batch_size"]) == (0.01, 0.25, 2)
     assert model["actor"]["init_args"]["hidden_size"] == 5 and not Path("run").exists()
     assert repr(config["data"]["init_args"]["total_frames"]) == "1000000"
+
+
+def test_later_layers_change_single_keys_of_a_mapping(command):
+    Path("more.yaml").write_text("data: {env_kwargs: {a: 1, prices: {low: 1, high: 2}}}")
+    flags = ["--data.env_kwargs", "{b: '12e3'}", "--data.env_kwargs.prices.high", "3.0"]
+    assert command(*FIT, "--config", "more.yaml", *flags, "--print_config") == 0
+    merged = parse_value(command.out)["data"]["init_args"]["env_kwargs"]
+    assert repr(merged) == repr({"a": 1, "prices": {"low": 1, "high": 3.0}, "b": "12e3"})
+
+
+def test_infinity_is_a_number_for_the_trainer_too(command):
+    Path("more.yaml").write_text("trainer: {gradient_clip_val: .inf}")
+    stopping = [
+        "--trainer.callbacks+=EarlyStopping",
+        "--trainer.callbacks.monitor=a",
+        "--trainer.callbacks.min_delta=.inf",
+    ]
+    assert command(*FIT, "--config", "more.yaml", *stopping, "--print_config") == 0
+    trainer = yaml.safe_load(command.out)["trainer"]
+    assert trainer["gradient_clip_val"] == trainer["callbacks"][0]["init_args"]["min_delta"] == float("inf")
+
+
+def test_an_encoder_is_a_network_like_the_actor(command):
+    words = (*FIT, "--model", "tests.cli.own_code.Encoded", "--model.encoder", "GRU")
+    assert "Did you mean 'hidden_size'?" in command.refusal(*words, "--model.encoder.hidden", 3)
+    model = lrl.load_model(command.report(*words, "--model.encoder.hidden_size", 3)["last"])
+    assert (type(model.arguments["encoder"]), model.arguments["encoder"].hidden_size) == (lrl.GRU, 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "bars"),
+    [
+        ("--trainer.enable_progress_bar=null", [RunProgressBar]),
+        ("--trainer.enable_progress_bar=true --trainer.callbacks=Timer", [RunProgressBar]),
+        ("--trainer.enable_progress_bar=true --trainer.callbacks+=TQDMProgressBar", [TQDMProgressBar]),
+        ("--trainer.enable_progress_bar=false", []),
+        ("--trainer.enable_progress_bar=null --trainer.barebones=true", []),
+    ],
+)
+def test_the_runs_progress_bar_is_the_default_and_no_setting(command, monkeypatch, flags, bars):
+    seen = []
+    monkeypatch.setattr(L.Trainer, "fit", lambda trainer, model, *_, **__: seen.extend([trainer, model]))
+    assert command(*FIT, *flags.split()) == 0
+    trainer, model = seen
+    assert [type(each) for each in trainer.callbacks if isinstance(each, ProgressBar)] == bars
+    assert "RunProgressBar" not in str(model.config)
 
 
 def test_the_saved_config_repeats_the_run(command, last):

@@ -43,7 +43,11 @@ PLANTED = [
     ("data", "wrappers", [{"TransformReward": {"func": NAMED}}]),
     ("data", "env_kwargs", {"render_mode": NAMED}),
     ("data", "env_kwargs", json.dumps({"render_mode": NAMED})),
-    ("data", "env_kwargs", {"render_mode": '{"\\x63lass_path": "theirs.Hook"}'}),
+    ("data", "env_kwargs", '{"render_mode": {"\\x63lass_path": "theirs.Hook"}}'),
+    ("data", "env_kwargs", {"render_mode": {"python_type": "tuple", "value": [NAMED]}}),
+    ("data", "env_kwargs", {"env_id": "theirs:CartPole-v1"}),
+    ("data", "info_keys", ['{"\\x63lass_path": "theirs.Hook"}']),
+    ("model", "encoder", {"class_path": "theirs.Net"}),
     ("trainer", "callbacks", [NAMED]),
     ("trainer", "callbacks+", [NAMED]),
     ("trainer", "logger", "theirs.Hook"),
@@ -81,6 +85,32 @@ def test_nothing_that_a_checkpoint_names_is_imported(command, last, theirs):
         torch.save(checkpoint, "theirs.ckpt")
         message = open_in_every_way(command, "theirs.ckpt")
         assert not theirs.exists() and "--config" in message, (part, key, value)
+
+
+def test_text_for_the_env_stays_text_whatever_it_spells(command, last, theirs):
+    checkpoint, text = torch.load(last), '{"\\x63lass_path": "theirs.Hook"}'
+    checkpoint["lightning_rl"]["config"]["data"]["init_args"]["env_kwargs"] = {"render_mode": text}
+    torch.save(checkpoint, "theirs.ckpt")
+    assert command("evaluate", "theirs.ckpt", "--episodes", 1) == 0
+    resumed = torch.load(command.report("fit", "--ckpt_path", "theirs.ckpt", "--data.total_frames", 72)["last"])
+    assert resumed["lightning_rl"]["config"]["data"]["init_args"]["env_kwargs"] == {"render_mode": text}
+    assert not theirs.exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "node"),
+    [
+        ("optimizer", {"class_path": "theirs.Hook"}),
+        ("optimizer", "theirs.Hook"),
+        ("optimizer", {"class_path": "torch.optim.SGD", "init_args": {"lr": NAMED}}),
+        ("lr_scheduler", {"class_path": "torch.optim.lr_scheduler.LambdaLR", "init_args": {"lr_lambda": "theirs.f"}}),
+    ],
+)
+def test_only_torchs_optimizers_and_schedulers_come_from_a_checkpoint(command, last, theirs, key, node):
+    checkpoint = torch.load(last)
+    checkpoint["lightning_rl"]["config"][key] = node
+    torch.save(checkpoint, "theirs.ckpt")
+    assert "--config" in command.refusal("fit", "--ckpt_path", "theirs.ckpt") and not theirs.exists()
 
 
 def test_a_pickled_call_is_not_made(command, last):

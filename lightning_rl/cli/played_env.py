@@ -1,0 +1,72 @@
+"""The env that `evaluate` and `collect` play in."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from lightning_rl.arguments import argument_defaults, is_for_env, map_env_values
+from lightning_rl.checkpoints.format import read_checkpoint
+from lightning_rl.cli.saved_settings import Missing, Withheld, find_missing, saved_settings
+from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
+from lightning_rl.envs.lookup import find_env, is_plain_id
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import UsageError
+
+
+def played_env(checkpoint: str | None, files: Sequence[str], env: str | None, env_kwargs: Settings) -> EnvRecipe:
+    """Return a run's evaluation env, with config files and then `env` and `env_kwargs` laid over it."""
+    saved = saved_settings(read_checkpoint(checkpoint)) if checkpoint else {}
+    data: Settings = gather(saved, files, ()).get("data") or {}
+    if isinstance(data.get("class_path"), Withheld):
+        if not env:
+            _refuse(list(find_missing(data, ("data",))))
+        data = {}
+    data = {"class_path": "RolloutDataModule", "init_args": {}} | data
+    known = argument_defaults(find(data["class_path"]))
+    env_key = "env" if "env" in known else "eval_env"
+    # What only training needs, such as the logs or the held-out envs, is not asked for.
+    arguments = {
+        name: value
+        for name, value in data["init_args"].items()
+        if name != "reward_fn"
+        and not name.startswith("held_out")
+        and (name == env_key or is_for_env(name) or not any(find_missing(value)))
+    }
+    if env:
+        arguments[env_key] = env
+    if not arguments.get(env_key):
+        raise UsageError("There is no env to play in. Name one with --env.")
+    if missing := [x for x in find_missing(arguments, ("data",)) if not _is_given(x, env_kwargs)]:
+        if env is None or is_plain_id(env) or not inspect.isroutine(find_env(env)):
+            _refuse(missing)
+        warnings.warn(f"{env} makes the whole env: the run's env_kwargs and wrappers are not applied.", stacklevel=1)
+        arguments |= {name: _emptied(name, value) for name, value in arguments.items() if is_for_env(name)}
+    arguments |= {name: map_env_values(build_value, value) for name, value in arguments.items() if is_for_env(name)}
+    required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
+    data["init_args"] = required | arguments
+    resolve_classes(data, "data")
+    recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
+    return replace(recipe, kwargs={**recipe.kwargs, **map_env_values(build_value, env_kwargs)})
+
+
+def _is_given(missing: Missing, env_kwargs: Settings) -> bool:
+    """Whether `env_kwargs` replaces the keyword argument that is missing."""
+    _, argument, *inside = (name for name in missing.path if not isinstance(name, int))
+    return str(argument).endswith("env_kwargs") and bool(inside) and inside[0] in env_kwargs
+
+
+def _emptied(name: str, value: object) -> object:
+    if name.endswith("wrappers"):
+        return []
+    return [{} for _ in value] if isinstance(value, list) else None  # A federation still needs its clients.
+
+
+def _refuse(missing: Sequence[Missing]) -> NoReturn:
+    if all(each.key.endswith("env") for each in missing):
+        advice = "name the env with --env, as module:Class, module:function or module:Id-v0"
+    else:
+        advice = "name a function that makes the whole env, with its arguments and wrappers: --env module:function"
+    opening = "Pass the run's own config with --config, or" if all(each.in_config for each in missing) else "Instead,"
+    raise UsageError(f"{missing[-1].cause} {opening} {advice}.")
