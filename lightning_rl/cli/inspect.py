@@ -1,16 +1,21 @@
 """`lightning-rl inspect`."""
 
 import argparse
+import zipfile
+from pathlib import Path
 from typing import Any
 
 from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
+from lightning_rl.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="PATH_OR_ENV", help="logged episodes, or an env id or import path")
+    parser.add_argument(
+        "target", metavar="PATH_OR_ENV", help="logged episodes, a checkpoint, or an env id or import path"
+    )
     parser.add_argument(
         "--env_kwargs", type=parse_mapping, default={}, help="keyword arguments for the env, as '{N: 5}'"
     )
@@ -18,17 +23,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if names_dataset(args.target):
-        return inspect_data(args)
+    path = Path(args.target).expanduser()
+    if _is_checkpoint(path):
+        from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
 
-    from lightning_rl.cli.inspect_env import inspect_env
+        return inspect_checkpoint(path)
+    if not (names_dataset(args.target) or args.target.endswith(("/", "\\"))):
+        from lightning_rl.cli.inspect_env import inspect_env, is_env
 
-    return inspect_env(args.target, args.env_kwargs)
+        if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
+            return inspect_env(args.target, args.env_kwargs)
+    for checkpoint in (*sorted(path.glob("checkpoints/*.ckpt")), *sorted(path.glob("*.ckpt"))):
+        raise UsageError(f"{path} is a run's folder. Name a checkpoint in it: lightning-rl inspect {checkpoint}")
+    return inspect_data(args)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whether the file is named as a checkpoint, or is an archive of `torch.save` under another name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return path.suffix == ".ckpt"
 
 
 def describe(report: dict[str, Any]) -> str:
     if "source" in report:
         return format_summary(report)
+    if "checkpoint" in report:
+        from lightning_rl.cli.inspect_checkpoint import describe_checkpoint
+
+        return describe_checkpoint(report)
 
     from lightning_rl.cli.inspect_env import describe_env
 

@@ -5,14 +5,26 @@ from typing import Any
 
 import lightning_rl.algorithms
 from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.arguments import map_env_values
+from lightning_rl.cli.settings import build_value
+from lightning_rl.envs.lookup import find_env
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces, describe_parts
 
 
+def is_env(name: str) -> bool:
+    """Whether an env goes by this id or import path."""
+    try:
+        find_env(name)
+    except UsageError:
+        return False
+    return True
+
+
 def inspect_env(env: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
-    with closing(EnvRecipe(env, kwargs).open(1, seed=0)) as envs:
+    with closing(EnvRecipe(env, map_env_values(build_value, kwargs)).open(1, seed=0)) as envs:
         spaces = envs.spaces
     groups = [
         {

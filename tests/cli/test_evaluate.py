@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -40,3 +43,29 @@ def test_inspect_describes_an_env_and_the_algorithms_that_fit(command):
     assert report["step_limit"] == 200 and set(report["algorithms"]) == {"PPO", "REINFORCE", "DDPG", "TD3", "SAC"}
     assert command("inspect", "mpe2/simple_spread_v4", "--env_kwargs", "{N: 2}") == 0
     assert "agent_0, agent_1\n" in command.out and command.out.endswith("algorithms: MADDPG, MAPPO, VDN\n")
+
+
+def test_inspect_describes_a_checkpoint_under_any_name(command, last):
+    report = command.report("inspect", last)
+    assert (report["frames"], report["updates"], report["resumable"]) == (48, 12, True)
+    assert (report["model"]["class_path"], report["data"]["init_args"]["env"]) == ("lightning_rl.PPO", "CartPole-v1")
+    assert command("inspect", shutil.copy(last, "policy.pt")) == 0
+    assert "after 48 frames and 12 updates\nmodel: PPO(actor=MLP(hidden_sizes=[8]" in command.out
+    assert "no checkpoint file at best.ckpt" in command.refusal("inspect", "best.ckpt")
+
+
+@pytest.mark.parametrize("name", ["run", "run/", "run/checkpoints"])
+def test_inspect_leads_from_a_runs_folder_to_its_checkpoint(command, last, name):
+    advice = command.refusal("inspect", name).partition(": lightning-rl ")[2]
+    assert command.report(*advice.split())["model"]["class_path"] == "lightning_rl.PPO"
+
+
+@pytest.mark.parametrize("name", ["logs", "logs/", "absent/"])
+def test_inspect_speaks_of_a_folder(command, name):
+    Path("logs").mkdir()
+    assert "folder" in (line := command.refusal("inspect", name)) and "env" not in line
+
+
+def test_an_env_wins_over_a_folder_of_its_name(command):
+    Path("CartPole-v1").mkdir()
+    assert command.report("inspect", "CartPole-v1")["step_limit"] == 500
