@@ -20,9 +20,13 @@ if TYPE_CHECKING:
         DecisionTransformer,
     )
     from lightning_rl.algorithms.base import Algorithm
+    from lightning_rl.algorithms.critics import ValueCritic
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
     from lightning_rl.algorithms.offline import OfflineAlgorithm
+    from lightning_rl.algorithms.transitions import Transitions
+    from lightning_rl.callbacks.progress import RunProgressBar
     from lightning_rl.data.federated_module import FederatedDataModule
+    from lightning_rl.data.learner import RolloutSize
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
@@ -57,6 +61,10 @@ _HOMES = {
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
     "data.trajectory_module": ["TrajectoryDataModule"],
+    "data.learner": ["RolloutSize"],
+    "algorithms.critics": ["ValueCritic"],
+    "algorithms.transitions": ["Transitions"],
+    "callbacks.progress": ["RunProgressBar"],
     "errors": ["RunError", "UsageError"],
     "loading": ["load_model", "load_policy"],
     "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],

@@ -23,6 +23,10 @@ class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 
 
+class RefusedWrapperError(UsageError):
+    """An env has a wrapper that only a policy which was already trained with it may keep."""
+
+
 class NotBuiltError(UsageError):
     """A model was used before it had networks."""
 

@@ -52,7 +52,7 @@ def expect_batches(trainer: L.Trainer, most: float) -> None:
     """Tell the bar how long an epoch can be, and validate after whichever batch is marked as its last."""
     if not isinstance(trainer.limit_train_batches, int):
         trainer.fit_loop.max_batches = most
-    if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:
+    if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
         trainer.val_check_batch = float("inf")
 
 

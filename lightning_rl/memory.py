@@ -8,6 +8,7 @@ from lightning_rl.errors import UsageError
 
 # A container's limit, under the two versions of Linux's control groups.
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+MOST_LAYERS = 1000
 
 
 def free_memory() -> float:
@@ -25,6 +26,13 @@ def require_memory(needed_bytes: float, what: str, advice: str) -> None:
     """
     if needed_bytes > (free := free_memory()):
         raise UsageError(f"{what} needs {gigabytes(needed_bytes)} of memory, but {gigabytes(free)} is free. {advice}")
+
+
+def require_weights(count: int, layers: int, what: str) -> None:
+    """Refuse a network of `count` weights unless it can be trained: with gradients, and Adam's two averages."""
+    if layers > MOST_LAYERS:
+        raise UsageError(f"{what} has {layers:,} layers, and the limit is {MOST_LAYERS:,}. Use fewer.")
+    require_memory(16 * count, what, "Use fewer or narrower layers.")
 
 
 def gigabytes(size: float) -> str:

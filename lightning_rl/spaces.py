@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -27,6 +27,7 @@ class Space:
         low: The smallest value of each element, flattened, or one value for all. A discrete space's `start`.
         high: The largest value, included.
         path: The keys and indices that lead to this part in a Dict or Tuple observation.
+        columns: The names of the table's columns that it was read from, in their order.
     """
 
     kind: Kind
@@ -35,6 +36,7 @@ class Space:
     low: tuple[float, ...]
     high: tuple[float, ...]
     path: tuple[str | int, ...] = ()
+    columns: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, kind: Kind, shape: Any, dtype: Any, low: Any, high: Any, path: tuple[str | int, ...] = ()) -> "Space":
@@ -145,12 +147,26 @@ class Space:
         """Return this part of a raw observation."""
         for step in self.path:
             observation = observation[step]
-        return observation
+        return self._by_name(observation) if self.columns and hasattr(observation, "keys") else observation
+
+    def _by_name(self, labelled: Any) -> Any:
+        """Put the values of a dict or a pandas row, or the columns of a table, in the order of `columns`."""
+        labels = {str(label).strip(): label for label in labelled.keys()}  # noqa: SIM118
+        if missing := [name for name in self.columns if name not in labels]:
+            if not isinstance(labelled, Mapping) and not any(isinstance(x, str) for x in labels.values()):
+                return labelled  # It has only pandas' own numbers.
+            raise UsageError(f"The observation lacks {', '.join(missing)}. It needs {', '.join(self.columns)}.")
+        values = [np.array(np.asarray(labelled[labels[name]]).tolist()) for name in self.columns]
+        if sum(value.size for value in values) == self.size and getattr(labelled, "ndim", 1) == 1:
+            return np.concatenate([value.ravel() for value in values]).reshape(self.shape)
+        return np.column_stack(values).reshape(-1, *self.shape)
 
     def read(self, observation: Any, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""
         try:
             values = np.asarray(self.pick(observation))
+        except UsageError:
+            raise
         except (KeyError, IndexError, TypeError, ValueError):
             raise self._mismatch(source, "is missing or ragged") from None
         if values.dtype.kind not in "fiub":

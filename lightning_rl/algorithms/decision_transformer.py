@@ -13,6 +13,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.selection import rows_of
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.memory import require_weights
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.mlp import ACTIVATIONS
 from lightning_rl.networks.transformer import CausalTransformer
@@ -84,6 +85,9 @@ class DecisionTransformer(OfflineAlgorithm):
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
 
     def build_networks(self, spaces: Spaces) -> None:
+        sizes = ", ".join(f"{name}={getattr(self, name):,}" for name in ("hidden_size", "num_layers", "max_timestep"))
+        weights = self.hidden_size * (12 * self.hidden_size * self.num_layers + self.max_timestep)
+        require_weights(weights, self.num_layers, sizes)
         transformer = CausalTransformer(
             self.hidden_size, self.num_layers, self.num_heads, self.activation, self.dropout
         )
@@ -106,7 +110,8 @@ class DecisionTransformer(OfflineAlgorithm):
         return list(dict.fromkeys(self._asked or [best, (best + worst) / 2]))
 
     def _aim(self, *_: object) -> None:
-        self.actor.settings["target_return"] = self.target_returns[0]
+        if not self.logged_returns.is_meta:
+            self.actor.settings["target_return"] = self.target_returns[0]
 
     def adapt(self, split: TrainingSplit) -> None:
         actor, data = self.actor, split.data

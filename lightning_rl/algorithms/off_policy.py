@@ -17,6 +17,7 @@ from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
+from lightning_rl.memory import require_memory
 from lightning_rl.networks import Network
 from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
 from lightning_rl.networks.given import as_network
@@ -273,7 +274,10 @@ class OffPolicyAlgorithm(Algorithm):
         window = Window(self.gamma, self.n_steps, *((self.sequence_length, self.burn_in) if memories else ()))
         size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
         reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
-        if size < (least := 2 * (self.rollout_size().steps + reach) * run.num_envs):
+        steps = self.rollout_size().steps
+        for name, count, rows in (("rollout_steps", steps, run.num_envs), ("batch_size", self.batch_size or 1, reach)):
+            require_memory(count * rows * row_bytes(layout), f"{name}={count:,}", f"Lower {name}.")
+        if size < (least := 2 * (steps + reach) * run.num_envs):
             raise UsageError(
                 f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
             )

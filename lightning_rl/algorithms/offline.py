@@ -8,10 +8,12 @@ from torch import Tensor
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
+from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.envs.base import Episode
 from lightning_rl.errors import check_count
 from lightning_rl.functional.losses import masked_mean
+from lightning_rl.memory import require_memory
 from lightning_rl.networks.distributions import Distribution
 from lightning_rl.policy.actors import Step
 
@@ -30,6 +32,13 @@ class OfflineAlgorithm(Algorithm):
     def __init__(self, batch_size: int = 64, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.batch_size = check_count("batch_size", batch_size)
+
+    def begin(self, run: Run) -> None:
+        super().begin(run)
+        group = self.spaces.groups[0]
+        step_bytes = 4 * (group.action.size + sum(part.size for part in group.observation)) + 32
+        sizes = f"batch_size={self.batch_size:,} with context_length={self.context_length:,}"
+        require_memory(self.batch_size * self.context_length * step_bytes, sizes, "Lower one of them.")
 
     def adapt(self, split: TrainingSplit) -> None:
         """Take statistics from the training episodes. Those that came with saved weights must be left as they are."""

@@ -121,4 +121,4 @@ class REINFORCE(Algorithm):
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         if self.critic is None:
             raise UsageError("REINFORCE has a critic only with baseline=True.")
-        return [self.critic.episode_values(*self.actors.encode(episode), episode)]
+        return [self.critic.episode_values(self.actors.encode(episode)[0], episode)]

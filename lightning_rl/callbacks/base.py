@@ -18,7 +18,8 @@ class RunCallback(L.Callback):
     """
 
     def __init__(self, trainer: L.Trainer, model: Any) -> None:
-        self.trainer, self.model = trainer, model
+        self.trainer: Any = trainer  # Many of a Trainer's attributes are missing from its type.
+        self.model = model
         self.data: ExperienceDataModule = trainer.datamodule  # type: ignore[attr-defined]
 
     @property

@@ -82,7 +82,9 @@ class RunFiles(RunCallback):
         self._folder: RunFolder | None = None
         self._homeless: list[ModelCheckpoint] = []
         earlier = find_callback(trainer, RunFiles)
-        self._logger: TensorBoardLogger | None = internals.hold_default_logger(trainer, earlier and earlier._logger)
+        self._logger: TensorBoardLogger | None = internals.hold_default_logger(
+            trainer, earlier._logger if earlier else None
+        )
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._homeless = [each for each in self._users_checkpoints() if each.dirpath is None]

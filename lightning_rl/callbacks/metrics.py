@@ -52,7 +52,7 @@ class Metrics(RunCallback):
         internals.set_log_step(trainer, self.stream.step, due=False)
 
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._step, interval = trainer.global_step, trainer.log_every_n_steps
+        self._step, interval = trainer.global_step, self.trainer.log_every_n_steps
         self._lightning_logs = bool(interval) and (self._step + 1) // interval > self._last_first_update // interval
         internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
 
@@ -91,7 +91,7 @@ class Metrics(RunCallback):
         trainer, tensors = self.trainer, {name: torch.tensor(value) for name, value in metrics.items()}
         trainer.callback_metrics.update(tensors)
         trainer.logged_metrics.update(tensors)
-        trainer.progress_bar_metrics[self.stream.unit] = self.stream.step
+        trainer.progress_bar_metrics[self.stream.unit] = f"{self.stream.step:,}"
         trainer.progress_bar_metrics.update({name: metrics[name] for name in ON_THE_BAR if name in metrics})
         for logger in trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.stream.step)

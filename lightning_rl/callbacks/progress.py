@@ -54,7 +54,11 @@ class RunProgressBar(ProgressBar):
 
     def _show(self, trainer: L.Trainer) -> None:
         metrics = trainer.progress_bar_metrics.items()
-        shown = {LABELS.get(name, name): f"{value:.4g}" for name, value in metrics if name != self._unit}
+        shown = {
+            LABELS.get(name, name): value if isinstance(value, str) else f"{value:.4g}"
+            for name, value in metrics
+            if name != self._unit
+        }
         self._bar.set_postfix(shown, refresh=False)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

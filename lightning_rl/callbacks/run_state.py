@@ -112,7 +112,7 @@ class RunState(RunCallback):
             section["run"] = None
         elif pl_module is self.model:
             section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
-            section |= {"data": self.data.identity(), "optimizers": resume.kinds_of(trainer.optimizers)}
+            section |= {"optimizers": resume.kinds_of(trainer.optimizers)}
 
     def _section(self) -> dict[str, Any]:
         assert self._stream is not None

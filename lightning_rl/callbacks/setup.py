@@ -26,11 +26,11 @@ SMALL_MODEL = 500_000
 def attach(trainer: L.Trainer, model: Any) -> None:
     """Check the Trainer and its data, and give it the checkpoint plugin and, for `fit`, the run's callbacks."""
     data, fitting = getattr(trainer, "datamodule", None), trainer.state.fn == "fit"
-    kinds = [cls.__name__ for cls in type(data).__mro__]
-    if not isinstance(data, ExperienceDataModule) or (fitting and model.data_module not in kinds):
+    if not isinstance(data, ExperienceDataModule):
         raise UsageError(f"{type(model).__name__} learns from a {model.data_module}. Pass one as the data.")
     trainer.strategy.checkpoint_io = RunIO(trainer, trainer.strategy.checkpoint_io)
     if fitting:
+        data.check_serves(model)
         _check_settings(trainer)
         internals.plan_limits(trainer)
         internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, data))
@@ -66,6 +66,7 @@ def build_for(model: Any, data: ExperienceDataModule, stage: str) -> None:
         with isolated(derive_seed(data.run_seed, "weights")):
             model.build(data.spaces)
     elif stage != "fit":
+        data.adopt(model.spaces)
         model.spaces.check_fits(data.spaces, "the model", "the data")
     elif data.spaces != model.spaces:
         raise UsageError(

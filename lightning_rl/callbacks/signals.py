@@ -114,7 +114,7 @@ class Signals(RunCallback):
             if self.fitting:
                 self.save_after_crash(exception)
         except BaseException:  # Lightning will not get to the other callbacks.
-            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for callback in self.trainer.callbacks:
                 if isinstance(callback, RunCallback):
                     callback.close()
             raise

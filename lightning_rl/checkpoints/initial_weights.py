@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
 from lightning_rl.errors import UsageError
+from lightning_rl.policy import Actor, SquashedActor
+from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Space, Spaces
 
 
@@ -19,7 +21,13 @@ def copy_weights(model: Any, path: PathLike) -> list[str]:
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
     """
     checkpoint = read_checkpoint(path)
-    saved, own = checkpoint["state_dict"], model.state_dict()
+    saved, own = dict(checkpoint["state_dict"]), model.state_dict()
+    groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
+    for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
+        _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
+        _keep_squashing(saved, f"actors.{index}.", actor)
+    flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
+    own = {name: value for name, value in own.items() if not name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
     unused = {name for name in saved if name.startswith("actors.") and name not in own}
     for name in sorted(unfit | unused):
@@ -40,15 +48,13 @@ def copy_weights(model: Any, path: PathLike) -> list[str]:
             )
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    for index, group in enumerate(Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups):
-        _keep_env_units(chosen, f"actors.{index}.", group.action, model.spaces.groups[index].action)
-    model.load_state_dict(own | chosen)
+    model.load_state_dict(own | chosen | flags)
     return sorted(fresh)
 
 
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:
     """Rescale a Normal policy from other action bounds, such as a log's, so that it gives the same actions."""
-    if not new.continuous or np.allclose(old.scaling, new.scaling):
+    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
         return
     if f"{actor}log_std" not in weights:
         warnings.warn(f"The initial weights acted in {old}. Their actions are stretched to {new}.", stacklevel=1)
@@ -56,6 +62,25 @@ def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Spa
     ratio = torch.tensor(old.scaling[1] / new.scaling[1]).float()
     shift = torch.tensor((old.scaling[0] - new.scaling[0]) / new.scaling[1]).float()
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
-    for name in [name for name in weights if re.fullmatch(rf"{actor}tower(\.members\.\d+)?\.head\.bias", name)]:
-        matrix = name.removesuffix("bias") + "weight"
+    for matrix, name in _heads(weights, actor):
         weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift
+
+
+def _keep_squashing(weights: dict[str, Tensor], prefix: str, actor: Actor) -> None:
+    """Let an actor that squashes with `tanh` give the actions of a Normal policy, which does not."""
+    if not actor.group.action.continuous:
+        return
+    if not isinstance(actor, TanhActor):
+        if f"{prefix}epsilon" in weights and weights.pop(f"{prefix}cloned", None) is None:
+            warnings.warn("The initial weights acted through tanh, so this model's first actions differ.", stacklevel=1)
+    elif (log_std := weights.get(f"{prefix}log_std")) is not None:
+        weights[f"{prefix}cloned"] = torch.tensor(True)
+        for matrix, bias in _heads(weights, prefix) if isinstance(actor, SquashedActor) else ():
+            weights[matrix] = torch.cat([weights[matrix], torch.zeros_like(weights[matrix])])
+            weights[bias] = torch.cat([weights[bias], log_std.reshape(-1, log_std.shape[-1])[0]])
+
+
+def _heads(weights: dict[str, Tensor], actor: str) -> list[tuple[str, str]]:
+    """Return the names of the matrix and the bias of each of an actor's heads."""
+    biases = [name for name in weights if re.fullmatch(rf"{actor}tower(\.members\.\d+)?\.head\.bias", name)]
+    return [(name.removesuffix("bias") + "weight", name) for name in biases]

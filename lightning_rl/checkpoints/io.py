@@ -49,7 +49,7 @@ class RunIO(CheckpointIO):
         if self._world.rank > 0:
             self._save(checkpoint, None)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:  # type: ignore[override]
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         if "state_dict" not in checkpoint:  # Bare weights, on their way home from a spawned process.
             self.given.save_checkpoint(checkpoint, Path(path), storage_options)
             return
@@ -72,7 +72,7 @@ class RunIO(CheckpointIO):
                 write_atomically(checkpoint, path)
 
         run = self.run if resumable else None
-        save_with_parts(checkpoint, path, world, run and run.parts(), write)
+        save_with_parts(checkpoint, path, world, run.parts() if run else None, write)
         if run is not None and world.size == self.trainer.world_size:
             run.after_save(path)
 
@@ -87,10 +87,10 @@ class RunIO(CheckpointIO):
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:  # type: ignore[override]
+    ) -> dict[str, Any]:
         return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
 
-    def remove_checkpoint(self, path: PathLike) -> None:  # type: ignore[override]
+    def remove_checkpoint(self, path: PathLike) -> None:
         self.given.remove_checkpoint(str(path))
         remove_parts(Path(path))
 

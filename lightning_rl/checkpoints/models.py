@@ -1,5 +1,6 @@
 """A model's part of a checkpoint: its description and its counters, and rebuilding it from them."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl import internals
-from lightning_rl.arguments import Configurable, find_class, rebuild, unsaved
+from lightning_rl.arguments import NOT_SAVED, Configurable, find_class, rebuild, unsaved
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
 from lightning_rl.errors import NotBuiltError, UsageError
 from lightning_rl.networks import Network
@@ -16,7 +17,7 @@ from lightning_rl.networks.given import copy_modules
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 
-M = TypeVar("M", bound=L.LightningModule)
+M = TypeVar("M", bound=Configurable)
 TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
 
 
@@ -39,7 +40,7 @@ def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
     section = checkpoint.setdefault(SECTION, {})
     section |= model.description() | {"activations": activations(model)}
     if isinstance(getattr(model.trainer, "datamodule", None), Configurable):
-        section["config"] = model.run_config(model.trainer)
+        section |= {"config": model.run_config(model.trainer), "data": model.trainer.datamodule.identity()}
     checkpoint["state_dict"].update(counters_of(model))  # A callback may have put an averaged copy's weights there.
 
 
@@ -86,6 +87,8 @@ def rebuild_model(
     if named is not None and not (issubclass(named, cls) or (issubclass(cls, named) and _is_algorithm(named))):
         raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
     _refuse_other_classes({key: value for key, value in saved.items() if key not in arguments})
+    if not arguments and strict:
+        check_shapes(checkpoint)
     modules = copy_modules({name: value for name, value in arguments.items() if isinstance(value, nn.Module)})
     model: Any = rebuild(named if named and issubclass(named, cls) else cls, saved, {**arguments, **modules})
     with isolated():
@@ -98,6 +101,38 @@ def rebuild_model(
         cause = str(error).splitlines()[1].strip()
         raise UsageError(f"The saved weights do not fit these arguments: {cause}") from None
     return model
+
+
+def check_shapes(checkpoint: Mapping[str, Any], described: Mapping[str, Any] | None = None) -> None:
+    """Refuse a checkpoint that declares larger networks than it holds, by building them on the meta device.
+
+    Args:
+        described: The model's class and arguments, if they are not taken from the checkpoint's own description.
+    """
+    section = checkpoint[SECTION]
+    described = described or section["model"]
+    cls = find_class(described["class_path"], Configurable)
+    if cls is None or not _is_algorithm(cls) or not _only_the_librarys(described):
+        return  # Code of the user's own may need real tensors.
+    _refuse_other_classes(described["init_args"])
+    with isolated(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model: Any = rebuild(cls, described["init_args"], {})
+        model.to("meta").build(Spaces.from_dict(section["spaces"]))
+    for name, declared in model.state_dict().items():
+        held = checkpoint["state_dict"].get(name)
+        if name not in COUNTERS and (held is None or held.shape != declared.shape):
+            has = "missing" if held is None else tuple(held.shape)
+            raise UsageError(
+                f"The saved weights do not fit the checkpoint's own arguments: {name} is {has}, not "
+                f"{tuple(declared.shape)}. Use another checkpoint."
+            )
+
+
+def _only_the_librarys(plain: object) -> bool:
+    if isinstance(plain, dict):
+        foreign = NOT_SAVED in plain or not str(plain.get("class_path", "lightning_rl.")).startswith("lightning_rl.")
+        return not foreign and _only_the_librarys(list(plain.values()))
+    return all(map(_only_the_librarys, plain)) if isinstance(plain, list) else True
 
 
 def _is_algorithm(cls: type) -> bool:

@@ -13,7 +13,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
 from lightning_rl.errors import UsageError
 from lightning_rl.optim.optimizers import OTHER
-from lightning_rl.seeding import global_state
+from lightning_rl.seeding import global_state, isolated
 from lightning_rl.spaces import Spaces
 
 WEIGHTS_ALONE = "To start from its weights alone, use initial_weights."
@@ -126,14 +126,15 @@ def check_same_data(data: ExperienceDataModule, section: Mapping[str, Any]) -> N
     if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
         given = section.get("config", {}).get("data", {}).get("init_args", {})
         saved = {name: given[name] for name in data.fixed_arguments if name in given}
+        saved |= {"reward_fn": saved["reward_fn"] is not None} if "reward_fn" in saved else {}
     changed = changed_data(data, saved)
-    if fixed := [f"data.{name}" for name in changed if name in data.fixed_arguments]:
+    if fixed := [f"data.{name}" for name in data.fixed_arguments if name in [x.split()[0] for x in changed]]:
         raise _refusal(fixed)
     if changed and data.world.rank == 0:
         now = data.identity()
         warnings.warn(
             "The data is not what this run was trained on so far: "
-            + "; ".join(f"{name} was {saved[name]} and is now {now[name]}" for name in changed)
+            + "; ".join(f"{name} was {str(saved[name])[:80]} and is now {str(now[name])[:80]}" for name in changed)
             + ". Training goes on with the new data.",
             stacklevel=1,
         )
@@ -156,8 +157,14 @@ def check_checkpoint(model: Any, checkpoint: Mapping[str, Any]) -> None:
     trainer = model.trainer
     if SECTION not in checkpoint:
         raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
+    data, section = trainer.datamodule, checkpoint[SECTION]
+    spaces = Spaces.from_dict(section["spaces"])
+    data.adopt(spaces, section.get("data", {}))
+    if data.spaces == spaces != model.spaces:  # A log's spaces would now be inferred otherwise.
+        with isolated():
+            model.build(data.spaces)
     if trainer.state.fn == "fit":
-        check_same_data(trainer.datamodule, checkpoint[SECTION])
+        check_same_data(data, section)
         check_same_model(model, checkpoint[SECTION], checkpoint["state_dict"])
         check_whole_run(checkpoint, trainer.ckpt_path)
 
@@ -176,7 +183,8 @@ def check_same_model(model: Any, section: Mapping[str, Any], weights: Mapping[st
     if (then := Spaces.from_dict(section["spaces"])) != model.spaces:
         raise UsageError(f"The checkpoint has {then}, but the data has {model.spaces}. {WEIGHTS_ALONE}")
     changed = changed_arguments(model, section)
-    shapes = ({name: value.shape for name, value in state.items()} for state in (weights, model.state_dict()))
+    states = (weights, model.state_dict())
+    shapes = ({name: x.shape for name, x in state.items() if not name.endswith(".cloned")} for state in states)
     fixed = [name for name in changed if name in model.fixed_arguments]
     if fixed or next(shapes) != next(shapes):
         raise _refusal(fixed or changed)

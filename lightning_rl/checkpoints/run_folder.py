@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
+from lightning_rl.arguments import to_yaml
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
@@ -46,7 +46,7 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Record how the run was set up, in the form that `fit --config` reads."""
-        write_atomically(HEADER + yaml.safe_dump(config, sort_keys=False), self.path / CONFIG)
+        write_atomically(HEADER + to_yaml(config), self.path / CONFIG)
 
     def close(self) -> None:
         """Let another process resume the run."""

@@ -24,7 +24,8 @@ from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import is_for_env, map_env_values, to_plain, to_yaml, unsaved
 from lightning_rl.callbacks.files import RunCheckpoint
 from lightning_rl.callbacks.progress import RunProgressBar
-from lightning_rl.checkpoints.format import read_checkpoint
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.models import check_shapes
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS, check_values
 from lightning_rl.cli.saved_settings import find_missing, saved_settings
@@ -172,7 +173,9 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     own = [flag for flag in flags if flag not in passed]
     settings = gather({}, files, own)
     if ckpt_path := ckpt_path or settings.get("ckpt_path"):
-        saved = saved_settings(read_checkpoint(ckpt_path))
+        checkpoint = read_checkpoint(ckpt_path)
+        saved = saved_settings(checkpoint)
+        check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
         settings = gather(saved, files, own)
         if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
             raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")

@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import lightning as L
@@ -19,7 +20,7 @@ from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.recipe import EnvRecipe
-from lightning_rl.errors import NotBuiltError, UsageError, check_count
+from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_count
 from lightning_rl.internals import own_limit
 from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
@@ -69,10 +70,12 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         eval_spaces: The evaluation env's spaces, once it has been made. Its team may be of another size.
         stream: The stream of the run in progress, or of the last one.
         fixed_arguments: Arguments that a run's saved state depends on, and which a resumed run cannot change.
+        noted_arguments: Arguments whose change a resumed run warns of.
     """
 
     eval_spaces: Spaces
     fixed_arguments: tuple[str, ...] = ()
+    noted_arguments: tuple[str, ...] = ()
 
     def __init__(
         self, seed: int | None, eval_recipe: EnvRecipe | None, eval_episodes: int, info_keys: Sequence[str] = ()
@@ -86,6 +89,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.world = World()
         self.stream: Stream | None = None
         self._episodes_for = "evaluation"
+        self._refusal: RefusedWrapperError | None = None
         self._eval_envs: dict[int, Envs] = {}
 
     @property
@@ -109,7 +113,22 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def identity(self) -> dict[str, Any]:
         """Return the `fixed_arguments`, and whatever else tells this data from other data, as plain values."""
         arguments = argument_defaults(type(self)) | self.arguments
-        return {name: to_plain(arguments[name]) for name in self.fixed_arguments if name in arguments}
+        return to_plain({x: arguments[x] for x in (*self.fixed_arguments, *self.noted_arguments) if x in arguments})
+
+    def check_serves(self, learner: Learner) -> None:
+        """Refuse an algorithm that learns from another kind of DataModule."""
+        if learner.data_module not in [cls.__name__ for cls in type(self).__mro__]:
+            raise UsageError(
+                f"{type(learner).__name__} learns from a {learner.data_module}, not a {type(self).__name__}. "
+                "Pass one as the data."
+            )
+
+    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+        """Serve a model that was built for `spaces`, where the data allows it.
+
+        Args:
+            identity: That of the data which the model's checkpoint was trained on. It is empty in format 1.
+        """
 
     def validation_batches(self, learner: Learner) -> Iterator[TensorDict]:
         """Yield held-out batches, the same at each call. Their mean loss is logged as "loss/validation"."""
@@ -122,6 +141,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     def start(self, learner: Learner, limits: Limits) -> Stream:
         """Seed this rank's random streams and open the stream of batches."""
+        if self._refusal is not None and learner.updates == 0:
+            raise self._refusal
         seed_globals(derive_seed(self.run_seed, "globals", self.world.rank, learner.updates))
         self.stream = self.open_stream(learner, limits)
         return self.stream
@@ -131,6 +152,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
         The model must be built. Rollouts, normalisers, targets and priorities are kept up between batches.
         """
+        self.check_serves(model)
         if not hasattr(model, "actors"):
             raise NotBuiltError
         self.join(World())
@@ -206,8 +228,22 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.stream, self._episodes_for = None, "test" if stage == "test" else "evaluation"
         self.join(world_of(self.trainer) if self.trainer else World())
         if self.eval_recipe is not None:  # A faulty evaluation env is found now, not after the first epoch.
+            self._check_envs()
+
+    def _check_envs(self) -> None:
+        """Make the envs once. Whether a refused wrapper is fatal depends on a checkpoint that is not yet known."""
+        try:
             self.eval_envs(1)
-            self._eval_envs.pop(1).close()
+        except RefusedWrapperError as refusal:
+            self._refusal = refusal
+            self.keep_refused_wrappers()
+            with warnings.catch_warnings(action="ignore"):
+                self.eval_envs(1)
+        self._eval_envs.pop(1).close()
+
+    def keep_refused_wrappers(self) -> None:
+        """Make envs as for a policy that was trained in them."""
+        self.eval_recipe = self.eval_recipe and replace(self.eval_recipe, already_trained=True)
 
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:

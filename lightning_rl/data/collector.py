@@ -14,9 +14,11 @@ from lightning_rl.data.learner import RolloutSize
 from lightning_rl.envs.base import DONE, Envs, Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
 from lightning_rl.errors import RunError
+from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
+from lightning_rl.replay.storage import row_bytes
 from lightning_rl.tensors import Arrays, Tensors, as_tensors, to_tensordict
 
 
@@ -48,6 +50,8 @@ class TightCollector(BaseCollector):
         for group in envs.spaces.groups:
             dtype = np.dtype("float32" if group.action.continuous else "int64")
             self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), dtype)
+        needed = 2 * size.steps * envs.num_envs * row_bytes(self._layout)  # Batches are made from a copy.
+        require_memory(needed, f"rollout_steps={size.steps:,} in {envs.num_envs:,} envs", "Lower rollout_steps.")
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""

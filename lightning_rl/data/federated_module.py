@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from tensordict import TensorDict
 
+from lightning_rl.arguments import to_plain
 from lightning_rl.data.base import world_of
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
@@ -107,6 +108,14 @@ class FederatedDataModule(RolloutDataModule):
         others = _variants(held_out_env or variants[0][0], held_out_env_kwargs, "held_out_env", "held_out_env_kwargs")
         self.held_out = [self._data_for(*variant) for variant in others]
 
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | to_plain({"client_env_kwargs": self.arguments.get("client_env_kwargs")})
+
+    def check_serves(self, learner: Learner) -> None:
+        if not isinstance(learner, Federation):
+            name = type(learner).__name__
+            raise UsageError(f"A FederatedDataModule needs a federation. Pass Federated({name}()) as the model.")
+
     def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, Any]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
         shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
@@ -162,9 +171,7 @@ class FederatedDataModule(RolloutDataModule):
             )
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
-        if not isinstance(learner, Federation):
-            name = type(learner).__name__
-            raise UsageError(f"A FederatedDataModule needs a federation. Pass Federated({name}()) as the model.")
+        assert isinstance(learner, Federation)
         self._seed_variants()  # A resumed run's seed is known only by now.
         updates = limits.max_steps and learner.planned_updates(limits.max_steps)
         each = updates and math.ceil(updates / len(self.clients))

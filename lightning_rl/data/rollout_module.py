@@ -1,7 +1,10 @@
 """Experience from envs."""
 
 import functools
+import inspect
+import sys
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tensordict import TensorDict
 
+from lightning_rl.arguments import to_plain
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run
@@ -17,6 +21,7 @@ from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.lookup import find_function
 from lightning_rl.envs.recipe import EnvRecipe, Stepping
+from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
@@ -111,6 +116,7 @@ class RolloutDataModule(ExperienceDataModule):
     """
 
     fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
+    noted_arguments: tuple[str, ...] = ("env", "env_kwargs", "wrappers", "max_episode_steps")
 
     def __init__(
         self,
@@ -172,6 +178,17 @@ class RolloutDataModule(ExperienceDataModule):
     def spaces(self) -> Spaces:
         return self._probed[0]
 
+    def keep_refused_wrappers(self) -> None:
+        super().keep_refused_wrappers()
+        self.recipe = replace(self.recipe, already_trained=True)
+
+    def identity(self) -> dict[str, Any]:
+        """Know `reward_fn` by its code, which stays the same whether a script or an import path gives it."""
+        identity, function = super().identity(), self.reward_fn and self.reward_fn.args[0]
+        # Bytecode differs between versions of Python, and entries that only one side has are not compared.
+        code = {f"reward_fn on Python {sys.version_info.minor}": _checksum(function)} if function else {}
+        return identity | {"reward_fn": function is not None} | code
+
     def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
         """Return the run, and the frames in an epoch if they are not a share of it."""
         total, epoch_length = self.total_frames, self.frames_per_epoch
@@ -221,6 +238,8 @@ class RolloutDataModule(ExperienceDataModule):
             )
         if run.num_envs % self.num_workers:
             raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({self.num_workers}).")
+        check_num_envs(run.num_envs, self.spaces)
+        check_num_envs(self.num_workers, processes=True)
         learner.begin(run)
         share = run.num_envs // self.num_workers
         opener = functools.partial(
@@ -234,6 +253,20 @@ def open_training_envs(recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: A
     envs = recipe.open(num_envs, seed)
     envs.reward_fn, envs.info_keys = reward_fn, info_keys
     return envs
+
+
+def _checksum(function: object) -> int:
+    """Sum up a function's code and the plain values that it is bound to. Any other callable counts by its class."""
+    parts: list[object] = [to_plain(function)]
+    if isinstance(function, functools.partial):
+        parts = [_checksum(function.func), to_plain([function.args, function.keywords])]
+    elif inspect.isfunction(function):
+        code, bound = (
+            function.__code__,
+            [*(function.__defaults__ or ()), *inspect.getclosurevars(function).nonlocals.values()],
+        )
+        parts = [code.co_code, code.co_names, [x for x in (*code.co_consts, *bound) if isinstance(x, int | float)]]
+    return zlib.crc32(repr(parts).encode())
 
 
 def _shape_rewards(function: Any, scale: float, shift: float, rewards: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
-from lightning_rl.datasets.fitting import bounded, check_fits, infer_spaces
+from lightning_rl.datasets.fitting import bounded, check_columns, check_fits, infer_spaces, with_names
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.reading import fetch
 from lightning_rl.datasets.selection import best_episodes, split_episodes
@@ -67,6 +67,8 @@ class TrajectoryDataModule(ExperienceDataModule):
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
     """
 
+    noted_arguments = ("top_fraction", "validation_fraction", "split_seed", "delayed_rewards")
+
     def __init__(
         self,
         source: str | os.PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]],
@@ -107,6 +109,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         if reference_returns is not None and not (len(reference_returns) == 2 and np.diff(reference_returns) > 0):
             raise UsageError(f"reference_returns must be a low and a higher return, not {reference_returns!r}.")
         self._reference_returns = reference_returns
+        self._trained_on = False
 
     @functools.cached_property
     def trajectories(self) -> Trajectories:
@@ -128,18 +131,36 @@ class TrajectoryDataModule(ExperienceDataModule):
         """Form and split the episodes as version 0.1 did, so that a run which it began resumes on the same ones."""
         if not self.options.as_released:
             self.options = dataclasses.replace(self.options, as_released=True)
-            for cached in ("trajectories", "split"):
+            for cached in ("trajectories", "split", "_fingerprint"):
                 vars(self).pop(cached, None)
 
     @functools.cached_property
     def spaces(self) -> Spaces:
         data = self.trajectories
         if self.eval_recipe is None:
-            return infer_spaces(data, self.discrete_actions)
+            return with_names(infer_spaces(data, self.discrete_actions), data)
         envs = self.eval_recipe.open(1, seed=0)
         envs.close()
         self._report(data, check_fits(data, envs.spaces, self.eval_recipe.name))
-        return bounded(envs.spaces, data)
+        return with_names(bounded(envs.spaces, data), data)
+
+    @functools.cached_property
+    def _fingerprint(self) -> dict[str, int | str]:
+        return self.trajectories.fingerprint()
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._fingerprint | {"as_released": self.options.as_released}
+
+    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+        if identity is not None and identity.get("as_released", True):
+            self.read_as_released()
+        if identity:
+            self._trained_on = self._fingerprint.items() <= identity.items()
+        if self.eval_recipe is None and spaces != self.spaces:
+            self._report(self.trajectories, check_fits(self.trajectories, spaces, "the model"))
+            self.spaces = spaces
+        if self.eval_recipe is None:
+            check_columns(self.trajectories, spaces)
 
     @property
     def reference_returns(self) -> Sequence[float] | None:
@@ -182,14 +203,20 @@ class TrajectoryDataModule(ExperienceDataModule):
     def open_stream(self, learner: Any, limits: Limits) -> Stream:
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
+        self._trained_on = True
         learner.begin(run)
         learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))
         return TrajectoryStream(learner, run, self._windows(learner, self.split[0]), epoch_length, limits.accumulate)
 
     def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
-        """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches."""
-        windows = self._windows(learner, self.split[1])
-        count = min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
+        """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches.
+
+        `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
+        """
+        testing = self._episodes_for == "test"
+        unseen = np.arange(self.trajectories.episodes) if testing and not self._trained_on else self.split[1]
+        windows = self._windows(learner, unseen)
+        count = len(windows) if testing else min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
         if count:
             indices = np.arange(count) * len(windows) // count
             for part in np.array_split(indices, math.ceil(count / learner.batch_size)):

@@ -1,7 +1,7 @@
 """Actor processes that collect while the learner trains, on TorchRL's multi-process collectors."""
 
 import functools
-import signal
+import os
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from torchrl.envs import EnvBase
 
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.worker_signals import outlast_stop_signals
 from lightning_rl.errors import ActorDiedError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.acting import Acting
@@ -40,8 +41,8 @@ def _with_role(data: Any, role: str) -> dict[Key, Any]:
 class _WorkerEnv(EnvBase):
     """`Envs` as a TorchRL env. They reset themselves, so it never reports an ending."""
 
-    def __init__(self, open_envs: Callable[[int], Envs], seed: int, error_file: Path) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, and the run must save first.
+    def __init__(self, open_envs: Callable[[int], Envs], seed: int, error_file: Path, parent: int) -> None:
+        outlast_stop_signals(parent)
         seed_globals(derive_seed(seed, "globals"))
         envs = open_envs(seed)
         super().__init__(batch_size=[envs.num_envs])
@@ -137,7 +138,7 @@ class WorkerCollector:
                 seed = derive_seed(run.derive("envs"), worker, learner.frames)
                 self._collectors.append(
                     AsyncCollector(
-                        functools.partial(_WorkerEnv, open_envs, seed, self._error_file(worker)),
+                        functools.partial(_WorkerEnv, open_envs, seed, self._error_file(worker), os.getpid()),
                         _WorkerPolicy(self.shared, share),
                         frames_per_batch=share * learner.rollout_size().steps,
                         trust_policy=True,

@@ -65,6 +65,29 @@ def bounded(spaces: Spaces, data: Trajectories) -> Spaces:
     return replace(spaces, groups=(replace(group, action=Space.box(action.shape, low, high, action.dtype)),))
 
 
+def with_names(spaces: Spaces, data: Trajectories) -> Spaces:
+    """Give the observation and the action the names of the columns that they were read from."""
+    group = spaces.groups[0]
+    if data.observation_names and len(group.observation) == 1 and not group.observation[0].path:
+        group = replace(group, observation=(replace(group.observation[0], columns=data.observation_names),))
+    return replace(spaces, groups=(replace(group, action=replace(group.action, columns=data.action_names or ())),))
+
+
+def check_columns(data: Trajectories, spaces: Spaces) -> None:
+    """Refuse data whose columns are those of a model, but in another order."""
+    group = spaces.groups[0]
+    known = {
+        "observations": (data.observation_names, group.observation[0]),
+        "actions": (data.action_names, group.action),
+    }
+    for role, (names, space) in known.items():
+        if names and names != space.columns and set(names) == set(space.columns):
+            raise UsageError(
+                f"{data.source}: its {role} are in another order than the model learned them in. "
+                f"Give columns: {{{role}: {list(space.columns)}}}."
+            )
+
+
 def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     """Refuse data that cannot have come from an env with these spaces. Return notes on what only nearly fits."""
     if spaces.multi_agent:

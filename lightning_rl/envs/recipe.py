@@ -23,7 +23,15 @@ from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
 from lightning_rl.envs.step_limits import lift_max_cycles, limit_steps, step_limit
 from lightning_rl.envs.subprocesses import EnvProcesses, safe_to_fork
-from lightning_rl.errors import ActorDiedError, MissingExtraError, UsageError, check_choice, check_count, import_extra
+from lightning_rl.errors import (
+    ActorDiedError,
+    MissingExtraError,
+    RefusedWrapperError,
+    UsageError,
+    check_choice,
+    check_count,
+    import_extra,
+)
 from lightning_rl.seeding import isolated
 
 if TYPE_CHECKING:
@@ -126,7 +134,7 @@ class EnvRecipe:
             "see other observations than training. Remove it, and give the algorithm observation_scaling='running'."
         )
         if not self.already_trained:
-            raise UsageError(message)
+            raise RefusedWrapperError(message)
         warnings.warn(message, stacklevel=1)
 
     def _open(self, num_envs: int, seed: int) -> Envs:

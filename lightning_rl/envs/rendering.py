@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_rl.envs.recipe import EnvRecipe
-from lightning_rl.errors import MissingExtraError, UsageError
+from lightning_rl.errors import MissingExtraError, UsageError, install_command
 
 DEFAULT_FPS = 30
 
@@ -68,7 +68,7 @@ def _draw(env: Any, name: str) -> np.ndarray:
     try:
         picture = env.render()
     except gym.error.DependencyNotInstalled as error:
-        raise MissingExtraError(f'{error} Run: pip install "lightning-rl[video]"') from None
+        raise MissingExtraError(f"{error} Run: {install_command('video')}") from None
     except Exception as error:  # OpenGL's back ends each fail in their own way.
         mujoco = "mujoco" in sys.modules and hasattr(env.unwrapped, "mujoco_renderer")
         fix = " Install EGL (apt install libegl1 libgl1-mesa-dri), or OSMesa and set MUJOCO_GL=osmesa." * mujoco

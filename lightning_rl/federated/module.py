@@ -145,7 +145,7 @@ class Federated(Algorithm):
     @property
     def data(self) -> FederatedDataModule:
         """The DataModule of the run in progress."""
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+        return self.trainer.datamodule
 
     def start_afresh(self) -> None:
         """Begin a new run from rank 0's present weights, or from the algorithm's `initial_weights`."""

@@ -1,10 +1,12 @@
 """Convolutional networks."""
 
+import reprlib
 from collections.abc import Sequence
 
 from torch import nn
 
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.memory import require_weights
 from lightning_rl.networks.mlp import MLP, orthogonal
 
 ATARI_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -35,8 +37,12 @@ class CNN(MLP):
     def build_image(self, shape: tuple[int, int, int]) -> nn.Module:
         channels, side = shape[0], min(shape[1:])
         default = ATARI_LAYERS if side >= ATARI_SMALLEST_SIDE else ((16, min(3, side), 1),)
+        layers = self.layers or default
+        inputs = [channels, *(layer[0] for layer in layers)]
+        weights = sum(before * after * kernel**2 for before, (after, kernel, _) in zip(inputs, layers, strict=False))
+        require_weights(weights, len(layers), f"layers={reprlib.repr(layers)}")
         convolutions = nn.Sequential()
-        for out_channels, kernel_size, stride in self.layers or default:
+        for out_channels, kernel_size, stride in layers:
             if kernel_size > side:
                 raise UsageError(f"An image of {shape[1]} x {shape[2]} is too small for {self}. Use smaller kernels.")
             convolutions.append(orthogonal(nn.Conv2d(channels, out_channels, kernel_size, stride)))

@@ -1,12 +1,15 @@
 """Fully connected networks."""
 
 import math
+import reprlib
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 from torch import nn
 
 from lightning_rl.errors import UsageError, check_choice, check_count
+from lightning_rl.memory import require_weights
 from lightning_rl.networks.base import Network
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -56,6 +59,8 @@ class MLP(Network):
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
 
     def build(self, input_size: int) -> nn.Module:
+        weights = sum(before * after for before, after in pairwise([input_size, *self.hidden_sizes]))
+        require_weights(weights, len(self.hidden_sizes), f"hidden_sizes={reprlib.repr(self.hidden_sizes)}")
         layers = nn.Sequential()
         for size in self.hidden_sizes:
             layers.append(orthogonal(nn.Linear(input_size, size)))

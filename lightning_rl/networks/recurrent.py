@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, check_count, check_number
+from lightning_rl.memory import require_weights
 from lightning_rl.networks.base import Memory, Network, output_size
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.modes import TRACING, full_precision
@@ -110,6 +111,8 @@ class Recurrent(Network):
         before = self.before.build(input_size) if self.before else nn.Identity()
         between_layers = self.dropout if self.num_layers > 1 else 0.0
         size = output_size(before, input_size)
+        weights = 4 * self.hidden_size * (size + (2 * self.num_layers - 1) * self.hidden_size)
+        require_weights(weights, self.num_layers, f"hidden_size={self.hidden_size:,}, num_layers={self.num_layers:,}")
         rnn = self.rnn(size, self.hidden_size, self.num_layers, batch_first=True, dropout=between_layers)
         for name, parameter in rnn.named_parameters():
             for gate in parameter.detach().split(self.hidden_size):

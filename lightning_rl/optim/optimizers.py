@@ -45,7 +45,7 @@ class Optimizers:
         """Return what was chosen, in the form that a config file has."""
         chosen: dict[str, Any] = {"optimizer": self.optimizer, "lr_scheduler": self.lr_scheduler}
         return {
-            key: {"class_path": class_path(factory.func), "init_args": to_plain(factory.keywords)}
+            key: {"class_path": _public_path(factory.func), "init_args": to_plain(factory.keywords)}
             for key, factory in chosen.items()
             if factory is not None
         }
@@ -82,6 +82,11 @@ class Optimizers:
             group = {"name": f"thawed_{len(optimizer.param_groups)}", "lr": lr, "thawed": names}
             optimizer.add_param_group(group | {"params": [thawed[name] for name in names]})
         return names
+
+
+def _public_path(cls: Any) -> str:
+    """Name a class. Torch's optimisers go by their names in `torch.optim`."""
+    return f"torch.optim.{cls.__name__}" if getattr(torch.optim, cls.__name__, None) is cls else class_path(cls)
 
 
 def _call(factory: partial[Any], first: object, defaults: Mapping[str, object]) -> Any:

@@ -17,6 +17,7 @@ from lightning_rl.spaces import Group
 Decay = Literal["linear", "exponential"]
 Noise = Literal["gaussian", "ou"]
 LOG_STD_RANGE = (-10.0, 2.0)
+LARGEST_CLONED = 0.999
 # Without it a Gumbel-softmax saturates within a few hundred updates, and stops learning.
 DISCRETE_OUTPUT_PENALTY = 1e-3
 
@@ -96,7 +97,38 @@ class GreedyActor(EpsilonActor):
         return {"action": self.values(outputs, step.get("action_mask")).argmax(-1)}
 
 
-class DeterministicActor(EpsilonActor):
+class TanhActor(EpsilonActor):
+    """Squashes its actions with `tanh`.
+
+    Attributes:
+        cloned: Whether its network was trained to give the actions themselves, as `BC`'s is. Its outputs then first go
+            through the inverse of `tanh`, so that it goes on acting as it did. The flag is saved with the weights.
+    """
+
+    def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
+        super().__init__(group, network, outputs, **kwargs)
+        self.cloned = False
+        self.register_state_dict_post_hook(_save_cloned)
+        self.register_load_state_dict_pre_hook(_load_cloned)
+
+    def before_tanh(self, outputs: Tensor) -> Tensor:
+        """Return what `tanh` is applied to. For a clone it goes on as a line near the bounds, to keep a gradient."""
+        if not self.cloned:
+            return outputs
+        inside = outputs.clamp(-LARGEST_CLONED, LARGEST_CLONED)
+        return inside.atanh() + (outputs - inside) / (1 - LARGEST_CLONED**2)
+
+
+def _save_cloned(actor: TanhActor, state_dict: dict[str, Tensor], prefix: str, _: object) -> None:
+    if actor.cloned:
+        state_dict[f"{prefix}cloned"] = torch.tensor(True)
+
+
+def _load_cloned(actor: TanhActor, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    actor.cloned = bool(state_dict.pop(f"{prefix}cloned", False))
+
+
+class DeterministicActor(TanhActor):
     """`tanh` of the outputs, with noise while exploring. Discrete actions go through a Gumbel-softmax.
 
     Args:
@@ -121,7 +153,7 @@ class DeterministicActor(EpsilonActor):
     def propose(self, outputs: Tensor, data: Step) -> Tensor:
         """Return the action as a critic takes it, with gradients."""
         if self.group.action.continuous:
-            return outputs.tanh()
+            return self.before_tanh(outputs).tanh()
         return Categorical(outputs, self.group.action.choices, data.get("action_mask", None)).gumbel_softmax()
 
     def target_action(self, step: Observations) -> Tensor:
@@ -143,7 +175,7 @@ class DeterministicActor(EpsilonActor):
         if not self.group.action.continuous:
             choice = self.distribution_of(outputs, step)
             return {"action": choice.sample() if explore else choice.mode()}
-        action, memory = outputs.tanh(), {"noise": step["noise"]} if "noise" in self.memory else {}
+        action, memory = self.propose(outputs, step), {"noise": step["noise"]} if "noise" in self.memory else {}
         if explore:
             noise = self.noise_std * torch.randn_like(action)
             if memory:
@@ -153,17 +185,16 @@ class DeterministicActor(EpsilonActor):
         return {"action": action, **memory}
 
 
-class SquashedActor(EpsilonActor):
+class SquashedActor(TanhActor):
     """`tanh` of a Gaussian whose deviation depends on the observation."""
 
     def __init__(self, group: Group, network: Body, **kwargs: Any) -> None:
         super().__init__(group, network, 2 * group.action.size, **kwargs)
 
-    @staticmethod
-    def gaussian(outputs: Tensor) -> Normal:
+    def gaussian(self, outputs: Tensor) -> Normal:
         """Return the distribution before squashing."""
         mean, log_std = outputs.chunk(2, -1)
-        return Normal(mean, log_std.clamp(*LOG_STD_RANGE))
+        return Normal(self.before_tanh(mean), log_std.clamp(*LOG_STD_RANGE))
 
     def sample(self, step: Observations) -> tuple[Tensor, Tensor]:
         """Draw an action, with gradients, and return it with its log-probability."""

@@ -145,6 +145,13 @@ def export_policy(model: Any, path: str | Path, batch_size: int = 1) -> dict[str
         "defaults": {name: value for actor in graph.graphs for name, value in actor.actor.settings.items()},
         "action_repeat": model.spaces.action_repeat,
     }
+    group = model.spaces.groups[0]
+    if columns := {
+        name: list(x.columns)
+        for name, x in (("observation", group.observation[0]), ("action", group.action))
+        if x.columns
+    }:
+        interface["columns"] = columns
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.export.export(graph, tuple(inputs.values()))

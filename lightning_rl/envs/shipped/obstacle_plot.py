@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from lightning_rl.envs.shipped import obstacle_world as world
 from lightning_rl.envs.shipped.obstacle_cartpole import GOAL, START
-from lightning_rl.errors import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,7 +14,6 @@ if TYPE_CHECKING:
 
 def plot_infeasible(obstacles: ArrayLike, position_step: float = 5.0, angle_step: float = 0.5) -> "Figure":
     """Draw the track above, and below it the infeasible states: as a region, and as points of the grid."""
-    import_extra("matplotlib", "plot")
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
