@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install-check
+.PHONY: demo test lint install-check gpu-check
 
 demo: $(VENV)/.core  ## Train PPO on CartPole, then play 20 fresh episodes.
 	rm -rf runs/demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 
 install-check: $(VENV)/.dev  ## Train from a built wheel and from a git URL, outside the checkout.
 	bash .ci/install-check $(BIN)/python
+
+gpu-check:  ## Run the GPU tests and timings with the Python at hand. It needs pytest, hypothesis and pettingzoo too.
+	$(PYTHON) -m benchmarks.gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import importlib.util
 import math
 import numbers
 import re
@@ -62,7 +61,7 @@ def install_command(extra: str) -> str:
     else:  # The wheel or folder that it came from may be gone, so the extra's own packages are named.
         requirements = [line.partition(";") for line in metadata.requires("lightning-rl") or ()]
         wanted = [name for name, _, marker in requirements if f"extra == '{extra}'" in marker.replace('"', "'")]
-    if importlib.util.find_spec("pip"):
+    if any(metadata.distributions(name="pip")):  # Looking for the module would switch off setuptools' distutils.
         words = [sys.executable, "-m", "pip", "install", *wanted]
     else:  # uv makes its environments without pip.
         words = ["uv", "pip", "install", "--python", sys.executable, *wanted]

@@ -5,6 +5,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 import lightning as L
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
@@ -30,22 +32,27 @@ def set_callbacks(trainer: L.Trainer, first: Sequence[L.Callback], rest: Sequenc
     trainer.callbacks = [*tuners, *first, *(each for each in rest if each not in tuners)]  # type: ignore[attr-defined]
 
 
-class Planned(int):
-    """A limit that the user left open. It informs Lightning's estimates and its bar, and never ends a run."""
+# The limits that `plan_limits` filled in on each Trainer.
+_PLANNED: WeakKeyDictionary[L.Trainer, dict[str, int]] = WeakKeyDictionary()
 
 
-def own_limit(limit: int | None) -> int | None:
-    """Return the Trainer's `max_steps` or `max_epochs` if the user set it."""
-    return None if limit is None or limit < 0 or isinstance(limit, Planned) else limit
+def own_limit(trainer: L.Trainer, name: Literal["max_epochs", "max_steps"]) -> int | None:
+    """Return one of the Trainer's limits if the user set it."""
+    limit = getattr(trainer, name)
+    return None if limit in (None, -1, _PLANNED.get(trainer, {}).get(name)) else limit
 
 
 def plan_limits(trainer: L.Trainer, epochs: int = -1, updates: int = -1) -> None:
-    """Fill in the limits that the user left open; -1 is none. Lightning would otherwise stop after 1000 epochs."""
-    loop = trainer.fit_loop
-    if own_limit(loop.max_epochs) is None:
-        loop.max_epochs = Planned(epochs)
-    if own_limit(loop.max_steps) is None:
-        loop.epoch_loop.max_steps = Planned(updates)
+    """Fill in the limits that the user left open, for Lightning's estimates and its bar. -1 stands for none.
+
+    Lightning would otherwise stop after 1000 epochs, and take the run for endless where a scheduler asks.
+    """
+    planned = {}
+    if own_limit(trainer, "max_epochs") is None:
+        trainer.fit_loop.max_epochs = planned["max_epochs"] = epochs
+    if own_limit(trainer, "max_steps") is None:
+        trainer.fit_loop.epoch_loop.max_steps = planned["max_steps"] = updates
+    _PLANNED[trainer] = planned
 
 
 def expect_batches(trainer: L.Trainer, most: float) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+ACCELERATORS = ("cuda", "xpu", "mps")
+
 
 def derive_seed(seed: int, *path: int | str) -> int:
     """Return the seed of the stream that `path` names, such as `("train", rank, env)`.
@@ -41,8 +43,10 @@ def global_state() -> dict[str, Any]:
         "numpy": (legacy[0], torch.from_numpy(legacy[1].astype(np.int64)), *legacy[2:]),
         "python": (version, torch.tensor(words), gauss),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    for name in ACCELERATORS:
+        module = getattr(torch, name)
+        if getattr(module, "is_initialized", module.is_available)():  # Asking would start a device that is not in use.
+            state[name] = module.get_rng_state()
     return state
 
 
@@ -53,8 +57,9 @@ def restore_globals(state: dict[str, Any]) -> None:
     np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    for name in ACCELERATORS:
+        if name in state and getattr(torch, name).is_available():
+            getattr(torch, name).set_rng_state(state[name])
 
 
 @contextmanager

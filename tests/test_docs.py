@@ -6,6 +6,8 @@ from pathlib import Path
 import lightning as L
 import pytest
 
+import lightning_rl.algorithms  # noqa: F401  (before the Trainer is replaced)
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {

@@ -69,6 +69,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         carry: Tensors that pass from one rollout to the next on this rank. They are saved with the run.
         settled: Numbers that are worked out when a run starts and must stay the same when it is resumed.
         config: The command line's resolved config, if the run was started there.
+        data_identity: What tells the data that it was last trained on from other data.
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
         data_module: The DataModule that it learns from, which the command line picks when none is named.
     """
@@ -117,6 +118,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.carry: dict[str, Tensor] = {}
         self.settled: dict[str, int] = {}
         self.config: dict[str, Any] | None = None
+        self.data_identity: dict[str, Any] | None = None
         self.run, self.tally, self.updater, self.optimizer_choice = Run(), Tally(), Update(self), Optimizers()
         self.register_state_dict_post_hook(models.save_counters)
         self.register_load_state_dict_pre_hook(models.load_counters)

@@ -93,7 +93,7 @@ class DecisionTransformer(OfflineAlgorithm):
         )
         actor = DecisionActor(spaces.groups[0], transformer, self.context_length, self.max_timestep, self.scaling)
         self.actors = Actors([actor])
-        self.register_buffer("logged_returns", torch.zeros(2, dtype=torch.float64))  # The worst and the best.
+        self.register_buffer("logged_returns", torch.zeros(2))  # The worst and the best.
         self.register_buffer("adapted", torch.tensor(False))
         self._aim()
         self.register_load_state_dict_post_hook(DecisionTransformer._aim)
@@ -116,7 +116,7 @@ class DecisionTransformer(OfflineAlgorithm):
     def adapt(self, split: TrainingSplit) -> None:
         actor, data = self.actor, split.data
         returns = data.returns[split.episodes]
-        self.logged_returns.copy_(torch.tensor([returns.min(), returns.max()]))
+        self.logged_returns.copy_(torch.tensor([returns.min(), returns.max()], dtype=torch.float32))
         self._aim()
         actor.delayed.fill_(split.delayed)
         last = min(int(data.lengths[split.episodes].max()), self.max_timestep) - 1

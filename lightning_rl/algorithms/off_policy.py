@@ -146,6 +146,8 @@ class OffPolicyAlgorithm(Algorithm):
         super().build(spaces)
         if not hasattr(self, "targets"):
             self.targets = nn.ModuleDict()
+        if not any(group.action.continuous for group in spaces.groups):
+            self.warn_unused(("noise", "noise_std", "target_noise_std", "target_noise_clip"), "with discrete actions")
         if trunks := self.actors.trunks():
             self.targets["encoders"] = Target(nn.ModuleList(trunks))
         elif self._encoder_network is not None:
@@ -272,6 +274,8 @@ class OffPolicyAlgorithm(Algorithm):
         self.settled["stored_frames"] = 0
         layout = replay_layout(self.spaces, memories := self.memories())
         window = Window(self.gamma, self.n_steps, *((self.sequence_length, self.burn_in) if memories else ()))
+        if not memories:
+            self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
         size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
         reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
         steps = self.rollout_size().steps

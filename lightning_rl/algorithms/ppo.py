@@ -129,6 +129,8 @@ class PPO(Algorithm):
         )
         self.return_moments: Any = nn.ModuleList(RunningMoments(1) for _ in spaces.groups if self.normalize_rewards)
         self.recurrent = any(network.tower.state_size for network in (*self.actors, *self.critics))
+        if not self.recurrent:
+            self.warn_unused(["sequence_length"], "without a network that has memory")
 
     def critic_shapes(self, spaces: Spaces) -> list[InputShape]:
         """Return the shape of what each group's critic sees."""

@@ -1,8 +1,10 @@
 """Asking a model for values and log-probabilities at raw observations.
 
-The arguments are what the env gives and takes: one observation, or many along a leading axis. A network with memory
-reads those as the steps of one episode, from its start. With many agents, the observations, actions and masks are dicts
-over all the agents, and so is the answer. `state` is the env's `state()`, which a central critic needs.
+The arguments are what the env gives and takes: one observation, or many along a leading axis. A model with memory or
+frame stacks reads those as the steps of one episode, from its start.
+
+With many agents, the observations, actions and masks are dicts over all the agents, and so is the answer. `state` is
+the env's `state()`, which a central critic needs.
 """
 
 from collections.abc import Callable, Mapping
@@ -61,8 +63,12 @@ def ask(
 
 def _read(group: Group, observation: Any, action: Any, mask: Any, size: int | None) -> Arrays:
     steps, space = size or 1, group.action
-    frames = read_frames(group, observation, size, SOURCE, {}, np.ones(steps, bool))
-    arrays = {part.key("observation"): frames[part.name] for part in group.observation}
+    frames, arrays = read_frames(group, observation, size, SOURCE, {}, np.ones(steps, bool)), {}
+    earlier = np.maximum(np.arange(steps)[:, None] + np.arange(1 - group.frame_stack, 1), 0)
+    for part in group.observation:
+        values = frames[part.name]
+        single_frames = np.prod(np.shape(part.pick(observation))) < values.size
+        arrays[part.key("observation")] = values[earlier, -1] if single_frames else values
     arrays |= {("is_init",): np.arange(steps)[:, None] == 0, ("mask",): np.ones((steps, 1), bool)}
     if not space.continuous:
         arrays["action_mask",] = read_masks(group, observation, mask, size, SOURCE)

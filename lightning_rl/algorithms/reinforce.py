@@ -78,6 +78,8 @@ class REINFORCE(Algorithm):
         (group,) = spaces.groups
         actor = StochasticActor(group, self.actor_network, self.distribution, self.initial_std, self.scaling)
         self.actors = Actors([actor])
+        if actor.kind != "normal":
+            self.warn_unused(["initial_std"], "unless the policy is a Normal")
         self.critic = ValueCritic(group, self.critic_network, actor.encoder.shape, True) if self.baseline else None
 
     def parameter_groups(self) -> ParameterGroups:

@@ -22,7 +22,7 @@ class Epochs(RunCallback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self.fitting and (plan := self.data.plan(self.model, limits_of(trainer))) is not None:
-            self._plan = plan
+            self._plan, self._planned_accumulation = plan, trainer.accumulate_grad_batches
             internals.plan_limits(trainer, plan.epochs, plan.updates)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -32,6 +32,8 @@ class Epochs(RunCallback):
         internals.expect_batches(trainer, math.inf if self._plan is None else self._plan.longest_epoch)
 
     def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._plan and trainer.accumulate_grad_batches != self._planned_accumulation:
+            self._drop_plan()
         # Lightning must know of a last batch in time to step on it.
         if trainer.accumulate_grad_batches > 1 and pl_module.automatic_optimization:
             self.stream.look_ahead()
@@ -60,9 +62,12 @@ class Epochs(RunCallback):
         """Give the plan up if a run that goes on has reached one of its figures, as after a change of settings."""
         plan, trainer = self._plan, self.trainer
         if plan and (epochs >= plan.epochs or trainer.global_step >= plan.updates or batches >= plan.longest_epoch):
-            self._plan = None
-            internals.plan_limits(trainer)
-            internals.expect_batches(trainer, math.inf)
+            self._drop_plan()
+
+    def _drop_plan(self) -> None:
+        self._plan = None
+        internals.plan_limits(self.trainer)
+        internals.expect_batches(self.trainer, math.inf)
 
     def _end_run(self) -> None:
         internals.mark_last_batch(self.trainer)

@@ -88,6 +88,8 @@ class RunFiles(RunCallback):
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._homeless = [each for each in self._users_checkpoints() if each.dirpath is None]
+        if not self.fitting and self._logger is not None and self.path is None:  # The fit before never started.
+            internals.place_logger(self._logger, None)
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.fitting and checkpoint[SECTION]["run"] is not None:
@@ -142,8 +144,6 @@ class RunFiles(RunCallback):
                 ours.save_top_k = 0
 
     def close(self) -> None:
-        if self._logger is not None and self.path is None:
-            internals.place_logger(self._logger, None)
         if self._folder is not None:
             self._folder.close()
             self._folder = None

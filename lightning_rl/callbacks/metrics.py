@@ -5,7 +5,6 @@ from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_rl import internals
 from lightning_rl.arguments import argument_defaults
@@ -83,8 +82,6 @@ class Metrics(RunCallback):
         self._log()
         for logger in self.trainer.loggers:
             logger.save()
-            if isinstance(logger, TensorBoardLogger):
-                logger.experiment.flush()
 
     def publish(self, metrics: dict[str, float]) -> None:
         """Hand metrics to the callbacks, the progress bar and the loggers."""

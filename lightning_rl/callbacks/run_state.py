@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
@@ -56,10 +56,10 @@ class RunState(RunCallback):
             self._restore(checkpoint[SECTION])
         elif trainer.global_step == 0:
             self._start_afresh()
-        elif earlier is not None and not resume.changed_data(self.data, earlier.data.identity()):
-            self._go_on_from(earlier)
-        else:
+        elif earlier is None:
             self._open()
+        else:
+            self._go_on_from(earlier)
         self._earlier_optimizers = []
         if self.stream.finished and not self.stream.mid_round:
             rank_zero_info(
@@ -69,6 +69,7 @@ class RunState(RunCallback):
 
     def _open(self) -> None:
         self._stream = self.data.start(self.model, limits_of(self.trainer))
+        self.model.data_identity = self.data.identity()
 
     def _start_afresh(self) -> None:
         if self.model.updates:
@@ -80,6 +81,13 @@ class RunState(RunCallback):
         self._open()
 
     def _go_on_from(self, earlier: "RunState") -> None:
+        if changed := resume.changed_data(self.data, earlier.data.identity()):
+            rank_zero_warn(
+                f"The data differs from the last fit's in {', '.join(changed)}. The weights and the counts go on, "
+                "but the optimiser, the episodes and any replay start afresh."
+            )
+            self._open()
+            return
         section, parts = earlier._section(), earlier.parts()
         if self.data.seed is None:
             self.data.run_seed = section["run"]["seed"]

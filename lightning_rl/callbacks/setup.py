@@ -66,7 +66,7 @@ def build_for(model: Any, data: ExperienceDataModule, stage: str) -> None:
         with isolated(derive_seed(data.run_seed, "weights")):
             model.build(data.spaces)
     elif stage != "fit":
-        data.adopt(model.spaces)
+        data.adopt(model.spaces, model.data_identity)
         model.spaces.check_fits(data.spaces, "the model", "the data")
     elif data.spaces != model.spaces:
         raise UsageError(
@@ -79,13 +79,14 @@ def enter_training_mode(model: nn.Module) -> None:
     """Leave each layer in the mode that the user chose, except that a frozen one stops gathering statistics."""
     if not model.training:
         model.train()
-    for module in model.modules():
-        if isinstance(module, Target):
-            module.match_source()
     for module in filter(is_frozen, model.modules()):
         for layer in module.modules():
             if getattr(layer, "track_running_stats", False):
                 layer.eval()
+    for module in model.modules():
+        if isinstance(module, Target):
+            module.match_source()
+            module.train()  # It leaves this mode whenever it runs, and Lightning warns of layers that start outside it.
 
 
 class Setup(RunCallback):

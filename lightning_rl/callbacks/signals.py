@@ -55,8 +55,8 @@ class Signals(RunCallback):
             self.received, self._received_at = number, time.monotonic()
 
     def _say(self, message: str) -> None:
-        if self.trainer.is_global_zero:
-            os.write(2, f"\n{message}\n".encode())  # `print` is not safe in a signal handler.
+        rank = f"Rank {self.trainer.global_rank}: " * (self.trainer.world_size > 1)
+        os.write(2, f"\n{rank}{message}\n".encode())  # `print` is not safe in a signal handler.
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop_if_asked()

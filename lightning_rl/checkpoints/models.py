@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_rl import internals
 from lightning_rl.arguments import NOT_SAVED, Configurable, find_class, rebuild, unsaved
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
+from lightning_rl.data.base import limits_of
 from lightning_rl.errors import NotBuiltError, UsageError
 from lightning_rl.networks import Network
 from lightning_rl.networks.given import copy_modules
@@ -27,7 +28,8 @@ def run_config(model: Any, trainer: Any) -> dict[str, Any]:
     if model.config is not None:
         return model.config if unsaved(described) else model.config | {"model": described}
     settings = {name: getattr(trainer, name) for name in TRAINER_SETTINGS} | {"devices": trainer.num_devices}
-    settings |= {name: internals.own_limit(getattr(trainer, name)) or -1 for name in ("max_steps", "max_epochs")}
+    limits = limits_of(trainer)
+    settings |= {"max_steps": limits.max_steps or -1, "max_epochs": limits.max_epochs or -1}
     if trainer.gradient_clip_algorithm is not None:
         settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
     data = trainer.datamodule.describe()
@@ -40,7 +42,9 @@ def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
     section = checkpoint.setdefault(SECTION, {})
     section |= model.description() | {"activations": activations(model)}
     if isinstance(getattr(model.trainer, "datamodule", None), Configurable):
-        section |= {"config": model.run_config(model.trainer), "data": model.trainer.datamodule.identity()}
+        known = model.data_identity
+        section["data"] = model.trainer.datamodule.identity() if known is None else known
+        section["config"] = model.run_config(model.trainer)
     checkpoint["state_dict"].update(counters_of(model))  # A callback may have put an averaged copy's weights there.
 
 
@@ -93,6 +97,7 @@ def rebuild_model(
     model: Any = rebuild(named if named and issubclass(named, cls) else cls, saved, {**arguments, **modules})
     with isolated():
         model.build(Spaces.from_dict(section["spaces"]))
+    model.data_identity = section.get("data", {})
     prefix = f"{part}." if part else ""
     weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
     try:
@@ -111,13 +116,16 @@ def check_shapes(checkpoint: Mapping[str, Any], described: Mapping[str, Any] | N
     """
     section = checkpoint[SECTION]
     described = described or section["model"]
-    cls = find_class(described["class_path"], Configurable)
+    cls = find_class(described.get("class_path", ""), Configurable)
     if cls is None or not _is_algorithm(cls) or not _only_the_librarys(described):
         return  # Code of the user's own may need real tensors.
-    _refuse_other_classes(described["init_args"])
-    with isolated(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model: Any = rebuild(cls, described["init_args"], {})
-        model.to("meta").build(Spaces.from_dict(section["spaces"]))
+    try:
+        _refuse_other_classes(described["init_args"])
+        with isolated(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            model: Any = rebuild(cls, described["init_args"], {})
+            model.to("meta").build(Spaces.from_dict(section["spaces"]))
+    except UsageError:
+        return  # The real build is refused as early, and its caller words the cause.
     for name, declared in model.state_dict().items():
         held = checkpoint["state_dict"].get(name)
         if name not in COUNTERS and (held is None or held.shape != declared.shape):

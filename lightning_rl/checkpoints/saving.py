@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_rl.checkpoints.format import SECTION, PathLike, read_tensors
 from lightning_rl.distributed import World
@@ -21,7 +22,7 @@ from lightning_rl.errors import RunError, UsageError
 
 
 def write_atomically(contents: Any, path: PathLike) -> None:
-    """Write text as it is, or anything else with `torch.save`, next to `path`, flush to the disk, and rename.
+    """Write text as it is, or else tensors moved to the CPU, next to `path`. Then flush to the disk, and rename.
 
     Lightning goes through the system's temporary folder, which is not atomic across file systems.
     """
@@ -33,7 +34,7 @@ def write_atomically(contents: Any, path: PathLike) -> None:
             if isinstance(contents, str):
                 file.write(contents.encode())
             else:
-                torch.save(contents, file)
+                torch.save(move_data_to_device(contents, "cpu"), file)
             file.flush()
             os.fsync(file.fileno())
         if not isinstance(contents, str) and (foreign := torch.serialization.get_unsafe_globals_in_checkpoint(partial)):

@@ -175,7 +175,6 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     if ckpt_path := ckpt_path or settings.get("ckpt_path"):
         checkpoint = read_checkpoint(ckpt_path)
         saved = saved_settings(checkpoint)
-        check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
         settings = gather(saved, files, own)
         if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
             raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
@@ -183,6 +182,8 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     for missing in find_missing(settings):
         raise UsageError(f"{missing.cause} {missing.advice}")
     check_keys(settings)
+    if ckpt_path:
+        check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
     cli = _instantiate(settings, passed, print_config)
     model, trainer = cli.model, cli.trainer
     model.config = cli.resolved()

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_rl.arguments import Configurable, argument_defaults, to_plain
 from lightning_rl.data.evaluation import play, shares
-from lightning_rl.data.learner import Learner
+from lightning_rl.data.learner import Learner, blaming_divergence
 from lightning_rl.data.plan import Plan
 from lightning_rl.data.recording import as_arrays_by_role, record_agents
 from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
@@ -36,7 +36,7 @@ def world_of(trainer: L.Trainer) -> World:
 
 def limits_of(trainer: L.Trainer) -> Limits:
     """Return the limits that were set on the Trainer."""
-    return Limits(own_limit(trainer.max_steps), own_limit(trainer.max_epochs), trainer.accumulate_grad_batches)
+    return Limits(own_limit(trainer, "max_steps"), own_limit(trainer, "max_epochs"), trainer.accumulate_grad_batches)
 
 
 class TrainingBatches(IterableDataset):
@@ -196,12 +196,13 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         count = min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
         envs = self.eval_envs(count * len(settings))
         actors = self._actors_for(learner, envs)
-        if len(settings) > 1 and envs.num_envs == share * len(settings):
-            each = {name: [chosen[name] for chosen in settings for _ in range(share)] for name in settings[0]}
-            played = play(envs, actors, envs.num_envs, self._eval_seed, learner.device, settings=each)
-            own = [played[start : start + share] for start in range(0, len(played), share)]
-        else:
-            own = [play(envs, actors, share, self._eval_seed, learner.device, settings=x) for x in settings]
+        with blaming_divergence(learner):
+            if len(settings) > 1 and envs.num_envs == share * len(settings):
+                each = {name: [chosen[name] for chosen in settings for _ in range(share)] for name in settings[0]}
+                played = play(envs, actors, envs.num_envs, self._eval_seed, learner.device, settings=each)
+                own = [played[start : start + share] for start in range(0, len(played), share)]
+            else:
+                own = [play(envs, actors, share, self._eval_seed, learner.device, settings=x) for x in settings]
         results = [
             [episode for rank in ranks for episode in rank] for ranks in zip(*self.world.gather(own), strict=True)
         ]

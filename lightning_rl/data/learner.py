@@ -1,7 +1,7 @@
 """All that the data side knows of an algorithm."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -78,6 +78,22 @@ class Learner(Protocol):
 
     def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
 
+    def check_finite(self, value: float) -> None: ...
+
     def precision(self) -> AbstractContextManager[object]: ...
 
     def loss(self, batch: TensorDict) -> torch.Tensor: ...
+
+
+@contextmanager
+def blaming_divergence(learner: Learner) -> Iterator[None]:
+    """Name the loss as the cause if the envs fail on the actions of weights that are no longer finite.
+
+    On a GPU the loss is checked only when it is logged, so the envs may be the first to notice.
+    """
+    try:
+        yield
+    except Exception:
+        for weights in learner.actors.parameters():
+            learner.check_finite(weights.abs().max().item() if weights.numel() else 0.0)
+        raise

@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from lightning_rl.arguments import to_plain
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import TightCollector
-from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.envs.base import Envs, Episode
@@ -53,7 +53,8 @@ class RolloutStream(Stream):
 
     def _gather(self) -> TensorDict:
         self.learner.before_rollout()
-        rollout = self.collector.collect()
+        with blaming_divergence(self.learner):
+            rollout = self.collector.collect()
         mask = rollout.get("mask", None)
         frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
         self.learner.frames += frames

@@ -152,10 +152,9 @@ class TrajectoryDataModule(ExperienceDataModule):
         return super().identity() | self._fingerprint | {"as_released": self.options.as_released}
 
     def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
-        if identity is not None and identity.get("as_released", True):
+        if identity is not None and identity.get("as_released", not identity):
             self.read_as_released()
-        if identity:
-            self._trained_on = self._fingerprint.items() <= identity.items()
+        self._trained_on = self._fingerprint.items() <= (identity or {}).items()
         if self.eval_recipe is None and spaces != self.spaces:
             self._report(self.trajectories, check_fits(self.trajectories, spaces, "the model"))
             self.spaces = spaces
@@ -203,7 +202,6 @@ class TrajectoryDataModule(ExperienceDataModule):
     def open_stream(self, learner: Any, limits: Limits) -> Stream:
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
-        self._trained_on = True
         learner.begin(run)
         learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))
         return TrajectoryStream(learner, run, self._windows(learner, self.split[0]), epoch_length, limits.accumulate)

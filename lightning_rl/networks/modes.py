@@ -49,4 +49,5 @@ def is_frozen(*modules: nn.Module) -> bool:
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Leave mixed precision. bf16 rounds 0.999 to 1, which ruins log-probabilities, values and memory."""
-    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    kind = device.type
+    return torch.autocast(kind, enabled=False) if kind != "meta" and torch.is_autocast_enabled(kind) else nullcontext()

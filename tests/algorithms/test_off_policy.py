@@ -172,9 +172,9 @@ def test_a_critics_memory_advances_on_the_action_that_was_taken():
     assert_close(rows["critic_0_state"], states[:, :-1])
     batch = model.replay.sample(500, model.run.rng)
     item = batch[(batch["observation"][:, 0] == rows["observation"][0, 3]).all(-1)][:1]
-    history = model.reader(item, model._history)
-    assert_close(history.outputs(memory, 0, "critic_0_state"), outputs[:, 3:6])
-    assert_close(history.outputs(memory, 0, "critic_0_state", "next"), outputs[:, 4:7])
+    (step,) = model.transitions(item)
+    assert_close(step.recalled(memory, "critic_0_state"), outputs[:, 3:6])
+    assert_close(step.next.recalled(memory, "critic_0_state"), outputs[:, 4:7])
 
 
 def snapshots(model, steps):

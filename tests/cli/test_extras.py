@@ -1,6 +1,5 @@
 """The command that a missing extra advises suits how the package was installed."""
 
-import importlib.util
 import shlex
 import sys
 import tomllib
@@ -17,7 +16,7 @@ PIP = [sys.executable, "-m", "pip", "install"]
 @pytest.fixture
 def advice(monkeypatch):
     def advise(extra, has_pip=True):
-        monkeypatch.setattr(importlib.util, "find_spec", lambda name: has_pip)
+        monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name] * has_pip)
         with pytest.raises(errors.MissingExtraError, match=r"^absent is not installed\. Run: ") as caught:
             errors.import_extra("absent", extra)
         return shlex.split(str(caught.value).partition("Run: ")[2])

@@ -12,6 +12,7 @@ import pytest
 from lightning_rl.datasets import ReadOptions, names_dataset, read_trajectories
 from lightning_rl.datasets.summary import format_summary, summarize_data
 from lightning_rl.datasets.writing import RecordedEpisode, write_minari, write_pickle
+from lightning_rl.errors import install_command
 from lightning_rl.spaces import Group, Space
 
 
@@ -223,4 +224,4 @@ for name in sys.argv[1:]:
     files = [tmp_path / name for name in ("a.npz", "a.pkl", "a.csv", "a.h5")]
     run = subprocess.run([sys.executable, "-c", script, *files], capture_output=True, text=True, check=False)
     assert run.stdout.split() == ["3", "3", "3"]
-    assert 'pip install "lightning-rl[offline]"' in run.stderr
+    assert install_command("offline") in run.stderr

@@ -1,3 +1,4 @@
+import re
 import sys
 from functools import partial
 
@@ -11,6 +12,7 @@ from gymnasium.wrappers import FrameStackObservation, TransformObservation, Tran
 
 import lightning_rl as lrl
 from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import install_command
 from tests.data.rollouts import collector, rollout
 from tests.toys import Aim, Counting, Lamp, OneLegal, first_batch, score, trainer
 
@@ -224,7 +226,5 @@ def test_bad_envs_are_refused_in_one_line(recipe, message):
 )
 def test_a_missing_extra_names_the_install_command(module, recipe, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(
-        lrl.UsageError, match=rf'^{module} is not installed. Run: pip install "lightning-rl\[{extra}\]"$'
-    ):
+    with pytest.raises(lrl.UsageError, match=rf"^{module} is not installed. Run: {re.escape(install_command(extra))}$"):
         EnvRecipe(**recipe).open(1, seed=0)

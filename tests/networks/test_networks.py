@@ -137,7 +137,7 @@ def test_a_target_trails_the_weights_takes_the_buffers_and_never_trains():
         (lambda: lrl.MLP([64], "rleu"), "activation must be one of"),
         (lambda: lrl.GRU(0), "hidden_size must be a whole number"),
         (lambda: lrl.GRU(hiden_size=3), "Did you mean 'hidden_size'"),
-        (lambda: lrl.PPO(actor=nn.Linear(1, 1)), "Network subclass"),
+        (lambda: lrl.PPO(actor=nn.Linear), "must be a torch.nn.Module or a Network"),
         (lambda: build_tower(lrl.CNN(), InputShape(3), 1), "CNN needs an image"),
         (lambda: build_tower(lrl.CNN([[8, 9, 1]]), InputShape(0, ((1, 8, 8),)), 1), "too small"),
     ],

@@ -1,4 +1,4 @@
-"""The loop as a Lightning user expects it. These tests also hold `training/internals.py` to its purposes."""
+"""The loop as a Lightning user expects it."""
 
 import csv
 import math
@@ -174,7 +174,7 @@ def test_logs_are_on_the_disk_when_an_epoch_is_saved():
 
 
 def test_the_progress_bar_counts_the_runs_frames(capsys):
-    fit(ppo(), data(toys.Counting), enable_progress_bar=True)
+    fit(ppo(), data(toys.Counting), enable_progress_bar=True, callbacks=[lrl.RunProgressBar()])
     shown = capsys.readouterr()
     assert "72.0/72.0" in shown.err and "frames" in shown.err and "return=7, eval=7" in shown.err
     assert "Epoch" not in shown.out + shown.err
@@ -221,7 +221,8 @@ def test_validate_and_test_score_a_model_or_a_checkpoint_and_change_nothing(stag
     score, files = fitter.callback_metrics["eval/return"].item(), sorted(Path("run").rglob("*"))
     (same,) = getattr(fitter, stage)(model, data(), verbose=False)
     (loaded,) = getattr(toys.trainer(), stage)(ppo(), data(), LAST, verbose=False)
-    assert same["eval/return"] == loaded["eval/return"] == score
+    assert same["eval/return"] == loaded["eval/return"]
+    assert (same["eval/return"] == score) == (stage == "validate"), "A test plays other episodes."
     assert toys.same_weights(model, lrl.load_model(LAST)) and sorted(Path("run").rglob("*")) == files
 
 
@@ -263,10 +264,9 @@ class Numbering(lrl.DQN):
 
 @pytest.mark.filterwarnings("ignore:You have overridden")
 @pytest.mark.parametrize("profiler", [None, "simple"])
-def test_the_shortcuts_in_lightnings_step_skip_no_hook_argument_or_profiler(profiler):
+def test_a_step_gets_its_index_and_runs_the_batch_hooks_and_the_profiler(profiler):
     model, fitter = Numbering(lrl.MLP([4]), batch_size=4), toys.trainer(profiler=profiler, max_steps=3)
     fitter.fit(model, lrl.RolloutDataModule(toys.Match, total_frames=400, seed=0, frames_per_epoch=400))
     assert (model.numbers, model.transfers >= 3) == ([0, 1, 2], True)
-    assert "_build_kwargs" not in vars(fitter.fit_loop.epoch_loop)
     if profiler:
         assert len(fitter.profiler.recorded_durations["run_training_batch"]) == 3

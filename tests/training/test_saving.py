@@ -129,3 +129,10 @@ def test_a_checkpoint_saved_after_fit_goes_on_exactly():
     with contextlib.chdir("kept"):
         fit(resumed, data(total_frames=96), "mine.ckpt")
     assert toys.same_weights(resumed, whole)
+
+
+def test_an_env_that_fails_on_the_actions_of_diverged_weights_is_not_blamed():
+    model = replaying()
+    model.after_update = lambda: model.updates == 4 and model.actors[0].tower.head.bias.data.fill_(np.nan)
+    with pytest.raises(lrl.RunError, match="The loss or its gradient became nan"):
+        fit(model, data("Pendulum-v1", env_kwargs={}))

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 import lightning_rl as lrl
 from tests import toys
 from tests.processes import in_child, on_ranks
-from tests.runs import LAST, At, data, fit, ppo, replaying, terminate
+from tests.runs import LAST, At, Watch, data, fit, ppo, replaying, terminate
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
@@ -88,3 +88,45 @@ def test_slurms_requeue_signal_waits_for_the_end_of_an_update(monkeypatch):
     assert commands == [["scontrol", "requeue", "42"]]
     fit(requeued, ckpt_path="run/hpc_ckpt_1.ckpt")
     assert lrl.load_model(LAST).updates == 14 and toys.same_weights(requeued, whole)
+
+
+def test_a_requeued_replay_algorithm_finds_its_checkpoint_and_resumes_exactly(monkeypatch):
+    whole, requeued = replaying(), replaying()
+    fit(whole)
+    for name, value in {"SLURM_JOB_ID": "42", "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda command: 0)
+    with pytest.raises(SystemExit):
+        fit(replaying(), root="run", callbacks=[At(1, 1, lambda: signal.raise_signal(signal.SIGUSR1))])
+    watch = Watch(lambda trainer, model, batch: model.updates)
+    fit(requeued, root="run", callbacks=[watch])
+    assert watch.seen[0] == 6 and toys.same_weights(requeued, whole)
+
+
+def test_the_first_sigterm_is_acknowledged_its_echo_is_ignored_and_a_later_one_stops_a_hung_run(monkeypatch, capfd):
+    def hang():
+        terminate()
+        terminate()
+        said.append(capfd.readouterr().err)
+        monkeypatch.setattr("lightning_rl.callbacks.signals.ECHO_SECONDS", 0)
+        terminate()
+        said.append("It went on.")
+
+    said = []
+    monkeypatch.setattr("lightning_rl.callbacks.signals.ECHO_SECONDS", 999)
+    with pytest.raises(SystemExit, match="143"):
+        fit(ppo(), root="run", callbacks=[At(1, 1, hang)])
+    assert [each.count("Got SIGTERM") for each in said] == [1]
+    assert f"second SIGTERM. Go on with: lightning-rl fit --ckpt_path {LAST.resolve()}" in capfd.readouterr().err
+
+
+def lose_a_rank():
+    with pytest.raises(lrl.RunError) as failure:
+        fit(ppo(), data(total_frames=144), root="run", devices=2, callbacks=[At(1, 1, lambda: os._exit(9), rank=1)])
+    return str(failure.value)
+
+
+def test_the_death_of_a_rank_ends_the_others_in_one_line_with_the_way_to_resume():
+    statuses, (message, _) = on_ranks(lose_a_rank)
+    assert statuses == [0, 9] and "\n" not in message
+    assert message.startswith("Another process of the run has died") and message.endswith(str(LAST))

@@ -1,0 +1,83 @@
+"""The GPU tests, and then training speed on a CUDA device beside the same machine's CPU.
+
+    make gpu-check
+
+It needs the library's own dependencies, pytest, hypothesis and PettingZoo. With pytest-xdist it is quicker.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from xml.etree import ElementTree
+
+import lightning as L
+import psutil
+import torch
+
+import lightning_rl as lrl
+from benchmarks.speed import Stopwatch, write_hopper_shaped_data
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "gpu.json"
+# The frames, or offline the updates, that warm up, and those that are timed after them.
+SIZES = {"ppo": (2048, 6144), "sac": (400, 800), "decision_transformer": (10, 40)}
+
+
+def run_tests(folder: str) -> dict[str, int]:
+    workers = min(12, psutil.cpu_count() or 1)
+    parallel = ["--numprocesses", str(workers)] if importlib.util.find_spec("xdist") else []
+    report = Path(folder, "report.xml")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-W", "ignore", f"--junitxml={report}", *parallel]
+    subprocess.run([*command, "tests/test_gpu.py"], cwd=ROOT, check=False)
+    counts = next(ElementTree.parse(report).iter("testsuite")).attrib
+    return {name: int(counts[name]) for name in ("tests", "failures", "errors", "skipped")}
+
+
+def speed(name: str, accelerator: str, compile: bool, folder: str) -> dict[str, float]:
+    start, end, watch = SIZES[name][0], sum(SIZES[name]), Stopwatch()
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    limits = {}
+    if name == "decision_transformer":
+        model, limits = lrl.DecisionTransformer(compile=compile), {"max_steps": end}
+        file = write_hopper_shaped_data(Path(folder, "data.npz"))
+        data = lrl.TrajectoryDataModule(file, validation_fraction=0, updates_per_epoch=start, seed=0)
+    else:
+        wide = lrl.MLP([256, 256])
+        sac = {"actor": wide, "critic": wide, "batch_size": 256, "prefill_frames": 200}
+        model = lrl.PPO(compile=compile) if name == "ppo" else lrl.SAC(**sac, compile=compile)
+        data = lrl.RolloutDataModule("Pendulum-v1", total_frames=end, frames_per_epoch=end, seed=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "compile=True is ignored")
+        trainer = L.Trainer(accelerator=accelerator, devices=1, limit_val_batches=0, callbacks=[watch], **off | limits)
+        trainer.fit(model, data)
+    began, warm, ended = (watch.marks[step][0] for step in (0, start, end))
+    return {"per_second": round((end - start) / (ended - warm), 1), "warmup_seconds": round(warm - began, 1)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("There is no CUDA device.")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    results = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "speed": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        results["tests"] = run_tests(folder)
+        for name in SIZES:
+            sides = {"cpu": ("cpu", False), "eager": ("cuda", False), "compiled": ("cuda", True)}
+            results["speed"][name] = {side: speed(name, *how, folder) for side, how in sides.items()}
+            args.results.write_text(json.dumps(results, indent=1) + "\n")
+            print(name, results["speed"][name], flush=True)
+    sys.exit(bool(results["tests"]["failures"] + results["tests"]["errors"]))
+
+
+if __name__ == "__main__":
+    main()
