@@ -86,7 +86,7 @@ class Optimizers:
 
 def _public_path(cls: Any) -> str:
     """Name a class. Torch's optimisers go by their names in `torch.optim`."""
-    return f"torch.optim.{cls.__name__}" if getattr(torch.optim, cls.__name__, None) is cls else class_path(cls)
+    return f"torch.optim.{cls.__name__}" if cls in vars(torch.optim).values() else class_path(cls)
 
 
 def _call(factory: partial[Any], first: object, defaults: Mapping[str, object]) -> Any:
