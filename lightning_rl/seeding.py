@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.state import State
+
 ACCELERATORS = ("cuda", "xpu", "mps")
 
 
@@ -34,7 +36,7 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
 
 
-def global_state() -> dict[str, Any]:
+def global_state() -> State:
     """Return the state of the global generators as tensors and primitives."""
     legacy: Any = np.random.get_state()
     version, words, gauss = random.getstate()
@@ -50,7 +52,7 @@ def global_state() -> dict[str, Any]:
     return state
 
 
-def restore_globals(state: dict[str, Any]) -> None:
+def restore_globals(state: State) -> None:
     """Undo every draw since `state` was taken by `global_state`."""
     torch.set_rng_state(state["torch"])
     name, keys, *rest = state["numpy"]

@@ -43,6 +43,7 @@ from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.released import refuse_removed_members
 from lightning_rl.spaces import Group, Spaces
+from lightning_rl.state import State
 
 
 class Algorithm(L.LightningModule, Configurable, ABC):
@@ -171,11 +172,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def after_update(self) -> None:
         """React to a step of the optimiser, which `updates` already counts."""
 
-    def bulk_state(self) -> dict[str, Any] | None:
+    def bulk_state(self) -> State | None:
         """Return this rank's state that is too large for the checkpoint itself, such as a replay."""
         return None
 
-    def load_bulk_state(self, state: dict[str, Any] | None) -> None:
+    def load_bulk_state(self, state: State | None) -> None:
         """Take back `bulk_state` on a resume. It is None if its file is missing."""
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
@@ -297,7 +298,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Finish a batch under a Trainer."""
         self.finish_batch(batch, updated)
 
-    def on_train_batch_end(self, outputs: Any, batch: TensorDict, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: object, batch: TensorDict, batch_idx: int) -> None:
         if find_callback(self.trainer, RunState) is None:  # The Tuner trains with none of the run's callbacks.
             self.finish_training_step(batch, (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0)
 
@@ -396,7 +397,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             description["init_args"]["lr"] = float(self.lr)
         return description
 
-    def description(self) -> dict[str, Any]:
+    def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
         return {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
 
@@ -404,12 +405,12 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Return the run's settings in the form of a config file."""
         return models.run_config(self, trainer)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: State) -> None:
         models.describe_in(checkpoint, self)
         if isinstance(io := self.trainer.strategy.checkpoint_io, RunIO):
             io.join(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: State) -> None:
         resume.check_checkpoint(self, checkpoint)
 
     @classmethod
@@ -427,6 +428,6 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         return cls.from_checkpoint(read_checkpoint(checkpoint_path), arguments, strict).to(map_location or "cpu")
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any], arguments: dict[str, Any], strict: bool = True) -> Self:
+    def from_checkpoint(cls, checkpoint: State, arguments: dict[str, Any], strict: bool = True) -> Self:
         """Rebuild a model from the contents of a checkpoint."""
         return models.rebuild_model(cls, checkpoint, arguments, strict)

@@ -28,6 +28,7 @@ from lightning_rl.replay.buffer import Replay, Window, replay_layout
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.storage import PLACES, Place, allocate, row_bytes
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 from lightning_rl.tensors import Key
 
 DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES = 1_000_000, 2**31
@@ -130,7 +131,7 @@ class OffPolicyAlgorithm(Algorithm):
         if replay_storage != "memmap":
             self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """Leave the replay out of a copy of the model."""
         return {name: value for name, value in super().__getstate__().items() if name != "replay"}
 
@@ -364,10 +365,10 @@ class OffPolicyAlgorithm(Algorithm):
         super().load_weights(checkpoint)
         self.move_targets(1.0)
 
-    def bulk_state(self) -> dict[str, Any]:
+    def bulk_state(self) -> State:
         return self.replay.state_dict()
 
-    def load_bulk_state(self, state: dict[str, Any] | None) -> None:
+    def load_bulk_state(self, state: State | None) -> None:
         found = state is not None and self.replay.fits(state)
         if state is not None and found:
             self.replay.load_state_dict(state)

@@ -8,7 +8,7 @@ the env's `state()`, which a central critic needs.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,11 +22,14 @@ from lightning_rl.policy.observations import batch_size, read_frames, read_masks
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import Arrays, to_tensordict
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
+
 SOURCE = "the caller"
 
 
 def ask(
-    model: Any,
+    model: "Algorithm",
     question: Callable[[TensorDict], list[Tensor]],
     observations: Any,
     actions: Any,
@@ -83,7 +86,7 @@ def _read(group: Group, observation: Any, action: Any, mask: Any, size: int | No
     return arrays
 
 
-def log_probs(model: Any, episode: TensorDict) -> list[Tensor]:
+def log_probs(model: "Algorithm", episode: TensorDict) -> list[Tensor]:
     """Return each group's log-probabilities of an episode's actions. A density is per unit of the env's actions."""
     answers = []
     for actor in model.actors:

@@ -1,23 +1,22 @@
 """What the run's callbacks share."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning as L
 
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
+
 C = TypeVar("C", bound=L.Callback)
 
 
 class RunCallback(L.Callback):
-    """A callback for one `fit` of one model. The algorithm makes new ones for each.
+    """A callback for one `fit` of one model. The algorithm makes new ones for each."""
 
-    Attributes:
-        model: The `Algorithm`.
-    """
-
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         self.trainer: Any = trainer  # Many of a Trainer's attributes are missing from its type.
         self.model = model
         self.data: ExperienceDataModule = trainer.datamodule  # type: ignore[attr-defined]

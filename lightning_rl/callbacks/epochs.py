@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 
@@ -11,11 +11,14 @@ from lightning_rl.callbacks.base import RunCallback
 from lightning_rl.data.base import limits_of
 from lightning_rl.data.plan import Plan
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
+
 
 class Epochs(RunCallback):
     """Tells Lightning how long the run is likely to be, and then where each epoch really ends."""
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self._plan: Plan | None = None
         self._ending = ExitStack()
@@ -31,7 +34,9 @@ class Epochs(RunCallback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         internals.expect_batches(trainer, math.inf if self._plan is None else self._plan.longest_epoch)
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, batch_idx: int
+    ) -> None:
         if self._plan and trainer.accumulate_grad_batches != self._planned_accumulation:
             self._drop_plan()
         # Lightning must know of a last batch in time to step on it.
@@ -40,7 +45,9 @@ class Epochs(RunCallback):
             if self.stream.epoch_over:
                 internals.mark_last_batch(trainer)
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         stream, limits = self.stream, limits_of(trainer)
         stream.look_ahead()
         if epoch_over := stream.epoch_over:

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -13,6 +13,10 @@ from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.run_folder import BEST, CHECKPOINTS, LAST, RunFolder
 from lightning_rl.errors import UsageError
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 
 class RunCheckpoint(ModelCheckpoint):
@@ -48,10 +52,10 @@ class RunCheckpoint(ModelCheckpoint):
         if self.last_model_path:
             trainer.save_checkpoint(self.last_model_path, weights_only=False)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"best_model_score": self.best_model_score}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Take over the best score in a run's own folder. No paths are saved: the run may have moved."""
         score = state_dict["best_model_score"]
         if score is not None and self._in_place:
@@ -76,7 +80,7 @@ class RunFiles(RunCallback):
         path: The folder, once it is chosen. A run that writes nothing has none.
     """
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self.path: Path | None = None
         self._folder: RunFolder | None = None
@@ -91,7 +95,7 @@ class RunFiles(RunCallback):
         if not self.fitting and self._logger is not None and self.path is None:  # The fit before never started.
             internals.place_logger(self._logger, None)
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         if self.fitting and checkpoint[SECTION]["run"] is not None:
             self._open(checkpoint[SECTION]["step"])
 

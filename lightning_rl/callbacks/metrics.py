@@ -1,7 +1,7 @@
 """Logging a run's metrics against frames."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 import torch
@@ -13,6 +13,10 @@ from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.envs.base import Episode
 from lightning_rl.optim.metrics import learning_rates, mean_metrics
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 MOST_LOGS = 500
 ON_THE_BAR = ("train/return", "eval/return", "loss/validation")
@@ -21,16 +25,16 @@ ON_THE_BAR = ("train/return", "eval/return", "loss/validation")
 class Metrics(RunCallback):
     """Averages what the updates recorded, and logs it between two rounds. `self.log` costs more than a small update."""
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self._seconds = 0.0
         self._episode_metrics: dict[str, float] = {}
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         self._seconds = checkpoint[SECTION].get("seconds", 0.0)
         self._episode_metrics = checkpoint[SECTION].get("episode_metrics", {})
 
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         checkpoint[SECTION] |= {"seconds": self._seconds, "episode_metrics": dict(self._episode_metrics)}
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -50,12 +54,16 @@ class Metrics(RunCallback):
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         internals.set_log_step(trainer, self.stream.step, due=False)
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, batch_idx: int
+    ) -> None:
         self._step, interval = trainer.global_step, self.trainer.log_every_n_steps
         self._lightning_logs = bool(interval) and (self._step + 1) // interval > self._last_first_update // interval
         internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         if trainer.global_step > self._step:
             self._last_first_update = self._step + 1
         internals.set_log_step(trainer, self.stream.step, self._lightning_logs)

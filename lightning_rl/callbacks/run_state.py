@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -16,23 +16,27 @@ from lightning_rl.checkpoints.saving import read_bulk
 from lightning_rl.data.base import limits_of
 from lightning_rl.data.stream import Stream
 from lightning_rl.seeding import global_state, restore_globals
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 
 class RunState(RunCallback):
     """Opens the stream of batches: afresh, from a checkpoint, or from where this Trainer's last `fit` ended."""
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self._stream: Stream | None = None  # Kept here, as the DataModule forgets it at its next `setup`.
-        self._checkpoint: dict[str, Any] | None = None
-        self._random_state: dict[str, Any] | None = None
+        self._checkpoint: State | None = None
+        self._random_state: State | None = None
         earlier = find_callback(trainer, RunState)
         self._earlier = earlier if earlier and earlier._stream and earlier.model is model else None
         self._earlier_optimizers = list(trainer.optimizers) if self._earlier else []
         if isinstance(io := trainer.strategy.checkpoint_io, RunIO):
             io.run = self
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         if not self.fitting:
             return
         resume.check_whole_run(checkpoint, trainer.ckpt_path)
@@ -95,7 +99,7 @@ class RunState(RunCallback):
         resume.take_over_state(self.trainer.optimizers, self._earlier_optimizers)
         self._restore(section, parts or {})
 
-    def _restore(self, section: dict[str, Any], parts: Mapping[str, Any] | None = None) -> None:
+    def _restore(self, section: State, parts: Mapping[str, State] | None = None) -> None:
         """Go on from a checkpoint's section, and from `parts` if they are not in files beside it."""
         model, world = self.model, self.data.world
         model.settled |= section["settled"]
@@ -114,7 +118,7 @@ class RunState(RunCallback):
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._random_state = global_state()  # For a save, or another `fit`, that comes later.
 
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         section = checkpoint.setdefault(SECTION, {})
         if self._stream is None:
             section["run"] = None
@@ -122,12 +126,12 @@ class RunState(RunCallback):
             section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
             section |= {"optimizers": resume.kinds_of(trainer.optimizers)}
 
-    def _section(self) -> dict[str, Any]:
+    def _section(self) -> State:
         assert self._stream is not None
         run = resume.gather_state(self._stream, self.model.carry, self._random_state, self.model.recorded)
         return {"run": run, "settled": dict(self.model.settled)}
 
-    def parts(self) -> Mapping[str, Any] | None:
+    def parts(self) -> Mapping[str, State] | None:
         """Return this rank's state that goes into files beside a checkpoint, by the name of its owner."""
         bulk = self.model.bulk_state()
         return None if bulk is None else {f"rank{self.data.world.rank}": bulk}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 import torch
@@ -19,11 +19,14 @@ from lightning_rl.networks import Target
 from lightning_rl.networks.modes import is_frozen
 from lightning_rl.seeding import derive_seed, isolated
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
+
 # Below this many weights, and without convolutions, a second thread costs more than it gives.
 SMALL_MODEL = 500_000
 
 
-def attach(trainer: L.Trainer, model: Any) -> None:
+def attach(trainer: L.Trainer, model: "Algorithm") -> None:
     """Check the Trainer and its data, and give it the checkpoint plugin and, for `fit`, the run's callbacks."""
     data, fitting = getattr(trainer, "datamodule", None), trainer.state.fn == "fit"
     if not isinstance(data, ExperienceDataModule):
@@ -60,7 +63,7 @@ def _is_default(callback: L.Callback) -> bool:
     return type(callback) is ModelCheckpoint and settings(callback) == settings(ModelCheckpoint())
 
 
-def build_for(model: Any, data: ExperienceDataModule, stage: str) -> None:
+def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:
     """Make the model's networks for the data, or check that those it has fit."""
     if not model.built:
         with isolated(derive_seed(data.run_seed, "weights")):
@@ -92,7 +95,7 @@ def enter_training_mode(model: nn.Module) -> None:
 class Setup(RunCallback):
     """Builds the networks before other callbacks look at them, and gives a small model one thread."""
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self._threads = torch.get_num_threads()
 

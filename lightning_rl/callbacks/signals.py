@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
@@ -18,6 +18,9 @@ from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
 from lightning_rl.callbacks.files import RunCheckpoint, resume_advice
 from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.errors import ActorDiedError, RunError
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 # A launcher passes on a SIGTERM that the whole job already got. One that follows this soon is such an echo.
 ECHO_SECONDS = 0.5
@@ -32,7 +35,7 @@ class Signals(RunCallback):
         received: The signal's number, or 0.
     """
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
         self.received, self._received_at = 0, 0.0
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
@@ -61,7 +64,9 @@ class Signals(RunCallback):
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop_if_asked()
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         updated, self._step = trainer.global_step > self._step, trainer.global_step
         if updated and (trainer.world_size == 1 or self.stream.between_rounds) and not trainer.is_last_batch:
             self._stop_if_asked()

@@ -1,7 +1,6 @@
 """What happens around each update."""
 
 import time
-from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
@@ -27,7 +26,9 @@ class Updates(RunCallback):
         accumulates, scales_loss = trainer.accumulate_grad_batches > 1, trainer.scaler is not None
         self.model.updater.start(trainer.optimizers[0], trainer.world_size, accumulates, scales_loss)
 
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, batch: TensorDict, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: TensorDict, batch_idx: int
+    ) -> None:
         model, self._step = self.model, trainer.global_step
         if model.updater.compiled is not None and trainer.accumulate_grad_batches > 1:
             model.updater.go_eager("gradients are accumulated")
@@ -37,7 +38,7 @@ class Updates(RunCallback):
         model.follow_schedule()
 
     def on_train_batch_end(
-        self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: TensorDict, batch_idx: int
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
         self.model.finish_training_step(batch, trainer.global_step > self._step)
         if self.model.updater.compiled is not None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_rl.errors import UsageError
+from lightning_rl.state import State
 
 FORMAT = 2
 # Our part of Lightning's checkpoint dict.
@@ -20,7 +21,7 @@ COUNTERS = ("frames", "updates")
 PathLike = str | os.PathLike[str]
 
 
-def read_checkpoint(path: PathLike) -> dict[str, Any]:
+def read_checkpoint(path: PathLike) -> State:
     """Return a checkpoint's contents on the CPU, or say what is wrong with the file."""
     checkpoint = read_tensors(path)
     section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None

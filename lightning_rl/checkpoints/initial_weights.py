@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,8 +14,11 @@ from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Space, Spaces
 
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
-def copy_weights(model: Any, path: PathLike) -> list[str]:
+
+def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
     """Load the actors from a checkpoint, and each other network that fits whole. Return the names of those that don't.
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.

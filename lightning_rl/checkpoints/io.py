@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import lightning as L
 import torch
@@ -14,12 +14,16 @@ from lightning_rl.checkpoints.saving import remove_parts, save_with_parts, write
 from lightning_rl.data.base import world_of
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 
 class HasParts(Protocol):
     """A run with state that is too large, or too private, for the checkpoint itself."""
 
-    def parts(self) -> Mapping[str, Any] | None:
+    def parts(self) -> Mapping[str, State] | None:
         """Return this rank's state, by the name of its owner."""
 
     def after_save(self, path: Path) -> None:
@@ -43,21 +47,21 @@ class RunIO(CheckpointIO):
         self._users_own = type(self.given) is not TorchCheckpointIO
         self._world = World()
 
-    def join(self, checkpoint: dict[str, Any]) -> None:
+    def join(self, checkpoint: State) -> None:
         """Take part in the save that is under way. Every rank calls this."""
         self._world = world_of(self.trainer) if torch.distributed.is_initialized() else World()
         if self._world.rank > 0:
             self._save(checkpoint, None)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: State, path: PathLike, storage_options: Any = None) -> None:
         if "state_dict" not in checkpoint:  # Bare weights, on their way home from a spawned process.
             self.given.save_checkpoint(checkpoint, Path(path), storage_options)
             return
         if "format" not in checkpoint.get(SECTION, ()):  # A subclass has its own `on_save_checkpoint`.
-            describe_in(checkpoint, self.trainer.lightning_module)
+            describe_in(checkpoint, cast("Algorithm", self.trainer.lightning_module))
         self._save(checkpoint, Path(path), storage_options)
 
-    def _save(self, checkpoint: dict[str, Any], given_path: Path | None, storage_options: Any = None) -> None:
+    def _save(self, checkpoint: State, given_path: Path | None, storage_options: Any = None) -> None:
         world, self._world = self._world, World()
         finite = all(weights.isfinite().all() for weights in checkpoint["state_dict"].values())
         path, finite, resumable = world.gather((given_path, finite, self._is_for_resuming(checkpoint, given_path)))[0]
@@ -76,7 +80,7 @@ class RunIO(CheckpointIO):
         if run is not None and world.size == self.trainer.world_size:
             run.after_save(path)
 
-    def _is_for_resuming(self, checkpoint: dict[str, Any], path: Path | None) -> bool:
+    def _is_for_resuming(self, checkpoint: State, path: Path | None) -> bool:
         """Whether the replay goes with it. A callback may rank many checkpoints, and those stay small."""
         ranked = [
             Path(each)
@@ -85,9 +89,7 @@ class RunIO(CheckpointIO):
         ]
         return bool(checkpoint[SECTION].get("run")) and path not in ranked
 
-    def load_checkpoint(
-        self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> State:
         return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning as L
 import torch
@@ -17,12 +17,16 @@ from lightning_rl.networks import Network
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 M = TypeVar("M", bound=Configurable)
 TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
 
 
-def run_config(model: Any, trainer: Any) -> dict[str, Any]:
+def run_config(model: "Algorithm", trainer: Any) -> dict[str, Any]:
     """Return a run's settings in the form of a config file."""
     described = model.describe()
     if model.config is not None:
@@ -37,7 +41,7 @@ def run_config(model: Any, trainer: Any) -> dict[str, Any]:
     return {"trainer": settings, "model": described, "data": data} | model.optimizer_choice.describe()
 
 
-def describe_in(checkpoint: dict[str, Any], model: Any) -> None:
+def describe_in(checkpoint: State, model: "Algorithm") -> None:
     """Add to Lightning's checkpoint what it takes to rebuild the model and its run."""
     section = checkpoint.setdefault(SECTION, {})
     section |= model.description() | {"activations": activations(model)}
@@ -53,7 +57,7 @@ def counters_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {prefix + name: torch.tensor(getattr(model, name)) for name in COUNTERS}
 
 
-def save_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+def save_counters(model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
     """Add the counters to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
     state_dict.update(counters_of(model, prefix))
     trainer = internals.trainer_of(model)
@@ -61,7 +65,9 @@ def save_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metada
         metadata["spaces"] = model.spaces.to_dict()
 
 
-def load_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+def load_counters(
+    model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
     """Undo `save_counters`. Under ddp_spawn the weights come home to a model that was built only in other processes."""
     if not model.built:
         if "spaces" not in metadata:
@@ -72,9 +78,7 @@ def load_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metada
         setattr(model, name, int(state_dict.pop(prefix + name, getattr(model, name))))
 
 
-def rebuild_model(
-    cls: type[M], checkpoint: dict[str, Any], arguments: Mapping[str, Any], strict: bool, part: str = ""
-) -> M:
+def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, Any], strict: bool, part: str = "") -> M:
     """Rebuild a model of `cls` from a checkpoint's contents. `arguments` win, and modules among them are copied.
 
     Args:
@@ -108,7 +112,7 @@ def rebuild_model(
     return model
 
 
-def check_shapes(checkpoint: Mapping[str, Any], described: Mapping[str, Any] | None = None) -> None:
+def check_shapes(checkpoint: State, described: Mapping[str, Any] | None = None) -> None:
     """Refuse a checkpoint that declares larger networks than it holds, by building them on the meta device.
 
     Args:

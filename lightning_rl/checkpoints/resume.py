@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,6 +15,10 @@ from lightning_rl.errors import UsageError
 from lightning_rl.optim.optimizers import OTHER
 from lightning_rl.seeding import global_state, isolated
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 WEIGHTS_ALONE = "To start from its weights alone, use initial_weights."
 # What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
@@ -24,9 +28,9 @@ OPTIMIZER_SETTINGS = ("weight_decay", "fused", "foreach", "capturable")
 def gather_state(
     stream: Stream,
     carry: Mapping[str, Any],
-    random_state: dict[str, Any] | None = None,
+    random_state: State | None = None,
     recorded: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+) -> State:
     """Return the state of all ranks. Every rank calls this."""
     own = {
         "stream": stream.state_dict(),
@@ -37,7 +41,7 @@ def gather_state(
     return {"seed": stream.run.seed, "num_envs": stream.run.num_envs, "ranks": stream.run.world.gather(own)}
 
 
-def own_state(saved: Mapping[str, Any], stream: Stream) -> dict[str, Any] | None:
+def own_state(saved: State, stream: Stream) -> State | None:
     """Return this rank's part of `gather_state`, or None with a warning if the run is now laid out differently."""
     run = stream.run
     then, now = (len(saved["ranks"]), saved["num_envs"], saved["seed"]), (run.world.size, run.num_envs, run.seed)
@@ -53,7 +57,7 @@ def own_state(saved: Mapping[str, Any], stream: Stream) -> dict[str, Any] | None
     return None
 
 
-def restore_own(own: Mapping[str, Any], model: Any, stream: Stream, replay_lost: bool = False) -> dict[str, Any]:
+def restore_own(own: State, model: "Algorithm", stream: Stream, replay_lost: bool = False) -> State:
     """Go on from `own_state`, and return the state that the global generators must have when training starts.
 
     Without its replay, the rest of a round in progress has nothing to sample from, and is dropped.
@@ -65,7 +69,7 @@ def restore_own(own: Mapping[str, Any], model: Any, stream: Stream, replay_lost:
     return own["random"]
 
 
-def changed_arguments(model: Any, section: Mapping[str, Any]) -> list[str]:
+def changed_arguments(model: "Algorithm", section: State) -> list[str]:
     """Return the names of the arguments that differ from the checkpoint's."""
     defaults = to_plain(argument_defaults(type(model)))
     before, after = defaults | section["model"]["init_args"], defaults | model.describe()["init_args"]
@@ -84,7 +88,7 @@ def kinds_of(optimizers: Sequence[Optimizer]) -> list[str]:
     return [type(optimizer).__name__ for optimizer in optimizers]
 
 
-def keep_new_settings(model: Any, optimizers: Sequence[Optimizer], checkpoint: dict[str, Any]) -> None:
+def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], checkpoint: State) -> None:
     """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
     if (kinds := checkpoint[SECTION].get("optimizers", kinds_of(optimizers))) != kinds_of(optimizers):
         raise _refusal([f"The optimiser ({', '.join(kinds)})"])
@@ -114,13 +118,13 @@ def take_over_state(optimizers: Sequence[Optimizer], earlier: Sequence[Optimizer
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def changed_data(data: ExperienceDataModule, saved: Mapping[str, Any]) -> list[str]:
+def changed_data(data: ExperienceDataModule, saved: State) -> list[str]:
     """Return the names of the entries of `data.identity()` that differ from the saved ones."""
     now = data.identity()
     return [name for name in now if name in saved and saved[name] != now[name]]
 
 
-def check_same_data(data: ExperienceDataModule, section: Mapping[str, Any]) -> None:
+def check_same_data(data: ExperienceDataModule, section: State) -> None:
     """Refuse to resume with an argument of the data that the saved state depends on. Warn if a log has changed."""
     saved = section.get("data")
     if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
@@ -140,7 +144,7 @@ def check_same_data(data: ExperienceDataModule, section: Mapping[str, Any]) -> N
         )
 
 
-def forget_foreign_paths(checkpoint: dict[str, Any]) -> None:
+def forget_foreign_paths(checkpoint: State) -> None:
     """Drop a callback's state if it lists other files than checkpoints: `ModelCheckpoint` removes the ones it lists."""
     for name, state in list(checkpoint.get("callbacks", {}).items()):
         if isinstance(state, dict):
@@ -152,7 +156,7 @@ def forget_foreign_paths(checkpoint: dict[str, Any]) -> None:
                 del checkpoint["callbacks"][name]
 
 
-def check_checkpoint(model: Any, checkpoint: Mapping[str, Any]) -> None:
+def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
     """Refuse a checkpoint that the model's Trainer is about to load, unless it fits."""
     trainer = model.trainer
     if SECTION not in checkpoint:
@@ -169,13 +173,13 @@ def check_checkpoint(model: Any, checkpoint: Mapping[str, Any]) -> None:
         check_whole_run(checkpoint, trainer.ckpt_path)
 
 
-def check_whole_run(checkpoint: Mapping[str, Any], path: Any) -> None:
+def check_whole_run(checkpoint: State, path: Any) -> None:
     """Refuse to resume from a checkpoint that has no more than the model."""
     if "run" not in checkpoint[SECTION] or not {"optimizer_states", "callbacks"} <= checkpoint.keys():
         raise UsageError(f"{path} holds weights only. Resume from last.ckpt, or use initial_weights.")
 
 
-def check_same_model(model: Any, section: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+def check_same_model(model: "Algorithm", section: State, weights: Mapping[str, Any]) -> None:
     """Refuse to resume with another algorithm, other spaces, or arguments that change the networks."""
     saved, now = section["model"], model.describe()
     if saved["class_path"] != now["class_path"]:

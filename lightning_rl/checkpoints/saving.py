@@ -19,6 +19,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning_rl.checkpoints.format import SECTION, PathLike, read_tensors
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.state import State
 
 
 def write_atomically(contents: Any, path: PathLike) -> None:
@@ -71,7 +72,7 @@ def on_every_rank(world: World, action: Callable[[], None]) -> None:
 
 
 def save_with_parts(
-    checkpoint: dict[str, Any], path: Path, world: World, parts: Mapping[str, Any] | None, write: Callable[[], None]
+    checkpoint: State, path: Path, world: World, parts: Mapping[str, State] | None, write: Callable[[], None]
 ) -> None:
     """Write a file for each of this rank's `parts`, under its owner's name, and then let rank 0 `write` the checkpoint.
 
@@ -110,12 +111,12 @@ def _stem(path: Path) -> str:
     return path.stem.replace("hpc_ckpt_", "hpc-ckpt-")
 
 
-def read_bulk(section: dict[str, Any], path: PathLike, rank: int) -> dict[str, Any] | None:
+def read_bulk(section: State, path: PathLike, rank: int) -> State | None:
     """Return the bulk state that was saved with a checkpoint for `rank`, or None if it is not there whole."""
     return read_part(section, path, f"rank{rank}")
 
 
-def read_part(section: dict[str, Any], path: PathLike, owner: str) -> dict[str, Any] | None:
+def read_part(section: State, path: PathLike, owner: str) -> State | None:
     """Return the part that was saved beside a checkpoint for `owner`, or None if it is not there whole."""
     token = str(section.get("replay", ""))
     for found in Path(path).parent.glob(f"*.replay-{token}.{owner}.pt") if token.isalnum() else ():

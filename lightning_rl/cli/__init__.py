@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_rl import __version__
 from lightning_rl.errors import RunError, UsageError, suggestion
@@ -30,6 +30,8 @@ COMMANDS = {
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+Report = dict[str, Any]
 
 
 class _Parser(argparse.ArgumentParser):

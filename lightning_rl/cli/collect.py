@@ -3,8 +3,8 @@
 import argparse
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
+from lightning_rl.cli import Report
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_play_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     count, seed = check_count("--episodes", args.episodes), check_count("--seed", args.seed, low=0)
     noise, output = check_number("--noise", args.noise, 0), args.output.expanduser()
     as_pickle = args.format == "pickle" or (args.format is None and output.suffix.lower() in (".pkl", ".pickle"))
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return summarize_data(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     from lightning_rl.datasets.summary import format_summary
 
     return format_summary(report)

@@ -2,8 +2,8 @@
 
 import argparse
 from contextlib import ExitStack, closing
-from typing import Any
 
+from lightning_rl.cli import Report
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_play_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     watching = bool(args.video or args.render)
     episodes = (1 if watching else 20) if args.episodes is None else args.episodes
     episodes, seed = check_count("--episodes", episodes), check_count("--seed", args.seed, low=0)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     lines = [
         f"{report['env']}, {report['episodes']} episodes",
         f"return: {report['return']:.2f} ± {report['return_std']:.2f}"

@@ -2,8 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
+from lightning_rl.cli import Report
 from lightning_rl.cli.trained import add_model_arguments, open_model
 from lightning_rl.errors import check_count
 
@@ -17,14 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     from lightning_rl.results.export import export_policy
 
     output = args.output or Path(args.checkpoint).with_suffix(".onnx")
     return export_policy(open_model(args), output, check_count("--batch_size", args.batch_size))
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     lines = [f"Wrote {report['path']}"]
     for side in ("inputs", "outputs"):
         lines += [f"{side}:", *(f"  {name}: {x['dtype']} {x['shape']}" for name, x in report[side].items())]

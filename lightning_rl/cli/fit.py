@@ -1,7 +1,8 @@
 """`lightning-rl fit`."""
 
 import argparse
-from typing import Any
+
+from lightning_rl.cli import Report
 
 EPILOG = """\
 Any setting of a config file is also a flag, and flags win:
@@ -24,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(settings=[])
 
 
-def run(args: argparse.Namespace) -> dict[str, Any] | None:
+def run(args: argparse.Namespace) -> Report | None:
     from lightning_rl.cli.lightning_cli import fit
 
     return fit(args.config, args.ckpt_path, args.settings, args.print_config)
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     trained = f"{report['frames']:,} frames" if report["frames"] else f"{report['updates']:,} updates"
     lines = [f"Trained on {trained}."]
     lines += [f"{name}: {report[name]:.6g}" for name in ("eval/return", "loss/validation") if name in report]

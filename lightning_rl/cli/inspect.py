@@ -3,8 +3,8 @@
 import argparse
 import zipfile
 from pathlib import Path
-from typing import Any
 
+from lightning_rl.cli import Report
 from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reading_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     path = Path(args.target).expanduser()
     if _is_checkpoint(path):
         from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
@@ -47,7 +47,7 @@ def _is_checkpoint(path: Path) -> bool:
         return path.suffix == ".ckpt"
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     if "source" in report:
         return format_summary(report)
     if "checkpoint" in report:

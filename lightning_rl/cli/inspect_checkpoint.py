@@ -1,14 +1,14 @@
 """`lightning-rl inspect CKPT`. It builds no model, so it also describes a checkpoint of code that is not at hand."""
 
 from pathlib import Path
-from typing import Any
 
 from lightning_rl.arguments import NOT_SAVED, to_plain
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
+from lightning_rl.cli import Report
 from lightning_rl.spaces import Spaces
 
 
-def inspect_checkpoint(path: Path) -> dict[str, Any]:
+def inspect_checkpoint(path: Path) -> Report:
     """Return a checkpoint's algorithm, data, spaces and progress."""
     checkpoint = read_checkpoint(path)
     section = checkpoint[SECTION]
@@ -22,7 +22,7 @@ def inspect_checkpoint(path: Path) -> dict[str, Any]:
     }
 
 
-def describe_checkpoint(report: dict[str, Any]) -> str:
+def describe_checkpoint(report: Report) -> str:
     """Word the report of `inspect_checkpoint`."""
     lines = [
         f"{report['checkpoint']}: a checkpoint after {report['frames']:,} frames and {report['updates']:,} updates",

@@ -1,8 +1,8 @@
 """`lightning-rl inspect PATH`. It loads neither torch nor Lightning."""
 
 import argparse
-from typing import Any
 
+from lightning_rl.cli import Report
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.datasets import ReadOptions, read_trajectories
 from lightning_rl.datasets.options import MAX_GIGABYTES
@@ -20,7 +20,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def inspect_data(args: argparse.Namespace) -> dict[str, Any]:
+def inspect_data(args: argparse.Namespace) -> Report:
     """Describe the episodes in `args.target`."""
     options = ReadOptions(args.columns, args.decimal, args.episode_steps, args.max_gigabytes)
     return summarize_data(read_trajectories(args.target, options))

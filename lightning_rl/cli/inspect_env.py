@@ -6,6 +6,7 @@ from typing import Any
 import lightning_rl.algorithms
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import map_env_values
+from lightning_rl.cli import Report
 from lightning_rl.cli.settings import build_value
 from lightning_rl.envs.lookup import find_env
 from lightning_rl.envs.recipe import EnvRecipe
@@ -22,7 +23,7 @@ def is_env(name: str) -> bool:
     return True
 
 
-def inspect_env(env: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+def inspect_env(env: str, kwargs: dict[str, Any]) -> Report:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
     with closing(EnvRecipe(env, map_env_values(build_value, kwargs)).open(1, seed=0)) as envs:
         spaces = envs.spaces
@@ -56,7 +57,7 @@ def _fits(name: str, spaces: Spaces) -> bool:
     return True
 
 
-def describe_env(report: dict[str, Any]) -> str:
+def describe_env(report: Report) -> str:
     """Word the report of `inspect_env`."""
     lines = [report["env"]]
     for group in report["groups"]:

@@ -3,8 +3,9 @@
 import argparse
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from lightning_rl.cli import Report
 from lightning_rl.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> dict[str, Any]:
+def run(args: argparse.Namespace) -> Report:
     from lightning_rl.results.curves import Panel, draw_curves
     from lightning_rl.results.groups import group_runs
     from lightning_rl.results.runs import SECONDS, find_runs
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped}
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Report) -> str:
     table = [["env", "group", "runs", "after", "mean", "interquartile mean"]]
     notes = [f"Left out {run['folder']}: it logged no {run['missing']}." for run in report["skipped"]]
     for group in report["groups"]:
@@ -81,7 +82,7 @@ def _choose_metric(asked: str | None, runs: list["LoggedRun"]) -> str:
     raise UsageError(f"No run logged {' or '.join(wanted)}.{hint} Give --metric one of: {', '.join(logged)}.")
 
 
-def _final_scores(runs: list["LoggedRun"], metric: str) -> dict[str, Any]:
+def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
     from lightning_rl.results.statistics import estimate, interquartile_mean
 
     finals = [max(run.scalars[metric].items()) for run in runs]

@@ -12,6 +12,7 @@ from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.cli.settings import CLASS_KEYS, Settings
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
+from lightning_rl.state import State
 
 LIBRARY_CLASSES = [f"lightning_rl.{name}" for name in lightning_rl.__all__]
 # Lightning's callbacks and loggers whose arguments are plain data.
@@ -34,7 +35,7 @@ class Withheld:
     value: object
 
 
-def saved_settings(checkpoint: dict[str, Any]) -> Settings:
+def saved_settings(checkpoint: State) -> Settings:
     """Return a checkpoint's config, with `Withheld` in place of all that is not safe to use."""
     config = checkpoint[SECTION].get("config") or {"model": checkpoint[SECTION]["model"]}
     settings = {key: _screen_class(config[key]) for key in ("model", "data") if key in config}

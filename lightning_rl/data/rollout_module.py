@@ -25,6 +25,7 @@ from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 
 if TYPE_CHECKING:
     from lightning_rl.data.workers import WorkerCollector
@@ -72,10 +73,10 @@ class RolloutStream(Stream):
             self._closed = True
             self.collector.shutdown()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {**super().state_dict(), "collector": dict(self.collector.state_dict())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         restored = self.collector.load_state_dict(state["collector"])
         if self.run.world.total(not restored) and self.run.world.rank == 0:

@@ -4,12 +4,12 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tensordict import TensorDict
 
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.envs.base import Episode
+from lightning_rl.state import State
 from lightning_rl.tensors import pack, unpack
 
 EPOCHS = 20
@@ -47,7 +47,7 @@ class Stream(ABC):
         self.learner, self.run, self.epoch_length, self.max_steps = learner, run, epoch_length, max_steps
         self._batches: Iterator[TensorDict] = iter(())
         self._experience: TensorDict | None = None
-        self._round_start: dict[str, Any] = {}
+        self._round_start: State = {}
         self._drawn = 0
         self._pending: TensorDict | None = None
         self._looked = False
@@ -149,14 +149,14 @@ class Stream(ABC):
         while self.advance() is not None:
             yield self.take()
 
-    def _run_state(self) -> dict[str, Any]:
+    def _run_state(self) -> State:
         """Return all of the run that a round's batches may depend on."""
         return {"rng": self.run.rng.bit_generator.state, "progress": self.run.progress}
 
-    def _set_run_state(self, state: dict[str, Any]) -> None:
+    def _set_run_state(self, state: State) -> None:
         self.run.rng.bit_generator.state, self.run.progress = state["rng"], state["progress"]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return this rank's place in the stream, as tensors and primitives."""
         state = self._run_state()
         if self.mid_round:
@@ -164,7 +164,7 @@ class Stream(ABC):
             state["round"] = (pack(self._experience), self._round_start, self._drawn, pending, self._epoch)
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Go on from a saved place. The learner must have been restored first."""
         if "round" in state:
             experience, self._round_start, self._drawn, pending, epoch = state["round"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from lightning_rl.data.stream import EPOCHS, Stream
 from lightning_rl.datasets import Trajectories
 from lightning_rl.datasets.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
+from lightning_rl.state import State
 from lightning_rl.tensors import to_tensordict
 
 # Logs are written, and ranks agree to stop, between rounds.
@@ -92,10 +93,10 @@ class TrajectoryStream(Stream):
         self.run.progress = min((self.learner.updates + 0.5) / self.total, 1.0)
         return super().take()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {**super().state_dict(), "position": self._position}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._position = state["position"]
         self._epoch = self._epoch_reached()
         super().load_state_dict(state)

@@ -23,6 +23,7 @@ from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
 from lightning_rl.seeding import derive_seed, seed_globals
+from lightning_rl.state import State
 from lightning_rl.tensors import Key, to_tensordict
 
 # Our keys cross TorchRL's collector as flat names, so that it takes none of them for a signal to reset.
@@ -191,11 +192,11 @@ class WorkerCollector:
         """Return the episodes in progress, as far as they had come in the last rollout."""
         return self._running
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return nothing: the actors are ahead of the learner, so their episodes are not saved."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: State) -> bool:
         """Report that new episodes start."""
         return False
 

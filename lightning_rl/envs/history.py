@@ -5,13 +5,13 @@ from the same seed restores it bit for bit.
 """
 
 from collections import deque
-from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.seeding import derive_seed
+from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, as_arrays, as_tensors
 
 LONGEST_EPISODE = 100_000
@@ -30,7 +30,7 @@ class History:
         for _ in range(len(self._actions) - max(self.envs.lengths.tolist())):
             self._actions.popleft()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return what `restore` needs, as tensors and primitives."""
         envs, steps = self.envs, self._actions
         return {
@@ -46,7 +46,7 @@ class History:
             "reward_statistics": envs.reward_statistics(),
         }
 
-    def restore(self, state: dict[str, Any]) -> bool:
+    def restore(self, state: State) -> bool:
         """Play the saved episodes again. If the envs do not arrive where they were, start new ones and return False."""
         envs = self.envs
         envs.seed = state["seed"]
@@ -62,7 +62,7 @@ class History:
             envs.reset(np.arange(envs.num_envs))
         return restored
 
-    def _replay(self, state: dict[str, Any]) -> bool:
+    def _replay(self, state: State) -> bool:
         envs, actions = self.envs, as_arrays(state["actions"])
         lengths, counts = np.array(state["lengths"]), np.array(state["episode_counts"])
         steps = len(next(iter(actions.values()), ()))
@@ -92,7 +92,7 @@ class History:
                 chosen[waiting] = np.stack([mask.argmax(-1) for mask in each], -1)
         return actions
 
-    def _matches(self, state: dict[str, Any]) -> bool:
+    def _matches(self, state: State) -> bool:
         envs = self.envs
         # A state with no reward statistics summed its returns above any reward wrappers, so they cannot be compared.
         comparable = "reward_statistics" in state or envs.raw_reward is None

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lightning as L
 import numpy as np
@@ -21,6 +21,10 @@ from lightning_rl.checkpoints.saving import on_every_rank, read_part, write_atom
 from lightning_rl.errors import UsageError
 from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.optim.metrics import mean_metrics
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.federated.module import Federated
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
@@ -29,17 +33,19 @@ WORK_PER_SAVE = 10
 class ClientStates(RunState):
     """Saves each client's state in a file of its own, on the client's host."""
 
-    def _section(self) -> dict[str, Any]:
+    model: "Federated"
+
+    def _section(self) -> State:
         return {"run": {"seed": self.data.run_seed, "counts": self.model.counts.tolist()}}
 
-    def parts(self) -> Mapping[str, Any]:
+    def parts(self) -> Mapping[str, State]:
         the_callback(self.trainer, ClientFiles).note_save()
         return {client.name: client.state_dict() for client in self.model.clients.values()}
 
     def after_save(self, path: Path) -> None:
         the_callback(self.trainer, ClientFiles).after_save(path)
 
-    def _restore(self, section: dict[str, Any], parts: Mapping[str, Any] | None = None) -> None:
+    def _restore(self, section: State, parts: Mapping[str, State] | None = None) -> None:
         world, path = self.data.world, self.trainer.ckpt_path or ""
         if len(set(world.gather((section.get("replay"), section.get("step"))))) > 1:
             raise UsageError(f"The hosts have different files at {path}. Copy the first host's to the others.")
@@ -68,7 +74,9 @@ class ClientMetrics(Metrics):
         curve: The frames and the mean training return at each log.
     """
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    model: "Federated"
+
+    def __init__(self, trainer: L.Trainer, model: "Federated") -> None:
         super().__init__(trainer, model)
         self._latest_returns: dict[str, float] = {}
         self.curve: list[tuple[int, float]] = []
@@ -86,11 +94,11 @@ class ClientMetrics(Metrics):
             self._episode_metrics["train/return"] = metrics["train/return"]
         return metrics
 
-    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         checkpoint[SECTION]["returns"] = {"latest": dict(self._latest_returns), "curve": list(self.curve)}
 
-    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if self.fitting:
             self._latest_returns, self.curve = (checkpoint[SECTION]["returns"][key] for key in ("latest", "curve"))
@@ -99,11 +107,15 @@ class ClientMetrics(Metrics):
 class ClientFiles(RunCallback):
     """Saves between rounds, and writes each client's checkpoint and returns whenever last.ckpt is written."""
 
-    def __init__(self, trainer: L.Trainer, model: Any) -> None:
+    model: "Federated"
+
+    def __init__(self, trainer: L.Trainer, model: "Federated") -> None:
         super().__init__(trainer, model)
         self._save_started = self._next_save = 0.0
 
-    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
         checkpoint = find_callback(trainer, RunCheckpoint)
         if checkpoint is not None and not trainer.is_last_batch and self._save_is_due():
             checkpoint.save_last_now(trainer)
@@ -146,6 +158,8 @@ class ClientFiles(RunCallback):
 
 class ClientTimeouts(Signals):
     """Also gives up on a process that has gone."""
+
+    model: "Federated"
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)

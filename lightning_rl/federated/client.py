@@ -1,8 +1,6 @@
 """One client of a federation: a whole training run that is advanced a round at a time."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
 
 import lightning as L
 import torch
@@ -17,6 +15,7 @@ from lightning_rl.errors import RunError
 from lightning_rl.optim.metrics import learning_rates
 from lightning_rl.optim.schedules import ProgressLR
 from lightning_rl.seeding import global_state, isolated, restore_globals
+from lightning_rl.state import State
 
 
 class Client:
@@ -79,7 +78,7 @@ class Client:
             metrics["train/return"], metrics["train/length"] = torch.tensor(fresh).mean(0).tolist()
         return metrics
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> State:
         """Return its weights and settings as a small checkpoint of the plain algorithm."""
         config = {"model": self.model.describe(), "data": self.data.describe()}
         return {
@@ -88,7 +87,7 @@ class Client:
             SECTION: self.model.description() | {"config": config, "activations": activations(self.model)},
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return all that it needs to go on exactly. This is private: it holds the experience."""
         return {
             "weights": self.model.state_dict(),
@@ -101,7 +100,7 @@ class Client:
             "reported": self._reported,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Go on from `state_dict`. Rates and other settings stay as this run gives them."""
         model = self.model
         # The file is mapped into memory, and the next save removes it.

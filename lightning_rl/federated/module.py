@@ -34,6 +34,7 @@ from lightning_rl.optim.metrics import mean_metrics
 from lightning_rl.policy import Policy
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 
 # Independent clients still take turns, so that they are logged and saved in step.
 UNMERGED_ROUND = 200
@@ -92,7 +93,7 @@ class Federated(Algorithm):
         self.timeout = check_positive("timeout", timeout)
         self.clients: dict[int, Client] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """Leave the clients out of a copy of the model."""
         return super().__getstate__() | {"clients": {}}
 
@@ -266,7 +267,7 @@ class Federated(Algorithm):
     def configure_optimizers(self) -> Any:
         return []  # Lightning would put the clients' optimisers in the server's checkpoint.
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: State) -> None:
         super().on_load_checkpoint(checkpoint)
         section = checkpoint[SECTION]
         if self.trainer.state.fn == "fit" and section["run"]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
@@ -19,6 +19,9 @@ from lightning_rl.networks.modes import TRACING
 from lightning_rl.optim.constants import Constants
 from lightning_rl.seeding import isolated
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 MOST_GRAPHS = 6
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -48,7 +51,7 @@ class CompiledUpdate:
     each shape of batch, each set of resting groups and each set of frozen weights.
     """
 
-    def __init__(self, model: Any, optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
+    def __init__(self, model: "Algorithm", optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
         self.model, self.optimizer, self.update = model, optimizer, update
         self._graphs: dict[Hashable, _Graph] = {}
         self._weights = list(model.parameters())

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 _NUMBER = int | float | np.number | np.bool_
 
@@ -12,9 +15,9 @@ _NUMBER = int | float | np.number | np.bool_
 class Constants:
     """Watches the numeric attributes of a model, of its layers and of its `Run`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "Algorithm") -> None:
         self.model = model
-        self._values = [
+        self._values: list[tuple[Any, str, object]] = [
             (owner, name, value) for owner in (*model.modules(), model.run) for name, value in _numbers(owner).items()
         ]
 

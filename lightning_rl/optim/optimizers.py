@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning as L
 import torch
@@ -16,6 +16,9 @@ from lightning_rl.arguments import class_path, to_plain
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import Target
 from lightning_rl.optim.update import ParameterGroups
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 # The group of the trainable weights that an algorithm's `parameter_groups` leaves out.
 OTHER = "other"
@@ -50,7 +53,7 @@ class Optimizers:
             if factory is not None
         }
 
-    def make(self, model: Any, fused: bool) -> Optimizer:
+    def make(self, model: "Algorithm", fused: bool) -> Optimizer:
         """Return a model's optimiser. The arguments of a chosen one win over the model's."""
         groups = complete_groups(model, model.parameter_groups(), model.lr)
         trailing = {weights for x in model.modules() if isinstance(x, Target) for weights in x.parameters()}

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl.errors import check_choice, check_number
+from lightning_rl.state import State
 
 ScheduleName = Literal["constant", "linear", "cosine", "step"]
 
@@ -67,10 +68,10 @@ class ProgressLR(LRScheduler):
     def get_last_lr(self) -> list[float | Tensor]:
         return list(self._rates)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"base_lrs": list(self.base_lrs), "peaks": list(self._peaks)}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: State) -> None:
         """Go on with the saved rates, unless this run was given others than that one."""
         if state_dict.get("base_lrs") == self.base_lrs:
             self._peaks = list(state_dict["peaks"])

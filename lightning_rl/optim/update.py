@@ -2,9 +2,8 @@
 
 import warnings
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDict
@@ -15,31 +14,12 @@ from lightning_rl.networks.modes import TRACING, full_precision
 from lightning_rl.optim.clipping import clip
 from lightning_rl.optim.compiled import CompiledUpdate, NotCompilableError
 from lightning_rl.optim.metrics import GRAD_NORM
+from lightning_rl.state import State
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 ParameterGroups = dict[str, tuple[Iterable[nn.Parameter], float]]
-
-
-class Trainable(Protocol):
-    """All that an update knows of an algorithm. `Algorithm` documents the members."""
-
-    recorded: dict[str, Tensor]
-    wants_compile: bool
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def resting(self) -> tuple[str, ...]: ...
-
-    def loss(self, batch: TensorDict) -> Tensor: ...
-
-    def precision(self) -> AbstractContextManager[object]: ...
-
-    def clipping(self) -> tuple[float | None, bool]: ...
-
-    def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None: ...
-
-    def check_finite(self, value: float) -> None: ...
 
 
 class Update:
@@ -54,12 +34,12 @@ class Update:
 
     optimizer: Optimizer
 
-    def __init__(self, model: Trainable) -> None:
+    def __init__(self, model: "Algorithm") -> None:
         self.model = model
         self.compiled: CompiledUpdate | None = None
         self._ranks = 1
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         """Leave the run in progress out of a copy of the model."""
         return vars(Update(self.model))
 

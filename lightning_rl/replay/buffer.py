@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.storage import Layout
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, to_tensordict
 
 BOOL, FLOAT, INT = np.dtype(bool), np.dtype("float32"), np.dtype("int64")
@@ -243,7 +244,7 @@ class Replay:
         arrays = {"acted": self._acted, "cut": self._cut, "starts": self._starts, "ages": self._ages}
         return arrays if self._tree is None else arrays | {"priorities": self._tree.weights}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the filled rows, without copying them."""
         filled = self.filled
         # Through numpy, because torch.save would write the whole storage of a slice.
@@ -255,12 +256,12 @@ class Replay:
             "top_priority": self._top_priority,
         }
 
-    def fits(self, state: dict[str, Any]) -> bool:
+    def fits(self, state: State) -> bool:
         """Whether `state` is of a replay laid out like this one."""
         same = (state["size"], len(state["heads"])) == (self.size, self.num_envs)
         return same and state["rows"].keys() == self._rows.keys() and state["arrays"].keys() == self._arrays().keys()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Take back a saved replay. This one must be empty."""
         self._heads, self._top_priority = np.array(state["heads"]), state["top_priority"]
         self.filled = filled = len(state["arrays"]["acted"])

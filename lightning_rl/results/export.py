@@ -4,7 +4,7 @@ import json
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.spaces import Space
 from lightning_rl.tensors import Tensors, nest
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
 
 
 class GroupGraph(nn.Module):
@@ -123,7 +126,7 @@ class PolicyGraph(nn.Module):
         return tuple(value for own in self.by_group(*inputs) for value in own.values())
 
 
-def export_policy(model: Any, path: str | Path, batch_size: int = 1) -> dict[str, Any]:
+def export_policy(model: "Algorithm", path: str | Path, batch_size: int = 1) -> dict[str, Any]:
     """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
 
     The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.

@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 
+from lightning_rl.envs.wrappers import Info
+
 
 class _PartlyObserved(gym.Env[np.ndarray, Any]):
     """An env that shows only the `visible` entries of another env's observation."""
@@ -19,15 +21,13 @@ class _PartlyObserved(gym.Env[np.ndarray, Any]):
         self.action_space = full.action_space
         self.render_mode = full.render_mode
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         self._full.np_random = self.np_random
         observation, info = self._full.reset(options=options)
         return observation[self._visible], info
 
-    def step(self, action: Any) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[np.ndarray, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self._full.step(action)
         return observation[self._visible], reward, terminated, truncated, info
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_rl.envs.shipped import obstacle_world as world
 from lightning_rl.envs.shipped.obstacle_view import View
+from lightning_rl.envs.wrappers import Info
 from lightning_rl.errors import UsageError, check_choice, check_count
 
 START = -20.0
@@ -81,9 +82,7 @@ class ObstacleCartPole(gym.Env[np.ndarray, np.ndarray]):
         if world.collides(START, 0.0, self.obstacles):
             raise UsageError(f"An obstacle touches the upright pole at the start, x = {START:g}. Move its centre.")
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         if self._redraw:
             self.obstacles = draw_obstacles(self.np_random, self._num_obstacles)
@@ -93,7 +92,7 @@ class ObstacleCartPole(gym.Env[np.ndarray, np.ndarray]):
             self.render()
         return self._observe(), {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
         values = np.asarray(action, dtype=float)
         if values.size != 1 or math.isnan(share := values.item()):
             raise UsageError(f"The action must be one number from -1 to 1, not {values.tolist()}.")
