@@ -44,6 +44,13 @@ class Configurable:
         """Return the class and the arguments in the form that a config file has."""
         return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
 
+    def take_over_attributes(self) -> None:
+        """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument."""
+        for name, given in (argument_defaults(type(self)) | self.arguments).items():
+            value = to_plain(vars(self).get(name, given))
+            if all(isinstance(x, int | float | None) for x in (value, given)) and value != given:
+                self.arguments[name] = value
+
     def warn_unused(self, names: Iterable[str], condition: str) -> None:
         """Warn about each of these arguments that was set, since it does nothing under `condition`."""
         defaults = argument_defaults(type(self))

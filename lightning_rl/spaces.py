@@ -1,7 +1,7 @@
 """Observations, actions and agents as plain data, so that a checkpoint can rebuild its networks with no env."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_rl.errors import UsageError
+from lightning_rl.labelled import by_name
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary"]
 
@@ -143,23 +144,21 @@ class Space:
             return ((actions - centre) / half_width).astype(np.float32)
         return (actions - self.bounds[0]).astype(np.int64)
 
+    def check_order(self, columns: Sequence[str] | None, role: str, source: str) -> None:
+        """Refuse columns that are this space's own, but in another order."""
+        if columns and tuple(columns) != self.columns and set(columns) == set(self.columns):
+            raise UsageError(
+                f"{source}: its {role} are in another order than the model learned them in. "
+                f"Give columns: {{{role}: {list(self.columns)}}}."
+            )
+
     def pick(self, observation: Any) -> Any:
-        """Return this part of a raw observation."""
+        """Return this part of a raw observation, or a raw action, with any labelled values in the right order."""
         for step in self.path:
             observation = observation[step]
-        return self._by_name(observation) if self.columns and hasattr(observation, "keys") else observation
-
-    def _by_name(self, labelled: Any) -> Any:
-        """Put the values of a dict or a pandas row, or the columns of a table, in the order of `columns`."""
-        labels = {str(label).strip(): label for label in labelled.keys()}  # noqa: SIM118
-        if missing := [name for name in self.columns if name not in labels]:
-            if not isinstance(labelled, Mapping) and not any(isinstance(x, str) for x in labels.values()):
-                return labelled  # It has only pandas' own numbers.
-            raise UsageError(f"The observation lacks {', '.join(missing)}. It needs {', '.join(self.columns)}.")
-        values = [np.array(np.asarray(labelled[labels[name]]).tolist()) for name in self.columns]
-        if sum(value.size for value in values) == self.size and getattr(labelled, "ndim", 1) == 1:
-            return np.concatenate([value.ravel() for value in values]).reshape(self.shape)
-        return np.column_stack(values).reshape(-1, *self.shape)
+        if hasattr(observation, "detach"):  # A tensor, which may have a gradient or be on a device.
+            observation = observation.detach().cpu()
+        return by_name(observation, self.columns, self.shape) if self.columns else observation
 
     def read(self, observation: Any, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""

@@ -219,6 +219,10 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise UsageError(f"build() takes a DataModule's spaces, not {type(spaces).__name__}: build(data.spaces).")
         if reason := self.misfit(spaces):
             raise UsageError(reason)
+        if type(self).__init__.__module__.startswith(
+            "lightning_rl."
+        ):  # A subclass may store other values than it takes.
+            self.take_over_attributes()
         self.build_networks(spaces)
         self.spaces = spaces
         return self.to(self.device)
@@ -368,7 +372,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.recorded = recorded
         return metrics
 
-    def validation_step(self, batch: int) -> None:
+    def validation_step(self, batch: Tensor) -> None:
         trainer = self.trainer
         if trainer.state.fn != "fit":
             self._take_initial_weights()
@@ -376,7 +380,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         elif not trainer.sanity_checking and (metrics := find_callback(trainer, Metrics)):
             metrics.publish(self.validation_figures(trainer.datamodule))
 
-    def test_step(self, batch: int) -> None:
+    def test_step(self, batch: Tensor) -> None:
         self.validation_step(batch)
 
     def predict_step(self, batch: int) -> dict[str, Any]:

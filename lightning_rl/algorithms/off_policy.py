@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, Self, TypeVar
 
 import torch
@@ -280,7 +281,14 @@ class OffPolicyAlgorithm(Algorithm):
         size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
         reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
         steps = self.rollout_size().steps
-        for name, count, rows in (("rollout_steps", steps, run.num_envs), ("batch_size", self.batch_size or 1, reach)):
+        span = max(
+            ("n_steps", window.n_steps),
+            ("sequence_length", window.length),
+            ("burn_in", window.burn_in),
+            key=itemgetter(1),
+        )
+        sizes = (("rollout_steps", steps, run.num_envs), (*span, 1), ("batch_size", self.batch_size or 1, reach))
+        for name, count, rows in sizes:
             require_memory(count * rows * row_bytes(layout), f"{name}={count:,}", f"Lower {name}.")
         if size < (least := 2 * (steps + reach) * run.num_envs):
             raise UsageError(

@@ -76,7 +76,7 @@ def _read(group: Group, observation: Any, action: Any, mask: Any, size: int | No
     if not space.continuous:
         arrays["action_mask",] = read_masks(group, observation, mask, size, SOURCE)
     if action is not None:
-        values, (low, high) = np.asarray(action), space.bounds
+        values, (low, high) = np.asarray(space.pick(action)), space.bounds
         if values.size != steps * space.size:
             raise UsageError(f"Give one action of {space} for each of the {steps} observations, not {values.shape}.")
         flat = values.reshape(steps, space.size)

@@ -124,7 +124,10 @@ class RunState(RunCallback):
             section["run"] = None
         elif pl_module is self.model:
             section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
-            section |= {"optimizers": resume.kinds_of(trainer.optimizers)}
+            section |= {
+                "optimizers": resume.kinds_of(trainer.optimizers),
+                "chosen": self.model.optimizer_choice.describe(),
+            }
 
     def _section(self) -> State:
         assert self._stream is not None

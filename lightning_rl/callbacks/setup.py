@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, ModelCheckpoint
 from torch import nn
 
 from lightning_rl import internals
-from lightning_rl.callbacks.base import RunCallback
+from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.callbacks.files import RunCheckpoint
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
@@ -45,6 +45,8 @@ def _check_settings(trainer: L.Trainer) -> None:
     for name in ("val_check_interval", "limit_train_batches"):
         if isinstance(share := getattr(trainer, name), float) and 0 < share < 1:
             raise UsageError(f"{name} cannot be a share of an epoch. Give a number of batches, or a shorter epoch.")
+    if find_callback(trainer, BatchSizeFinder):
+        raise UsageError("BatchSizeFinder would change what is learned. Remove it, and set the model's batch_size.")
     if "://" in trainer.default_root_dir:
         raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
 

@@ -12,7 +12,7 @@ from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activat
 from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
-from lightning_rl.spaces import Space, Spaces
+from lightning_rl.spaces import Group, Space, Spaces
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -27,6 +27,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
     saved, own = dict(checkpoint["state_dict"]), model.state_dict()
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
+        _check_columns(path, group, actor.group)
         _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{index}.", actor)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
@@ -53,6 +54,14 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
     model.load_state_dict(own | chosen | flags)
     return sorted(fresh)
+
+
+def _check_columns(path: PathLike, old: Group, new: Group) -> None:
+    for role, then, now in (
+        ("observations", old.observation[0], new.observation[0]),
+        ("actions", old.action, new.action),
+    ):
+        then.check_order(now.columns, role, f"The data for the weights in {path}")
 
 
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:

@@ -92,6 +92,7 @@ def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], check
     """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
     if (kinds := checkpoint[SECTION].get("optimizers", kinds_of(optimizers))) != kinds_of(optimizers):
         raise _refusal([f"The optimiser ({', '.join(kinds)})"])
+    settings = {*OPTIMIZER_SETTINGS, *_changed_choice("optimizer", model, checkpoint)}
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         now, then = optimizer.param_groups, saved["param_groups"]
         if len(now) == len(then) + 1 and now[-1].get("name") == OTHER:  # Format 1 did not train these weights.
@@ -106,7 +107,19 @@ def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], check
         if [len(group["params"]) for group in now] != [len(group["params"]) for group in compared]:
             raise _refusal(changed_arguments(model, checkpoint[SECTION]) or ["Which weights are frozen"])
         for group, saved_group in zip(now, then, strict=False):
-            saved_group.update({name: group[name] for name in OPTIMIZER_SETTINGS if name in group})
+            saved_group.update({name: group[name] for name in settings if name in group})
+    for config, state in zip(model.trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
+        names = _changed_choice("lr_scheduler", model, checkpoint)
+        if fixed := [f"lr_scheduler.{name}" for name in names if name not in state]:
+            raise _refusal(fixed)
+        state.update({name: getattr(config.scheduler, name) for name in names})
+
+
+def _changed_choice(key: str, model: "Algorithm", checkpoint: State) -> list[str]:
+    """Return the arguments of the chosen "optimizer" or "lr_scheduler" that differ from the checkpoint's."""
+    sides = (checkpoint[SECTION].get("chosen", {}), model.optimizer_choice.describe())
+    then, now = (side.get(key, {}).get("init_args", {}) for side in sides)
+    return [name for name in then | now if then.get(name) != now.get(name)]
 
 
 def take_over_state(optimizers: Sequence[Optimizer], earlier: Sequence[Optimizer]) -> None:

@@ -8,10 +8,13 @@ from dataclasses import replace
 from typing import Any, cast
 
 import lightning as L
+import torch
 from tensordict import TensorDict
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_rl.arguments import Configurable, argument_defaults, to_plain
+from lightning_rl.arguments import Configurable, argument_defaults, to_plain, unsaved
+from lightning_rl.data.checksums import VERSION, contents
 from lightning_rl.data.evaluation import play, shares
 from lightning_rl.data.learner import Learner, blaming_divergence
 from lightning_rl.data.plan import Plan
@@ -22,10 +25,12 @@ from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_count
 from lightning_rl.internals import own_limit
+from lightning_rl.memory import require_memory
 from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
 from lightning_rl.spaces import Spaces
 
+EPISODE_BYTES = 200  # What an evaluation keeps of each episode, at the least.
 MOST_EVAL_ENVS = 50
 
 
@@ -84,6 +89,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.seed = None if seed is None else check_count("seed", seed, low=0)
         self.eval_recipe = eval_recipe
         self.eval_episodes = check_count("eval_episodes", eval_episodes)
+        require_memory(self.eval_episodes * EPISODE_BYTES, f"eval_episodes={self.eval_episodes:,}", "Lower it.")
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.run_seed = self.seed or 0
         self.world = World()
@@ -113,7 +119,10 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def identity(self) -> dict[str, Any]:
         """Return the `fixed_arguments`, and whatever else tells this data from other data, as plain values."""
         arguments = argument_defaults(type(self)) | self.arguments
-        return to_plain({x: arguments[x] for x in (*self.fixed_arguments, *self.noted_arguments) if x in arguments})
+        chosen = {x: arguments[x] for x in (*self.fixed_arguments, *self.noted_arguments) if x in arguments}
+        plain = to_plain(chosen)
+        opaque = {name: value for name, value in chosen.items() if unsaved(plain[name])}
+        return plain | {f"the checksum of {name} {VERSION}": contents(value) for name, value in opaque.items()}
 
     def check_serves(self, learner: Learner) -> None:
         """Refuse an algorithm that learns from another kind of DataModule."""
@@ -251,11 +260,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
             raise UsageError("Without a Trainer, iterate over data.batches(model).")
         return TrainingBatches(self, self.trainer)
 
-    def val_dataloader(self) -> range:
-        return range(1)  # One validation step plays all the episodes.
+    def val_dataloader(self) -> list[Tensor]:
+        return [torch.zeros(1)]  # One validation step plays all the episodes. `self.log` asks its batch for a size.
 
-    def test_dataloader(self) -> range:
-        return range(1)
+    def test_dataloader(self) -> list[Tensor]:
+        return self.val_dataloader()
 
     def predict_dataloader(self) -> range:
         return range(self.world.rank, self.eval_episodes, self.world.size)  # The numbers of this rank's episodes.

@@ -54,7 +54,7 @@ def play(
 
 def shares(episodes: int, players: int) -> np.ndarray:
     """Deal `episodes` out in turn, and return how many each of `players` envs or ranks gets."""
-    return np.bincount(np.arange(episodes) % players, minlength=players)
+    return episodes // players + (np.arange(players) < episodes % players)
 
 
 def in_env_units(actions: Arrays, actors: Actors, spaces: Spaces) -> Arrays:

@@ -71,7 +71,7 @@ def record_agents(
             present = [each for env in active for each in recorders[env] if each.note_choice(envs.seen, actions)]
             envs.step(actions, active)
             for recorder in present:
-                recorder.note_outcome(envs.outcome)
+                recorder.note_outcome(envs.outcome, envs.raw_reward)
             for env in active[envs.outcome["done",][active, 0]]:
                 finished.append({each.name: each.take_episode() for each in recorders[env] if each.rewards})
                 left[env] -= 1
@@ -111,9 +111,9 @@ class _Recorder:
         self.actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
         return True
 
-    def note_outcome(self, outcome: Arrays) -> None:
-        """Keep what the action led to."""
-        self.rewards.append(outcome[self.group.key("reward")][self.place][0])
+    def note_outcome(self, outcome: Arrays, raw_reward: np.ndarray | None) -> None:
+        """Keep what the action led to, with the reward from beneath any reward wrappers."""
+        self.rewards.append((outcome[self.group.key("reward")] if raw_reward is None else raw_reward)[self.place][0])
         self._final, self._terminated = self._frame(outcome), outcome[self.group.key("terminated")][self.place][0]
 
     def take_episode(self) -> RecordedEpisode:

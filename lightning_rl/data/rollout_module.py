@@ -1,10 +1,7 @@
 """Experience from envs."""
 
 import functools
-import inspect
-import sys
 import warnings
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tensordict import TensorDict
 
-from lightning_rl.arguments import to_plain
+from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
@@ -187,8 +184,7 @@ class RolloutDataModule(ExperienceDataModule):
     def identity(self) -> dict[str, Any]:
         """Know `reward_fn` by its code, which stays the same whether a script or an import path gives it."""
         identity, function = super().identity(), self.reward_fn and self.reward_fn.args[0]
-        # Bytecode differs between versions of Python, and entries that only one side has are not compared.
-        code = {f"reward_fn on Python {sys.version_info.minor}": _checksum(function)} if function else {}
+        code = {f"reward_fn {checksums.VERSION}": checksums.code(function)} if function else {}
         return identity | {"reward_fn": function is not None} | code
 
     def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
@@ -255,20 +251,6 @@ def open_training_envs(recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: A
     envs = recipe.open(num_envs, seed)
     envs.reward_fn, envs.info_keys = reward_fn, info_keys
     return envs
-
-
-def _checksum(function: object) -> int:
-    """Sum up a function's code and the plain values that it is bound to. Any other callable counts by its class."""
-    parts: list[object] = [to_plain(function)]
-    if isinstance(function, functools.partial):
-        parts = [_checksum(function.func), to_plain([function.args, function.keywords])]
-    elif inspect.isfunction(function):
-        code, bound = (
-            function.__code__,
-            [*(function.__defaults__ or ()), *inspect.getclosurevars(function).nonlocals.values()],
-        )
-        parts = [code.co_code, code.co_names, [x for x in (*code.co_consts, *bound) if isinstance(x, int | float)]]
-    return zlib.crc32(repr(parts).encode())
 
 
 def _shape_rewards(function: Any, scale: float, shift: float, rewards: np.ndarray) -> np.ndarray:

@@ -76,16 +76,8 @@ def with_names(spaces: Spaces, data: Trajectories) -> Spaces:
 def check_columns(data: Trajectories, spaces: Spaces) -> None:
     """Refuse data whose columns are those of a model, but in another order."""
     group = spaces.groups[0]
-    known = {
-        "observations": (data.observation_names, group.observation[0]),
-        "actions": (data.action_names, group.action),
-    }
-    for role, (names, space) in known.items():
-        if names and names != space.columns and set(names) == set(space.columns):
-            raise UsageError(
-                f"{data.source}: its {role} are in another order than the model learned them in. "
-                f"Give columns: {{{role}: {list(space.columns)}}}."
-            )
+    group.observation[0].check_order(data.observation_names, "observations", data.source)
+    group.action.check_order(data.action_names, "actions", data.source)
 
 
 def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:

@@ -32,7 +32,7 @@ def from_frame(frame: "DataFrame", options: ReadOptions) -> Trajectories:
     if not options.as_released and (totals := labelled_totals(frame, roles)).any():
         notes.append(_totals_note(frame, totals))
         frame = _without(frame, totals)
-    arrays = _parse(frame, roles, options)
+    arrays = _parse(frame, roles, options, notes)
     measured = [arrays[role] for role in ("observations", "actions", "rewards") if role in arrays]
     if not options.as_released and ends_in_sums(measured):
         notes.append(_totals_note(frame, np.arange(len(frame)) == len(frame) - 1))
@@ -98,8 +98,8 @@ def _column_notes(names: list[str], roles: Roles, options: ReadOptions) -> list[
     return notes
 
 
-def _parse(frame: "DataFrame", roles: Roles, options: ReadOptions) -> dict[str, np.ndarray]:
-    """Return one array for each role, or refuse the first row with a bad cell."""
+def _parse(frame: "DataFrame", roles: Roles, options: ReadOptions, notes: list[str]) -> dict[str, np.ndarray]:
+    """Return one array for each role and add to `notes`, or refuse the first row with a bad cell."""
     numeric = [name for role, names in roles.items() if role != "episode" for name in names]
     decimal = options.decimal or decimal_mark(frame.head(DECIMAL_WITHIN)[numeric].to_numpy(object).ravel())
     arrays, faults = {}, []
@@ -112,11 +112,23 @@ def _parse(frame: "DataFrame", roles: Roles, options: ReadOptions) -> dict[str, 
                 advice = ". If it holds no step numbers, ignore it with columns: {step: []}" * (role == "step")
                 faults.append((bad.index, f"{name!r} {bad.cause}{advice}"))
         if not faults:
+            if role in ("observations", "actions") and (coarse := [x for x in names if _loses_detail(columns[x])]):
+                notes.append(
+                    f"These columns vary too little for their size, and 32-bit numbers lose that: {listed(coarse)}. "
+                    "Subtract a constant from each, here and where the policy is used."
+                )
             arrays[role] = _join(columns, role)
     if faults:
         position, cause = min(faults, key=lambda fault: fault[0])
         raise Unreadable(f"{locate_row(frame, roles, position)}: {cause}")
     return arrays
+
+
+def _loses_detail(values: np.ndarray) -> bool:
+    """Whether fewer than a hundred 32-bit numbers span the values, as with a Unix time or a meter's reading."""
+    low, high = float(values.min()), float(values.max())
+    step = np.finfo(np.float32).eps.item() * max(-low, high)
+    return step / 1e4 < high - low < 100 * step  # Less than that is the rounding of a constant.
 
 
 def _join(columns: dict[str, np.ndarray], role: str) -> np.ndarray:

@@ -41,6 +41,12 @@ class Optimizers:
     def __init__(
         self, optimizer: partial[Optimizer] | None = None, lr_scheduler: partial[LRScheduler] | None = None
     ) -> None:
+        for factory in (optimizer, lr_scheduler):
+            if factory is not None and not isinstance(factory.func, type):
+                raise UsageError(
+                    "use_optimizer reads and saves the arguments, which a function hides. Give a class with its "
+                    "arguments, such as functools.partial(torch.optim.SGD, lr=0.1), or override configure_optimizers."
+                )
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
         self._frozen: dict[str, nn.Parameter] = {}
 

@@ -22,6 +22,8 @@ def batch_size(group: Group, observation: Any, expected: int | None = None) -> i
         return None  # Reading it will say what is wrong.
     batched = all(shape and _fits(group, part, shape[1:]) for part, shape in shapes)
     single = all(_fits(group, part, shape) for part, shape in shapes)
+    if batched and not shapes[0][1][0]:
+        raise UsageError("The batch of observations is empty. Give at least one.")
     return shapes[0][1][0] if batched and (not single or shapes[0][1][0] == expected) else None
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
@@ -270,3 +270,51 @@ def test_a_datamodule_of_the_wrong_kind_is_refused_by_name():
         next(module.batches(lrl.TD3().build(module.spaces), max_steps=3))
     with pytest.raises(lrl.UsageError, match="BC learns from a TrajectoryDataModule"):
         next(data().batches(lrl.BC().build(data().spaces)))
+
+
+def test_predict_gives_the_rewards_from_beneath_a_reward_wrapper():
+    module = data("CartPole-v1", env_kwargs={}, wrappers=[{"ClipReward": {"max_reward": 0.1}}])
+    assert {reward for episode in toys.trainer().predict(ppo(), module) for reward in episode["rewards"]} == {1.0}
+
+
+def test_changed_arguments_of_an_optimizer_and_a_scheduler_win_on_a_resume():
+    def model(gamma, **arguments):
+        return ppo(lr=0.1).use_optimizer(
+            partial(torch.optim.SGD, **arguments), partial(StepLR, step_size=1, gamma=gamma)
+        )
+
+    fit(model(0.5, momentum=0.9, dampening=0.5), root="run", max_epochs=1)
+    trainer = fit(model(0.1, momentum=0.2), ckpt_path=LAST, max_epochs=2)
+    group = trainer.optimizers[0].param_groups[0]
+    assert (group["momentum"], group["dampening"], group["lr"]) == (0.2, 0, pytest.approx(0.1 * 0.5 * 0.1))
+
+
+def test_a_function_that_hides_an_optimizers_arguments_is_refused():
+    with pytest.raises(lrl.UsageError, match=r"functools\.partial"):
+        ppo().use_optimizer(lambda weights: torch.optim.SGD(weights, lr=0.1))
+
+
+def test_the_batch_size_finder_is_refused():
+    with pytest.raises(lrl.UsageError, match="BatchSizeFinder would change"):
+        fit(ppo(), callbacks=[BatchSizeFinder()])
+
+
+def test_log_works_during_validation():
+    model = subclass(ppo(), on_validation_batch_end=lambda self, *_: self.log("own", 3.0))
+    assert fit(model).callback_metrics["own"] == 3
+
+
+def test_a_number_that_is_assigned_before_fit_is_saved_as_the_argument():
+    model = ppo()
+    model.gamma, model.max_grad_norm = 0.5, None
+    fit(model, root="run")
+    loaded = lrl.load_model(LAST)
+    assert (loaded.gamma, loaded.max_grad_norm) == (0.5, None)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_arguments_stay_as_they_were_given_if_nothing_is_assigned(name):
+    model = ALGORITHMS[name].make(lrl.MLP([8]))
+    given = dict(model.arguments)
+    model.take_over_attributes()
+    assert model.arguments == given

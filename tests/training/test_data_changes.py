@@ -6,6 +6,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -181,6 +182,7 @@ def test_a_replay_algorithm_starts_with_a_clones_actions_and_keeps_them_in_its_c
         (lambda: ppo(rollout_steps=1e12), "rollout_steps"),
         (lambda: replaying(rollout_steps=1e12), "rollout_steps"),
         (lambda: replaying(batch_size=1e12), "batch_size"),
+        (lambda: replaying(n_steps=1e12), "n_steps"),
         (lambda: ppo(actor=lrl.MLP([10**6, 10**6])), "hidden_sizes"),
         (lambda: ppo(critic=lrl.LSTM(10**6)), "hidden_size"),
         (lambda: lrl.BC(batch_size=1e12), "batch_size"),
@@ -209,3 +211,78 @@ def test_a_checkpoint_that_declares_larger_layers_is_refused_from_the_shapes_alo
         lrl.load_policy(LAST)
     assert main(["fit", "--ckpt_path", str(LAST)]) == 2 and "not (3000, 4)" in capsys.readouterr().err
     assert devices == {"meta"}
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, reward):
+        return self.factor * reward
+
+    def method(self, reward):
+        return self.factor * reward
+
+
+def aim(length=7, prices=None):
+    return toys.Aim(length=length)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("reward_fn", Scaled),
+        ("reward_fn", lambda x: Scaled(x).method),
+        ("env", lambda x: partial(aim, prices=x)),
+        ("wrappers", lambda x: [partial(gym.wrappers.ClipReward, max_reward=x)]),
+        ("env_kwargs", lambda x: {"prices": np.r_[np.zeros(20_000), x]}),
+        ("env_kwargs", lambda x: {"prices": pd.DataFrame({"day": ["a", "b"], "price": [0, x]})}),
+    ],
+)
+def test_a_resume_notices_a_change_within_what_a_checkpoint_cannot_hold(name, make):
+    fit(replaying(), data(**{"env": aim, name: make(1)}), root="run", max_epochs=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The data is not")
+        fit(replaying(), data(**{"env": aim, name: make(1)}), LAST, max_epochs=2)
+        with pytest.raises(UserWarning, match=f"the checksum of {name} "):
+            fit(replaying(), data(**{"env": aim, name: make(2)}), LAST)
+
+
+def test_initial_weights_refuse_columns_in_another_order_with_the_right_one():
+    fit(clone(), log(table()), root="run", max_steps=3)
+    swapped = log(table(), columns={"observations": ["outside", "inside"], "actions": "valve"})
+    with pytest.raises(lrl.UsageError, match=r"another order.*observations: \['inside', 'outside'\]"):
+        fit(clone(initial_weights=str(LAST)), swapped, max_steps=3)
+    assert fit(clone(initial_weights=str(LAST)), log(table()), max_steps=3).global_step == 3
+
+
+def test_every_kind_of_labelled_row_and_action_is_read_by_name():
+    frame = table().assign(fan=lambda rows: -rows.valve)
+    columns = {"observations": ["inside", "outside"], "actions": ["valve", "fan"]}
+    fit(model := clone(), log(frame, columns=columns), max_steps=9)
+    policy, rows = model.policy(), frame[["outside", "inside", "fan", "valve"]][:2]
+    expected = policy(rows[["inside", "outside"]].to_numpy())
+    for given in ([row for _, row in rows.iterrows()], list(rows.itertuples()), rows.to_dict("records")):
+        np.testing.assert_equal(policy(given), expected)
+        np.testing.assert_allclose(policy(given[1]), expected[1], rtol=1e-6)
+    np.testing.assert_equal(model.log_prob_of(rows, rows), model.log_prob_of(rows, rows[["valve", "fan"]].to_numpy()))
+    with_gradient = torch.tensor(rows[["inside", "outside"]].to_numpy().copy(), requires_grad=True)
+    np.testing.assert_equal(policy(with_gradient), expected)
+    for given, cause in (
+        (pd.concat([rows, rows[["inside"]]], axis=1), "more than one column called 'inside'"),
+        ({"inside": None, "outside": 1}, "'inside' is empty or holds text"),
+        (rows[:0], "batch of observations is empty"),
+    ):
+        with pytest.raises(lrl.UsageError, match=cause):
+            policy(given)
+
+
+def test_a_column_that_32_bits_would_flatten_is_named():
+    frame = table().assign(inside=1.7e9 + np.arange(60))
+    assert "32-bit numbers lose that: 'inside'." in " ".join(log(frame).trajectories.notes)
+    assert "32-bit" not in " ".join(log(frame.assign(inside=frame.inside - 1.7e9, outside=1e9)).trajectories.notes)
+
+
+def test_too_many_evaluation_episodes_are_refused():
+    with pytest.raises(lrl.UsageError, match=r"^eval_episodes=.* GB of memory"):
+        data(eval_episodes=1e12)
