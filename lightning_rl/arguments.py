@@ -89,7 +89,7 @@ def is_for_env(argument: object) -> bool:
     return str(argument).endswith(("env_kwargs", "wrappers"))
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     """Return `value` as primitives, lists and dicts, with a `NOT_SAVED` marker for whatever has no such form."""
     if isinstance(value, np.generic):
         return value.item()
@@ -111,7 +111,7 @@ def _not_saved(value: object) -> dict[str, str]:
     return {NOT_SAVED: f"{named.__module__}.{named.__qualname__}"}
 
 
-def map_env_values(convert: Callable[[Any], Any], argument: Any) -> Any:
+def map_env_values(convert: Callable[[Any], object], argument: object) -> Any:
     """Convert each value in keyword arguments, in a list of them, or in a list of wrappers."""
     if isinstance(argument, Mapping) and all(type(key) is str for key in argument):
         return {key: convert(value) for key, value in argument.items()}
@@ -177,7 +177,7 @@ def to_yaml(plain: object) -> str:
     return yaml.dump(plain, Dumper=_Dumper, sort_keys=False)
 
 
-def unsaved(plain: Any) -> list[str]:
+def unsaved(plain: object) -> list[str]:
     """Return the names in the `NOT_SAVED` markers within a description."""
     if isinstance(plain, dict):
         return [plain[NOT_SAVED]] if NOT_SAVED in plain else unsaved(list(plain.values()))
@@ -196,13 +196,13 @@ def _family(base: type[C]) -> Iterator[type[C]]:
         yield from _family(subclass)
 
 
-def rebuild(cls: type[C], saved: Mapping[str, Any], given: Mapping[str, Any]) -> C:
+def rebuild(cls: type[C], saved: Mapping[str, object], given: Mapping[str, object]) -> C:
     """Build `cls` from the `init_args` of its description. Arguments in `given` win."""
     restored = {name: _from_plain(value, name) for name, value in saved.items() if name not in given}
     return cls(**restored, **given)
 
 
-def _from_plain(value: Any, argument: str) -> Any:
+def _from_plain(value: object, argument: str) -> Any:
     if isinstance(value, list):
         return [_from_plain(item, argument) for item in value]
     if not isinstance(value, dict):

@@ -12,7 +12,7 @@ from lightning_rl.checkpoints.models import rebuild_model
 from lightning_rl.policy import Policy
 
 
-def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **arguments: Any) -> Any:
+def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **arguments: object) -> Any:
     """Rebuild whichever algorithm wrote a checkpoint.
 
     Args:
@@ -22,7 +22,7 @@ def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **argum
 
 
 def load_policy(
-    checkpoint: PathLike, deterministic: bool = True, device: torch.device | str = "cpu", **arguments: Any
+    checkpoint: PathLike, deterministic: bool = True, device: torch.device | str = "cpu", **arguments: object
 ) -> Policy:
     """Return a checkpoint's policy: raw observations in, actions in the env's own units out.
 

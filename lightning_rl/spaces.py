@@ -1,12 +1,13 @@
 """Observations, actions and agents as plain data, so that a checkpoint can rebuild its networks with no env."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lightning_rl.errors import UsageError
 from lightning_rl.labelled import by_name
@@ -40,18 +41,32 @@ class Space:
     columns: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, kind: Kind, shape: Any, dtype: Any, low: Any, high: Any, path: tuple[str | int, ...] = ()) -> "Space":
+    def of(
+        cls,
+        kind: Kind,
+        shape: Iterable[int],
+        dtype: DTypeLike,
+        low: ArrayLike,
+        high: ArrayLike,
+        path: tuple[str | int, ...] = (),
+    ) -> "Space":
         """Describe a space from numpy values."""
-        shape = tuple(int(size) for size in shape)
+        sizes = tuple(int(size) for size in shape)
 
-        def plain(bound: Any) -> tuple[float, ...]:
-            values = np.broadcast_to(np.asarray(bound, np.float64), shape).ravel()
+        def plain(bound: ArrayLike) -> tuple[float, ...]:
+            values = np.broadcast_to(np.asarray(bound, np.float64), sizes).ravel()
             return tuple((values[:1] if (values == values[:1]).all() else values).tolist())
 
-        return cls(kind, shape, np.dtype(dtype).name, plain(low), plain(high), path)
+        return cls(kind, sizes, np.dtype(dtype).name, plain(low), plain(high), path)
 
     @classmethod
-    def box(cls, shape: tuple[int, ...], low: Any = -math.inf, high: Any = math.inf, dtype: Any = "float32") -> "Space":
+    def box(
+        cls,
+        shape: tuple[int, ...],
+        low: ArrayLike = -math.inf,
+        high: ArrayLike = math.inf,
+        dtype: DTypeLike = "float32",
+    ) -> "Space":
         """Describe an array of real numbers."""
         return cls.of("box", shape, dtype, low, high)
 
@@ -160,7 +175,7 @@ class Space:
             observation = observation.detach().cpu()
         return by_name(observation, self.columns, self.shape) if self.columns else observation
 
-    def read(self, observation: Any, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
+    def read(self, observation: object, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""
         try:
             values = np.asarray(self.pick(observation))

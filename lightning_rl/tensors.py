@@ -16,7 +16,7 @@ Arrays = dict[Key, np.ndarray]
 Tensors = dict[Key, Tensor]
 
 
-def nest(flat: Mapping[Key, Any]) -> dict[str, Any]:
+def nest(flat: Mapping[Key, object]) -> dict[str, Any]:
     """Turn `{("a", "b"): x}` into `{"a": {"b": x}}`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():

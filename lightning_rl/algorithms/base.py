@@ -90,7 +90,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         *("actor", "critic", "distribution", "observation_scaling", "normalize_values", "encoder"),
     )
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         refuse_removed_members(cls)
 
@@ -247,11 +247,13 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise NotBuiltError
         return Policy(self.actors, self.spaces, deterministic, self.device)
 
-    def value_of(self, observations: Any, actions: Any = None, action_mask: Any = None, state: Any = None) -> Any:
+    def value_of(
+        self, observations: object, actions: object = None, action_mask: object = None, state: object = None
+    ) -> Any:
         """Return the critic's value of raw observations, or of actions there. `queries.py` describes the arguments."""
         return queries.ask(self, self.episode_values, observations, actions, action_mask, state)
 
-    def log_prob_of(self, observations: Any, actions: Any, action_mask: Any = None) -> Any:
+    def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
         """Return the policy's log-probability of actions, in the env's units, at raw observations."""
         return queries.ask(self, partial(queries.log_probs, self), observations, actions, action_mask)
 
@@ -272,11 +274,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def training_step(self, batch: TensorDict) -> Tensor:
         return self.recorded["loss/total"] if self.updater.run_compiled(batch) else self.updater.loss(batch)
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         if loss.requires_grad or self.updater.compiled is None:  # A compiled update has made its own step.
             super().backward(loss, *args, **kwargs)
 
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
         self.clip_groups(optimizer, check=self.trainer.scaler is None)
 
     def clipping(self) -> tuple[float | None, bool]:
@@ -419,7 +421,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: PathLike, map_location: torch.device | str | None = None, **arguments: Any
+        cls, checkpoint_path: PathLike, map_location: torch.device | str | None = None, **arguments: object
     ) -> Self:
         """Rebuild a model with no env. Nothing that the file names is imported or called.
 
@@ -432,6 +434,6 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         return cls.from_checkpoint(read_checkpoint(checkpoint_path), arguments, strict).to(map_location or "cpu")
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: State, arguments: dict[str, Any], strict: bool = True) -> Self:
+    def from_checkpoint(cls, checkpoint: State, arguments: Mapping[str, object], strict: bool = True) -> Self:
         """Rebuild a model from the contents of a checkpoint."""
         return models.rebuild_model(cls, checkpoint, arguments, strict)

@@ -64,7 +64,7 @@ def ask(
     return by_agent if spaces.multi_agent else by_agent[""]
 
 
-def _read(group: Group, observation: Any, action: Any, mask: Any, size: int | None) -> Arrays:
+def _read(group: Group, observation: object, action: object, mask: object, size: int | None) -> Arrays:
     steps, space = size or 1, group.action
     frames, arrays = read_frames(group, observation, size, SOURCE, {}, np.ones(steps, bool)), {}
     earlier = np.maximum(np.arange(steps)[:, None] + np.arange(1 - group.frame_stack, 1), 0)

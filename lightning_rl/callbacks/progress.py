@@ -27,7 +27,7 @@ class RunProgressBar(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+    def print(self, *args: object, sep: str = " ", **kwargs: object) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)
 
     def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
@@ -61,7 +61,7 @@ class RunProgressBar(ProgressBar):
         }
         self._bar.set_postfix(shown, refresh=False)
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None

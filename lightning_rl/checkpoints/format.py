@@ -4,6 +4,7 @@ import os
 import pickle
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def read_checkpoint(path: PathLike) -> State:
     return checkpoint
 
 
-def _present_name(name: str, weights: dict[str, Any]) -> str:
+def _present_name(name: str, weights: Mapping[str, object]) -> str:
     """Rename the image encoders of a tower, which format 1 called "eyes". A tower is known by its head."""
     tower, eyes, rest = name.partition(".eyes.")
     return f"{tower}.image_encoders.{rest}" if eyes and f"{tower}.head.bias" in weights else name

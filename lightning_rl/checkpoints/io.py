@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import lightning as L
 import torch
@@ -53,7 +53,7 @@ class RunIO(CheckpointIO):
         if self._world.rank > 0:
             self._save(checkpoint, None)
 
-    def save_checkpoint(self, checkpoint: State, path: PathLike, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: State, path: PathLike, storage_options: object = None) -> None:
         if "state_dict" not in checkpoint:  # Bare weights, on their way home from a spawned process.
             self.given.save_checkpoint(checkpoint, Path(path), storage_options)
             return
@@ -61,7 +61,7 @@ class RunIO(CheckpointIO):
             describe_in(checkpoint, cast("Algorithm", self.trainer.lightning_module))
         self._save(checkpoint, Path(path), storage_options)
 
-    def _save(self, checkpoint: State, given_path: Path | None, storage_options: Any = None) -> None:
+    def _save(self, checkpoint: State, given_path: Path | None, storage_options: object = None) -> None:
         world, self._world = self._world, World()
         finite = all(weights.isfinite().all() for weights in checkpoint["state_dict"].values())
         path, finite, resumable = world.gather((given_path, finite, self._is_for_resuming(checkpoint, given_path)))[0]
@@ -89,7 +89,7 @@ class RunIO(CheckpointIO):
         ]
         return bool(checkpoint[SECTION].get("run")) and path not in ranked
 
-    def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> State:
+    def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> State:
         return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:

@@ -57,7 +57,7 @@ def counters_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {prefix + name: torch.tensor(getattr(model, name)) for name in COUNTERS}
 
 
-def save_counters(model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+def save_counters(model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, object]) -> None:
     """Add the counters to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
     state_dict.update(counters_of(model, prefix))
     trainer = internals.trainer_of(model)
@@ -78,7 +78,7 @@ def load_counters(
         setattr(model, name, int(state_dict.pop(prefix + name, getattr(model, name))))
 
 
-def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, Any], strict: bool, part: str = "") -> M:
+def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, object], strict: bool, part: str = "") -> M:
     """Rebuild a model of `cls` from a checkpoint's contents. `arguments` win, and modules among them are copied.
 
     Args:

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_rl.arguments import argument_defaults, to_plain, unsaved
-from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.format import SECTION, PathLike
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
 from lightning_rl.errors import UsageError
@@ -186,7 +186,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
         check_whole_run(checkpoint, trainer.ckpt_path)
 
 
-def check_whole_run(checkpoint: State, path: Any) -> None:
+def check_whole_run(checkpoint: State, path: PathLike | None) -> None:
     """Refuse to resume from a checkpoint that has no more than the model."""
     if "run" not in checkpoint[SECTION] or not {"optimizer_states", "callbacks"} <= checkpoint.keys():
         raise UsageError(f"{path} holds weights only. Resume from last.ckpt, or use initial_weights.")

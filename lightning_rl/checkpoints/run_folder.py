@@ -1,9 +1,8 @@
 """The folder that a run writes to: choosing it, locking it, and its config.yaml."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -44,7 +43,7 @@ class RunFolder:
                 f"Cannot write to {error.filename}: {error.strerror}. Choose another default_root_dir."
             ) from None
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def write_config(self, config: Mapping[str, object]) -> None:
         """Record how the run was set up, in the form that `fit --config` reads."""
         write_atomically(HEADER + to_yaml(config), self.path / CONFIG)
 

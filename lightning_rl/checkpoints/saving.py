@@ -11,7 +11,6 @@ import pickle
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -22,7 +21,7 @@ from lightning_rl.errors import RunError, UsageError
 from lightning_rl.state import State
 
 
-def write_atomically(contents: Any, path: PathLike) -> None:
+def write_atomically(contents: object, path: PathLike) -> None:
     """Write text as it is, or else tensors moved to the CPU, next to `path`. Then flush to the disk, and rename.
 
     Lightning goes through the system's temporary folder, which is not atomic across file systems.

@@ -1,7 +1,6 @@
 """`lightning-rl inspect ENV`."""
 
 from contextlib import closing
-from typing import Any
 
 import lightning_rl.algorithms
 from lightning_rl.algorithms.base import Algorithm
@@ -23,7 +22,7 @@ def is_env(name: str) -> bool:
     return True
 
 
-def inspect_env(env: str, kwargs: dict[str, Any]) -> Report:
+def inspect_env(env: str, kwargs: dict[str, object]) -> Report:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
     with closing(EnvRecipe(env, map_env_values(build_value, kwargs)).open(1, seed=0)) as envs:
         spaces = envs.spaces

@@ -51,7 +51,7 @@ def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]
     return base
 
 
-def _nest(key: object, value: Any) -> tuple[str, Any]:
+def _nest(key: object, value: object) -> tuple[str, Any]:
     """Turn `"a.b.c", 1` into `"a", {"b": {"c": 1}}`."""
     name, *inner = str(key).split(".", MAX_DEPTH)
     for part in reversed(inner):
@@ -59,7 +59,7 @@ def _nest(key: object, value: Any) -> tuple[str, Any]:
     return name, value
 
 
-def _as_class(node: Any) -> Any:
+def _as_class(node: object) -> Any:
     """Expand the short forms of a class: its bare name, or arguments with no "init_args" above them."""
     if isinstance(node, str):
         return {"class_path": node, "init_args": {}}
@@ -110,7 +110,7 @@ def find(path: object, key: str = "") -> Any:
         raise UsageError(f"Cannot import {path}: {error}. Check the name, and that it is on PYTHONPATH.") from None
 
 
-def build_value(value: Any) -> Any:
+def build_value(value: object) -> Any:
     """Return the object that a setting describes: a `class_path` is imported and called, and all else is unchanged."""
     if isinstance(value, list):
         return [build_value(item) for item in value]

@@ -132,7 +132,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
                 "Pass one as the data."
             )
 
-    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+    def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
         """Serve a model that was built for `spaces`, where the data allows it.
 
         Args:
@@ -269,7 +269,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def predict_dataloader(self) -> range:
         return range(self.world.rank, self.eval_episodes, self.world.size)  # The numbers of this rank's episodes.
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+    def transfer_batch_to_device(self, batch: object, device: object, dataloader_idx: int) -> Any:
         """Leave batches where they are: every stream makes them on the learner's device."""
         return batch
 

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -123,7 +122,7 @@ class TightCollector(BaseCollector):
     def __bool__(self) -> bool:
         return True
 
-    def update_policy_weights_(self, *args: Any, **kwargs: Any) -> None:
+    def update_policy_weights_(self, *args: object, **kwargs: object) -> None:
         """Do nothing: the collector acts with the weights that are being trained."""
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -140,5 +139,5 @@ class TightCollector(BaseCollector):
         self.acting.memory = {key: saved.get(key, fresh).to(self.device) for key, fresh in self.acting.memory.items()}
         return self.history.restore(state_dict["envs"])
 
-    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+    def shutdown(self, *args: object, **kwargs: object) -> None:
         self.envs.close()

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ def play(
     seed: int,
     device: torch.device | str = "cpu",
     explore: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> list[Episode]:
     """Play `episodes` episodes in all, stepping the envs as one batch. Training's random streams are not moved.
 

@@ -116,7 +116,7 @@ class FederatedDataModule(RolloutDataModule):
             name = type(learner).__name__
             raise UsageError(f"A FederatedDataModule needs a federation. Pass Federated({name}()) as the model.")
 
-    def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, Any]) -> RolloutDataModule:
+    def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, object]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
         shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
         return RolloutDataModule(env, **shared)

@@ -26,7 +26,7 @@ def record(
     seed: int,
     noise: float = 0.0,
     explore: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> list[RecordedEpisode]:
     """Do as `record_agents` does, for an env with one agent."""
     if envs.spaces.multi_agent:
@@ -41,7 +41,7 @@ def record_agents(
     seed: int,
     noise: float = 0.0,
     explore: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, object] | None = None,
     device: torch.device | str = "cpu",
 ) -> list[dict[str, RecordedEpisode]]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.

@@ -151,7 +151,7 @@ class TrajectoryDataModule(ExperienceDataModule):
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._fingerprint | {"as_released": self.options.as_released}
 
-    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+    def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
         if identity is not None and identity.get("as_released", not identity):
             self.read_as_released()
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()

@@ -76,7 +76,7 @@ class _WorkerEnv(EnvBase):
         arrays["running"] = np.column_stack([envs.lengths, *(each.reshape(envs.num_envs, -1) for each in envs.returns)])
         return TensorDict({name: torch.tensor(values) for name, values in arrays.items()}, self.batch_size)
 
-    def _reset(self, tensordict: Any = None, **kwargs: Any) -> TensorDict:
+    def _reset(self, tensordict: object = None, **kwargs: object) -> TensorDict:
         return self._observe()
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
@@ -92,7 +92,7 @@ class _WorkerEnv(EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         """Do nothing: the envs were seeded when they were opened."""
 
-    def close(self, **kwargs: Any) -> None:
+    def close(self, **kwargs: object) -> None:
         self.envs.close()
         super().close(**kwargs)
 

@@ -3,7 +3,7 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,7 +114,9 @@ def _indexed(parts: list[np.ndarray]) -> dict[int, np.ndarray]:
     return dict(enumerate(parts))
 
 
-def _nest(parts: dict[PartPath, Any], as_tuple: Callable[..., Any], as_dict: Callable[..., Any] = dict) -> Any:
+def _nest(
+    parts: Mapping[PartPath, object], as_tuple: Callable[..., object], as_dict: Callable[..., object] = dict
+) -> Any:
     """Rebuild the Dict and Tuple structure that the paths describe."""
     if () in parts:
         return parts[()]

@@ -135,6 +135,6 @@ def find_wrapper(wrapper: WrapperLike) -> Callable[[Any], Any]:
     return _import(wrapper, f"wrapper {wrapper!r}")
 
 
-def find_function(function: str | Callable[..., Any], what: str) -> Callable[..., Any]:
+def find_function(function: str | Callable[..., object], what: str) -> Callable[..., Any]:
     """Return a function that is given as itself or by its import path."""
     return function if callable(function) else _import(function, f"{what} {function!r}")

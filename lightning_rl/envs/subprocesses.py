@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.queues import Queue
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import gymnasium as gym
 import psutil
@@ -177,5 +177,5 @@ class _Unmade(gym.Env):
     def __init__(self, error: Exception, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.error, self.observation_space, self.action_space = error, observation_space, action_space
 
-    def reset(self, **kwargs: Any) -> NoReturn:
+    def reset(self, **kwargs: object) -> NoReturn:
         raise self.error

@@ -281,7 +281,7 @@ class Federated(Algorithm):
                 )
 
 
-def _check_algorithm(algorithm: Any) -> None:
+def _check_algorithm(algorithm: object) -> None:
     if isinstance(algorithm, type):
         raise UsageError(f"algorithm must be an object, not a class: Federated({algorithm.__name__}()).")
     if not isinstance(algorithm, OffPolicyAlgorithm) or algorithm.multi_agent:

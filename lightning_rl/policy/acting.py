@@ -46,7 +46,7 @@ class Acting:
         return as_arrays(outputs)
 
 
-def expand_settings(actors: Actors, chosen: Mapping[str, Any], num_envs: int, device: torch.device) -> Tensors:
+def expand_settings(actors: Actors, chosen: Mapping[str, object], num_envs: int, device: torch.device) -> Tensors:
     """Return each setting as `[envs, (agents), 1]`, with the actors' defaults where none is chosen."""
     known = {name for actor in actors for name in actor.settings}
     for name in chosen.keys() - known:

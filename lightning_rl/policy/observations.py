@@ -1,7 +1,6 @@
 """Reading what a caller hands to a policy: one observation, or a batch of them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from lightning_rl.spaces import Group, Space
 Frames = dict[str, np.ndarray]
 
 
-def batch_size(group: Group, observation: Any, expected: int | None = None) -> int | None:
+def batch_size(group: Group, observation: object, expected: int | None = None) -> int | None:
     """Return the length of an observation's leading axis, or None if it is a single one.
 
     A shape that may be either, such as a whole frame stack, is a single observation unless `expected` says otherwise.
@@ -37,7 +36,7 @@ def _is_stack(group: Group, part: Space, shape: tuple[int, ...]) -> bool:
 
 
 def read_frames(
-    group: Group, observation: Any, size: int | None, source: str, earlier: Frames, is_init: np.ndarray
+    group: Group, observation: object, size: int | None, source: str, earlier: Frames, is_init: np.ndarray
 ) -> Frames:
     """Return each part as `[envs, ...]`, stacked onto the `earlier` frames where the group stacks them.
 
@@ -60,7 +59,7 @@ def read_frames(
     return frames
 
 
-def read_masks(group: Group, observation: Any, mask: Any, size: int | None, source: str) -> np.ndarray:
+def read_masks(group: Group, observation: object, mask: object, size: int | None, source: str) -> np.ndarray:
     """Return the legal actions as `[envs, width]`: from `mask`, or else a Dict observation's "action_mask"."""
     if mask is None and isinstance(observation, Mapping):
         mask = observation.get("action_mask")

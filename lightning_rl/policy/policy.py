@@ -146,7 +146,7 @@ class Policy:
             )
         return alike[0]
 
-    def _inputs(self, name: Hashable, observation: Any, mask: Any, size: int | None) -> Tensors:
+    def _inputs(self, name: Hashable, observation: object, mask: object, size: int | None) -> Tensors:
         agent = self._agents[name]
         group, is_init, repeating = agent.actor.group, agent.calls == 0, ~self._due(agent)
         source = f"agent {name!r}" if group.agents else "the policy's caller"

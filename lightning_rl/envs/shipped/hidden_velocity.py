@@ -27,7 +27,7 @@ class _PartlyObserved(gym.Env[np.ndarray, Any]):
         observation, info = self._full.reset(options=options)
         return observation[self._visible], info
 
-    def step(self, action: Any) -> tuple[np.ndarray, SupportsFloat, bool, bool, Info]:
+    def step(self, action: object) -> tuple[np.ndarray, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self._full.step(action)
         return observation[self._visible], reward, terminated, truncated, info
 
