@@ -260,10 +260,10 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
             raise UsageError("Without a Trainer, iterate over data.batches(model).")
         return TrainingBatches(self, self.trainer)
 
-    def val_dataloader(self) -> list[Tensor]:
-        return [torch.zeros(1)]  # One validation step plays all the episodes. `self.log` asks its batch for a size.
+    def val_dataloader(self) -> Tensor:
+        return torch.zeros(1, 1)  # One validation step plays all the episodes. `self.log` asks its batch for a size.
 
-    def test_dataloader(self) -> list[Tensor]:
+    def test_dataloader(self) -> Tensor:
         return self.val_dataloader()
 
     def predict_dataloader(self) -> range:

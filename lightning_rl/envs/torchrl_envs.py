@@ -1,11 +1,13 @@
 """TorchRL envs, with one agent or many."""
 
 import math
+import multiprocessing
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from multiprocessing.process import BaseProcess
 
 import gymnasium as gym
 import numpy as np
@@ -54,6 +56,7 @@ class TorchRLEnvs(Envs):
         self.cut_at = cut_at
         self._data: TensorDictBase = None
         self._in_processes = isinstance(_base(env), ParallelEnv)
+        self._processes: set[BaseProcess] = set()
         self._vmas_state = list(_shared_vmas_state())
         self._set_seed = self._simulating()(env.set_seed)
         if isinstance(_base(env), VmasWrapper):  # Whoever seeds this env means this batch's random state.
@@ -68,19 +71,27 @@ class TorchRLEnvs(Envs):
         others, shared[:] = list(shared), self._vmas_state or shared
         try:
             yield
-        except (RuntimeError, EOFError, ConnectionError) as error:
-            lost = not isinstance(error, RuntimeError) or re.search(r"worker.* dead|process failed", str(error))
+        except (RuntimeError, ValueError, EOFError, ConnectionError) as error:
+            # After a death TorchRL gives the other workers 0.1 s to end, and fails to close those that take longer.
+            words = r"worker.* dead|process failed|Cannot close a process|process object is closed"
+            lost = isinstance(error, EOFError | ConnectionError) or re.search(words, str(error))
             if not (self._in_processes and lost):
                 raise
+            for process in self._processes & set(multiprocessing.active_children()):
+                process.kill()
+                process.join()
             cause = str(error).partition("\n")[0] or "its pipe was closed"
+            cause = "TorchRL found it ended." if isinstance(error, ValueError) else cause
             raise ActorDiedError(f"A process of {self.name} died: {cause}") from None
         finally:
             self._vmas_state, shared[:] = list(shared), others
 
     def reseed(self, seed: int) -> None:
         # Some envs seed torch's global generator. A ParallelEnv starts its workers at its first call, which is this.
+        others = set(multiprocessing.active_children())
         with isolated(), requeue_signals_blocked() if self._in_processes else nullcontext():
             self._set_seed(derive_seed(seed, 0, 0))
+        self._processes |= set(multiprocessing.active_children()) - others
 
     def _describe(self, action_key: Key, name: str) -> Group:
         place, specs = action_key[:-1], self.env.full_observation_spec

@@ -90,6 +90,21 @@ def test_a_worker_that_is_killed_between_steps_is_noticed(way, workers):
             play(envs, 1)
 
 
+def test_a_torchrl_worker_that_ignores_sigterm_is_ended_after_anothers_death(workers):
+    def stubborn():
+        if os.getpid() != TESTS:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return Counting()
+
+    with opened(**ALL_WAYS["torchrl"](stubborn)) as envs:
+        victim = workers().pop()
+        victim.kill()
+        victim.join()
+        with pytest.raises(ActorDiedError, match="died"):
+            play(envs, 1)
+        assert not workers()
+
+
 @pytest.mark.parametrize(("how", "cause"), [(kill, "SIGKILL"), (break_down, "OSError: no sensor")])
 def test_a_worker_that_cannot_make_its_env_says_why(how, cause, workers, capfd):
     with pytest.raises(ActorDiedError, match=cause):

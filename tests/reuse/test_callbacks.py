@@ -109,7 +109,7 @@ def test_device_stats_monitor(run):
 
 def test_throughput_monitor(run):
     logger = ListLogger()
-    monitor = stock.ThroughputMonitor(lambda batch: 1 if isinstance(batch, int) else len(batch), window_size=2)
+    monitor = stock.ThroughputMonitor(len, window_size=2)
     run.fit(monitor, logger=logger, log_every_n_steps=5)
     assert [x["train/samples"] for _, x in logger.rows if "train/samples" in x][:2] == [20, 40]
 
