@@ -37,6 +37,14 @@ class World:
         """Average `value` over the ranks."""
         return self.sum(value) / self.size
 
+    def stack(self, values: Tensor) -> Tensor:
+        """Return every rank's `values` along a new first axis."""
+        if self.size == 1:
+            return values[None]
+        every = values.new_zeros(self.size, *values.shape)
+        every[self.rank] = values
+        return self.sum(every)
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's `value`, in rank order, on every rank."""
         if self.size == 1:

@@ -63,10 +63,15 @@ REMOVED: dict[str, dict[str, str]] = {
 }
 
 
+def is_ours(definition: object) -> bool:
+    """Whether a class or a function is the library's, and not a user's."""
+    return getattr(definition, "__module__", "").startswith(PACKAGE)
+
+
 def refuse_removed_members(cls: type) -> None:
     """Refuse a subclass that overrides a member which nothing calls any longer."""
     for base in cls.__mro__:
-        removed = REMOVED.get(base.__name__, {}) if base.__module__.startswith(PACKAGE) else {}
+        removed = REMOVED.get(base.__name__, {}) if is_ours(base) else {}
         for name, successor in removed.items():
             if hasattr(cls, name):
                 raise UsageError(

@@ -37,11 +37,11 @@ from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_number, check_positive, optional
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.optim.metrics import Tally
-from lightning_rl.optim.optimizers import Optimizers
+from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
 from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import refuse_removed_members
+from lightning_rl.released import is_ours, refuse_removed_members
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 
@@ -151,6 +151,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Say how much each env contributes to a rollout."""
         return RolloutSize(steps=128)
 
+    @property
+    def rollout_device(self) -> torch.device | None:
+        """Where `prepare` wants its rollouts. With None, each entry stays where it was made."""
+        return self.device
+
     def before_rollout(self) -> None:
         """Set the actors up, such as their exploration, for the coming rollout."""
 
@@ -219,9 +224,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise UsageError(f"build() takes a DataModule's spaces, not {type(spaces).__name__}: build(data.spaces).")
         if reason := self.misfit(spaces):
             raise UsageError(reason)
-        if type(self).__init__.__module__.startswith(
-            "lightning_rl."
-        ):  # A subclass may store other values than it takes.
+        if is_ours(type(self).__init__):  # A subclass may store other values than it takes.
             self.take_over_attributes()
         self.build_networks(spaces)
         self.spaces = spaces
@@ -272,7 +275,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     # The update. Lightning's hooks hand each of its steps to `updater`.
 
     def training_step(self, batch: TensorDict) -> Tensor:
-        return self.recorded["loss/total"] if self.updater.run_compiled(batch) else self.updater.loss(batch)
+        return self.recorded["loss/total"] if self.updater.run_as_one_graph(batch) else self.updater.loss(batch)
 
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         if loss.requires_grad or self.updater.compiled is None:  # A compiled update has made its own step.
@@ -333,11 +336,10 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def make_optimizer(self, fused: bool = True) -> Optimizer:
         """Return the optimiser over `parameter_groups` and all other trainable weights."""
-        return self.optimizer_choice.make(self, fused and self.device.type in ("cpu", "cuda"))
+        return self.optimizer_choice.make(self, fused and self.device.type in FUSING_DEVICES)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        # A fused optimiser unscales 16-bit gradients inside its step, too late for clipping.
-        optimizer = self.make_optimizer(fused=self.trainer.scaler is None)
+        optimizer = self.make_optimizer()
         if self.optimizer_choice.lr_scheduler is not None:
             return {"optimizer": optimizer, "lr_scheduler": self.optimizer_choice.scheduler(optimizer, self.trainer)}
         scheduler = ProgressLR(optimizer, lambda: self.schedule(self.run.progress))

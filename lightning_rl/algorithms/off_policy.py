@@ -25,12 +25,13 @@ from lightning_rl.networks.given import as_network
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
+from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay, Window, replay_layout
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.storage import PLACES, Place, allocate, row_bytes
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Key
+from lightning_rl.tensors import Key, flatten, moved, to_tensordict
 
 DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES = 1_000_000, 2**31
 DEFAULT_SEQUENCE_BATCH = 32
@@ -320,9 +321,17 @@ class OffPolicyAlgorithm(Algorithm):
         if self._critics_remember:
             add_critic_states(self, rollout)
 
+    @property
+    def rollout_device(self) -> torch.device | None:
+        """Leave a rollout to the replay, unless a subclass of the user's may want it on the device."""
+        return None if is_ours(self.prepare) and is_ours(self.observe) else self.device
+
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Store the rollout, and work out the updates that it earns, which are the same on every rank."""
-        self.observe(rollout)
+        if self.rollout_device is not None or self.scaling == "running" or self._critics_remember:
+            self.observe(sent := moved(rollout, self.device))
+            if sent is not rollout:  # What the host already has does not come back.
+                rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
         self.replay.extend(rollout)
         before = self.settled["stored_frames"]
         after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size

@@ -193,11 +193,7 @@ class PPO(Algorithm):
         advantage = gae(reward, value, next_value, outcome["terminated"], outcome["done"], self.gamma, self.gae_lambda)
         data["advantage"] = advantage
         data["value"], data["value_target"] = critic.to_own_units(value, value + advantage, mask, self.run.world)
-        present = ... if mask is None else mask
-        if value[present].numel():
-            self.tally.add(
-                {"train/explained_variance": explained_variance(value[present], (value + advantage)[present])}
-            )
+        self.tally.add({"train/explained_variance": explained_variance(value, value + advantage, mask)})
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         items = self.batch_size // experience.shape[1] if self.recurrent else self.batch_size

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # A launcher passes on a SIGTERM that the whole job already got. One that follows this soon is such an echo.
 ECHO_SECONDS = 0.5
+# Ranks ask each other at the end of a round, once either so many updates or so many steps of each env have passed.
+UPDATES_BETWEEN_ASKING, STEPS_BETWEEN_ASKING = 16, 64
 
 
 class Signals(RunCallback):
@@ -68,11 +70,19 @@ class Signals(RunCallback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         updated, self._step = trainer.global_step > self._step, trainer.global_step
-        if updated and (trainer.world_size == 1 or self.stream.between_rounds) and not trainer.is_last_batch:
+        if updated and (trainer.world_size == 1 or self._time_to_ask()) and not trainer.is_last_batch:
             self._stop_if_asked()
+
+    def _time_to_ask(self) -> bool:
+        """Whether the ranks should spend a collective on asking each other."""
+        stream, (updates, position) = self.stream, self._asked_at
+        frames = STEPS_BETWEEN_ASKING * stream.run.num_envs * stream.run.world.size
+        due = self._step - updates >= UPDATES_BETWEEN_ASKING or stream.position - position >= frames
+        return due and stream.between_rounds
 
     def _stop_if_asked(self) -> None:
         trainer, world, received = self.trainer, self.data.world, self.received
+        self._asked_at = (trainer.global_step, self.stream.position)
         if not world.total(received):
             return
         number = max(world.gather(received))

@@ -5,13 +5,18 @@ import time
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
 from tensordict import TensorDict
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
 from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.errors import RunError
+from lightning_rl.optim.compiled import CompiledUpdate
 from lightning_rl.optim.schedules import ProgressLR
+from lightning_rl.released import is_ours
 
 # A compiled step makes up to this many updates, since Lightning's step costs as much as one.
 MOST_UPDATES_PER_STEP = 64
@@ -23,33 +28,49 @@ class Updates(RunCallback):
     """Sets the learning rates before an update and finishes it afterwards. A compiled step goes on to further ones."""
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        accumulates, scales_loss = trainer.accumulate_grad_batches > 1, trainer.scaler is not None
-        self.model.updater.start(trainer.optimizers[0], trainer.world_size, accumulates, scales_loss)
+        self._start(trainer)
+        self._goes_on = self.model.wants_compile
+        ddp = trainer.strategy.model
+        if isinstance(ddp, DistributedDataParallel) and not _has_foreign_buffers(self.model):
+            ddp.broadcast_buffers = False  # The library keeps its own buffers equal on all ranks.
+
+    def _start(self, trainer: L.Trainer) -> None:
+        accumulates = trainer.accumulate_grad_batches > 1
+        self.model.updater.start(trainer.optimizers[0], trainer.world_size, accumulates, trainer.scaler)
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: TensorDict, batch_idx: int
     ) -> None:
         model, self._step = self.model, trainer.global_step
-        if model.updater.compiled is not None and trainer.accumulate_grad_batches > 1:
-            model.updater.go_eager("gradients are accumulated")
+        if trainer.accumulate_grad_batches > 1 and isinstance(model.updater.compiled, CompiledUpdate):
+            self._start(trainer)
         names = model.optimizer_choice.add_thawed(trainer.optimizers[0], model.lr)
         if names and trainer.world_size > 1:
             raise RunError(f"{names[0]} was frozen when DDP started, so it cannot be trained. Use one device for this.")
         model.follow_schedule()
 
+    def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Optimizer) -> None:
+        # Lightning leaves a fused optimiser to unscale 16-bit gradients inside its step, too late for clipping. An
+        # unfused one would make the host wait to learn whether they overflowed.
+        if trainer.scaler is not None and pl_module.automatic_optimization and optimizer.defaults.get("fused"):
+            trainer.scaler.unscale_(optimizer)
+
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
         self.model.finish_training_step(batch, trainer.global_step > self._step)
-        if self.model.updater.compiled is not None:
-            self._make_further_updates(trainer)
+        if self._goes_on and (room := self._room(trainer)):
+            self._goes_on = not self.data.world.total(self.model.updater.compiled is None)
+            self._make_further_updates(trainer, room * self._goes_on)
 
-    def _make_further_updates(self, trainer: L.Trainer) -> None:
+    def _make_further_updates(self, trainer: L.Trainer, room: int) -> None:
         """Update until Lightning must have its turn. New rounds may start, unless it is time to log or evaluate."""
         model, stream, started = self.model, self.stream, time.monotonic()
         signals, metrics = the_callback(trainer, Signals), the_callback(trainer, Metrics)
-        for _ in range(self._room(trainer)):
-            if signals.received or time.monotonic() - started > LONGEST_STEP:
+        trainer.optimizers[0].zero_grad()
+        for _ in range(room):
+            early = signals.received or time.monotonic() - started > LONGEST_STEP or model.updater.compiled is None
+            if early and trainer.world_size == 1:  # Ranks must all make the same number of updates.
                 return
             if stream.look_ahead() is None and (stream.epoch_over or metrics.due):
                 return
@@ -57,18 +78,18 @@ class Updates(RunCallback):
                 return
             stream.take()
             model.follow_schedule()
-            model.updater.run(batch)
+            model.updater.run(batch, scaler=trainer.scaler, forward=trainer.strategy.training_step)
             internals.count_updates(trainer, 1)
             model.finish_training_step(batch, True)
-            if model.updater.compiled is None:
-                return
 
     @staticmethod
     def _room(trainer: L.Trainer) -> int:
         """Return how many more updates may pass before the Trainer, a scheduler or a callback must see the count."""
         configs = trainer.lr_scheduler_configs
         if (
-            isinstance(trainer.limit_train_batches, int)
+            trainer.accumulate_grad_batches > 1
+            or not is_ours(trainer.lightning_module.training_step)
+            or isinstance(trainer.limit_train_batches, int)
             or isinstance(trainer.val_check_interval, int)
             or any(each.interval == "step" and not isinstance(each.scheduler, ProgressLR) for each in configs)
             or find_callback(trainer, WeightAveraging)
@@ -79,3 +100,9 @@ class Updates(RunCallback):
 
     def close(self) -> None:
         self.model.updater.compiled = None
+
+
+def _has_foreign_buffers(model: nn.Module) -> bool:
+    """Whether a layer from outside the library, such as a BatchNorm, has buffers."""
+    holders = (layer for layer in model.modules() if any(True for _ in layer.buffers(recurse=False)))
+    return not all(is_ours(type(layer)) for layer in holders)

@@ -146,6 +146,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def join(self, world: World) -> None:
         """Take a place among the ranks, and agree with them on the run's seed."""
         self.world = world
+        self.eval_recipe = self.eval_recipe and replace(self.eval_recipe, device=world.device)
         self.run_seed = world.gather(draw_seed())[0] if self.seed is None else self.seed
 
     def start(self, learner: Learner, limits: Limits) -> Stream:

@@ -10,15 +10,17 @@ from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
 from lightning_rl.data.learner import RolloutSize
+from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import DONE, Envs, Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
+from lightning_rl.envs.probe import Probe
 from lightning_rl.errors import RunError
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
-from lightning_rl.replay.storage import row_bytes
-from lightning_rl.tensors import Arrays, Tensors, as_tensors, to_tensordict
+from lightning_rl.state import State
+from lightning_rl.tensors import Arrays, Tensors, as_tensors, move, to_tensordict
 
 
 class TightCollector(BaseCollector):
@@ -29,6 +31,7 @@ class TightCollector(BaseCollector):
 
     Args:
         precision: Returns the autocast for the actors. It stays off for the envs, which may simulate in torch.
+        send_rollouts: Whether rollouts go to `device`. If not, only the memory is there.
     """
 
     def __init__(
@@ -38,27 +41,27 @@ class TightCollector(BaseCollector):
         size: RolloutSize,
         device: torch.device | str = "cpu",
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
+        send_rollouts: bool = True,
     ) -> None:
         self.envs, self.size, self.device = envs, size, torch.device(device)
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
-        self.precision = precision
+        self.precision, self.send_rollouts = precision, send_rollouts
         self.history = History(envs)
         self._modules = list(actors.modules())
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
-        self._layout = {key: (values.shape[1:], values.dtype) for key, values in (*envs.seen.items(), *self._outcome)}
+        self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (*envs.seen.items(), *self._outcome)}
         for group in envs.spaces.groups:
             dtype = np.dtype("float32" if group.action.continuous else "int64")
             self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), dtype)
-        needed = 2 * size.steps * envs.num_envs * row_bytes(self._layout)  # Batches are made from a copy.
-        require_memory(needed, f"rollout_steps={size.steps:,} in {envs.num_envs:,} envs", "Lower rollout_steps.")
+        check_rollout_fits(Probe.of(envs), envs.num_envs, size.steps)
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
         with evaluating(self._modules):
             arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
         rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
-        if self.device.type != "cpu":
-            rollout = {key: values.to(self.device) for key, values in rollout.items()}
+        if self.send_rollouts and self.device.type != "cpu":
+            rollout = move(rollout, self.device)
         return to_tensordict(rollout, rollout["is_init",].shape[:2])
 
     def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
@@ -67,11 +70,11 @@ class TightCollector(BaseCollector):
         with self.precision(), torch.inference_mode():
             actions = self.acting(self.envs.seen)
         for key, values in (*self.envs.seen.items(), *actions.items()):
-            arrays[key][:, time] = values
+            arrays[key][:, time] = values if self.envs.device is None else as_numpy(values)
         self.envs.step(actions, active)
         self.history.add(actions)
         for key, values in self._outcome:
-            arrays[key][:, time] = values
+            arrays[key][:, time] = values if self.envs.device is None else as_numpy(values)
         return memory
 
     def _allocate(self, steps: int) -> Arrays:
@@ -90,8 +93,7 @@ class TightCollector(BaseCollector):
             envs.reset(np.arange(envs.num_envs))
         left, counted = np.full(envs.num_envs, self.size.episodes), len(envs.finished)
         while left.any():
-            if envs.lengths[left > 0].max() >= LONGEST_EPISODE:
-                raise RunError(f"An episode of {envs.name} passed {LONGEST_EPISODE} steps. Set max_episode_steps.")
+            check_episode_length(envs.lengths[left > 0].max(), envs.name)
             row = self._allocate(1)
             memories.append(self._step(row, 0, np.flatnonzero(left)))
             row["mask",] = row.get(("mask",), True) & (left > 0).reshape(-1, 1, 1)
@@ -105,12 +107,11 @@ class TightCollector(BaseCollector):
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""
-        finished, self.envs.finished = self.envs.finished, []
-        return finished
+        return self.envs.take_finished()
 
     def running_episodes(self) -> list[Episode]:
         """Return the episodes in progress, as far as they have come."""
-        return [self.envs.episode(index) for index in range(self.envs.num_envs)]
+        return self.envs.running_episodes()
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
@@ -130,14 +131,37 @@ class TightCollector(BaseCollector):
         return seed
 
     def state_dict(self) -> OrderedDict:
-        memory = {key: values.cpu() for key, values in self.acting.memory.items()}
-        return OrderedDict(envs=self.history.state_dict(), memory=memory)
+        return OrderedDict(save_progress(self.history, self.acting.memory))
 
     def load_state_dict(self, state_dict: OrderedDict) -> bool:
         """Go on with the saved episodes. Return False if new ones had to be started."""
-        saved = state_dict["memory"]  # Another kind of noise may have more or less to remember.
-        self.acting.memory = {key: saved.get(key, fresh).to(self.device) for key, fresh in self.acting.memory.items()}
-        return self.history.restore(state_dict["envs"])
+        return load_progress(state_dict, self.history, self.acting.memory)
 
     def shutdown(self, *args: object, **kwargs: object) -> None:
         self.envs.close()
+
+
+def check_rollout_fits(probe: Probe, num_envs: int, steps: int) -> None:
+    """Refuse rollouts that do not fit in memory, for `num_envs` envs of a kind."""
+    needed = 2 * steps * num_envs * probe.step_bytes  # Batches are made from a copy.
+    require_memory(needed, f"rollout_steps={steps:,} in {num_envs:,} envs", "Lower rollout_steps.")
+
+
+def check_episode_length(length: int, env_name: str) -> None:
+    """Stop waiting for the end of an episode that seems to have none."""
+    if length >= LONGEST_EPISODE:
+        raise RunError(f"An episode of {env_name} passed {LONGEST_EPISODE} steps. Set max_episode_steps.")
+
+
+def save_progress(history: History, memory: Tensors) -> State:
+    """Return the episodes in progress, and what the actors remember of them."""
+    return {"envs": history.state_dict(), "memory": {key: values.cpu() for key, values in memory.items()}}
+
+
+def load_progress(state: State, history: History, memory: Tensors) -> bool:
+    """Undo `save_progress`. Return False if the envs start new episodes."""
+    if not state:
+        return False
+    # Another kind of noise may have more or less to remember.
+    memory.update({key: state["memory"].get(key, fresh).to(fresh.device) for key, fresh in memory.items()})
+    return history.restore(state["envs"])

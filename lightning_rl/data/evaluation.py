@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.acting import Acting
@@ -61,7 +62,7 @@ def in_env_units(actions: Arrays, actors: Actors, spaces: Spaces) -> Arrays:
     for actor, group in zip(actors, spaces.groups, strict=True):
         if group.action.continuous and actor.group.action != group.action:
             key = group.key("action")
-            actions[key] = group.action.from_env(actor.group.action.to_env(actions[key]))
+            actions[key] = group.action.from_env(actor.group.action.to_env(as_numpy(actions[key])))
     return actions
 
 
@@ -72,8 +73,7 @@ def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
             "Choose one with eval_max_episode_steps.",
             stacklevel=1,
         )
-        for index in endless:
-            envs.record(int(index))
+        envs.record(endless)
         envs.reset(endless)
 
 

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from lightning_rl.spaces import Spaces
-from lightning_rl.tensors import flatten, to_tensordict
+from lightning_rl.tensors import flatten, send, to_tensordict
 
 
 def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -> TensorDict:
@@ -30,7 +30,7 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
 def minibatches(experience: TensorDict, items: int, rng: np.random.Generator) -> Iterator[TensorDict]:
     """Yield every item once, in random order, at least `items` at a time. None is left with a remnant of one or two."""
     flat, count = flatten(experience), max(1, len(experience) // items)
-    order = torch.from_numpy(rng.permutation(len(experience))).to(flat["is_init",].device)
+    order = send(rng.permutation(len(experience)), flat["is_init",].device)
     pieces = [values.index_select(0, order).tensor_split(count) for values in flat.values()]
     for values in zip(*pieces, strict=True):
         yield to_tensordict(dict(zip(flat, values, strict=True)), (len(values[0]), *experience.shape[1:]))

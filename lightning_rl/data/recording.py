@@ -9,6 +9,7 @@ import torch
 from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units, shares
 from lightning_rl.datasets.container import PartPath
 from lightning_rl.datasets.writing import RecordedEpisode
+from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating, full_precision
@@ -16,7 +17,7 @@ from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors, random_action
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group
-from lightning_rl.tensors import Arrays, as_tensors, nest
+from lightning_rl.tensors import Arrays, Key, as_tensors, nest
 
 
 def record(
@@ -66,13 +67,15 @@ def record_agents(
         acting = Acting(actors, envs.num_envs, device, explore, settings)
         envs.start(seed)
         while len(active := np.flatnonzero(left)):
-            actions = in_env_units(acting(envs.seen), actors, envs.spaces)
-            actions = {x.key("action"): _disturb(actions[x.key("action")], x, envs.seen, noise) for x in groups}
-            present = [each for env in active for each in recorders[env] if each.note_choice(envs.seen, actions)]
+            seen = _on_host(envs.seen)
+            actions = in_env_units(acting(seen), actors, envs.spaces)
+            actions = {x.key("action"): _disturb(actions[x.key("action")], x, seen, noise) for x in groups}
+            present = [each for env in active for each in recorders[env] if each.note_choice(seen, actions)]
             envs.step(actions, active)
+            outcome, raw_reward = _on_host(envs.outcome), as_numpy(envs.raw_reward)
             for recorder in present:
-                recorder.note_outcome(envs.outcome, envs.raw_reward)
-            for env in active[envs.outcome["done",][active, 0]]:
+                recorder.note_outcome(outcome, raw_reward)
+            for env in active[outcome["done",][active, 0]]:
                 finished.append({each.name: each.take_episode() for each in recorders[env] if each.rewards})
                 left[env] -= 1
     return finished
@@ -84,6 +87,10 @@ def as_arrays_by_role(episode: RecordedEpisode) -> dict[str, Any]:
     terminated, truncated = episode.flags()
     steps = {"actions": episode.actions, "rewards": episode.rewards, "terminated": terminated, "truncated": truncated}
     return observations | steps
+
+
+def _on_host(arrays: Mapping[Key, Array]) -> Arrays:
+    return {key: as_numpy(values) for key, values in arrays.items()}
 
 
 def _disturb(actions: np.ndarray, group: Group, seen: Arrays, noise: float) -> np.ndarray:

@@ -15,17 +15,21 @@ from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.distributed import World
+from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.lookup import find_function
+from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe, Stepping
 from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.tensors import moved
 
 if TYPE_CHECKING:
-    from lightning_rl.data.workers import WorkerCollector
+    from lightning_rl.data.torchrl_collector import TorchRLCollector
 
 DEFAULT_FRAMES_PER_EPOCH = 10_000
 
@@ -37,7 +41,7 @@ class RolloutStream(Stream):
         self,
         learner: Learner,
         run: Run,
-        collector: "TightCollector | WorkerCollector",
+        collector: "TightCollector | TorchRLCollector",
         epoch_length: int | None,
         max_steps: int | None,
     ) -> None:
@@ -56,6 +60,8 @@ class RolloutStream(Stream):
         mask = rollout.get("mask", None)
         frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
         self.learner.frames += frames
+        if (device := self.learner.rollout_device) is not None:
+            rollout = moved(rollout, device)
         with self.learner.precision():
             return self.learner.prepare(rollout)
 
@@ -105,13 +111,15 @@ class RolloutDataModule(ExperienceDataModule):
         stepping: "sync" in this process; "threads" for simulators that release the GIL, as MuJoCo does; "subprocess"
             for one process per env; "envpool" for that package's own build of the env.
         num_workers: If not 0, this many actor processes share the envs and collect while the learner trains. Only
-            for algorithms with a replay.
+            for algorithms with a replay, unless `collector` is one that waits for each update.
         refresh_interval: The rollouts between two refreshes of the actor processes' weights.
         frames_per_epoch: Frames between evaluations and checkpoints. By default a twentieth of the run.
         eval_episodes: Episodes per evaluation.
         eval_env_kwargs: Keyword arguments for the evaluation envs, on top of `env_kwargs`.
         eval_max_episode_steps: The evaluation envs' step limit. By default as in training.
         info_keys: Entries of `info` to log, as they are at an episode's last step.
+        collector: A collector's class, a function that makes one, or its import path. It is called as TorchRL's
+            `Collector` is. With `num_workers` above 1 it gets a list of that many env makers.
     """
 
     fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
@@ -139,6 +147,7 @@ class RolloutDataModule(ExperienceDataModule):
         eval_env_kwargs: dict[str, Any] | None = None,
         eval_max_episode_steps: int | None = None,
         info_keys: Sequence[str] = (),
+        collector: str | Callable[..., Any] | None = None,
     ) -> None:
         for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
             if not isinstance(kwargs, Mapping | None):
@@ -158,6 +167,7 @@ class RolloutDataModule(ExperienceDataModule):
         self.frames_per_epoch = optional(check_count, "frames_per_epoch", frames_per_epoch)
         self.num_workers = check_count("num_workers", num_workers, low=0)
         self.refresh_interval = check_count("refresh_interval", refresh_interval)
+        self.collector = collector and find_function(collector, "collector")
         shaping = (
             reward_fn and find_function(reward_fn, "reward_fn"),
             check_number("reward_scale", reward_scale),
@@ -166,16 +176,20 @@ class RolloutDataModule(ExperienceDataModule):
         self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(_shape_rewards, *shaping)
 
     @functools.cached_property
-    def _probed(self) -> tuple[Spaces, int]:
-        """The env's spaces, and its own number of envs if it is a batch."""
+    def _probed(self) -> Probe:
+        """What one look at the env shows."""
         with isolated():
             envs = self.recipe.open(1, seed=0)
         envs.close()
-        return envs.spaces, envs.num_envs
+        return Probe.of(envs)
 
     @functools.cached_property
     def spaces(self) -> Spaces:
-        return self._probed[0]
+        return self._probed.spaces
+
+    def join(self, world: World) -> None:
+        super().join(world)
+        self.recipe = replace(self.recipe, device=world.device)
 
     def keep_refused_wrappers(self) -> None:
         super().keep_refused_wrappers()
@@ -195,8 +209,8 @@ class RolloutDataModule(ExperienceDataModule):
                 raise UsageError("The run has no end. Give total_frames, or the Trainer's max_steps or max_epochs.")
             epoch_length = epoch_length or DEFAULT_FRAMES_PER_EPOCH
             total = limits.max_epochs * epoch_length
-        own = self._probed[1] if self._probed[1] > 1 else learner.default_num_envs
-        return Run(self.run_seed, self.world, self.num_envs or self.num_workers or own, total), epoch_length
+        own = self._probed.own_batch * max(1, self.num_workers) or self.num_workers or learner.default_num_envs
+        return Run(self.run_seed, self.world, self.num_envs or own, total), epoch_length
 
     def plan(self, learner: Learner, limits: Limits) -> Plan | None:
         run, epoch_length = self._size(learner, limits)
@@ -209,51 +223,63 @@ class RolloutDataModule(ExperienceDataModule):
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         run, epoch_length = self._size(learner, limits)
-        collector = self._workers(learner, run) if self.num_workers else self._collector(learner, run)
+        in_numpy = self.collector is None and not self.num_workers and not self._probed.in_tensors
+        collector = self._tight_collector(learner, run) if in_numpy else self._torchrl_collector(learner, run)
         return RolloutStream(learner, run, collector, epoch_length, limits.max_steps)
 
-    def _collector(self, learner: Learner, run: Run) -> TightCollector:
-        envs = open_training_envs(self.recipe, run.num_envs, run.derive("envs"), self.reward_fn, self.info_keys)
+    def _opener(self, num_envs: int, frames_per_step: int) -> Callable[[int], Envs]:
+        options = {"reward_fn": self.reward_fn, "info_keys": self.info_keys, "frames_per_step": frames_per_step}
+        return functools.partial(open_training_envs, self.recipe, num_envs, **options)
+
+    def _tight_collector(self, learner: Learner, run: Run) -> TightCollector:
+        envs = self._opener(run.num_envs, run.num_envs * run.world.size)(run.derive("envs"))
         try:
-            if self.num_envs not in (None, envs.num_envs):
-                raise UsageError(
-                    f"num_envs is {self.num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out."
-                )
-            run.num_envs, envs.frames_per_step = envs.num_envs, envs.num_envs * run.world.size
             learner.begin(run)
-            return TightCollector(envs, learner.actors, learner.rollout_size(), learner.device, learner.precision)
+            size = learner.rollout_size()
+            return TightCollector(envs, learner.actors, size, learner.device, learner.precision, send_rollouts=False)
         except BaseException:
             envs.close()
             raise
 
-    def _workers(self, learner: Learner, run: Run) -> "WorkerCollector":
-        from lightning_rl.data.workers import WorkerCollector
+    def _torchrl_collector(self, learner: Learner, run: Run) -> "TorchRLCollector":
+        from lightning_rl.data.torchrl_collector import TorchRLCollector
+        from lightning_rl.data.workers import ActorProcesses
 
-        if not learner.off_policy:
-            raise UsageError(
-                "num_workers collects with slightly old weights, which this algorithm cannot learn from. "
-                "Use stepping='subprocess' to step envs in parallel."
-            )
-        if run.num_envs % self.num_workers:
-            raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({self.num_workers}).")
-        check_num_envs(run.num_envs, self.spaces)
-        check_num_envs(self.num_workers, processes=True)
-        learner.begin(run)
-        share = run.num_envs // self.num_workers
-        opener = functools.partial(
-            open_training_envs, self.recipe, share, reward_fn=self.reward_fn, info_keys=self.info_keys
+        factory, workers = self.collector, self.num_workers
+        if workers and factory is None:
+            factory = ActorProcesses
+            if not learner.off_policy:
+                raise UsageError(
+                    "num_workers collects with slightly old weights, which this algorithm cannot learn from. Use "
+                    "stepping='subprocess' to step envs in parallel, or add "
+                    "collector='torchrl.collectors.MultiSyncCollector'."
+                )
+        if workers:
+            if run.num_envs % workers:
+                raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({workers}).")
+            check_num_envs(run.num_envs, self.spaces)
+            check_num_envs(workers, processes=True)
+        share = run.num_envs // max(1, workers)
+        opener = self._opener(share, run.num_envs * run.world.size)
+        return TorchRLCollector(
+            factory, opener, self._probed, learner, run, share, workers, self.refresh_interval, self.info_keys
         )
-        return WorkerCollector(opener, learner, run, self.num_workers, self.refresh_interval, self.info_keys)
 
 
-def open_training_envs(recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: Any, info_keys: Sequence[str]) -> Envs:
+def open_training_envs(
+    recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: Any, info_keys: Sequence[str], frames_per_step: int = 0
+) -> Envs:
     """Make envs that shape their rewards and report the chosen `info` keys."""
     envs = recipe.open(num_envs, seed)
-    envs.reward_fn, envs.info_keys = reward_fn, info_keys
+    if envs.num_envs != num_envs:
+        envs.close()
+        raise UsageError(f"num_envs is {num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out.")
+    envs.reward_fn, envs.info_keys, envs.frames_per_step = reward_fn, info_keys, frames_per_step or num_envs
     return envs
 
 
-def _shape_rewards(function: Any, scale: float, shift: float, rewards: np.ndarray) -> np.ndarray:
+def _shape_rewards(function: Any, scale: float, shift: float, rewards: Array) -> Array:
     if function is not None:
-        rewards = np.reshape([function(reward) for reward in rewards.ravel().tolist()], rewards.shape)
+        shaped = np.reshape([function(reward) for reward in rewards.ravel().tolist()], rewards.shape)
+        rewards = shaped if isinstance(rewards, np.ndarray) else rewards.new_tensor(shaped)
     return rewards * scale + shift

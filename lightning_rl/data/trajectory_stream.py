@@ -15,7 +15,7 @@ from lightning_rl.datasets import Trajectories
 from lightning_rl.datasets.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
 from lightning_rl.state import State
-from lightning_rl.tensors import to_tensordict
+from lightning_rl.tensors import as_tensors, move, to_tensordict
 
 # Logs are written, and ranks agree to stop, between rounds.
 ROUND_UPDATES = 50
@@ -54,8 +54,7 @@ class OfflineLearner(Learner, Protocol):
 
 def as_batch(window: WindowArrays, device: torch.device) -> TensorDict:
     """Turn windows into a TensorDict of `[batch, time]`."""
-    tensors = {key: torch.from_numpy(values).to(device) for key, values in window.items()}
-    return to_tensordict(tensors, window["mask",].shape[:2])
+    return to_tensordict(move(as_tensors(window), device), window["mask",].shape[:2])
 
 
 class TrajectoryStream(Stream):

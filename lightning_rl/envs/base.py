@@ -1,37 +1,24 @@
 """A batch of envs of any kind, behind one interface of preallocated arrays."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy, deepcopy
 
 import numpy as np
-from numpy.typing import DTypeLike
+import torch
+from numpy.typing import ArrayLike, DTypeLike
 
+from lightning_rl.envs.arrays import Array, NumpyArrays, TensorArrays
+from lightning_rl.envs.episodes import Episode, Snapshot, read_episodes
 from lightning_rl.envs.old_api import explain_old_api
 from lightning_rl.envs.sizes import check_batch
 from lightning_rl.errors import RunError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.tensors import Arrays, Key
+from lightning_rl.tensors import Key
 
 DONE, IS_INIT = ("done",), ("is_init",)
 EVERY_ENV = slice(None)
-
-
-@dataclass(frozen=True)
-class Episode:
-    """The raw result of a finished episode.
-
-    Attributes:
-        returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
-        info: The chosen `info` keys' values at the last step. With many agents, the mean over each one's last step.
-    """
-
-    env: int
-    returns: np.ndarray
-    length: int
-    info: dict[str, float]
 
 
 class Envs(ABC):
@@ -40,10 +27,13 @@ class Envs(ABC):
     Arrays are `[envs, (agents), ...]` under a rollout's keys, and are overwritten in place. A subclass writes
     observations, action masks and the state into `frame`, and the rest of a step's result into `outcome`.
 
+    Args:
+        device: For envs that live in tensors, where those are. The arrays are then tensors too. The host reads from
+            them once a step, to learn which episodes ended and whether all numbers were finite.
+
     Attributes:
         seen: What the agents see now: a rollout's top-level entries.
         outcome: What the last step led to: the entries under "next". At an episode's end, the final observation.
-        finished: The episodes that ended since the caller last emptied this list.
         step_limit: The number of steps after which an episode is cut, where known.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
         raw_reward: Under reward wrappers, the last step's reward from beneath them, which returns are summed from.
@@ -55,28 +45,41 @@ class Envs(ABC):
     # Whether an episode follows from its seed and its actions, so that it can be played again.
     replayable = True
     normalizes_rewards = normalizes_observations = False
+    keeps_its_size = False  # Whether the env came as a batch whose size cannot be chosen.
+    normalizer = "NormalizeObservation"  # What such a wrapper is called in this kind of env.
 
-    def __init__(self, name: str, spaces: Spaces, num_envs: int, step_limit: int | None, gaps: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        spaces: Spaces,
+        num_envs: int,
+        step_limit: int | None,
+        gaps: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
         check_batch(num_envs, spaces)
+        self.device, self.arrays = device, NumpyArrays() if device is None else TensorArrays(device)
         self.name, self.spaces, self.num_envs, self.step_limit = name, spaces, num_envs, step_limit
         self.gaps = gaps or spaces.multi_agent
         self.cut_at: int | None = None  # A step limit that this class applies, for envs that cannot.
         self.info_keys: Sequence[str] = ()
-        self.reward_fn: Callable[[np.ndarray], np.ndarray] | None = None
-        self.raw_reward: np.ndarray | None = None
+        self.reward_fn: Callable[[Array], Array] | None = None
+        self.raw_reward: Array | None = None
         self.frames, self.frames_per_step, self.seed = 0, num_envs, 0
-        self.finished: list[Episode] = []
+        self._finished: list[Episode] = []
+        self._unread: list[Snapshot] = []
+        self._unchecked: list[tuple[Key, torch.Tensor]] = []
         self.episode_counts = np.zeros(num_envs, np.int64)
         self.everyone = np.arange(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
-        self.returns = [np.zeros((num_envs, *group.agent_shape, 1)) for group in spaces.groups]
-        self.took_part = [np.ones(returns.shape, bool) for returns in self.returns]
+        self.returns = [self._zeros(group.agent_shape, (1,), np.float64) for group in spaces.groups]
+        self.took_part = [~self._zeros(group.agent_shape, (1,), bool) for group in spaces.groups]
         self._allocate()
 
     def _allocate(self) -> None:
-        self.frame: Arrays = {}
-        self.seen: Arrays = {IS_INIT: np.ones((self.num_envs, 1), bool)}
-        self.outcome: Arrays = {DONE: np.zeros((self.num_envs, 1), bool)}
+        self.frame: dict[Key, Array] = {}
+        self.seen: dict[Key, Array] = {IS_INIT: ~self._zeros((), (1,), bool)}
+        self.outcome: dict[Key, Array] = {DONE: self._zeros((), (1,), bool)}
         self._stacks: dict[Key, int] = {}
         for part in self.spaces.state:
             self.frame[part.key("state")] = self._zeros((), part.shape, part.stored_dtype)
@@ -98,7 +101,7 @@ class Envs(ABC):
             for flag in ("terminated", "truncated", "done"):
                 self.outcome[group.key(flag)] = self._zeros(agents, (1,), bool)
         for key, values in self.frame.items():
-            self.seen[key] = self.outcome.setdefault(key, values.copy()).copy()
+            self.seen[key] = deepcopy(self.outcome.setdefault(key, deepcopy(values)))
         self._results = {
             group.name: (
                 *(self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated", "done")),
@@ -107,17 +110,17 @@ class Envs(ABC):
             for group in self.spaces.groups
         }
         self._masks = {group.key("mask") for group in self.spaces.groups}
-        self._floats = [key for key, values in self.outcome.items() if values.dtype.kind == "f"]
+        self._floats = [key for key, values in self.outcome.items() if "float" in str(values.dtype)]
 
-    def _zeros(self, agents: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        return np.zeros((self.num_envs, *agents, *shape), dtype)
+    def _zeros(self, agents: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self.arrays.zeros((self.num_envs, *agents, *shape), dtype)
 
     @abstractmethod
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
         """Start new episodes in these envs, and write their rows of `frame`."""
 
     @abstractmethod
-    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+    def _step(self, actions: list[Array], active: np.ndarray) -> None:
         """Apply each group's actions, in the env's units. Envs whose index is not in `active` may be skipped.
 
         Write `frame`, with "mask" marking who acts next, and each group's "reward", "terminated" and "truncated".
@@ -130,6 +133,23 @@ class Envs(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release the envs."""
+
+    @property
+    def finished(self) -> list[Episode]:
+        """The episodes that ended since the caller last emptied this list."""
+        if self._unread:
+            self._finished += read_episodes(self._unread)
+            self._unread.clear()
+        return self._finished
+
+    @finished.setter
+    def finished(self, episodes: list[Episode]) -> None:
+        self._finished, self._unread = episodes, []
+
+    def take_finished(self) -> list[Episode]:
+        """Return `finished`, and empty it."""
+        finished, self.finished = self.finished, []
+        return finished
 
     def reseed(self, seed: int) -> None:  # noqa: B027
         """Seed envs that take one seed for all their episodes. The others get one with each reset."""
@@ -153,22 +173,33 @@ class Envs(ABC):
         self._reset(indices, [derive_seed(self.seed, int(index), int(self.episode_counts[index])) for index in indices])
         self._begin(indices)
 
+    def flags(self, indices: np.ndarray) -> Array:
+        """Return a flag for each env, true for those in `indices`."""
+        chosen = np.zeros(self.num_envs, bool)
+        chosen[indices] = True
+        return self.arrays.of(chosen)
+
     def _begin(self, indices: np.ndarray) -> None:
         self.episode_counts[indices] += 1
         self.lengths[indices] = 0
+        rows, put = self.flags(indices), self.arrays.put
         for key, values in self.frame.items():
-            self._check_finite(key, values)
-            first = values[indices]
-            self.seen[key][indices] = np.expand_dims(first, self._stacks[key]) if key in self._stacks else first
-        self.seen[IS_INIT][indices] = True
+            if key in self._floats:
+                self._check_finite(key, values)
+            put(self.seen[key], rows, self._as_stack(key))
+        put(self.seen[IS_INIT], rows, True)
         for group, returns, took_part in zip(self.spaces.groups, self.returns, self.took_part, strict=True):
-            returns[indices] = 0
-            self.seen[group.key("is_init")][indices] = True
-            self.seen[group.key("previous_reward")][indices] = 0
+            put(returns, rows, 0)
+            put(self.seen[group.key("is_init")], rows, True)
+            put(self.seen[group.key("previous_reward")], rows, 0)
             if group.agents:
-                took_part[indices] = self.seen[group.key("mask")][indices]
+                put(took_part, rows, self.seen[group.key("mask")])
 
-    def step(self, actions: Arrays, active: np.ndarray | None = None) -> None:
+    def _as_stack(self, key: Key) -> Array:
+        """Return an entry of `frame`, as a stack of one if it is stacked."""
+        return self.frame[key][(EVERY_ENV,) * self._stacks[key] + (None,)] if key in self._stacks else self.frame[key]
+
+    def step(self, actions: Mapping[Key, Array], active: np.ndarray | None = None) -> None:
         """Apply each group's "action", given in policy units.
 
         Args:
@@ -177,7 +208,7 @@ class Envs(ABC):
         groups = self.spaces.groups
         active = self.everyone if active is None else active
         try:
-            self._step([group.action.to_env(actions[group.key("action")]) for group in groups], active)
+            self._step([self.arrays.to_env(x.action, actions[x.key("action")]) for x in groups], active)
         except (ValueError, RunError) as error:
             explain_old_api(error, self.name)
             raise
@@ -191,7 +222,9 @@ class Envs(ABC):
             self._settle(group, returns, took_part)
         done = self.outcome[DONE][:, 0]
         if self.spaces.multi_agent:
-            done[:] = ~np.any([self.seen[group.key("mask")].any((1, 2)) for group in groups], 0)
+            done[:] = ~self.arrays.xp.concatenate([self.seen[group.key("mask")] for group in groups], 1).any((1, 2))
+        if self.device is not None:
+            done = self._read_and_check(done)
         if np.count_nonzero(done):
             self._finish(np.flatnonzero(done), active)
 
@@ -200,13 +233,13 @@ class Envs(ABC):
             if key in self._stacks:
                 axis = self._stacks[key]
                 older = self.seen[key][(EVERY_ENV,) * axis + (slice(1, None),)]
-                np.concatenate([older, np.expand_dims(values, axis)], axis, out=self.outcome[key])
+                self.arrays.xp.concatenate([older, self._as_stack(key)], axis, out=self.outcome[key])
             else:
                 self.outcome[key][:] = values
             if key not in self._masks:  # `_settle` still needs to know who acted.
                 self.seen[key][:] = self.outcome[key]
 
-    def _settle(self, group: Group, returns: np.ndarray, took_part: np.ndarray) -> None:
+    def _settle(self, group: Group, returns: Array, took_part: Array) -> None:
         """Work out who ended, who goes on and who has joined, and count the rewards."""
         reward, terminated, truncated, done, previous_reward = self._results[group.name]
         raw = reward if self.raw_reward is None else self.raw_reward
@@ -215,10 +248,11 @@ class Envs(ABC):
         if self.reward_fn is not None:
             reward[:] = self.reward_fn(reward)
             self._check_finite(group.key("reward"), reward)
-        cut = None if self.cut_at is None else (self.lengths >= self.cut_at).reshape(-1, *[1] * (reward.ndim - 1))
-        if cut is not None:
+        cut = None
+        if self.cut_at is not None:
+            cut = self.arrays.of((self.lengths >= self.cut_at).reshape(-1, *[1] * (reward.ndim - 1)))
             truncated |= cut
-        np.logical_or(terminated, truncated, out=done)
+        self.arrays.xp.logical_or(terminated, truncated, out=done)
         if not self.gaps:
             return
         acted, acts_next = self.seen[group.key("mask")], self.frame[group.key("mask")]
@@ -233,45 +267,61 @@ class Envs(ABC):
             took_part |= acted
             self.seen[group.key("is_init")][:] = joined
             for key in self._stacks.keys() & {group.key("observation", part.name) for part in group.observation}:
-                self.seen[key][joined[..., 0]] = self.frame[key][joined[..., 0]][:, None]
+                self.arrays.put(self.seen[key], joined[..., 0], self._as_stack(key))
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
-        for index in ended:
-            if index in active:
-                self.record(int(index))
+        self.record(np.intersect1d(ended, active) if len(active) < self.num_envs else ended)
         self._restart(ended, active)
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
         """Start the next episode in envs that have just ended."""
         self.reset(np.intersect1d(ended, active) if len(active) < self.num_envs else ended)
 
-    def record(self, index: int) -> None:
-        """Add the episode that one env is in to `finished`."""
-        self.finished.append(self.episode(index))
+    def record(self, indices: ArrayLike) -> None:
+        """Add the episodes that these envs are in to `finished`."""
+        self._unread.append(self._snapshot(np.atleast_1d(indices)))
 
     def episode(self, index: int) -> Episode:
         """Return the episode that one env is in, as far as it has come."""
-        returns = [
-            np.where(part[index], total[index], np.nan)
-            for total, part in zip(self.returns, self.took_part, strict=True)
-        ]
-        values = {key: self._info(index, key) for key in self.info_keys}
-        info = {key: number for key, value in values.items() if math.isfinite(number := _as_number(value))}
-        return Episode(index, np.concatenate(returns).ravel(), int(self.lengths[index]), info)
+        return read_episodes([self._snapshot(np.array([index]))])[0]
 
-    def _check_finite(self, key: Key, values: np.ndarray) -> None:
-        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:
-            index = np.argwhere(~np.isfinite(values))[0]
-            group = next((group for group in self.spaces.groups if group.agents and group.name == key[0]), None)
-            agent = f" for agent {group.agents[index[1]]!r}" if group else ""
-            raise RunError(
-                f"{self.name} (env {index[0]} of {self.num_envs}) gave {values[tuple(index)]} in "
-                f"{'.'.join(key[bool(group) :])!r}{agent} at frame {self.frames}. It was not trained on. Mend the env."
-            )
+    def running_episodes(self) -> list[Episode]:
+        """Return every env's episode, as far as it has come."""
+        return read_episodes([self._snapshot(self.everyone)])
+
+    def _snapshot(self, indices: np.ndarray) -> Snapshot:
+        xp, rows = self.arrays.xp, self.arrays.of(indices)
+        returns = [xp.where(part[rows], x[rows], np.nan) for x, part in zip(self.returns, self.took_part, strict=True)]
+        joined = xp.concatenate([each.reshape(len(indices), each.shape[1]) for each in returns], 1)
+        infos = [{key: _copy(self._info(index, key)) for key in self.info_keys} for index in indices.tolist()]
+        return Snapshot(indices, self.lengths[indices], joined, infos)
+
+    def _check_finite(self, key: Key, values: Array) -> None:
+        if self.device is not None:
+            self._unchecked.append((key, values.clone()))
+        elif np.count_nonzero(np.isfinite(values)) < values.size:
+            raise self._not_finite(key, values)
+
+    def _read_and_check(self, done: torch.Tensor) -> np.ndarray:
+        """Bring `done` to the host, and in the same copy the outcome of the checks that were put off."""
+        unchecked, self._unchecked = self._unchecked, []
+        sound = torch.stack([values.isfinite().all() for _, values in unchecked])
+        flags = np.array(torch.cat([done, sound]).tolist())
+        for index in np.flatnonzero(~flags[self.num_envs :]):
+            key, values = unchecked[index]
+            raise self._not_finite(key, values.numpy(force=True))
+        return flags[: self.num_envs]
+
+    def _not_finite(self, key: Key, values: np.ndarray) -> RunError:
+        index = np.argwhere(~np.isfinite(values))[0]
+        group = next((group for group in self.spaces.groups if group.agents and group.name == key[0]), None)
+        agent = f" for agent {group.agents[index[1]]!r}" if group else ""
+        return RunError(
+            f"{self.name} (env {index[0]} of {self.num_envs}) gave {values[tuple(index)]} in "
+            f"{'.'.join(key[bool(group) :])!r}{agent} at frame {self.frames}. It was not trained on. Mend the env."
+        )
 
 
-def _as_number(value: object) -> float:
-    try:
-        return float(np.mean(np.asarray(value, np.float64)))
-    except (TypeError, ValueError):
-        return math.nan
+def _copy(value: object) -> object:
+    """Keep a value of `info` from an env that reuses its arrays and lists."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy(value)

@@ -4,12 +4,18 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
+from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
@@ -20,11 +26,19 @@ from lightning_rl.envs.worker_signals import OutlastOnArrival
 from lightning_rl.envs.wrappers import Info, normalizes_observations
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.spaces import Spaces
+from lightning_rl.tensors import Key
 
 
 def is_envpool(env: VectorEnv) -> bool:
     """Whether `env` is one of envpool's, with no wrapper around it."""
     return type(env).__name__.endswith("EnvPool")
+
+
+def _device_of(observations: object) -> torch.device | None:
+    """Return the device of observations that are tensors."""
+    devices: list[torch.device] = []
+    apply_to_collection(observations, Tensor, lambda tensor: devices.append(tensor.device))
+    return devices[0] if devices else None
 
 
 class GymVectorEnvs(Envs):
@@ -36,6 +50,8 @@ class GymVectorEnvs(Envs):
     Args:
         findings: What preparing the envs inside found, if they have been prepared.
     """
+
+    _takes_tensors: bool | None = None
 
     def __init__(
         self,
@@ -54,8 +70,8 @@ class GymVectorEnvs(Envs):
         try:
             with self._watched:
                 self._adopt(env, findings)
-                self._infos = check_reset(self._first_reset(), name)[1]
-            self._describe(step_limit, frame_stack, action_repeat)
+                observations, self._infos = check_reset(self._first_reset(), name)
+            self._describe(step_limit, frame_stack, action_repeat, _device_of(observations))
         except BaseException:
             self.normalizes_rewards = False
             self.close()
@@ -75,7 +91,9 @@ class GymVectorEnvs(Envs):
     def _first_reset(self) -> object:
         return self.env.reset(seed=0)
 
-    def _describe(self, step_limit: int | None, frame_stack: int, action_repeat: int) -> None:
+    def _describe(
+        self, step_limit: int | None, frame_stack: int, action_repeat: int, device: torch.device | None
+    ) -> None:
         env, name = self.env, self.name
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if plain := type(env) in (SyncVectorEnv, AsyncVectorEnv, EnvProcesses):
@@ -87,13 +105,16 @@ class GymVectorEnvs(Envs):
         self.group = replace(group, frame_stack=frame_stack)
         spaces = Spaces((self.group,), action_repeat=action_repeat)
         limit = step_limit and math.ceil(step_limit / action_repeat)
-        super().__init__(name, spaces, env.num_envs, limit, gaps=self.mode == AutoresetMode.NEXT_STEP)
+        super().__init__(name, spaces, env.num_envs, limit, self.mode == AutoresetMode.NEXT_STEP, device)
+        self._present = np.ones(self.num_envs, bool)  # False where the coming step only resets the env.
         self._latest: tuple[object, Info] = (None, {})
         if self._raw is not None:
-            self.raw_reward = np.zeros_like(self.outcome["reward",])
+            self.raw_reward = self._zeros((), (1,), np.float32)
 
     def _write(self, observations: object, infos: Info, rows: np.ndarray, whole: bool = True) -> None:
         """Write `rows` of the frame, from arrays over all envs, or over just those rows."""
+        if self.device is not None:
+            return self._write_tensors(observations, infos, self.flags(rows))
         source = rows if whole else np.arange(len(rows))
         for part in self.group.observation:
             values = part.read(observations, self.name, (self.num_envs if whole else len(rows),))
@@ -106,12 +127,31 @@ class GymVectorEnvs(Envs):
                     tuple(part[index] for part in masks) if isinstance(masks, tuple) else given[index] and masks[index]
                 )
                 self.frame[MASK,][row] = self.group.read_mask(mask if given[index] else None, self.name)
+        return None
+
+    def _write_tensors(self, observations: object, infos: Info, rows: Tensor) -> None:
+        for part in self.group.observation:
+            key = self.group.key("observation", part.name)
+            self._put(key, rows, reduce(getitem, part.path, observations), f"observation {part.name}".strip())
+        if self.group.masked:
+            masks: Any = find_mask(self.group, observations, infos, self.name)
+            masks = torch.cat(masks, -1) if isinstance(masks, tuple) else masks
+            self._put((MASK,), rows, np.ones(self.frame[MASK,].shape, bool) if masks is None else masks, "action mask")
+
+    def _put(self, key: Key, rows: Tensor, values: Array, what: str) -> None:
+        frame, values = self.frame[key], self.arrays.of(values)
+        if values.shape != frame.shape and not values.numel() == frame.numel() == self.num_envs:
+            raise UsageError(
+                f"The {what} of {self.name} has shape {tuple(values.shape)}, but its declared space needs "
+                f"{tuple(frame.shape)}. Correct the one or the other."
+            )
+        self.arrays.put(frame, rows, values.reshape(frame.shape))
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
         with self._watched:
             self._reset_rows(indices, seeds)
         if self.gaps:
-            self.frame["mask",][:] = True
+            self.frame["mask",][:] = self._present[:] = True
 
     def _reset_rows(self, indices: np.ndarray, seeds: list[int]) -> None:
         if self.mode != AutoresetMode.DISABLED:
@@ -121,41 +161,57 @@ class GymVectorEnvs(Envs):
             each: Any = [seed_of.get(index) for index in range(self.num_envs)]
             if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
                 each = seeds[0] if chosen.all() else None
-            self._write(*self.env.reset(seed=each, options=None if chosen.all() else {"reset_mask": chosen}), indices)
+            options = None if chosen.all() else {"reset_mask": self.arrays.of(chosen)}
+            self._write(*self.env.reset(seed=each, options=options), indices)
 
-    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+    def _step(self, actions: list[Array], active: np.ndarray) -> None:
         with self._watched:
-            observations, reward, terminated, truncated, self._infos = self.env.step(actions[0])
+            observations, reward, terminated, truncated, self._infos = self._send(actions[0])
         if self._raw is not None and self.raw_reward is not None:
-            self.raw_reward[:, 0] = self._raw.take()
+            self.raw_reward[:, 0] = self.arrays.of(self._raw.take())
         for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
-            self.outcome[name,][:, 0] = values
+            self.outcome[name,][:, 0] = self.arrays.of(values)
         self._latest = (observations, self._infos)
         self._write(observations, self._infos, self.everyone)
-        if self.mode == AutoresetMode.SAME_STEP:
-            for index in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
-                self._write_final(index)
+        if self.mode != AutoresetMode.SAME_STEP or (finals := self._infos.get("final_obs")) is None:
+            return
+        ended = (self.outcome["terminated",] | self.outcome["truncated",])[:, 0]
+        if self.device is not None and not isinstance(finals, np.ndarray | list):
+            self._write_tensors(finals, self._infos.get("final_info", {}), ended)
+        else:  # Gymnasium's own form, with an object for each env that ended.
+            for index in np.flatnonzero(ended.tolist()).tolist():
+                self._write_final(index, finals[index])
 
-    def _write_final(self, index: int) -> None:
-        if "final_obs" not in self._infos:
-            raise UsageError(f"{self.name} resets in the same step, so it must put info['final_obs'] at each ending.")
-        final = self._infos["final_obs"][index]
-        for part in self.group.observation:
-            self.frame[self.group.key("observation", part.name)][index] = part.read(final, self.name)
+    def _send(self, actions: Array) -> tuple[Any, ...]:
+        """Step the env. One that returns tensors gets tensors, unless its first step shows that it wants arrays."""
+        if self.device is not None and self._takes_tensors is None:
+            self._takes_tensors = False
+            with suppress(TypeError, AttributeError):
+                result, self._takes_tensors = self.env.step(actions), True
+                return result
+        return self.env.step(actions if self._takes_tensors else as_numpy(actions))
+
+    def _write_final(self, index: int, final: object) -> None:
+        values = {
+            self.group.key("observation", part.name): part.read(final, self.name) for part in self.group.observation
+        }
         if self.group.masked:
-            info = {MASK: self._info(index, MASK)}
-            self.frame[MASK,][index] = self.group.read_mask(find_mask(self.group, final, info, self.name), self.name)
+            info = {MASK: as_numpy(self._info(index, MASK))}
+            values[MASK,] = self.group.read_mask(find_mask(self.group, final, info, self.name), self.name)
+        for key, own in values.items():
+            self.frame[key][index] = self.arrays.of(own)
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
+        if self.mode == AutoresetMode.SAME_STEP and "final_obs" not in self._infos:
+            raise UsageError(f"{self.name} resets in the same step, so it must put info['final_obs'] at each ending.")
         if self.mode != AutoresetMode.NEXT_STEP:
             return super()._finish(ended, active)
-        present = self.frame["mask",][:, 0]  # Still as it was before this step.
+        present = self._present
         real, resetting = ended[present[ended]], ended[~present[ended]]
-        for index in np.intersect1d(real, active):
-            self.record(int(index))
+        self.record(np.intersect1d(real, active))
         self._begin(ended)  # The step that resets is a masked episode of its own.
         present[real], present[resetting] = False, True
-        self.seen["mask",][:, 0] = present
+        self.frame["mask",][:, 0] = self.seen["mask",][:, 0] = self.arrays.of(present)
         return None
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
@@ -167,7 +223,10 @@ class GymVectorEnvs(Envs):
 
     def _info(self, index: int, key: str) -> object:
         infos = self._infos.get("final_info", {}) if self.mode == AutoresetMode.SAME_STEP else self._infos
-        return infos[key][index] if key in infos and infos.get(f"_{key}", self.everyone >= 0)[index] else None
+        if key not in infos:
+            return None
+        value, given = infos[key][index], infos[f"_{key}"][index] if f"_{key}" in infos else True
+        return torch.where(given, value.float(), np.nan) if isinstance(given, Tensor) else value if given else None
 
     def reward_statistics(self) -> list[Statistics]:
         """Return the vector wrappers' statistics, then each env's. For ended workers, the last ones known."""

@@ -5,14 +5,16 @@ from the same seed restores it bit for bit.
 """
 
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
 from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, as_arrays, as_tensors
+from lightning_rl.tensors import Arrays, Key, as_arrays, as_tensors
 
 LONGEST_EPISODE = 100_000
 
@@ -22,9 +24,9 @@ class History:
 
     def __init__(self, envs: Envs) -> None:
         self.envs = envs
-        self._actions: deque[Arrays] = deque(maxlen=LONGEST_EPISODE if envs.replayable else 0)
+        self._actions: deque[Mapping[Key, Array]] = deque(maxlen=LONGEST_EPISODE if envs.replayable else 0)
 
-    def add(self, actions: Arrays) -> None:
+    def add(self, actions: Mapping[Key, Array]) -> None:
         """Note the actions of a step that has just been taken."""
         self._actions.append(actions)
         for _ in range(len(self._actions) - max(self.envs.lengths.tolist())):
@@ -38,11 +40,11 @@ class History:
             "frames": envs.frames,
             "episode_counts": envs.episode_counts.tolist(),
             "lengths": envs.lengths.tolist(),
-            "returns": [torch.tensor(returns) for returns in envs.returns],
+            "returns": [torch.tensor(as_numpy(returns)) for returns in envs.returns],
             "actions": as_tensors(
-                {key: np.stack([step[key] for step in steps]) for key in (steps[0] if steps else ())}
+                {key: np.stack([as_numpy(step[key]) for step in steps]) for key in (steps[0] if steps else ())}
             ),
-            "seen": {key: torch.tensor(values) for key, values in envs.seen.items()},
+            "seen": {key: torch.tensor(as_numpy(values)) for key, values in envs.seen.items()},
             "reward_statistics": envs.reward_statistics(),
         }
 
@@ -74,9 +76,9 @@ class History:
                     envs.episode_counts[starting] = counts[starting] - 1
                     envs.reset(starting)
                 if time < steps:
-                    self._actions.append({key: values[time] for key, values in actions.items()})
+                    self._actions.append(step := {key: values[time] for key, values in actions.items()})
                     started = lengths >= steps - time
-                    envs.step(self._legal(self._actions[-1], ~started), np.flatnonzero(started))
+                    envs.step(self._legal(step, ~started), np.flatnonzero(started))
         except Exception:  # An env that took another course may refuse the old actions in any way.
             return False
         return True
@@ -86,7 +88,7 @@ class History:
         actions = dict(actions)
         for group in self.envs.spaces.groups:
             if group.masked:
-                masks = self.envs.seen[group.key("action_mask")][waiting]
+                masks = as_numpy(self.envs.seen[group.key("action_mask")])[waiting]
                 each = np.split(masks, np.cumsum(group.action.choices)[:-1], -1)
                 chosen = actions[group.key("action")] = actions[group.key("action")].copy()
                 chosen[waiting] = np.stack([mask.argmax(-1) for mask in each], -1)
@@ -99,6 +101,8 @@ class History:
         returns = zip(envs.returns, state["returns"], strict=True) if comparable else ()
         return (
             envs.lengths.tolist() == state["lengths"]
-            and all(np.array_equal(envs.seen[key], values) for key, values in as_arrays(state["seen"]).items())
-            and all(np.array_equal(now, then.numpy()) for now, then in returns)
+            and all(
+                np.array_equal(as_numpy(envs.seen[key]), values) for key, values in as_arrays(state["seen"]).items()
+            )
+            and all(np.array_equal(as_numpy(now), then.numpy()) for now, then in returns)
         )

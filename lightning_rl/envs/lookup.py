@@ -24,6 +24,8 @@ NAMESPACES = {
     "mpe2": ("mpe2", "multiagent"),
     "vmas": ("vmas", "vmas"),
 }
+# The TorchRL envs that ship, which Gymnasium's registry cannot hold.
+TORCHRL_ENVS = {"lightning_rl/BatchedPendulum-v0": "lightning_rl.envs.shipped.batched_pendulum:BatchedPendulum"}
 
 
 def is_plain_id(env: object) -> bool:
@@ -31,7 +33,8 @@ def is_plain_id(env: object) -> bool:
     if not isinstance(env, str) or ":" in env:
         return False
     namespace, _, name = env.partition("/")
-    return env in gym.registry or (namespace in NAMESPACES and name.replace("-", "_").isidentifier())
+    known = env in gym.registry or env in TORCHRL_ENVS
+    return known or (namespace in NAMESPACES and name.replace("-", "_").isidentifier())
 
 
 def is_plain_wrapper(wrapper: object) -> bool:
@@ -68,6 +71,7 @@ def find_env(env: EnvLike) -> str | Callable[..., Any]:
 
 
 def _find_by_name(name: str) -> Any:
+    name = TORCHRL_ENVS.get(name, name)
     namespace, _, rest = name.partition("/")
     if namespace in NAMESPACES and name not in gym.registry:
         module = import_extra(*NAMESPACES[namespace])
@@ -101,10 +105,10 @@ def _find_by_name(name: str) -> Any:
     )
 
 
-def _make_vmas(scenario: str, *, num_envs: int, **kwargs: object) -> object:
+def _make_vmas(scenario: str, *, num_envs: int, device: str, **kwargs: object) -> object:
     from torchrl.envs import VmasEnv
 
-    return VmasEnv(scenario, num_envs=num_envs, **kwargs)
+    return VmasEnv(scenario, num_envs=num_envs, device=device, **kwargs)
 
 
 def _import(path: str, what: str) -> Any:

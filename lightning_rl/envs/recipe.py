@@ -1,9 +1,10 @@
 """How to make a batch of envs."""
 
+import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -52,6 +53,7 @@ class EnvRecipe:
     Attributes:
         already_trained: Whether the env is for a policy that was trained in it. A wrapper that would be refused for a
             new run is then only warned of, since the policy cannot do without it.
+        device: What a factory with a required `device` argument is given.
     """
 
     env: EnvLike
@@ -62,6 +64,7 @@ class EnvRecipe:
     frame_stack: int = 1
     stepping: Stepping = "sync"
     already_trained: bool = field(default=False, compare=False)
+    device: str = field(default="cpu", compare=False)
 
     def __post_init__(self) -> None:
         check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
@@ -79,13 +82,14 @@ class EnvRecipe:
     def make(self, num_envs: int = 1) -> Any:
         """Make the env as the user described it: with its arguments, step limit and wrappers."""
         found, kwargs = find_env(self.env), dict(self.kwargs)
+        offered = {"num_envs": num_envs, "device": self.device}
         env: object
         try:
             if isinstance(found, str):
                 _import_simulator(found)
                 env = gym.make(found, **{"disable_env_checker": True, **kwargs})
             else:
-                env = found(**{"num_envs": num_envs} if _needs_num_envs(found, kwargs) else {}, **kwargs)
+                env = found(**{name: offered[name] for name in offered if self._needs(name)}, **kwargs)
                 _check_new(env)
             if self.max_episode_steps:
                 env = _with_step_limit(env, self.max_episode_steps)
@@ -99,6 +103,11 @@ class EnvRecipe:
                 raise
             raise UsageError(f"{self.name} cannot be made: {str(error).splitlines()[0]}") from error
         return env
+
+    def _needs(self, name: str) -> bool:
+        """Whether the env's factory has a required argument of this name, which `kwargs` leaves open."""
+        found = find_env(self.env)
+        return not isinstance(found, str) and name not in self.kwargs and name in _required_arguments(found)
 
     def open(self, num_envs: int, seed: int) -> Envs:
         """Make a batch of envs and start their episodes. A vector env keeps its own number of envs."""
@@ -130,7 +139,7 @@ class EnvRecipe:
         if not envs.normalizes_observations:
             return
         message = (
-            f"NormalizeObservation gathers statistics in each copy of {self.name}, so evaluation and a saved policy "
+            f"{envs.normalizer} gathers statistics in each copy of {self.name}, so evaluation and a saved policy "
             "see other observations than training. Remove it, and give the algorithm observation_scaling='running'."
         )
         if not self.already_trained:
@@ -141,6 +150,12 @@ class EnvRecipe:
         if self.stepping == "envpool":
             return self._envpool(num_envs, seed)
         first = self.make(num_envs)
+        batched = isinstance(first, VectorEnv) or ("EnvBase" in _kinds(first) and bool(first.batch_size))
+        envs = self._batch_of(first, num_envs, seed)
+        envs.keeps_its_size = batched and not self._needs("num_envs")
+        return envs
+
+    def _batch_of(self, first: Any, num_envs: int, seed: int) -> Envs:
         refuse_old_env(first, self.name)
         kinds = _kinds(first)
         if "AECEnv" in kinds:
@@ -260,9 +275,11 @@ def _import_simulator(env_id: str) -> None:
         import_extra("mujoco", "mujoco")
 
 
-def _needs_num_envs(factory: Callable[..., object], kwargs: Mapping[str, object]) -> bool:
-    try:
-        parameter = inspect.signature(factory).parameters.get("num_envs")
+def _required_arguments(factory: Any) -> list[str]:
+    if isinstance(factory, functools.partial):
+        return [name for name in _required_arguments(factory.func)[len(factory.args) :] if name not in factory.keywords]
+    try:  # A TorchRL env's class has the signature of its metaclass.
+        parameters = inspect.signature(factory.__init__ if isinstance(factory, type) else factory).parameters
     except ValueError:
-        return False
-    return parameter is not None and parameter.default is parameter.empty and "num_envs" not in kwargs
+        return []
+    return [name for name, each in parameters.items() if each.default is each.empty and name != "self"]

@@ -1,6 +1,5 @@
 """TorchRL envs, with one agent or many."""
 
-import math
 import multiprocessing
 import re
 import sys
@@ -13,8 +12,19 @@ import gymnasium as gym
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
-from torchrl.envs import Compose, EnvBase, GymWrapper, ParallelEnv, PettingZooWrapper, StepCounter, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    GymWrapper,
+    ParallelEnv,
+    PettingZooWrapper,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.vmas import VmasWrapper
 
@@ -22,17 +32,16 @@ from lightning_rl.envs.base import Envs
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
 from lightning_rl.envs.worker_signals import requeue_signals_blocked
 from lightning_rl.errors import ActorDiedError, UsageError
+from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
 from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Group, Space, Spaces
 from lightning_rl.tensors import Key
 
-BOOKKEEPING = {"action_mask", "mask", "info", "step_count", "is_init", "episode_reward", "traj_count"}
-
 
 class TorchRLEnvs(Envs):
-    """A TorchRL env with one batch axis. Groups are the nested places of its action keys."""
+    """A TorchRL env with one batch axis, on its own device. Groups are the nested places of its action keys."""
 
-    replayable = False
+    replayable, normalizer = False, "VecNorm"
 
     def __init__(self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int) -> None:
         if len(env.batch_size) != 1:
@@ -41,7 +50,7 @@ class TorchRLEnvs(Envs):
         cut_at = _take_over_vmas_limit(env, cut_at)
         named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
-        self._action_keys = [_as_key(key) for key in env.action_keys]
+        self._action_keys = [as_key(key) for key in env.action_keys]
         self._sources: dict[Key, tuple[Key, TensorSpec | None]] = {}
         groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
         if len({group.name for group in groups}) < len(groups) or (
@@ -52,7 +61,8 @@ class TorchRLEnvs(Envs):
         if groups[0].agents and "state" in env.full_observation_spec.keys(leaves_only=True):
             state = (_space(env.full_observation_spec["state"], 1, name),)
             self._sources["state",] = (("state",), env.full_observation_spec["state"])
-        super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at)
+        super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at, device=_device_of(env))
+        self.normalizes_observations = any(map(_normalizes_observations, _transforms(env)))
         self.cut_at = cut_at
         self._data: TensorDictBase = None
         self._in_processes = isinstance(_base(env), ParallelEnv)
@@ -62,7 +72,7 @@ class TorchRLEnvs(Envs):
         if isinstance(_base(env), VmasWrapper):  # Whoever seeds this env means this batch's random state.
             vars(env)["set_seed"] = self._set_seed
         # For each of `info_keys` and each group, every agent's value at the last step at which it acted.
-        self._agent_infos: dict[tuple[str, str], np.ndarray] = {}
+        self._agent_infos: dict[tuple[str, str], Tensor] = {}
 
     @contextmanager
     def _simulating(self) -> Iterator[None]:
@@ -101,7 +111,7 @@ class TorchRLEnvs(Envs):
         agents = agents or tuple(f"{place[-1]}_{number}" for number in range(holder.shape[1] if many else 0))
         axes, place = 1 + many, place if many else ()
         own = specs[place] if place else specs
-        keys = [key for key in map(_as_key, own.keys(True, True)) if key[0] not in BOOKKEEPING]
+        keys = [key for key in map(as_key, own.keys(True, True)) if key[0] not in BOOKKEEPING]
         group = Group((), _space(self.env.full_action_spec[action_key], axes, name), ".".join(place), tuple(agents))
         parts = []
         for key in keys:
@@ -113,19 +123,20 @@ class TorchRLEnvs(Envs):
             self._sources[group.key(entry)] = ((*place, entry), None)
         return replace(group, observation=tuple(parts), masked=masked)
 
-    def _write(self, data: TensorDictBase, rows: np.ndarray | slice) -> None:
+    def _write(self, data: TensorDictBase, rows: Tensor | None = None) -> None:
         for key, (source, spec) in self._sources.items():
             values = data[source]
             if isinstance(spec, OneHot):
                 values = spec.to_categorical(values, safe=False)
-            self.frame[key][rows] = values.detach().cpu().numpy().reshape(self.frame[key].shape)[rows]
+            frame, values = self.frame[key], self.arrays.of(values).reshape(self.frame[key].shape)
+            frame.copy_(values) if rows is None else self.arrays.put(frame, rows, values)
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
+        chosen = self.flags(indices)
         if len(indices) == self.num_envs:
             with self._simulating():
                 self._data = self.env.reset()
         else:
-            chosen = torch.from_numpy(np.isin(np.arange(self.num_envs), indices))
             for key, spec in zip(self.env.reset_keys, self._done_specs(), strict=True):
                 self._data[key] = (
                     chosen.view(-1, *[1] * (len(spec.shape) - 1)).expand(spec.shape).to(spec.device).clone()
@@ -133,26 +144,22 @@ class TorchRLEnvs(Envs):
             with self._simulating():
                 self._data = self.env.reset(self._data).exclude(*self.env.reset_keys)
         for values in self._agent_infos.values():
-            values[indices] = np.nan
+            self.arrays.put(values, chosen, np.nan)
         for group in self.spaces.groups:
             if group.agents:
-                self.frame[group.key("mask")][indices] = True
-        self._write(self._data, indices)
+                self.arrays.put(self.frame[group.key("mask")], chosen, True)
+        self._write(self._data, chosen)
 
     def _done_specs(self) -> list[TensorSpec]:
-        return [self.env.full_done_spec[(*_as_key(key)[:-1], "done")] for key in self.env.reset_keys]
+        return [self.env.full_done_spec[(*as_key(key)[:-1], "done")] for key in self.env.reset_keys]
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
         self.reset(ended)
 
-    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
-        for key, values in zip(self._action_keys, actions, strict=True):
+    def _step(self, actions: list[Tensor], active: np.ndarray) -> None:
+        for key, group, action in zip(self._action_keys, self.spaces.groups, actions, strict=True):
             spec = self.env.full_action_spec[key]
-            action = torch.as_tensor(values, device=spec.device)
-            if isinstance(spec, OneHot):
-                indices = spec.to_categorical_spec()
-                action = indices.to_one_hot(action.reshape(indices.shape), safe=False)
-            self._data[key] = action.reshape(spec.shape).to(spec.dtype)
+            self._data[key] = for_spec(action, group.action, spec, spec.shape)
         with self._simulating():
             stepped = self.env.step(self._data)
         self._last = stepped["next"]
@@ -168,44 +175,41 @@ class TorchRLEnvs(Envs):
             if group.agents:
                 self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
                 self._note_infos(group, place)
-        self._write(self._last, slice(None))
+        self._write(self._last)
         for group in self.spaces.groups:
             if group.agents:
                 terminated, truncated = self.outcome[group.key("terminated")], self.outcome[group.key("truncated")]
                 truncated |= over & ~terminated
                 self.frame[group.key("mask")] &= ~(terminated | truncated)
 
-    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: bool | None = None) -> np.ndarray:
+    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: bool | None = None) -> Tensor:
         """Return a group's entry of the last step, or else the env's, ready to broadcast to `shape`."""
         values = self._last.get((*place, name), self._last.get(name, None))
         if values is None and default is None:
             raise UsageError(f"{self.name} gives no {name!r}, in the agents' group or at the top level.")
-        array = np.full(self.num_envs, default) if values is None else values.detach().cpu().numpy()
+        array = torch.full([self.num_envs], default, device=self.device) if values is None else self.arrays.of(values)
         return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
 
     def _note_infos(self, group: Group, place: Key) -> None:
         acted = self.seen[group.key("mask")][..., 0]
         for key in self.info_keys:
             if isinstance(values := self._last.get((*place, "info", key), None), torch.Tensor):
-                means = values.detach().cpu().double().numpy().reshape(*acted.shape, -1).mean(-1)
-                self._agent_infos.setdefault((key, group.name), np.full(acted.shape, np.nan))[acted] = means[acted]
+                means = self.arrays.of(values).float().reshape(*acted.shape, -1).mean(-1)
+                latest = self._agent_infos.setdefault((key, group.name), torch.full_like(means, np.nan))
+                self.arrays.put(latest, acted, means)
 
     def _info(self, index: int, key: str) -> object:
         for place in ((key,), ("info", key), *((*action[:-1], "info", key) for action in self._action_keys)):
             per_agent = len(place) > 2 and self.spaces.multi_agent
             if not per_agent and isinstance(values := self._last.get(place, None), torch.Tensor):
-                return values[index].cpu().numpy()
+                return values[index]
         rows = [rows[index] for (name, _), rows in self._agent_infos.items() if name == key]
-        return [value for row in rows for value in row.tolist() if not math.isnan(value)] or None
+        return torch.cat(rows).nanmean() if rows else None
 
     def close(self) -> None:
         if not self.env.is_closed:
             with suppress(ActorDiedError), self._simulating():  # A dead worker cannot be told to close.
                 self.env.close()
-
-
-def _as_key(key: str | Key) -> Key:
-    return (key,) if isinstance(key, str) else tuple(key)
 
 
 def _space(spec: TensorSpec, axes: int, name: str) -> Space:
@@ -233,6 +237,20 @@ def _base(env: EnvBase) -> EnvBase:
     return _base(env.base_env) if isinstance(env, TransformedEnv) else env
 
 
+def _transforms(env: EnvBase) -> list[Transform]:
+    return [x for x in env.modules() if isinstance(x, Transform)]
+
+
+def _normalizes_observations(transform: Transform) -> bool:
+    """Whether a transform scales observations by statistics that it goes on gathering."""
+    gathers = isinstance(transform, VecNorm | VecNormV2) and not transform.frozen
+    return gathers and any(as_key(key)[-1] != "reward" for key in transform.in_keys)
+
+
+def _device_of(env: EnvBase) -> torch.device:
+    return torch.device(env.device or next(iter(env.full_action_spec.values(True, True))).device or "cpu")
+
+
 def _shared_vmas_state() -> list[object]:
     """Return the list in which VMAS keeps one random state for all its envs, or an empty one if it is not in use."""
     module = sys.modules.get("vmas.simulator.environment.environment")
@@ -241,11 +259,8 @@ def _shared_vmas_state() -> list[object]:
 
 def lift_step_limit(env: EnvBase, steps: int) -> None:
     """Let no `StepCounter`, nor a Gymnasium or PettingZoo env inside, end an episode before `steps`."""
-    transforms = [env.transform] if isinstance(env, TransformedEnv) else []
-    while transforms:
-        if isinstance(transform := transforms.pop(), Compose):
-            transforms.extend(transform)
-        elif isinstance(transform, StepCounter) and transform.max_steps is not None:
+    for transform in _transforms(env):
+        if isinstance(transform, StepCounter) and transform.max_steps is not None:
             transform.max_steps = max(transform.max_steps, steps)
     # TorchRL's wrappers have no public name for the env that they wrap.
     if isinstance(base := _base(env), GymWrapper) and isinstance(base._env, gym.Env):

@@ -37,7 +37,7 @@ class Client:
         self._scaler = None if trainer.scaler is None else torch.amp.GradScaler(model.device.type)
         self.optimizer = model.make_optimizer(fused=self._scaler is None)
         self._schedule = ProgressLR(self.optimizer, lambda: model.schedule(model.run.progress))
-        model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scales_loss=self._scaler is not None)
+        model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scaler=self._scaler)
         self.episodes: list[tuple[float, int]] = []
         self._reported = 0
 

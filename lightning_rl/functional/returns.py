@@ -51,7 +51,10 @@ def running_returns(reward: Tensor, is_init: Tensor, before: Tensor, gamma: floa
     return discounted_returns(torch.cat([first, reward[:, 1:]], 1).flip(1), is_init.flip(1), gamma).flip(1)
 
 
-def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    """Return `1 - Var(target - value) / Var(target)`: 1 for a perfect critic, 0 for a constant one."""
+def explained_variance(value: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return `1 - Var(target - value) / Var(target)` where `mask` is true: 1 if perfect, 0 for a constant value."""
     same_shape(value=value, target=target)
-    return 1 - (target - value).var(correction=0) / target.var(correction=0).clamp_min(1e-12)
+    weights = torch.ones_like(target) if mask is None else mask.to(target.dtype)
+    shares = weights / weights.sum().clamp_min(1)
+    error, spread = ((shares * (x - (shares * x).sum()).square()).sum() for x in (target - value, target))
+    return shares.sum() - error / spread.clamp_min(1e-12)  # The shares add up to 1, or to 0 if nothing is unmasked.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.distributed import World
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.spaces import UNBOUNDED, Space
+from lightning_rl.tensors import send
 
 Scaling = Literal["running", "bounds", "none"]
 SCALINGS = ("running", "bounds", "none")
@@ -122,7 +123,9 @@ class Encoder(nn.Module):
             vectors.append(reals)
         for part in self.discretes:
             values = self._flat(observation, part)
-            start = part.low[0] if len(part.low) == 1 else values.new_tensor(part.low * self.frame_stack)
+            start: float | Tensor = part.low[0]
+            if len(part.low) > 1:
+                start = send(np.array(part.low * self.frame_stack, np.int64), values.device)
             vectors.append(one_hot(values - start, part.choices * self.frame_stack))
         images = tuple(self._image(observation, part) for part in self.images)
         if not vectors:

@@ -26,15 +26,22 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, values: Tensor, mask: Tensor | None = None, world: World | None = None) -> None:
         """Add `[..., size]` values where the `[..., 1]` mask is true, from every rank at once."""
-        world = world or World()
-        values = values.flatten(0, -2) if mask is None else values[mask[..., 0]]
-        count = world.total(len(values))
-        if count == 0:
-            return
-        mean = world.sum(values.sum(0)) / count
-        variance = world.sum((values - mean).square().sum(0)) / count
-        share = count / (self.count + count)
-        shift = mean - self.mean
+        values = values.flatten(0, -2)
+        if mask is None:
+            count = values.new_full((1,), len(values))
+            mean = values.sum(0) / count.clamp_min(1)
+            squares = (values - mean).square()
+        else:
+            mask = mask.reshape(-1, 1)
+            count = mask.sum(0).to(values.dtype)
+            mean = torch.where(mask, values, 0.0).sum(0) / count.clamp_min(1)
+            squares = torch.where(mask, values - mean, 0.0).square()
+        own = torch.cat([count, mean, squares.sum(0) / count.clamp_min(1)])
+        for moments in (world or World()).stack(own):
+            self._merge(moments[0].long(), *moments[1:].chunk(2))
+
+    def _merge(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+        share, shift = count / (self.count + count).clamp_min(1), mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
         self.mean.add_(share * shift)
         self.deviation.copy_((self.variance + 1e-8).sqrt())

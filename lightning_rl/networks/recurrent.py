@@ -35,9 +35,14 @@ class RecurrentCore(Memory):
         return self.dropout(outputs), hidden.permute(2, 0, 1, 3).flatten(1)
 
     def _between_resets(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
-        """Call torch's kernel once for each stretch of time in which no episode starts."""
+        """Call torch's kernel once for each stretch of time in which no episode starts.
+
+        On a device each step is a stretch, since the host would have to wait to learn where episodes start.
+        """
         steps = inputs.shape[1]
-        starts = (is_init[:, 1:, 0].any(0).nonzero()[:, 0] + 1).tolist() if steps > 1 else []
+        starts = list(range(1, steps))
+        if starts and is_init.is_cpu:
+            starts = (is_init[:, 1:, 0].any(0).nonzero()[:, 0] + 1).tolist()
         outputs = []
         for start, end in pairwise([0, *starts, steps]):
             hidden = hidden.masked_fill(is_init[:, start], 0.0).contiguous()

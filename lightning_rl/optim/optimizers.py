@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # The group of the trainable weights that an algorithm's `parameter_groups` leaves out.
 OTHER = "other"
+FUSING_DEVICES = ("cpu", "cuda")
 
 
 def complete_groups(model: nn.Module, named: ParameterGroups, lr: float) -> list[dict[str, Any]]:

@@ -1,18 +1,19 @@
 """The update: loss, gradients, clipping, the optimiser's step, and what follows it."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_rl.networks.modes import TRACING, full_precision
 from lightning_rl.optim.clipping import clip
-from lightning_rl.optim.compiled import CompiledUpdate, NotCompilableError
+from lightning_rl.optim.compiled import CompiledGradients, CompiledUpdate, NotCompilableError
 from lightning_rl.optim.metrics import GRAD_NORM
 from lightning_rl.state import State
 
@@ -26,38 +27,35 @@ class Update:
     """The steps of an update, each defined once.
 
     Lightning calls them one by one from its hooks. A federation's client calls `run`, which strings them together,
-    and `compile=True` traces `run` into a graph.
+    and `compile=True` traces `run` into a graph. Where something has to come between the gradients and the step, as
+    under DDP, the graph holds only the loss and its gradients.
 
     Attributes:
-        compiled: The compiled update, while it is in use.
+        compiled: The graph, while it is in use.
     """
 
     optimizer: Optimizer
 
     def __init__(self, model: "Algorithm") -> None:
         self.model = model
-        self.compiled: CompiledUpdate | None = None
+        self.compiled: CompiledUpdate | CompiledGradients | None = None
         self._ranks = 1
 
     def __getstate__(self) -> State:
         """Leave the run in progress out of a copy of the model."""
         return vars(Update(self.model))
 
-    def start(self, optimizer: Optimizer, ranks: int = 1, accumulates: bool = False, scales_loss: bool = False) -> None:
-        """Begin a run with this optimiser, and with a compiled update if that is wanted and can work."""
+    def start(
+        self, optimizer: Optimizer, ranks: int = 1, accumulates: bool = False, scaler: GradScaler | None = None
+    ) -> None:
+        """Begin a run with this optimiser, and with a graph if that is wanted."""
         self.optimizer, self._ranks, self.compiled = optimizer, ranks, None
         if not self.model.wants_compile:
             return
-        obstacles = {
-            "it runs on several devices": ranks > 1,
-            "gradients are accumulated": accumulates,
-            "16-mixed precision scales the loss": scales_loss,
-            "the optimiser is not AdamW": type(optimizer) is not torch.optim.AdamW,
-        }
-        if reason := next((reason for reason, applies in obstacles.items() if applies), None):
-            self.go_eager(reason)
+        if ranks > 1 or accumulates or scaler is not None or type(optimizer) is not torch.optim.AdamW:
+            self.compiled = CompiledGradients(self.model, self._eager_loss, scaler)
         else:
-            self.compiled = CompiledUpdate(self.model, optimizer, partial(self.run_eagerly, step=True))
+            self.compiled = CompiledUpdate(self.model, optimizer, partial(self.run_in_steps, step=True))
 
     def go_eager(self, reason: str) -> None:
         """Stop compiling, and tell the user why."""
@@ -67,12 +65,28 @@ class Update:
     def loss(self, batch: TensorDict) -> Tensor:
         """Return the batch's loss, and leave what it recorded in `model.recorded`."""
         model = self.model
-        model.recorded = {}
-        loss = model.loss(batch)
-        model.recorded["loss/total"] = loss.detach()
+        loss = self._through_graph(batch) if isinstance(self.compiled, CompiledGradients) else None
+        loss = self._eager_loss(batch) if loss is None else loss
         if self._ranks > 1 and model.resting:  # DDP waits for a gradient of every parameter.
             groups = [group for group in self.optimizer.param_groups if group.get("name") in model.resting]
             loss = loss + 0 * sum(weights.sum() for group in groups for weights in group["params"])
+        return loss
+
+    def _eager_loss(self, batch: TensorDict) -> Tensor:
+        self.model.recorded = {}
+        loss = self.model.loss(batch)
+        self.model.recorded["loss/total"] = loss.detach()
+        return loss
+
+    def _through_graph(self, batch: TensorDict) -> Tensor | None:
+        """Return the loss from the graph, or None, with nothing changed, if the run has to go on eagerly."""
+        assert self.compiled is not None
+        try:
+            with full_precision(self.model.device):  # The graph holds its own casts.
+                loss, self.model.recorded = self.compiled(batch)
+        except NotCompilableError as reason:
+            self.go_eager(str(reason))
+            return None
         return loss
 
     def clip(self, optimizer: Optimizer, check: bool) -> None:
@@ -94,24 +108,35 @@ class Update:
                     model.check_finite(norm.item())
 
     def run(
-        self, batch: TensorDict, step: bool = True, batches: int = 1, scaler: torch.amp.GradScaler | None = None
+        self,
+        batch: TensorDict,
+        step: bool = True,
+        batches: int = 1,
+        scaler: GradScaler | None = None,
+        forward: Callable[[TensorDict], Tensor] | None = None,
     ) -> None:
-        """Train on a batch with no Trainer. The arguments are those of `run_eagerly`."""
-        if not self.run_compiled(batch):
-            self.run_eagerly(batch, step, batches, scaler)
+        """Train on a batch outside Lightning's loop. The arguments are those of `run_in_steps`."""
+        if not self.run_as_one_graph(batch):
+            self.run_in_steps(batch, step, batches, scaler, forward)
 
-    def run_eagerly(
-        self, batch: TensorDict, step: bool, batches: int = 1, scaler: torch.amp.GradScaler | None = None
+    def run_in_steps(
+        self,
+        batch: TensorDict,
+        step: bool,
+        batches: int = 1,
+        scaler: GradScaler | None = None,
+        forward: Callable[[TensorDict], Tensor] | None = None,
     ) -> None:
         """Add a batch's gradients to those so far, and step on them if asked.
 
         Args:
             batches: The number of batches whose gradients are averaged for one step.
             scaler: Scales the loss, for 16-bit precision.
+            forward: Calls `loss` by way of a wrapper around the model, such as DDP's.
         """
         with torch.enable_grad():
             with self.model.precision():
-                loss = self.loss(batch)
+                loss = (forward or self.loss)(batch)
             loss = loss if batches == 1 else loss / batches
             (loss if scaler is None else scaler.scale(loss)).backward()
         if not step:
@@ -126,16 +151,10 @@ class Update:
             scaler.update()
         self.optimizer.zero_grad()
 
-    def run_compiled(self, batch: TensorDict) -> bool:
-        """Make the whole update as a graph. Return False, with nothing changed, if it has to be made eagerly."""
-        if self.compiled is None:
+    def run_as_one_graph(self, batch: TensorDict) -> bool:
+        """Make the whole update as a graph. Return False, with nothing changed, if it has to be made in steps."""
+        if not isinstance(self.compiled, CompiledUpdate) or (loss := self._through_graph(batch)) is None:
             return False
-        try:
-            with full_precision(self.model.device):  # The graph holds its own casts.
-                self.model.recorded = self.compiled(batch)
-        except NotCompilableError as reason:
-            self.go_eager(str(reason))
-            return False
-        if (loss := self.model.recorded["loss/total"]).is_cpu:
+        if loss.is_cpu:
             self.model.check_finite(loss.item())
         return True

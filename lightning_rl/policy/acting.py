@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.policy.actors import Actors
-from lightning_rl.tensors import Arrays, Tensors, as_arrays, as_tensors
+from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, as_tensors, move
 
 
 class Acting:
@@ -34,16 +35,18 @@ class Acting:
         self._seen: Arrays | None = None
         self._views: Tensors = {}
 
-    def __call__(self, seen: Arrays) -> Arrays:
-        """Return each group's action for what its agents see now."""
+    def __call__(self, seen: dict[Key, Any]) -> dict[Key, Any]:
+        """Return each group's action for what its agents see now: arrays for arrays, and tensors for tensors."""
+        if isinstance(is_init := seen["is_init",], Tensor):
+            return move(self._act(move(seen, self.device)), is_init.device)
         if seen is not self._seen:  # `Envs` refill the same arrays, so their tensors serve again.
             self._seen, self._views = seen, as_tensors(seen)
-        inputs = self._views
-        if self.device.type != "cpu":
-            inputs = {key: value.to(self.device) for key, value in inputs.items()}
+        return as_arrays(self._act(self._views if self.device.type == "cpu" else move(self._views, self.device)))
+
+    def _act(self, inputs: Tensors) -> Tensors:
         outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
         self.memory = {key: outputs.pop(key) for key in self.memory}
-        return as_arrays(outputs)
+        return outputs
 
 
 def expand_settings(actors: Actors, chosen: Mapping[str, object], num_envs: int, device: torch.device) -> Tensors:

@@ -70,12 +70,11 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        if explore and (epsilon := self.epsilon.item()) > 0:
-            draws = torch.rand(outputs.numel() // outputs.shape[-1]).tolist()
-            if min(draws) < epsilon:
-                where = torch.tensor([draw < epsilon for draw in draws], device=outputs.device)
-                where = where.view(*outputs.shape[:-1], 1)
-                chosen["action"] = torch.where(where, random_action(self.group, step), chosen["action"])
+        # On a device the choice is always made, since asking whether it is needed would make the host wait.
+        if explore and (not outputs.is_cpu or self.epsilon.item() > 0):
+            random = torch.rand(*outputs.shape[:-1], 1, device=outputs.device) < self.epsilon
+            if not outputs.is_cpu or random.any():
+                chosen["action"] = torch.where(random, random_action(self.group, step), chosen["action"])
         return chosen
 
 

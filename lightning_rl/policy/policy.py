@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,11 @@ from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.observations import Frames, batch_size, read_frames, read_masks
 from lightning_rl.spaces import Spaces, group_name
 from lightning_rl.tensors import Tensors, nest
+
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
+
+    from lightning_rl.policy.module import PolicyModule
 
 _ONLY_AGENT = ""
 
@@ -91,6 +96,17 @@ class Policy:
         if not all(isinstance(value, Mapping) for value in (observation, reward or {}, action_mask or {})):
             raise UsageError(f"This policy takes dicts over the live agents, of {', '.join(self.spaces.agents)}.")
         return self._act(observation, reward or {}, action_mask or {}, explore=explore)
+
+    def as_module(self, env: "EnvBase | None" = None) -> "PolicyModule":
+        """Return the policy as a `TensorDictModule`, for `env.rollout` and TorchRL's collectors.
+
+        Args:
+            env: The TorchRL env that it will act in, whose action spec it then follows. Without one, discrete actions
+                are indices and not one-hot codes.
+        """
+        from lightning_rl.policy.module import PolicyModule
+
+        return PolicyModule(self.actors, self.spaces.action_repeat, self._settings, not self.deterministic, env)
 
     def _act(self, observations: Mapping, rewards: Mapping, masks: Mapping, *, explore: bool) -> dict[Hashable, Any]:
         if not observations:

@@ -12,8 +12,12 @@ from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.storage import Layout
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, to_tensordict
+from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, move, send, to_tensordict
 
+# The entries that say where episodes start and end, which the host keeps track of.
+FLAGS = ("is_init", "mask", "done")
+# Priorities on a device are fetched for this many batches at once, so that an update does not wait for them.
+PRIORITY_BATCHES = 16
 BOOL, FLOAT, INT = np.dtype(bool), np.dtype("float32"), np.dtype("int64")
 
 
@@ -93,6 +97,7 @@ class Replay:
         self._ages = np.zeros(self.size, np.int32)  # The step's number in its episode.
         self._tree = SumTree(self.size) if prioritized else None
         self._top_priority = 1.0
+        self._unfetched: list[tuple[Tensor, Tensor]] = []  # The indices and priorities that are still on a device.
         # Starts this close after the head would look back at rows that have been overwritten.
         self._margin = np.arange(1, self._stack + window.burn_in + bool(window.length) + 1) - 1
 
@@ -101,8 +106,13 @@ class Replay:
 
     def extend(self, rollout: TensorDict) -> None:
         """Add a rollout of `[envs, time]`."""
-        flat = as_arrays(flatten(rollout))
-        is_init, time = flat["is_init",][..., 0], np.arange(rollout.shape[1])
+        flat: dict[Key, Any] = flatten(rollout)
+        if self._views:
+            flat = flags = as_arrays(flat)
+        else:
+            flags = as_arrays({key: values for key, values in flat.items() if key[-1] in FLAGS})
+            flat = move(flat, self._device)
+        is_init, time = flags["is_init",][..., 0], np.arange(rollout.shape[1])
         if self._heads[0] < 0:
             is_init = is_init | (time == 0)
         times = self._heads[:, None] + is_init.cumsum(1) + time
@@ -110,9 +120,9 @@ class Replay:
         after = self._shift(rows, 1)
         ages = time - np.maximum.accumulate(np.where(is_init, time, -self._ages[rows[:, :1]]), 1)
         self._write(flat, rows, after)
-        acted = flat["mask",][..., 0] if ("mask",) in flat else True
+        acted = flags["mask",][..., 0] if ("mask",) in flags else True
         self._acted[after], self._starts[after], self._ages[after] = False, False, ages + 1
-        self._acted[rows], self._ages[rows], self._cut[rows] = acted, ages, self._anyone_ended(flat)
+        self._acted[rows], self._ages[rows], self._cut[rows] = acted, ages, self._anyone_ended(flags)
         self._starts[rows] = acted & (ages % self.window.length == 0) if self.window.length else acted
         self._heads = times[:, -1] + 1
         self.filled = min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
@@ -122,20 +132,18 @@ class Replay:
             changed = np.concatenate([rows, after, unusable], 1).ravel()
             self._tree.set(changed, self._starts[changed] * self._top_priority)
 
-    def _write(self, flat: Arrays, rows: np.ndarray, after: np.ndarray) -> None:
+    def _write(self, flat: dict[Key, Any], rows: np.ndarray, after: np.ndarray) -> None:
         final = {key: flat["next", *key] for key in self._observed}
         for group in self.groups:
             mask = flat["next", *group.key("mask")] if group.agents else ~flat["next", "terminated"]
             flat[group.key("reward")], flat[group.key("continues")] = flat["next", *group.key("reward")], mask
             if self._memories:
-                final[group.key("is_init")] = mask & ~flat[group.key("mask")] if group.agents else np.zeros_like(mask)
+                final[group.key("is_init")] = mask & ~(flat[group.key("mask")] if group.agents else mask)
         for entries, where in ((final, after), ({key: flat[key] for key in self._rows}, rows)):
+            storage: Any = self._views or self._rows
+            index = where if self._views else send(where, self._device)
             for key, values in entries.items():
-                newest = values[:, :, -1] if self._stack > 1 and key[0] == "observation" else values
-                if self._views:
-                    self._views[key][where] = newest
-                else:
-                    self._rows[key][torch.from_numpy(where)] = torch.from_numpy(newest).to(self._device)
+                storage[key][index] = values[:, :, -1] if self._stack > 1 and key[0] == "observation" else values
 
     def _anyone_ended(self, flat: Arrays) -> np.ndarray:
         ended = flat["next", "done"][..., 0]
@@ -162,9 +170,7 @@ class Replay:
             priorities = self._tree.weights[starts]
             batch["index",] = torch.from_numpy(starts)
             batch["weight",] = torch.from_numpy((priorities / priorities.min()) ** -beta).float()
-        if torch.device(device).type != "cpu":
-            batch = {key: values.to(device) for key, values in batch.items()}
-        return to_tensordict(batch, [count])
+        return to_tensordict(move(batch, device), [count])
 
     def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if self._tree is not None:
@@ -179,7 +185,7 @@ class Replay:
     def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
         if self._views:
             return {key: torch.from_numpy(self._views[key].take(rows, 0)) for key in keys}
-        index = torch.from_numpy(rows).to(self._device)
+        index = send(rows, self._device)
         return {key: self._rows[key][index] for key in keys}
 
     def _observations(self, rows: np.ndarray) -> Tensors:
@@ -213,7 +219,7 @@ class Replay:
     def _spread(self, values: np.ndarray, like: Tensor) -> Tensor:
         """Return one number per row as a tensor that broadcasts over the trailing axes of `like`."""
         values = values.astype(np.float32).reshape(values.shape + (1,) * (like.ndim - values.ndim))
-        return torch.from_numpy(values).to(self._device)
+        return send(values, self._device)
 
     def _windows(self, starts: np.ndarray) -> Tensors:
         length, burn_in, starts = self.window.length, self.window.burn_in, starts[:, None]
@@ -229,14 +235,19 @@ class Replay:
             window[group.key("previous_action")] = earlier[group.key("action")]
             inside = self._spread(np.arange(length) < remaining, batch["next", *group.key("reward")]).bool()
             batch[group.key("mask")] = batch.get(group.key("mask"), inside) & inside
-        batch["steps_ahead",] = torch.from_numpy(steps).to(self._device)
+        batch["steps_ahead",] = torch.from_numpy(steps)
         return batch | {("window", *key): values for key, values in window.items()}
 
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
         """Replace the priorities of a batch's items. New steps get the highest seen so far."""
         assert self._tree is not None
-        rows, values = index.cpu().numpy(), priorities.cpu().double().numpy()
-        values = np.where(np.isfinite(values), values, self._top_priority)
+        self._unfetched.append((index, priorities))
+        if not priorities.is_cpu and len(self._unfetched) < PRIORITY_BATCHES:
+            return
+        index, priorities = (torch.cat([x.to(index.device) for x in own]) for own in zip(*self._unfetched, strict=True))
+        rows, values = as_arrays({("index",): index, ("priorities",): priorities}).values()
+        self._unfetched.clear()
+        values = np.where(np.isfinite(values), values.astype(np.float64), self._top_priority)
         self._tree.set(rows, values * self._starts[rows])
         self._top_priority = max(self._top_priority, float(values.max()))
 
@@ -254,6 +265,7 @@ class Replay:
             "heads": self._heads.tolist(),
             "size": self.size,
             "top_priority": self._top_priority,
+            "unfetched": [(index.cpu(), priorities.cpu()) for index, priorities in self._unfetched],
         }
 
     def fits(self, state: State) -> bool:
@@ -264,6 +276,7 @@ class Replay:
     def load_state_dict(self, state: State) -> None:
         """Take back a saved replay. This one must be empty."""
         self._heads, self._top_priority = np.array(state["heads"]), state["top_priority"]
+        self._unfetched = list(state.get("unfetched", ()))
         self.filled = filled = len(state["arrays"]["acted"])
         for key, rows in self._rows.items():
             rows[:filled] = state["rows"][key]

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.callbacks import updates
 from lightning_rl.optim import compiled
+from tests.processes import on_ranks
 from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
 
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)
@@ -86,6 +89,83 @@ def test_every_algorithm_is_traced_to_its_eager_update(name, traced_only):
 )
 def test_the_trainers_settings_hold(kwargs, traced_only):
     assert_same_as_eager(*MODELS["ppo"], **kwargs)
+
+
+def with_sgd(**arguments):
+    return MODELS["td3"][0](**arguments).use_optimizer(partial(torch.optim.SGD, lr=0.01, momentum=0.9))
+
+
+@pytest.mark.parametrize("name", ["ppo-beta-lstm", "td3", "sac"])
+def test_accumulated_gradients_come_from_a_graph(name, traced_only):
+    assert_same_as_eager(*MODELS[name], accumulate_grad_batches=3)
+
+
+def test_accumulation_may_begin_in_mid_run_and_the_optimiser_may_be_any(traced_only):
+    assert_same_as_eager(*MODELS["ppo"], callbacks=[GradientAccumulationScheduler({1: 2})])
+    assert_same_as_eager(with_sgd, AIM)
+
+
+def test_a_scaled_loss_skips_the_same_overflowing_steps(traced_only):
+    scales = []
+    for compile in (False, True):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**22))
+        fitter = fit(MODELS["ppo"][0](compile=compile), AIM, plugins=[plugin])
+        scales.append(
+            (plugin.scaler.get_scale(), fitter.callback_metrics["grad_norm/actor_p50"], fitter.model.state_dict())
+        )
+    assert_close(*scales, atol=2e-5, rtol=1e-3)
+    assert 2.0**10 < scales[0][0] < 2.0**22 and scales[0][1] < 100
+
+
+class Unsound(lrl.PPO):
+    """Cannot be traced on the second rank."""
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss if self.global_rank == 0 or loss.item() else None
+
+
+def compile_on_ranks():
+    compiled._optimize = as_traced
+    for name in ("ppo", "td3", "vdn"):
+        assert_same_as_eager(*MODELS[name], devices=2)
+    assert_same_as_eager(*MODELS["ppo"], devices=2, accumulate_grad_batches=2)
+    model = Unsound(NET, NET, rollout_steps=8, batch_size=8, compile=True)
+    with warnings.catch_warnings(record=True) as caught:
+        trainer(devices=2).fit(model, lrl.RolloutDataModule(AIM, 2, 96, seed=0, eval_episodes=2))
+    ignored = sum("compile=True is ignored" in str(each.message) for each in caught)
+    return ignored, [weights.tolist() for weights in model.parameters()]
+
+
+def test_ranks_get_the_weights_of_eager_ddp_and_stay_together_if_one_cannot_compile():
+    statuses, (first, second) = on_ranks(compile_on_ranks)
+    assert (statuses, first[0], second[0]) == ([0, 0], 0, 1) and first[1] == second[1]
+
+
+def count_collectives():
+    compiled._optimize = as_traced
+    counts = {}
+    for name, make in {
+        "PPO": partial(lrl.PPO, NET, NET, rollout_steps=32, batch_size=8, update_epochs=8),
+        "DDPG": partial(lrl.DDPG, NET, NET, batch_size=8, prefill_frames=8, updates_per_frame=0.5),
+    }.items():
+        for compile in (False, True):
+            marks = []
+
+            def mark(trainer, *_, marks=marks):
+                marks.append((trainer.global_step, torch.distributed.group.WORLD._get_sequence_number_for_group()))
+
+            fitter = trainer(devices=2, callbacks=[LambdaCallback(on_train_batch_start=mark)], log_every_n_steps=10**6)
+            fitter.fit(make(compile=compile), lrl.RolloutDataModule(AIM, 2, 640, seed=0, frames_per_epoch=640))
+            (first, before), (last, after) = marks[2], marks[-1]
+            counts[name, compile] = (after - before) / (last - first)
+    return counts
+
+
+def test_an_update_costs_one_collective_beside_the_one_that_lightning_makes_for_each_of_its_steps():
+    statuses, (counts, _) = on_ranks(count_collectives)
+    assert statuses == [0, 0]
+    assert all(0 <= count - (1 if compile else 2) < 0.1 for (_, compile), count in counts.items()), counts
 
 
 def test_checkpoints_fall_on_their_steps_and_resume_exactly(tmp_path, traced_only):
@@ -175,7 +255,8 @@ def no_compiler(*args):
 @pytest.mark.parametrize(
     ("algorithm", "kwargs", "reason"),
     [
-        (lrl.DQN, {"accumulate_grad_batches": 2}, "gradients are accumulated"),
+        (Branching, {"accumulate_grad_batches": 2}, "value out of a tracing tensor"),
+        (Annealing, {"accumulate_grad_batches": 2}, "loss reads self.updates"),
         (Branching, {}, "value out of a tracing tensor"),
         (Annealing, {}, "loss reads self.updates"),
         (Fading, {}, "loss reads Fade.share"),

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import lightning_rl as lrl
+from lightning_rl.callbacks import signals
 from tests import toys
 from tests.processes import in_child, on_ranks
 from tests.runs import LAST, At, Watch, data, fit, ppo, replaying, terminate
@@ -59,6 +60,7 @@ def test_env_processes_outlast_a_signal_to_the_whole_job(number):
 
 
 def stop_one_rank_and_resume():
+    signals.UPDATES_BETWEEN_ASKING = 4  # Those of one rollout.
     results = []
     for make in (lambda: ppo(actor=lrl.GRU(4), sequence_length=2), lambda: replaying(lrl.TD3, prioritized=True)):
         whole, resumed, longer = make(), make(), {"total_frames": 144, "frames_per_epoch": 48}

@@ -1,0 +1,277 @@
+"""Rollouts from TorchRL's collectors, or from any that is called as they are."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.collectors import AsyncCollector, Collector, MultiAsyncCollector, MultiCollector
+
+from lightning_rl.data.collector import check_episode_length, check_rollout_fits, load_progress, save_progress
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.sequencing import Sequencer
+from lightning_rl.data.workers import first_line
+from lightning_rl.envs.as_torchrl import EPISODE, PLACE, EnvMaker, episode_of, key_in_next
+from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.probe import Probe
+from lightning_rl.errors import ActorDiedError, UsageError
+from lightning_rl.networks.given import copy_modules
+from lightning_rl.networks.modes import evaluating
+from lightning_rl.policy.actors import Actors
+from lightning_rl.seeding import derive_seed, isolated
+from lightning_rl.state import State
+from lightning_rl.tensors import Key, Tensors, as_arrays, flatten, move, to_tensordict
+
+CollectorFactory = Callable[..., Iterable[TensorDict]]
+# The number of the rollout whose weights an action was chosen with.
+VERSION = ("policy_version",)
+STOCK = functools.partial(Collector, use_buffers=False, track_traj_ids=False, auto_register_policy_transforms=False)
+
+
+class ExploringActors(TensorDictModuleBase):
+    """The policy that a collector gets. It writes each group's action, and the new memory under "next"."""
+
+    version: Tensor
+
+    def __init__(self, actors: Actors, seen: Sequence[Key], device: torch.device) -> None:
+        super().__init__()
+        self.actors, self._seen, self._memory = actors, seen, list(actors.initial_memory(1, "cpu"))
+        self.register_buffer("version", torch.zeros((), dtype=torch.int64, device=device))
+        self.precision: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.in_keys = [key for key in (*seen, *self._memory) if key[-1] != "is_init"]  # Or TorchRL adds a tracker.
+        self.out_keys = [*(x.group.key("action") for x in actors), *(("next", *key) for key in self._memory), VERSION]
+
+    def __getstate__(self) -> State:
+        """Leave the Trainer's autocast out of a copy for another process."""
+        return {**super().__getstate__(), "precision": nullcontext}
+
+    def forward(self, tensordict: TensorDict) -> TensorDict:
+        given = flatten(tensordict)
+        with torch.no_grad(), self.precision():
+            outputs = self.actors(move({x: given[x] for x in (*self._seen, *self._memory)}, self.version.device), True)
+        outputs[VERSION] = self.version.repeat(tensordict.shape)
+        for key, values in move(outputs, given["is_init",].device).items():
+            tensordict.set(("next", *key) if key in self._memory else key, values)
+        return tensordict
+
+
+class TorchRLCollector:
+    """Runs a collector, and turns its batches into the rollouts that `TightCollector` would give.
+
+    Args:
+        factory: The collector's class, or a function that makes it. None is TorchRL's `Collector` on the live weights.
+            Any other acts with a copy of the actors, which is refreshed every `refresh_interval` rollouts.
+        open_envs: Opens one process's envs from a seed.
+        share: The number of envs that `open_envs` opens.
+    """
+
+    def __init__(
+        self,
+        factory: CollectorFactory | None,
+        open_envs: Callable[[int], Envs],
+        probe: Probe,
+        learner: Learner,
+        run: Run,
+        share: int,
+        workers: int = 0,
+        refresh_interval: int = 1,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self.factory, self.learner, self.run, self.share, self.info_keys = factory, learner, run, share, list(info_keys)
+        self.refresh_interval = refresh_interval if learner.off_policy else 1
+        self._class = factory.func if isinstance(factory, functools.partial) else factory
+        self._refuse_if_stale(self._class)
+        run.num_envs = share * max(1, workers)
+        learner.begin(run)
+        self._make_policy(probe, in_processes=bool(workers) or _is_a(self._class, MultiCollector))
+        self._folder = tempfile.TemporaryDirectory(prefix="lightning_rl_")
+        seeds = [derive_seed(run.derive("envs"), worker, learner.frames) for worker in range(workers)]
+        first_seed = derive_seed(run.derive("envs"), learner.frames) if learner.frames else run.derive("envs")
+        memory = learner.actors.initial_memory(1, "cpu")
+        self._makers = [
+            EnvMaker(open_envs, seed, memory, Path(self._folder.name, str(number)))
+            for number, seed in enumerate(seeds or [first_seed])
+        ]
+        self._sources = {key: key for key in (*probe.seen, *memory, *(x.key("action") for x in probe.spaces.groups))}
+        self._sources |= {("next", *key): key_in_next(key) for key in probe.outcome}
+        self._collector: Any = None
+        self._rollouts, self._episodes, self._running = 0, list[Episode](), list[Episode]()
+        try:
+            check_rollout_fits(probe, run.num_envs, learner.rollout_size().steps)
+            self._start()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def _make_policy(self, probe: Probe, in_processes: bool) -> None:
+        learner = self.learner
+        actors, device = learner.actors, torch.device("cpu") if in_processes else learner.device
+        if self.factory is not None:
+            actors = copy_modules(actors).to(device).eval().requires_grad_(False)
+        self.policy = ExploringActors(actors, probe.seen, device)
+        self.policy.precision = learner.precision
+        if self.factory is not None and device.type == "cpu":
+            self.policy.share_memory()
+
+    def _refuse_if_stale(self, cls: object) -> None:
+        if not self.learner.off_policy and _is_a(cls, MultiAsyncCollector):
+            raise self._stale()
+
+    def _stale(self) -> UsageError:
+        return UsageError(
+            f"The collector acts with stale weights, which {type(self.learner).__name__} cannot learn from. Use one "
+            "that waits for each update, such as torchrl.collectors.MultiSyncCollector, or an algorithm with a replay."
+        )
+
+    def _start(self) -> None:
+        makers, learner, run = self._makers, self.learner, self.run
+        several = len(makers) > 1 or (_is_a(self._class, MultiCollector) and not _is_a(self._class, AsyncCollector))
+        frames, threads = self.share * len(makers) * max(1, learner.rollout_size().steps), torch.get_num_threads()
+        with isolated(), evaluating(self.policy.modules()):  # A collector tries its policy out.
+            envs = makers if several else makers[0]
+            try:
+                self._collector = (self.factory or STOCK)(envs, self.policy, frames_per_batch=frames, total_frames=-1)
+            except (TypeError, ValueError) as error:
+                if isinstance(error, UsageError) or self.factory is None:
+                    raise
+                raise UsageError(
+                    f"The collector cannot be made: {first_line(error)}. It is called with "
+                    f"({'[env_maker, ...]' if several else 'env_maker'}, policy, frames_per_batch={frames}, "
+                    "total_frames=-1)."
+                ) from error
+        torch.set_num_threads(threads)
+        self._refuse_if_stale(type(self._collector))
+        self._processes = getattr(self._collector, "num_workers", 0)
+        if self._processes > len(makers):  # The factory repeated a maker, so its copies need seeds of their own.
+            with isolated():
+                self._collector.set_seed(makers[0].seed)
+            self._collector.reset()
+            run.num_envs = self.share * self._processes
+            learner.begin(run)
+        self._sequencer = Sequencer(self.share, max(1, self._processes), checked=self.factory is not None)
+        self._batches = iter(self._collector)
+
+    def collect(self) -> TensorDict:
+        """Return the next rollout, `[envs, time]`, on the envs' device."""
+        if self.factory is not None and self._rollouts % self.refresh_interval == 0:
+            self.update_policy_weights_()
+        self._rollouts, size = self._rollouts + 1, self.learner.rollout_size()
+        with evaluating(self.policy.modules()):
+            rollout = self._whole_episodes(size.episodes) if size.episodes else self._steps(size.steps)
+        return to_tensordict(rollout, rollout["is_init",].shape[:2])
+
+    def update_policy_weights_(self) -> None:
+        """Give the collector the learner's weights, normalisers and exploration rate."""
+        self.policy.actors.load_state_dict(self.learner.actors.state_dict())
+        self.policy.version.fill_(self._rollouts)
+        if hasattr(self._collector, "update_policy_weights_"):
+            self._collector.update_policy_weights_()
+
+    def _steps(self, count: int) -> Tensors:
+        while self._sequencer.ready < count:
+            self._sequencer.add(self._next_batch())
+        # An on-policy algorithm takes all that there is, as the rest would be stale by its next rollout.
+        steps = self._sequencer.take(count if self.learner.off_policy else self._sequencer.ready)
+        if self.factory is not None and not self.learner.off_policy and (steps[VERSION] != self.policy.version).any():
+            raise self._stale()
+        if self._processes:
+            (table,) = as_arrays({EPISODE: steps["next", *EPISODE]}).values()
+            for env, time in np.argwhere(table[..., 0]).tolist():
+                self._episodes.append(episode_of(env, table[env, time], self.info_keys))
+            self._running = [episode_of(env, row, self.info_keys) for env, row in enumerate(table[:, -1])]
+        return {key: steps[source] for key, source in self._sources.items()}
+
+    def _next_batch(self) -> Tensors:
+        try:
+            batch = next(self._batches, None)
+        except (RuntimeError, OSError, EOFError) as error:
+            if not self._processes:
+                raise
+            for number, maker in enumerate(self._makers):
+                if maker.error_file.exists():
+                    raise ActorDiedError(f"Actor process {number} died: {maker.error_file.read_text()}") from None
+            if isinstance(error, ActorDiedError):
+                raise
+            raise ActorDiedError(f"An actor process died: {first_line(error)}") from None
+        if batch is None:
+            raise UsageError(
+                "The collector ran out of frames. Let it keep total_frames=-1: the DataModule ends the run."
+            )
+        flat = flatten(batch)
+        wanted = [*self._sources.values(), PLACE, VERSION, ("next", *EPISODE)]
+        if missing := [key for key in wanted if key not in flat]:
+            raise UsageError(
+                f"The collector's batches lack {'.'.join(missing[0])!r}. Let it keep every entry of a step."
+            )
+        return {key: flat[key].flatten(0, batch.ndim - 1) for key in wanted}
+
+    def _whole_episodes(self, count: int) -> Tensors:
+        """Step until each env has played `count` episodes from their starts. "mask" marks their steps."""
+        parts: list[Tensors] = []
+        begun: Any = 0
+        left: Any = count
+        while not parts or left.any():
+            check_episode_length(len(parts) // (count + 1), "the env")
+            part = self._steps(1)
+            real = part.get(("mask",), True)
+            numbers = begun + (part["is_init",] & real).cumsum(1)
+            part["mask",] = (numbers >= 1) & (numbers <= count) & real
+            begun, left = numbers[:, -1:], left - (part["next", "done"] & part["mask",]).sum(1)
+            part["next", "done"] = part["next", "done"] | ~part["mask",]
+            parts.append(part)
+        return {key: torch.cat([part[key] for part in parts], 1) for key in parts[0]}
+
+    def take_episodes(self) -> list[Episode]:
+        """Return the episodes that ended since the last call."""
+        if self._processes:
+            episodes, self._episodes = self._episodes, []
+            return episodes
+        return self._makers[0]().envs.take_finished()
+
+    def running_episodes(self) -> list[Episode]:
+        """Return the episodes in progress, as far as they had come in the last rollout."""
+        return self._running if self._processes else self._makers[0]().envs.running_episodes()
+
+    def state_dict(self) -> State:
+        """Return the episodes in progress. Those in other processes, or ahead of the learner, are not saved."""
+        env = self._makers[0].local
+        if self._processes or env is None or env.steps != self._sequencer.taken:
+            return {}
+        return save_progress(env.history, env.memory)
+
+    def load_state_dict(self, state: State) -> bool:
+        """Go on with the saved episodes. Return False if new ones had to be started."""
+        if self._processes:
+            return False
+        env = self._makers[0]()
+        self._stop()  # It holds the observations from before.
+        restored, env.steps = load_progress(state, env.history, env.memory), 0
+        self._start()
+        return restored
+
+    def _stop(self) -> None:
+        collector, self._collector, threads = self._collector, None, torch.get_num_threads()
+        if isinstance(collector, MultiCollector):
+            collector.shutdown(timeout=3, raise_on_error=False)
+        elif hasattr(collector, "shutdown"):
+            collector.shutdown()
+        torch.set_num_threads(threads)
+
+    def shutdown(self) -> None:
+        """End the collector, and close the envs."""
+        self._stop()
+        for maker in self._makers:
+            if maker.local is not None:
+                maker.local.envs.close()
+        self._folder.cleanup()
+
+
+def _is_a(cls: object, kind: type) -> bool:
+    return isinstance(cls, type) and issubclass(cls, kind)

@@ -1,0 +1,64 @@
+"""The results of episodes, which stay on the envs' device until someone asks for them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from lightning_rl.envs.arrays import Array
+from lightning_rl.tensors import move
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The raw result of a finished episode.
+
+    Attributes:
+        returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
+        info: The chosen `info` keys' values at the last step. With many agents, the mean over each one's last step.
+    """
+
+    env: int
+    returns: np.ndarray
+    length: int
+    info: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Some envs' episodes at one moment.
+
+    Attributes:
+        returns: `[envs, agents]`.
+        infos: For each env, the chosen `info` keys' values as it gave them.
+    """
+
+    envs: np.ndarray
+    lengths: np.ndarray
+    returns: Array
+    infos: list[dict[str, object]]
+
+
+def read_episodes(snapshots: Sequence[Snapshot]) -> list[Episode]:
+    """Return the snapshots' episodes. All their tensors come to the host in one copy."""
+    values = [x for each in snapshots for x in (each.returns, *(x for info in each.infos for x in info.values()))]
+    fetched = move({id(x): x for x in values if isinstance(x, Tensor)}, "cpu")
+
+    def on_host(value: object) -> Array:
+        return fetched[id(value)].double().tolist() if id(value) in fetched else value
+
+    episodes = []
+    for each in snapshots:
+        for env, returns, length, info in zip(each.envs, on_host(each.returns), each.lengths, each.infos, strict=True):
+            numbers = {key: number for key, x in info.items() if math.isfinite(number := _as_number(on_host(x)))}
+            episodes.append(Episode(int(env), np.asarray(returns), int(length), numbers))
+    return episodes
+
+
+def _as_number(value: object) -> float:
+    try:
+        return float(np.mean(np.asarray(value, np.float64)))
+    except (TypeError, ValueError):
+        return math.nan

@@ -1,0 +1,76 @@
+"""One group's policy as a function of tensors, for exports and for TorchRL."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.policy.actors import Actor
+from lightning_rl.policy.units import EnvUnits
+from lightning_rl.spaces import Space
+from lightning_rl.tensors import Tensors, nest
+
+
+class GroupGraph(nn.Module):
+    """One group's policy, from raw observations to actions in the env's units.
+
+    All that it remembers (recurrent state, context, earlier frames) is one flat "state", which is zero at first.
+    """
+
+    def __init__(self, actor: Actor, explore: bool = False) -> None:
+        super().__init__()
+        self.actor, self.group, self.explore = actor, actor.group, explore
+        group = actor.group
+        self.stacked = group.observation if group.frame_stack > 1 else ()
+        self.memory = {name: size for name, size in actor.memory.items() if name != "noise" or explore}
+        self.sizes = [*self.memory.values(), *((group.frame_stack - 1) * part.size for part in self.stacked)]
+        self.in_env_units = EnvUnits(group.action)
+
+    def examples(self, batch_size: int) -> dict[str, Tensor]:
+        """Return a valid first input, by name."""
+        leading = (batch_size, *self.group.agent_shape)
+        inputs = {part_name(part): _lowest(part, leading) for part in self.group.observation}
+        if self.group.masked:
+            inputs["action_mask"] = torch.ones(*leading, self.group.action.width, dtype=torch.bool)
+        if self.actor.settings:
+            inputs["previous_reward"] = torch.zeros(*leading, 1)
+        inputs |= {name: torch.full((*leading, 1), float(value)) for name, value in self.actor.settings.items()}
+        if self.sizes:
+            inputs["is_init"] = torch.ones(*leading, 1, dtype=torch.bool)
+            inputs["state"] = torch.zeros(*leading, sum(self.sizes))
+        return inputs
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        first = self.group.observation[0]
+        leading = inputs[part_name(first)].shape[: 1 + len(self.group.agent_shape)]
+        step: Tensors = {(name,): value for name, value in inputs.items() if not name.startswith("observation")}
+        step.setdefault(("is_init",), torch.zeros(*leading, 1, dtype=torch.bool))
+        step["noise",] = torch.zeros(())
+        held = list(inputs["state"].split(self.sizes, -1)) if self.sizes else []
+        step |= {(name,): held.pop(0) for name in self.memory}
+        frames = []
+        for part in self.group.observation:
+            values = inputs[part_name(part)]
+            if self.stacked:
+                newest = values.reshape(*leading, part.size).float()
+                older = torch.where(
+                    step["is_init",], torch.cat([newest] * (self.group.frame_stack - 1), -1), held.pop(0)
+                )
+                stack = torch.cat([older, newest], -1)
+                frames.append(stack[..., part.size :])
+                values = stack.reshape(*leading, self.group.frame_stack, *part.shape).to(values.dtype)
+            step[part.key("observation")] = values
+        chosen = self.actor(nest(step), self.explore)
+        outputs = {"action": self.in_env_units(chosen["action"])}
+        if self.sizes:
+            outputs["next_state"] = torch.cat([*(chosen[name] for name in self.memory), *frames], -1)
+        return outputs
+
+
+def _lowest(part: Space, leading: tuple[int, ...]) -> Tensor:
+    values = np.zeros(part.size) if part.continuous else part.bounds[0]
+    return torch.from_numpy(values.reshape(part.shape).astype(part.stored_dtype)).expand(*leading, *part.shape).clone()
+
+
+def part_name(part: Space) -> str:
+    """Return the name of the input that takes a part of the observation."""
+    return f"observation_{'_'.join(map(str, part.path))}" if part.path else "observation"

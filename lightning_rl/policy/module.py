@@ -1,0 +1,182 @@
+"""A trained policy as a `TensorDictModule`."""
+
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torchrl.data import OneHot, TensorSpec
+from torchrl.envs import EnvBase
+
+from lightning_rl.errors import UsageError
+from lightning_rl.networks.encoder import one_hot
+from lightning_rl.networks.given import copy_modules
+from lightning_rl.networks.modes import full_precision
+from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.graph import GroupGraph, part_name
+from lightning_rl.spaces import Group, Space
+from lightning_rl.state import State
+from lightning_rl.tensors import Key, Tensors, move
+
+# The entries of a TorchRL env's observation spec that are not observed.
+BOOKKEEPING = {"action_mask", "mask", "info", "step_count", "is_init", "episode_reward", "traj_count"}
+MEMORY = "policy_state"
+_NOT_OBSERVED = BOOKKEEPING | {"done", "terminated", "truncated", "action", "reward", "next", "collector", MEMORY}
+
+
+def for_spec(action: Tensor, space: Space, spec: TensorSpec, shape: tuple[int, ...]) -> Tensor:
+    """Return actions in the env's units with the encoding and type of an action spec, in `shape`."""
+    if isinstance(spec, OneHot):
+        action = one_hot(action.reshape(-1, space.size), space.choices)
+    return action.reshape(shape).to(spec.device, spec.dtype)
+
+
+def as_key(key: str | Key) -> Key:
+    """Return a TensorDict's key as a tuple."""
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+class PolicyModule(TensorDictModule):
+    """Reads a TorchRL env's raw observations, and writes actions in the env's units.
+
+    All that it remembers is one entry for each group, "policy_state", which it passes on under "next". It learns of
+    resets from "is_init". Without that entry it looks at the TensorDict of its last call, where the env has since put
+    the step's ending. A Decision Transformer finds the reward there too.
+    """
+
+    def __init__(self, actors: Actors, repeat: int, settings: Tensors, explore: bool, env: EnvBase | None) -> None:
+        groups = [actor.group for actor in actors]
+        graphs = nn.ModuleList(GroupGraph(actor, explore) for actor in copy_modules(actors))
+        graphs.to(next(actors.parameters(), torch.zeros(())).device)
+        remembering = [x.key(MEMORY) for x, graph in zip(groups, graphs, strict=True) if graph.sizes or repeat > 1]
+        super().__init__(
+            graphs,
+            [x.key(*map(str, part.path or ["observation"])) for x in groups for part in x.observation],
+            [*(x.key("action") for x in groups), *remembering, *(("next", *key) for key in remembering)],
+        )
+        self.repeat, self.settings = repeat, dict(settings)
+        self._last: list[TensorDictBase] = []  # In a list, or it would count as a part of this module.
+        self._specs: dict[str, tuple[Key, TensorSpec, int]] = {}
+        if env is not None:
+            self._follow(env)
+
+    def __getstate__(self) -> State:
+        return {**super().__getstate__(), "_last": []}
+
+    def register_collector(self, collector: Any) -> None:
+        """Follow the action spec of a collector's env. TorchRL calls this."""
+        self._follow(collector.env)
+
+    def _follow(self, env: EnvBase) -> None:
+        keys = [as_key(key) for key in env.action_keys]
+        for graph in self.module:
+            group = graph.group
+            own = [key for key in keys if not group.agents or ".".join(key[:-1]) == group.name]
+            if len(own) != 1:
+                raise UsageError(f"The policy needs one action key for {group.name or 'its agent'}, not {keys}.")
+            self._specs[group.name] = (own[0], env.full_action_spec[own[0]], len(env.batch_size))
+            self.out_keys = [own[0] if as_key(key) == group.key("action") else key for key in self.out_keys]
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        batch = tensordict.batch_size
+        earlier = self._last[0].get("next", None) if self._last and self._last[0].batch_size == batch else None
+        for graph in self.module:
+            group, device = graph.group, graph.in_env_units.low.device
+            leading, key = (batch.numel(), *group.agent_shape), group.key(MEMORY)
+            given = self._observed(group, tensordict, leading)
+            if remembers := bool(graph.sizes) or self.repeat > 1:
+                given |= self._remembered(graph, tensordict, earlier, leading)
+            with full_precision(device):
+                action, state = self._act(graph, move(given, device))
+            home = next(iter(given.values())).device
+            if remembers:
+                tensordict.set(key, given["state"].view(*batch, *group.agent_shape, -1))
+                tensordict.set(("next", *key), state.to(home).view(*batch, *group.agent_shape, -1))
+            self._write_action(group, action.to(home), tensordict)
+        self._last = [tensordict]
+        return tensordict
+
+    def _observed(self, group: Group, tensordict: TensorDictBase, leading: tuple[int, ...]) -> dict[str, Tensor]:
+        place = tuple(group.name.split(".")) if group.name else ()
+        found = {
+            as_key(key)[len(place) :]: x
+            for key, x in tensordict.items(True, True)
+            if as_key(key)[: len(place)] == place
+        }
+        observed = {key: values for key, values in found.items() if key[0] not in _NOT_OBSERVED}
+        inputs = {}
+        for part in group.observation:
+            key = tuple(map(str, part.path)) or (next(iter(observed)) if len(observed) == 1 else ("observation",))
+            if (values := observed.get(key)) is None:
+                raise UsageError(
+                    f"The policy reads {group.key(*key)}, but the TensorDict has {tensordict.sorted_keys}."
+                )
+            count = values.numel() / torch.Size(leading).numel()
+            if not part.continuous and count == part.width != part.size:
+                values = torch.stack([x.argmax(-1) for x in values.long().split(part.choices, -1)], -1)
+            elif count != part.size:
+                raise UsageError(f"{group.key(*key)} has shape {tuple(values.shape)}, but the policy learned {part}.")
+            inputs[part_name(part)] = values.reshape((*leading, *part.shape))
+        if not group.action.continuous and ("action_mask",) in found:
+            inputs["action_mask"] = found["action_mask",].reshape(*leading, -1)
+        return inputs
+
+    def _remembered(
+        self, graph: GroupGraph, tensordict: TensorDictBase, earlier: TensorDictBase | None, leading: tuple[int, ...]
+    ) -> dict[str, Tensor]:
+        """Return "state", "is_init", "previous_reward" and the actor's settings."""
+        group, like = graph.group, next(iter(tensordict.values(True, True)))
+        state = tensordict.get(group.key(MEMORY), None)
+
+        def entry(data: TensorDictBase | None, name: str) -> Tensor | None:
+            values = None if data is None else data.get(group.key(name), data.get(name, None))
+            return (
+                None if values is None else values.reshape(leading[0], -1, *[1] * len(leading[1:])).expand(*leading, 1)
+            )
+
+        reward, is_init = entry(earlier, "reward"), entry(tensordict, "is_init")
+        if state is None:
+            size = sum(graph.sizes) + (2 + group.action.size) * (self.repeat > 1)
+            state = torch.zeros(*leading, size, device=like.device)
+            is_init, reward = torch.ones_like(state[..., :1], dtype=torch.bool), torch.zeros_like(state[..., :1])
+        elif is_init is None and earlier is not None and "done" in earlier:
+            is_init = entry(earlier.select("done"), "done")
+        if is_init is None or (reward is None and graph.actor.settings):
+            fix = "Append torchrl.envs.InitTracker() to the env." if is_init is None else "Keep it on the env's device."
+            raise UsageError(f"The policy has memory, and cannot see what its last step led to. {fix}")
+        reward = torch.zeros_like(is_init, dtype=torch.float32) if reward is None else reward.float()
+        settings = {name: self.settings[group.key(name)].expand(*leading, 1) for name in graph.actor.settings}
+        return {
+            "state": state.reshape(*leading, -1),
+            "is_init": is_init,
+            "previous_reward": reward * ~is_init,
+        } | settings
+
+    def _act(self, graph: GroupGraph, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        if self.repeat == 1:
+            outputs = graph(inputs)
+            return outputs["action"], outputs.get("next_state")
+        sizes = [sum(graph.sizes), 1, 1, graph.group.action.size]
+        state, calls, reward, held = inputs["state"].masked_fill(inputs["is_init"], 0.0).split(sizes, -1)
+        reward, due = reward + inputs["previous_reward"], calls % self.repeat == 0
+        outputs = graph(inputs | {"state": state, "previous_reward": reward})
+        held = torch.where(due, outputs["action"].reshape(held.shape).float(), held)
+        state = torch.where(due, outputs.get("next_state", state), state)
+        action = held.reshape(outputs["action"].shape).to(outputs["action"].dtype)
+        return action, torch.cat([state, (calls + 1) % self.repeat, reward * ~due, held], -1)
+
+    def _write_action(self, group: Group, action: Tensor, tensordict: TensorDictBase) -> None:
+        if group.name in self._specs:
+            key, spec, axes = self._specs[group.name]
+            tensordict.set(key, for_spec(action, group.action, spec, (*tensordict.batch_size, *spec.shape[axes:])))
+            return
+        if not (group.action.continuous or self._last):
+            warnings.warn(
+                "The policy gives discrete actions as indices. If the env wants one-hot codes, as TorchRL's GymEnv "
+                "does by default, pass it in: policy.as_module(env).",
+                stacklevel=1,
+            )
+        tensordict.set(group.key("action"), action.reshape((*tensordict.batch_size, *action.shape[1:])))
