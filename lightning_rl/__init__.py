@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lightning_rl.results.export import export_policy
     from lightning_rl.results.video import LogVideos
     from lightning_rl.spaces import Spaces
+    from lightning_rl.sweeps.api import sweep
 
 __version__ = "0.1.0"
 
@@ -72,6 +73,7 @@ _HOMES = {
     "results.export": ["export_policy"],
     "results.video": ["LogVideos"],
     "spaces": ["Spaces"],
+    "sweeps.api": ["sweep"],
     "algorithms.base": ["Algorithm"],
     "algorithms.off_policy": ["OffPolicyAlgorithm"],
     "algorithms.offline": ["OfflineAlgorithm"],

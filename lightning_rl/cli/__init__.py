@@ -23,6 +23,7 @@ from lightning_rl.errors import RunError, UsageError, suggestion
 
 COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
+    "sweep": "Train many seeds, compare a grid of settings, or search for the best settings.",
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
     "inspect": "Describe an env, logged episodes or a checkpoint.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",

@@ -48,7 +48,7 @@ KIND_NAMES = {
 }
 
 
-class _CLI(LightningCLI):
+class RunCLI(LightningCLI):
     """Checks the merged settings against the classes' types, and makes the model, the data and the Trainer.
 
     The parser reads any text under `dict[str, Any]` as YAML once more, so that "0420" becomes 420. It is therefore
@@ -162,6 +162,11 @@ def _respell(text: str) -> str:
 
 def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool) -> Settings | None:
     """Train, and return the report on rank 0."""
+    return train(*prepare(files, ckpt_path, words, print_config))
+
+
+def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Return the flags that we read, and those that the parser does. A request for help is answered here."""
     _quieten()
     flags = split_flags(words)
     for key, name in flags:
@@ -170,7 +175,27 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
             _instantiate({}, [(key, f"{cls.__module__}.{cls.__name__}")], print_config=False)
     passed = [(key, value) for key, value in flags if key.startswith(PARSER_FLAGS)]
     check_trainer_keys(key.split(".")[1].rstrip("+") for key, _ in passed)
-    own = [flag for flag in flags if flag not in passed]
+    return [flag for flag in flags if flag not in passed], passed
+
+
+def flags_as_layers(files: Sequence[str], words: Sequence[str]) -> list[Settings]:
+    """Return what the flags lay over the config files, with the parser's own syntax spelled out."""
+    own, passed = _sort_flags(words)
+    layers = [{key: parse_value(text)} for key, text in own]
+    if passed:  # The parser wants a whole run, though only its Trainer is read.
+        settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), [("model", "PPO"), ("data.env", "-")])
+        check_keys(settings)
+        trainer = _instantiate(settings, passed, print_config=False).parsed()["trainer"]
+        names = dict.fromkeys(key.split(".")[1].rstrip("+") for key, _ in passed)
+        layers.append({"trainer": {name: trainer[name] for name in names}})
+    return layers
+
+
+def prepare(
+    files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool = False
+) -> tuple[RunCLI, str | None]:
+    """Check the settings and make the model, the data and the Trainer. Return them and the checkpoint to resume."""
+    own, passed = _sort_flags(words)
     settings = gather({}, files, own)
     if ckpt_path := ckpt_path or settings.get("ckpt_path"):
         checkpoint = read_checkpoint(ckpt_path)
@@ -184,7 +209,11 @@ def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print
     check_keys(settings)
     if ckpt_path:
         check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
-    cli = _instantiate(settings, passed, print_config)
+    return _instantiate(settings, passed, print_config), ckpt_path
+
+
+def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
+    """Train what `prepare` made, and return the report on rank 0."""
     model, trainer = cli.model, cli.trainer
     model.config = cli.resolved()
     _check_launched(trainer)
@@ -212,9 +241,9 @@ def _check_launched(trainer: L.Trainer) -> None:
         )
 
 
-def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_config: bool) -> _CLI:
+def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_config: bool) -> RunCLI:
     try:
-        return _CLI(settings, flags, print_config)
+        return RunCLI(settings, flags, print_config)
     except (ArgumentError, ValueError, TypeError, ImportError, RecursionError, MisconfigurationException) as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):

@@ -59,15 +59,13 @@ def describe(report: Report) -> str:
     for group in report["groups"]:
         steps = [run["step"] for run in group["runs"]]
         after = " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})) + f" {group['step_unit']}"
-        scores = [_describe_estimate(group[name]) for name in ("mean", "interquartile_mean")]
+        scores = [describe_estimate(group[name]) for name in ("mean", "interquartile_mean")]
         table.append([group["env"] or "-", group["label"], str(len(steps)), after, *scores])
         seeds = [run["seed"] for run in group["runs"] if run["seed"] is not None]
         if len(set(seeds)) < len(seeds):
             notes.append(f"Runs of {group['label']} share a seed, so its intervals may be too narrow.")
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     heading = f"Final {report['metric']}, with 95% bootstrap intervals over runs:"
-    return "\n".join([heading, *lines, *notes, f"Wrote {report['picture']}"])
+    return "\n".join([heading, *aligned(table), *notes, f"Wrote {report['picture']}"])
 
 
 def _choose_metric(asked: str | None, runs: list["LoggedRun"]) -> str:
@@ -83,14 +81,12 @@ def _choose_metric(asked: str | None, runs: list["LoggedRun"]) -> str:
 
 
 def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
-    from lightning_rl.results.statistics import estimate, interquartile_mean
+    from lightning_rl.results.statistics import summarize_scores
 
     finals = [max(run.scalars[metric].items()) for run in runs]
-    scores = [score for _, score in finals]
     return {
         "step_unit": runs[0].step_unit,
-        "mean": estimate(scores)._asdict(),
-        "interquartile_mean": estimate(scores, interquartile_mean)._asdict(),
+        **summarize_scores([score for _, score in finals]),
         "runs": [
             {"folder": str(run.folder), "seed": run.seed, "step": step, "score": score}
             for run, (step, score) in zip(runs, finals, strict=True)
@@ -98,9 +94,18 @@ def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
     }
 
 
-def _describe_estimate(estimate: dict[str, float | None]) -> str:
-    def number(value: float) -> str:
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def aligned(table: list[list[str]]) -> list[str]:
+    """Return a table's lines, with each column as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
+
+def number(value: float) -> str:
+    """Write a score with about four digits."""
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def describe_estimate(estimate: dict[str, float | None]) -> str:
+    """Write a statistic, and its interval if it has one."""
     value, *bounds = (number(part) for name in ("value", "low", "high") if (part := estimate[name]) is not None)
     return f"{value} [{', '.join(bounds)}]" if bounds else value

@@ -36,11 +36,16 @@ def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]]) -> Settings:
-    """Lay config files and then flags over `base`. Classes come out as `{"class_path", "init_args"}`.
+    """Lay config files and then flags over `base`."""
+    return overlay(base, [*map(read_config, files), *({key: parse_value(text)} for key, text in flags)])
+
+
+def overlay(base: Settings, layers: Iterable[Settings]) -> Settings:
+    """Lay each layer, whose keys may be dotted, over `base`. Classes come out as `{"class_path", "init_args"}`.
 
     jsonargparse cannot do this: it replaces a whole mapping such as `env_kwargs` when a later layer gives one key.
     """
-    for layer in (*map(read_config, files), *({key: parse_value(text)} for key, text in flags)):
+    for layer in layers:
         for key, value in layer.items():
             name, value = _nest(key, value)
             if name in (*CLASS_KEYS, *OPTIMIZER_KINDS):

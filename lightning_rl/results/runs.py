@@ -1,9 +1,10 @@
 """Finding the runs beneath some folders, and reading their configs and curves."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
@@ -77,14 +78,15 @@ def _read_settings(file: Path) -> dict[str, object]:
         config = None
     if not isinstance(config, dict):
         raise UsageError(f"{file} is not a YAML mapping of settings. Mend it, or leave this run's folder out.")
-    return _flatten(config, "")
+    return flatten(config)
 
 
-def _flatten(mapping: dict[object, object], prefix: str) -> dict[str, object]:
+def flatten(mapping: Mapping[Any, object], prefix: str = "") -> dict[str, object]:
+    """Return a config under dotted keys without `init_args`, as in `model.lr`."""
     flat: dict[str, object] = {}
     for key, value in mapping.items():
         if isinstance(value, dict):
-            flat |= _flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
+            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat

@@ -60,6 +60,11 @@ def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = 
     return Estimate(float(statistic(values)), float(low), float(high))
 
 
+def summarize_scores(scores: ArrayLike) -> dict[str, dict[str, float | None]]:
+    """The mean and the interquartile mean of one score per seed, each with its interval, as plain data."""
+    return {statistic.__name__: estimate(scores, statistic)._asdict() for statistic in (mean, interquartile_mean)}
+
+
 def as_curve(x: ArrayLike, y: ArrayLike) -> Curve:
     """Check two sequences and return them as a curve."""
     curve = Curve(np.asarray(x, dtype=float), np.asarray(y, dtype=float))

@@ -1,0 +1,132 @@
+"""`lightning_rl.sweep`."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning_rl.checkpoints.saving import write_atomically
+from lightning_rl.cli import Report
+from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
+from lightning_rl.sweeps.display import Display
+from lightning_rl.sweeps.folders import Run, lock
+from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum, script_definitions
+from lightning_rl.sweeps.processes import Processes
+from lightning_rl.sweeps.ranges import extremes, read_ranges, with_types
+from lightning_rl.sweeps.runner import Runner, failure
+from lightning_rl.sweeps.summary import draw_groups, summarize_group
+from lightning_rl.sweeps.training import Checked, Scoring, check
+
+SUMMARY = "summary.json"
+TRIALS, FINAL_SEEDS = 20, 3
+
+
+def sweep(
+    *configs: Config,
+    seeds: Sequence[int] | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    search: Config | None = None,
+    trials: int | None = None,
+    final_seeds: Sequence[int] | None = None,
+    storage: str | None = None,
+    prune: bool = True,
+    jobs: int = 1,
+    episodes: int = 20,
+    metric: str | None = None,
+    mode: Literal["max", "min"] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Train many runs, each in a process and a folder of its own. The same call goes on where it stopped.
+
+    Args:
+        configs: Recipes, config files, and mappings such as `{"model.lr": 1e-3}`. Each wins over those before it.
+        seeds: The seeds of each setting. By default the data's own, or else 1, 2 and 3, or 0 for a search's trials.
+        grid: The values to compare for each dotted key. The key "config" takes recipes or files.
+        search: The ranges to search for each dotted key, a file of them, or "default".
+        trials: How many trials the search has in all, over all workers. By default 20.
+        final_seeds: The seeds that the search's winner is trained and reported on. By default the next three.
+        storage: The URL of an Optuna storage for the search. By default it is a file in the folder.
+        prune: Whether a search stops trials that fall behind.
+        jobs: How many runs train at once.
+        episodes: The fresh episodes that score each run's last weights.
+        metric: What to score. By default "eval/return", or the held-out loss where there is no env.
+        mode: Whether the highest or the lowest score is best. By default the lowest only for a "loss/" metric.
+        folder: The sweep's folder, in place of `trainer.default_root_dir`.
+
+    Returns:
+        What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean" and "runs",
+        and after a search "search", with its "trials", the "best" one and the winner's "config".
+    """
+    plan, jobs, episodes = Plan(configs), check_count("jobs", jobs), check_count("episodes", episodes)
+    if seeds is None:
+        own = plan.given("data", "seed")
+        seeds = [own] if own is not None else [1, 2, 3] if search is None else [0]
+    seeds = check_seeds("seeds", seeds)
+    if search is None:
+        if trials is not None or final_seeds is not None or storage is not None or not prune:
+            raise UsageError("trials, final_seeds, storage and pruning are for a search. Give --search default too.")
+        variants = plan.grid(grid or {})
+    else:
+        if grid:
+            raise UsageError("A sweep takes a grid or a search, not both. In the search, list the grid's values.")
+        import_extra("optuna", "search")
+        trials = check_count("trials", TRIALS if trials is None else trials)
+        final_seeds, ranges = _unused_seeds(seeds, final_seeds), read_ranges(search, plan)
+        variants = [plan.variant(values) for values in extremes(ranges)]
+
+    candidates = [variant.seeded(seeds[0]) for variant in variants]
+    named = folder or plan.given("trainer", "default_root_dir") or f"lightning_logs/sweep_{checksum(candidates)}"
+    if "://" in str(named):
+        raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
+    root, processes = Path(str(named)).expanduser().resolve(), Processes(jobs, script_definitions(candidates))
+    with closing(Display(plan.given("trainer", "enable_progress_bar") is not False)) as display:
+        checked = processes.call(partial(check, candidates), {"warning": display.warn}, log=None)
+        scoring, runner = _scoring(checked, metric, mode, episodes), Runner(root, processes, display)
+        report: Report = {"folder": str(root), **asdict(scoring)}
+        if search is None:
+            homes = {variant.label or _algorithm(variant): (variant, variant.folder_name) for variant in variants}
+        else:
+            from lightning_rl.sweeps.search import Search
+
+            assert trials is not None and final_seeds is not None
+            searching = Search(plan, with_types(ranges, checked), seeds, trials, scoring, runner)
+            winner, report["search"] = searching.run(storage, prune)
+            number, seeds = report["search"]["best"]["number"], final_seeds
+            homes = {f"{_algorithm(winner)}, trial {number}": (winner, f"winner_{number}")}
+        groups = {
+            label: [Run(root / home / f"seed_{seed}", variant.seeded(seed), scoring) for seed in seeds]
+            for label, (variant, home) in homes.items()
+        }
+        runs = [run for same_seed in zip(*groups.values(), strict=True) for run in same_seed]
+        runner.finish_all(runs, len(groups))
+    if not any("score" in run.result for run in runs):
+        raise failure("Every run failed.", runs[0])
+    report["groups"] = [summarize_group(label, homes[label][0].values, own) for label, own in groups.items()]
+    with lock(root):
+        report["picture"] = draw_groups(report["groups"], scoring.metric, root)
+        write_atomically(json.dumps(report, indent=1, default=str), root / SUMMARY)
+    return json.loads(json.dumps(report, default=str))
+
+
+def _algorithm(variant: Variant) -> str:
+    return variant.settings["model"]["class_path"].rpartition(".")[2]
+
+
+def _unused_seeds(used: list[int], given: Sequence[int] | None) -> list[int]:
+    seeds = check_seeds("final_seeds", range(max(used) + 1, max(used) + 1 + FINAL_SEEDS) if given is None else given)
+    if shared := sorted(set(seeds) & set(used)):
+        raise UsageError(f"The search uses seed {shared[0]}, which would flatter its winner. Give other --final_seeds.")
+    return seeds
+
+
+def _scoring(checked: Sequence[Checked], metric: str | None, mode: str | None, episodes: int) -> Scoring:
+    usual = dict(each.monitor for each in checked if each.monitor) or {"eval/return": "max"}
+    if metric is None and len(usual) > 1:
+        raise UsageError(f"These settings are scored by {' and by '.join(usual)}. Choose one with --metric.")
+    metric = metric or next(iter(usual))
+    mode = mode or usual.get(metric) or ("min" if metric.startswith("loss/") else "max")
+    return Scoring(metric, check_choice("mode", mode, ("max", "min")), episodes)

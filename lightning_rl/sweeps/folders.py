@@ -1,0 +1,106 @@
+"""The sweep's files in a run's folder: what the run is for, who is working on it, and how it ended."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import BaseFileLock, FileLock, Timeout
+
+from lightning_rl.arguments import to_yaml
+from lightning_rl.checkpoints.run_folder import CHECKPOINTS, LAST
+from lightning_rl.checkpoints.saving import write_atomically
+from lightning_rl.cli.settings import Settings
+from lightning_rl.errors import UsageError
+from lightning_rl.results.runs import flatten
+from lightning_rl.sweeps.plan import as_text
+from lightning_rl.sweeps.training import Scoring
+
+RECORD, RESULT, LOG, CLAIM = "sweep.yaml", "result.json", "output.log", ".claim"
+Result = dict[str, Any]
+
+
+def lock(folder: Path, name: str = CLAIM) -> BaseFileLock:
+    """Return a lock in a folder, which is made if need be. The system frees it when its holder dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {error.filename}: {error.strerror}. Choose another default_root_dir."
+        ) from None
+    return FileLock(folder / name, thread_local=False)
+
+
+def claim(folder: Path) -> BaseFileLock | None:
+    """Take a folder's lock, or return None if another job or worker has it."""
+    try:
+        (held := lock(folder)).acquire(blocking=False)
+    except Timeout:
+        return None
+    return held
+
+
+def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
+    """Refuse to go on with other settings than `file` records, if any of these runs has something to lose."""
+    if file.is_file() and any(map(_has_work, folders)):
+        then, now = flatten(yaml.safe_load(file.read_bytes())), flatten(yaml.safe_load(to_yaml(wanted)))
+        for key in then | now:
+            if (before := as_text(then.get(key))) != (after := as_text(now.get(key))):
+                raise UsageError(
+                    f"{file.parent} holds a sweep with other settings: {key} was {before[:60]} and is now "
+                    f"{after[:60]}. Choose another --trainer.default_root_dir."
+                )
+
+
+def _has_work(folder: Path) -> bool:
+    return (folder / CHECKPOINTS / LAST).is_file() or "score" in _read_result(folder)
+
+
+def _read_result(folder: Path) -> Result:
+    try:
+        return json.loads((folder / RESULT).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One seed of one variant, in an ordinary run folder."""
+
+    folder: Path
+    settings: Settings
+    scoring: Scoring
+
+    @property
+    def _record(self) -> Settings:
+        return self.settings | {key: value for key, value in asdict(self.scoring).items() if key != "mode"}
+
+    @property
+    def result(self) -> Result:
+        """How the run ended, with a "score" or an "error". It is empty until then."""
+        return _read_result(self.folder)
+
+    def check_folder(self) -> None:
+        """Refuse a folder that holds anything but this run."""
+        others = [path for path in self.folder.glob("*") if not path.name.startswith(".")]
+        if others and not (self.folder / RECORD).is_file():
+            raise UsageError(f"{self.folder} was not made by a sweep. Choose another --trainer.default_root_dir.")
+        check_record(self.folder / RECORD, self._record, [self.folder])
+
+    def begin(self) -> None:
+        """Get the claimed folder ready. What a run left before its first checkpoint is cleared away."""
+        self.check_folder()
+        if not _has_work(self.folder):
+            for path in list(self.folder.iterdir()):
+                if path.name not in (CLAIM, RECORD, LOG):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        (self.folder / RESULT).unlink(missing_ok=True)
+        write_atomically(to_yaml(self._record), self.folder / RECORD)
+
+    def end(self, result: Result) -> None:
+        """Keep the run's result."""
+        write_atomically(json.dumps(result, indent=1), self.folder / RESULT)

@@ -1,0 +1,211 @@
+"""The settings of each run: from configs and Python objects, over a grid, and with a seed."""
+
+import copy
+import hashlib
+import inspect
+import itertools
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.arguments import Configurable, class_path, is_for_env, to_plain, to_yaml, unsaved
+from lightning_rl.cli.config_files import read_config
+from lightning_rl.cli.settings import Settings, check_keys, overlay
+from lightning_rl.envs.lookup import NAMESPACES
+from lightning_rl.errors import UsageError, check_count
+
+Config = str | os.PathLike[str] | Mapping[str, Any]
+MOST_RUNS = 10_000
+SWEEPS_OWN = {
+    "data.seed": "Give --seeds.",
+    "seed_everything": "Give --seeds.",
+    "trainer.default_root_dir": "Each run gets a folder beneath it.",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The settings that a group of runs share. `values` are those that set it apart, under their dotted keys."""
+
+    settings: Settings
+    values: Settings
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key}={as_text(value)}" for key, value in self.values.items())
+
+    @property
+    def short_label(self) -> str:
+        """The label with its numbers rounded, for values that were drawn."""
+        rounded = {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in self.values.items()}
+        return Variant({}, rounded).label
+
+    @property
+    def folder_name(self) -> str:
+        """The label, as far as any file system can hold it. Whatever that loses is made up for by a checksum."""
+        name = self.label.replace(", ", ",")
+        safe = re.sub(r"[^\w.,=+-]+", "_", name)[:100]
+        return name if safe == name else f"{safe.rstrip('_')}-{checksum(self.values)}"
+
+    def seeded(self, seed: int) -> Settings:
+        return overlay(self.settings, [{"seed_everything": seed, "data.seed": seed}])
+
+
+class Plan:
+    """Config files and mappings, each of which wins over those before it.
+
+    Attributes:
+        base: All of them merged, and not yet checked.
+    """
+
+    def __init__(self, configs: Sequence[Config]) -> None:
+        self._layers = [plain(x) if isinstance(x, Mapping) else read_config(os.fspath(x)) for x in configs]
+        self._files = len(list(itertools.takewhile(lambda config: not isinstance(config, Mapping), configs)))
+        self.base = overlay({}, self._layers)
+
+    def given(self, section: str, name: str) -> Any:
+        """Return an argument of the Trainer or the data, or None."""
+        node = self.base.get(section)
+        return (node.get("init_args") or node).get(name) if isinstance(node, dict) else None
+
+    def variant(self, values: Settings) -> Variant:
+        """Lay `values` on top, each class before its arguments. A "config" goes after the files and below flags."""
+        layers = list(self._layers)
+        for key in sorted(values, key=lambda key: key.removesuffix(".class_path").count(".")):
+            if key == "config":
+                layers.insert(self._files, read_config(str(values[key])))
+            else:
+                layers.append({key: values[key]})
+        settings = copy.deepcopy(overlay({}, layers))
+        if settings.pop("ckpt_path", None):
+            raise UsageError(
+                "A sweep takes no ckpt_path: the same command goes on where it stopped. To start each run from a "
+                "checkpoint's weights, give --model.initial_weights."
+            )
+        check_keys(settings)
+        settings["trainer"] = {
+            key: x for key, x in (settings.get("trainer") or {}).items() if key != "default_root_dir"
+        }
+        return Variant(settings, values)
+
+    def grid(self, grid: Mapping[str, Sequence[Any]]) -> list[Variant]:
+        """Return a variant for each combination of values."""
+        lists, size = {}, 1
+        for key, values in grid.items():
+            check_varies(key)
+            if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
+                raise UsageError(f"The grid needs a list of values for {key}, as in --grid model.lr 1e-3 3e-4.")
+            lists[key] = [plain({key: value})[key] for value in values]
+            if len(set(map(as_text, lists[key]))) < len(values):
+                raise UsageError(f"The grid has a value of {key} twice. To repeat a run, give more --seeds.")
+            if (size := size * len(values)) > MOST_RUNS:
+                raise UsageError(f"The grid has more than {MOST_RUNS:,} combinations. Use --search.")
+        return [self.variant(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
+
+
+def check_varies(key: str) -> None:
+    """Refuse a key that the sweep sets for each run."""
+    if advice := SWEEPS_OWN.get(str(key).replace(".init_args", "")):
+        raise UsageError(f"{key} cannot be varied. {advice}")
+
+
+def check_seeds(name: str, seeds: Sequence[int]) -> list[int]:
+    """Return a list of different seeds."""
+    if not hasattr(seeds, "__len__") or not 0 < len(seeds) <= MOST_RUNS:
+        raise UsageError(f"{name} must be a list of 1 to {MOST_RUNS:,} seeds, such as [1, 2, 3].")
+    checked = [check_count(f"Each of {name}", seed, low=0) for seed in seeds]
+    if len(set(checked)) < len(checked) or max(checked) >= 2**32:
+        raise UsageError(f"{name} must all differ and be below 2**32, not {checked}.")
+    return checked
+
+
+def as_text(value: object) -> str:
+    """Write a setting's value on one line, as a flag takes it."""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def checksum(value: object) -> str:
+    """Name plain data by its contents."""
+    return hashlib.sha256(to_yaml(_in_order(value)).encode()).hexdigest()[:8]
+
+
+def _in_order(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _in_order(value[key]) for key in sorted(value, key=str)}
+    return value
+
+
+def plain(layer: Mapping[str, Any]) -> Settings:
+    """Return settings from Python as a config file would hold them."""
+    written = {key: _written(key, value) for key, value in layer.items()}
+    for name in unsaved(written):
+        raise UsageError(
+            f"A sweep's settings must fit a config file, which {name} does not. Give a file by its path, and any other "
+            "object as {'class_path': 'module.function'}, for a function that makes it."
+        )
+    return written
+
+
+def _written(key: object, value: Any) -> Any:
+    if isinstance(value, Algorithm) and (value.built or value.optimizer_choice.describe()):
+        raise UsageError(
+            "A sweep builds a new model from the arguments alone. Pass one that has not been built, give weights as "
+            "initial_weights, and give the optimiser as the setting 'optimizer'."
+        )
+    if isinstance(value, Configurable):
+        return {"class_path": class_path(type(value)), "init_args": _written(key, value.arguments)}
+    if any(is_for_env(part) and part != "wrappers" for part in str(key).split(".")):
+        return _for_env(value)
+    if isinstance(value, Mapping):
+        return {name: _for_env(x) if str(key).endswith("wrappers") else _written(name, x) for name, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_written(key, item) for item in value]
+    if (inspect.isclass(value) or inspect.isfunction(value)) and "<" not in value.__qualname__ and key != "source":
+        names_code = str(key).endswith(("env", "wrappers", "reward_fn"))
+        return f"{value.__module__}:{value.__qualname__}" if names_code else class_path(value)  # type: ignore[arg-type]
+    value = to_plain(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and value > 1 else value  # As 1e6 is in YAML.
+
+
+def _for_env(value: object) -> Any:
+    if isinstance(value, Mapping | list):
+        return to_plain({"env_kwargs": value})["env_kwargs"]
+    return _for_env({"one": value})["one"]
+
+
+def script_definitions(settings: object) -> Callable[[], None]:
+    """Return a function that gives another process what the settings name of this script: its classes, and env ids."""
+    texts = set(_texts(settings))
+    script = vars(sys.modules["__main__"])
+    names = {found[1] for text in texts if (found := re.match(r"__main__[.:](\w+)", text))} & script.keys()
+    specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
+    try:
+        return partial(_define, cloudpickle.dumps(({name: script[name] for name in names}, specs)))
+    except (TypeError, cloudpickle.pickle.PicklingError) as error:
+        raise UsageError(
+            f"{', '.join([*names, *specs])} cannot be sent to the runs' processes: {error}. Move it to a module."
+        ) from None
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _define(pickled: bytes) -> None:
+    objects, specs = cloudpickle.loads(pickled)
+    vars(sys.modules["__main__"]).update(objects)
+    # A package that registers its own envs, as ALE does, is imported on the way.
+    gym.registry.update({key: spec for key, spec in specs.items() if key.partition("/")[0] not in NAMESPACES})

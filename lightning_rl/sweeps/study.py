@@ -1,0 +1,124 @@
+"""An Optuna study that workers share: handing out trials, and taking over those of a worker that has died."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import optuna
+from filelock import BaseFileLock
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+
+from lightning_rl.cli.settings import Settings
+from lightning_rl.errors import UsageError
+from lightning_rl.seeding import derive_seed
+from lightning_rl.sweeps.folders import claim, lock
+from lightning_rl.sweeps.ranges import Ranges
+
+JOURNAL = "study.log"
+# A run reports its evaluations in this many steps, so that trials with other rollouts and epochs can be compared.
+STEPS = 20
+UNPRUNED_TRIALS, UNPRUNED_STEPS = 5, STEPS // 4
+# A trial with no folder here is another host's, and is taken over once it has shown no sign of life for this long.
+SILENCE_SECONDS, HEARTBEAT_SECONDS = 600.0, 30.0
+OPEN_ATTEMPTS = 3
+
+
+@dataclass
+class Claimed:
+    """A trial that this job works on, until it releases `lock`."""
+
+    trial: optuna.Trial
+    values: Settings
+    lock: BaseFileLock
+    reported: int
+    heartbeat: float = 0.0
+
+    def show_life(self) -> None:
+        """Tell other hosts that the trial is still going."""
+        if time.time() > self.heartbeat + HEARTBEAT_SECONDS:
+            self.heartbeat = time.time()
+            self.trial.set_user_attr("heartbeat", self.heartbeat)
+
+    def is_poor(self, value: float, share: float | None, epoch: int) -> bool:
+        """Report an evaluation, and return whether to prune. A run of unknown length counts its epochs as steps."""
+        step = epoch + 1 if share is None else int(share * STEPS)
+        while self.reported < step:
+            self.reported += 1
+            self.trial.report(value, self.reported)
+        return share != 1 and self.trial.should_prune()
+
+
+class Study:
+    """The trials of one search, in the sweep's folder or at a storage's URL."""
+
+    def __init__(self, root: Path, url: str | None, name: str, mode: str, prune: bool) -> None:
+        self.root = root
+        self._silent: dict[int, tuple[object, float]] = {}
+        pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, UNPRUNED_STEPS) if prune else optuna.pruners.NopPruner()
+        for attempts_left in reversed(range(OPEN_ATTEMPTS)):  # Hosts that start together race to make the tables.
+            try:
+                with lock(root):
+                    self._storage = optuna.storages.get_storage(url or self._journal())
+                    self.study = optuna.create_study(
+                        storage=self._storage,
+                        study_name=name,
+                        pruner=pruner,
+                        direction=f"{mode}imize",
+                        load_if_exists=True,
+                    )
+                break
+            except (SQLAlchemyError, ImportError, RuntimeError, ValueError) as error:
+                if not attempts_left or not isinstance(error, SQLAlchemyError | RuntimeError):
+                    raise UsageError(
+                        f"Cannot open the storage: {str(error.__cause__ or error).splitlines()[0].rstrip('.')}. Give a "
+                        "URL such as sqlite:///study.db, and install its database's driver."
+                    ) from None
+                time.sleep(0.5)
+
+    def _journal(self) -> optuna.storages.JournalStorage:
+        # Optuna's own lock is a file that a killed worker leaves behind.
+        backend = JournalFileBackend(str(self.root / JOURNAL), lock(self.root, f".{JOURNAL}.lock"))  # type: ignore[arg-type]
+        return optuna.storages.JournalStorage(backend)
+
+    def folder(self, number: int) -> Path:
+        """Return the folder that a trial's runs are in."""
+        return self.root / f"trial_{number}"
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        """Return the trials in these states, or all."""
+        return self.study.get_trials(deepcopy=False, states=states or None)
+
+    def claim(self, ranges: Ranges, budget: int, seed: int) -> Claimed | None:
+        """Return an abandoned trial, or else a new one if the budget allows."""
+        with lock(self.root):
+            trial, held, reported = self._abandoned() or (None, None, 0)
+            if trial is None:
+                if len(self.trials()) - len(self.trials(TrialState.WAITING)) >= budget:
+                    return None
+                trial = self.study.ask()
+                held = claim(self.folder(trial.number))
+            if held is None:
+                raise UsageError(f"{self.root} is in use by another search. Choose another --trainer.default_root_dir.")
+            # With one seed for all, each worker and each restart would draw the same first values.
+            self.study.sampler = optuna.samplers.TPESampler(seed=derive_seed(seed, trial.number), constant_liar=True)
+            return Claimed(trial, {key: span.draw(trial, key) for key, span in ranges.items()}, held, reported)
+
+    def _abandoned(self) -> tuple[optuna.Trial, BaseFileLock, int] | None:
+        for running in self.trials(TrialState.RUNNING):
+            folder = self.folder(running.number)
+            if (folder.is_dir() or self._has_fallen_silent(running)) and (held := claim(folder)):
+                study_id = self._storage.get_study_id_from_name(self.study.study_name)
+                trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, running.number)
+                if not self._storage.get_trial(trial_id).state.is_finished():
+                    return optuna.Trial(self.study, trial_id), held, running.last_step or 0
+                held.release()
+        return None
+
+    def _has_fallen_silent(self, trial: FrozenTrial) -> bool:
+        """Go by how long the heartbeat has stood still, since the hosts' clocks may differ."""
+        heartbeat = trial.user_attrs.get("heartbeat")
+        if trial.number not in self._silent or self._silent[trial.number][0] != heartbeat:
+            self._silent[trial.number] = heartbeat, time.monotonic()
+        return time.monotonic() - self._silent[trial.number][1] > SILENCE_SECONDS

@@ -1,0 +1,163 @@
+"""What happens in a run's own process: checking settings, training, and scoring the result."""
+
+import json
+import math
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from filelock import FileLock
+from lightning.pytorch.callbacks import EarlyStopping, Timer
+
+from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.arguments import argument_defaults, to_yaml
+from lightning_rl.checkpoints.run_folder import CHECKPOINTS, LAST, LOCK
+from lightning_rl.checkpoints.saving import write_atomically
+from lightning_rl.cli.lightning_cli import RunCLI, prepare, train
+from lightning_rl.cli.settings import Settings, overlay
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.errors import RunError, UsageError, suggestion
+from lightning_rl.results.runs import flatten
+from lightning_rl.sweeps.processes import Tell
+
+CURVE = "curve.json"
+NEWS_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What a run is judged by: a metric, whether its "max" or "min" is best, and how many fresh episodes to play."""
+
+    metric: str
+    mode: str
+    episodes: int
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Settings that can be trained: each one as the parser read it, and the metric and mode that pick best.ckpt."""
+
+    values: dict[str, object]
+    monitor: tuple[str, str] | None
+
+
+def _as_flags(settings: Settings) -> list[str]:
+    return [f"--{key}={to_yaml(value)}" for key, value in settings.items()]
+
+
+def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
+    """Make each candidate's model and data without training, so that `fit`'s refusals come before any run."""
+    opened: dict[str, ExperienceDataModule] = {}
+    checked = []
+    for settings in candidates:
+        cli, _ = prepare([], None, _as_flags(settings))
+        _check_ends(cli)
+        data, monitor = opened.setdefault(to_yaml(settings["data"]), cli.datamodule), None
+        try:
+            data.check_serves(cli.model)
+            cli.model.build(data.spaces)
+            monitor = data.monitor
+        except UsageError:
+            raise
+        except Exception:  # The user's own code has crashed, which its run will record.
+            pass
+        checked.append(Checked(flatten(cli.parsed()), monitor))
+    return checked
+
+
+def _check_ends(cli: RunCLI) -> None:
+    trainer: Any = cli.trainer
+    if trainer.num_nodes > 1:
+        raise UsageError("Each run of a sweep stays on one host. Remove num_nodes, and start the sweep on each host.")
+    limits = (getattr(cli.datamodule, "total_frames", None), trainer.max_steps, trainer.max_epochs)
+    stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping | Timer)]
+    if not (any((limit or 0) > 0 for limit in limits) or stoppers or trainer.fast_dev_run):
+        key = "data.total_frames" if hasattr(cli.datamodule, "total_frames") else "trainer.max_steps"
+        raise UsageError(f"The runs would never end. Give --{key}.")
+
+
+class Reporting(L.Callback):
+    """Tells the sweep how the run is going, keeps its curve whatever the logger, and stops it if it is pruned."""
+
+    def __init__(self, folder: Path, metric: str, tell: Tell) -> None:
+        self.file, self.metric, self.tell = folder / CURVE, metric, tell
+        self.curve: dict[str, float] = json.loads(self.file.read_text()) if self.file.is_file() else {}
+        self.pruned, self._next_news = False, 0.0
+
+    def on_train_batch_end(self, trainer: Any, *args: object, **kwargs: object) -> None:
+        if time.monotonic() > self._next_news:
+            self.tell("progress", _share_done(trainer))
+            self._next_news = time.monotonic() + NEWS_SECONDS
+
+    def on_validation_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        if self.metric not in trainer.callback_metrics:
+            logged = sorted(trainer.callback_metrics)
+            raise UsageError(
+                f"The run logs no {self.metric}.{suggestion(self.metric, logged)} Give --metric one of: "
+                f"{', '.join(logged)}."
+            )
+        step, value = trainer.datamodule.stream.step, float(trainer.callback_metrics[self.metric])
+        self.curve = {key: x for key, x in self.curve.items() if int(key) < step} | {str(step): value}
+        write_atomically(json.dumps(self.curve), self.file)
+        if self.tell("evaluation", value, _share_done(trainer), trainer.current_epoch):
+            self.pruned = True
+            signal.raise_signal(signal.SIGTERM)  # The run saves, on all its ranks, and stops.
+
+
+def _share_done(trainer: Any) -> float | None:
+    stream = trainer.datamodule.stream
+    return min(1.0, stream.position / stream.run.total) if stream.run.total else None
+
+
+def train_and_score(settings: Settings, folder: Path, scoring: Scoring, tell: Tell) -> dict[str, Any]:
+    """Train in `folder`, from its last.ckpt if it has one. Return the result, which is empty if it was pruned."""
+    last = folder / CHECKPOINTS / LAST
+    resumed = str(last) if last.is_file() else None
+    flags = _as_flags(overlay(settings, [{"trainer.default_root_dir": str(folder)}]))
+    sys.argv = ["lightning-rl", "fit", *flags, *(["--ckpt_path", resumed] if resumed else [])]  # For further ranks.
+    with FileLock(folder / LOCK):  # Wait for whatever is left of an earlier process.
+        started = time.process_time()
+    cli, _ = prepare([], resumed, flags)
+    reporting = Reporting(folder, scoring.metric, tell)
+    cli.trainer.callbacks.append(reporting)  # type: ignore[attr-defined]
+    try:
+        train(cli, resumed)
+    except SystemExit:
+        if reporting.pruned:
+            return {}
+        raise
+    cpu_seconds, stream = time.process_time() - started, cli.datamodule.stream
+    fresh = _play_fresh_episodes(cli.model, cli.datamodule, scoring.episodes)
+    score = fresh.get(scoring.metric, next(reversed(reporting.curve.values()), math.nan))
+    if not math.isfinite(score):
+        raise RunError(f"The run ended with no finite {scoring.metric}.")
+    return {
+        "score": score,
+        "fresh_episodes": scoring.metric in fresh,
+        "metrics": {name: value for name, value in fresh.items() if math.isfinite(value)},
+        "frames": cli.model.frames,
+        "updates": cli.model.updates,
+        "cpu_seconds": None if resumed else round(cpu_seconds, 1),
+        "env": cli.datamodule.eval_recipe.name if fresh else "",
+        "step_unit": stream.unit,
+        "curve": {step: value for step, value in reporting.curve.items() if math.isfinite(value)},
+    }
+
+
+def _play_fresh_episodes(model: Algorithm, trained_on: ExperienceDataModule, episodes: int) -> dict[str, float]:
+    """Play the episodes of `Trainer.test`, in this process alone and with nothing logged."""
+    if trained_on.eval_recipe is None:
+        return {}
+    kind = type(trained_on)
+    count = {"eval_episodes": episodes} if "eval_episodes" in argument_defaults(kind) else {}
+    with closing(kind(**trained_on.arguments | count)) as data, model.without_training():
+        data.setup("test")
+        return {f"eval/{name}": value for name, value in model.score(data).items()}
