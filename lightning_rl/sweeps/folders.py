@@ -95,7 +95,7 @@ class Run:
         """Get the claimed folder ready. What a run left before its first checkpoint is cleared away."""
         self.check_folder()
         if not _has_work(self.folder):
-            for path in list(self.folder.iterdir()):
+            for path in list(self.folder.glob("*")):
                 if path.name not in (CLAIM, RECORD, LOG):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
         (self.folder / RESULT).unlink(missing_ok=True)
