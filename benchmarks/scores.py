@@ -1,21 +1,21 @@
-"""Train recipes, evaluate their last checkpoints on fresh episodes, and keep every seed's result and curve.
+"""Sweep recipes over seeds, and keep every seed's score on fresh episodes and its curve.
 
-    python -m benchmarks.scores ppo/hopper mappo/speaker_listener --seeds 1 2 3
+    python -m benchmarks.scores ppo/hopper mappo/speaker_listener --seeds 1 2 3 --jobs 2
 
 A seed that has a result is skipped, and a run that was stopped is resumed. A result file belongs to one set of
 settings, so changing a recipe starts its file anew. Seed 0 is for tuning and is never reported.
 """
 
 import argparse
-import hashlib
 import json
-import time
+import sys
 from pathlib import Path
 
+import lightning_rl as lrl
 from lightning_rl.cli import evaluate
 from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.lightning_cli import fit
-from lightning_rl.results.logs import EVENT_FILES, read_scalars
+from lightning_rl.cli.lightning_cli import flags_as_layers
+from lightning_rl.sweeps.plan import checksum
 
 RESULTS = Path(__file__).parent / "results" / "scores"
 FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
@@ -24,58 +24,55 @@ VARIANTS = {
     "ppo/pendulum_beta": ("ppo/pendulum", ["--model.distribution", "beta"]),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
 }
+# These have short or noisy episodes, so 200 are played, and not 20.
+SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher")
 
 
-def play(recipe: str, *words: str) -> dict:
-    """Run `lightning-rl evaluate`, over 200 episodes for the noisy particle tasks and 20 elsewhere."""
-    short = any(task in recipe for task in ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher"))
+def random_return(run: dict, episodes: int) -> float:
     parser = argparse.ArgumentParser()
     evaluate.add_arguments(parser)
-    report = evaluate.run(parser.parse_args([*words, "--episodes", "200" if short else "20"]))
-    return {name: report[name] for name in ("episodes", "return", "return_std", "length")}
+    words = [f"{run['folder']}/checkpoints/last.ckpt", "--random", "--episodes", str(episodes)]
+    return evaluate.run(parser.parse_args(words))["return"]
 
 
-def measure(name: str, seed: int, runs: Path, results: Path) -> None:
-    """Add one seed of one experiment to its result file."""
+def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -> None:
+    """Add seeds of one experiment to its result file."""
     recipe, flags = VARIANTS.get(name, (name, []))
-    config = read_config(recipe)
+    config, episodes = read_config(recipe), 200 if any(task in recipe for task in SHORT) else 20
     settings = {"recipe": recipe, "flags": flags, "model": config["model"], "data": config["data"]}
-    path = results / f"{name.replace('/', '_')}.json"
+    path = results / f"{name.replace('/', '_').removesuffix('.yaml')}.json"
 
     def so_far() -> dict:
         saved = json.loads(path.read_text()) if path.exists() else {}
         return saved if saved.get("settings") == settings else {"settings": settings, "seeds": {}}
 
-    if str(seed) in so_far()["seeds"]:
+    if not (seeds := [seed for seed in seeds if str(seed) not in so_far()["seeds"]]):
         return
-    folder = runs / f"{path.stem}-{hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:6]}" / f"seed_{seed}"
-    last = folder / "checkpoints" / "last.ckpt"
-    words = [*flags, "--data.seed", str(seed), "--trainer.default_root_dir", str(folder)]
-    started, resumed = time.process_time(), last.exists()
-    report = fit([recipe], str(last) if resumed else None, words, print_config=False)
-    result = {"frames": report["frames"], "cpu_seconds": None if resumed else round(time.process_time() - started)}
-    result |= play(recipe, report["last"], "--seed", str(seed))
-    curve = read_scalars(list(folder.glob(EVENT_FILES)))["eval/return"]
-    result["curve"] = {str(step): round(value, 2) for step, value in curve.items()}
+    folder, layers = runs / f"{path.stem}-{checksum(settings)}", flags_as_layers([recipe], flags)
+    (group,) = lrl.sweep(recipe, *layers, seeds=seeds, jobs=jobs, episodes=episodes, folder=folder)["groups"]
+    if failed := [run["folder"] for run in group["runs"] if "score" not in run]:
+        sys.exit(f"{', '.join(failed)} failed, and a score that left it out would be too kind.")
     saved = so_far()
-    saved["seeds"][str(seed)] = result
+    for run in group["runs"]:
+        result = {"frames": run["frames"], "cpu_seconds": run["cpu_seconds"], "episodes": episodes}
+        result |= {key: run["metrics"][f"eval/{key}"] for key in ("return", "return_std", "length")}
+        saved["seeds"][str(run["seed"])] = result | {"curve": {x: round(y, 2) for x, y in run["curve"].items()}}
     if "random" not in saved:
-        saved["random"] = play(recipe, report["last"], "--random")["return"]
+        saved["random"] = random_return(group["runs"][0], episodes)
     results.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(saved, indent=1) + "\n")
-    print(f"{name} seed {seed}: {result['return']:.1f} at {result['frames']} frames", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiments", nargs="+", help=f"recipes, or {', '.join(VARIANTS)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--jobs", type=int, default=1, help="how many seeds train at once")
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"), help="where the run folders go")
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     for name in args.experiments:
-        for seed in args.seeds:
-            measure(name, seed, args.runs, args.results)
+        measure(name, args.seeds, args.jobs, args.runs, args.results)
 
 
 if __name__ == "__main__":

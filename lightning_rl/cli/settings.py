@@ -13,6 +13,7 @@ from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, c
 from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.foreign_names import argument_hint
 
 Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
@@ -209,4 +210,4 @@ def resolve_classes(node: Settings, where: str) -> None:
 def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: str = "") -> None:
     for key in given:
         if key not in known:
-            raise UsageError(f"{prefix}{key} is not a setting{owner}.{suggestion(str(key), known)}")
+            raise UsageError(f"{prefix}{key} is not a setting{owner}.{argument_hint(str(key), known)}")

@@ -1,7 +1,6 @@
 """`lightning-rl sweep`."""
 
 import argparse
-import re
 import shlex
 from collections import Counter
 
@@ -9,6 +8,7 @@ from lightning_rl.cli import Report
 from lightning_rl.cli.config_files import parse_value
 from lightning_rl.cli.plot import aligned, describe_estimate, number
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.foreign_names import FOREIGN
 
 EPILOG = """\
 Every other flag is a setting, as for fit. --trainer.default_root_dir is the sweep's folder.
@@ -67,7 +67,8 @@ def _check_words(words: list[str]) -> None:
     for index, word in enumerate(words):
         if word.startswith("--"):
             name, values = word.removeprefix("--").partition("=")[0], words[index + 1 : index + 3]
-            if re.fullmatch(r"[\w-]+", name) and name not in SECTIONS and (near := suggestion(name, OWN_FLAGS)):
+            is_setting = "." in name or name in SECTIONS or name.replace("-", "_") in FOREIGN.keys() - {"seed"}
+            if not is_setting and (near := suggestion(name, OWN_FLAGS)):
                 raise UsageError(f"sweep does not take --{name}.{near}")
             if len(values) == 2 and not any(value.startswith("--") for value in values):
                 raise UsageError(f"{word} takes one value. To compare several: --grid {name} {shlex.join(values)}")
