@@ -13,6 +13,7 @@ from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, c
 from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.foreign_names import argument_hint
 
 Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
@@ -36,11 +37,16 @@ def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]]) -> Settings:
-    """Lay config files and then flags over `base`. Classes come out as `{"class_path", "init_args"}`.
+    """Lay config files and then flags over `base`."""
+    return overlay(base, [*map(read_config, files), *({key: parse_value(text)} for key, text in flags)])
+
+
+def overlay(base: Settings, layers: Iterable[Settings]) -> Settings:
+    """Lay each layer, whose keys may be dotted, over `base`. Classes come out as `{"class_path", "init_args"}`.
 
     jsonargparse cannot do this: it replaces a whole mapping such as `env_kwargs` when a later layer gives one key.
     """
-    for layer in (*map(read_config, files), *({key: parse_value(text)} for key, text in flags)):
+    for layer in layers:
         for key, value in layer.items():
             name, value = _nest(key, value)
             if name in (*CLASS_KEYS, *OPTIMIZER_KINDS):
@@ -204,4 +210,4 @@ def resolve_classes(node: Settings, where: str) -> None:
 def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: str = "") -> None:
     for key in given:
         if key not in known:
-            raise UsageError(f"{prefix}{key} is not a setting{owner}.{suggestion(str(key), known)}")
+            raise UsageError(f"{prefix}{key} is not a setting{owner}.{argument_hint(str(key), known)}")
