@@ -152,10 +152,10 @@ def _is_algorithm(cls: type) -> bool:
 
 
 def _refuse_other_classes(plain: object) -> None:
-    """Let a model's saved arguments name only networks and algorithms. A DataModule imports what it is given."""
+    """Let a model's saved arguments name only its own kinds of parts. A DataModule imports what it is given."""
     if isinstance(plain, dict) and "class_path" in plain:
         named = find_class(plain["class_path"], Configurable)
-        if named is not None and not (issubclass(named, Network) or _is_algorithm(named)):
+        if named and not (issubclass(named, Network) or _is_algorithm(named) or hasattr(named, "part_of_model")):
             raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
     if isinstance(plain, dict | list):
         for part in plain.values() if isinstance(plain, dict) else plain:
