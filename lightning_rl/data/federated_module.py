@@ -1,12 +1,12 @@
 """Envs for a federation: one variant for each client, and others that no client trains on."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 from tensordict import TensorDict
 
-from lightning_rl.arguments import to_plain
+from lightning_rl.arguments import to_plain, unsaved
+from lightning_rl.data import checksums
 from lightning_rl.data.base import world_of
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
@@ -14,11 +14,11 @@ from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.base import Episode
 from lightning_rl.envs.lookup import EnvLike
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 
-VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs")
+VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out")
 
 
 def client_name(number: int) -> str:
@@ -30,11 +30,11 @@ def client_name(number: int) -> str:
 class Federation(Protocol):
     """All that the data side knows of `Federated`, which documents the members."""
 
-    def open_clients(self, data: "FederatedDataModule", limits: Limits) -> None: ...
+    def open_clients(self, data: "FederatedDataModule", limits: Limits) -> int | None: ...
 
     def train_clients(self) -> TensorDict: ...
 
-    def planned_updates(self, rounds: int) -> int: ...
+    def frames_per_client(self) -> int: ...
 
     def all_done(self) -> bool: ...
 
@@ -44,14 +44,13 @@ class Federation(Protocol):
 class FederationStream(Stream):
     """Each round lets clients train on their own streams. Its one batch says who did, for the merge."""
 
-    def __init__(self, federation: Any, run: Run, clients: int, epoch_length: int | None, updates: int | None) -> None:
+    def __init__(self, federation: Any, run: Run, epoch_length: int | None, updates: int | None) -> None:
         self.federation: Federation = federation
-        self.clients = clients
         super().__init__(federation, run, epoch_length, updates)
 
     @property
     def position(self) -> int:
-        return self.learner.frames // self.clients
+        return self.federation.frames_per_client()
 
     @property
     def finished(self) -> bool:
@@ -76,13 +75,14 @@ class FederatedDataModule(RolloutDataModule):
     Args:
         env: The env of all clients, or a list with each client's.
         client_env_kwargs: Each client's keyword arguments for its env, on top of `env_kwargs`.
-        held_out_env: The env of the variants that only evaluate the server's policy, or a list with each variant's. By
-            default `env`.
+        held_out_env: The env of the variants that no client trains on, or a list with each variant's. By default `env`.
         held_out_env_kwargs: Each held-out variant's keyword arguments, on top of `env_kwargs`.
+        left_out: The numbers of the clients that stay away from this `fit`. Their envs are not made, and their saved
+            state is kept for a later one.
 
     Attributes:
         clients: Each client's data. No env is made until it is used.
-        held_out: The same for the held-out variants, which rank 0 plays.
+        held_out: The same for the held-out variants.
     """
 
     def __init__(
@@ -91,16 +91,19 @@ class FederatedDataModule(RolloutDataModule):
         client_env_kwargs: Sequence[dict[str, Any]] | None = None,
         held_out_env: EnvLike | Sequence[EnvLike] | None = None,
         held_out_env_kwargs: Sequence[dict[str, Any]] | None = None,
+        left_out: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
-        variants = _variants(env, client_env_kwargs, "env", "client_env_kwargs")
+        variants = self._variants = _variants(env, client_env_kwargs, "env", "client_env_kwargs")
         if not variants:
             raise UsageError(
                 "There are no clients. Give client_env_kwargs, as [{'g': 8}, {'g': 12}], or a list of envs as env."
             )
         super().__init__(variants[0][0], **kwargs)
         self.clients = [self._data_for(*variant) for variant in variants]
+        self.left_out = _check_left_out(left_out, len(variants))
         self.eval_recipe = self.clients[0].eval_recipe
+        self._spaces: Spaces | None = None
         if held_out_env is None and held_out_env_kwargs and isinstance(env, list | tuple):
             raise UsageError("The clients have different envs, so held_out_env_kwargs needs a held_out_env.")
         if held_out_env is not None and not isinstance(held_out_env, list | tuple):
@@ -109,7 +112,40 @@ class FederatedDataModule(RolloutDataModule):
         self.held_out = [self._data_for(*variant) for variant in others]
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | to_plain({"client_env_kwargs": self.arguments.get("client_env_kwargs")})
+        """Give each client's env its own entries, so that one more client is no change."""
+        shared = super().identity()
+        shared = {
+            name: x for name, x in shared.items() if name != "env" and not name.startswith("the checksum of env ")
+        }
+        return shared | _env_identities(self._variants)
+
+    def check_order(self, saved: dict[str, Any]) -> None:
+        """Refuse to go on if a client now has the env that another had, as each has its own replay and optimiser.
+
+        Args:
+            saved: An earlier `identity`. One from a release, with all clients in one entry, is brought up to date.
+        """
+        if "client_env_kwargs" in saved and "env" in saved:
+            envs, each = saved["env"], saved["client_env_kwargs"]
+            envs = envs if isinstance(envs, list) else [envs] * len(each)
+            for number, (env, kwargs) in enumerate(zip(envs, each or [{}] * len(envs), strict=True)):
+                saved[_env_keys(number)[0]] = {"env": env, "env_kwargs": kwargs}
+        now = self.identity()
+
+        def had(number: int, other: int) -> bool:
+            """Whether `other` had the env that `number` has."""
+            pairs = zip(_env_keys(number), _env_keys(other), strict=True)
+            same = [now.get(mine) == saved[theirs] for mine, theirs in pairs if theirs in saved]
+            return bool(same) and all(same)
+
+        moved = [number for number in range(len(self.clients)) if not had(number, number)]
+        for number in moved:
+            for other in (other for other in moved if had(number, other)):
+                raise UsageError(
+                    f"{client_name(number)} now has the env that {client_name(other)} had, but would go on with its "
+                    "own replay. Put the clients back in their order. New ones go at the end, and those that stay away "
+                    "are named in left_out."
+                )
 
     def check_serves(self, learner: Learner) -> None:
         if not isinstance(learner, Federation):
@@ -123,12 +159,17 @@ class FederatedDataModule(RolloutDataModule):
 
     @property
     def own(self) -> dict[int, RolloutDataModule]:
-        """This process's clients by number. They are dealt to the ranks in turn."""
-        return {n: self.clients[n] for n in range(self.world.rank, len(self.clients), self.world.size)}
+        """This process's clients by number, without those that are left out."""
+        return {number: self.clients[number] for number in self.dealt if number not in self.left_out}
+
+    @property
+    def dealt(self) -> range:
+        """The numbers of the clients that live in this process. They are dealt to the ranks in turn."""
+        return range(self.world.rank, len(self.clients), self.world.size)
 
     @property
     def spaces(self) -> Spaces:
-        return self.clients[self.world.rank].spaces
+        return self._spaces or next(iter(self.own.values())).spaces
 
     def setup(self, stage: str) -> None:
         self.stream = None
@@ -163,30 +204,33 @@ class FederatedDataModule(RolloutDataModule):
         for name, result in found.items():
             if isinstance(result, str):
                 raise UsageError(f"{name}: {result}")
-        first = found[client_name(0)]
+        leader = client_name(min(set(range(len(self.clients))) - set(self.left_out)))
+        first = self._spaces = cast(Spaces, found[leader])
         if odd := [name for name, spaces in found.items() if spaces != first]:
             raise UsageError(
-                f"The spaces of {', '.join(odd)} differ from those of {client_name(0)}, and one policy must serve all: "
-                f"{odd[0]} has {found[odd[0]]}, but {client_name(0)} has {first}."
+                f"The spaces of {', '.join(odd)} differ from those of {leader}, and one policy must serve all: "
+                f"{odd[0]} has {found[odd[0]]}, but {leader} has {first}."
             )
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         assert isinstance(learner, Federation)
         self._seed_variants()  # A resumed run's seed is known only by now.
-        updates = limits.max_steps and learner.planned_updates(limits.max_steps)
-        each = updates and math.ceil(updates / len(self.clients))
-        learner.open_clients(self, Limits(each, limits.max_epochs, limits.accumulate))
-        first: Any = self.clients[self.world.rank].stream
-        run = Run(self.run_seed, self.world, total=first.run.total)
-        return FederationStream(learner, run, len(self.clients), first.epoch_length, updates)
+        updates = learner.open_clients(self, limits)
+        sizes = [(data.stream.run.total, data.stream.epoch_length) for data in self.own.values() if data.stream]
+        total, epoch_length = next(size for rank in self.world.gather(sizes[:1]) for size in rank)
+        return FederationStream(learner, Run(self.run_seed, self.world, total=total), epoch_length, updates)
 
     def plan(self, learner: Learner, limits: Limits) -> None:
         """Return nothing: the number of rounds depends on which clients take part."""
 
+    def client_of(self, episode: int) -> int:
+        """Return the client on whose env an episode of `predict` is played. This process's take turns."""
+        if not (own := list(self.own)):
+            raise UsageError(f"All clients of process {self.world.rank} are left out. Predict with one process.")
+        return own[episode // self.world.size % len(own)]
+
     def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
-        """Play on the clients' envs in turn."""
-        own = list(self.own.values())
-        return own[number // self.world.size % len(own)].play_episode(learner, number)
+        return self.clients[self.client_of(number)].play_episode(learner, number)
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
         raise UsageError("A federation has no batches of its own. Use a Trainer, or one client: data.clients[0].")
@@ -194,6 +238,32 @@ class FederatedDataModule(RolloutDataModule):
     def close(self) -> None:
         for data in (*self.clients, *self.held_out):
             data.close()
+
+
+def _env_keys(number: int) -> tuple[str, str]:
+    """Name the entries of `identity` for a client's env: as plain values, and as a checksum where those fall short."""
+    return f"the env of {client_name(number)}", f"the checksum of {client_name(number)}'s env {checksums.VERSION}"
+
+
+def _env_identities(variants: Sequence[tuple[EnvLike, Mapping[str, Any]]]) -> dict[str, Any]:
+    identity = {}
+    for number, (env, kwargs) in enumerate(variants):
+        plain, checksum = _env_keys(number)
+        identity[plain] = to_plain({"env": env, "env_kwargs": kwargs})
+        if unsaved(identity[plain]):
+            identity[checksum] = checksums.contents([env, kwargs])
+    return identity
+
+
+def _check_left_out(left_out: Sequence[int], clients: int) -> list[int]:
+    if not isinstance(left_out, list | tuple):
+        raise UsageError(f"left_out must be a list of clients' numbers, as [2], not {left_out!r}.")
+    numbers = sorted({check_count("Each of left_out", number, low=0) for number in left_out})
+    if numbers and numbers[-1] >= clients:
+        raise UsageError(f"left_out names client {numbers[-1]}, but the clients are numbered from 0 to {clients - 1}.")
+    if len(numbers) == clients:
+        raise UsageError("left_out names every client. Keep at least one.")
+    return numbers
 
 
 def _variants(env: Any, each: Any, env_key: str, kwargs_key: str) -> list[tuple[EnvLike, Mapping[str, Any]]]:

@@ -1,1 +1,5 @@
-"""Federated learning: the module, its clients and their files."""
+"""Federated learning: the module, its clients, how they are merged, and their files."""
+
+from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
+
+__all__ = ["Contributions", "FedAvg", "MergeRule"]

@@ -1,5 +1,6 @@
 """The run's callbacks for a federation, where a step is a round and the run's state lies with the clients."""
 
+import copy
 import math
 import time
 import warnings
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import lightning as L
 import numpy as np
+from tensordict import TensorDict
+from torch import Tensor
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
@@ -17,8 +20,11 @@ from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.callbacks.run_state import RunState
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.run_folder import BEST, LAST
 from lightning_rl.checkpoints.saving import on_every_rank, read_part, write_atomically
+from lightning_rl.data.federated_module import client_name
 from lightning_rl.errors import UsageError
+from lightning_rl.federated.client import small_checkpoint
 from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.optim.metrics import mean_metrics
 from lightning_rl.state import State
@@ -28,6 +34,13 @@ if TYPE_CHECKING:
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
+CLIENT_FOLDERS = {LAST: "clients", BEST: "best_clients"}
+
+
+def client_file(checkpoint: Path, name: str) -> Path | None:
+    """Return where a client's checkpoint lies that goes with the server's last.ckpt or best.ckpt."""
+    folder = CLIENT_FOLDERS.get(checkpoint.name)
+    return None if folder is None else checkpoint.with_name(folder) / f"{name}.ckpt"
 
 
 class ClientStates(RunState):
@@ -36,11 +49,13 @@ class ClientStates(RunState):
     model: "Federated"
 
     def _section(self) -> State:
-        return {"run": {"seed": self.data.run_seed, "counts": self.model.counts.tolist()}}
+        model = self.model
+        rule = {"merge_rule": model.merge_rule.describe()["class_path"], "merge_state": dict(model.merge_state)}
+        return {"run": {"seed": self.data.run_seed} | model.roster.state_dict() | rule}
 
     def parts(self) -> Mapping[str, State]:
         the_callback(self.trainer, ClientFiles).note_save()
-        return {client.name: client.state_dict() for client in self.model.clients.values()}
+        return self.model.away | {client.name: client.state_dict() for client in self.model.clients.values()}
 
     def after_save(self, path: Path) -> None:
         the_callback(self.trainer, ClientFiles).after_save(path)
@@ -49,12 +64,19 @@ class ClientStates(RunState):
         world, path = self.data.world, self.trainer.ckpt_path or ""
         if len(set(world.gather((section.get("replay"), section.get("step"))))) > 1:
             raise UsageError(f"The hosts have different files at {path}. Copy the first host's to the others.")
-        lost = []
-        for client in self.model.clients.values():
-            if (state := read_part(section, path, client.name) if parts is None else parts.get(client.name)) is None:
-                lost.append(client.name)
-            else:
-                client.load_state_dict(state)
+        model, lost = self.model, []
+        was_unmerged = not model.roster.merges and model.merge_interval is not None
+        for number in model.data.dealt:
+            name = client_name(number)
+            state = read_part(section, path, name) if parts is None else parts.get(name)
+            if number not in model.clients:
+                model.away |= {} if state is None else {name: copy.deepcopy(state)}  # The next save removes its file.
+            elif state is not None:
+                model.clients[number].load_state_dict(state)
+                if number in model.roster.arrivals or was_unmerged:
+                    model.catch_up(number)
+            elif model.merge_interval is None or not model.roster.is_new(number):
+                lost.append(name)
         if names := ", ".join(name for rank in world.gather(lost) for name in rank):
             if self.model.merge_interval is None:
                 raise UsageError(f"The state of {names} is not beside {path}, and no merge can stand in for it.")
@@ -82,12 +104,14 @@ class ClientMetrics(Metrics):
         self.curve: list[tuple[int, float]] = []
 
     def training_metrics(self) -> dict[str, float]:
-        own = {client.name: client.take_metrics() for client in self.model.clients.values()}
+        own = {client.name: client.take_metrics(self.model.log_clients) for client in self.model.clients.values()}
         each = {name: metrics for rank in self.data.world.gather(own) for name, metrics in rank.items()}
         metrics = mean_metrics(each.values())
+        if self.model.log_clients:
+            metrics |= {f"{key}/{name}": value for name, own in each.items() for key, value in own.items()}
         if returns := {name: own["train/return"] for name, own in each.items() if "train/return" in own}:
             # A client with long episodes keeps its place in the mean between their ends.
-            self._latest_returns |= returns
+            self._latest_returns = {name: x for name, x in self._latest_returns.items() if name in each} | returns
             metrics["train/return"] = float(np.mean(list(self._latest_returns.values())))
             metrics |= {f"train/return/{name}": value for name, value in returns.items()}
             self.curve.append((self.stream.step, metrics["train/return"]))
@@ -105,20 +129,45 @@ class ClientMetrics(Metrics):
 
 
 class ClientFiles(RunCallback):
-    """Saves between rounds, and writes each client's checkpoint and returns whenever last.ckpt is written."""
+    """Saves between rounds, and writes each client's checkpoint and returns whenever last.ckpt is written.
+
+    Where the clients' own policies earn the score that picks best.ckpt, they are kept with that too.
+    """
 
     model: "Federated"
 
     def __init__(self, trainer: L.Trainer, model: "Federated") -> None:
         super().__init__(trainer, model)
         self._save_started = self._next_save = 0.0
+        self._best_score: Tensor | None = None
 
     def on_train_batch_end(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
+        self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
-        checkpoint = find_callback(trainer, RunCheckpoint)
-        if checkpoint is not None and not trainer.is_last_batch and self._save_is_due():
+        model, checkpoint = self.model, find_callback(trainer, RunCheckpoint)
+        if checkpoint is None:
+            return
+        if model.keep_interval and batch["merges"] and model.roster.merges % model.keep_interval == 0:
+            on_every_rank(self.data.world, lambda: self._keep_server(Path(checkpoint.last_model_path)))
+        if not trainer.is_last_batch and self._save_is_due():
             checkpoint.save_last_now(trainer)
+
+    def _keep_server(self, last: Path) -> None:
+        if self.trainer.is_global_zero and last.name:
+            file = last.with_name("merges") / f"merge_{self.model.roster.merges:06}.ckpt"
+            write_atomically(small_checkpoint(self.model, self.model.data), file)
+
+    def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
+        ours = find_callback(trainer, RunCheckpoint)
+        if ours is not None and ours.best_model_score is not self._best_score and self.model.personal:
+            self._best_score = ours.best_model_score
+            on_every_rank(self.data.world, lambda: self._write_clients(Path(ours.best_model_path)))
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        checkpoint = find_callback(trainer, RunCheckpoint)
+        self._best_score = None if checkpoint is None else checkpoint.best_model_score
+        if checkpoint is None and self.model.merge_interval is not None:
+            self.model.warn_unused(["keep_interval"], "with enable_checkpointing=False")
 
     def _save_is_due(self) -> bool:
         if self.model.save_interval is not None:
@@ -133,13 +182,17 @@ class ClientFiles(RunCallback):
         """Write the clients' files, if `path` is last.ckpt."""
         checkpoint = find_callback(self.trainer, RunCheckpoint)
         if checkpoint is not None and path == Path(checkpoint.last_model_path):
-            on_every_rank(self.data.world, lambda: self._write_clients(path.with_name("clients")))
+            on_every_rank(self.data.world, lambda: self._write_last(path))
             self._next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - self._save_started)
 
-    def _write_clients(self, folder: Path) -> None:
-        for client in self.model.clients.values():
-            write_atomically(client.checkpoint(), folder / f"{client.name}.ckpt")
+    def _write_last(self, path: Path) -> None:
+        self._write_clients(path)
         self._write_returns()
+
+    def _write_clients(self, beside: Path) -> None:
+        for client in self.model.clients.values():
+            if (file := client_file(beside, client.name)) is not None:
+                write_atomically(client.checkpoint(), file)
 
     def _write_returns(self) -> None:
         if (folder := the_callback(self.trainer, RunFiles).path) is None:

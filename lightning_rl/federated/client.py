@@ -1,17 +1,22 @@
 """One client of a federation: a whole training run that is advanced a round at a time."""
 
 import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import lightning as L
 import torch
+from tensordict import TensorDict
 
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.callbacks.setup import enter_training_mode
 from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION, activations
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits
-from lightning_rl.errors import RunError
+from lightning_rl.errors import RunError, UsageError
 from lightning_rl.optim.metrics import learning_rates
 from lightning_rl.optim.schedules import ProgressLR
 from lightning_rl.seeding import global_state, isolated, restore_globals
@@ -21,34 +26,78 @@ from lightning_rl.state import State
 class Client:
     """An algorithm with its own envs, replay, optimiser and random state. It never communicates.
 
+    Args:
+        fine_tune_frames: The frames at the end of its run that no merge follows.
+        may_fail: Whether an error from its envs is noted in `failure`, and not raised.
+
     Attributes:
         episodes: The return and the length of every training episode so far.
+        failure: The error that ended its part in the run.
     """
 
     def __init__(
-        self, name: str, model: OffPolicyAlgorithm, data: RolloutDataModule, trainer: L.Trainer, limits: Limits
+        self,
+        name: str,
+        model: Algorithm,
+        data: RolloutDataModule,
+        trainer: L.Trainer,
+        limits: Limits,
+        fine_tune_frames: int = 0,
+        may_fail: bool = False,
     ) -> None:
         self.name, self.model, self.data, self.accumulate = name, model, data, limits.accumulate
+        self.may_fail = may_fail
+        self.failure: str | None = None
         model.trainer = trainer  # For its precision and clipping.
         enter_training_mode(model)
         with isolated():
             self.stream = data.start(model, limits)
             self._random_state = global_state()
         self._scaler = None if trainer.scaler is None else torch.amp.GradScaler(model.device.type)
-        self.optimizer = model.make_optimizer(fused=self._scaler is None)
+        self.optimizer = model.make_optimizer()
         self._schedule = ProgressLR(self.optimizer, lambda: model.schedule(model.run.progress))
         model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scaler=self._scaler)
         self.episodes: list[tuple[float, int]] = []
         self._reported = 0
+        self._last_merged_start = self._latest_start(fine_tune_frames) if fine_tune_frames else math.inf
+
+    def _latest_start(self, fine_tune_frames: int) -> int:
+        """Return the frame at which the last rollout may start that leaves so many frames after it."""
+        run = self.stream.run
+        if run.total is None:
+            raise UsageError("fine_tune_frames counts back from the end of the run. Give the data total_frames.")
+        size = self.model.rollout_size()
+        most = run.total - (size.steps or size.episodes) * run.num_envs
+        if fine_tune_frames > most:
+            raise UsageError(
+                f"fine_tune_frames ({fine_tune_frames}) leaves no rollout of the run's {run.total} frames to merge. "
+                "Lower it, or raise total_frames."
+            )
+        return most - fine_tune_frames
 
     @property
     def done(self) -> bool:
         """Whether it has collected all its frames and made the updates that they earn."""
         return self.stream.finished and not self.stream.mid_round
 
+    @property
+    def merging(self) -> bool:
+        """Whether it has yet to reach its fine-tuning."""
+        return self.model.frames <= self._last_merged_start
+
+    def round_length(self, interval: int) -> int:
+        """Return the most updates that `train` makes."""
+        batches_of = None if self.model.off_policy else self.model.planned_batches(self.stream.run)
+        rollout = 1 if batches_of is None else math.lcm(batches_of(1), self.accumulate) // self.accumulate
+        return math.ceil(interval / rollout) * rollout
+
     def train(self, interval: int) -> None:
-        """Act and learn until the count of updates is the next multiple of `interval`, or the run is over."""
-        goal = (self.model.updates // interval + 1) * interval
+        """Act and learn for `interval` updates, or until the run is over or its fine-tuning is due.
+
+        An on-policy algorithm goes on to the end of its rollout, since a merge would make the rest of that stale.
+        """
+        updates = self.model.updates
+        goal = (updates // interval + 1) * interval if self.model.off_policy else updates + interval
         with isolated():
             restore_globals(self._random_state)
             try:
@@ -59,20 +108,50 @@ class Client:
         self.episodes += [(float(episode.returns[0]), episode.length) for episode in self.stream.take_episodes()]
 
     def _train_until(self, goal: int) -> None:
-        for count, batch in enumerate(self.stream, 1):
+        model, stream, merging = self.model, self.stream, self.merging
+        count = 0
+        while (batch := self._next_batch()) is not None:
+            count += 1
             self._schedule.step()
             if self.accumulate > 1:
-                self.stream.look_ahead()  # To know of the last batch in time to step on it.
+                stream.look_ahead()  # To know of the last batch in time to step on it.
             updated = count % self.accumulate == 0 or self.done
-            self.model.updater.run(batch, updated, self.accumulate, self._scaler)
-            self.model.finish_batch(batch, updated)
-            self.stream.look_ahead()
-            if self.model.updates >= goal:
+            model.updater.run(batch, updated, self.accumulate, self._scaler)
+            model.finish_batch(batch, updated)
+            stream.look_ahead()
+            if model.updates >= goal and model.off_policy:
+                return
+            if updated and stream.between_rounds and (model.updates >= goal or merging != self.merging):
                 return
 
-    def take_metrics(self) -> dict[str, float]:
+    def _next_batch(self) -> TensorDict | None:
+        with self.noting_failure():
+            self.stream.advance()
+            return self.stream.take()
+        return None
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Keep an error from the envs in `failure`, if that is allowed. Diverged weights still stop the run."""
+        try:
+            yield
+        except Exception as error:
+            if not self.may_fail or not all(weights.isfinite().all() for weights in self.model.parameters()):
+                raise
+            self.failure = f"{type(error).__name__}: {error}"
+
+    def leave(self) -> State:
+        """Release the envs that have failed, and return `state_dict` without their episodes in progress."""
+        with suppress(Exception):
+            self.data.close()
+        self.data.stream = None
+        return self._learned() | {"run": None}
+
+    def take_metrics(self, with_replay: bool = False) -> dict[str, float]:
         """Return the means since the last call. They are all that is told of its training."""
         metrics = self.model.tally.take() | learning_rates(self.optimizer)
+        if with_replay and isinstance(self.model, OffPolicyAlgorithm):
+            metrics["train/replay_size"] = self.model.replay.filled
         fresh, self._reported = self.episodes[self._reported :], len(self.episodes)
         if fresh:
             metrics["train/return"], metrics["train/length"] = torch.tensor(fresh).mean(0).tolist()
@@ -80,22 +159,19 @@ class Client:
 
     def checkpoint(self) -> State:
         """Return its weights and settings as a small checkpoint of the plain algorithm."""
-        config = {"model": self.model.describe(), "data": self.data.describe()}
-        return {
-            "pytorch-lightning_version": L.__version__,
-            "state_dict": self.model.state_dict(),
-            SECTION: self.model.description() | {"config": config, "activations": activations(self.model)},
-        }
+        return small_checkpoint(self.model, self.data)
 
     def state_dict(self) -> State:
         """Return all that it needs to go on exactly. This is private: it holds the experience."""
+        return self._learned() | {"run": resume.gather_state(self.stream, self.model.carry, self._random_state)}
+
+    def _learned(self) -> State:
         return {
             "weights": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
             "scaler": {} if self._scaler is None else self._scaler.state_dict(),
             "settled": dict(self.model.settled),
             "replay": self.model.bulk_state(),
-            "run": resume.gather_state(self.stream, self.model.carry, self._random_state),
             "episodes": torch.tensor(self.episodes, dtype=torch.float64),
             "reported": self._reported,
         }
@@ -111,8 +187,18 @@ class Client:
             self._scaler.load_state_dict(state["scaler"])
         model.settled |= state["settled"]
         model.load_bulk_state(state["replay"])
-        if (own := resume.own_state(kept["run"], self.stream)) is not None:
+        if kept["run"] and (own := resume.own_state(kept["run"], self.stream)) is not None:
             with isolated():
                 self._random_state = resume.restore_own(own, model, self.stream)
         self.episodes = [(score, int(length)) for score, length in state["episodes"].tolist()]
         self._reported = state["reported"]
+
+
+def small_checkpoint(model: Algorithm, data: RolloutDataModule) -> State:
+    """Return a checkpoint that holds a model's weights and settings, and no run."""
+    config = {"model": model.describe(), "data": data.describe()}
+    return {
+        "pytorch-lightning_version": L.__version__,
+        "state_dict": model.state_dict(),
+        SECTION: model.description() | {"config": config, "activations": activations(model)},
+    }

@@ -1,7 +1,11 @@
-"""Federated averaging (McMahan et al., 2017) around any single-agent replay algorithm."""
+"""Federated averaging (McMahan et al., 2017) around any single-agent algorithm that learns in an env."""
 
+import math
+import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import lightning as L
@@ -9,6 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn.utils import parameters_to_vector
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -19,18 +24,20 @@ from lightning_rl.callbacks.base import RunCallback
 from lightning_rl.callbacks.epochs import Epochs
 from lightning_rl.callbacks.files import RunFiles
 from lightning_rl.callbacks.setup import Setup
-from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.stream import Limits
 from lightning_rl.envs.base import Episode
-from lightning_rl.errors import NotBuiltError, UsageError, check_count, check_positive, optional
-from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts
+from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
+from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts, client_file
 from lightning_rl.federated.client import Client
-from lightning_rl.functional.averaging import average
+from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
+from lightning_rl.federated.roster import DONE, Roster
+from lightning_rl.federated.scoring import score_clients, score_held_out
+from lightning_rl.federated.sharing import Parts, pool_statistics
 from lightning_rl.networks.given import copy_modules
-from lightning_rl.optim.metrics import mean_metrics
 from lightning_rl.policy import Policy
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
@@ -38,7 +45,8 @@ from lightning_rl.state import State
 
 # Independent clients still take turns, so that they are logged and saved in step.
 UNMERGED_ROUND = 200
-FRAMES, UPDATES, DONE = range(3)
+ASK_A_CLIENT = "Use a client's checkpoint, such as checkpoints/clients/client_0.ckpt."
+FOR_MERGING = ("average_targets", "client_weights", "merge_rule", "fine_tune_frames", "keep_interval")
 
 
 class Federated(Algorithm):
@@ -48,9 +56,9 @@ class Federated(Algorithm):
     over the clients.
 
     Args:
-        algorithm: What each client runs, such as `DDPG()`. It is copied, with its weights if it has been built.
-        merge_interval: A client's updates in each round. With None, clients train independently, and the first one's
-            weights stand in for the server's.
+        algorithm: What each client runs, such as `DDPG()` or `PPO()`. It is copied, with its weights if it has any.
+        merge_interval: A client's updates in each round; an on-policy one goes on to the end of its rollout. With
+            None, clients train independently, and the first one's weights stand in for the server's.
         average_targets: Whether target networks are averaged too. Otherwise each client's trail its own networks.
         client_weights: Each client's weight in the average. By default they are equal.
         participation: The share of the clients that trains in a round. Those that have trained least are chosen, and
@@ -58,26 +66,40 @@ class Federated(Algorithm):
         save_interval: The rounds between saves of last.ckpt and the clients' files, besides the end of each epoch. By
             default every round, as far as saving then takes under a tenth of the time.
         timeout: The seconds that a process waits for the others before it stops with an error.
+        private: The parts that never leave a client, by words from the keys of `state_dict`: "critics", "head".
+        merge_rule: How the server's parameters follow from the clients'. By default `FedAvg()`.
+        fine_tune_frames: So many of a client's `total_frames` come after the last merge.
+        drop_failed_clients: Whether a client whose env raises an error is left out from then on, with a warning.
+        log_clients: Whether each client's own metrics and replay size are logged, beside their means.
+        keep_interval: If set, the server's weights are kept in a file of their own after every so many merges.
 
     Attributes:
         server: A copy of `algorithm` with the latest average.
         clients: This process's clients by number, once training has started.
-        counts: The frames, the updates, and whether it is done, for every client of every process.
+        roster: Who takes part, and how far each has come, for every client of every process.
+        away: The saved state of this process's clients that are left out or were dropped, by name.
+        merge_state: What the merge rule keeps from one merge to the next.
     """
 
     data_module = "FederatedDataModule"
-    server: OffPolicyAlgorithm
-    counts: Tensor
+    fixed_arguments = (*Algorithm.fixed_arguments, "private")
+    server: Algorithm
 
     def __init__(
         self,
-        algorithm: OffPolicyAlgorithm,
+        algorithm: Algorithm,
         merge_interval: int | None = 200,
         average_targets: bool = False,
         client_weights: Sequence[float] | None = None,
         participation: float = 1.0,
         save_interval: int | None = None,
         timeout: float = 60.0,
+        private: Sequence[str] = (),
+        merge_rule: MergeRule | None = None,
+        fine_tune_frames: int = 0,
+        drop_failed_clients: bool = False,
+        log_clients: bool = False,
+        keep_interval: int | None = None,
     ) -> None:
         super().__init__()
         _check_algorithm(algorithm)
@@ -91,11 +113,28 @@ class Federated(Algorithm):
         self.participation = check_positive("participation", participation, high=1)
         self.save_interval = optional(check_count, "save_interval", save_interval)
         self.timeout = check_positive("timeout", timeout)
+        if not (isinstance(private, list | tuple) and all(isinstance(name, str) for name in private)):
+            raise UsageError(f"private must be a list of names, as ['critics'], not {private!r}.")
+        if not isinstance(merge_rule, MergeRule | None):
+            raise UsageError(f"merge_rule must be an object of a MergeRule class, as FedAvg(), not {merge_rule!r}.")
+        self.private, self.merge_rule = list(private), merge_rule or FedAvg()
+        self.fine_tune_frames = check_count("fine_tune_frames", fine_tune_frames, low=0)
+        self.drop_failed_clients, self.log_clients = drop_failed_clients, log_clients
+        self.keep_interval = optional(check_count, "keep_interval", keep_interval)
+        if merge_interval is None:
+            self.warn_unused(FOR_MERGING, "with merge_interval=None")
+        elif not algorithm.off_policy:
+            self.warn_unused(["average_targets"], f"for {type(algorithm).__name__}, which has no target networks")
+        self.roster = Roster()
+        self.merge_state: dict[str, Tensor] = {}
         self.clients: dict[int, Client] = {}
+        self.away: dict[str, State] = {}
+        self._players: dict[int, Algorithm] = {}
+        self._parts: dict[Algorithm, Parts] = {}
 
     def __getstate__(self) -> State:
         """Leave the clients out of a copy of the model."""
-        return super().__getstate__() | {"clients": {}}
+        return super().__getstate__() | {name: {} for name in ("clients", "away", "_players", "_parts")}
 
     @classmethod
     def misfit(cls, spaces: Spaces) -> str | None:
@@ -109,15 +148,16 @@ class Federated(Algorithm):
             raise UsageError(f"The algorithm was built for {algorithm.spaces}, but the data has {spaces}.")
         server = copy_modules(algorithm)
         server = server if server.built else server.build(spaces)
-        for module in server.modules():
-            if getattr(module, "track_running_stats", False):
-                raise UsageError(
-                    f"{type(module).__name__} keeps running statistics, which the server cannot have. Use LayerNorm."
-                )
+        parts = self._parts_of(server)
+        parts.check()
+        self._shares_policy = not parts.is_private(server.actors)
         # Its parts become this module's own, so the weights have the names that a plain run gives them.
         vars(self)["server"] = server
         for name, part in (*server.named_children(), *server.named_parameters(recurse=False)):
             setattr(self, name, part)
+
+    def _parts_of(self, model: Algorithm) -> Parts:
+        return Parts(model, self.private, self.average_targets)
 
     def use_optimizer(
         self, optimizer: partial[Optimizer] | None = None, lr_scheduler: partial[LRScheduler] | None = None
@@ -127,20 +167,33 @@ class Federated(Algorithm):
             raise UsageError("A federation's clients follow their algorithm's schedule. Set that, and no lr_scheduler.")
         return super().use_optimizer(optimizer)
 
-    def _built_server(self) -> OffPolicyAlgorithm:
+    def _built_server(self) -> Algorithm:
         if not self.built:
             raise NotBuiltError
         return self.server.to(self.device)
 
+    def require_policy(self) -> None:
+        """Refuse to go on if a part of the policy is private, since the server's copy of that was never trained."""
+        self._built_server()
+        if not self._shares_policy:
+            raise UsageError(f"The server has no policy, as private={self.private} keeps a part of it. {ASK_A_CLIENT}")
+
     def policy(self, deterministic: bool = True) -> Policy:
         """Return the server's policy."""
-        return self._built_server().policy(deterministic)
+        self.require_policy()
+        return self.server.to(self.device).policy(deterministic)
+
+    def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
+        self.require_policy()
+        return super().log_prob_of(observations, actions, action_mask)
 
     def loss(self, batch: TensorDict) -> Tensor:
         """Return the algorithm's loss with the server's weights."""
         return self._built_server().loss(batch)
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        if self.private:
+            raise UsageError(f"The server gives no values, as it lacks private={self.private}. {ASK_A_CLIENT}")
         return self._built_server().episode_values(episode)
 
     @property
@@ -148,104 +201,205 @@ class Federated(Algorithm):
         """The DataModule of the run in progress."""
         return self.trainer.datamodule
 
+    @property
+    def counts(self) -> Tensor:
+        """The frames, the updates, and whether it is done, for every client of every process."""
+        return self.roster.counts
+
+    # The clients.
+
     def start_afresh(self) -> None:
         """Begin a new run from rank 0's present weights, or from the algorithm's `initial_weights`."""
-        self.counts = torch.zeros(len(self.data.clients), 3, dtype=torch.int64)
+        self.roster, self.merge_state, self.away = Roster(), {}, {}
         self._built_server().start_afresh()
+        if self.server.initial_weights is not None:
+            self._players = {}
         weights = {name: value.cpu() for name, value in self.server.state_dict().items()}
         self.server.load_state_dict(self.trainer.strategy.broadcast(weights))
 
-    def open_clients(self, data: FederatedDataModule, limits: Limits) -> None:
-        """Start this process's clients from the server's weights."""
-        self.clients = {}
+    def open_clients(self, data: FederatedDataModule, limits: Limits) -> int | None:
+        """Start this process's clients from the server's weights, and from any private parts that they already have.
+
+        Return the updates that all clients together will make, if the Trainer's `max_steps` says so.
+        """
+        self.roster.admit(len(data.clients), data.left_out)
+        earlier, self.clients, self._players = self._players, {}, {}
+        self._parts = {self.server: self._parts_of(self._built_server())}
+        options = (self.fine_tune_frames if self.merge_interval else 0, self.drop_failed_clients)
         for number, own in data.own.items():
-            model = copy_modules(self.server).to(self.device)
+            model = self._players[number] = copy_modules(self.server).to(self.device)
             if self.optimizer_choice.optimizer is not None:
                 model.use_optimizer(self.optimizer_choice.optimizer)
+            self._parts[model] = self._parts_of(model)
+            if number in earlier:
+                self._parts[model].take_private(earlier[number])
             model.frames, model.updates = self.counts[number, :DONE].tolist()
-            self.clients[number] = Client(client_name(number), model, own, self.trainer, limits)
+            self.clients[number] = Client(client_name(number), model, own, self.trainer, limits, *options)
         self.count_progress()
+        self._warn_of_idle_options()
+        return limits.max_steps and self._plan_updates(limits.max_steps)
+
+    def _plan_updates(self, rounds: int) -> int:
+        """Tell each client the updates that so many rounds give it, which its schedules follow. Return their sum."""
+        own = [client.round_length(self._interval) for client in self.clients.values()]
+        updates = rounds * self._clients_per_round * max(x for rank in self.data.world.gather(own) for x in rank)
+        for client in self.clients.values():
+            client.stream.max_steps = math.ceil(updates / len(self.roster.present))
+        return updates
+
+    def _warn_of_idle_options(self) -> None:
+        if self.data.world.rank > 0:
+            return
+        if self._clients_per_round == len(self.roster.present):
+            self.warn_unused(["participation"], f"here, as it rounds to all {self._clients_per_round} clients")
+        if self._clients_per_round == 1 and self.merge_interval is not None:
+            self.warn_unused(["client_weights"], "with one client in a round")
+
+    def catch_up(self, number: int) -> None:
+        """Bring a client that has been away to the roster's counts and the latest merge."""
+        model = self.clients[number].model
+        model.frames, model.updates = self.counts[number, :DONE].tolist()
+        if self.merge_interval is not None:
+            self._parts[model].take_merged(self._parts[self.server])
 
     def count_progress(self) -> None:
         """Tell every process how far each client has come."""
-        own = torch.zeros_like(self.counts)
-        for number, client in self.clients.items():
-            own[number] = torch.tensor([client.model.frames, client.model.updates, client.done])
-        self.counts = self.data.world.sum(own)
-        self.frames, self.updates = self.counts[:, :DONE].sum(0).tolist()
+        own = {n: (x.model.frames, x.model.updates, x.done, x.merging) for n, x in self.clients.items()}
+        self.roster.update(own, self.data.world)
+        self.frames, self.updates = self.roster.totals
+
+    def _drop_failed(self) -> None:
+        """Let every process know of the clients whose envs have failed, and go on without them."""
+        own = {number: client.failure for number, client in self.clients.items() if client.failure}
+        failures = dict(sorted(pair for rank in self.data.world.gather(own) for pair in rank.items()))
+        for number, cause in failures.items():
+            self.roster.absent.add(number)
+            if not self.roster.present:
+                raise RunError(f"No client is left, now that {client_name(number)} has failed with {cause}")
+            if (client := self.clients.pop(number, None)) is not None:
+                self.away[client.name] = client.leave()
+                del self._players[number]
+            if self.data.world.rank == 0:
+                warnings.warn(f"{client_name(number)} is dropped from the run. It failed with {cause}", stacklevel=1)
+        if failures:
+            self.count_progress()
+
+    def frames_per_client(self) -> int:
+        """Return the mean frames of the clients that take part."""
+        return self.roster.clock[0]
 
     def all_done(self) -> bool:
         """Whether every client has reached the end of its run."""
-        return bool(self.counts[:, DONE].all())
+        return self.roster.all_done
 
     def running_episodes(self) -> list[Episode]:
         """Return the episodes in progress of this process's clients."""
         return [episode for client in self.clients.values() for episode in client.stream.running_episodes()]
 
+    # A round.
+
+    @property
+    def _interval(self) -> int:
+        return self.merge_interval or UNMERGED_ROUND
+
     @property
     def _clients_per_round(self) -> int:
-        return max(1, round(self.participation * len(self.data.clients)))
-
-    def planned_updates(self, rounds: int) -> int:
-        """Return the updates that all clients together make in so many rounds."""
-        return rounds * self._clients_per_round * (self.merge_interval or UNMERGED_ROUND)
+        return max(1, round(self.participation * len(self.roster.present)))
 
     def train_clients(self) -> TensorDict:
         """Choose the round's clients, as every process does alike, and train those that are here."""
-        counts = self.counts.tolist()
         rng = np.random.default_rng(derive_seed(self.data.run_seed, "participants", self.updates))
-        waiting = [number for number in rng.permutation(len(counts)).tolist() if not counts[number][DONE]]
-        chosen = sorted(sorted(waiting, key=lambda number: counts[number][UPDATES])[: self._clients_per_round])
+        chosen = self.roster.choose(self._clients_per_round, rng)
+        merges = self.merge_interval is not None and not self.roster.fine_tuning
 
         def train() -> None:
             for number in chosen:
                 if number in self.clients:
-                    self.clients[number].train(self.merge_interval or UNMERGED_ROUND)
+                    self.clients[number].train(self._interval)
 
         on_every_rank(self.data.world, train)
         self.count_progress()
-        return TensorDict({"chosen": torch.tensor(chosen)})
+        if self.drop_failed_clients:
+            self._drop_failed()
+        chosen = [number for number in chosen if number not in self.roster.absent]
+        return TensorDict({"chosen": torch.tensor(chosen), "merges": torch.tensor(merges and bool(chosen))})
 
     def training_step(self, batch: TensorDict) -> None:  # type: ignore[override]
-        if self.merge_interval is None:
-            self.server.load_state_dict(next(iter(self.clients.values())).model.state_dict())
-        else:
+        if batch["merges"]:
             self.merge(batch["chosen"].tolist())
+        elif self.merge_interval is None and self.clients:
+            self._parts[self.server].stand_in(self._parts[next(iter(self.clients.values())).model])
         internals.count_updates(self.trainer, 1)
 
     @torch.no_grad()
     def merge(self, chosen: Sequence[int]) -> None:
-        """Give the server and all clients the weighted mean of the chosen clients' parameters."""
+        """Give the server and all clients what the merge rule makes of the chosen clients' shared parameters."""
+        server, world = self._parts[self.server], self.data.world
+        own = {number: self._parts[self.clients[number].model] for number in chosen if number in self.clients}
         weights = self.client_weights or [1.0] * len(self.counts)
         total = sum(weights[number] for number in chosen)
-        members = [(weights[n] / total, self._shared(self.clients[n].model)) for n in chosen if n in self.clients]
-        mean = average(self._shared(self.server), members, self.data.world)
-        for model in (self.server, *(client.model for client in self.clients.values())):
-            torch._foreach_copy_(self._shared(model), mean)
-        if not self.average_targets:
+        shares, tensors = {number: weights[number] / total for number in chosen}, server.merged
+        contributions = Contributions(shares, {number: parts.merged for number, parts in own.items()}, tensors, world)
+        before = parameters_to_vector(tensors)
+        after = self.merge_rule.merge(before, contributions, self.merge_state)
+        if not isinstance(after, Tensor) or after.shape != before.shape:
+            name = type(self.merge_rule).__name__
+            raise UsageError(f"{name}.merge must return a vector of {len(before)} parameters, as it is given.")
+        for tensor, values in zip(tensors, after.split([x.numel() for x in tensors]), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+        for pooled, *each in zip(server.statistics, *(parts.statistics for parts in own.values()), strict=True):
+            pool_statistics(pooled, each, world)
+        for client in self.clients.values():
+            self._parts[client.model].take_merged(server)
+        if isinstance(self.server, OffPolicyAlgorithm) and not self.average_targets:
             self.server.move_targets(1.0)  # For a run or a client that starts from the server's weights.
+        self.roster.merges += 1
 
-    def _shared(self, model: OffPolicyAlgorithm) -> list[Tensor]:
-        trained: list[Tensor] = [weights for weights in model.parameters() if weights.requires_grad]
-        return [*trained, *model.targets.parameters()] if self.average_targets else trained
+    # Evaluation.
+
+    @property
+    def personal(self) -> bool:
+        """Whether the clients may end with other weights than the server's."""
+        return self.merge_interval is None or bool(self.private or self.fine_tune_frames)
+
+    @property
+    def players(self) -> dict[int, Algorithm]:
+        """The models of this process's clients by number, where those play and not the server's."""
+        return self._players if self.personal else {}
+
+    def _players_for(self, data: FederatedDataModule) -> tuple[dict[int, Algorithm], bool]:
+        """Return who plays on each of this process's envs, and whether these are the clients themselves."""
+        server, numbers = self._built_server(), [number for number in data.own if client_name(number) not in self.away]
+        if self.personal and not data.world.total(any(number not in self._players for number in numbers)):
+            return {number: self._players[number].to(self.device) for number in numbers}, True
+        self.require_policy()
+        return dict.fromkeys(numbers, server), False
 
     def score(self, data: FederatedDataModule) -> dict[str, float]:  # type: ignore[override]
         """Play on every client's env and on the held-out ones, and return the metrics that are logged under "eval/"."""
-        server = self._built_server()
-        players = {n: client.model for n, client in self.clients.items()} if self.merge_interval is None else {}
-        own = {number: players.get(number, server).score(envs) for number, envs in data.own.items()}
-        others = [server.score(envs)["return"] for envs in data.held_out] if data.world.rank == 0 else []
-        ranks = data.world.gather((own, others))
-        each = dict(sorted(pair for scores, _ in ranks for pair in scores.items()))
-        metrics = mean_metrics(each.values())
-        for name in ("return", "length"):  # The deviation over all clients' episodes, from each client's moments.
-            variances = [x[f"{name}_std"] ** 2 + (x[name] - metrics[name]) ** 2 for x in each.values()]
-            metrics[f"{name}_std"] = float(np.sqrt(np.mean(variances)))
-        metrics |= {f"return/{client_name(number)}": scores["return"] for number, scores in each.items()}
-        if held_out := ranks[0][1]:
-            metrics["held_out_return"] = float(np.mean(held_out))
-            metrics |= {f"held_out_return/variant_{number}": value for number, value in enumerate(held_out)}
-        return metrics
+        trainer = internals.trainer_of(self)
+        may_drop = self.drop_failed_clients and trainer is not None and trainer.state.fn == "fit"
+        may_drop = may_drop and not self.trainer.state.finished
+
+        def guard(number: int) -> AbstractContextManager[object]:
+            return self.clients[number].noting_failure() if may_drop else nullcontext()
+
+        players, own = self._players_for(data)
+        metrics = score_clients(data, players, guard) | {"own_policies": float(own)}
+        if may_drop:
+            self._drop_failed()
+        own = own and (self.merge_interval is None or not self._shares_policy)
+        visitors = [x for n, x in players.items() if n in self._players] if own else [self.server][data.world.rank :]
+        held_out = score_held_out(data, visitors)
+        return metrics | held_out | ({"held_out_own_policies": float(own)} if held_out else {})
+
+    def predict_step(self, batch: int) -> dict[str, Any]:
+        self._take_initial_weights()
+        if (player := self.players.get(self.data.client_of(batch))) is None:
+            self.require_policy()
+        return self.data.play_episode(self if player is None else player.to(self.device), batch)
+
+    # The Trainer's hooks.
 
     def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
         # Lightning refuses the Trainer's clipping and accumulation if it sees manual optimisation before `setup`. The
@@ -268,29 +422,35 @@ class Federated(Algorithm):
         return []  # Lightning would put the clients' optimisers in the server's checkpoint.
 
     def on_load_checkpoint(self, checkpoint: State) -> None:
+        section, fitting = checkpoint.get(SECTION, {}), self.trainer.state.fn == "fit"
+        if fitting:
+            self.data.check_order(section.get("data", {}))
         super().on_load_checkpoint(checkpoint)
-        section = checkpoint[SECTION]
-        if self.trainer.state.fn == "fit" and section["run"]:
-            inner = {"model": section["model"]["init_args"]["algorithm"], "spaces": section["spaces"]}
+        self._players, self.away = {}, {}
+        if not fitting:
+            self._load_players(Path(self.trainer.ckpt_path or ""))
+        elif section["run"]:
+            saved = section["model"]["init_args"]
+            inner = {"model": saved["algorithm"], "spaces": section["spaces"]}
             check_same_model(self.server, inner, checkpoint["state_dict"])
-            self.counts = torch.tensor(section["run"]["counts"])
-            if len(self.counts) != len(self.data.clients):
-                raise UsageError(
-                    f"The run has {len(self.counts)} clients, and cannot be resumed with {len(self.data.clients)}. To "
-                    "start from its weights alone, give the algorithm initial_weights."
-                )
+            self.roster = Roster({"merges": checkpoint["global_step"]} | section["run"])
+            same_rule = section["run"].get("merge_rule") == self.merge_rule.describe()["class_path"]
+            state = section["run"]["merge_state"] if same_rule else {}
+            self.merge_state = {name: value.to(self.trainer.strategy.root_device) for name, value in state.items()}
+
+    def _load_players(self, checkpoint: Path) -> None:
+        """Take the clients' weights from the files that were written with a checkpoint, where there are any."""
+        for number in self.data.own if self.personal else ():
+            if (file := client_file(checkpoint, client_name(number))) is not None and file.is_file():
+                self._players[number] = copy_modules(self.server)
+                self._players[number].load_state_dict(read_checkpoint(file)["state_dict"])
 
 
 def _check_algorithm(algorithm: object) -> None:
     if isinstance(algorithm, type):
         raise UsageError(f"algorithm must be an object, not a class: Federated({algorithm.__name__}()).")
-    if not isinstance(algorithm, OffPolicyAlgorithm) or algorithm.multi_agent:
+    if not isinstance(algorithm, Algorithm) or algorithm.multi_agent or algorithm.data_module != "RolloutDataModule":
         raise UsageError(
-            f"Federated needs a single-agent algorithm with a replay, not {type(algorithm).__name__}. "
-            "Use DDPG, TD3, SAC or DQN."
-        )
-    if algorithm.scaling == "running":
-        raise UsageError(
-            "observation_scaling='running' keeps statistics of a client's experience, which the server cannot have. "
-            "Use 'bounds' or 'none'."
+            f"Federated needs a single-agent algorithm that learns in an env, not {type(algorithm).__name__}. "
+            "Use PPO, REINFORCE, DDPG, TD3, SAC or DQN."
         )

@@ -7,17 +7,12 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins.precision import MixedPrecision
-from torch.nn.utils import parameters_to_vector
 
 import lightning_rl as lrl
 from lightning_rl.functional.averaging import average
 from lightning_rl.optim import compiled
-from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
+from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums, vector
 from tests.toys import Aim, same_weights, trainer
-
-
-def vector(*modules):
-    return parameters_to_vector([weights for module in modules for weights in module.parameters()]).detach()
 
 
 def test_average_by_hand():

@@ -4,7 +4,6 @@ import signal
 from xml.etree import ElementTree
 
 import gymnasium as gym
-import lightning as L
 import matplotlib
 import numpy as np
 import pytest
@@ -14,29 +13,15 @@ import lightning_rl as lrl
 from lightning_rl.cli import main
 from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
-from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums
+from tests.algorithms.federated.tiny import LAST, SHARED, BeforeMerge, algorithm, client_models, crash, fit, pendulums
 from tests.toys import Counting, same_weights, trainer
-
-LAST = "run/checkpoints/last.ckpt"
-
-
-class BeforeMerge(L.Callback):
-    def __init__(self, number, action):
-        self.number, self.action = number, action
-
-    def on_train_batch_start(self, trainer, *args):
-        if trainer.global_step + 1 == self.number:
-            self.action()
-
-
-def crash():
-    raise ConnectionError
 
 
 @pytest.mark.parametrize(
     ("arguments", "action", "error"),
     [
         ({"save_interval": 1}, crash, ConnectionError),
+        ({"save_interval": 1, "private": ["head"], "fine_tune_frames": 12}, crash, ConnectionError),
         ({"participation": 0.5}, lambda: signal.raise_signal(signal.SIGTERM), SystemExit),
     ],
 )
@@ -59,8 +44,10 @@ def test_a_stopped_run_goes_on_exactly_from_its_last_merge(tmp_path, arguments, 
 
 def test_resuming_refuses_other_layouts_and_refills_a_lost_client(tmp_path):
     fit(default_root_dir="run", max_steps=2)
-    with pytest.raises(lrl.UsageError, match="2 clients, and cannot be resumed with 3"):
-        fit(data=pendulums((8, 10, 12)), ckpt_path=LAST)
+    with pytest.raises(lrl.UsageError, match="2 clients, and cannot be resumed with 1"):
+        fit(data=pendulums([8]), ckpt_path=LAST)
+    with pytest.raises(lrl.UsageError, match="private cannot change"):
+        fit(lrl.Federated(algorithm(), 3, private=["critics"]), ckpt_path=LAST)
     with pytest.raises(lrl.UsageError, match="replay_size cannot change"):
         fit(lrl.Federated(algorithm(replay_size=100), 3), ckpt_path=LAST)
     next(tmp_path.glob("run/checkpoints/*client_1.pt")).unlink()
@@ -121,7 +108,9 @@ def test_every_checkpoint_opens_and_holds_no_experience(tmp_path, interval):
     assert actions[0] == actions[1] and (actions[1] == actions[2]) == (interval is not None)
     assert lrl.load_policy(folder / "best.ckpt")(seen).shape == (1,)
     saved = torch.load(LAST)
-    assert saved["optimizer_states"] == [] and saved["lightning_rl"]["run"].keys() == {"seed", "counts"}
+    run = saved["lightning_rl"]["run"]
+    assert saved["optimizer_states"] == [] and run["merge_state"] == {}
+    assert run.keys() == {"seed", "counts", "missed", "absent", "merges", "merge_rule", "merge_state"}
     plain = algorithm().build(model.spaces)
     plain.load_weights(LAST)
     assert plain.policy()(seen).item() == actions[0]

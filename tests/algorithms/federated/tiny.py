@@ -1,8 +1,12 @@
 """A federation of pendulums that trains in a fraction of a second."""
 
+import lightning as L
+from torch.nn.utils import parameters_to_vector
+
 import lightning_rl as lrl
 from tests.toys import trainer
 
+LAST = "run/checkpoints/last.ckpt"
 SHARED = {"total_frames": 40, "frames_per_epoch": 20, "seed": 0, "max_episode_steps": 7, "eval_episodes": 2}
 
 
@@ -11,6 +15,12 @@ def algorithm(cls=lrl.DDPG, **kwargs):
     networks = {"critic": lrl.MLP((8,))} | ({} if cls is lrl.DQN else {"actor": lrl.MLP((8,))})
     small = {"batch_size": 8, "prefill_frames": 16, "updates_per_frame": 0.5, "rollout_steps": 4, "replay_size": 200}
     return cls(**networks | small | kwargs)
+
+
+def ppo(**kwargs):
+    """Makes 20 updates in 40 frames, four for each rollout."""
+    small = {"rollout_steps": 8, "batch_size": 4, "update_epochs": 2}
+    return lrl.PPO(lrl.MLP((8,)), lrl.MLP((8,)), **small | kwargs)
 
 
 def pendulums(gravities=(8, 12), **kwargs):
@@ -26,3 +36,20 @@ def fit(model=None, data=None, ckpt_path=None, **trainer_kwargs):
 
 def client_models(model):
     return [client.model for client in model.clients.values()]
+
+
+def vector(*modules):
+    return parameters_to_vector([weights for module in modules for weights in module.parameters()]).detach()
+
+
+class BeforeMerge(L.Callback):
+    def __init__(self, number, action):
+        self.number, self.action = number, action
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step + 1 == self.number:
+            self.action()
+
+
+def crash():
+    raise ConnectionError

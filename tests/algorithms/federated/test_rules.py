@@ -1,0 +1,75 @@
+"""Merge rules, and what can be kept of each merge."""
+
+import pytest
+import torch
+
+import lightning_rl as lrl
+from lightning_rl.federated import MergeRule
+from lightning_rl.results.logs import EVENT_FILES, read_scalars
+from tests.algorithms.federated.tiny import LAST, algorithm, client_models, fit, pendulums, vector
+from tests.toys import same_weights
+
+
+class Median(MergeRule):
+    def merge(self, server, clients, state):
+        return clients.stack().median(0).values
+
+
+class Momentum(MergeRule):
+    def __init__(self, kept=0.5):
+        self.kept = kept
+
+    def merge(self, server, clients, state):
+        state["step"] = self.kept * state.get("step", 0) + clients.mean() - server
+        return server + state["step"]
+
+
+class Forgetful(MergeRule):
+    def merge(self, server, clients, state):
+        return server[:-1]
+
+
+def test_a_users_rule_decides_the_merge():
+    data = pendulums((7, 10, 13))
+    alone = torch.stack(
+        [vector(x.actors, x.critics) for x in client_models(fit(lrl.Federated(algorithm(), None), data))]
+    )
+    model = fit(lrl.Federated(algorithm(), 12, merge_rule=Median()), data)
+    for each in (model, *client_models(model)):
+        assert torch.equal(vector(each.actors, each.critics), alone.sort(0).values[1])
+
+
+def test_a_rules_arguments_and_state_are_saved_with_the_run():
+    def federation():
+        return lrl.Federated(algorithm(), 3, merge_rule=Momentum(0.7))
+
+    whole = fit(federation())
+    assert not same_weights(whole, fit())
+    fit(federation(), default_root_dir="run", max_steps=2)
+    assert lrl.load_model(LAST).merge_rule.kept == 0.7
+    assert same_weights(fit(federation(), ckpt_path=LAST), whole)
+
+
+def test_a_rule_must_return_all_parameters():
+    with pytest.raises(lrl.UsageError, match=r"Forgetful\.merge must return a vector of 90"):
+        fit(lrl.Federated(algorithm(), 3, merge_rule=Forgetful()))
+
+
+def test_the_server_is_kept_every_so_many_merges(tmp_path):
+    fit(lrl.Federated(algorithm(), 2, keep_interval=2, fine_tune_frames=8), default_root_dir="run")
+    first, second = sorted(tmp_path.glob("run/checkpoints/merges/*"))
+    assert (first.name, second.name) == ("merge_000002.ckpt", "merge_000004.ckpt")
+    assert same_weights(lrl.load_model(first).actors, fit(lrl.Federated(algorithm(), 2), max_steps=2).actors)
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_each_clients_metrics_can_be_logged(tmp_path, wanted):
+    inner = algorithm(epsilon_start=0.9, epsilon_end=0.1, epsilon_frames=8)
+    fit(lrl.Federated(inner, 3, log_clients=wanted), default_root_dir="run")
+    logged = {name: curve[40] for name, curve in read_scalars(list(tmp_path.glob(f"run/{EVENT_FILES}"))).items()}
+    assert ("loss/critic/client_1" in logged) == ("train/replay_size/client_1" in logged) == wanted
+    if wanted:
+        first, second = logged["loss/critic/client_0"], logged["loss/critic/client_1"]
+        assert first != second and logged["loss/critic"] == pytest.approx((first + second) / 2)
+        assert logged["train/epsilon/client_1"] == pytest.approx(0.1)
+        assert logged["train/replay_size/client_1"] >= 40
