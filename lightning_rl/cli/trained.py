@@ -38,6 +38,7 @@ def open_model(args: argparse.Namespace) -> Any:
     from lightning_rl.checkpoints.format import SECTION, read_checkpoint
     from lightning_rl.cli.saved_settings import find_missing
     from lightning_rl.cli.settings import build_value, gather, resolve_classes
+    from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model
 
     given = {}
@@ -47,7 +48,10 @@ def open_model(args: argparse.Namespace) -> Any:
         resolve_classes(model, "model")
         saved = read_checkpoint(args.checkpoint)[SECTION]["model"]["init_args"]
         given = {name: build_value(value) for name, value in model["init_args"].items() if unsaved(saved.get(name))}
-    return load_model(args.checkpoint, **given)
+    loaded = load_model(args.checkpoint, **given)
+    if isinstance(loaded, Federated):
+        loaded.require_policy()
+    return loaded
 
 
 def open_env(args: argparse.Namespace) -> "EnvRecipe":

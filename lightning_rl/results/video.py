@@ -83,7 +83,8 @@ class LogVideos(L.Callback):
             return
         seed = derive_seed(trainer.datamodule.run_seed, "video")
         with isolated(), closing(self._recipe.open(1, seed)) as envs:
-            play(envs, pl_module.actors.for_team(envs.spaces), 1, seed, pl_module.device)
+            player = getattr(pl_module, "players", {}).get(0, pl_module)  # A federation's client may have its own.
+            play(envs, player.actors.for_team(envs.spaces), 1, seed, pl_module.device)
         summary = self._as_summary()
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
