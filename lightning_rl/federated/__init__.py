@@ -1,5 +1,5 @@
 """Federated learning: the module, its clients, how they are merged, and their files."""
 
-from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
+from lightning_rl.federated.merging import Contributions, FedAvg, FisherAvg, MergeRule
 
-__all__ = ["Contributions", "FedAvg", "MergeRule"]
+__all__ = ["Contributions", "FedAvg", "FisherAvg", "MergeRule"]

@@ -1,15 +1,17 @@
 """Merge rules: how the server's next parameters follow from those of a round's clients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
+from torch.optim import Optimizer
 
 from lightning_rl.arguments import Configurable
 from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
 from lightning_rl.functional.averaging import average
 
 
@@ -20,17 +22,23 @@ class Contributions:
     Attributes:
         shares: The weight of each of the round's clients, by its number. They add up to 1.
         own: The parameters of those that are in this process.
+        optimizers: Their optimisers.
         like: Tensors of the same shapes, since a process may have none of the round's clients.
     """
 
     shares: Mapping[int, float]
     own: Mapping[int, Sequence[Tensor]]
+    optimizers: Mapping[int, Optimizer]
     like: Sequence[Tensor]
     world: World
 
-    def mean(self) -> Tensor:
-        """Return the weighted mean as one vector. A process sends one sum, however many clients it has."""
-        members = [(self.shares[number], tensors) for number, tensors in self.own.items()]
+    def mean(self, of: Callable[[Tensor, Optimizer], Tensor] = lambda weights, _: weights) -> Tensor:
+        """Return the weighted mean as one vector. A process sends one sum, however many clients it has.
+
+        Args:
+            of: Turns one of a client's parameters, given its optimiser, into a tensor of the same shape to average.
+        """
+        members = ((self.shares[n], [of(x, self.optimizers[n]) for x in tensors]) for n, tensors in self.own.items())
         return parameters_to_vector(average(self.like, members, self.world))
 
     def stack(self) -> Tensor:
@@ -44,6 +52,9 @@ class MergeRule(Configurable, ABC):
     """What a user subclasses to merge in another way. The constructor's arguments are saved in checkpoints."""
 
     part_of_model = True
+
+    def check(self, optimizer: Optimizer) -> None:
+        """Refuse, before training starts, clients whose optimiser the rule cannot work with."""
 
     @abstractmethod
     def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
@@ -60,3 +71,27 @@ class FedAvg(MergeRule):
 
     def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
         return clients.mean()
+
+
+class FisherAvg(MergeRule):
+    """A mean in which each client's say in a parameter grows with its squared gradients there.
+
+    Adam gives every client steps of about the same size, however much is at stake for it. Weighting by Adam's second
+    moment, `sum(v * parameters) / sum(v)`, keeps those with little at stake from outvoting one that is failing. It is
+    Fisher merging (Matena and Raffel, 2022) with `v` as the estimate, and it sends twice as much as `FedAvg`.
+    """
+
+    def check(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+            raise UsageError(f"FisherAvg needs Adam or AdamW, not {type(optimizer).__name__}. Use FedAvg.")
+
+    def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
+        return clients.mean(lambda weights, adam: _say(weights, adam) * weights) / clients.mean(_say)
+
+
+def _say(weights: Tensor, adam: Optimizer) -> Tensor:
+    """Return Adam's second moment without its bias. Where no client has had a gradient, all have the same say."""
+    state = adam.state.get(weights)
+    if not state:
+        return torch.full_like(weights, 1e-16)
+    return state["exp_avg_sq"] / (1 - adam.defaults["betas"][1] ** state["step"].clamp(min=1)) + 1e-16

@@ -235,6 +235,7 @@ class Federated(Algorithm):
                 self._parts[model].take_private(earlier[number])
             model.frames, model.updates = self.counts[number, :DONE].tolist()
             self.clients[number] = Client(client_name(number), model, own, self.trainer, limits, *options)
+            self.merge_rule.check(self.clients[number].optimizer)
         self.count_progress()
         self._warn_of_idle_options()
         return limits.max_steps and self._plan_updates(limits.max_steps)
@@ -339,7 +340,8 @@ class Federated(Algorithm):
         weights = self.client_weights or [1.0] * len(self.counts)
         total = sum(weights[number] for number in chosen)
         shares, tensors = {number: weights[number] / total for number in chosen}, server.merged
-        contributions = Contributions(shares, {number: parts.merged for number, parts in own.items()}, tensors, world)
+        optimizers = {number: self.clients[number].optimizer for number in own}
+        contributions = Contributions(shares, {n: parts.merged for n, parts in own.items()}, optimizers, tensors, world)
         before = parameters_to_vector(tensors)
         after = self.merge_rule.merge(before, contributions, self.merge_state)
         if not isinstance(after, Tensor) or after.shape != before.shape:

@@ -1,13 +1,22 @@
 """Merge rules, and what can be kept of each merge."""
 
+from functools import partial
+
+import gymnasium as gym
 import pytest
 import torch
 
 import lightning_rl as lrl
-from lightning_rl.federated import MergeRule
+from lightning_rl.distributed import World
+from lightning_rl.federated import Contributions, FisherAvg, MergeRule
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, algorithm, client_models, fit, pendulums, vector
 from tests.toys import same_weights
+
+
+class Loud(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward * (1000 if self.unwrapped.g > 10 else 1)
 
 
 class Median(MergeRule):
@@ -27,6 +36,30 @@ class Momentum(MergeRule):
 class Forgetful(MergeRule):
     def merge(self, server, clients, state):
         return server[:-1]
+
+
+def test_fisher_weights_by_hand():
+    def client(values, gradients, steps):
+        weights = torch.nn.Parameter(torch.tensor(values))
+        adam = torch.optim.AdamW([weights], lr=0)
+        for _ in range(steps):
+            weights.grad = torch.tensor(gradients)
+            adam.step()
+        return [weights], adam
+
+    (one, first), (other, second) = client([1.0, 1, 1], [3.0, 0, 0], 1), client([5.0, 5, 5], [1.0, 2, 0], 7)
+    clients = Contributions({0: 0.25, 1: 0.75}, {0: one, 1: other}, {0: first, 1: second}, one, World())
+    expected = [(0.25 * 9 * 1 + 0.75 * 1 * 5) / (0.25 * 9 + 0.75 * 1), 5, 0.25 * 1 + 0.75 * 5]
+    assert FisherAvg().merge(torch.zeros(3), clients, {}).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+def test_fisher_weights_favour_the_client_with_the_larger_gradients():
+    data = pendulums(wrappers=[Loud])
+    quiet, loud = (vector(x.critics) for x in client_models(fit(lrl.Federated(algorithm(), None), data)))
+    merged = vector(fit(lrl.Federated(algorithm(), 12, True, merge_rule=FisherAvg()), data).critics)
+    assert (merged - loud).norm() < 0.05 * (merged - quiet).norm()
+    with pytest.raises(lrl.UsageError, match="needs Adam or AdamW, not SGD"):
+        fit(lrl.Federated(algorithm(), merge_rule=FisherAvg()).use_optimizer(partial(torch.optim.SGD)))
 
 
 def test_a_users_rule_decides_the_merge():
