@@ -7,6 +7,8 @@ import pickle
 import socket
 import sys
 import tempfile
+import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -21,6 +23,18 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@contextmanager
+def forking():
+    """Start TorchRL's processes without importing everything again."""
+    before, others = multiprocessing.get_start_method(), set(multiprocessing.active_children())
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert set(multiprocessing.active_children()) <= others
 
 
 def _child(function, arguments, variables, result):
@@ -54,6 +68,22 @@ def in_child(function, *arguments):
     """Call a module-level function in a new process, and return its exit status and its result."""
     (status,), (result,) = _run(function, arguments, [{}])
     return status, result
+
+
+def _outcome(function, *arguments):
+    try:
+        return function(*arguments), None
+    except BaseException:
+        return None, traceback.format_exc(-12)
+
+
+def result_in_child(function, *arguments):
+    """Return what a module-level function gives in a new process, or fail with its traceback."""
+    status, outcome = in_child(_outcome, function, *arguments)
+    assert status == 0
+    result, failure = outcome
+    assert failure is None, failure
+    return result
 
 
 def on_ranks(function, *arguments, ranks=2):

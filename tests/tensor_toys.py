@@ -27,12 +27,12 @@ class TensorCounting(VectorEnv):
     def step(self, actions):
         if not (isinstance(actions, torch.Tensor) and actions.device.type == self.device.type):
             raise ValueError(f"The actions are {actions!r}.")
-        self.count = (self.count + 1).masked_fill(self.ended, 0)
+        self.count, reward = (self.count + 1).masked_fill(self.ended, 0), (~self.ended).float()
         over, odd, info = self.count >= 3 + self.numbers, self.numbers % 2 == 1, {"count": self.count}
         if self.mode == "SAME_STEP":
             info, self.count = {"final_obs": self.count[:, None], "final_info": info}, self.count.masked_fill(over, 0)
         self.ended = over & (self.mode == "NEXT_STEP")
-        return self.count[:, None], torch.ones_like(self.count), over & ~odd, over & odd, info
+        return self.count[:, None], reward, over & ~odd, over & odd, info
 
 
 class WantsArrays(TensorCounting):

@@ -30,6 +30,11 @@ def test_every_recipe_starts(recipe, capsys):
     assert '"eval/return"' in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_names_its_accelerator(recipe):
+    assert read_config(recipe)["trainer"]["accelerator"] in ("cpu", "auto")
+
+
 def test_a_compiled_recipe_makes_every_update_as_a_graph(monkeypatch):
     calls, call = [], CompiledUpdate.__call__
     monkeypatch.setattr(CompiledUpdate, "__call__", lambda *args: calls.append(call(*args)) or calls[-1])

@@ -8,10 +8,13 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import lightning_rl as lrl
+from tests.second_device import emulator
 
 
 def trainer(**kwargs):
     """A Trainer that writes and prints nothing, unless it is given a `default_root_dir`."""
+    if kwargs.get("accelerator") == emulator.NAME:
+        kwargs |= emulator.trainer_arguments(kwargs.pop("precision", "32-true"))
     writes = "default_root_dir" in kwargs
     quiet = {"logger": writes, "enable_checkpointing": writes, "enable_progress_bar": False}
     return L.Trainer(**{"accelerator": "cpu", "enable_model_summary": False, **quiet, **kwargs})

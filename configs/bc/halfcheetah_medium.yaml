@@ -8,5 +8,6 @@ data:
     source: mujoco/halfcheetah/medium-v0
     eval_env: HalfCheetah-v5
 trainer:
+  accelerator: auto
   max_steps: 100000
   default_root_dir: runs/bc/halfcheetah_medium

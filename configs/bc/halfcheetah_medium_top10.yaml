@@ -9,5 +9,6 @@ data:
     eval_env: HalfCheetah-v5
     top_fraction: 0.1
 trainer:
+  accelerator: auto
   max_steps: 100000
   default_root_dir: runs/bc/halfcheetah_medium_top10

@@ -8,5 +8,6 @@ data:
     source: mujoco/hopper/medium-v0
     eval_env: Hopper-v5
 trainer:
+  accelerator: auto
   max_steps: 100000
   default_root_dir: runs/bc/hopper_medium

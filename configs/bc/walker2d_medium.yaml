@@ -8,5 +8,6 @@ data:
     source: mujoco/walker2d/medium-v0
     eval_env: Walker2d-v5
 trainer:
+  accelerator: auto
   max_steps: 100000
   default_root_dir: runs/bc/walker2d_medium

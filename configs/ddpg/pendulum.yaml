@@ -8,4 +8,5 @@ data:
     total_frames: 2e4
     frames_per_epoch: 2e3
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ddpg/pendulum

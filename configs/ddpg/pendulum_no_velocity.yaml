@@ -23,4 +23,5 @@ data:
     total_frames: 5e4
     frames_per_epoch: 5e3
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ddpg/pendulum_no_velocity

@@ -34,4 +34,5 @@ data:
     frames_per_epoch: 5e3
     eval_episodes: 3
 trainer:
+  accelerator: auto
   default_root_dir: runs/ddpg/walker_run_r2d2

@@ -20,5 +20,6 @@ data:
     eval_max_episode_steps: 200
     updates_per_epoch: 500
 trainer:
+  accelerator: cpu
   max_steps: 1500
   default_root_dir: runs/decision_transformer/cartpole

@@ -15,4 +15,5 @@ data:
     total_frames: 8e4
     frames_per_epoch: 8e3
 trainer:
+  accelerator: cpu
   default_root_dir: runs/dqn/cartpole

@@ -20,4 +20,5 @@ data:
     total_frames: 1.5e5
     frames_per_epoch: 1.5e4
 trainer:
+  accelerator: auto
   default_root_dir: runs/dqn/minatar_breakout

@@ -22,4 +22,5 @@ data:
     total_frames: 1e7
     eval_episodes: 5
 trainer:
+  accelerator: auto
   default_root_dir: runs/dqn/pong

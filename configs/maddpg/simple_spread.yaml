@@ -25,4 +25,5 @@ data:
     frames_per_epoch: 2e4
     eval_episodes: 30
 trainer:
+  accelerator: cpu
   default_root_dir: runs/maddpg/simple_spread

@@ -20,4 +20,5 @@ data:
     total_frames: 2e5
     eval_episodes: 30
 trainer:
+  accelerator: cpu
   default_root_dir: runs/mappo/speaker_listener

@@ -23,4 +23,5 @@ data:
     frames_per_epoch: 1.5e4
     eval_episodes: 20
 trainer:
+  accelerator: cpu
   default_root_dir: runs/mappo/vmas_navigation

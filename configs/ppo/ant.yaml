@@ -20,4 +20,5 @@ data:
     frames_per_epoch: 1e5
     env_kwargs: {include_cfrc_ext_in_observation: false}
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/ant

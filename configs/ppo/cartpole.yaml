@@ -11,4 +11,5 @@ data:
     total_frames: 4e4
     frames_per_epoch: 4e3
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/cartpole

@@ -16,4 +16,5 @@ data:
     num_envs: 16
     total_frames: 1.9e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/cartpole_no_velocity

@@ -19,4 +19,5 @@ data:
     eval_episodes: 5
     frames_per_epoch: 1e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/halfcheetah

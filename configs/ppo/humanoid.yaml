@@ -22,4 +22,5 @@ data:
     eval_episodes: 5
     frames_per_epoch: 2.5e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/humanoid

@@ -13,4 +13,5 @@ data:
     num_envs: 16
     total_frames: 1.5e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/pendulum

@@ -16,4 +16,5 @@ data:
     num_envs: 32
     total_frames: 3e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/ppo/pendulum_no_velocity

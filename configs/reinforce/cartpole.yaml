@@ -12,4 +12,5 @@ data:
     num_envs: 4
     total_frames: 2e5
 trainer:
+  accelerator: cpu
   default_root_dir: runs/reinforce/cartpole

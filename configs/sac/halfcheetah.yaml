@@ -18,4 +18,5 @@ data:
     eval_episodes: 3
     frames_per_epoch: 2e4
 trainer:
+  accelerator: auto
   default_root_dir: runs/sac/halfcheetah

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from lightning_rl.arguments import argument_defaults, is_for_env, map_env_values
 from lightning_rl.checkpoints.format import read_checkpoint
-from lightning_rl.cli.saved_settings import Missing, Withheld, find_missing, saved_settings
+from lightning_rl.cli.saved_settings import CALLED_KEYS, Missing, Withheld, find_missing, saved_settings
 from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
 from lightning_rl.envs.lookup import find_env, is_plain_id
 from lightning_rl.envs.recipe import EnvRecipe
@@ -30,7 +30,7 @@ def played_env(checkpoint: str | None, files: Sequence[str], env: str | None, en
     arguments = {
         name: value
         for name, value in data["init_args"].items()
-        if name != "reward_fn"
+        if name not in CALLED_KEYS
         and not name.startswith("held_out")
         and (name == env_key or is_for_env(name) or not any(find_missing(value)))
     }

@@ -20,6 +20,9 @@ STOCK_CLASSES = [
     *(f"lightning.pytorch.callbacks.{name}" for name in ("EarlyStopping", "ModelCheckpoint", "LearningRateMonitor")),
     *(f"lightning.pytorch.loggers.{name}" for name in ("CSVLogger", "TensorBoardLogger")),
 ]
+# The arguments whose text is the import path of something to call, and TorchRL's own values for one of them.
+CALLED_KEYS = ("reward_fn", "collector")
+STOCK_COLLECTORS = re.compile(r"torchrl\.collectors\.(MultiSync|MultiAsync|Async)?Collector")
 # The Trainer's arguments that take a class. Given as text, anything but a plain word would be imported.
 TRAINER_CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
 # The arguments of torch's optimisers and schedulers that are words. Other text is the import path of a function.
@@ -66,6 +69,8 @@ def _screen_argument(key: str, value: object) -> object:
         return None
     if key in CLASS_KEYS:
         return _screen_class(value)
+    if key == "collector" and isinstance(value, str) and STOCK_COLLECTORS.fullmatch(value):
+        return value
     items = value if isinstance(value, list | tuple) else [value]
     if key.endswith("wrappers") and not all(map(is_plain_wrapper, items)):
         return Withheld(value)
@@ -74,7 +79,7 @@ def _screen_argument(key: str, value: object) -> object:
     if key.endswith(("env", "envs")) and not isinstance(value, int):
         safe = all(map(is_plain_id, items))
     else:
-        safe = key != "reward_fn" and (key != "activation" or str(value).isidentifier()) and not is_for_env(key)
+        safe = key not in CALLED_KEYS and (key != "activation" or str(value).isidentifier()) and not is_for_env(key)
     return value if safe and _is_data(value) else Withheld(value)
 
 

@@ -60,7 +60,7 @@ class AsTorchRLEnv(EnvBase):
             composite = Composite(shape=self.batch_size, device=self.device)
             for key, x in entries.items():
                 kind = Categorical if key[-1] in ENDINGS else Unbounded
-                options = {"n": 2} if kind is Categorical else {}
+                options = {"device": self.device} | ({"n": 2} if kind is Categorical else {})
                 composite[key] = kind(shape=x.shape, dtype=x.dtype, **options) if isinstance(x, Tensor) else x
             return composite
 
@@ -68,8 +68,8 @@ class AsTorchRLEnv(EnvBase):
         for group in self.envs.spaces.groups:
             shape, space = (*self.batch_size, *group.agent_shape, group.action.size), group.action
             highest = torch.tensor(space.choices) - 1
-            bounds = (-1, 1, shape) if space.continuous else (0, highest.expand(shape), shape, None, torch.int64)
-            actions[group.key("action")] = Bounded(*bounds)
+            bounds, dtype = ((-1, 1), torch.float32) if space.continuous else ((0, highest.expand(shape)), torch.int64)
+            actions[group.key("action")] = Bounded(*bounds, shape, self.device, dtype)
         self.observation_spec = specs({key: x for key, x in self._observe().items() if key[-1] not in ENDINGS})
         self.full_done_spec, self.full_reward_spec = specs(self._not_ended), specs(rewards)
         self.full_action_spec = specs(actions)

@@ -229,13 +229,16 @@ class EnvRecipe:
     def _torchrl(self, first: "EnvBase", num_envs: int) -> Envs:
         from torchrl.envs import SerialEnv
 
-        from lightning_rl.envs.torchrl_envs import TorchRLEnvs
+        from lightning_rl.envs.torchrl_envs import TorchRLEnvs, normalizes_observations
 
         self._refuse("a TorchRL env", "stepping", "action_repeat")
+        normalizes = normalizes_observations(first)
         if not first.batch_size:
             first.close(raise_if_closed=False)
             first = SerialEnv(num_envs, self.make)
-        return TorchRLEnvs(self.name, first, self.max_episode_steps, self.frame_stack)
+        envs = TorchRLEnvs(self.name, first, self.max_episode_steps, self.frame_stack)
+        envs.normalizes_observations = normalizes
+        return envs
 
 
 def usable_cores(at_most: int) -> int:

@@ -62,7 +62,6 @@ class TorchRLEnvs(Envs):
             state = (_space(env.full_observation_spec["state"], 1, name),)
             self._sources["state",] = (("state",), env.full_observation_spec["state"])
         super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at, device=_device_of(env))
-        self.normalizes_observations = any(map(_normalizes_observations, _transforms(env)))
         self.cut_at = cut_at
         self._data: TensorDictBase = None
         self._in_processes = isinstance(_base(env), ParallelEnv)
@@ -241,10 +240,10 @@ def _transforms(env: EnvBase) -> list[Transform]:
     return [x for x in env.modules() if isinstance(x, Transform)]
 
 
-def _normalizes_observations(transform: Transform) -> bool:
+def normalizes_observations(env: EnvBase) -> bool:
     """Whether a transform scales observations by statistics that it goes on gathering."""
-    gathers = isinstance(transform, VecNorm | VecNormV2) and not transform.frozen
-    return gathers and any(as_key(key)[-1] != "reward" for key in transform.in_keys)
+    gathering = [x for x in _transforms(env) if isinstance(x, VecNorm | VecNormV2) and not x.frozen]
+    return any(as_key(key)[-1] != "reward" for transform in gathering for key in transform.in_keys)
 
 
 def _device_of(env: EnvBase) -> torch.device:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_rl.tensors import move
+
 GRAD_NORM = "grad_norm/"
 PERCENTILES = (50, 90, 99)
 
@@ -27,8 +29,7 @@ class Tally:
     def take(self) -> dict[str, float]:
         """Return each metric's mean since the last call, or its percentiles for a gradient norm."""
         metrics = {}
-        for name, values in self._values.items():
-            stacked = torch.stack(values).float().cpu()
+        for name, stacked in move({name: torch.stack(x).float() for name, x in self._values.items()}, "cpu").items():
             if not name.startswith(GRAD_NORM):
                 metrics[name] = stacked.mean().item()
             elif len(finite := stacked[stacked.isfinite()]):  # 16-bit training overflows on purpose.

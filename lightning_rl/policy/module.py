@@ -41,9 +41,10 @@ def as_key(key: str | Key) -> Key:
 class PolicyModule(TensorDictModule):
     """Reads a TorchRL env's raw observations, and writes actions in the env's units.
 
-    All that it remembers is one entry for each group, "policy_state", which it passes on under "next". It learns of
-    resets from "is_init". Without that entry it looks at the TensorDict of its last call, where the env has since put
-    the step's ending. A Decision Transformer finds the reward there too.
+    All that it remembers is one entry for each group, "policy_state", which it replaces at each step. It is not under
+    "next", since TorchRL carries nothing over from there that the env's specs do not name. The module learns of resets
+    from "is_init". Without that entry it looks at the TensorDict of its last call, where the env has since put the
+    step's ending. A Decision Transformer finds the reward there too.
     """
 
     def __init__(self, actors: Actors, repeat: int, settings: Tensors, explore: bool, env: EnvBase | None) -> None:
@@ -54,10 +55,11 @@ class PolicyModule(TensorDictModule):
         super().__init__(
             graphs,
             [x.key(*map(str, part.path or ["observation"])) for x in groups for part in x.observation],
-            [*(x.key("action") for x in groups), *remembering, *(("next", *key) for key in remembering)],
+            [*(x.key("action") for x in groups), *remembering],
         )
         self.repeat, self.settings = repeat, dict(settings)
         self._last: list[TensorDictBase] = []  # In a list, or it would count as a part of this module.
+        self._remembering, self._memory_came = remembering, False
         self._specs: dict[str, tuple[Key, TensorSpec, int]] = {}
         if env is not None:
             self._follow(env)
@@ -83,6 +85,7 @@ class PolicyModule(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = tensordict.batch_size
         earlier = self._last[0].get("next", None) if self._last and self._last[0].batch_size == batch else None
+        self._recover_memory(tensordict, earlier)
         for graph in self.module:
             group, device = graph.group, graph.in_env_units.low.device
             leading, key = (batch.numel(), *group.agent_shape), group.key(MEMORY)
@@ -93,11 +96,22 @@ class PolicyModule(TensorDictModule):
                 action, state = self._act(graph, move(given, device))
             home = next(iter(given.values())).device
             if remembers:
-                tensordict.set(key, given["state"].view(*batch, *group.agent_shape, -1))
-                tensordict.set(("next", *key), state.to(home).view(*batch, *group.agent_shape, -1))
+                tensordict.set(key, state.to(home).view(*batch, *group.agent_shape, -1))
             self._write_action(group, action.to(home), tensordict)
+        if tensordict.device is None and len({x.device for x in tensordict.values(True, True)}) == 1:
+            tensordict.auto_device_()  # Or an env with a device would write the step's ending into a copy.
         self._last = [tensordict]
         return tensordict
+
+    def _recover_memory(self, tensordict: TensorDictBase, earlier: TensorDictBase | None) -> None:
+        """Put back the memory that a `ParallelEnv` drops at every step. Its envs are where the last step left them."""
+        came_before, self._memory_came = self._memory_came, all(key in tensordict for key in self._remembering)
+        if came_before or self._memory_came or earlier is None or "done" not in earlier:
+            return
+        going_on = ~earlier["done"].reshape(tensordict.batch_size)
+        keys = [key for key in tensordict.keys(True, True) if key in earlier and as_key(key)[-1] not in _NOT_OBSERVED]
+        if all(torch.equal(tensordict[key][going_on], earlier[key][going_on]) for key in keys):
+            tensordict.update(self._last[0].select(*self._remembering))
 
     def _observed(self, group: Group, tensordict: TensorDictBase, leading: tuple[int, ...]) -> dict[str, Tensor]:
         place = tuple(group.name.split(".")) if group.name else ()

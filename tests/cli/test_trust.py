@@ -39,6 +39,7 @@ PLANTED = [
     ("data", "env", "theirs.Env"),
     ("data", "env", "theirs:CartPole-v1"),
     ("data", "reward_fn", "theirs.double"),
+    ("data", "collector", "theirs.double"),
     ("data", "wrappers", ["theirs.Env"]),
     ("data", "wrappers", [{"TransformReward": {"func": NAMED}}]),
     ("data", "env_kwargs", {"render_mode": NAMED}),

@@ -1,6 +1,5 @@
 """Envs that live in tensors, and `collector=`."""
 
-import multiprocessing
 import warnings
 from functools import partial
 
@@ -17,6 +16,7 @@ import lightning_rl as lrl
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
 from lightning_rl.tensors import flatten
 from tests import runs, toys
+from tests.processes import forking
 from tests.tensor_toys import Relay, TensorCounting, WantsArrays
 from tests.test_contract import CASES, online, outcome, train, train_with_stops
 
@@ -221,16 +221,6 @@ def twice_over(maker, policy, **sizes):
     return MultiSyncCollector([maker, maker], policy, cat_results=-1, **sizes)
 
 
-@pytest.fixture
-def forking():
-    """Start TorchRL's processes without importing everything again."""
-    before = multiprocessing.get_start_method()
-    multiprocessing.set_start_method("fork", force=True)
-    yield
-    multiprocessing.set_start_method(before, force=True)
-    assert not multiprocessing.active_children()
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -238,7 +228,8 @@ def forking():
         {"collector": twice_over, "num_envs": 1},
     ],
 )
-def test_processes_that_wait_for_each_update_feed_ppo_with_distinct_envs_and_fresh_weights(options, forking):
+@forking()
+def test_processes_that_wait_for_each_update_feed_ppo_with_distinct_envs_and_fresh_weights(options):
     class Silenced(Keeping):
         def before_rollout(self):
             if self.rollouts:
@@ -255,7 +246,8 @@ def test_processes_that_wait_for_each_update_feed_ppo_with_distinct_envs_and_fre
     )
 
 
-def test_processes_that_run_ahead_feed_a_replay_in_order(forking):
+@forking()
+def test_processes_that_run_ahead_feed_a_replay_in_order():
     model = runs.replaying(lrl.DQN, n_steps=1)
     runs.fit(model, runs.data(toys.Counting, collector=MultiAsyncCollector, num_workers=2))
     batch = model.replay.sample(200, np.random.default_rng(0))

@@ -150,15 +150,17 @@ def count_collectives():
         "DDPG": partial(lrl.DDPG, NET, NET, batch_size=8, prefill_frames=8, updates_per_frame=0.5),
     }.items():
         for compile in (False, True):
-            marks = []
+            model, marks = make(compile=compile), []
+            finish = model.after_update
 
-            def mark(trainer, *_, marks=marks):
-                marks.append((trainer.global_step, torch.distributed.group.WORLD._get_sequence_number_for_group()))
+            def mark(marks=marks, finish=finish):
+                marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
+                finish()
 
-            fitter = trainer(devices=2, callbacks=[LambdaCallback(on_train_batch_start=mark)], log_every_n_steps=10**6)
-            fitter.fit(make(compile=compile), lrl.RolloutDataModule(AIM, 2, 640, seed=0, frames_per_epoch=640))
-            (first, before), (last, after) = marks[2], marks[-1]
-            counts[name, compile] = (after - before) / (last - first)
+            model.after_update = mark
+            fitter = trainer(devices=2, log_every_n_steps=10**6, limit_val_batches=0)
+            fitter.fit(model, lrl.RolloutDataModule(AIM, 2, 384, seed=0, frames_per_epoch=384))
+            counts[name, compile] = (marks[-1] - marks[2]) / (len(marks) - 3)
     return counts
 
 
