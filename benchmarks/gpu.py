@@ -26,7 +26,7 @@ from benchmarks.speed import Stopwatch, write_hopper_shaped_data
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "gpu.json"
 # The frames, or offline the updates, that warm up, and those that are timed after them.
-SIZES = {"ppo": (2048, 6144), "sac": (400, 800), "decision_transformer": (10, 40)}
+SIZES = {"ppo": (2 * 32 * 1024, 8 * 32 * 1024), "sac": (400, 800), "decision_transformer": (10, 40)}
 
 
 def run_tests(folder: str) -> dict[str, int]:
@@ -47,10 +47,12 @@ def speed(name: str, accelerator: str, compile: bool, folder: str) -> dict[str, 
         model, limits = lrl.DecisionTransformer(compile=compile), {"max_steps": end}
         file = write_hopper_shaped_data(Path(folder, "data.npz"))
         data = lrl.TrajectoryDataModule(file, validation_fraction=0, updates_per_epoch=start, seed=0)
+    elif name == "ppo":
+        model = lrl.PPO(rollout_steps=32, batch_size=2048, update_epochs=5, compile=compile)
+        data = lrl.RolloutDataModule("lightning_rl/BatchedPendulum-v0", 1024, end, seed=0, frames_per_epoch=end)
     else:
         wide = lrl.MLP([256, 256])
-        sac = {"actor": wide, "critic": wide, "batch_size": 256, "prefill_frames": 200}
-        model = lrl.PPO(compile=compile) if name == "ppo" else lrl.SAC(**sac, compile=compile)
+        model = lrl.SAC(actor=wide, critic=wide, batch_size=256, prefill_frames=200, compile=compile)
         data = lrl.RolloutDataModule("Pendulum-v1", total_frames=end, frames_per_epoch=end, seed=0)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "compile=True is ignored")

@@ -82,10 +82,10 @@ def build(settings: dict, compile: bool) -> L.LightningModule:
     return getattr(lrl, settings["algorithm"])(**arguments)
 
 
-def ours(settings: dict, compile: bool) -> dict:
+def ours(settings: dict, compile: bool, ranks: int = 1) -> dict:
     start, end, watch = settings["warmup_frames"], settings["warmup_frames"] + settings["frames"], Stopwatch()
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = partial(L.Trainer, accelerator="cpu", limit_val_batches=0, callbacks=[watch], **off)
+    trainer = partial(L.Trainer, accelerator="cpu", devices=ranks, limit_val_batches=0, callbacks=[watch], **off)
     if settings["algorithm"] == "DecisionTransformer":
         model = lrl.DecisionTransformer(**{name: settings[name] for name in TRANSFORMER_SIZE}, compile=compile)
         data = lrl.TrajectoryDataModule(settings["file"], validation_fraction=0, updates_per_epoch=start, seed=0)

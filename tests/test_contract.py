@@ -1,10 +1,6 @@
-"""What every algorithm promises. A new one joins by a line in `ALGORITHMS`.
-
-CONTRACT_RANKS sets the number of ranks that have to agree.
-"""
+"""What every algorithm promises. A new one joins by a line in `ALGORITHMS`."""
 
 import functools
-import os
 import pickle
 import subprocess
 import sys
@@ -22,7 +18,6 @@ from lightning_rl.tensors import flatten
 from tests import runs, toys
 from tests.processes import on_ranks
 
-RANKS = int(os.environ.get("CONTRACT_RANKS", "2"))
 AIM, MATCH = functools.partial(toys.Aim, length=7), functools.partial(toys.Match, length=7)
 AIMING_TEAM, MATCHING_TEAM = (functools.partial(toys.Team, env) for env in (AIM, MATCH))
 ON_POLICY = {"rollout_steps": 4, "batch_size": 4, "update_epochs": 2, "sequence_length": 2}
@@ -213,23 +208,24 @@ def observed(trainer, model, batch):
     return [values.tolist() for key, values in flatten(batch).items() if "observation" in key]
 
 
-def train_every_case(ranks):
+def train_cases(names, ranks):
     results = {}
-    for name, case in CASES.items():
+    for name in names:
         watch = runs.Watch(observed)
-        model, _ = train(case, ranks=ranks, callbacks=[watch])
+        model, _ = train(CASES[name], ranks=ranks, callbacks=[watch])
         results[name] = ({key: values.numpy() for key, values in model.state_dict().items()}, watch.seen)
     return results
 
 
-def test_ranks_with_different_experience_agree_on_weights_and_normalisers():
-    statuses, ranks = on_ranks(train_every_case, RANKS, ranks=RANKS)
-    assert statuses == [0] * RANKS
-    for name, case in CASES.items():
+@pytest.mark.parametrize(("count", "names"), [(4, [*ALGORITHMS]), (2, [x for x in CASES if x not in ALGORITHMS])])
+def test_ranks_with_different_experience_agree_on_weights_and_normalisers(count, names):
+    statuses, ranks = on_ranks(train_cases, names, count, ranks=count)
+    assert statuses == [0] * count
+    for name in names:
         states, experience = zip(*(rank[name] for rank in ranks), strict=True)
-        assert len(set(map(str, experience))) == RANKS, name
+        assert len(set(map(str, experience))) == count, name
         for state in states[1:]:
             np.testing.assert_equal(state, states[0], name)
-        if case.source is online and case.env is AIM:
-            counts = {int(count) for key, count in states[0].items() if key.endswith("moments.count")}
-            assert counts == {72 * RANKS} == {int(states[0]["frames"])}, name
+        if CASES[name].source is online and CASES[name].env is AIM:
+            counts = {int(seen) for key, seen in states[0].items() if key.endswith("moments.count")}
+            assert counts == {72 * count} == {int(states[0]["frames"])}, name

@@ -1,4 +1,4 @@
-"""What has to hold on a device other than the CPU. Each check runs on the emulated device, and on CUDA if there is one."""
+"""What has to hold on a second device. Each check runs on the emulated one, and on CUDA if there is any."""
 
 import pytest
 import torch
