@@ -12,7 +12,7 @@ data:
   init_args:
     env: lightning_rl/BatchedPendulum-v0
     num_envs: 1024
-    total_frames: 3e6
+    total_frames: 1.5e6
     eval_episodes: 50
 trainer:
   accelerator: auto
