@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
+    from lightning_rl.federated.merging import FedAvg, FisherAvg, MergeRule
     from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
@@ -58,6 +59,7 @@ _HOMES = {
         "VDN",
         "DecisionTransformer",
     ],
+    "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],
     "federated.module": ["Federated"],
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],

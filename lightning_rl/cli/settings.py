@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
 NETWORK_KEYS = ("actor", "critic", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
-CLASS_KEYS = ("model", "data", "algorithm", *NETWORK_KEYS)
+CLASS_KEYS = ("model", "data", "algorithm", "merge_rule", *NETWORK_KEYS)
 
 
 def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
