@@ -28,11 +28,21 @@ from lightning_rl.results.logs import EVENT_FILES, read_scalars
 from lightning_rl.seeding import derive_seed
 from lightning_rl.sweeps.plan import checksum
 
-ALONE = {"merge_interval": None, "merge_rule": None, "fine_tune_frames": 0}
+ALONE = {"merge_interval": None, "merge_rule": None, "fine_tune_frames": 0, "private": []}
 # A mode is its recipe with other arguments for the federation, its "algorithm" and its "data".
 BASELINES = {"federated": {}, "independent": ALONE, "pooled": {"pooled": True}}
+ONE_POLICY = {"fine_tune_frames": 0}
+MERGES = {
+    "no_fine_tuning": ONE_POLICY,
+    "every_update": ONE_POLICY | {"merge_interval": 1},
+    "private_critics": ONE_POLICY | {"private": ["critics"]},
+    "FisherAvg": ONE_POLICY | {"private": ["critics"], "merge_rule": {"class_path": "FisherAvg"}},
+}
+IDENTICAL = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "total_frames": 560, "frames_per_epoch": 40}
 SETTINGS = {
-    "gravities": ("federated/pendulum", BASELINES | {"FedAvg": {"merge_rule": None}}),
+    "gravities": ("federated/pendulum", BASELINES | MERGES),
+    "few_frames": ("federated/pendulum_few_frames", BASELINES),
+    "identical": ("federated/pendulum_few_frames", {name: x | {"data": IDENTICAL} for name, x in BASELINES.items()}),
     "halfcheetah": ("federated/halfcheetah", BASELINES),
 }
 EPISODES = {"Pendulum-v1": 50, "lightning_rl/HalfCheetahMass-v0": 10}

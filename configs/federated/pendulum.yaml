@@ -7,16 +7,18 @@ model:
       init_args:
         actor: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
         critic: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
-        lr: 2e-3
+        lr: 3e-3
+        critic_lr: 1e-2
         gamma: 0.98
-        n_steps: 3
-        tau: 0.02
+        tau: 0.1
+        output_penalty: 0.01
         noise_std: 0.4
-        updates_per_frame: 0.25
+        prefill_frames: 1000
+        updates_per_frame: 0.2
         rollout_steps: 5
     merge_interval: 50
-    # The policy cannot see gravity. With equal weights it suits about 10, and often fails to swing up at 13.
-    client_weights: [1, 1, 2, 4, 8]
+    # The average serves the heaviest pendulum worst. Each client mends that alone, and the server keeps the average.
+    fine_tune_frames: 3000
 data:
   class_path: FederatedDataModule
   init_args:
@@ -27,4 +29,5 @@ data:
     total_frames: 1e4
     frames_per_epoch: 2e3
 trainer:
+  accelerator: cpu
   default_root_dir: runs/federated/pendulum

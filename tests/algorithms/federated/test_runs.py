@@ -138,7 +138,8 @@ def test_the_command_trains_resumes_and_evaluates(capsys):
         return json.loads(capsys.readouterr().out)
 
     small = ["--data.max_episode_steps=5", "--data.eval_episodes=1", "--model.algorithm.prefill_frames=8"]
-    first = run("fit", "-c", "federated/pendulum", *small, "--data.total_frames=20", "--trainer.default_root_dir=old")
+    small += ["--model.algorithm.updates_per_frame=0.25", "--data.total_frames=20", "--trainer.default_root_dir=old"]
+    first = run("fit", "-c", "federated/pendulum_few_frames", *small)
     shutil.move("old", "run")
     second = run("fit", "--ckpt_path", LAST, "--data.total_frames=40")
     assert (first["frames"], second["frames"], second["updates"]) == (100, 200, 40)
@@ -157,6 +158,15 @@ def test_a_checkpoint_cannot_name_a_client_env_to_import(key, capsys):
     torch.save(saved, LAST)
     assert main(["fit", "--ckpt_path", LAST]) == 2
     assert f"data.{key} is code outside this library" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("recipe", "metric"), [("pendulum", "eval/held_out_return"), ("cartpole", "eval/return/client_3")]
+)
+def test_the_small_recipes_start(recipe, metric, capsys):
+    small = ["--data.max_episode_steps=3", "--model.algorithm.prefill_frames=8", "--model.merge_interval=1"]
+    assert main(["fit", "-c", f"federated/{recipe}", *small, "--trainer.fast_dev_run=true", "--json"]) == 0
+    assert metric in json.loads(capsys.readouterr().out)
 
 
 def test_the_mujoco_recipe_starts(capsys):
