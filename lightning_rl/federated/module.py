@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -24,18 +23,18 @@ from lightning_rl.callbacks.base import RunCallback
 from lightning_rl.callbacks.epochs import Epochs
 from lightning_rl.callbacks.files import RunFiles
 from lightning_rl.callbacks.setup import Setup
-from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.stream import Limits
 from lightning_rl.envs.base import Episode
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
-from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts, client_file
+from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client
 from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
 from lightning_rl.federated.roster import DONE, Roster
-from lightning_rl.federated.scoring import score_clients, score_held_out
+from lightning_rl.federated.scoring import load_client_models, score_federation
 from lightning_rl.federated.sharing import Parts, pool_statistics
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy import Policy
@@ -76,6 +75,8 @@ class Federated(Algorithm):
     Attributes:
         server: A copy of `algorithm` with the latest average.
         clients: This process's clients by number, once training has started.
+        client_models: Their models, or those that were saved with a checkpoint that is being evaluated.
+        shares_policy: Whether no part of the policy is private, once the networks exist.
         roster: Who takes part, and how far each has come, for every client of every process.
         away: The saved state of this process's clients that are left out or were dropped, by name.
         merge_state: What the merge rule keeps from one merge to the next.
@@ -129,12 +130,12 @@ class Federated(Algorithm):
         self.merge_state: dict[str, Tensor] = {}
         self.clients: dict[int, Client] = {}
         self.away: dict[str, State] = {}
-        self._players: dict[int, Algorithm] = {}
+        self.client_models: dict[int, Algorithm] = {}
         self._parts: dict[Algorithm, Parts] = {}
 
     def __getstate__(self) -> State:
         """Leave the clients out of a copy of the model."""
-        return super().__getstate__() | {name: {} for name in ("clients", "away", "_players", "_parts")}
+        return super().__getstate__() | {name: {} for name in ("clients", "away", "client_models", "_parts")}
 
     @classmethod
     def misfit(cls, spaces: Spaces) -> str | None:
@@ -150,7 +151,7 @@ class Federated(Algorithm):
         server = server if server.built else server.build(spaces)
         parts = self._parts_of(server)
         parts.check()
-        self._shares_policy = not parts.is_private(server.actors)
+        self.shares_policy = not parts.is_private(server.actors)
         # Its parts become this module's own, so the weights have the names that a plain run gives them.
         vars(self)["server"] = server
         for name, part in (*server.named_children(), *server.named_parameters(recurse=False)):
@@ -175,7 +176,7 @@ class Federated(Algorithm):
     def require_policy(self) -> None:
         """Refuse to go on if a part of the policy is private, since the server's copy of that was never trained."""
         self._built_server()
-        if not self._shares_policy:
+        if not self.shares_policy:
             raise UsageError(f"The server has no policy, as private={self.private} keeps a part of it. {ASK_A_CLIENT}")
 
     def policy(self, deterministic: bool = True) -> Policy:
@@ -213,7 +214,7 @@ class Federated(Algorithm):
         self.roster, self.merge_state, self.away = Roster(), {}, {}
         self._built_server().start_afresh()
         if self.server.initial_weights is not None:
-            self._players = {}
+            self.client_models = {}
         weights = {name: value.cpu() for name, value in self.server.state_dict().items()}
         self.server.load_state_dict(self.trainer.strategy.broadcast(weights))
 
@@ -223,16 +224,16 @@ class Federated(Algorithm):
         Return the updates that all clients together will make, if the Trainer's `max_steps` says so.
         """
         self.roster.admit(len(data.clients), data.left_out)
-        earlier, self.clients, self._players = self._players, {}, {}
+        earlier, self.clients, self.client_models = self.client_models, {}, {}
         self._parts = {self.server: self._parts_of(self._built_server())}
         options = (self.fine_tune_frames if self.merge_interval else 0, self.drop_failed_clients)
         for number, own in data.own.items():
-            model = self._players[number] = copy_modules(self.server).to(self.device)
+            model = self.client_models[number] = copy_modules(self.server).to(self.device)
             if self.optimizer_choice.optimizer is not None:
                 model.use_optimizer(self.optimizer_choice.optimizer)
             self._parts[model] = self._parts_of(model)
-            if number in earlier:
-                self._parts[model].take_private(earlier[number])
+            kept = self.away.pop(client_name(number), {}).get("weights", {})
+            self._parts[model].take_private(earlier[number].state_dict() if number in earlier else kept)
             model.frames, model.updates = self.counts[number, :DONE].tolist()
             self.clients[number] = Client(client_name(number), model, own, self.trainer, limits, *options)
             self.merge_rule.check(self.clients[number].optimizer)
@@ -269,7 +270,7 @@ class Federated(Algorithm):
         self.roster.update(own, self.data.world)
         self.frames, self.updates = self.roster.totals
 
-    def _drop_failed(self) -> None:
+    def drop_failed(self) -> None:
         """Let every process know of the clients whose envs have failed, and go on without them."""
         own = {number: client.failure for number, client in self.clients.items() if client.failure}
         failures = dict(sorted(pair for rank in self.data.world.gather(own) for pair in rank.items()))
@@ -279,7 +280,7 @@ class Federated(Algorithm):
                 raise RunError(f"No client is left, now that {client_name(number)} has failed with {cause}")
             if (client := self.clients.pop(number, None)) is not None:
                 self.away[client.name] = client.leave()
-                del self._players[number]
+                del self.client_models[number]
             if self.data.world.rank == 0:
                 warnings.warn(f"{client_name(number)} is dropped from the run. It failed with {cause}", stacklevel=1)
         if failures:
@@ -321,7 +322,7 @@ class Federated(Algorithm):
         on_every_rank(self.data.world, train)
         self.count_progress()
         if self.drop_failed_clients:
-            self._drop_failed()
+            self.drop_failed()
         chosen = [number for number in chosen if number not in self.roster.absent]
         return TensorDict({"chosen": torch.tensor(chosen), "merges": torch.tensor(merges and bool(chosen))})
 
@@ -367,33 +368,12 @@ class Federated(Algorithm):
     @property
     def players(self) -> dict[int, Algorithm]:
         """The models of this process's clients by number, where those play and not the server's."""
-        return self._players if self.personal else {}
-
-    def _players_for(self, data: FederatedDataModule) -> tuple[dict[int, Algorithm], bool]:
-        """Return who plays on each of this process's envs, and whether these are the clients themselves."""
-        server, numbers = self._built_server(), [number for number in data.own if client_name(number) not in self.away]
-        if self.personal and not data.world.total(any(number not in self._players for number in numbers)):
-            return {number: self._players[number].to(self.device) for number in numbers}, True
-        self.require_policy()
-        return dict.fromkeys(numbers, server), False
+        return self.client_models if self.personal else {}
 
     def score(self, data: FederatedDataModule) -> dict[str, float]:  # type: ignore[override]
         """Play on every client's env and on the held-out ones, and return the metrics that are logged under "eval/"."""
-        trainer = internals.trainer_of(self)
-        may_drop = self.drop_failed_clients and trainer is not None and trainer.state.fn == "fit"
-        may_drop = may_drop and not self.trainer.state.finished
-
-        def guard(number: int) -> AbstractContextManager[object]:
-            return self.clients[number].noting_failure() if may_drop else nullcontext()
-
-        players, own = self._players_for(data)
-        metrics = score_clients(data, players, guard) | {"own_policies": float(own)}
-        if may_drop:
-            self._drop_failed()
-        own = own and (self.merge_interval is None or not self._shares_policy)
-        visitors = [x for n, x in players.items() if n in self._players] if own else [self.server][data.world.rank :]
-        held_out = score_held_out(data, visitors)
-        return metrics | held_out | ({"held_out_own_policies": float(own)} if held_out else {})
+        self._built_server()
+        return score_federation(self, data)
 
     def predict_step(self, batch: int) -> dict[str, Any]:
         self._take_initial_weights()
@@ -428,10 +408,10 @@ class Federated(Algorithm):
         if fitting:
             self.data.check_order(section.get("data", {}))
         super().on_load_checkpoint(checkpoint)
-        self._players, self.away = {}, {}
-        if not fitting:
-            self._load_players(Path(self.trainer.ckpt_path or ""))
-        elif section["run"]:
+        self.client_models, self.away = {}, {}
+        if not fitting and self.personal:
+            self.client_models = load_client_models(self, Path(self.trainer.ckpt_path or ""))
+        elif fitting and section["run"]:
             saved = section["model"]["init_args"]
             inner = {"model": saved["algorithm"], "spaces": section["spaces"]}
             check_same_model(self.server, inner, checkpoint["state_dict"])
@@ -439,13 +419,6 @@ class Federated(Algorithm):
             same_rule = section["run"].get("merge_rule") == self.merge_rule.describe()["class_path"]
             state = section["run"]["merge_state"] if same_rule else {}
             self.merge_state = {name: value.to(self.trainer.strategy.root_device) for name, value in state.items()}
-
-    def _load_players(self, checkpoint: Path) -> None:
-        """Take the clients' weights from the files that were written with a checkpoint, where there are any."""
-        for number in self.data.own if self.personal else ():
-            if (file := client_file(checkpoint, client_name(number))) is not None and file.is_file():
-                self._players[number] = copy_modules(self.server)
-                self._players[number].load_state_dict(read_checkpoint(file)["state_dict"])
 
 
 def _check_algorithm(algorithm: object) -> None:

@@ -1,40 +1,73 @@
 """A federation's evaluation: on every client's env, and on the held-out ones."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
+from lightning_rl.federated.callbacks import client_file
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.optim.metrics import mean_metrics
 
+if TYPE_CHECKING:
+    from lightning_rl.federated.module import Federated
 
-def score_clients(
-    data: FederatedDataModule, players: Mapping[int, Algorithm], guard: Callable[[int], AbstractContextManager[object]]
-) -> dict[str, float]:
-    """Let each of `players` play on the env of the client with its number, and sum up over all processes.
 
-    Args:
-        guard: Gives the context in which a client plays. If that swallows an error, the client has no score.
-    """
-    own = {}
-    for number, player in players.items():
-        with guard(number):
-            own[number] = player.score(data.clients[number])
+def score_federation(model: "Federated", data: FederatedDataModule) -> dict[str, float]:
+    """Let the clients' own policies play where they have any, and else the server's. Every process calls this."""
+    numbers = [number for number in data.own if client_name(number) not in model.away]
+    own_policies = model.personal and not data.world.total(any(number not in model.players for number in numbers))
+    if not own_policies:
+        model.require_policy()
+    trainer = internals.trainer_of(model)
+    fitting = trainer is not None and trainer.state.fn == "fit" and not trainer.state.finished
+    may_drop = fitting and model.drop_failed_clients
+    scores = {}
+    for number in numbers:
+        with model.clients[number].noting_failure() if may_drop else nullcontext():
+            player = model.players[number].to(model.device) if own_policies else model.server
+            scores[number] = player.score(data.clients[number])
+    if may_drop:
+        model.drop_failed()
+    metrics = _summarize(data, scores) | {"own_policies": float(own_policies)}
+    if not data.held_out:
+        return metrics
+    if serverless := own_policies and (model.merge_interval is None or not model.shares_policy):
+        visitors = [model.players[number] for number in scores]
+    else:
+        visitors = [model.server] if data.world.rank == 0 else []
+    return metrics | _score_held_out(data, visitors) | {"held_out_own_policies": float(serverless)}
+
+
+def _summarize(data: FederatedDataModule, own: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
+    """Return the means over the clients of all processes, given the scores of this one's."""
     each = dict(sorted(pair for rank in data.world.gather(own) for pair in rank.items()))
     metrics = mean_metrics(each.values())
-    for name in ("return", "length") if each else ():  # The deviation over all episodes, from each client's moments.
+    for name in ("return", "length"):  # The deviation over all clients' episodes, from each client's moments.
         variances = [x[f"{name}_std"] ** 2 + (x[name] - metrics[name]) ** 2 for x in each.values()]
         metrics[f"{name}_std"] = float(np.sqrt(np.mean(variances)))
     return metrics | {f"return/{client_name(number)}": scores["return"] for number, scores in each.items()}
 
 
-def score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict[str, float]:
+def _score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict[str, float]:
     """Return each held-out variant's return, as a mean over the `players` of all processes."""
-    if not data.held_out:
-        return {}
     own = [[player.score(variant)["return"] for variant in data.held_out] for player in players]
     returns = np.mean([row for rank in data.world.gather(own) for row in rank], axis=0).tolist()
     variants = {f"held_out_return/variant_{number}": value for number, value in enumerate(returns)}
     return {"held_out_return": float(np.mean(returns))} | variants
+
+
+def load_client_models(model: "Federated", checkpoint: Path) -> dict[int, Algorithm]:
+    """Return this process's clients as they were saved with a checkpoint, as far as their files are there."""
+    found = {}
+    for number in model.data.own:
+        if (file := client_file(checkpoint, client_name(number))) is not None and file.is_file():
+            found[number] = copy_modules(model.server)
+            found[number].load_state_dict(read_checkpoint(file)["state_dict"])
+    return found

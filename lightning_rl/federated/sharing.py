@@ -1,6 +1,6 @@
 """Which parts of a model are shared, and how the clients' running statistics are pooled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -88,12 +88,11 @@ class Parts:
             tensor.copy_(values)
 
     @torch.no_grad()
-    def take_private(self, model: nn.Module) -> None:
-        """Take over the private tensors of another model of the same client."""
-        theirs = _tensors(model)
+    def take_private(self, weights: Mapping[str, Tensor]) -> None:
+        """Take over the private tensors in an earlier `state_dict` of the same client."""
         for key, tensor in _tensors(self.model).items():
-            if tensor in self._private:
-                tensor.copy_(theirs[key])
+            if tensor in self._private and key in weights:
+                tensor.copy_(weights[key])
 
     @torch.no_grad()
     def stand_in(self, client: "Parts") -> None:

@@ -70,6 +70,14 @@ def test_a_client_that_is_left_out_comes_back_with_all_that_it_had():
     assert (model.frames, [x.frames for x in client_models(model)]) == (140, [80, 80])
 
 
+def test_a_client_leaves_and_returns_between_fits_of_one_trainer():
+    model, fitter = lrl.Federated(algorithm(), 3), trainer()
+    for total, left_out in ((20, []), (28, [1]), (36, [])):
+        fitter.fit(model, pendulums(total_frames=total, left_out=left_out))
+    assert [int(x.settled["stored_frames"]) for x in client_models(model)] == [36, 28]
+    assert "return/client_1" in model.score(pendulums())
+
+
 @pytest.mark.parametrize(
     "data",
     [
