@@ -1,6 +1,6 @@
 """Federations against independent learners at the same frames per client, and against one learner on all their envs.
 
-    python -m benchmarks.federated_scores gravities identical few_frames --seeds 1 2 3 4 5
+    python -m benchmarks.federated_scores gravities cause few_frames identical --seeds 1 2 3 4 5
     python -m benchmarks.federated_scores halfcheetah --seeds 1 2 --modes federated independent
 
 The last checkpoints play fresh episodes, the same in every mode. A seed that has a result is skipped, and a run that
@@ -33,14 +33,19 @@ ALONE = {"merge_interval": None, "merge_rule": None, "fine_tune_frames": 0, "pri
 BASELINES = {"federated": {}, "independent": ALONE, "pooled": {"pooled": True}}
 ONE_POLICY = {"fine_tune_frames": 0}
 MERGES = {
-    "no_fine_tuning": ONE_POLICY,
-    "every_update": ONE_POLICY | {"merge_interval": 1},
     "private_critics": ONE_POLICY | {"private": ["critics"]},
     "FisherAvg": ONE_POLICY | {"private": ["critics"], "merge_rule": {"class_path": "FisherAvg"}},
 }
+# Settings under which averaging fails the heaviest pendulum. Merging after every update leaves no room for drift.
+SLOW = ONE_POLICY | {
+    "algorithm": {"lr": 2e-3, "critic_lr": None, "n_steps": 3, "tau": 0.02, "output_penalty": 0.0}
+    | {"updates_per_frame": 0.25}
+}
+CAUSES = {"federated": SLOW, "every_update": SLOW | {"merge_interval": 1}, "pooled": SLOW | {"pooled": True}}
 IDENTICAL = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "total_frames": 560, "frames_per_epoch": 40}
 SETTINGS = {
     "gravities": ("federated/pendulum", BASELINES | MERGES),
+    "cause": ("federated/pendulum", CAUSES),
     "few_frames": ("federated/pendulum_few_frames", BASELINES),
     "identical": ("federated/pendulum_few_frames", {name: x | {"data": IDENTICAL} for name, x in BASELINES.items()}),
     "halfcheetah": ("federated/halfcheetah", BASELINES),
