@@ -198,13 +198,14 @@ def _family(base: type[C]) -> Iterator[type[C]]:
 
 def rebuild(cls: type[C], saved: Mapping[str, object], given: Mapping[str, object]) -> C:
     """Build `cls` from the `init_args` of its description. Arguments in `given` win."""
-    restored = {name: _from_plain(value, name) for name, value in saved.items() if name not in given}
+    restored = {name: from_plain(value, name) for name, value in saved.items() if name not in given}
     return cls(**restored, **given)
 
 
-def _from_plain(value: object, argument: str) -> Any:
+def from_plain(value: object, argument: str) -> Any:
+    """Undo `to_plain`. Errors speak of the value as `argument`."""
     if isinstance(value, list):
-        return [_from_plain(item, argument) for item in value]
+        return [from_plain(item, argument) for item in value]
     if not isinstance(value, dict):
         return value
     if NOT_SAVED in value:
@@ -213,11 +214,11 @@ def _from_plain(value: object, argument: str) -> Any:
             f"(on the command line: a --config file that names the model and its {argument} by class_path)."
         )
     if "class_path" not in value:
-        return untag({key: _from_plain(item, argument) for key, item in value.items()})
+        return untag({key: from_plain(item, argument) for key, item in value.items()})
     cls = find_class(value["class_path"], Configurable)
     if cls is None:
         raise UsageError(
             f"The checkpoint names {value['class_path']}, and opening one imports nothing. "
             f"Import that class first, or pass {argument}=... again (on the command line: --config)."
         )
-    return cls(**_from_plain(value.get("init_args", {}), argument))
+    return cls(**from_plain(value.get("init_args", {}), argument))

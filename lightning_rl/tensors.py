@@ -4,12 +4,14 @@ Envs, the collector and the replay loop over flat dicts, because each TensorDict
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 Key = tuple[str, ...]
 Arrays = dict[Key, np.ndarray]
@@ -39,9 +41,11 @@ def flatten(tree: Any, prefix: Key = ()) -> Tensors:
     return flat
 
 
-def to_tensordict(flat: Mapping[Key, Tensor], batch_size: Sequence[int]) -> TensorDict:
+def to_tensordict(flat: Mapping[Key, Tensor], batch_size: Sequence[int]) -> "TensorDict":
     """Turn a flat dict of tensors into a TensorDict that shares their memory."""
-    return TensorDict(nest(flat), batch_size)
+    import tensordict  # Not above, since a policy starts sooner without it.
+
+    return tensordict.TensorDict(nest(flat), batch_size)
 
 
 def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
@@ -87,18 +91,18 @@ def send(values: np.ndarray, device: torch.device | str) -> Tensor:
     return move({0: torch.from_numpy(values)}, device)[0]
 
 
-def moved(data: TensorDict, device: torch.device | str) -> TensorDict:
+def moved(data: "TensorDict", device: torch.device | str) -> "TensorDict":
     """Do as `move` does, for a TensorDict. One that is already there is returned as it is."""
     flat = flatten(data)
     there = move(flat, device)
     return data if all(there[key] is value for key, value in flat.items()) else to_tensordict(there, data.shape)
 
 
-def pack(data: TensorDict) -> dict[str, Any]:
+def pack(data: "TensorDict") -> dict[str, Any]:
     """Return a TensorDict as the plain data that a checkpoint may hold."""
     return {"tensors": {key: value.cpu().clone() for key, value in flatten(data).items()}, "shape": tuple(data.shape)}
 
 
-def unpack(packed: dict[str, Any], device: torch.device | str) -> TensorDict:
+def unpack(packed: dict[str, Any], device: torch.device | str) -> "TensorDict":
     """Undo `pack`."""
     return to_tensordict(move(packed["tensors"], device), packed["shape"])

@@ -28,6 +28,7 @@ from lightning_rl.callbacks.run_state import RunState
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.callbacks.updates import Updates
 from lightning_rl.checkpoints import models, resume
+from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import copy_weights
 from lightning_rl.checkpoints.io import RunIO
@@ -407,7 +408,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
-        return {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
+        section = {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
+        plain = is_ours(type(self)) and type(self).policy is Algorithm.policy
+        return section | {"actors": describe_actors(self.actors, section) if plain else None}
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""

@@ -79,7 +79,7 @@ class DecisionTransformer(OfflineAlgorithm):
         self.num_heads = check_count("num_heads", num_heads)
         if self.hidden_size % self.num_heads:
             raise UsageError(f"hidden_size ({hidden_size}) must be a multiple of num_heads ({num_heads}).")
-        self.activation = ACTIVATIONS[check_choice("activation", activation, ACTIVATIONS)]
+        self.activation = check_choice("activation", activation, ACTIVATIONS)
         self.dropout = check_number("dropout", dropout, 0, 0.99)
         self.max_timestep = check_count("max_timestep", max_timestep)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)

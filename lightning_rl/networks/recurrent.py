@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.errors import UsageError, check_count, check_number
 from lightning_rl.memory import require_weights
 from lightning_rl.networks.base import Memory, Network, output_size
+from lightning_rl.networks.cells import CELLS
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.modes import TRACING, full_precision
 
@@ -30,7 +31,7 @@ class RecurrentCore(Memory):
         inputs = self.before(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
         with full_precision(inputs.device):
             hidden = state.unflatten(1, (self.parts, self.rnn.num_layers, -1)).permute(1, 2, 0, 3)
-            run = self._step_by_step if TRACING.get() or torch.compiler.is_compiling() else self._between_resets
+            run = self._without_branches if TRACING.get() or torch.compiler.is_compiling() else self._between_resets
             outputs, hidden = run(inputs.float(), hidden, is_init)
         return self.dropout(outputs), hidden.permute(2, 0, 1, 3).flatten(1)
 
@@ -51,39 +52,28 @@ class RecurrentCore(Memory):
             outputs.append(output)
         return torch.cat(outputs, 1) if starts else outputs[0], hidden
 
-    def _step_by_step(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
+    def _without_branches(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
         """Do the same with no branch on values, as a compiled or exported graph requires."""
-        cell = _lstm_cell if self.parts == 2 else _gru_cell
-        final = []
+        inputs, is_init, size, final = inputs.transpose(0, 1), is_init.transpose(0, 1), self.rnn.hidden_size, []
         for layer in range(self.rnn.num_layers):
             input_weight, weight, input_bias, bias = (
                 getattr(self.rnn, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
             )
             if layer > 0:
                 inputs = F.dropout(inputs, self.rnn.dropout, self.training)
-            parts, outputs = hidden[:, layer].unbind(), []
-            for gates, reset in zip(
-                F.linear(inputs, input_weight, input_bias).unbind(1), is_init.unbind(1), strict=True
-            ):
-                parts = tuple(part.masked_fill(reset, 0.0) for part in parts)
-                parts = cell(gates, F.linear(parts[0], weight, bias), parts[-1])
-                outputs.append(parts[0])
-            inputs = torch.stack(outputs, 1)
-            final.append(torch.stack(parts))
-        return inputs, torch.stack(final, 1)
+            from_input = F.linear(inputs, input_weight, input_bias)
+            if len(inputs) == 1:
+                parts = hidden[:, layer].masked_fill(is_init[0], 0.0).unbind()
+                states = torch.cat(CELLS[self.parts](from_input[0], F.linear(parts[0], weight, bias), parts[-1]), 1)[
+                    None
+                ]
+            else:
+                from lightning_rl.networks.scan import scan  # Defining its operators would slow a policy's start.
 
-
-def _gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor) -> tuple[Tensor, ...]:
-    input_reset, input_keep, input_new = from_input.chunk(3, -1)
-    state_reset, state_keep, state_new = from_state.chunk(3, -1)
-    new = torch.tanh(input_new + torch.sigmoid(input_reset + state_reset) * state_new)
-    return (new + torch.sigmoid(input_keep + state_keep) * (state - new),)
-
-
-def _lstm_cell(from_input: Tensor, from_state: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
-    write, keep, new, read = (from_input + from_state).chunk(4, -1)
-    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
-    return read.sigmoid() * cell.tanh(), cell
+                states = scan(from_input, torch.cat(hidden[:, layer].unbind(), 1), weight, bias, is_init)
+            inputs = states[..., :size]
+            final.append(torch.stack(states[-1].split(size, 1)))
+        return inputs.transpose(0, 1), torch.stack(final, 1)
 
 
 class Recurrent(Network):

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_rl.arguments import Configurable
+from lightning_rl.networks.mlp import ACTIVATIONS
 
-class CausalTransformer(nn.Module):
+
+class CausalTransformer(nn.Module, Configurable):
     """GPT-2's pre-norm blocks. A token sees itself and the real tokens before it, and never padding."""
 
-    def __init__(self, width: int, layers: int, heads: int, activation: type[nn.Module], dropout: float) -> None:
+    def __init__(self, width: int, layers: int, heads: int, activation: str | type[nn.Module], dropout: float) -> None:
         super().__init__()
-        self.width = width
+        self.width, activation = width, ACTIVATIONS[activation] if isinstance(activation, str) else activation
         self.enter = nn.Sequential(nn.LayerNorm(width), Dropout(dropout))
         self.blocks = nn.ModuleList(_Block(width, heads, activation, dropout) for _ in range(layers))
         self.leave = nn.LayerNorm(width)

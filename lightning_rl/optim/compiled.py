@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,8 @@ from torch.optim import Optimizer
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import TRACING
 from lightning_rl.optim.constants import Constants
+from lightning_rl.optim.fingerprint import fingerprint
+from lightning_rl.optim.saved_graphs import Graph, saved_or_built
 from lightning_rl.seeding import isolated
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 
@@ -37,7 +39,7 @@ class NotCompilableError(Exception):
 
 @dataclass
 class _Graph:
-    run: Callable[..., Sequence[Tensor]]
+    run: Graph
     recorded: list[str]
     differentiated: list[Tensor]
     constants: Constants
@@ -100,11 +102,18 @@ class _Graphs(ABC):
             return [*self.model.recorded.values(), *gradients.values()]
 
         examples = [leaf.clone() for leaf in flat.values()]  # Two leaves that are one tensor would be one input.
+        held = [tensor.detach() for tensor in state]
+
+        def build() -> Graph:
+            graph = make_fx(traced, {torch.ops.aten._fused_adamw_.tensor_lr: _lower_adamw})(*state, *examples)
+            return _optimize(_without_profiling(graph), held, examples)
+
         token = TRACING.set(True)
         try:
             with self._undone(), torch.no_grad():
-                graph = make_fx(traced, {torch.ops.aten._fused_adamw_.tensor_lr: _lower_adamw})(*state, *examples)
-                run = _optimize(_without_profiling(graph), [tensor.detach() for tensor in state], examples)
+                savable = held[0].is_cpu
+                built = saved_or_built(partial(fingerprint, traced, [*state, *examples]), build) if savable else build()
+                run = partial(built, *held)
                 run(*examples)
         except (NotCompilableError, UsageError):
             raise
@@ -248,19 +257,22 @@ def _without_profiling(graph: GraphModule) -> GraphModule:
     return graph
 
 
-def _optimize(graph: GraphModule, state: list[Tensor], examples: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """Return the graph as a function of the batch, compiled by Inductor, whose cache makes later runs start sooner."""
+def _optimize(graph: GraphModule, state: list[Tensor], examples: list[Tensor]) -> Graph:
+    """Return the graph, compiled by Inductor, as a function of the state and the batch."""
     # fallback_random draws the eager update's random numbers, from the generator that checkpoints save.
     options: dict[str, Any] = {"fallback_random": True}
     if state[0].device.type != "cuda":
         # The graph is already fixed, so Dynamo would add only its checks at every call.
-        return partial(torch._inductor.compile(graph, [*state, *examples], options | {"size_asserts": False}), *state)
+        patches = {"config_patches": options | {"size_asserts": False}}
+        return torch._inductor.standalone_compile(
+            graph, [*state, *examples], dynamic_shapes="from_example_inputs", options=patches
+        )
     for tensor in state:
         torch._dynamo.mark_static_address(tensor)
     compiled = torch.compile(graph, fullgraph=True, dynamic=False, options=options | {"triton.cudagraphs": True})
 
     @torch.no_grad()  # As when it was built, or Dynamo would build it again.
-    def run(*batch: Tensor) -> list[Tensor]:
-        return [value.clone() for value in compiled(*state, *batch)]  # A CUDA graph reuses its outputs.
+    def run(*inputs: Tensor) -> list[Tensor]:
+        return [value.clone() for value in compiled(*inputs)]  # A CUDA graph reuses its outputs.
 
     return run

@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.arguments import to_plain
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.distributions import Beta, Categorical, Distribution, Normal, by_choice
@@ -40,7 +41,15 @@ class Actor(nn.Module, ABC):
         memory: The name and length of each vector that it carries from step to step, per agent. They start as zeros.
         settings: Numbers that a caller may choose per episode, such as a target return, with their defaults.
         interchangeable: Whether it treats all agents alike, and so serves a team of any size.
+        made_with: The positional arguments after the group, and the named ones, as plain data.
     """
+
+    made_with: list[Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self.__dict__["made_with"] = to_plain([args[1:], kwargs])  # A Module refuses attributes before its __init__.
+        return self
 
     def __init__(self, group: Group) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import lightning_rl as lrl
+from lightning_rl.checkpoints.actors import rebuild_actors
 from lightning_rl.data.evaluation import play
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.policy.exploration import Epsilon
@@ -143,3 +144,30 @@ def test_epsilon_falls_to_its_floor():
 def test_bad_calls_are_refused(call, message):
     with pytest.raises(lrl.UsageError, match=message):
         call(built(lrl.PPO(), Recall).policy())
+
+
+def saved_policy():
+    model = lrl.PPO(lrl.MLP([8], "relu")).build(lrl.RolloutDataModule("Pendulum-v1").spaces)
+    return {"state_dict": model.state_dict(), "lightning_rl": model.description()}
+
+
+def test_the_short_cut_to_a_policy_is_not_taken_once_its_checkpoint_is_edited_or_from_another_release(monkeypatch):
+    checkpoint = saved_policy()
+    assert rebuild_actors(checkpoint) is not None
+    checkpoint["lightning_rl"]["model"]["init_args"]["actor"]["init_args"]["activation"] = "tanh"
+    torch.save(checkpoint, "edited.ckpt")
+    assert any(isinstance(layer, torch.nn.Tanh) for layer in lrl.load_policy("edited.ckpt").actors.modules())
+    checkpoint = saved_policy()
+    monkeypatch.setattr(lrl, "__version__", "99")
+    assert rebuild_actors(checkpoint) is None
+
+
+def test_the_short_cut_builds_no_large_network_and_nothing_but_networks(monkeypatch):
+    built, checkpoint = [], saved_policy()
+    (network, *_), _ = checkpoint["lightning_rl"]["actors"]["each"][0]["made_with"]
+    network["init_args"]["hidden_sizes"] = [5000, 5000]
+    monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: built.append(layer.weight.numel()))
+    assert rebuild_actors(checkpoint) is None and built == [3 * 5000]
+    monkeypatch.setattr(lrl.RolloutDataModule, "__init__", lambda self: built.append(self))
+    network |= {"class_path": "lightning_rl.RolloutDataModule", "init_args": {}}
+    assert rebuild_actors(checkpoint) is None and len(built) == 1

@@ -45,7 +45,7 @@ MODELS = {
 
 
 def as_traced(graph, state, examples):
-    return partial(graph, *state)
+    return graph
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def traced_only(monkeypatch):
     monkeypatch.setattr(compiled, "_optimize", as_traced)
 
 
-def fit(model, env, ckpt_path=None, **kwargs):
+def fit(model, env, ckpt_path=None, seed=0, **kwargs):
     fitter = trainer(**kwargs)
-    data = lrl.RolloutDataModule(env, num_envs=2, total_frames=48, seed=0, eval_episodes=1, frames_per_epoch=16)
+    data = lrl.RolloutDataModule(env, num_envs=2, total_frames=48, seed=seed, eval_episodes=1, frames_per_epoch=16)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "compile=True is ignored")
         fitter.fit(model, data, ckpt_path=ckpt_path)

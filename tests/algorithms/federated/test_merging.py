@@ -1,5 +1,4 @@
 import os
-from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -69,7 +68,7 @@ def test_one_client_equals_the_plain_algorithm(cls, env, arguments, settings):
 
 def test_each_client_traces_its_own_update_and_it_sees_the_merges(monkeypatch):
     graphs = []
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, _: graphs.append(graph) or partial(graph, *state))
+    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, _: graphs.append(graph) or graph)
     model, eager = fit(lrl.Federated(algorithm(compile=True), 3)), fit()
     assert len(graphs) == 2
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), atol=1e-5, rtol=0)
