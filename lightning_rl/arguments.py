@@ -3,10 +3,12 @@
 import inspect
 import os
 import re
+import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time
+from numbers import Number
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -25,6 +27,8 @@ class Configurable:
     """Remembers the arguments that it was built with, so a subclass needs no code to be saved and rebuilt."""
 
     arguments: dict[str, Any]
+    _defaults: dict[str, Any]
+    _before: dict[str, object]  # The earlier values of the arguments' attributes that were assigned from outside.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = argument_defaults(cls)
@@ -35,6 +39,7 @@ class Configurable:
         self = super().__new__(cls)
         # Through __dict__, because a Module refuses attributes before its __init__ has run.
         self.__dict__["arguments"] = {**defaults, **dict(zip(own, args, strict=False)), **kwargs}
+        self.__dict__.update(_defaults=known, _before={})
         return self
 
     def __init__(self) -> None:
@@ -44,19 +49,48 @@ class Configurable:
         """Return the class and the arguments in the form that a config file has."""
         return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
 
+    def __setattr__(self, name: str, value: object) -> None:
+        own = vars(self)
+        if name in own["_defaults"] and isinstance(value, Number | None) and not _called_from_a_method_of(self):
+            own["_before"].setdefault(name, own.get(name, own.get(f"_{name}", NOT_SAVED)))  # `_name`: of a property.
+        super().__setattr__(name, value)
+
     def take_over_attributes(self) -> None:
-        """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument."""
-        for name, given in (argument_defaults(type(self)) | self.arguments).items():
-            value = to_plain(vars(self).get(name, given))
-            if all(isinstance(x, int | float | None) for x in (value, given)) and value != given:
-                self.arguments[name] = value
+        """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument.
+
+        That holds only where the constructor had stored the argument as it was given.
+        """
+        own, given = vars(self), self._defaults | self.arguments
+        for name, before in self._before.items():
+            now = to_plain(own.get(name, own.get(f"_{name}")))
+            if isinstance(before, Number | None) and before == given[name]:
+                self.arguments[name] = now
+            elif now != to_plain(before):
+                warnings.warn(
+                    f"The {name} that was assigned to {type(self).__name__} is not saved, and may have no effect. "
+                    "Set it through the constructor.",
+                    stacklevel=1,
+                )
+        self._before.clear()
+        for part in self.arguments.values():
+            if isinstance(part, Configurable):
+                part.take_over_attributes()
 
     def warn_unused(self, names: Iterable[str], condition: str) -> None:
         """Warn about each of these arguments that was set, since it does nothing under `condition`."""
-        defaults = argument_defaults(type(self))
         for name in names:
-            if name in self.arguments and to_plain(self.arguments[name]) != to_plain(defaults[name]):
+            if name in self.arguments and to_plain(self.arguments[name]) != to_plain(self._defaults[name]):
                 warnings.warn(f"{type(self).__name__}'s {name} does nothing {condition}.", stacklevel=1)
+
+
+def _called_from_a_method_of(owner: object) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(
+        frame.f_code.co_name != "__setattr__"
+        and "self" in frame.f_code.co_varnames
+        and frame.f_locals.get("self") is owner
+        for frame in frames
+    )
 
 
 def _parameters(cls: type) -> list[inspect.Parameter]:

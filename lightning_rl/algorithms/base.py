@@ -41,7 +41,7 @@ from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
 from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import is_ours, refuse_removed_members
+from lightning_rl.released import refuse_removed_members
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 
@@ -224,8 +224,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise UsageError(f"build() takes a DataModule's spaces, not {type(spaces).__name__}: build(data.spaces).")
         if reason := self.misfit(spaces):
             raise UsageError(reason)
-        if is_ours(type(self).__init__):  # A subclass may store other values than it takes.
-            self.take_over_attributes()
+        self.take_over_attributes()
         self.build_networks(spaces)
         self.spaces = spaces
         return self.to(self.device)

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.checkpoints.format import SECTION
-from lightning_rl.checkpoints.run_folder import BEST, CHECKPOINTS, LAST, RunFolder
+from lightning_rl.checkpoints.run_folder import BEST, CHECKPOINTS, CONFIG, LAST, RunFolder
 from lightning_rl.errors import UsageError
 from lightning_rl.state import State
 
@@ -70,7 +70,12 @@ def resume_advice(trainer: L.Trainer) -> str:
     checkpoint = find_callback(trainer, RunCheckpoint)
     if checkpoint is None or not Path(checkpoint.last_model_path).is_file():
         return ""
-    return f"Go on with: lightning-rl fit --ckpt_path {shlex.quote(checkpoint.last_model_path)}"
+    last = Path(checkpoint.last_model_path)
+    if trainer.lightning_module.config is None:  # The command would know nothing of a script's classes and callbacks.
+        return f"Go on with: trainer.fit(model, data, ckpt_path={str(last)!r})"
+    # Only the config may name the user's own code.
+    words = ["lightning-rl", "fit", "--config", str(last.parents[1] / CONFIG), "--ckpt_path", str(last)]
+    return f"Go on with: {shlex.join(words)}"
 
 
 class RunFiles(RunCallback):

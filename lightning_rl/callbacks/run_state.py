@@ -36,6 +36,11 @@ class RunState(RunCallback):
         if isinstance(io := trainer.strategy.checkpoint_io, RunIO):
             io.run = self
 
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if self.fitting:
+            self.model.take_over_attributes()
+            self.data.take_over_attributes()
+
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         if not self.fitting:
             return

@@ -13,6 +13,7 @@ from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.state import State
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -23,7 +24,22 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
     """
-    checkpoint = read_checkpoint(path)
+    weights, fresh = _fitting_weights(model, read_checkpoint(path), path)
+    model.load_state_dict(weights)
+    return fresh
+
+
+def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
+    """Whether a model that is built could take a checkpoint as its `initial_weights`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _fitting_weights(model, checkpoint, "")
+    except UsageError:
+        return False
+    return True
+
+
+def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> tuple[dict[str, Tensor], list[str]]:
     saved, own = dict(checkpoint["state_dict"]), model.state_dict()
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
@@ -52,8 +68,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
             )
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    model.load_state_dict(own | chosen | flags)
-    return sorted(fresh)
+    return own | chosen | flags, sorted(fresh)
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:

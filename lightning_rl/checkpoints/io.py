@@ -1,5 +1,6 @@
 """The `CheckpointIO` plugin, through which Lightning writes and reads a run's checkpoints."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
@@ -76,7 +77,14 @@ class RunIO(CheckpointIO):
                 write_atomically(checkpoint, path)
 
         run = self.run if resumable else None
-        save_with_parts(checkpoint, path, world, run.parts() if run else None, write)
+        parts = run.parts() if run else None
+        if parts is not None and world.size < self.trainer.world_size and torch.distributed.is_initialized():
+            warnings.warn(
+                f"Only the first device's replay is saved, as {type(self.trainer.lightning_module).__name__} overrides "
+                "on_save_checkpoint. Call super().on_save_checkpoint(checkpoint) at its end.",
+                stacklevel=1,
+            )
+        save_with_parts(checkpoint, path, world, parts, write)
         if run is not None and world.size == self.trainer.world_size:
             run.after_save(path)
 

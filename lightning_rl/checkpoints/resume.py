@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.arguments import argument_defaults, to_plain, unsaved
 from lightning_rl.checkpoints.format import SECTION, PathLike
+from lightning_rl.checkpoints.initial_weights import can_start_from
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
 from lightning_rl.errors import UsageError
@@ -20,7 +21,6 @@ from lightning_rl.state import State
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
-WEIGHTS_ALONE = "To start from its weights alone, use initial_weights."
 # What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
 OPTIMIZER_SETTINGS = ("weight_decay", "fused", "foreach", "capturable")
 
@@ -76,11 +76,15 @@ def changed_arguments(model: "Algorithm", section: State) -> list[str]:
     return [name for name in after if before.get(name) != after[name] and not unsaved([before.get(name), after[name]])]
 
 
-def _refusal(names: Sequence[str]) -> UsageError:
-    return UsageError(
-        f"{', '.join(names) or 'The networks'} cannot change when a run is resumed, as its saved state depends on it. "
-        f"{WEIGHTS_ALONE}"
-    )
+def _cannot_change(names: Sequence[str]) -> str:
+    return f"{', '.join(names) or 'The networks'} cannot change when a run is resumed, as its saved state depends on it"
+
+
+def _refusal(cause: str, model: "Algorithm", checkpoint: State) -> UsageError:
+    """Name `initial_weights` as a way out only where it is one."""
+    if can_start_from(model, checkpoint):
+        return UsageError(f"{cause}. Undo the change, or start a new run from its weights with initial_weights.")
+    return UsageError(f"{cause}. Undo the change, or start a new run without ckpt_path.")
 
 
 def kinds_of(optimizers: Sequence[Optimizer]) -> list[str]:
@@ -91,7 +95,7 @@ def kinds_of(optimizers: Sequence[Optimizer]) -> list[str]:
 def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], checkpoint: State) -> None:
     """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
     if (kinds := checkpoint[SECTION].get("optimizers", kinds_of(optimizers))) != kinds_of(optimizers):
-        raise _refusal([f"The optimiser ({', '.join(kinds)})"])
+        raise _refusal(_cannot_change([f"The optimiser ({', '.join(kinds)})"]), model, checkpoint)
     settings = {*OPTIMIZER_SETTINGS, *_changed_choice("optimizer", model, checkpoint)}
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         now, then = optimizer.param_groups, saved["param_groups"]
@@ -105,13 +109,14 @@ def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], check
         # A fine-tuning callback adds its own further groups.
         compared = then[: len(now)] + [group for group in then[len(now) :] if "name" in group]
         if [len(group["params"]) for group in now] != [len(group["params"]) for group in compared]:
-            raise _refusal(changed_arguments(model, checkpoint[SECTION]) or ["Which weights are frozen"])
+            changed = changed_arguments(model, checkpoint[SECTION]) or ["Which weights are frozen"]
+            raise _refusal(_cannot_change(changed), model, checkpoint)
         for group, saved_group in zip(now, then, strict=False):
             saved_group.update({name: group[name] for name in settings if name in group})
     for config, state in zip(model.trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
         names = _changed_choice("lr_scheduler", model, checkpoint)
         if fixed := [f"lr_scheduler.{name}" for name in names if name not in state]:
-            raise _refusal(fixed)
+            raise _refusal(_cannot_change(fixed), model, checkpoint)
         state.update({name: getattr(config.scheduler, name) for name in names})
 
 
@@ -137,8 +142,9 @@ def changed_data(data: ExperienceDataModule, saved: State) -> list[str]:
     return [name for name in now if name in saved and saved[name] != now[name]]
 
 
-def check_same_data(data: ExperienceDataModule, section: State) -> None:
+def check_same_data(model: "Algorithm", data: ExperienceDataModule, checkpoint: State) -> None:
     """Refuse to resume with an argument of the data that the saved state depends on. Warn if a log has changed."""
+    section = checkpoint[SECTION]
     saved = section.get("data")
     if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
         given = section.get("config", {}).get("data", {}).get("init_args", {})
@@ -146,7 +152,7 @@ def check_same_data(data: ExperienceDataModule, section: State) -> None:
         saved |= {"reward_fn": saved["reward_fn"] is not None} if "reward_fn" in saved else {}
     changed = changed_data(data, saved)
     if fixed := [f"data.{name}" for name in data.fixed_arguments if name in [x.split()[0] for x in changed]]:
-        raise _refusal(fixed)
+        raise _refusal(_cannot_change(fixed), model, checkpoint)
     if changed and data.world.rank == 0:
         now = data.identity()
         warnings.warn(
@@ -181,7 +187,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
         with isolated():
             model.build(data.spaces)
     if trainer.state.fn == "fit":
-        check_same_data(data, section)
+        check_same_data(model, data, checkpoint)
         check_same_model(model, checkpoint[SECTION], checkpoint["state_dict"])
         check_whole_run(checkpoint, trainer.ckpt_path)
 
@@ -195,13 +201,14 @@ def check_whole_run(checkpoint: State, path: PathLike | None) -> None:
 def check_same_model(model: "Algorithm", section: State, weights: Mapping[str, Any]) -> None:
     """Refuse to resume with another algorithm, other spaces, or arguments that change the networks."""
     saved, now = section["model"], model.describe()
+    checkpoint = {SECTION: section, "state_dict": weights}
     if saved["class_path"] != now["class_path"]:
-        raise UsageError(f"The checkpoint is of {saved['class_path']}, not {now['class_path']}. {WEIGHTS_ALONE}")
+        raise _refusal(f"The checkpoint is of {saved['class_path']}, not {now['class_path']}", model, checkpoint)
     if (then := Spaces.from_dict(section["spaces"])) != model.spaces:
-        raise UsageError(f"The checkpoint has {then}, but the data has {model.spaces}. {WEIGHTS_ALONE}")
+        raise _refusal(f"The checkpoint has {then}, but the data has {model.spaces}", model, checkpoint)
     changed = changed_arguments(model, section)
     states = (weights, model.state_dict())
     shapes = ({name: x.shape for name, x in state.items() if not name.endswith(".cloned")} for state in states)
     fixed = [name for name in changed if name in model.fixed_arguments]
     if fixed or next(shapes) != next(shapes):
-        raise _refusal(fixed or changed)
+        raise _refusal(_cannot_change(fixed or changed), model, checkpoint)

@@ -14,6 +14,7 @@ from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import MissingExtraError, UsageError, install_command
 
 DEFAULT_FPS = 30
+OPENGL_ADVICE = "Install EGL (apt install libegl1 libgl1-mesa-dri), or OSMesa (libosmesa6) and set MUJOCO_GL=osmesa."
 
 
 def has_screen() -> bool:
@@ -71,8 +72,8 @@ def _draw(env: Any, name: str) -> np.ndarray:
         raise MissingExtraError(f"{error} Run: {install_command('video')}") from None
     except Exception as error:  # OpenGL's back ends each fail in their own way.
         mujoco = "mujoco" in sys.modules and hasattr(env.unwrapped, "mujoco_renderer")
-        fix = " Install EGL (apt install libegl1 libgl1-mesa-dri), or OSMesa and set MUJOCO_GL=osmesa." * mujoco
-        raise UsageError(f"{name} cannot render: {type(error).__name__}: {error}.{fix}") from None
+        fix = f" {OPENGL_ADVICE}" if mujoco else ""
+        raise UsageError(f"{name} cannot render: {type(error).__name__}: {str(error).rstrip('.')}.{fix}") from None
     if np.ndim(picture) != 3:
         raise UsageError(
             f"{name}.render() must return a picture of [height, width, 3] when render_mode is 'rgb_array'."

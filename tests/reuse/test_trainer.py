@@ -304,12 +304,44 @@ def test_log_works_during_validation():
     assert fit(model).callback_metrics["own"] == 3
 
 
-def test_a_number_that_is_assigned_before_fit_is_saved_as_the_argument():
-    model = ppo()
-    model.gamma, model.max_grad_norm = 0.5, None
-    fit(model, root="run")
+class Halving(lrl.PPO):
+    """Stores other values than it takes."""
+
+    def __init__(self, bonus=1.0, **kwargs):
+        super().__init__(gae_lambda=0.5, **kwargs)
+        self.bonus = bonus
+        self.weight_decay /= 2
+
+
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("cls", [lrl.PPO, Halving])
+def test_a_number_that_is_assigned_before_fit_is_saved_as_the_argument(cls, built):
+    model, module = cls(rollout_steps=4, batch_size=4, weight_decay=0.5), data()
+    assigned = {"gamma": 0.5, "max_grad_norm": None, "critic_lr": 0.25} | ({"bonus": 3} if cls is Halving else {})
+    for name, value in assigned.items():
+        setattr(model.build(module.spaces) if built else model, name, value)
+    module.total_frames = 8
+    fit(model, module, root="run", callbacks=[At(0, 0, lambda: setattr(model, "entropy_weight", 0.75))])
     loaded = lrl.load_model(LAST)
-    assert (loaded.gamma, loaded.max_grad_norm) == (0.5, None)
+    assert {name: getattr(loaded, name) for name in assigned} == assigned
+    assert loaded.weight_decay == model.weight_decay and loaded.entropy_weight != 0.75
+    assert torch.load(LAST)["lightning_rl"]["config"]["data"]["init_args"]["total_frames"] == loaded.frames == 8
+
+
+def test_a_number_that_the_constructor_would_set_otherwise_is_not_saved_and_says_so():
+    model = Halving(rollout_steps=4, batch_size=4)
+    model.gae_lambda = 0.25
+    with pytest.warns(UserWarning, match="gae_lambda that was assigned to Halving is not saved"):
+        fit(model, root="run", max_steps=1)
+    assert lrl.load_model(LAST).gae_lambda == 0.5
+
+
+def test_a_number_that_is_assigned_to_a_federations_algorithm_is_saved():
+    case = ALGORITHMS["Federated"]
+    model = case.make(case.network)
+    model.arguments["algorithm"].gamma = 0.5
+    fit(model, case.source(case.env, 0, 1)[0], root="run", max_steps=1)
+    assert lrl.load_model(LAST).arguments["algorithm"].gamma == 0.5
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

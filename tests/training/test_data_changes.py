@@ -39,7 +39,7 @@ def scaled_by(factor):
 )
 def test_a_resume_names_the_argument_of_the_data_that_cannot_change(before, after):
     fit(replaying(), data(**before), root="run", max_epochs=1)
-    with pytest.raises(lrl.UsageError, match=rf"^data\.{next(iter(after))} cannot change.*initial_weights"):
+    with pytest.raises(lrl.UsageError, match=rf"^data\.{next(iter(after))} cannot change.* Undo the change"):
         fit(replaying(), data(**after), LAST)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The data is not")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+import warnings
 from pathlib import Path
 
 import lightning as L
@@ -88,6 +89,25 @@ def test_one_ranks_full_disk_stops_both_with_the_cause():
     assert statuses == [0, 0] and messages[0] == messages[1] and "rank1.pt: File too large" in messages[0]
     token = torch.load(LAST)["lightning_rl"]["replay"]
     assert names() == ["last.ckpt", f"last.replay-{token}.rank0.pt", f"last.replay-{token}.rank1.pt"]
+
+
+def save_from_an_own_hook():
+    class Forgetful(lrl.DDPG):
+        def on_save_checkpoint(self, checkpoint):
+            if calls_super:
+                super().on_save_checkpoint(checkpoint)
+
+    found = []
+    for calls_super in (False, True):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            fit(Forgetful(**replaying().arguments), root=str(calls_super), devices=2, max_epochs=1)
+        warned = any("Call super().on_save_checkpoint(checkpoint)" in str(each.message) for each in caught)
+        found.append((warned, len(list(Path(str(calls_super)).rglob("last.replay-*")))))
+    return found
+
+
+def test_a_hook_that_keeps_the_other_ranks_from_saving_their_replay_is_named_with_the_fix():
+    assert on_ranks(save_from_an_own_hook) == ([0, 0], [[(True, 1), (False, 2)], [(False, 1), (False, 2)]])
 
 
 def test_state_that_could_not_be_opened_again_fails_the_save():

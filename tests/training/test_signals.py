@@ -119,7 +119,8 @@ def test_the_first_sigterm_is_acknowledged_its_echo_is_ignored_and_a_later_one_s
     with pytest.raises(SystemExit, match="143"):
         fit(ppo(), root="run", callbacks=[At(1, 1, hang)])
     assert [each.count("Got SIGTERM") for each in said] == [1]
-    assert f"second SIGTERM. Go on with: lightning-rl fit --ckpt_path {LAST.resolve()}" in capfd.readouterr().err
+    advice = f"Go on with: trainer.fit(model, data, ckpt_path='{LAST.resolve()}')"
+    assert f"second SIGTERM. {advice}" in capfd.readouterr().err
 
 
 def lose_a_rank():
@@ -131,4 +132,4 @@ def lose_a_rank():
 def test_the_death_of_a_rank_ends_the_others_in_one_line_with_the_way_to_resume():
     statuses, (message, _) = on_ranks(lose_a_rank)
     assert statuses == [0, 9] and "\n" not in message
-    assert message.startswith("Another process of the run has died") and message.endswith(str(LAST))
+    assert message.startswith("Another process of the run has died") and message.endswith(f"{LAST}')")
