@@ -12,10 +12,13 @@ from lightning_rl.errors import UsageError
 def by_name(given: Any, columns: Sequence[str], shape: tuple[int, ...]) -> Any:
     """Return a row as `shape`, or many as `[rows, *shape]`. What has no names is returned as it is.
 
-    A row is a dict, a named tuple or a pandas row. Many are a list of those, a DataFrame or a dict of columns.
+    A row is a dict, a named tuple, a numpy record or a pandas row. Many are a list of those, a structured array, a
+    DataFrame or a dict of columns.
     """
     if hasattr(given, "_asdict"):
         given = given._asdict()
+    elif fields := getattr(getattr(given, "dtype", None), "names", None):
+        given = {name: given[name] for name in fields}
     if not hasattr(given, "keys"):
         return [by_name(row, columns, shape) for row in given] if isinstance(given, list | tuple) else given
     names = [str(label).strip() for label in given.keys()]  # noqa: SIM118

@@ -9,6 +9,7 @@ from lightning_rl.errors import UsageError
 # A container's limit, under the two versions of Linux's control groups.
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 MOST_LAYERS = 1000
+EPISODE_BYTES = 200  # What is kept of an episode that has been played, at the least.
 
 
 def free_memory() -> float:
@@ -33,6 +34,11 @@ def require_weights(count: int, layers: int, what: str) -> None:
     if layers > MOST_LAYERS:
         raise UsageError(f"{what} has {layers:,} layers, and the limit is {MOST_LAYERS:,}. Use fewer.")
     require_memory(16 * count, what, "Use fewer or narrower layers.")
+
+
+def require_episodes(count: int, name: str) -> None:
+    """Refuse to play more episodes than can be kept. `name` is the argument that asks for them."""
+    require_memory(count * EPISODE_BYTES, f"{name}={count:,}", "Lower it.")
 
 
 def gigabytes(size: float) -> str:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.envs.sizes import check_frame_stack, observation_bytes
 from lightning_rl.errors import check_choice, check_count, optional
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
@@ -57,6 +58,8 @@ class BC(OfflineAlgorithm):
         self.recurrent = actor.tower.state_size > 0
         self.context_length = self._context or (RECURRENT_CONTEXT if self.recurrent else 1)
         if self.context_length > 1 and not self.recurrent:
+            needed = self.context_length * observation_bytes(spaces)
+            check_frame_stack(self.context_length, needed, "context_length")
             actor = HistoryActor(group, self.network, self.context_length, self.scaling)
         self.actors = Actors([actor])
 

@@ -12,6 +12,7 @@ from lightning_rl.data.learner import RolloutSize
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, standardize
 from lightning_rl.functional.returns import discounted_returns
+from lightning_rl.memory import require_episodes
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
@@ -69,6 +70,7 @@ class REINFORCE(Algorithm):
         self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.episodes_per_update = check_count("episodes_per_update", episodes_per_update)
+        require_episodes(self.episodes_per_update, "episodes_per_update")
         self.baseline, self.normalize_returns = baseline, normalize_returns
         self.entropy_weight = check_number("entropy_weight", entropy_weight, 0)
         self.initial_std = check_positive("initial_std", initial_std)

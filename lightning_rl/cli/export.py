@@ -28,6 +28,7 @@ def describe(report: Report) -> str:
     lines = [f"Wrote {report['path']}"]
     for side in ("inputs", "outputs"):
         lines += [f"{side}:", *(f"  {name}: {x['dtype']} {x['shape']}" for name, x in report[side].items())]
+    lines += [f"{role} columns: {', '.join(names)}" for role, names in report.get("columns", {}).items()]
     if report["action_repeat"] > 1:
         lines.append(f"Hold each action for {report['action_repeat']} steps of the env.")
     return "\n".join(lines)

@@ -25,12 +25,11 @@ from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_count
 from lightning_rl.internals import own_limit
-from lightning_rl.memory import require_memory
+from lightning_rl.memory import require_episodes
 from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
 from lightning_rl.spaces import Spaces
 
-EPISODE_BYTES = 200  # What an evaluation keeps of each episode, at the least.
 MOST_EVAL_ENVS = 50
 
 
@@ -89,7 +88,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self.seed = None if seed is None else check_count("seed", seed, low=0)
         self.eval_recipe = eval_recipe
         self.eval_episodes = check_count("eval_episodes", eval_episodes)
-        require_memory(self.eval_episodes * EPISODE_BYTES, f"eval_episodes={self.eval_episodes:,}", "Lower it.")
+        require_episodes(self.eval_episodes, "eval_episodes")
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.run_seed = self.seed or 0
         self.world = World()

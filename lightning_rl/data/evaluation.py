@@ -70,7 +70,7 @@ def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
     if len(endless):
         warnings.warn(
             f"{envs.name} has no step limit, so evaluation episodes are cut after {LONGEST_UNLIMITED_EPISODE} steps. "
-            "Choose one with eval_max_episode_steps.",
+            "Choose one with eval_max_episode_steps, or with evaluate's --max_episode_steps.",
             stacklevel=1,
         )
         envs.record(endless)

@@ -71,6 +71,9 @@ class EnvRecipe:
         for name in ("max_episode_steps", "action_repeat", "frame_stack"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        for key in self.kwargs:
+            if not isinstance(key, str):  # YAML reads the names `on` and `no` as true and false.
+                raise UsageError(f"The env's arguments need names, not {key!r}. In YAML, put the name in quotes.")
         if isinstance(self.wrappers, str) or not isinstance(self.wrappers, Sequence):
             object.__setattr__(self, "wrappers", [self.wrappers])
 
