@@ -85,7 +85,7 @@ def either(name, *values):
 def follow(message, call, refused, mended):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", f".*{message}")
-        with pytest.raises((lrl.UsageError, lrl.RunError, UserWarning), match=message) as caught:
+        with pytest.raises((lrl.UsageError, lrl.RunError, NotImplementedError, UserWarning), match=message) as caught:
             call(**refused)
         assert "\n" not in str(caught.value) and mended
         for changes in mended:
@@ -117,6 +117,13 @@ class Wild(Aim):
 
 def paying(reward):
     return {"env": partial(Wild, reward=reward)}
+
+
+def warmed_up(assigned, **arguments):
+    model = ppo(**arguments)
+    for name, value in assigned.items():
+        setattr(model, name, value)
+    assert built(model).schedule(0.25) == 0.5
 
 
 def algorithms(*names):
@@ -173,6 +180,7 @@ def algorithms(*names):
         lambda weights: SGD(weights, lr=0.1),
         partial(SGD, lr=0.1),
     ),
+    case("Set it through the constructor", warmed_up, {"assigned": {"warmup": 0.5}}, {"assigned": {}, "warmup": 0.5}),
     case("Try a lower lr", partial(train, update_epochs=2), {"lr": 1e30}, {"lr": 0.01}),
     case("rewards of a smaller scale", train, {"algorithm": lrl.TD3, **paying(1e30)}, {"reward_scale": 1e-30}),
     case("Mend the env", train, paying(np.nan), paying(1.0)),
@@ -232,6 +240,38 @@ def imitating(options):
     return train(Imitating, encoder=NET)
 
 
+class Summing(lrl.Memory):
+    state_size = 2
+
+    def forward(self, inputs, state, is_init):
+        sums = [state := state * ~is_init[:, time] + inputs[:, time] for time in range(inputs.shape[1])]
+        return torch.stack(sums, 1), state
+
+
+def learning_by(method):
+    def build_networks(self, spaces):
+        self.actors = Actors(StochasticActor(group, NET, **self.actor_options) for group in spaces.groups)
+
+    def shrink(self, *given):
+        return sum(weights.square().sum() for weights in self.parameters())
+
+    train(type("Mine", (lrl.OffPolicyAlgorithm,), {"build_networks": build_networks, method or "unused": shrink}))
+
+
+def overriding(algorithm, **arguments):
+    def train_with(name):
+        calls = []
+
+        def method(*given, **named):
+            calls.append(name)
+            return getattr(algorithm, name)(*given, **named)
+
+        train(type("Mine", (algorithm,), {name: method}), **arguments)
+        assert calls
+
+    return train_with
+
+
 def trailing(add):
     model = built(replaying())
     model.extra = nn.Linear(2, 2)
@@ -250,9 +290,18 @@ def acting_with(make):
     given(r"such as MLP\(\[64\]\)", acting_with(lambda x: lrl.GRU(4, before=x)), lrl.GRU(4), lrl.MLP([64])),
     case(r"such as MLP\(\[64, 64\]\) or GRU", train, {"actor": nn.Linear}, {"actor": lrl.MLP([64, 64])}, MEMORY),
     case("Use MLP here", train, {"actor": lrl.CNN()}, {"actor": NET}),
+    given("also above an encoder", lambda x: built(ppo(encoder=lrl.CNN([[4, 3, 1]]), actor=x), Lamp), lrl.CNN(), NET),
+    given("subclass Memory if it has a state", acting_with(Own), nn.GRU(2, 4), Summing()),
+    given("must define group_loss, or loss", learning_by, None, "group_loss", "loss"),
+    given("Override group_loss in its place", overriding(lrl.DDPG), "actor_loss", "group_loss"),
+    given("Override critic_observations in", overriding(lrl.SAC), "critic_inputs", "critic_observations"),
+    given("Override value_target in its place", overriding(lrl.DQN, env=Match), "_target", "value_target"),
+    given("Override group_loss in its", overriding(lrl.PPO), "_group_loss", "group_loss"),
     given("must return a torch.nn.Module", acting_with(Own), None, nn.Linear(2, 4)),
     given("End it with nn.Flatten", acting_with(lambda x: nn.Sequential(*grid(), *x)), [], [nn.Flatten()]),
-    case("Size its first layer", train, {"actor": nn.Linear(3, 4)}, {"actor": nn.Linear(2, 4)}),
+    case(
+        "Size its first layer", train, {"actor": nn.Linear(3, 4)}, *either("actor", nn.Linear(2, 4), nn.LazyLinear(4))
+    ),
     given(r"with \*\*self.actor_options", imitating, lambda self: {}, lambda self: self.actor_options),
     given("Add a Target of it to self.targets", trailing, False, True),
     given(
@@ -268,6 +317,8 @@ def test_advice_on_networks(message, call, refused, mended):
 
 @follows(
     case("Lower it", train, {"eval_episodes": 1e12}, {"eval_episodes": 3}),
+    case("Lower it", partial(train, lrl.REINFORCE), {"episodes_per_update": 1e12}, {"episodes_per_update": 1}),
+    case("Lower context_length", clone, {"context_length": 1e9}, {"context_length": 2}),
     case("Lower rollout_steps", train, {"rollout_steps": 1e12}, {"rollout_steps": 4}),
     case("Lower batch_size", partial(train, lrl.TD3), {"batch_size": 1e12}, {"batch_size": 4}),
     case("Lower n_steps", partial(train, lrl.TD3), {"n_steps": 1e12}, {"n_steps": 2}),
@@ -395,6 +446,11 @@ def by_name(rows):
     return lrl.BC(NET).build(log(table()).spaces).policy()(rows)
 
 
+def scored_on(names):
+    other = log(table(seed=1), columns={"observations": names, "actions": "valve"})
+    toys.trainer().test(clone(), other, verbose=False)
+
+
 def transformer():
     return built(lrl.DecisionTransformer(2, hidden_size=8, num_layers=1)).policy()
 
@@ -407,12 +463,14 @@ def larger_team(**arguments):
     given("It needs inside, outside", by_name, {"inside": 1}, ROW),
     given("Keep one of them", by_name, pd.Series([1, 2, 3], [*ROW, "inside"]), pd.Series([1, 2], [*ROW])),
     given("Give a number", by_name, ROW | {"inside": "warm"}, ROW),
+    given("It needs inside", by_name, table()[["inside"]].to_records()[0], table().to_records()[0]),
     given("Give at least one", by_name, table()[:0], table()[:1]),
     given("dicts over the live agents", lambda x: built(lrl.MAPPO(), Team).policy()(x), [0, 0], ROBOTS),
     given("dicts with an entry for each", lambda x: built(lrl.MAPPO(), Team).value_of(x), [0, 0], ROBOTS),
     given("a name like those of one group", lambda x: built(lrl.MAPPO(), Team).policy()({x: [0, 0]}), "ann", "robot_7"),
     case("shared parameters and no agent ids", larger_team, {"agent_ids": True}, {"agent_ids": False}),
     case("shared parameters and no", larger_team, {"share_parameters": False}, {"share_parameters": True}),
+    given("Give columns: {observations: .'inside', 'outside'", scored_on, ["outside", "inside"], [*ROW]),
     given("one flag for each env", lambda x: built(ppo()).policy().reset(x), 3, np.array([True, False])),
     given("Did you mean 'target_return'", lambda x: transformer().reset(**{x: 1}), "target_retrun", "target_return"),
     given(
@@ -472,7 +530,7 @@ def test_a_refused_resume_names_initial_weights_only_where_they_fit(before, afte
     follow(advice, train, before | after | {"ckpt_path": LAST}, [anew])
     assert train(**before, ckpt_path=LAST, total_frames=24).frames == 24
     if advice == WITHOUT:
-        with pytest.raises(lrl.UsageError, match="Use the same actor network"):
+        with pytest.raises(lrl.UsageError, match=r"Use the same actor network|Give this model observation_scaling"):
             train(**after, initial_weights=str(LAST))
         train(initial_weights=str(LAST))
 

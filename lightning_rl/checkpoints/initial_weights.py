@@ -44,6 +44,7 @@ def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> t
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
         _check_columns(path, group, actor.group)
+        _check_scaling(path, _saved_scaling(checkpoint, index), group, actor)
         _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{index}.", actor)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
@@ -56,7 +57,7 @@ def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> t
             there, here = (tuple(weights[name].shape) if name in weights else "missing" for weights in (saved, own))
             raise UsageError(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
-                "Use the same actor network, observation scaling and spaces."
+                "Use the same actor network and spaces."
             )
     theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
     other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
@@ -77,6 +78,39 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         ("actions", old.action, new.action),
     ):
         then.check_order(now.columns, role, f"The data for the weights in {path}")
+
+
+def _saved_scaling(checkpoint: State, index: int) -> str | None:
+    """Return how a saved actor scaled its observations, or None where only a user's own class knows."""
+    if f"actors.{index}.encoder.moments.count" in checkpoint["state_dict"]:
+        return "running"
+    saved = checkpoint[SECTION]["model"]
+    saved = saved["init_args"]["algorithm"] if saved["class_path"] == "lightning_rl.Federated" else saved
+    default = "bounds" if saved.get("class_path", "").startswith("lightning_rl.") else None
+    return saved.get("init_args", {}).get("observation_scaling", default)
+
+
+def _check_scaling(path: PathLike, then: str | None, old: Group, actor: Actor) -> None:
+    """Name the `observation_scaling` under which the weights get the inputs that they learned on."""
+    now, new = getattr(getattr(actor, "encoder", None), "scaling", None), actor.group
+    learned, plain = _scaling_map(then, old), _scaling_map("none", old)
+    if None in (then, now) or plain != _scaling_map("none", new) or learned == _scaling_map(now, new):
+        return  # Observations of another size show in the weights' shapes.
+    fitting = [name for name in (then, "none") if _scaling_map(name, new) == learned]
+    cause = f"The actor in {path} learned under another observation scaling"
+    advice = f"Give this model observation_scaling={[*fitting, then][0]!r}."
+    if "running" in (then, now):  # The statistics are among the weights.
+        raise UsageError(f"{cause}. {advice}")
+    advice = advice if fitting else "Its bounds were not this env's."
+    warnings.warn(f"{cause}, so this model's first actions differ. {advice}", stacklevel=1)
+
+
+def _scaling_map(scaling: str | None, group: Group) -> list[object]:
+    """Return the centre and the half-width of each real number that a group observes, or that they are running."""
+    reals = [part for part in group.observation if part.continuous and not part.is_image]
+    if scaling == "bounds":
+        return [pair for part in reals for pair in zip(*part.scaling, strict=True)]
+    return [scaling if scaling == "running" else (0, 1)] * sum(part.size for part in reals)
 
 
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:

@@ -142,8 +142,8 @@ def changed_data(data: ExperienceDataModule, saved: State) -> list[str]:
     return [name for name in now if name in saved and saved[name] != now[name]]
 
 
-def check_same_data(model: "Algorithm", data: ExperienceDataModule, checkpoint: State) -> None:
-    """Refuse to resume with an argument of the data that the saved state depends on. Warn if a log has changed."""
+def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: State) -> None:
+    """Refuse to resume with an argument that the saved state depends on. Warn of other changes to the data."""
     section = checkpoint[SECTION]
     saved = section.get("data")
     if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
@@ -153,6 +153,8 @@ def check_same_data(model: "Algorithm", data: ExperienceDataModule, checkpoint: 
     changed = changed_data(data, saved)
     if fixed := [f"data.{name}" for name in data.fixed_arguments if name in [x.split()[0] for x in changed]]:
         raise _refusal(_cannot_change(fixed), model, checkpoint)
+    check_same_model(model, section, checkpoint["state_dict"])
+    check_whole_run(checkpoint, model.trainer.ckpt_path)
     if changed and data.world.rank == 0:
         now = data.identity()
         warnings.warn(
@@ -187,9 +189,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
         with isolated():
             model.build(data.spaces)
     if trainer.state.fn == "fit":
-        check_same_data(model, data, checkpoint)
-        check_same_model(model, checkpoint[SECTION], checkpoint["state_dict"])
-        check_whole_run(checkpoint, trainer.ckpt_path)
+        check_same_run(model, data, checkpoint)
 
 
 def check_whole_run(checkpoint: State, path: PathLike | None) -> None:

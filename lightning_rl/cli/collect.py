@@ -10,6 +10,7 @@ from lightning_rl.cli.trained import (
     actor_settings,
     add_model_arguments,
     add_play_arguments,
+    check_episodes,
     open_env,
     open_model,
 )
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    count, seed = check_count("--episodes", args.episodes), check_count("--seed", args.seed, low=0)
+    count, seed = check_episodes(args.episodes), check_count("--seed", args.seed, low=0)
     noise, output = check_number("--noise", args.noise, 0), args.output.expanduser()
     as_pickle = args.format == "pickle" or (args.format is None and output.suffix.lower() in (".pkl", ".pickle"))
     if output.exists():

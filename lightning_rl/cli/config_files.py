@@ -134,7 +134,8 @@ def read_config(name: str) -> dict[str, Any]:
         line = error.problem_mark.line if error.problem_mark else 0
         tabbed = re.match(r" *\t", "".join(text.splitlines()[line : line + 1]))
         hint = " Indent with spaces, not tabs." if tabbed else ""
-        raise UsageError(f"{path}, line {line + 1}: {str(error.problem)[:150]}.{hint}") from None
+        problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but ") else error.problem
+        raise UsageError(f"{path}, line {line + 1}: {str(problem)[:150]}.{hint}") from None
     except (yaml.YAMLError, UnicodeError):
         raise UsageError(f"{path} cannot be read as text. A config is a YAML file.") from None
     if not isinstance(config, dict):

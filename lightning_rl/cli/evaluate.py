@@ -9,6 +9,7 @@ from lightning_rl.cli.trained import (
     actor_settings,
     add_model_arguments,
     add_play_arguments,
+    check_episodes,
     open_env,
     open_model,
 )
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     watching = bool(args.video or args.render)
     episodes = (1 if watching else 20) if args.episodes is None else args.episodes
-    episodes, seed = check_count("--episodes", episodes), check_count("--seed", args.seed, low=0)
+    episodes, seed = check_episodes(episodes), check_count("--seed", args.seed, low=0)
     if args.checkpoint is None and not args.random:
         raise UsageError("evaluate needs a checkpoint, or --random with --env.")
 

@@ -1,6 +1,7 @@
 """`lightning-rl inspect`."""
 
 import argparse
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def run(args: argparse.Namespace) -> Report:
         if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
             return inspect_env(args.target, args.env_kwargs)
     for checkpoint in (*sorted(path.glob("checkpoints/*.ckpt")), *sorted(path.glob("*.ckpt"))):
-        raise UsageError(f"{path} is a run's folder. Name a checkpoint in it: lightning-rl inspect {checkpoint}")
+        words = shlex.join(["lightning-rl", "inspect", str(checkpoint)])
+        raise UsageError(f"{path} is a run's folder. Name a checkpoint in it: {words}")
     return inspect_data(args)
 
 

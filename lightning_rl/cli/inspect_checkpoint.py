@@ -12,11 +12,14 @@ def inspect_checkpoint(path: Path) -> Report:
     """Return a checkpoint's algorithm, data, spaces and progress."""
     checkpoint = read_checkpoint(path)
     section = checkpoint[SECTION]
+    spaces = Spaces.from_dict(section["spaces"])
+    group = spaces.groups[0]
     return {
         "checkpoint": str(path),
         "model": to_plain(section["model"]),
         "data": to_plain(section.get("config", {}).get("data")),
-        "spaces": str(Spaces.from_dict(section["spaces"])),
+        "spaces": str(spaces),
+        "columns": {"observation": list(group.observation[0].columns), "action": list(group.action.columns)},
         **{name: int(checkpoint["state_dict"].get(name, 0)) for name in COUNTERS},
         "resumable": "run" in section and "optimizer_states" in checkpoint,
     }
@@ -28,6 +31,7 @@ def describe_checkpoint(report: Report) -> str:
         f"{report['checkpoint']}: a checkpoint after {report['frames']:,} frames and {report['updates']:,} updates",
         *(f"{key}: {_as_call(report[key])}" for key in ("model", "data") if report[key]),
         f"spaces: {report['spaces']}",
+        *(f"{role} columns: {', '.join(names)}" for role, names in report["columns"].items() if names),
         "It holds a run that fit --ckpt_path can resume." if report["resumable"] else "It holds weights only.",
     ]
     return "\n".join(lines)

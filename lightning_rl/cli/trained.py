@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli.config_files import parse_mapping, parse_value
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import UsageError, check_count
+from lightning_rl.memory import require_episodes
 
 if TYPE_CHECKING:
     from lightning_rl.envs.recipe import EnvRecipe
@@ -25,6 +26,12 @@ def add_play_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--env", help="an env id or import path, in place of the run's own")
     parser.add_argument("--env_kwargs", type=parse_mapping, help="keyword arguments for the env, as '{g: 9.0}'")
     parser.add_argument("--max_episode_steps", type=parse_value, help="a step limit, in place of the run's own")
+
+
+def check_episodes(count: int) -> int:
+    """Return the value of `--episodes`, if that many can be kept."""
+    require_episodes(check_count("--episodes", count), "--episodes")
+    return count
 
 
 def actor_settings(args: argparse.Namespace) -> dict[str, float]:

@@ -17,8 +17,10 @@ import lightning_rl as lrl
 from lightning_rl.cli import main
 from tests import runs, toys
 from tests.processes import in_child
+from tests.training.test_data_changes import log, table
 
 FIT = "fit -c tiny.yaml --print_config"
+OWN = "tests.cli.own_code"
 PLAY = "evaluate --random --max_episode_steps 2 --episodes 1"
 
 
@@ -38,6 +40,8 @@ def follow(command, words, message, refused, *mended):
         ("evaluate ...", "or --random with --env", "", "--random --env CartPole-v1"),
         (f"{PLAY} ...", "Name one with --env", "", "--env CartPole-v1"),
         (f"{PLAY} --env Pendulum-v1 --env_kwargs ...", "such as '{g: 9.0}'", "g=9", "'{g: 9.0}'"),
+        (f"{PLAY} --env CartPole-v1 --episodes ...", "Lower it", "1000000000000", "2"),
+        (f"{PLAY} --env {OWN}:Receiving --env_kwargs ...", "name in quotes", "'{on: 1}'", """'{"on": 1}'"""),
         (f"{PLAY} --env CartPole-v1 --video ...", "must end in .mp4 or .gif", "a.avi", "a.gif"),
         (f"{PLAY} --env ...", "Did you mean 'simple_spread_v4'", "mpe2/simple_spred_v4", "mpe2/simple_spread_v4"),
         (f"{PLAY} --env ...", "Did you mean 'balance'", "vmas/balanse", "vmas/balance"),
@@ -89,6 +93,8 @@ def test_advice_after_training(command, last):
     follow(command, f"{collect} -o ...", "Name a .pkl file, or a folder for Minari", "a.csv", "a.pkl", "a-v0")
     follow(command, f"{collect} -o ...", "choose another --output", "a.pkl", "b.pkl")
     follow(command, f"{collect} -o c.pkl --noise ...", "at most 1", "2", "1")
+    follow(command, f"{collect} -o d.pkl --episodes ...", "Lower it", "1000000000000", "2")
+    assert command("fit", "--ckpt_path", last, "--data.env", "Acrobot-v1") == 2 and "goes on" not in command.err
     resume = f"fit --ckpt_path {last} --data.total_frames 72 ..."
     follow(command, resume, "For new streams, give --data.seed", "--seed_everything 5", "--data.seed 5")
 
@@ -156,3 +162,17 @@ def test_without_a_screen_xvfb_serves(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     words = ["xvfb-run", "-a", sys.executable, "-m", "lightning_rl", *PLAY.split(), "--env", "CartPole-v1", "--render"]
     assert "return: 2.00" in subprocess.check_output(words, text=True)
+
+
+def test_an_endless_episode_ends_at_the_commands_own_step_limit(command, monkeypatch):
+    monkeypatch.setattr("lightning_rl.data.evaluation.LONGEST_UNLIMITED_EPISODE", 20)
+    words = ("evaluate", "--random", "--env", "tests.toys:Counting", "--env_kwargs", "{length: 900}")
+    assert command.report(*words)["length"] == 20 and "evaluate's --max_episode_steps" in command.err
+    assert command.report(*words, "--max_episode_steps", 30)["length"] == 30 and "step limit" not in command.err
+
+
+def test_inspect_and_export_list_the_columns_of_a_policy(command):
+    runs.fit(lrl.BC(lrl.MLP([8])), log(table()), root="run", max_steps=1)
+    for words in (["inspect"], ["export", "-o", "policy.pt2"]):
+        assert command(*words, runs.LAST) == 0
+        assert "observation columns: inside, outside\naction columns: valve" in command.out

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 from pathlib import Path
 
@@ -54,10 +55,11 @@ def test_inspect_describes_a_checkpoint_under_any_name(command, last):
     assert "no checkpoint file at best.ckpt" in command.refusal("inspect", "best.ckpt")
 
 
-@pytest.mark.parametrize("name", ["run", "run/", "run/checkpoints"])
+@pytest.mark.parametrize("name", ["my run", "my run/", "my run/checkpoints"])
 def test_inspect_leads_from_a_runs_folder_to_its_checkpoint(command, last, name):
+    Path("run").rename("my run")
     advice = command.refusal("inspect", name).partition(": lightning-rl ")[2]
-    assert command.report(*advice.split())["model"]["class_path"] == "lightning_rl.PPO"
+    assert command.report(*shlex.split(advice))["model"]["class_path"] == "lightning_rl.PPO"
 
 
 @pytest.mark.parametrize("name", ["logs", "logs/", "absent/"])

@@ -6,6 +6,7 @@ from io import BytesIO
 import numpy as np
 import torch
 
+from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.history import History
 from lightning_rl.envs.recipe import EnvRecipe
 
@@ -26,7 +27,7 @@ def play(envs, steps, history=None, seed=0):
         envs.step(actions)
         if history is not None:
             history.add(actions)
-        outcomes.append({key: values.copy() for key, values in envs.outcome.items()})
+        outcomes.append({key: as_numpy(values).copy() for key, values in envs.outcome.items()})
     return {key: np.stack([outcome[key] for outcome in outcomes]) for key in outcomes[0]}
 
 

@@ -12,12 +12,17 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import FilterObservation, TimeLimit
 from mpe2 import simple_spread_v4
 from pettingzoo.utils import turn_based_aec_to_parallel
+from torchrl.data import NonTensor
+from torchrl.envs import ExcludeTransform, GymEnv, SerialEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs import sizes
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.envs.rendering import filmed
+from lightning_rl.envs.shipped.body_masses import half_cheetah
+from lightning_rl.envs.shipped.obstacle_cartpole import START
 from tests.envs.helpers import opened, play
+from tests.tensor_toys import Relay, TensorCounting
 from tests.toys import Counting, OneLegal, Team
 
 
@@ -88,6 +93,36 @@ def same_step():
     return SyncVectorEnv([Counting], autoreset_mode=AutoresetMode.SAME_STEP)
 
 
+def resetting(base, change):
+    return like(base, reset=lambda self, **kwargs: change(*base.reset(self, **kwargs)))
+
+
+def team_with(**attributes):
+    class Odd(Team):
+        def reset(self, **kwargs):
+            self.possible_agents = list(self.envs)
+            result = super().reset(**kwargs)
+            vars(self).update(attributes)
+            return result
+
+    return Odd
+
+
+def in_batches_of(size):
+    return SerialEnv(size[0], partial(in_batches_of, size[1:])) if size else GymEnv("CartPole-v1")
+
+
+class Chatty(Relay):
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device)
+        specs = self.observation_spec.clone()
+        specs["runner", "words"] = NonTensor(shape=(num_envs, 2))
+        self.observation_spec = specs
+
+
+NO_WORDS = partial(ExcludeTransform, ("runner", "words"))
+OBSTACLES = "lightning_rl/ObstacleCartPole-v0"
+AWARE = {"wrappers": ["TimeAwareObservation"], "max_episode_steps": 5}
 TEAM = partial(Team, Counting)
 DICT_STATE = changed(TEAM, state=lambda: {"a": np.zeros(1)})
 DICT_ACTION = like(Counting, action_space=spaces.Dict(a=spaces.Discrete(2)))
@@ -134,6 +169,34 @@ FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
             {"env": changed(DICT_STATE, state_space=spaces.Dict(a=spaces.Box(0, 1, (1,))))},
         ),
         ({"env": changed(TEAM, possible_agents=[])}, "List every agent", {"env": TEAM}),
+        ({"env": team_with(possible_agents=["robot_0"])}, "not in possible_agents. Add it there", {"env": TEAM}),
+        ({"env": team_with(agents=[])}, "Fill its agents list", {"env": TEAM}),
+        ({"env": resetting(Team, lambda seen, infos: ({}, infos))}, "no observation. Return one", {"env": Team}),
+        ({"env": resetting(Team, lambda seen, infos: seen)}, r"return \(observations, infos\)", {"env": Team}),
+        ({"env": resetting(Counting, lambda seen, info: ([0, 0], info))}, "Correct the space or", {"env": Counting}),
+        ({"env": like(Counting, observation_space=spaces.Box(0, 9, (2,)))}, "Correct the space", {"env": Counting}),
+        ({"env": like(Counting, step=lambda *_: ([0], [1, 2], False, False, {}))}, "one reward", {"env": Counting}),
+        (
+            {"env": like(TensorCounting, single_observation_space=spaces.Box(0, 9, (2,)))},
+            "Correct the one or the other",
+            {"env": TensorCounting},
+        ),
+        ({"env": in_batches_of, "kwargs": {"size": [2, 1]}}, "one batch axis, or none", {"kwargs": {"size": [2]}}),
+        ({"env": in_batches_of, "kwargs": {"size": [2, 1]}}, "one batch axis, or none", {"kwargs": {"size": []}}),
+        ({"env": Chatty}, "Remove it with a transform", {"wrappers": [lambda env: env.append_transform(NO_WORDS())]}),
+        (
+            {"env": OBSTACLES, "kwargs": {"obstacles": [], "obstacle_seed": 1}},
+            "Give one",
+            {"kwargs": {"obstacles": []}},
+        ),
+        ({"env": OBSTACLES, "kwargs": {"obstacles": [[START, 1]]}}, "Move its", {"kwargs": {"obstacles": [[0, 4]]}}),
+        ({"env": OBSTACLES, "kwargs": {"obstacles": [0, 4]}}, "such as", {"kwargs": {"obstacles": [[0, 4], [10, -3]]}}),
+        ({"env": Counting, "wrappers": ["TimeAwareObsrvation"]}, "mean 'TimeAwareObservation'", AWARE),
+        (
+            {"env": half_cheetah, "kwargs": {"mass_scale": {"tors": 2}}},
+            "'torso'",
+            {"kwargs": {"mass_scale": {"torso": 2}}},
+        ),
     ],
 )
 def test_following_the_advice_mends_the_env(refused, message, mended):
@@ -182,6 +245,8 @@ def test_an_env_with_no_render_mode_can_be_filmed_once_it_has_one():
 
     with pytest.raises(lrl.UsageError, match="Give it one, and return a picture"):
         filmed(EnvRecipe(OneLegal), print)
+    with pytest.raises(lrl.UsageError, match=r"must return a picture of \[height, width, 3\]"):
+        filmed(EnvRecipe(like(Drawn, render=lambda self: None)), print)
     assert filmed(EnvRecipe(Drawn), print)
 
 

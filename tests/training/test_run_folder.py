@@ -84,9 +84,10 @@ def test_a_users_own_config_is_not_taken_for_a_runs():
 def resume_too():
     with pytest.raises(lrl.UsageError, match="still going"):
         fit(ppo(), ckpt_path=LAST, root="run")
+    assert fit(ppo(), ckpt_path=LAST, root="other").current_epoch == 3
 
 
-def test_a_run_that_is_still_going_cannot_be_resumed_in_its_folder():
+def test_a_run_that_is_still_going_can_be_resumed_only_under_another_root():
     statuses = []
     fit(ppo(), root="run", callbacks=[At(1, 0, lambda: statuses.append(in_child(resume_too)[0]))])
     assert statuses == [0]
