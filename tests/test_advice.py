@@ -17,6 +17,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
 from torch.optim import SGD
 from torch.optim.lr_scheduler import OneCycleLR
+from torchrl.collectors import Collector
+from torchrl.envs import Compose, GymEnv, InitTracker
 
 import lightning_rl as lrl
 from lightning_rl.arguments import argument_defaults
@@ -25,6 +27,7 @@ from lightning_rl.policy import Actors, StochasticActor
 from lightning_rl.results.curves import Panel, draw_curves
 from lightning_rl.results.statistics import as_curve, estimate
 from tests import toys
+from tests.processes import on_ranks
 from tests.runs import BEST, LAST, At, data, fit, ppo, replaying
 from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Team
 from tests.training.test_data_changes import log, table
@@ -362,6 +365,24 @@ PENDULUM = {"eval_env": "Pendulum-v1", "eval_max_episode_steps": 2, "eval_episod
     given("RolloutDataModule. Pass one", lambda x: toys.trainer().fit(ppo(), x), [torch.zeros(1)], data()),
     given("TrajectoryDataModule, not a", lambda x: fit(lrl.BC(NET), x, max_steps=1), data(), log(table())),
     case("Use stepping='subprocess'", train, {"num_workers": 2}, {"num_workers": 0, "stepping": "subprocess"}),
+    case(
+        "a multiple of num_workers",
+        partial(train, lrl.TD3, collector=Collector),
+        {"num_workers": 3},
+        {"num_workers": 1},
+    ),
+    case(
+        "Let it keep total_frames=-1",
+        train,
+        {"collector": lambda *given, total_frames, **sizes: Collector(*given, total_frames=8, **sizes)},
+        {"collector": Collector},
+    ),
+    case(
+        "Let it keep every entry",
+        train,
+        {"collector": partial(Collector, postproc=lambda batch: batch.exclude("is_init"))},
+        {"collector": Collector},
+    ),
     case("Leave num_envs out", partial(train, env=pair, env_kwargs={}), {"num_envs": 3}, {"num_envs": None}),
     case("must be a dict of keyword", train, {"env_kwargs": "length=3"}, {"env_kwargs": {"length": 3}}),
     case("a low and a higher return", clone, {"reference_returns": [5, 1]}, {"reference_returns": [1, 5]}),
@@ -421,6 +442,16 @@ def test_advice_on_the_data_and_the_trainer(message, call, refused, mended):
     follow(message, call, refused, mended)
 
 
+def two_ranks_for_one_client():
+    with pytest.raises(lrl.UsageError, match=r"2 processes cannot share 1 clients\. Use fewer devices"):
+        fit(lrl.Federated(replaying(), 2), lrl.FederatedDataModule([Aim], total_frames=24), devices=2)
+
+
+def test_fewer_devices_can_share_the_clients():
+    assert on_ranks(two_ranks_for_one_client)[0] == [0, 0]
+    federate(client_env_kwargs=[{}])
+
+
 def test_advice_on_episodes_that_do_not_end(monkeypatch):
     monkeypatch.setattr("lightning_rl.data.collector.LONGEST_EPISODE", 20)
     monkeypatch.setattr("lightning_rl.data.evaluation.LONGEST_UNLIMITED_EPISODE", 20)
@@ -444,6 +475,14 @@ ROBOTS = {"robot_0": [0, 0], "robot_1": [0, 0]}
 
 def by_name(rows):
     return lrl.BC(NET).build(log(table()).spaces).policy()(rows)
+
+
+def stepping_copies(transform):
+    module = built(ppo(**MEMORY), "Pendulum-v1").policy().as_module()
+    env = GymEnv("Pendulum-v1").append_transform(transform)
+    step = env.reset()
+    for _ in range(3):
+        step = env.step_mdp(env.step(module(step).clone()))
 
 
 def scored_on(names):
@@ -471,6 +510,7 @@ def larger_team(**arguments):
     case("shared parameters and no agent ids", larger_team, {"agent_ids": True}, {"agent_ids": False}),
     case("shared parameters and no", larger_team, {"share_parameters": False}, {"share_parameters": True}),
     given("Give columns: {observations: .'inside', 'outside'", scored_on, ["outside", "inside"], [*ROW]),
+    given(r"Append torchrl.envs.InitTracker", stepping_copies, Compose(), InitTracker()),
     given("one flag for each env", lambda x: built(ppo()).policy().reset(x), 3, np.array([True, False])),
     given("Did you mean 'target_return'", lambda x: transformer().reset(**{x: 1}), "target_retrun", "target_return"),
     given(

@@ -250,6 +250,26 @@ class Progressing(lrl.DQN):
         return super().loss(batch) * self.run.progress
 
 
+class AnnealingByBuffer(lrl.DQN):
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.register_buffer("divisor", torch.ones(()))
+
+    def loss(self, batch):
+        return super().loss(batch) / self.divisor
+
+    def after_update(self):
+        super().after_update()
+        self.divisor += 1
+
+
+def test_a_changing_number_is_compiled_once_it_is_a_buffer_as_advised(traced_only):
+    eager, in_buffer = Annealing(NET, batch_size=8), AnnealingByBuffer(NET, batch_size=8, compile=True)
+    for model in (eager, in_buffer):
+        fit(model, Match)
+    assert_close(eager.actors.state_dict(), in_buffer.actors.state_dict(), atol=2e-5, rtol=1e-4)
+
+
 def no_compiler(*args):
     raise OSError("No working C++ compiler found")
 

@@ -133,3 +133,27 @@ def test_the_death_of_a_rank_ends_the_others_in_one_line_with_the_way_to_resume(
     statuses, (message, _) = on_ranks(lose_a_rank)
     assert statuses == [0, 9] and "\n" not in message
     assert message.startswith("Another process of the run has died") and message.endswith(f"{LAST}')")
+
+
+def spoil_the_second_rank():
+    def spoil_the_loss():
+        loss = model.loss
+        model.loss = lambda batch: loss(batch) * torch.nan
+
+    def spoil_the_env():
+        module.stream.collector.envs.envs[0].offset = torch.nan
+
+    said = []
+    for spoil in (spoil_the_loss, spoil_the_env):
+        model, module = ppo(), data(total_frames=144)
+        with pytest.raises(lrl.RunError) as failure:
+            fit(model, module, root=spoil.__name__, devices=2, callbacks=[At(1, 1, spoil, rank=1)])
+        said.append(str(failure.value))
+    return said
+
+
+def test_a_nan_on_one_rank_ends_each_in_one_line_with_the_way_to_resume():
+    statuses, (first, second) = on_ranks(spoil_the_second_rank)
+    assert statuses == [0, 0] and all("\n" not in line and "Go on with: " in line for line in first + second)
+    assert "became nan" in first[0] and "became nan" in second[0]
+    assert first[1].startswith("Another process of the run has died") and "Mend the env" in second[1]
