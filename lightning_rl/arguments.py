@@ -28,7 +28,7 @@ class Configurable:
 
     arguments: dict[str, Any]
     _defaults: dict[str, Any]
-    _before: dict[str, object]  # The earlier values of the arguments' attributes that were assigned from outside.
+    _assigned: dict[str, object]  # The numbers that code outside the object has assigned to arguments' attributes.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = argument_defaults(cls)
@@ -39,7 +39,7 @@ class Configurable:
         self = super().__new__(cls)
         # Through __dict__, because a Module refuses attributes before its __init__ has run.
         self.__dict__["arguments"] = {**defaults, **dict(zip(own, args, strict=False)), **kwargs}
-        self.__dict__.update(_defaults=known, _before={})
+        self.__dict__.update(_defaults=known, _assigned={})
         return self
 
     def __init__(self) -> None:
@@ -49,29 +49,32 @@ class Configurable:
         """Return the class and the arguments in the form that a config file has."""
         return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
 
-    def __setattr__(self, name: str, value: object) -> None:
-        own = vars(self)
-        if name in own["_defaults"] and isinstance(value, Number | None) and not _called_from_a_method_of(self):
-            own["_before"].setdefault(name, own.get(name, own.get(f"_{name}", NOT_SAVED)))  # `_name`: of a property.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._defaults and isinstance(value, Number | None) and not _called_from_a_method_of(self):
+            self._assigned[name] = to_plain(value)
         super().__setattr__(name, value)
 
-    def take_over_attributes(self) -> None:
-        """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument.
+    def is_rebuilt_by(self, name: str, value: object) -> bool:
+        """Whether the constructor takes `value` as the argument `name`, and sets that attribute as it is now."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                rebuilt = type(self)(**self.arguments | {name: value})
+        except (TypeError, UsageError):  # A subclass fixes the argument, or the value is out of range.
+            return False
+        return hasattr(rebuilt, name) and bool(getattr(rebuilt, name) == getattr(self, name))
 
-        That holds only where the constructor had stored the argument as it was given.
-        """
-        own, given = vars(self), self._defaults | self.arguments
-        for name, before in self._before.items():
-            now = to_plain(own.get(name, own.get(f"_{name}")))
-            if isinstance(before, Number | None) and before == given[name]:
-                self.arguments[name] = now
-            elif now != to_plain(before):
+    def take_over_attributes(self) -> None:
+        """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument."""
+        for name, value in self._assigned.items():
+            if self.is_rebuilt_by(name, value):
+                self.arguments[name] = value
+            else:
                 warnings.warn(
                     f"The {name} that was assigned to {type(self).__name__} is not saved, and may have no effect. "
                     "Set it through the constructor.",
                     stacklevel=1,
                 )
-        self._before.clear()
+        self._assigned.clear()
         for part in self.arguments.values():
             if isinstance(part, Configurable):
                 part.take_over_attributes()

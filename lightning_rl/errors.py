@@ -113,4 +113,4 @@ def optional(check: Callable[[str, T], T], name: str, value: T | None) -> T | No
 
 
 def _is_finite(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf

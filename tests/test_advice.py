@@ -319,7 +319,7 @@ def test_advice_on_networks(message, call, refused, mended):
 
 
 @follows(
-    case("Lower it", train, {"eval_episodes": 1e12}, {"eval_episodes": 3}),
+    case("Lower it", train, {"eval_episodes": 10**400}, {"eval_episodes": 3}),
     case("Lower it", partial(train, lrl.REINFORCE), {"episodes_per_update": 1e12}, {"episodes_per_update": 1}),
     case("Lower context_length", clone, {"context_length": 1e9}, {"context_length": 2}),
     case("Lower rollout_steps", train, {"rollout_steps": 1e12}, {"rollout_steps": 4}),

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.arguments import Configurable, argument_defaults
+from lightning_rl.arguments import Configurable
 from lightning_rl.callbacks import setup
 from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.callbacks.epochs import Epochs
@@ -42,6 +42,7 @@ from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.released import refuse_removed_members
+from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 
@@ -400,8 +401,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def describe(self) -> dict[str, Any]:
         """Return the class and the arguments in the form that a config file has."""
         description = super().describe()
-        if self.lr != self._first_lr and "lr" in argument_defaults(type(self)):  # As the Tuner changes it.
-            description["init_args"]["lr"] = float(self.lr)
+        if self.lr != self._first_lr:  # As the Tuner changes it.
+            with isolated():
+                description["init_args"] |= {"lr": float(self.lr)} if self.is_rebuilt_by("lr", float(self.lr)) else {}
         return description
 
     def description(self) -> State:

@@ -308,7 +308,7 @@ class Halving(lrl.PPO):
     """Stores other values than it takes."""
 
     def __init__(self, bonus=1.0, **kwargs):
-        super().__init__(gae_lambda=0.5, **kwargs)
+        super().__init__(gae_lambda=0.95, lr=0.01, **kwargs)
         self.bonus = bonus
         self.weight_decay /= 2
 
@@ -328,12 +328,14 @@ def test_a_number_that_is_assigned_before_fit_is_saved_as_the_argument(cls, buil
     assert torch.load(LAST)["lightning_rl"]["config"]["data"]["init_args"]["total_frames"] == loaded.frames == 8
 
 
-def test_a_number_that_the_constructor_would_set_otherwise_is_not_saved_and_says_so():
+@pytest.mark.parametrize("name", ["gae_lambda", "lr", "weight_decay", "gamma"])
+def test_a_number_that_the_constructor_would_not_set_is_not_saved_and_says_so(name):
     model = Halving(rollout_steps=4, batch_size=4)
-    model.gae_lambda = 0.25
-    with pytest.warns(UserWarning, match="gae_lambda that was assigned to Halving is not saved"):
+    before = getattr(model, name)
+    setattr(model, name, 1.5 if name == "gamma" else 0.25)
+    with pytest.warns(UserWarning, match=f"{name} that was assigned to Halving is not saved"):
         fit(model, root="run", max_steps=1)
-    assert lrl.load_model(LAST).gae_lambda == 0.5
+    assert getattr(lrl.load_model(LAST), name) == before
 
 
 def test_a_number_that_is_assigned_to_a_federations_algorithm_is_saved():

@@ -261,8 +261,8 @@ def test_every_kind_of_labelled_row_and_action_is_read_by_name():
     columns = {"observations": ["inside", "outside"], "actions": ["valve", "fan"]}
     fit(model := clone(), log(frame, columns=columns), max_steps=9)
     policy, rows = model.policy(), frame[["outside", "inside", "fan", "valve"]][:2]
-    expected = policy(rows[["inside", "outside"]].to_numpy())
-    for given in ([row for _, row in rows.iterrows()], list(rows.itertuples()), rows.to_dict("records")):
+    expected, records = policy(rows[["inside", "outside"]].to_numpy()), rows.to_records()
+    for given in ([row for _, row in rows.iterrows()], list(rows.itertuples()), rows.to_dict("records"), records):
         np.testing.assert_equal(policy(given), expected)
         np.testing.assert_allclose(policy(given[1]), expected[1], rtol=1e-6)
     np.testing.assert_equal(model.log_prob_of(rows, rows), model.log_prob_of(rows, rows[["valve", "fan"]].to_numpy()))
