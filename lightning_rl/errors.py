@@ -113,4 +113,6 @@ def optional(check: Callable[[str, T], T], name: str, value: T | None) -> T | No
 
 
 def _is_finite(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    if isinstance(value, int):  # One that is too large for a float is finite too.
+        return not isinstance(value, bool)
+    return isinstance(value, numbers.Real) and math.isfinite(value)
