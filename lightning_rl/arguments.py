@@ -3,10 +3,12 @@
 import inspect
 import os
 import re
+import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time
+from numbers import Number
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -25,6 +27,8 @@ class Configurable:
     """Remembers the arguments that it was built with, so a subclass needs no code to be saved and rebuilt."""
 
     arguments: dict[str, Any]
+    _defaults: dict[str, Any]
+    _assigned: dict[str, object]  # The numbers that code outside the object has assigned to arguments' attributes.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = argument_defaults(cls)
@@ -35,6 +39,7 @@ class Configurable:
         self = super().__new__(cls)
         # Through __dict__, because a Module refuses attributes before its __init__ has run.
         self.__dict__["arguments"] = {**defaults, **dict(zip(own, args, strict=False)), **kwargs}
+        self.__dict__.update(_defaults=known, _assigned={})
         return self
 
     def __init__(self) -> None:
@@ -44,19 +49,51 @@ class Configurable:
         """Return the class and the arguments in the form that a config file has."""
         return {"class_path": class_path(type(self)), "init_args": to_plain(self.arguments)}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._defaults and isinstance(value, Number | None) and not _called_from_a_method_of(self):
+            self._assigned[name] = to_plain(value)
+        super().__setattr__(name, value)
+
+    def is_rebuilt_by(self, name: str, value: object) -> bool:
+        """Whether the constructor takes `value` as the argument `name`, and sets that attribute as it is now."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                rebuilt = type(self)(**self.arguments | {name: value})
+        except (TypeError, UsageError):  # A subclass fixes the argument, or the value is out of range.
+            return False
+        return hasattr(rebuilt, name) and bool(getattr(rebuilt, name) == getattr(self, name))
+
     def take_over_attributes(self) -> None:
         """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument."""
-        for name, given in (argument_defaults(type(self)) | self.arguments).items():
-            value = to_plain(vars(self).get(name, given))
-            if all(isinstance(x, int | float | None) for x in (value, given)) and value != given:
+        for name, value in self._assigned.items():
+            if self.is_rebuilt_by(name, value):
                 self.arguments[name] = value
+            else:
+                warnings.warn(
+                    f"The {name} that was assigned to {type(self).__name__} is not saved, and may have no effect. "
+                    "Set it through the constructor.",
+                    stacklevel=1,
+                )
+        self._assigned.clear()
+        for part in self.arguments.values():
+            if isinstance(part, Configurable):
+                part.take_over_attributes()
 
     def warn_unused(self, names: Iterable[str], condition: str) -> None:
         """Warn about each of these arguments that was set, since it does nothing under `condition`."""
-        defaults = argument_defaults(type(self))
         for name in names:
-            if name in self.arguments and to_plain(self.arguments[name]) != to_plain(defaults[name]):
+            if name in self.arguments and to_plain(self.arguments[name]) != to_plain(self._defaults[name]):
                 warnings.warn(f"{type(self).__name__}'s {name} does nothing {condition}.", stacklevel=1)
+
+
+def _called_from_a_method_of(owner: object) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(
+        frame.f_code.co_name != "__setattr__"
+        and "self" in frame.f_code.co_varnames
+        and frame.f_locals.get("self") is owner
+        for frame in frames
+    )
 
 
 def _parameters(cls: type) -> list[inspect.Parameter]:

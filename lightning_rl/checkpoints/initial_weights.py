@@ -13,6 +13,7 @@ from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.state import State
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -23,11 +24,27 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
     """
-    checkpoint = read_checkpoint(path)
+    weights, fresh = _fitting_weights(model, read_checkpoint(path), path)
+    model.load_state_dict(weights)
+    return fresh
+
+
+def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
+    """Whether a model that is built could take a checkpoint as its `initial_weights`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _fitting_weights(model, checkpoint, "")
+    except UsageError:
+        return False
+    return True
+
+
+def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> tuple[dict[str, Tensor], list[str]]:
     saved, own = dict(checkpoint["state_dict"]), model.state_dict()
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
         _check_columns(path, group, actor.group)
+        _check_scaling(path, _saved_scaling(checkpoint, index), group, actor)
         _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{index}.", actor)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
@@ -40,7 +57,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
             there, here = (tuple(weights[name].shape) if name in weights else "missing" for weights in (saved, own))
             raise UsageError(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
-                "Use the same actor network, observation scaling and spaces."
+                "Use the same actor network and spaces."
             )
     theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
     other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
@@ -52,8 +69,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
             )
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    model.load_state_dict(own | chosen | flags)
-    return sorted(fresh)
+    return own | chosen | flags, sorted(fresh)
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:
@@ -62,6 +78,39 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         ("actions", old.action, new.action),
     ):
         then.check_order(now.columns, role, f"The data for the weights in {path}")
+
+
+def _saved_scaling(checkpoint: State, index: int) -> str | None:
+    """Return how a saved actor scaled its observations, or None where only a user's own class knows."""
+    if f"actors.{index}.encoder.moments.count" in checkpoint["state_dict"]:
+        return "running"
+    saved = checkpoint[SECTION]["model"]
+    saved = saved["init_args"]["algorithm"] if saved["class_path"] == "lightning_rl.Federated" else saved
+    default = "bounds" if saved.get("class_path", "").startswith("lightning_rl.") else None
+    return saved.get("init_args", {}).get("observation_scaling", default)
+
+
+def _check_scaling(path: PathLike, then: str | None, old: Group, actor: Actor) -> None:
+    """Name the `observation_scaling` under which the weights get the inputs that they learned on."""
+    now, new = getattr(getattr(actor, "encoder", None), "scaling", None), actor.group
+    learned, plain = _scaling_map(then, old), _scaling_map("none", old)
+    if None in (then, now) or plain != _scaling_map("none", new) or learned == _scaling_map(now, new):
+        return  # Observations of another size show in the weights' shapes.
+    fitting = [name for name in (then, "none") if _scaling_map(name, new) == learned]
+    cause = f"The actor in {path} learned under another observation scaling"
+    advice = f"Give this model observation_scaling={[*fitting, then][0]!r}."
+    if "running" in (then, now):  # The statistics are among the weights.
+        raise UsageError(f"{cause}. {advice}")
+    advice = advice if fitting else "Its bounds were not this env's."
+    warnings.warn(f"{cause}, so this model's first actions differ. {advice}", stacklevel=1)
+
+
+def _scaling_map(scaling: str | None, group: Group) -> list[object]:
+    """Return the centre and the half-width of each real number that a group observes, or that they are running."""
+    reals = [part for part in group.observation if part.continuous and not part.is_image]
+    if scaling == "bounds":
+        return [pair for part in reals for pair in zip(*part.scaling, strict=True)]
+    return [scaling if scaling == "running" else (0, 1)] * sum(part.size for part in reals)
 
 
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:
