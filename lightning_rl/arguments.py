@@ -13,7 +13,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import yaml
 
-from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.errors import UsageError
+from lightning_rl.foreign_names import argument_hint
 
 # Stands in a description for a function, class or object that plain data cannot hold.
 NOT_SAVED = "not_saved"
@@ -29,7 +30,7 @@ class Configurable:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = argument_defaults(cls)
         for name in kwargs.keys() - known.keys():
-            raise UsageError(f"{cls.__name__} has no argument {name!r}.{suggestion(name, known)}")
+            raise UsageError(f"{cls.__name__} has no argument {name!r}.{argument_hint(name, known, cls)}")
         own = {parameter.name: parameter.default for parameter in _parameters(cls)}
         defaults = {name: value for name, value in own.items() if value is not inspect.Parameter.empty}
         self = super().__new__(cls)

@@ -32,7 +32,7 @@ _TABLE = (
     (
         "target_update_interval target_network_frequency",
         "model.target_interval",
-        "It counts updates, and copies whole.",
+        "It counts updates, and copies the targets whole. Leave it out to move them by tau.",
     ),
     ("exploration_initial_eps start_e", "model.epsilon_start", ""),
     ("exploration_final_eps end_e", "model.epsilon_end", ""),
@@ -41,7 +41,7 @@ _TABLE = (
     ("policy_delay policy_frequency", "model.actor_interval", ""),
     ("target_policy_noise policy_noise", "model.target_noise_std", ""),
     ("noise_clip", "model.target_noise_clip", ""),
-    ("env env_id", "data.env", ""),
+    ("env env_id", "data.env data.eval_env", ""),
     ("n_envs", "data.num_envs", ""),
     ("total_timesteps n_timesteps", "data.total_frames", ""),
     ("seed", "data.seed", ""),
@@ -55,17 +55,26 @@ _TABLE = (
 )
 FOREIGN = {name: (ours.split(), note) for names, ours, note in _TABLE for name in names.split()}
 OWNERS = {"model": "the algorithm", "data": "the DataModule", "trainer": "the Trainer"}
+_SECTIONS = {"Algorithm": "model", "ExperienceDataModule": "data", "Trainer": "trainer"}
 
 
-def argument_hint(name: str, known: Collection[str]) -> str:
-    """Like `suggestion`, but another library's name leads to the setting that means the same, wherever that is."""
-    keys, note = FOREIGN.get(name.replace("-", "_"), ([], ""))
+def our_settings(name: str) -> tuple[list[str], str]:
+    """Return the dotted keys that another library's name may stand for, and what else to know."""
+    return FOREIGN.get(name.replace("-", "_"), ([], ""))
+
+
+def argument_hint(name: str, known: Collection[str], owner: type = object) -> str:
+    """Like `suggestion` among `owner`'s arguments, but another library's name leads to ours, wherever that is."""
+    keys, note = our_settings(name)
+    if f"{name}s" in known:  # On the Trainer, "device" is a slip for "devices".
+        return suggestion(name, known)
     for key in keys:
         if (own := key.partition(".")[2]) in known:
             return f" Did you mean {own!r}? {note}".rstrip()
-    if keys:
-        section, _, own = keys[0].partition(".")
-        if section != "model" or "lr" not in known:  # Otherwise this algorithm has no such setting.
-            return f" Did you mean {keys[0]!r}, which is {own} of {OWNERS[section]}? {note}".rstrip()
-        return ""  # A name that is merely near would mean something else.
-    return suggestion(name, known)
+    section = next((_SECTIONS[base.__name__] for base in owner.__mro__ if base.__name__ in _SECTIONS), None)
+    if not (keys and section):
+        return suggestion(name, known)
+    home, _, own = keys[0].partition(".")
+    if home == section:  # This class has no such setting, and a name that is merely near would mean something else.
+        return ""
+    return f" Did you mean {keys[0]!r}, an argument of {OWNERS[home]}? {note}".rstrip()

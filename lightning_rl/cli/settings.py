@@ -13,7 +13,7 @@ from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, c
 from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
-from lightning_rl.foreign_names import argument_hint
+from lightning_rl.foreign_names import argument_hint, our_settings
 
 Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
@@ -166,13 +166,20 @@ def _point_to_section(settings: Settings, section: str) -> None:
         takes[key] = argument_defaults(_class_of(node, key) if named else find(usual))
     given = (settings.get(section) or {}).get("init_args") if section else settings
     for key in given if isinstance(given, dict) else ():
-        if key not in takes[section] and (homes := [name for name in takes if name and key in takes[name]]):
-            raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. Did you mean '{homes[0]}.{key}'?")
+        if key in takes[section]:
+            continue
+        foreign, note = our_settings("" if section else str(key))  # In a section, its class gives the hint.
+        same = [f"{home}.{str(key).replace('-', '_')}" for home in takes if home]
+        for meant in (*same, *foreign):
+            home, _, name = meant.partition(".")
+            if name in takes[home]:
+                hint = f"Did you mean {meant!r}? {note * (meant not in same)}".rstrip()
+                raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. {hint}")
 
 
 def check_trainer_keys(keys: Iterable[str]) -> None:
     """Refuse keys that the Trainer does not take."""
-    _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.")
+    _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.", L.Trainer)
 
 
 def _class_of(node: object, where: str) -> type:
@@ -198,7 +205,7 @@ def resolve_classes(node: Settings, where: str) -> None:
     if kind := OPTIMIZER_KINDS.get(where):
         node["class_path"] = kind.path(cls)
         known.pop(kind.first_argument, None)
-    _refuse_unknown(node["init_args"], known, f"{where}.", f" of {cls.__name__}")
+    _refuse_unknown(node["init_args"], known, f"{where}.", cls)
     for name, default in known.items():
         value = node["init_args"].get(name)
         if default is inspect.Parameter.empty and value is None:
@@ -207,7 +214,8 @@ def resolve_classes(node: Settings, where: str) -> None:
             resolve_classes(value, f"{where}.{name}")
 
 
-def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: str = "") -> None:
+def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: type = object) -> None:
     for key in given:
         if key not in known:
-            raise UsageError(f"{prefix}{key} is not a setting{owner}.{argument_hint(str(key), known)}")
+            whose = "" if owner in (object, L.Trainer) else f" of {owner.__name__}"
+            raise UsageError(f"{prefix}{key} is not a setting{whose}.{argument_hint(str(key), known, owner)}")
