@@ -32,6 +32,7 @@ def random_return(run: dict, episodes: int) -> float:
     parser = argparse.ArgumentParser()
     evaluate.add_arguments(parser)
     words = [f"{run['folder']}/checkpoints/last.ckpt", "--random", "--episodes", str(episodes)]
+    words += ["--config", f"{run['folder']}/config.yaml"]
     return evaluate.run(parser.parse_args(words))["return"]
 
 

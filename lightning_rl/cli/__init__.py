@@ -78,7 +78,8 @@ def _run(argv: list[str]) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
     )
-    args, extra = parser.parse_known_args(rest)
+    # argparse takes -1e-3 for a flag, unless a space leads it.
+    args, extra = parser.parse_known_args([re.sub(r"^(?=-[\d.]+[eE][-+]?\d+$)", " ", word) for word in rest])
     if extra and "settings" not in args:
         flags = re.findall(r"--\w+", parser.format_help())
         raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")

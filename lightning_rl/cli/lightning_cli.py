@@ -183,7 +183,8 @@ def flags_as_layers(files: Sequence[str], words: Sequence[str]) -> list[Settings
     own, passed = _sort_flags(words)
     layers = [{key: parse_value(text)} for key, text in own]
     if passed:  # The parser wants a whole run, though only its Trainer is read.
-        settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), [("model", "PPO"), ("data.env", "-")])
+        stand_in = [("model", "PPO"), ("data.env", "CartPole-v1")]
+        settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), stand_in)
         check_keys(settings)
         trainer = _instantiate(settings, passed, print_config=False).parsed()["trainer"]
         names = dict.fromkeys(key.split(".")[1].rstrip("+") for key, _ in passed)

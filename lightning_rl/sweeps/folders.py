@@ -20,6 +20,7 @@ from lightning_rl.sweeps.plan import as_text
 from lightning_rl.sweeps.training import Scoring
 
 RECORD, RESULT, LOG, CLAIM = "sweep.yaml", "result.json", "output.log", ".claim"
+FREE_TO_CHANGE = ("trainer.enable_progress_bar",)
 Result = dict[str, Any]
 
 
@@ -49,7 +50,8 @@ def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
     if file.is_file() and any(map(_has_work, folders)):
         then, now = flatten(yaml.safe_load(file.read_bytes())), flatten(yaml.safe_load(to_yaml(wanted)))
         for key in then | now:
-            if (before := as_text(then.get(key))) != (after := as_text(now.get(key))):
+            before, after = (as_text(x[key]) if x.get(key) is not None else "not set" for x in (then, now))
+            if before != after and key not in FREE_TO_CHANGE:
                 raise UsageError(
                     f"{file.parent} holds a sweep with other settings: {key} was {before[:60]} and is now "
                     f"{after[:60]}. Choose another --trainer.default_root_dir."

@@ -52,7 +52,7 @@ class Variant:
     @property
     def folder_name(self) -> str:
         """The label, as far as any file system can hold it. Whatever that loses is made up for by a checksum."""
-        name = self.label.replace(", ", ",")
+        name = ",".join(f"{key}={as_text(value)}" for key, value in self.values.items())
         safe = re.sub(r"[^\w.,=+-]+", "_", name)[:100]
         return name if safe == name else f"{safe.rstrip('_')}-{checksum(self.values)}"
 
@@ -130,6 +130,8 @@ def check_seeds(name: str, seeds: Sequence[int]) -> list[int]:
 
 def as_text(value: object) -> str:
     """Write a setting's value on one line, as a flag takes it."""
+    if isinstance(value, int) and 1e16 <= value < 1e300 and float(value) == value:  # As 1e30 is read.
+        value = float(value)
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
@@ -185,9 +187,10 @@ def _for_env(value: object) -> Any:
 def script_definitions(settings: object) -> Callable[[], None]:
     """Return a function that gives another process what the settings name of this script: its classes, and env ids."""
     texts = set(_texts(settings))
+    specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
+    texts |= set(_texts([spec.entry_point for spec in specs.values()]))
     script = vars(sys.modules["__main__"])
     names = {found[1] for text in texts if (found := re.match(r"__main__[.:](\w+)", text))} & script.keys()
-    specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
     try:
         return partial(_define, cloudpickle.dumps(({name: script[name] for name in names}, specs)))
     except (TypeError, cloudpickle.pickle.PicklingError) as error:

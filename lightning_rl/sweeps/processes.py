@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import multiprocessing
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -116,7 +117,7 @@ class Processes:
         slot = self._slots.get()
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_share(self._gpus, slot, devices))} if self._gpus else {}
         ours, theirs = self._context.Pipe()
-        arguments = (theirs, self._prelude, work, os.environ | gpus, self._threads, log)
+        arguments = (theirs, pickle.dumps((self._prelude, work)), os.environ | gpus, self._threads, log)
         process = self._context.Process(target=_serve, args=arguments)
         try:
             with ours:
@@ -189,15 +190,8 @@ def _kill_family(process: psutil.Process) -> None:
                 member.kill()
 
 
-def _serve(
-    pipe: Connection,
-    prelude: Callable[[], None],
-    work: Callable[[Tell], object],
-    variables: Mapping[str, str],
-    threads: int,
-    log: Path | None,
-) -> None:
-    """The whole life of a run's process."""
+def _serve(pipe: Connection, pickled: bytes, variables: Mapping[str, str], threads: int, log: Path | None) -> None:
+    """The whole life of a run's process. Its work stays pickled, and so imports nothing, until its GPUs are set."""
     threading.Thread(target=_end_with_sweep, daemon=True).start()
     os.environ.clear()
     os.environ.update(variables)
@@ -223,6 +217,7 @@ def _serve(
     torch.set_num_threads(threads)
     warnings.showwarning = show_warning
     try:
+        prelude, work = pickle.loads(pickled)
         prelude()
         outcome = work(tell)
     except (UsageError, RunError) as error:

@@ -67,7 +67,7 @@ class Runner:
         if "score" not in (result := run.result):
             run.begin()
             self._started.append(run)
-            work = partial(train_and_score, run.settings, run.folder, run.scoring)
+            work = partial(train_and_score, run.settings, self.root, run.folder, run.scoring)
             listeners = {**listeners, "warning": self.display.warn}
             try:
                 result = self.processes.call(work, listeners, run.folder / LOG, run.settings["trainer"].get("devices"))

@@ -54,7 +54,7 @@ class Study:
     """The trials of one search, in the sweep's folder or at a storage's URL."""
 
     def __init__(self, root: Path, url: str | None, name: str, mode: str, prune: bool) -> None:
-        self.root = root
+        self.root, self._one_folder = root, url is None
         self._silent: dict[int, tuple[object, float]] = {}
         pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, UNPRUNED_STEPS) if prune else optuna.pruners.NopPruner()
         for attempts_left in reversed(range(OPEN_ATTEMPTS)):  # Hosts that start together race to make the tables.
@@ -108,7 +108,7 @@ class Study:
     def _abandoned(self) -> tuple[optuna.Trial, BaseFileLock, int] | None:
         for running in self.trials(TrialState.RUNNING):
             folder = self.folder(running.number)
-            if (folder.is_dir() or self._has_fallen_silent(running)) and (held := claim(folder)):
+            if (self._one_folder or folder.is_dir() or self._has_fallen_silent(running)) and (held := claim(folder)):
                 study_id = self._storage.get_study_id_from_name(self.study.study_name)
                 trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, running.number)
                 if not self._storage.get_trial(trial_id).state.is_finished():

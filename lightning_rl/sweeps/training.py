@@ -26,7 +26,7 @@ from lightning_rl.errors import RunError, UsageError, suggestion
 from lightning_rl.results.runs import flatten
 from lightning_rl.sweeps.processes import Tell
 
-CURVE = "curve.json"
+CURVE, LOGGERS_LOCK = "curve.json", ".loggers.lock"
 NEWS_SECONDS = 0.5
 
 
@@ -53,12 +53,13 @@ def _as_flags(settings: Settings) -> list[str]:
 
 def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
     """Make each candidate's model and data without training, so that `fit`'s refusals come before any run."""
-    opened: dict[str, ExperienceDataModule] = {}
-    checked = []
+    checked, data, data_settings = [], None, None
     for settings in candidates:
         cli, _ = prepare([], None, _as_flags(settings))
         _check_ends(cli)
-        data, monitor = opened.setdefault(to_yaml(settings["data"]), cli.datamodule), None
+        if data is None or settings["data"] != data_settings:  # Logs are slow to read, and large to keep.
+            data, data_settings = cli.datamodule, settings["data"]
+        monitor = None
         try:
             data.check_serves(cli.model)
             cli.model.build(data.spaces)
@@ -117,7 +118,7 @@ def _share_done(trainer: Any) -> float | None:
     return min(1.0, stream.position / stream.run.total) if stream.run.total else None
 
 
-def train_and_score(settings: Settings, folder: Path, scoring: Scoring, tell: Tell) -> dict[str, Any]:
+def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scoring, tell: Tell) -> dict[str, Any]:
     """Train in `folder`, from its last.ckpt if it has one. Return the result, which is empty if it was pruned."""
     last = folder / CHECKPOINTS / LAST
     resumed = str(last) if last.is_file() else None
@@ -126,6 +127,10 @@ def train_and_score(settings: Settings, folder: Path, scoring: Scoring, tell: Te
     with FileLock(folder / LOCK):  # Wait for whatever is left of an earlier process.
         started = time.process_time()
     cli, _ = prepare([], resumed, flags)
+    if not isinstance(settings["trainer"].get("logger"), bool | None):
+        with FileLock(root / LOGGERS_LOCK):  # Loggers that open together would take the same version, or experiment.
+            for logger in cli.trainer.loggers:
+                getattr(logger, "experiment", None)
     reporting = Reporting(folder, scoring.metric, tell)
     cli.trainer.callbacks.append(reporting)  # type: ignore[attr-defined]
     try:

@@ -105,6 +105,29 @@ def test_a_killed_search_takes_its_runs_along_and_the_same_call_resumes_them():
     assert (resumed / "curve.json").read_text() == (whole / "curve.json").read_text()
 
 
+def gated_seeds():
+    return lrl.sweep(TINY, grid={LEVEL: [1.0, 2.0]}, seeds=[1])
+
+
+def test_a_second_worker_does_the_other_runs_and_then_resumes_a_killed_worker_s():
+    dial.GATE.write_text("1.0")
+    (victim := processes.CONTEXT.Process(target=gated_seeds)).start()
+    (first,) = dial.waiting()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            survivor = pool.submit(gated_seeds)
+            dial.wait_until(lambda: survivor.done() or Path(f"out/{LEVEL}=2.0/seed_1/result.json").exists())
+            assert not survivor.done() and dial.waiting() == [first]
+        finally:
+            victim.kill()
+            victim.join()
+            dial.wait_until(lambda: has_ended(first))
+            dial.GATE.unlink()
+    resumed, whole = (group["runs"][0] for group in survivor.result()["groups"])
+    assert (resumed["score"], resumed["frames"], resumed["cpu_seconds"]) == (worth(1), 32, None)
+    assert whole["score"] == worth(2) and whole["cpu_seconds"] is not None
+
+
 def test_sigterm_saves_the_runs_and_records_no_failure():
     def stop():
         dial.waiting()

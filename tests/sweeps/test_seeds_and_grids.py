@@ -1,16 +1,19 @@
 import json
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import lightning_rl as lrl
 from lightning_rl.cli.sweep import describe
 from lightning_rl.sweeps.plan import Plan, Variant
-from lightning_rl.sweeps.processes import gpu_share
+from lightning_rl.sweeps.processes import Processes, gpu_share
 from tests import processes, toys
 from tests.sweeps.dial import TINY, worth
 
@@ -34,14 +37,18 @@ def test_each_seed_is_the_run_that_fit_makes_and_is_scored_on_the_test_episodes(
     assert group["mean"]["value"] == pytest.approx((first["score"] + second["score"]) / 2)
     assert group["mean"]["low"] == min(first["score"], second["score"])
     assert json.loads(Path("run/summary.json").read_text()) == report
-    assert Path(report["picture"]).read_bytes().startswith(b"\x89PNG") and list(Path("tables").rglob("metrics.csv"))
+    assert Path(report["picture"]).read_bytes().startswith(b"\x89PNG")
+    assert len(list(Path("tables").rglob("metrics.csv"))) == 3
 
     saved = Path("run/seed_7/result.json").stat().st_mtime_ns
-    assert command("sweep", *words, "--seeds", 7, "--episodes", 5) == 0
+    assert command("sweep", *words, "--seeds", 7, "--episodes", 5, "--trainer.enable_progress_bar", "true") == 0
     assert f"{second['score']:.4g}" in command.out and "5 fresh episodes" in command.out
     assert Path("run/seed_7/result.json").stat().st_mtime_ns == saved
+    Path("run/seed_7/result.json").unlink()  # As if it had been killed between its last save and its score.
+    (again,) = command.report("sweep", *words, "--seeds", 7, "--episodes", 5)["groups"][0]["runs"]
+    assert again == second | {"cpu_seconds": None}
     line = command.refusal("sweep", *words, "--seeds", 7, "--episodes", 5, "--model.lr", 0.1)
-    assert "model.lr was null and is now 0.1" in line
+    assert "model.lr was not set and is now 0.1" in line
 
 
 def test_failures_are_recorded_with_their_causes_and_tried_again():
@@ -71,8 +78,11 @@ def test_a_script_s_own_class_and_env_id_reach_the_runs(monkeypatch):
     script = vars(sys.modules["__main__"])
     monkeypatch.setitem(script, "Short", type("Short", (toys.Counting,), {"__module__": "__main__"}))
     monkeypatch.setitem(gym.registry, "Five-v0", gym.envs.registration.EnvSpec("Five-v0", lambda: toys.Counting(5)))
-    report = lrl.sweep(TINY, grid={"data.env": [script["Short"], "Five-v0"]}, seeds=[1])
-    assert scores(report) == {"data.env=__main__:Short": [3], "data.env=Five-v0": [5]}
+    monkeypatch.setitem(script, "Long", type("Long", (toys.Counting,), {"__module__": "__main__"}))
+    long = gym.envs.registration.EnvSpec("Long-v0", "__main__:Long", kwargs={"length": 7})
+    monkeypatch.setitem(gym.registry, "Long-v0", long)
+    report = lrl.sweep(TINY, grid={"data.env": [script["Short"], "Five-v0", "Long-v0"]}, seeds=[1])
+    assert scores(report) == {"data.env=__main__:Short": [3], "data.env=Five-v0": [5], "data.env=Long-v0": [7]}
 
 
 @pytest.mark.parametrize(
@@ -82,6 +92,7 @@ def test_a_script_s_own_class_and_env_id_reach_the_runs(monkeypatch):
         ("--grid model.gamma 0.9 2", "gamma must be a finite number from 0 to 1"),
         ("--grid model PPO SAC", "SAC cannot learn discrete actions"),
         ("--grid model.lr 1e-3 0.001", "a value of model.lr twice"),
+        ("--grid model.lr 1e-3 -1e-3", "lr must be a number above 0, not -0.001"),
         ("--grid model.lr", "needs a list of values"),
         ("--grid data.seed 1 2", "Give --seeds"),
         ("--grid model.lr 1 --grid model.lr 2", "names a key twice"),
@@ -139,6 +150,7 @@ def test_a_grid_lays_classes_before_their_arguments_and_configs_below_flags():
 
 
 @given(st.lists(st.text(max_size=300) | st.lists(st.integers()), min_size=2, max_size=2, unique_by=str))
+@example(["a, b", "a,b"])
 def test_different_values_get_different_plain_folder_names(values):
     one, other = (Variant({}, {"data.env": value}).folder_name for value in values)
     assert one != other and Path(one).name == one and len(one.encode()) < 255
@@ -149,6 +161,19 @@ def test_gpus_are_dealt_out_in_turn():
     assert [gpu_share(gpus, slot, "auto") for slot in (0, 1, 4)] == [["4"], ["5"], ["4"]]
     assert [gpu_share(gpus, slot, 2) for slot in (0, 1, 2)] == [["4", "5"], ["6", "7"], ["4", "5"]]
     assert gpu_share(gpus, 1, [0, 2]) == gpu_share(gpus, 1, -1) == gpu_share(gpus, 1, 9) == gpus
+
+
+class GpusWhenUnpickled:
+    """Unpickling imports the library, which is when a driver may read the visible GPUs."""
+
+    def __reduce__(self):
+        return os.getenv, ("CUDA_VISIBLE_DEVICES",)
+
+
+def test_a_job_has_its_own_gpu_before_it_imports_anything(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    assert Processes(2, prelude=int).call(partial("{0}".format, GpusWhenUnpickled()), {}, log=None) == "4"
 
 
 def imports_optuna():
