@@ -3,20 +3,21 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli import Report
+from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
 from lightning_rl.sweeps.display import Display
 from lightning_rl.sweeps.folders import Run, lock
 from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum, script_definitions
 from lightning_rl.sweeps.processes import Processes
-from lightning_rl.sweeps.ranges import extremes, read_ranges, with_types
+from lightning_rl.sweeps.ranges import extremes, read_ranges, warn_of_repeats, with_types
 from lightning_rl.sweeps.runner import Runner, failure
 from lightning_rl.sweeps.summary import draw_groups, summarize_group
 from lightning_rl.sweeps.training import Checked, Scoring, check
@@ -26,7 +27,7 @@ TRIALS, FINAL_SEEDS = 20, 3
 
 
 def sweep(
-    *configs: Config,
+    *configs: Config | Algorithm | ExperienceDataModule,
     seeds: Sequence[int] | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
     search: Config | None = None,
@@ -43,7 +44,8 @@ def sweep(
     """Train many runs, each in a process and a folder of its own. The same call goes on where it stopped.
 
     Args:
-        configs: Recipes, config files, and mappings such as `{"model.lr": 1e-3}`. Each wins over those before it.
+        configs: Recipes, config files, mappings such as `{"model.lr": 1e-3}`, an algorithm or a DataModule. Each wins
+            over those before it.
         seeds: The seeds of each setting. By default the data's own, or else 1, 2 and 3, or 0 for a search's trials.
         grid: The values to compare for each dotted key. The key "config" takes recipes or files.
         search: The ranges to search for each dotted key, a file of them, or "default".
@@ -77,13 +79,14 @@ def sweep(
         trials = check_count("trials", TRIALS if trials is None else trials)
         final_seeds, ranges = _unused_seeds(seeds, final_seeds), read_ranges(search, plan)
         variants = [plan.variant(values) for values in extremes(ranges)]
+        warn_of_repeats(ranges, trials)
 
     candidates = [variant.seeded(seeds[0]) for variant in variants]
     named = folder or plan.given("trainer", "default_root_dir") or f"lightning_logs/sweep_{checksum(candidates)}"
     if "://" in str(named):
         raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
     root, processes = Path(str(named)).expanduser().resolve(), Processes(jobs, script_definitions(candidates))
-    with closing(Display(plan.given("trainer", "enable_progress_bar") is not False)) as display:
+    with Display(plan.given("trainer", "enable_progress_bar") is not False) as display:
         checked = processes.call(partial(check, candidates), {"warning": display.warn}, log=None)
         scoring, runner = _scoring(checked, metric, mode, episodes), Runner(root, processes, display)
         report: Report = {"folder": str(root), **asdict(scoring)}

@@ -3,6 +3,7 @@
 import sys
 import threading
 import warnings
+from typing import Self
 
 from tqdm.auto import tqdm
 
@@ -19,9 +20,17 @@ class Display:
         self._bar = tqdm(disable=True)
         self._warned: set[str] = set()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._bar.close()
+        if kind in (KeyboardInterrupt, SystemExit):
+            self.say("Stopped. The same command goes on from here.")
+
     def begin(self, total: int, done: int, unit: str) -> None:
         """Start a bar, of whose `total` some were `done` by an earlier command."""
-        self.close()
+        self._bar.close()
         self._unit, self._done = unit, done
         self._shares: dict[str, float] = {}
         self._values: dict[str, str] = {}
@@ -45,13 +54,18 @@ class Display:
                 self._values[name] = number(value)
             self._draw()
 
-    def end(self, name: str, outcome: str, done: int | None = None) -> None:
-        """Note that a run or trial has ended. `done` counts those of all workers."""
+    def end(self, name: str, outcome: str) -> None:
+        """Note that a run or trial has ended."""
         with self._lock:
             self._shares.pop(name, None)
             self._values.pop(name, None)
-            self._done = self._done + 1 if done is None else done
             self.say(f"{name}: {outcome}")
+            self.count(self._done + 1)
+
+    def count(self, done: int) -> None:
+        """Note how many have ended, which other workers add to."""
+        with self._lock:
+            self._done = done
             self._draw()
 
     def say(self, line: str) -> None:
@@ -72,7 +86,3 @@ class Display:
             bar.set_description_str(f"{self._done}/{bar.total} {self._unit}", refresh=False)
             bar.set_postfix_str(", ".join(f"{name}: {value}" for name, value in self._values.items()), refresh=False)
             bar.update(min(bar.total, self._done + sum(self._shares.values())) - bar.n)
-
-    def close(self) -> None:
-        """Leave the bar as it stands."""
-        self._bar.close()

@@ -16,15 +16,18 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
+import lightning_rl
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import Configurable, class_path, is_for_env, to_plain, to_yaml, unsaved
+from lightning_rl.arguments import Configurable, argument_defaults, class_path, is_for_env, to_plain, to_yaml, unsaved
 from lightning_rl.cli.config_files import read_config
 from lightning_rl.cli.settings import Settings, check_keys, overlay
+from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.envs.lookup import NAMESPACES
 from lightning_rl.errors import UsageError, check_count
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 MOST_RUNS = 10_000
+CLASS_KEYS = {"class_path", "init_args"}
 SWEEPS_OWN = {
     "data.seed": "Give --seeds.",
     "seed_everything": "Give --seeds.",
@@ -41,7 +44,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{key}={as_text(value)}" for key, value in self.values.items())
+        return ", ".join(f"{key}={as_label(value)}" for key, value in self.values.items())
 
     @property
     def short_label(self) -> str:
@@ -52,7 +55,7 @@ class Variant:
     @property
     def folder_name(self) -> str:
         """The label, as far as any file system can hold it. Whatever that loses is made up for by a checksum."""
-        name = ",".join(f"{key}={as_text(value)}" for key, value in self.values.items())
+        name = ",".join(f"{key}={as_label(value)}" for key, value in self.values.items())
         safe = re.sub(r"[^\w.,=+-]+", "_", name)[:100]
         return name if safe == name else f"{safe.rstrip('_')}-{checksum(self.values)}"
 
@@ -61,15 +64,15 @@ class Variant:
 
 
 class Plan:
-    """Config files and mappings, each of which wins over those before it.
+    """Config files, mappings and objects, each of which wins over those before it.
 
     Attributes:
         base: All of them merged, and not yet checked.
     """
 
-    def __init__(self, configs: Sequence[Config]) -> None:
-        self._layers = [plain(x) if isinstance(x, Mapping) else read_config(os.fspath(x)) for x in configs]
-        self._files = len(list(itertools.takewhile(lambda config: not isinstance(config, Mapping), configs)))
+    def __init__(self, configs: Sequence[Config | Algorithm | ExperienceDataModule]) -> None:
+        self._layers = list(map(_as_layer, configs))
+        self._files = len(list(itertools.takewhile(lambda config: isinstance(config, str | os.PathLike), configs)))
         self.base = overlay({}, self._layers)
 
     def given(self, section: str, name: str) -> Any:
@@ -105,11 +108,24 @@ class Plan:
             if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
                 raise UsageError(f"The grid needs a list of values for {key}, as in --grid model.lr 1e-3 3e-4.")
             lists[key] = [plain({key: value})[key] for value in values]
-            if len(set(map(as_text, lists[key]))) < len(values):
+            if len(set(map(as_label, lists[key]))) < len(values):
                 raise UsageError(f"The grid has a value of {key} twice. To repeat a run, give more --seeds.")
             if (size := size * len(values)) > MOST_RUNS:
                 raise UsageError(f"The grid has more than {MOST_RUNS:,} combinations. Use --search.")
         return [self.variant(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
+
+
+def _as_layer(config: object) -> Settings:
+    if isinstance(config, str | os.PathLike):
+        return read_config(os.fspath(config))
+    if isinstance(config, Algorithm | ExperienceDataModule):
+        return plain({"model" if isinstance(config, Algorithm) else "data": config})
+    if not isinstance(config, Mapping):
+        raise UsageError(
+            f"A sweep takes configs, an algorithm and a DataModule, not a {type(config).__name__}. Give the Trainer's "
+            "arguments as {'trainer': {'max_steps': 100}}."
+        )
+    return plain(config)
 
 
 def check_varies(key: str) -> None:
@@ -133,6 +149,17 @@ def as_text(value: object) -> str:
     if isinstance(value, int) and 1e16 <= value < 1e300 and float(value) == value:  # As 1e30 is read.
         value = float(value)
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def as_label(value: object) -> str:
+    """Like `as_text`, but a class reads as a call, without the library's defaults: `GRU(hidden_size=32)`."""
+    if not (isinstance(value, dict) and value.keys() == CLASS_KEYS and isinstance(value["init_args"], dict)):
+        return as_text(value).removeprefix("lightning_rl.")
+    name = as_label(value["class_path"])
+    cls = getattr(lightning_rl, name) if name in lightning_rl.__all__ else None
+    usual = to_plain(argument_defaults(cls)) if isinstance(cls, type) else {}
+    given = (f"{key}={as_label(x)}" for key, x in value["init_args"].items() if key not in usual or x != usual[key])
+    return f"{name}({', '.join(given)})"
 
 
 def checksum(value: object) -> str:

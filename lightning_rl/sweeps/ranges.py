@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +30,8 @@ class Choices:
 
     def draw(self, trial: "Trial", key: str) -> Any:
         names = [x if isinstance(x, int | float | None) else as_text(x) for x in self.values]
-        return self.values[names.index(trial.suggest_categorical(key, names))]  # type: ignore[arg-type]
+        drawn = trial.suggest_categorical(key, names)
+        return self.values[list(map(repr, names)).index(repr(drawn))]  # NaN does not equal itself.
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,17 @@ def _read_range(key: str, written: object) -> Choices | Interval:
         if not math.isclose(steps, round(steps)):
             raise UsageError(f"The step of {key} must lead from {span.low} to {span.high}, which {span.step} does not.")
     return span
+
+
+def warn_of_repeats(ranges: Ranges, trials: int) -> None:
+    """Warn if there are more trials than combinations, as when `[low, high]` was meant as an interval."""
+    count = math.prod(len(span.values) if isinstance(span, Choices) else math.inf for span in ranges.values())
+    if count < trials:
+        warnings.warn(
+            f"The ranges hold only {count} combinations, so trials will repeat. A list holds choices, and an interval "
+            "is written {low: 1e-5, high: 1e-2}. To train each combination once, use --grid.",
+            stacklevel=1,
+        )
 
 
 def extremes(ranges: Ranges) -> list[Settings]:

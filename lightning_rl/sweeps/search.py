@@ -73,6 +73,7 @@ class Search:
     def _work(self, job: int) -> None:
         while True:
             self.runner.processes.pause(0)
+            self.runner.display.count(len(self.study.trials(*STATES)))
             if claimed := self.study.claim(self.ranges, self.trials, self.plan.base.get("seed_everything") or 0):
                 try:
                     with contextlib.suppress(UpdateFinishedTrialError):  # Another host took it over, and was quicker.
@@ -103,7 +104,7 @@ class Search:
             self.study.study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
             outcome = "pruned"
         label = Variant({}, claimed.values).short_label
-        self.runner.display.end(f"trial_{trial.number}", f"{outcome} ({label})", len(self.study.trials(*STATES)))
+        self.runner.display.end(f"trial_{trial.number}", f"{outcome} ({label})")
 
     def _run_seed(self, claimed: Claimed, index: int) -> Report:
         """Train one of a trial's seeds. The first one's curve decides whether the trial is pruned."""

@@ -1,8 +1,10 @@
+import math
 import os
 import signal
 import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -128,7 +130,7 @@ def test_a_second_worker_does_the_other_runs_and_then_resumes_a_killed_worker_s(
     assert whole["score"] == worth(2) and whole["cpu_seconds"] is not None
 
 
-def test_sigterm_saves_the_runs_and_records_no_failure():
+def test_sigterm_saves_the_runs_and_records_no_failure(capfd):
     def stop():
         dial.waiting()
         os.kill(os.getpid(), signal.SIGTERM)
@@ -140,6 +142,7 @@ def test_sigterm_saves_the_runs_and_records_no_failure():
     with pytest.raises(SystemExit, match="143"):
         gated_search(trials=1)
     assert lrl.load_model("out/trial_0/seed_0/checkpoints/last.ckpt").frames == 24
+    assert "The same command goes on" in capfd.readouterr().err
     assert [trial["state"] for trial in gated_search(trials=1)["search"]["trials"]] == ["complete"]
 
 
@@ -208,6 +211,19 @@ def test_every_algorithm_takes_its_default_ranges(name):
     assert len(ranges) >= 3 and ("model.algorithm.lr" if inner else "model.lr") in ranges
     for values in extremes(ranges):
         assert isinstance(build_value(plan.variant(values).settings["model"]), getattr(lrl, name))
+
+
+@pytest.mark.parametrize("value", [math.nan, None, 0.5, "0.25", [64, 64], {"class_path": "GRU"}])
+def test_any_choice_comes_back_from_the_study_s_file(value):
+    ranges, opened = {"x": Choices([value])}, partial(study.Study, Path("out"), None, "name", "max", True)
+    opened().claim(ranges, budget=1, seed=0).lock.release()
+    resumed = opened().claim(ranges, budget=1, seed=0)
+    assert resumed.trial.number == 0 and resumed.values["x"] is value
+
+
+def test_two_ends_in_a_list_are_warned_of():
+    with pytest.warns(UserWarning, match="only 2 combinations"), pytest.raises(lrl.UsageError, match="above 0"):
+        lrl.sweep(TINY, search={"model.lr": [0, 1e-2]})
 
 
 def test_no_shipped_range_is_mistyped():

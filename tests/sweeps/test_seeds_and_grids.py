@@ -136,6 +136,15 @@ def test_python_objects_become_settings_or_are_refused():
         Plan([{"model": lrl.PPO().build(lrl.RolloutDataModule(toys.Aim).spaces)}])
 
 
+def test_objects_need_no_keys_and_are_labelled_as_calls():
+    plan = Plan([lrl.RolloutDataModule(toys.Aim), lrl.PPO()])
+    variants = plan.grid({"model": [lrl.PPO(actor=lrl.GRU(8), lr=1e30), lrl.SAC(), lrl.TD3]})
+    assert [x.label for x in variants] == ["model=PPO(actor=GRU(hidden_size=8), lr=1e+30)", "model=SAC()", "model=TD3"]
+    assert variants[2].settings["data"]["init_args"]["env"] == "tests.toys:Aim"
+    with pytest.raises(lrl.UsageError, match="not a Trainer"):
+        Plan([toys.trainer()])
+
+
 def test_a_grid_lays_classes_before_their_arguments_and_configs_below_flags():
     plan = Plan(["ppo/pendulum", {"data.total_frames": 7}])
     models = [x.settings["model"] for x in plan.grid({"model.tau": [0.5], "model": ["SAC", "TD3"]})]
