@@ -68,8 +68,13 @@ def _is_default(callback: L.Callback) -> bool:
 def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:
     """Make the model's networks for the data, or check that those it has fit."""
     if not model.built:
-        with isolated(derive_seed(data.run_seed, "weights")):
-            model.build(data.spaces)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # Orthogonal weights are rounded differently by each number of threads.
+        try:
+            with isolated(derive_seed(data.run_seed, "weights")):
+                model.build(data.spaces)
+        finally:
+            torch.set_num_threads(threads)
     elif stage != "fit":
         data.adopt(model.spaces, model.data_identity)
         model.spaces.check_fits(data.spaces, "the model", "the data")
