@@ -44,6 +44,7 @@ class Checked:
     """Settings that can be trained: each one as the parser read it, and the metric and mode that pick best.ckpt."""
 
     values: dict[str, object]
+    has_env: bool
     monitor: tuple[str, str] | None
 
 
@@ -68,7 +69,7 @@ def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
             raise
         except Exception:  # The user's own code has crashed, which its run will record.
             pass
-        checked.append(Checked(flatten(cli.parsed()), monitor))
+        checked.append(Checked(flatten(cli.parsed()), data.eval_recipe is not None, monitor))
     return checked
 
 

@@ -200,13 +200,11 @@ def test_a_bad_range_is_refused_before_anything_runs(command, written, said):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", [*algorithms.__all__, "Federated"])
+@pytest.mark.parametrize("name", sorted({*algorithms.__all__, "Federated"}))
 def test_every_algorithm_takes_its_default_ranges(name):
     inner = {"model.algorithm": "TD3"} if name == "Federated" else {}
-    data = {"data.source" if issubclass(getattr(lrl, name), lrl.OfflineAlgorithm) else "data.env": "-"}
-    plan = Plan(
-        [{"model": name} | inner, {"data.class_path": "TrajectoryDataModule"} if "data.source" in data else {}, data]
-    )
+    offline = getattr(lrl, name).data_module == "TrajectoryDataModule"
+    plan = Plan([{"model": name} | inner | {"data.source" if offline else "data.env": "unread"}])
     ranges = read_ranges("default", plan)
     assert len(ranges) >= 3 and ("model.algorithm.lr" if inner else "model.lr") in ranges
     for values in extremes(ranges):

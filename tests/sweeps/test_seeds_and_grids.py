@@ -51,6 +51,14 @@ def test_each_seed_is_the_run_that_fit_makes_and_is_scored_on_the_test_episodes(
     assert "model.lr was not set and is now 0.1" in line
 
 
+def test_a_small_model_s_result_does_not_depend_on_the_jobs(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    for jobs in (1, 2):
+        lrl.sweep(TINY, {"data.total_frames": 8}, seeds=[1], jobs=jobs, folder=f"jobs_{jobs}")
+    assert toys.same_weights(*(lrl.load_model(f"jobs_{jobs}/seed_1/checkpoints/last.ckpt") for jobs in (1, 2)))
+
+
 def test_failures_are_recorded_with_their_causes_and_tried_again():
     grid = {"data.env_kwargs.fault": ["raise", "die", "diverge", None]}
     settings = {"data.env_kwargs.level": 1, "model.normalize_rewards": False}
