@@ -1,8 +1,10 @@
+import math
 import os
 import signal
 import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -105,7 +107,30 @@ def test_a_killed_search_takes_its_runs_along_and_the_same_call_resumes_them():
     assert (resumed / "curve.json").read_text() == (whole / "curve.json").read_text()
 
 
-def test_sigterm_saves_the_runs_and_records_no_failure():
+def gated_seeds():
+    return lrl.sweep(TINY, grid={LEVEL: [1.0, 2.0]}, seeds=[1])
+
+
+def test_a_second_worker_does_the_other_runs_and_then_resumes_a_killed_worker_s():
+    dial.GATE.write_text("1.0")
+    (victim := processes.CONTEXT.Process(target=gated_seeds)).start()
+    (first,) = dial.waiting()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            survivor = pool.submit(gated_seeds)
+            dial.wait_until(lambda: survivor.done() or Path(f"out/{LEVEL}=2.0/seed_1/result.json").exists())
+            assert not survivor.done() and dial.waiting() == [first]
+        finally:
+            victim.kill()
+            victim.join()
+            dial.wait_until(lambda: has_ended(first))
+            dial.GATE.unlink()
+    resumed, whole = (group["runs"][0] for group in survivor.result()["groups"])
+    assert (resumed["score"], resumed["frames"], resumed["cpu_seconds"]) == (worth(1), 32, None)
+    assert whole["score"] == worth(2) and whole["cpu_seconds"] is not None
+
+
+def test_sigterm_saves_the_runs_and_records_no_failure(capfd):
     def stop():
         dial.waiting()
         os.kill(os.getpid(), signal.SIGTERM)
@@ -117,6 +142,7 @@ def test_sigterm_saves_the_runs_and_records_no_failure():
     with pytest.raises(SystemExit, match="143"):
         gated_search(trials=1)
     assert lrl.load_model("out/trial_0/seed_0/checkpoints/last.ckpt").frames == 24
+    assert "The same command goes on" in capfd.readouterr().err
     assert [trial["state"] for trial in gated_search(trials=1)["search"]["trials"]] == ["complete"]
 
 
@@ -174,17 +200,28 @@ def test_a_bad_range_is_refused_before_anything_runs(command, written, said):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", [*algorithms.__all__, "Federated"])
+@pytest.mark.parametrize("name", sorted({*algorithms.__all__, "Federated"}))
 def test_every_algorithm_takes_its_default_ranges(name):
     inner = {"model.algorithm": "TD3"} if name == "Federated" else {}
-    data = {"data.source" if issubclass(getattr(lrl, name), lrl.OfflineAlgorithm) else "data.env": "-"}
-    plan = Plan(
-        [{"model": name} | inner, {"data.class_path": "TrajectoryDataModule"} if "data.source" in data else {}, data]
-    )
+    offline = getattr(lrl, name).data_module == "TrajectoryDataModule"
+    plan = Plan([{"model": name} | inner | {"data.source" if offline else "data.env": "unread"}])
     ranges = read_ranges("default", plan)
     assert len(ranges) >= 3 and ("model.algorithm.lr" if inner else "model.lr") in ranges
     for values in extremes(ranges):
         assert isinstance(build_value(plan.variant(values).settings["model"]), getattr(lrl, name))
+
+
+@pytest.mark.parametrize("value", [math.nan, None, 0.5, "0.25", [64, 64], {"class_path": "GRU"}])
+def test_any_choice_comes_back_from_the_study_s_file(value):
+    ranges, opened = {"x": Choices([value])}, partial(study.Study, Path("out"), None, "name", "max", True)
+    opened().claim(ranges, budget=1, seed=0).lock.release()
+    resumed = opened().claim(ranges, budget=1, seed=0)
+    assert resumed.trial.number == 0 and resumed.values["x"] is value
+
+
+def test_two_ends_in_a_list_are_warned_of():
+    with pytest.warns(UserWarning, match="only 2 combinations"), pytest.raises(lrl.UsageError, match="above 0"):
+        lrl.sweep(TINY, search={"model.lr": [0, 1e-2]})
 
 
 def test_no_shipped_range_is_mistyped():
