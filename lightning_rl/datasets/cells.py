@@ -73,7 +73,7 @@ def numbers(column: "Series", decimal: str, blank: float | None = None) -> np.nd
     """Return a column as `[rows]`, or as `[rows, ...]` if its cells are arrays or lists such as "[0.1, 0.2]".
 
     Args:
-        blank: The value of an empty cell, if one is allowed.
+        blank: The value of an empty cell, if one is allowed. NaN allows any cell that is not a number.
     """
     first = column.iloc[0]
     if np.ndim(first):
@@ -88,7 +88,7 @@ def numbers(column: "Series", decimal: str, blank: float | None = None) -> np.nd
     empty = column.isna().to_numpy()
     if empty.any():
         values = np.where(empty, np.nan if blank is None else blank, values)
-    if not np.isfinite(values).all():
+    if not np.isfinite(values).all() and not (blank is not None and math.isnan(blank)):
         index = int(np.isfinite(values).argmin())
         cell = "" if empty[index] else str(column.iloc[index]).strip()
         other = number(cell, "," if decimal == "." else ".")

@@ -57,7 +57,16 @@ def match_columns(names: Iterable[str], given: Mapping[str, str | Sequence[str]]
     for role, found in roles.items():
         if len(found) > 1 and role not in VECTORS + END_FLAGS:
             raise Unreadable(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
+    if "next_observations" not in (given or {}):
+        roles["next_observations"] = _next_of(roles["observations"], free) or roles["next_observations"]
     return {role: found for role, found in roles.items() if found}
+
+
+def _next_of(observations: list[str], names: list[str]) -> list[str]:
+    """Return the name that adds "next" to each of the observations', in their order, or none if one lacks it."""
+    by_rest = {plain(name).replace("next", "", 1): name for name in names if "next" in plain(name)}
+    found = [by_rest[plain(name)] for name in observations if plain(name) in by_rest]
+    return found if len(set(found)) == len(observations) else []
 
 
 def needs_next_observations(roles: Roles) -> bool:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +12,28 @@ from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
 PartPath = tuple[str | int, ...]
+Parts = dict[PartPath, np.ndarray]
 
 _CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
+
+
+class Ending(IntEnum):
+    """What a log says about the end of an episode."""
+
+    UNKNOWN = 0  # The log has no end flags.
+    CUT = 1  # A time limit, or the end of the recording.
+    TERMINAL = 2
+    DONE = 3  # One flag stands for both a terminal state and a time limit.
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectories:
     """Logged episodes as flat arrays with one row per step. The arrays are never changed in place.
+
+    To learn from transitions, draw rows from `transition_rows(episodes)`. For any array of such rows,
+    `next_observations(rows)` gives what each step led to, which at an episode's end is its final observation, and
+    `is_terminal(rows)` says where the target must not bootstrap. `is_last(rows)` marks every kind of end, and
+    `terminated` has one flag for each episode. `ending_notes` says what was assumed, for the user to read.
 
     Attributes:
         observations: Each part of the observation by its `Space.path`. A plain array has the one path `()`.
@@ -33,9 +49,13 @@ class Trajectories:
         observation_names: The columns that lie side by side in the observation, in that order, if the source has
             columns. One whose cells are vectors covers several elements.
         action_names: The same for the action.
+        endings: The `Ending` of each episode. None stands for `UNKNOWN` throughout.
+        jump_rows: In rising order, the rows whose next observation is logged and is not in the row below: the last
+            ones of episodes, and any others at which the log does not join up.
+        jump_observations: The next observations of those rows, by part.
     """
 
-    observations: dict[PartPath, np.ndarray]
+    observations: Parts
     actions: np.ndarray
     rewards: np.ndarray | None
     lengths: np.ndarray
@@ -50,6 +70,9 @@ class Trajectories:
     reference_returns: tuple[float, float] | None = None
     observation_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
+    endings: np.ndarray | None = None
+    jump_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    jump_observations: Parts = field(default_factory=dict)
 
     @property
     def episodes(self) -> int:
@@ -67,6 +90,79 @@ class Trajectories:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
+    def last_rows(self) -> np.ndarray:
+        """The last row of each episode."""
+        return np.cumsum(self.lengths) - 1
+
+    @cached_property
+    def terminated(self) -> np.ndarray:
+        """Whether each episode ended in a terminal state, after which no reward can follow."""
+        return np.isin(self._endings, (Ending.TERMINAL, Ending.DONE)) & ~self._done_at_limit
+
+    @cached_property
+    def has_final_observation(self) -> np.ndarray:
+        """Whether the log holds the observation that followed each episode's last action."""
+        return np.isin(self.last_rows, self.jump_rows)
+
+    def episode_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the index of each row's episode."""
+        return np.searchsorted(self.last_rows, rows)
+
+    def is_last(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each row is the last of its episode."""
+        return self.last_rows[self.episode_of(rows)] == rows
+
+    def is_terminal(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each row's action led to a terminal state."""
+        return self.is_last(rows) & self.terminated[self.episode_of(rows)]
+
+    def transition_rows(self, episodes: np.ndarray | None = None) -> np.ndarray:
+        """Return the rows of `episodes`, or of all, but for last ones that need a final observation and have none."""
+        every = np.arange(self.episodes)
+        usable = np.repeat(np.isin(every, every if episodes is None else episodes), self.lengths)
+        usable[self.last_rows[~(self.terminated | self.has_final_observation)]] = False
+        return np.flatnonzero(usable)
+
+    def next_observations(self, rows: np.ndarray) -> Parts:
+        """Return what followed each row's action. A last row with no final observation repeats its own."""
+        below = rows + ~self.is_last(rows)
+        parts = {path: part.take(below, axis=0) for path, part in self.observations.items()}
+        if len(self.jump_rows):
+            places = np.searchsorted(self.jump_rows, rows).clip(max=len(self.jump_rows) - 1)
+            stored = self.jump_rows[places] == rows
+            for path, part in parts.items():
+                part[stored] = self.jump_observations[path][places[stored]]
+        return parts
+
+    @property
+    def ending_notes(self) -> list[str]:
+        """What is assumed about the ends of episodes, which matters only to those who learn from transitions."""
+        notes = []
+        if unknown := np.count_nonzero(self._endings == Ending.UNKNOWN):
+            notes.append(
+                f"{unknown} episodes have no end flags, so they are taken to be cut off, and values bootstrap past "
+                "their ends. If some ended in a terminal state, add a `terminated` flag."
+            )
+        if limited := np.count_nonzero(self._done_at_limit):
+            notes.append(
+                f"{limited} episodes are done after {self.lengths.max()} steps, which is taken to be a time limit. "
+                "If those are terminal states, name the flag with columns: {terminals: NAME}."
+            )
+        if lacking := np.count_nonzero(~(self.terminated | self.has_final_observation)):
+            notes.append(f"{lacking} episodes are cut off with no final observation, so their last steps are not used.")
+        return notes
+
+    @cached_property
+    def _endings(self) -> np.ndarray:
+        return np.full(self.episodes, Ending.UNKNOWN, np.int8) if self.endings is None else self.endings
+
+    @cached_property
+    def _done_at_limit(self) -> np.ndarray:
+        """A time limit shows as several episodes that share the greatest length."""
+        longest = self.lengths == self.lengths.max()
+        return (self._endings == Ending.DONE) & longest & (longest.sum() > 1 and self.lengths.max() > 1)
+
+    @cached_property
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
         return np.add.reduceat(self._rewards(), self.starts, dtype=np.float64)
@@ -82,7 +178,7 @@ class Trajectories:
     def delayed(self) -> "Trajectories":
         """Return the same episodes with all of each one's reward on its last step."""
         rewards = np.zeros(self.steps, np.float32)
-        rewards[self.starts + self.lengths - 1] = self.returns
+        rewards[self.last_rows] = self.returns
         return replace(self, rewards=rewards)
 
     def cut(self, limit: int) -> "Trajectories":
@@ -92,7 +188,11 @@ class Trajectories:
         lengths[np.cumsum(parts) - 1] = self.lengths - (parts - 1) * limit
         unfinished = self.last_unfinished and bool(lengths[-1] != limit)
         labels = None if self.labels is None else part_labels(self.labels, parts)
-        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished)
+        endings = np.repeat(np.minimum(self._endings, Ending.CUT), parts)
+        endings[np.cumsum(parts) - 1] = self._endings
+        done = endings == Ending.DONE
+        endings[done] = np.where(lengths[done] == limit, Ending.CUT, Ending.TERMINAL)
+        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished, endings=endings)
 
     def fingerprint(self) -> dict[str, int | str]:
         """Return counts and checksums that tell this data from other data, whatever its file or format.

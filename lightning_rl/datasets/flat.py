@@ -3,13 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, blocks, declared_size
+from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, declared_size
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, Roles, joined_names, match_columns, needs_next_observations
-from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_labels, part_name
+from lightning_rl.datasets.container import Parts, Trajectories, Unreadable, part_labels, part_name
+from lightning_rl.datasets.endings import endings_of, jumps, kept_apart, logged_next
 from lightning_rl.datasets.options import ReadOptions
 
 MARKERS = (*FLAGS, "episode", "step")
@@ -23,9 +25,8 @@ def from_flat(source: Mapping[str, object], options: ReadOptions, roles: Roles |
             "nothing says where episodes end. Name the ids or the end flags with columns: {episode: NAME} or "
             "{dones: NAME}, or set episode_steps"
         )
-    if not needs_next_observations(roles):
-        roles = {role: names for role, names in roles.items() if role != "next_observations"}
-    options.check_size(sum(declared_size(source[name]) for names in roles.values() for name in names))
+    counted = [name for role, names in roles.items() if role != "next_observations" for name in names]
+    options.check_size(sum(declared_size(source[name]) for name in counted))
 
     observations = as_parts(source, roles["observations"])
     actions = as_vectors(source, roles["actions"])
@@ -45,12 +46,14 @@ def from_flat(source: Mapping[str, object], options: ReadOptions, roles: Roles |
     if steps is not None and steps.dtype.kind not in "iuf":
         raise Unreadable(f"{roles['step'][0]!r} holds no step numbers. Ignore it with columns: {{step: []}}")
 
+    following = logged_next(source, roles, observations)
     notes: list[str] = []
-    labels, unfinished = None, False
+    order, labels, unfinished = None, None, False
     if ids is not None:
         order, lengths, labels = _group(ids, steps, notes)
         if order is not None:
             observations = {path: part[order] for path, part in observations.items()}
+            following = following and {path: part[order] for path, part in following.items()}
             actions, rewards = actions[order], None if rewards is None else rewards[order]
             ends, starts = (None if flags is None else flags[order] for flags in (ends, starts))
         if options.episode_steps is not None and lengths.max() > options.episode_steps and not options.as_released:
@@ -64,9 +67,9 @@ def from_flat(source: Mapping[str, object], options: ReadOptions, roles: Roles |
     else:
         last = _last_rows(len(actions), ends, starts, steps)
         if needs_next_observations(roles):
-            last |= _hidden_timeouts(source, roles, observations, options, notes)
+            last |= _hidden_timeouts(observations, following, options, notes)
         lengths, unfinished = _lengths(last), ends is not None and not last[-1]
-    return Trajectories(
+    data = Trajectories(
         observations,
         actions,
         None if rewards is None else rewards.astype(np.float32, copy=False),
@@ -77,6 +80,14 @@ def from_flat(source: Mapping[str, object], options: ReadOptions, roles: Roles |
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
     )
+    data = options.cut(data)
+    last = data.last_rows if order is None else order[data.last_rows]
+    flags = {role: found[last] for role in END_FLAGS if (found := _flags(columns, roles.get(role, []))) is not None}
+    data = replace(data, endings=endings_of(flags, data.episodes))
+    if following is None:
+        return data
+    jump_rows, jump_observations = kept_apart(observations, following, data.lengths)
+    return replace(data, jump_rows=jump_rows, jump_observations=jump_observations)
 
 
 def _labels(value: object) -> np.ndarray:
@@ -127,28 +138,17 @@ def _last_rows(rows: int, ends: np.ndarray | None, starts: np.ndarray | None, st
 
 
 def _hidden_timeouts(
-    source: Mapping[str, object],
-    roles: Roles,
-    observations: dict[PartPath, np.ndarray],
-    options: ReadOptions,
-    notes: list[str],
-) -> np.ndarray:
+    observations: Parts, following: Parts | None, options: ReadOptions, notes: list[str]
+) -> np.ndarray | bool:
     """Find the resets of a log that flags no time limits: rows whose next observation is not the next row's."""
-    rows = len(next(iter(observations.values())))
-    jumps = np.zeros(rows, bool)
-    following = as_parts(source, roles["next_observations"]) if "next_observations" in roles else {}
-    if {path: part.shape for path, part in following.items()} == {p: part.shape for p, part in observations.items()}:
-        for path, part in observations.items():
-            for (start, after), (_, expected) in zip(blocks(part[1:]), blocks(following[path][:-1]), strict=True):
-                jumps[start : start + len(after)] |= (after != expected).any(axis=1)
-        if jumps.mean() < 0.5:
-            notes.append("There are no timeouts, so episodes also end where the next observation is not the next row.")
-            return jumps
+    if following is not None and (found := jumps(observations, following)).mean() < 0.5:
+        notes.append("There are no timeouts, so episodes also end where the next observation is not the next row.")
+        return found
     if options.episode_steps is None:
         notes.append(
             "There are no timeouts: episodes that reached a time limit run together. If so, set episode_steps."
         )
-    return np.zeros(rows, bool)
+    return False
 
 
 def _lengths(last: np.ndarray) -> np.ndarray:

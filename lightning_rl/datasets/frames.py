@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import as_vectors
 from lightning_rl.datasets.cells import DECIMAL_WITHIN, BadCell, decimal_mark, flags, labels, number, numbers
-from lightning_rl.datasets.columns import END_FLAGS, FLAGS, Roles, listed, match_columns, needs_next_observations
+from lightning_rl.datasets.columns import END_FLAGS, FLAGS, Roles, listed, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.flat import from_flat
 from lightning_rl.datasets.options import ReadOptions
@@ -38,7 +38,7 @@ def from_frame(frame: "DataFrame", options: ReadOptions) -> Trajectories:
         notes.append(_totals_note(frame, np.arange(len(frame)) == len(frame) - 1))
         arrays = {role: values[:-1] for role, values in arrays.items()}
 
-    data = from_flat(arrays, options, {role: [role] for role in roles})
+    data = from_flat(arrays, options, {role: [role] for role in arrays})
     return replace(
         data,
         notes=data.notes + notes,
@@ -50,7 +50,8 @@ def from_frame(frame: "DataFrame", options: ReadOptions) -> Trajectories:
 def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
     """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
     roles = match_columns(dict.fromkeys(filter(None, names)), options.columns, "column")
-    if not needs_next_observations(roles):
+    following = roles.get("next_observations", ())
+    if len(following) != len(roles["observations"]) or any(names.count(name) > 1 for name in following):
         roles.pop("next_observations", None)
     if repeated := [name for used in roles.values() for name in used if names.count(name) > 1]:
         raise Unreadable(f"{place}: more than one column is called {listed(repeated)}")
@@ -109,9 +110,11 @@ def _parse(frame: "DataFrame", roles: Roles, options: ReadOptions, notes: list[s
             try:
                 columns[name] = _parse_column(frame[name], role, decimal)
             except BadCell as bad:
+                if role == "next_observations":
+                    break
                 advice = ". If it holds no step numbers, ignore it with columns: {step: []}" * (role == "step")
                 faults.append((bad.index, f"{name!r} {bad.cause}{advice}"))
-        if not faults:
+        if not faults and len(columns) == len(names):
             if role in ("observations", "actions") and (coarse := [x for x in names if _loses_detail(columns[x])]):
                 notes.append(
                     f"These columns vary too little for their size, and 32-bit numbers lose that: {listed(coarse)}. "
@@ -148,4 +151,6 @@ def _parse_column(column: "Series", role: str, decimal: str) -> np.ndarray:
         if not ids.all():
             raise BadCell(int((ids == "").argmax()), "is empty")
         return ids
+    if role == "next_observations":
+        return numbers(column, decimal, blank=np.nan)
     return flags(column, decimal) if role in FLAGS else numbers(column, decimal)

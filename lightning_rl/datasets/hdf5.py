@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from lightning_rl.datasets.arrays import declared_size
+from lightning_rl.datasets.arrays import as_column, declared_size
 from lightning_rl.datasets.container import Trajectories, Unreadable
+from lightning_rl.datasets.endings import endings_of
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.flat import from_flat
 from lightning_rl.datasets.options import ReadOptions
@@ -38,6 +39,9 @@ def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
 def _read_d3rlpy_v1(file: "File", options: ReadOptions) -> Trajectories:
     # `terminals` is set on the last two rows of an episode, so it cannot split them.
     data = from_flat(file, replace(options, columns={"terminals": [], **(options.columns or {})}))
+    if getattr(file.get("terminals"), "size", None) == data.steps:
+        terminals = as_column(file["terminals"], "'terminals'")[data.last_rows] != 0
+        data = replace(data, endings=endings_of({"terminals": terminals}, data.episodes))
     return replace(data, format="d3rlpy v1 hdf5", discrete=_scalar(file, "discrete_action", bool))
 
 
@@ -59,4 +63,5 @@ def _d3rlpy_episodes(file: "File") -> Iterator[dict[str, object]]:
         for name, value in episode.items():
             if value is None:
                 raise Unreadable(f"episode {index}: the key '{name}_{index}' is missing")
-        yield episode
+        terminated = _scalar(file, f"terminated_{index}", bool)
+        yield episode if terminated is None else episode | {"terminated": terminated}

@@ -57,7 +57,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> _Member:
 
 def _read_imitation(members: dict[str, _Member], options: ReadOptions) -> Trajectories:
     """Split at `indices`. Each episode has one more observation than it has actions."""
-    names = [name for name in ("obs", "acts", "rews") if name in members]
+    names: list[str] = [name for name in ("obs", "acts", "rews") if name in members]
     options.check_size(sum(declared_size(members[name]) for name in (*names, "indices")))
     splits = as_numbers(members["indices"], "indices").astype(np.int64).reshape(-1)
     arrays = {name: as_numbers(members[name], name) for name in names}
@@ -70,5 +70,8 @@ def _read_imitation(members: dict[str, _Member], options: ReadOptions) -> Trajec
         )
     extra = np.arange(1, len(splits) + 1)
     pieces = [np.split(arrays[name], splits + extra * (name == "obs")) for name in names]
+    if "terminal" in members and members["terminal"].shape == (len(splits) + 1,):
+        # imitation sets this at a time limit too.
+        names, pieces = [*names, "done"], [*pieces, list(as_numbers(members["terminal"], "terminal"))]
     episodes = (dict(zip(names, episode, strict=True)) for episode in zip(*pieces, strict=True))
     return from_episodes(episodes, replace(options, columns=None if "rews" in names else {"rewards": []}))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_rl.datasets.columns import ALIASES
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.errors import UsageError, check_choice, check_count, check_positive, suggestion
 
 MAX_GIGABYTES = 8.0
@@ -40,6 +40,12 @@ class ReadOptions:
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:
             check_count("episode_steps", self.episode_steps)
+
+    def cut(self, data: Trajectories) -> Trajectories:
+        """Return the episodes, divided at the time limit if there is one."""
+        if self.episode_steps is None or (self.as_released and data.labels is not None):
+            return data
+        return data.cut(int(self.episode_steps))
 
     def check_size(self, size: float) -> None:
         """Refuse a source whose arrays would take `size` bytes, if that is over the limit."""

@@ -50,8 +50,7 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
         # A number too large for float32 becomes infinite, and is refused below with its place.
         with np.errstate(over="ignore"):
             data = _read_path(name, options) if on_disk else _read_memory(source, options)
-        if options.episode_steps is not None and not (options.as_released and data.labels is not None):
-            data = data.cut(int(options.episode_steps))
+        data = options.cut(data)
         _check_finite(data)
     except (Unreadable, OSError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())

@@ -49,6 +49,7 @@ def write_pickle(path: Path, episodes: Sequence[RecordedEpisode]) -> None:
             "actions": episode.actions,
             "rewards": episode.rewards,
             "terminals": episode.flags()[0],
+            "timeouts": episode.flags()[1],
         }
         for episode in episodes
     ]

@@ -152,6 +152,7 @@ def test_a_written_pickle_reads_back(log, tmp_path):
     write_pickle(tmp_path / "new" / "log.pkl", recorded(log))
     log.check(tmp_path / "new" / "log.pkl")
     for written, episode in zip(pickle.loads((tmp_path / "new/log.pkl").read_bytes()), log.episodes, strict=True):
+        assert written.pop("timeouts").any() != episode["terminals"].any()
         np.testing.assert_equal(written, episode)
 
 
