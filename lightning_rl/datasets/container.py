@@ -1,13 +1,16 @@
 """Episodes in memory, laid end to end."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from lightning_rl.datasets.storage import BLOCK_ELEMENTS, join, on_disk, take
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
@@ -53,6 +56,12 @@ class Trajectories:
         jump_rows: In rising order, the rows whose next observation is logged and is not in the row below: the last
             ones of episodes, and any others at which the log does not join up.
         jump_observations: The next observations of those rows, by part.
+        groups: The group of each episode, such as its site, if the log has a column for that.
+        categories: The words of each column of text. In the observation such a column is a one-hot code over them,
+            and in the action it is an index into them.
+        guessed_order: The columns whose words are in alphabetical order, since nobody gave another.
+        widths: The numbers in one cell of each column of a table.
+        folder: Where the arrays are mapped from, if they are not in memory.
     """
 
     observations: Parts
@@ -73,6 +82,11 @@ class Trajectories:
     endings: np.ndarray | None = None
     jump_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     jump_observations: Parts = field(default_factory=dict)
+    groups: Sequence[str] | None = None
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    guessed_order: tuple[str, ...] = ()
+    widths: dict[str, int] = field(default_factory=dict)
+    folder: Path | None = None
 
     @property
     def episodes(self) -> int:
@@ -97,7 +111,7 @@ class Trajectories:
     @cached_property
     def terminated(self) -> np.ndarray:
         """Whether each episode ended in a terminal state, after which no reward can follow."""
-        return np.isin(self._endings, (Ending.TERMINAL, Ending.DONE)) & ~self._done_at_limit
+        return np.isin(self.known_endings, (Ending.TERMINAL, Ending.DONE)) & ~self._done_at_limit
 
     @cached_property
     def has_final_observation(self) -> np.ndarray:
@@ -121,7 +135,11 @@ class Trajectories:
         every = np.arange(self.episodes)
         usable = np.repeat(np.isin(every, every if episodes is None else episodes), self.lengths)
         usable[self.last_rows[~(self.terminated | self.has_final_observation)]] = False
-        return np.flatnonzero(usable)
+        with self._on_disk():
+            return join(
+                start + np.flatnonzero(usable[start : start + BLOCK_ELEMENTS])
+                for start in range(0, self.steps, BLOCK_ELEMENTS)
+            )
 
     def next_observations(self, rows: np.ndarray) -> Parts:
         """Return what followed each row's action. A last row with no final observation repeats its own."""
@@ -138,7 +156,7 @@ class Trajectories:
     def ending_notes(self) -> list[str]:
         """What is assumed about the ends of episodes, which matters only to those who learn from transitions."""
         notes = []
-        if unknown := np.count_nonzero(self._endings == Ending.UNKNOWN):
+        if unknown := np.count_nonzero(self.known_endings == Ending.UNKNOWN):
             notes.append(
                 f"{unknown} episodes have no end flags, so they are taken to be cut off, and values bootstrap past "
                 "their ends. If some ended in a terminal state, add a `terminated` flag."
@@ -153,27 +171,29 @@ class Trajectories:
         return notes
 
     @cached_property
-    def _endings(self) -> np.ndarray:
+    def known_endings(self) -> np.ndarray:
+        """The `Ending` of each episode."""
         return np.full(self.episodes, Ending.UNKNOWN, np.int8) if self.endings is None else self.endings
 
     @cached_property
     def _done_at_limit(self) -> np.ndarray:
         """A time limit shows as several episodes that share the greatest length."""
         longest = self.lengths == self.lengths.max()
-        return (self._endings == Ending.DONE) & longest & (longest.sum() > 1 and self.lengths.max() > 1)
+        return (self.known_endings == Ending.DONE) & longest & (longest.sum() > 1 and self.lengths.max() > 1)
 
     @cached_property
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
-        return np.add.reduceat(self._rewards(), self.starts, dtype=np.float64)
+        return np.concatenate(
+            [np.add.reduceat(rewards, starts, dtype=np.float64) for rewards, starts in self._stretches()]
+        )
 
     @cached_property
     def returns_to_go(self) -> np.ndarray:
         """For each step, its own reward plus the later ones of its episode."""
-        rewards, result = self._rewards(), np.empty(self.steps, np.float32)
-        for start, end in zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True):
-            result[start:end] = rewards[start:end][::-1].cumsum(dtype=np.float64)[::-1]
-        return result
+        with self._on_disk():
+            episodes = (each for rewards, starts in self._stretches() for each in np.split(rewards, starts[1:]))
+            return join(rewards[::-1].cumsum(dtype=np.float64)[::-1].astype(np.float32) for rewards in episodes)
 
     def delayed(self) -> "Trajectories":
         """Return the same episodes with all of each one's reward on its last step."""
@@ -188,11 +208,18 @@ class Trajectories:
         lengths[np.cumsum(parts) - 1] = self.lengths - (parts - 1) * limit
         unfinished = self.last_unfinished and bool(lengths[-1] != limit)
         labels = None if self.labels is None else part_labels(self.labels, parts)
-        endings = np.repeat(np.minimum(self._endings, Ending.CUT), parts)
-        endings[np.cumsum(parts) - 1] = self._endings
+        groups = self.groups and np.repeat(self.groups, parts).tolist()
+        endings = np.repeat(np.minimum(self.known_endings, Ending.CUT), parts)
+        endings[np.cumsum(parts) - 1] = self.known_endings
         done = endings == Ending.DONE
         endings[done] = np.where(lengths[done] == limit, Ending.CUT, Ending.TERMINAL)
-        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished, endings=endings)
+        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished, endings=endings, groups=groups)
+
+    def at(self, rows: np.ndarray) -> "Trajectories":
+        """Return the observations, actions and rewards of those rows. All that describes episodes is left as it is."""
+        observations = {path: take(part, rows) for path, part in self.observations.items()}
+        rewards = None if self.rewards is None else take(self.rewards, rows)
+        return replace(self, observations=observations, actions=take(self.actions, rows), rewards=rewards)
 
     def fingerprint(self) -> dict[str, int | str]:
         """Return counts and checksums that tell this data from other data, whatever its file or format.
@@ -213,6 +240,16 @@ class Trajectories:
         episode = int(np.searchsorted(self.starts, row, side="right")) - 1
         label = episode if self.labels is None else self.labels[episode]
         return f"episode {label}, step {row - self.starts[episode]}"
+
+    def _on_disk(self) -> AbstractContextManager[None]:
+        """Let an array that is derived from mapped ones lie in a file as well."""
+        return on_disk(self.folder and self.folder.parent)
+
+    def _stretches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rewards of a block of whole episodes at a time, and where each of them starts in it."""
+        firsts = np.flatnonzero(np.diff(self.starts // BLOCK_ELEMENTS)) + 1
+        for starts, lasts in zip(np.split(self.starts, firsts), np.split(self.last_rows, firsts), strict=True):
+            yield self._rewards()[starts[0] : lasts[-1] + 1], starts - starts[0]
 
     def _rewards(self) -> np.ndarray:
         if self.rewards is None:

@@ -7,6 +7,7 @@ import numpy as np
 from lightning_rl.datasets.arrays import as_parts, blocks, declared_size
 from lightning_rl.datasets.columns import Roles
 from lightning_rl.datasets.container import Ending, Parts, Unreadable
+from lightning_rl.datasets.storage import take
 
 
 def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
@@ -39,7 +40,7 @@ def jumps(observations: Parts, following: Parts) -> np.ndarray:
     found = np.zeros(len(next(iter(observations.values()))), bool)
     for path, part in observations.items():
         for (start, after), (_, expected) in zip(blocks(part[1:]), blocks(following[path][:-1]), strict=True):
-            found[start : start + len(after)] |= (after != expected).any(axis=1)
+            found[start : start + len(after)] |= ((after != expected) & ~np.isnan(after)).any(axis=1)
     return found
 
 
@@ -51,4 +52,4 @@ def kept_apart(observations: Parts, following: Parts, lengths: np.ndarray) -> tu
         for start, block in blocks(part) if part.dtype.kind == "f" else ():
             keep[start : start + len(block)] &= np.isfinite(block).all(axis=1)
     rows = np.flatnonzero(keep)
-    return rows, {path: part[rows] for path, part in following.items()}
+    return rows, {path: take(part, rows) for path, part in following.items()}

@@ -1,5 +1,6 @@
 """Logs that keep each episode's arrays apart."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -9,6 +10,8 @@ from lightning_rl.datasets.columns import END_FLAGS, Roles, joined_names, listed
 from lightning_rl.datasets.container import PartPath, Parts, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.endings import endings_of, kept_apart, logged_next
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.precision import Precision
+from lightning_rl.datasets.storage import Growing, on_disk
 
 _Episode = dict[PartPath, np.ndarray]
 _ACTIONS, _REWARDS = ("actions",), ("rewards",)
@@ -16,10 +19,12 @@ _ACTIONS, _REWARDS = ("actions",), ("rewards",)
 
 def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajectories:
     """Read one mapping of arrays per episode. Observations may have one more row than the rest: the final one."""
-    kept: list[_Episode] = []
+    joined: dict[PartPath, Growing] = defaultdict(Growing)
+    jump_parts: dict[PartPath, Growing] = defaultdict(Growing)
+    jump_rows, precision, size = Growing(), Precision(), 0
     labels: list[int] = []
-    empty, size, steps = [], 0, 0
-    endings, jump_rows, jump_parts = [], [], []
+    first: _Episode = {}
+    lengths, endings, groups, empty = [], [], [], []
     roles_by_keys: dict[tuple[str, ...], Roles] = {}
     seen: dict[str, None] = {}
     for index, episode in enumerate(episodes):
@@ -34,42 +39,49 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
             roles = roles_by_keys[keys]
             size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
             options.check_size(size)
-            arrays, following = _load(episode, roles)
-            if len(arrays[_ACTIONS]) == 0:
+            with on_disk(None):
+                arrays, following = _load(episode, roles)
+            if (steps := len(arrays[_ACTIONS])) == 0:
                 empty.append(index)
                 continue
-            if kept:
-                _check_alike(arrays, kept[0], labels[0])
+            if first:
+                _check_alike(arrays, first, labels[0])
         except Unreadable as error:
             raise Unreadable(f"episode {index}: {error}") from None
-        kept.append(arrays)
+        first = first or arrays
         labels.append(index)
+        lengths.append(steps)
         endings.append(_ending(episode, roles))
+        groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
+        precision.add_source(episode, roles)
         if following is not None:
-            own = {path: arrays["observations", *path] for path in following}
-            rows, parts = kept_apart(own, following, np.array([len(arrays[_ACTIONS])]))
-            jump_rows.append(steps + rows)
-            jump_parts.append(parts)
-        steps += len(arrays[_ACTIONS])
-    if not kept:
+            with on_disk(None):
+                rows, parts = kept_apart(
+                    {x: arrays["observations", *x] for x in following}, following, np.array([steps])
+                )
+            jump_rows.add(joined[_ACTIONS].rows + rows)
+            for path, part in parts.items():
+                jump_parts[path].add(part)
+        for path, array in arrays.items():
+            joined[path].add(array)
+    if not first:
         raise Unreadable("it holds no steps")
-    lengths = np.array([len(arrays[_ACTIONS]) for arrays in kept])
-    joined = _join(kept, lengths)
-    actions, rewards = joined.pop(_ACTIONS), joined.pop(_REWARDS, None)
+    arrays = {path: joined[path].finish() for path in first}
+    actions, rewards = arrays.pop(_ACTIONS), arrays.pop(_REWARDS, None)
     notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
-    observations = {path[1:]: part for path, part in joined.items()}
     return Trajectories(
-        observations,
+        {path[1:]: part for path, part in arrays.items()},
         actions,
         rewards,
-        lengths,
+        np.array(lengths),
         labels=labels,
-        notes=notes,
+        notes=[*notes, *precision.notes],
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
         endings=np.concatenate(endings),
-        jump_rows=np.concatenate([np.zeros(0, np.int64), *jump_rows]),
-        jump_observations={path: np.concatenate([x[path] for x in jump_parts]) for path in observations if jump_parts},
+        jump_rows=jump_rows.finish().astype(np.int64, copy=False),
+        jump_observations={path: part.finish() for path, part in jump_parts.items()},
+        groups=groups if "group" in roles else None,
     )
 
 
@@ -112,17 +124,3 @@ def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
         if array.shape[1:] != first[path].shape[1:]:
             shapes = f"{array.shape[1:]}, but {first[path].shape[1:]} in episode {label}"
             raise Unreadable(f"the rows of {_name(path)} have shape {shapes}")
-
-
-def _join(episodes: list[_Episode], lengths: np.ndarray) -> _Episode:
-    """Lay episodes end to end, emptying the list from its end so that memory is freed as the copy grows."""
-    end = int(lengths.sum())
-    joined = {}
-    for path in episodes[0]:
-        dtype = np.result_type(*{episode[path].dtype for episode in episodes})
-        joined[path] = np.empty((end, *episodes[0][path].shape[1:]), np.float32 if dtype.kind == "f" else dtype)
-    for length in lengths[::-1].tolist():
-        for path, array in episodes.pop().items():
-            joined[path][end - length : end] = array
-        end -= length
-    return joined

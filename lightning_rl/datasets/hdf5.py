@@ -1,5 +1,6 @@
-"""HDF5 files: D4RL's, and both versions of d3rlpy's."""
+"""HDF5 files: D4RL's, robomimic's, and both versions of d3rlpy's."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,8 @@ def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
                 return replace(from_episodes(_d3rlpy_episodes(file), options), format="d3rlpy v2 hdf5")
             if "episode_terminals" in file:
                 return _read_d3rlpy_v1(file, options)
+            if isinstance(file.get("data"), h5py.Group) and "actions" not in file:
+                return _read_robomimic(file, options)
             if "episode_0" in file:
                 raise Unreadable("it is part of a Minari dataset, but the metadata.json beside it is missing")
             return replace(from_flat(file, options), format="D4RL hdf5")
@@ -38,11 +41,30 @@ def read_hdf5(path: Path, options: ReadOptions) -> Trajectories:
 
 def _read_d3rlpy_v1(file: "File", options: ReadOptions) -> Trajectories:
     # `terminals` is set on the last two rows of an episode, so it cannot split them.
-    data = from_flat(file, replace(options, columns={"terminals": [], **(options.columns or {})}))
+    data = from_flat(file, options.with_columns({"terminals": []}))
     if getattr(file.get("terminals"), "size", None) == data.steps:
         terminals = as_column(file["terminals"], "'terminals'")[data.last_rows] != 0
         data = replace(data, endings=endings_of({"terminals": terminals}, data.episodes))
     return replace(data, format="d3rlpy v1 hdf5", discrete=_scalar(file, "discrete_action", bool))
+
+
+def _read_robomimic(file: "File", options: ReadOptions) -> Trajectories:
+    """Read the groups "data/demo_<i>". `columns` may choose among the observation's parts, as in "obs/object"."""
+    names = sorted((name for name in file["data"] if re.fullmatch(r"demo_\d+", name)), key=lambda name: int(name[5:]))
+    if not names:
+        raise Unreadable("its group 'data' has no episodes called demo_0, demo_1 and so on")
+    first, chosen = file["data"][names[0]], "observations" in (options.columns or {})
+
+    def episode(name: str) -> dict[str, object]:
+        demo = file["data"][name]
+        groups = [group for group in ("obs", "next_obs") if chosen and group in demo]
+        return {**demo, **{f"{group}/{key}": part for group in groups for key, part in demo[group].items()}}
+
+    # "states" are the simulator's, and stand in only where no observations were extracted from them.
+    columns = {"observations": "obs" if "obs" in first else "states", "actions": "actions"}
+    options = options.with_columns({"rewards": "rewards" if "rewards" in first else [], **columns})
+    data = from_episodes(map(episode, names), options)
+    return replace(data, format="robomimic hdf5", labels=[names[int(str(index))] for index in data.labels or ()])
 
 
 def _scalar(file: "File", name: str, kind: Callable[[float], T]) -> T | None:

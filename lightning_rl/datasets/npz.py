@@ -3,8 +3,10 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.flat import from_flat
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.precision import Precision
 
 
 @dataclass
@@ -25,12 +28,31 @@ class _Member:
     dtype: np.dtype
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        self._check()
+        with self.archive.open(self.name) as file:
+            return np.asarray(np.lib.format.read_array(file, allow_pickle=False), dtype)
+
+    def read_blocks(self, rows: int) -> Iterator[np.ndarray]:
+        """Yield so many rows at a time."""
+        self._check()
+        with self.archive.open(self.name) as file:
+            if _header(file)[1] or not math.prod(self.shape):  # In Fortran order a row is spread over the whole array.
+                yield np.asarray(self)
+                return
+            for start in range(0, self.shape[0], rows):
+                shape = (min(rows, self.shape[0] - start), *self.shape[1:])
+                yield np.frombuffer(file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+
+    def _check(self) -> None:
         if self.dtype.hasobject:
             raise Unreadable(f"{self.name} holds Python objects or rows of unequal length, which are not opened")
         if math.prod(self.shape) * self.dtype.itemsize > self.archive.getinfo(self.name).file_size:
             raise Unreadable(f"{self.name} is cut off: it holds less than its shape {self.shape}")
-        with self.archive.open(self.name) as file:
-            return np.asarray(np.lib.format.read_array(file, allow_pickle=False), dtype)
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def read_npz(path: Path, options: ReadOptions) -> Trajectories:
@@ -50,8 +72,7 @@ def read_npz(path: Path, options: ReadOptions) -> Trajectories:
 
 def _member(archive: zipfile.ZipFile, name: str) -> _Member:
     with archive.open(name) as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+        shape, _, dtype = _header(file)
     return _Member(archive, name, shape, dtype)
 
 
@@ -61,6 +82,8 @@ def _read_imitation(members: dict[str, _Member], options: ReadOptions) -> Trajec
     options.check_size(sum(declared_size(members[name]) for name in (*names, "indices")))
     splits = as_numbers(members["indices"], "indices").astype(np.int64).reshape(-1)
     arrays = {name: as_numbers(members[name], name) for name in names}
+    precision = Precision()
+    precision.add_source(members, {"observations": ["obs"], "actions": ["acts"]})
     if (np.diff(splits, prepend=0, append=len(arrays["acts"])) < 0).any():
         raise Unreadable(f"indices must rise from 0 to at most the {len(arrays['acts'])} steps")
     if len(arrays["obs"]) != len(arrays["acts"]) + len(splits) + 1:
@@ -74,4 +97,5 @@ def _read_imitation(members: dict[str, _Member], options: ReadOptions) -> Trajec
         # imitation sets this at a time limit too.
         names, pieces = [*names, "done"], [*pieces, list(as_numbers(members["terminal"], "terminal"))]
     episodes = (dict(zip(names, episode, strict=True)) for episode in zip(*pieces, strict=True))
-    return from_episodes(episodes, replace(options, columns=None if "rews" in names else {"rewards": []}))
+    data = from_episodes(episodes, replace(options, columns=None if "rews" in names else {"rewards": []}))
+    return replace(data, notes=list(dict.fromkeys([*data.notes, *precision.notes])))

@@ -202,9 +202,11 @@ class Policy:
 
 
 def _as_returned(agent: _Agent, size: int | None) -> Any:
+    space = agent.actor.group.action
+    actions = space.spoken(agent.action.copy())
     if size is not None:
-        return agent.action.copy()
-    return int(agent.action[0]) if agent.actor.group.action.kind == "discrete" else agent.action[0].copy()
+        return actions
+    return actions.tolist()[0] if space.kind == "discrete" else actions[0]
 
 
 def _where(flags: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

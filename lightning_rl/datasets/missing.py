@@ -1,0 +1,123 @@
+"""Missing values: refusing them, or applying the rule that the user picked."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.arrays import blocks
+from lightning_rl.datasets.container import Ending, Trajectories, Unreadable, part_labels, part_name
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.storage import Growing, by_blocks, row_blocks, take
+
+ADVICE = "To go on, set missing to 'drop', 'previous' or a number"
+
+
+def settle_missing(data: Trajectories, options: ReadOptions) -> Trajectories:
+    """Return episodes in which every value is finite."""
+    notes = []
+
+    def settled(role: str, name: str, array: np.ndarray) -> np.ndarray:
+        if options.missing_numbers and _any_of(array, options.missing_numbers):
+            array = by_blocks(lambda block: _blanked(block, options.missing_numbers), array)
+        rule = options.rule_for(role)
+        count = _count_missing(data, name, array, allowed=rule is not None)
+        if not count or rule == "drop":
+            return array
+        if rule == "previous":
+            notes.append(f"{count} missing values of the {name} repeat the previous one of their episode, if any.")
+            return _carried_forward(array, data.starts)
+        if any(column in data.categories for column in getattr(data, f"{role[:-1]}_names", None) or ()):
+            raise Unreadable(f"the {name} have words, for which a number cannot stand. Use 'drop' or 'previous'")
+        notes.append(f"{count} missing values of the {name} are set to {rule:g}.")
+        return by_blocks(lambda block: np.where(np.isnan(block), np.float32(rule), block), array)
+
+    data = replace(
+        data,
+        observations={path: settled("observations", part_name(path), x) for path, x in data.observations.items()},
+        actions=settled("actions", "actions", data.actions),
+        rewards=None if data.rewards is None else settled("rewards", "rewards", data.rewards),
+    )
+    data = replace(data, notes=data.notes + notes)
+    if options.missing_numbers and data.jump_observations:
+        known = ~_incomplete([_blanked(part, options.missing_numbers) for part in data.jump_observations.values()])
+        data = _with_jumps(data, np.flatnonzero(known), data.jump_rows[known])
+    if options.missing is None:
+        return data
+    dropped = _incomplete([*data.observations.values(), data.actions, *[data.rewards] * (data.rewards is not None)])
+    return _without(data, dropped) if dropped.any() else data
+
+
+def _any_of(array: np.ndarray, numbers: list[float]) -> bool:
+    return any(np.isin(block.astype(np.float32), np.array(numbers, np.float32)).any() for block in row_blocks(array))
+
+
+def _blanked(block: np.ndarray, numbers: list[float]) -> np.ndarray:
+    block = block.astype(np.float32)
+    block[np.isin(block, np.array(numbers, np.float32))] = np.nan
+    return block
+
+
+def _count_missing(data: Trajectories, name: str, array: np.ndarray, allowed: bool) -> int:
+    count = 0
+    for start, block in blocks(array) if array.dtype.kind == "f" else ():
+        if not np.isfinite(block).all():
+            count += int(np.isnan(block).sum())
+            for row, column in np.argwhere(np.isinf(block) if allowed else ~np.isfinite(block))[:1]:
+                value = (
+                    f"NaN or missing. {ADVICE}"
+                    if np.isnan(block[row, column])
+                    else "infinite, or too large for float32"
+                )
+                element = f"[{column}]" * (block.shape[1] > 1)
+                raise Unreadable(f"{data.locate(start + row)}: {name}{element} is {value}")
+    return count
+
+
+def _carried_forward(array: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Fill each NaN with the value above it, but never from another episode."""
+    filled, above = Growing(), np.full((1, array[0].size), np.nan, array.dtype)
+    for start, block in blocks(array):
+        rows = np.arange(len(block))
+        kept = ~np.isnan(block) | np.isin(start + rows, starts)[:, None]
+        sources = np.maximum.accumulate(np.where(kept, rows[:, None] + 1, 0))
+        block = np.take_along_axis(np.concatenate([above, block]), sources, axis=0)
+        filled.add(block.reshape(-1, *array.shape[1:]))
+        above = block[-1:]
+    return filled.finish()
+
+
+def _incomplete(arrays: list[Any]) -> np.ndarray:
+    def has_nan(block: np.ndarray) -> np.ndarray:
+        return np.isnan(block).any(axis=tuple(range(1, block.ndim)))
+
+    return np.logical_or.reduce([by_blocks(has_nan, array) for array in arrays])
+
+
+def _with_jumps(data: Trajectories, kept: np.ndarray, rows: np.ndarray) -> Trajectories:
+    return replace(
+        data, jump_rows=rows, jump_observations={x: take(y, kept) for x, y in data.jump_observations.items()}
+    )
+
+
+def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
+    """Leave rows out. An episode is cut off before each, so that no transition spans the hole."""
+    if dropped.all():
+        raise Unreadable("every row has a missing value. Leave out the columns that are empty")
+    last = np.append(dropped[1:], True)
+    last[data.last_rows] = True
+    ends, holes = np.flatnonzero(last & ~dropped), np.flatnonzero(dropped)
+    episodes = data.episode_of(ends)
+    endings = np.minimum(data.known_endings[episodes], np.int8(Ending.CUT))
+    endings[data.is_terminal(ends)] = Ending.TERMINAL
+    jumps = np.flatnonzero(~dropped[data.jump_rows])
+    rows = data.jump_rows[jumps]
+    note = f"{len(holes)} rows with missing values are left out and end their episodes, from {data.locate(holes[0])}."
+    return replace(
+        _with_jumps(data, jumps, rows - np.searchsorted(holes, rows)).at(np.flatnonzero(~dropped)),
+        lengths=np.diff(ends - np.searchsorted(holes, ends), prepend=-1),
+        endings=endings,
+        labels=part_labels(data.labels or range(data.episodes), np.bincount(episodes, minlength=data.episodes)),
+        groups=data.groups and [data.groups[episode] for episode in episodes],
+        notes=[*data.notes, note],
+    )

@@ -1,0 +1,150 @@
+"""Logs that are Python objects, in memory or from a file: flat arrays, episodes, or single transitions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.datasets.arrays import declared_size
+from lightning_rl.datasets.columns import Columns, format_columns, match_columns
+from lightning_rl.datasets.container import Trajectories, Unreadable
+from lightning_rl.datasets.episodic import from_episodes
+from lightning_rl.datasets.flat import from_flat
+from lightning_rl.datasets.frames import from_tables
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.rows import Table
+
+_TUPLE_SIZES = range(4, 8)
+_SAMPLED = 200
+
+
+def from_object(source: object, options: ReadOptions) -> Trajectories:
+    """Read a dict of flat arrays, or any iterable of episodes or of transitions. The format says which it was."""
+    if isinstance(source, Mapping):
+        return replace(from_flat(_with_next(source), options), format="flat arrays")
+    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
+        raise Unreadable(f"it holds a {type(source).__name__}, not a list of episodes or a dict of arrays")
+    items = iter(source)
+    first = next(items, items)
+    if first is items:
+        raise Unreadable("it holds no steps")
+    items = chain([first], items)
+    if (
+        isinstance(first, list | tuple)
+        and first
+        and all(is_step(step, options) for step in first[:3])
+        and not _is_numbers(first[0])
+    ):
+        episodes = [list(episode) if isinstance(episode, Iterable) else [episode] for episode in items]
+        ids = np.repeat(np.arange(len(episodes)), [len(episode) for episode in episodes])
+        return _from_transitions(list(chain(*episodes)), ids, options)
+    if is_step(first, options):
+        return _from_transitions(list(items), None, options)
+    return replace(from_episodes(items, options), format="episodes")
+
+
+def _with_next(source: Mapping[str, Any]) -> Mapping[str, object]:
+    """TorchRL keeps what a step led to under "next"."""
+    if not isinstance(after := source.get("next"), Mapping):
+        return source
+    outcome = {
+        name if name in ("reward", "done", "terminated", "truncated") else f"next_{name}": after[name] for name in after
+    }
+    return {
+        name: value for name, value in source.items() if name != "next" and not str(name).startswith("action_")
+    } | outcome
+
+
+def _is_numbers(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, int | float | np.generic) for item in value)
+
+
+def _fields(step: Any) -> Any:
+    """Return a named tuple or a dataclass as a dict."""
+    return step._asdict() if hasattr(step, "_asdict") else vars(step) if is_dataclass(step) else step
+
+
+def is_step(item: object, options: ReadOptions) -> bool:
+    """Whether this is one transition: a short tuple, or a dict in which the reward, or else the action, is no list."""
+    item = _fields(item)
+    if not isinstance(item, Mapping):
+        return isinstance(item, list | tuple) and len(item) in _TUPLE_SIZES
+    names = [name for name in item if isinstance(name, str)]
+    try:
+        roles = match_columns(names, options.with_columns(format_columns(names)).columns, "key")
+    except Unreadable:
+        return not all(_is_list(value) for value in item.values()) and not any(map(_is_matrix, item.values()))
+    per_step = roles.get("rewards") or [*roles["actions"], *roles["observations"], *roles.get("step", ())]
+    return not all(_is_list(item[name]) for name in per_step) or not any(
+        _is_list(item[name]) for name in roles["actions"]
+    )
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | Mapping) or len(getattr(value, "shape", ())) > 0
+
+
+def _is_matrix(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) > 1 or (isinstance(value, list) and any(map(_is_list, value[:1])))
+
+
+def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOptions) -> Trajectories:
+    import pandas as pd
+
+    steps, notes = [_fields(step) for step in steps], []
+    options.check_size(declared_size(steps))
+    named = isinstance(steps[0], Mapping)
+    for index, step in enumerate(steps):
+        if not (isinstance(step, Mapping) if named else isinstance(step, list | tuple) and len(step) == len(steps[0])):
+            raise Unreadable(f"transition {index} is not laid out like the first")
+    rows = [step if named else dict(zip(map(str, range(len(step))), step, strict=True)) for step in steps]
+    columns = {name: [_plain(row.get(name)) for row in rows] for name in dict.fromkeys(chain(*rows))}
+    if not named:
+        options = options.with_columns(_by_position(columns, options.columns or {}))
+        places = ", ".join(f"{role}: {names}" for role, names in (options.columns or {}).items() if names != [])
+        notes.append(f"The parts of each transition are taken to be {{{places}}}. If not, give columns in that form.")
+    if ids is not None:
+        columns["episode"], options = ids.tolist(), options.with_columns({"episode": "episode"})
+    roles = match_columns(map(str, columns), options.columns, "key")
+    following = columns[roles["next_observations"][0]] if "next_observations" in roles else []
+    if any(cell is None for cell in following) and not roles.keys() & {"terminals", "dones"}:
+        columns["terminals"] = [cell is None for cell in following]
+        options = replace(options, columns={**(options.columns or {}), "terminals": "terminals"})
+    if isinstance(columns[roles["observations"][0]][0], Mapping) and not named:
+        data = from_flat(columns, options)
+    else:
+        frame = pd.DataFrame(columns).rename_axis("transition")
+        data = from_tables([Table("", lambda: iter([frame]))], options)
+        if not named:
+            data = replace(data, observation_names=None, action_names=None) if not data.categories else data
+    return replace(data, format="transitions", notes=notes + data.notes)
+
+
+def _plain(value: Any) -> object:
+    """Return a tensor as an array, and an array with no axes as a number."""
+    value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _by_position(columns: Mapping[str, Sequence[Any]], given: Columns) -> Columns:
+    """Name the parts of tuples that start with the observation and the action, and go on in any usual order."""
+    taken = {str(name) for names in given.values() for name in np.ravel(np.array(names, object))}
+    rest = [name for name in list(columns)[2:] if name not in taken]
+    rest = [x for x in rest if not isinstance(columns[x][0], Mapping) or isinstance(columns["0"][0], Mapping)]
+
+    def joins_up(name: str) -> tuple[int, bool]:
+        pairs = zip(columns[name][:_SAMPLED], columns["0"][1:], strict=False)
+        alike = declared_size(columns[name][0]) == declared_size(columns["0"][0])
+        return sum(repr(after) == repr(seen) for after, seen in pairs), alike
+
+    roles: dict[str, Any] = {"observations": "0", "actions": "1"}
+    if "next_observations" not in given and rest and any(max(map(joins_up, rest))):
+        roles["next_observations"] = max(rest, key=joins_up)
+        rest.remove(roles["next_observations"])
+    rest = [name for name in rest if not isinstance(columns[name][0], Mapping)]
+    rest.sort(key=lambda name: np.asarray(columns[name][0]).dtype == bool)
+    if "rewards" not in given and rest:
+        roles["rewards"] = rest.pop(0)
+    return roles | dict(zip(["dones"] if len(rest) == 1 else ["terminals", "timeouts"], rest, strict=False))
