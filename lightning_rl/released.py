@@ -19,7 +19,7 @@ _DATASETS = (
 MOVED: dict[str, tuple[str, ...]] = {
     "algorithms.federated": ("federated.module",),
     "data.priorities": ("replay.priorities",),
-    "data.replay": ("replay.buffer",),
+    "data.replay": ("replay.layout", "replay.buffer"),
     "data.storage": ("replay.storage",),
     "data.trajectories": ("datasets",),
     **{f"data.trajectories.{name}": (f"datasets.{name}",) for name in _DATASETS},

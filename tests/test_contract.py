@@ -30,6 +30,7 @@ ON_POLICY = {"rollout_steps": 4, "batch_size": 4, "update_epochs": 2, "sequence_
 REPLAY = {"rollout_steps": 4, "batch_size": 4, "prefill_frames": 16, "updates_per_frame": 0.5, "replay_size": 48}
 REPLAY |= {"sequence_length": 2, "burn_in": 1, "observation_scaling": "running", "schedule": "cosine"}
 CLIENT = REPLAY | {"observation_scaling": "bounds", "prefill_frames": 8}
+LOGGED = {"batch_size": 4, "sequence_length": 2, "burn_in": 1, "schedule": "cosine"}
 TRANSFORMER = {"hidden_size": 8, "num_layers": 1, "context_length": 3, "max_timestep": 8, "batch_size": 4}
 
 
@@ -81,6 +82,8 @@ ALGORITHMS = {
     "VDN": Case(lambda net: lrl.VDN(net, **REPLAY), MATCHING_TEAM),
     "BC": Case(lambda net: lrl.BC(net, context_length=3, batch_size=4), AIM, offline),
     "DecisionTransformer": Case(lambda _: lrl.DecisionTransformer(**TRANSFORMER), AIM, offline, takes_network=False),
+    "IQL": Case(lambda net: lrl.IQL(net, net, prioritized=True, n_steps=2, **LOGGED), AIM, offline),
+    "TD3BC": Case(lambda net: lrl.TD3BC(net, net, critic_penalty=0.1, **LOGGED), AIM, offline),
     "Federated": Case(lambda net: lrl.Federated(lrl.DDPG(net, net, **CLIENT), 2), AIM, federation, steps_once=False),
 }
 WITH_NETWORK = [name for name, case in ALGORITHMS.items() if case.takes_network]

@@ -12,6 +12,7 @@ from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import Inputs, InputShape, action_codes
+from lightning_rl.networks.given import with_fresh_weights
 from lightning_rl.networks.modes import frozen, is_frozen
 from lightning_rl.networks.normalization import RunningMoments
 from lightning_rl.networks.tower import SharedTower, Tower, build_tower
@@ -110,15 +111,35 @@ class QCritic(nn.Module):
             target: Whether this is a target network, which reads through the target encoder.
             learn: Whether gradients flow into the memory and the encoder.
         """
-        inputs = step.critic_inputs(target)
-        if self.memory is not None:
-            inputs = Inputs(inputs.vector).join(step.recalled(self.memory, self.state_key, target))
+        inputs = self.read(step, target)
         return self.tower((inputs if learn else inputs.detach()).join(step.critic_action(action)))[0]
+
+    def read(self, step: Transitions, target: bool = False) -> Inputs:
+        """Return all that the critic knows before the action joins."""
+        inputs = step.critic_inputs(target)
+        if self.memory is None:
+            return inputs
+        return Inputs(inputs.vector).join(step.recalled(self.memory, self.state_key, target))
 
     def frozen(self, step: Transitions, action: Tensor) -> Tensor:
         """Return the value of `action`, with a gradient for the action alone."""
         with frozen(self.tower.parameters()):
             return self(step, action, learn=False)
+
+
+class StateValue(nn.Module):
+    """V(s) beside an action-value network. It reads through that one's encoder and memory, and trains neither.
+
+    Its network is a fresh copy of that one's, with zeros for the action, so that one plain module serves as both.
+    """
+
+    def __init__(self, critic: QCritic) -> None:
+        super().__init__()
+        self.tower = with_fresh_weights(critic.tower)
+
+    def forward(self, step: Transitions, critic: QCritic) -> Tensor:
+        """Return the value of the observations."""
+        return self.tower(critic.read(step).detach().join(torch.zeros_like(step.action)))[0]
 
 
 class QCritics(nn.ModuleList):

@@ -5,16 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.critics import QCritics, actor_critic_groups
+from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
-from lightning_rl.errors import check_number, check_positive, optional
-from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.update import ParameterGroups
-from lightning_rl.policy import Actors, DeterministicActor
-from lightning_rl.policy.exploration import Noise, check_noise
-from lightning_rl.spaces import Group, Spaces
+from lightning_rl.networks import Network
+from lightning_rl.policy import DeterministicActor
+from lightning_rl.policy.exploration import Noise
 
 
 class DDPG(OffPolicyAlgorithm):
@@ -35,6 +32,9 @@ class DDPG(OffPolicyAlgorithm):
     """
 
     num_critics = 1
+    diverges_offline = True
+    output_penalty: float | None
+    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
 
     def __init__(
         self,
@@ -49,25 +49,8 @@ class DDPG(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, **kwargs)
-        self.actor_network = check_network("actor", actor, MLP((128, 128)))
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
-        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
-        self.noise, self.noise_std, self.ou_theta = check_noise(noise, noise_std, ou_theta)
-        if noise != "ou":
-            self.warn_unused(["ou_theta"], "unless noise is 'ou'")
-        self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
-
-    def build_actor(self, group: Group) -> DeterministicActor:
-        """Make one group's actor."""
-        noise = (self.noise, self.noise_std, self.ou_theta)
-        return DeterministicActor(group, self.actor_network, *noise, **self.actor_options)
-
-    def build_networks(self, spaces: Spaces) -> None:
-        self.actors = Actors(map(self.build_actor, spaces.groups))
-        self.build_critics(spaces, self.critic_network, self.num_critics, target_actors=True)
-
-    def parameter_groups(self) -> ParameterGroups:
-        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+        self.use_networks(actor, critic, critic_lr)
+        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty)
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
         with torch.no_grad():

@@ -36,6 +36,7 @@ class DQN(OffPolicyAlgorithm):
         max_grad_norm: The gradient is scaled down to this norm.
     """
 
+    diverges_offline = True
     action_kinds = ("discrete",)
     for_other_actions = "SAC, TD3, DDPG or PPO"
     fixed_arguments = (*OffPolicyAlgorithm.fixed_arguments, "dueling")
@@ -88,7 +89,7 @@ class DQN(OffPolicyAlgorithm):
             targets.append(self.value_target(actor, step))
         value, target, mask = self.mix(values, targets, batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
-        self.record({"loss/critic": loss, "train/q": masked_mean(value.detach(), mask)})
+        self.record({"loss/critic": loss, "train/q": self.in_rewards(masked_mean(value.detach(), mask))})
         self.record_errors([(value, target, mask)])
         return loss
 
@@ -106,7 +107,7 @@ class DQN(OffPolicyAlgorithm):
             data = actor.group.of(episode)
             outputs = actor.tower.run_episode(inputs, data["is_init"])
             best = actor.values(outputs, data["action_mask"]).argmax(-1)
-            values.append(_value_of(actor.values(outputs), data.get("action", best)))
+            values.append(self.in_rewards(_value_of(actor.values(outputs), data.get("action", best))))
         return values
 
 

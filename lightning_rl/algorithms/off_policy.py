@@ -4,42 +4,54 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from operator import itemgetter
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.critics import QCritic, QCritics, add_critic_states, episode_q_values
+from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
+from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike
+from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.evaluation import normalized_score
 from lightning_rl.data.learner import RolloutSize, Run
+from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
-from lightning_rl.memory import require_memory
-from lightning_rl.networks import Network
+from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.target import Target
+from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
-from lightning_rl.replay.buffer import Replay, Window, replay_layout
+from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.log import LogSampler
+from lightning_rl.replay.mixture import Mixture
 from lightning_rl.replay.reader import BatchReader
-from lightning_rl.replay.storage import PLACES, Place, allocate, row_bytes
+from lightning_rl.replay.sampler import Sampler
+from lightning_rl.replay.storage import PLACES, Place
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
 
-DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES = 1_000_000, 2**31
-DEFAULT_SEQUENCE_BATCH = 32
+DEFAULT_BATCH, DEFAULT_SEQUENCE_BATCH = 128, 32
+ONLINE_ARGUMENTS = (
+    *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage", "noise", "noise_std"),
+    *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay"),
+)
 M = TypeVar("M", bound=nn.Module)
 
 
 class OffPolicyAlgorithm(Algorithm):
-    """Stores each rollout, then trains on samples. A subclass makes its networks and has a `group_loss`.
+    """Trains on samples of a replay, a log or both. A subclass makes its networks and has a `group_loss`.
 
     Args:
         gamma: The discount.
@@ -65,15 +77,25 @@ class OffPolicyAlgorithm(Algorithm):
         priority_mix: A window's error is this share of its largest error, and the rest its mean error.
         observation_scaling: By the space's finite "bounds", by "running" statistics, or "none".
         encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
+        normalize_rewards: Whether the critics learn in units of the log's root mean square reward, whatever its scale.
 
     Attributes:
         targets: The `Target` networks by name. They move after each update.
+        diverges_offline: Whether its targets value actions that a log may never have tried. It then warns on a log.
+        delays_actor: Whether the actor, and the targets with it, move only once in `actor_interval` updates.
     """
 
     off_policy = True
     for_other_agents = "MADDPG, VDN or MAPPO"
-    fixed_arguments = (*Algorithm.fixed_arguments, "replay_size", "prioritized", "sequence_length", "burn_in")
+    fixed_arguments = (
+        *Algorithm.fixed_arguments,
+        *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards"),
+    )
     share_parameters, agent_ids = True, False
+    diverges_offline = delays_actor = _uses_networks = False
+    actor_interval: int
+    reward_unit: Tensor  # With `normalize_rewards`. It is 0 until training has begun.
+    log_sampler: LogSampler | None = None
     targets: Any
     critics: Any
     replay: Replay
@@ -103,6 +125,7 @@ class OffPolicyAlgorithm(Algorithm):
         priority_mix: float = 0.9,
         observation_scaling: Scaling = "bounds",
         encoder: Network | nn.Module | None = None,
+        normalize_rewards: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -126,6 +149,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.priority_mix = check_number("priority_mix", priority_mix, 0, 1)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
+        self.normalize_rewards = normalize_rewards
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
         if target_interval is not None:
@@ -134,10 +158,27 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
 
     def __getstate__(self) -> State:
-        """Leave the replay out of a copy of the model."""
-        return {name: value for name, value in super().__getstate__().items() if name != "replay"}
+        """Leave the replay and the log out of a copy of the model."""
+        return {name: value for name, value in super().__getstate__().items() if not isinstance(value, Sampler)}
 
     # Networks.
+
+    def use_networks(
+        self, actor: Network | nn.Module | None, critic: Network | nn.Module | None, critic_lr: float | None
+    ) -> None:
+        """Keep the recipes as `actor_network` and `critic_network`, and give each kind its own parameter group."""
+        self.actor_network = check_network("actor", actor, MLP((128, 128)))
+        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.critic_lr, self._uses_networks = optional(check_positive, "critic_lr", critic_lr), True
+
+    def parameter_groups(self) -> ParameterGroups:
+        if not self._uses_networks:
+            return super().parameter_groups()
+        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+
+    @property
+    def resting(self) -> tuple[str, ...]:
+        return ("actor",) if self.delays_actor and self.updates % self.actor_interval else ()
 
     @property
     def actor_options(self) -> dict[str, Any]:
@@ -149,6 +190,8 @@ class OffPolicyAlgorithm(Algorithm):
         super().build(spaces)
         if not hasattr(self, "targets"):
             self.targets = nn.ModuleDict()
+        if self.normalize_rewards:
+            self.register_buffer("reward_unit", torch.zeros(()))
         if not any(group.action.continuous for group in spaces.groups):
             self.warn_unused(("noise", "noise_std", "target_noise_std", "target_noise_clip"), "with discrete actions")
         if trunks := self.actors.trunks():
@@ -213,6 +256,19 @@ class OffPolicyAlgorithm(Algorithm):
         """Return the rewards that each group learns from."""
         return [group.of(outcome)["reward"] for group in self.spaces.groups]
 
+    def in_critic_units(self, reward: Tensor) -> Tensor:
+        """Apply `normalize_rewards`, as `Transitions.reward` has it."""
+        return reward / torch.where(self.reward_unit > 0, self.reward_unit, 1.0) if self.normalize_rewards else reward
+
+    def in_rewards(self, value: Tensor) -> Tensor:
+        """Undo `in_critic_units`."""
+        return value * torch.where(self.reward_unit > 0, self.reward_unit, 1.0) if self.normalize_rewards else value
+
+    @property
+    def uses_next_action(self) -> bool:
+        """Whether a batch's "next" has the "action" that was taken there, and "acted"."""
+        return False
+
     # The loss.
 
     def group_loss(self, actor: Any, critics: Any, step: Transitions) -> Tensor:
@@ -251,9 +307,9 @@ class OffPolicyAlgorithm(Algorithm):
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         if not self.q_critics:
             return super().episode_values(episode)
-        return episode_q_values(self, episode)
+        return [self.in_rewards(values) for values in episode_q_values(self, episode)]
 
-    # The replay.
+    # The replay and the log.
 
     def memories(self) -> dict[Key, tuple[int, ...]]:
         """Return the key and shape of each recurrent state that the replay stores."""
@@ -264,6 +320,23 @@ class OffPolicyAlgorithm(Algorithm):
 
     def begin(self, run: Run) -> None:
         super().begin(run)
+        self.log_sampler = None
+        if not self.memories():
+            self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
+        check_sizes(self, run)
+        if run.num_envs:
+            self._begin_online(run)
+            return
+        vars(self).pop("replay", None)
+        self.warn_unused(ONLINE_ARGUMENTS, "while it learns from a log alone")
+        if self.diverges_offline:
+            safe = "IQL or TD3BC" if self.spaces.groups[0].action.continuous else "IQL"
+            rank_zero_warn(
+                f"{type(self).__name__} is known to diverge on a log alone: it values actions that the log never "
+                f"tried, and nothing corrects it. Watch whether train/q outgrows every possible return, or use {safe}."
+            )
+
+    def _begin_online(self, run: Run) -> None:
         total = run.total or math.inf
         if (self.prefill_frames or 0) >= total:
             raise UsageError(
@@ -275,29 +348,35 @@ class OffPolicyAlgorithm(Algorithm):
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self.settled["stored_frames"] = 0
-        layout = replay_layout(self.spaces, memories := self.memories())
-        window = Window(self.gamma, self.n_steps, *((self.sequence_length, self.burn_in) if memories else ()))
-        if not memories:
-            self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
-        size = self.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
-        reach = window.burn_in + window.length + window.n_steps + self.spaces.groups[0].frame_stack
-        steps = self.rollout_size().steps
-        span = max(
-            ("n_steps", window.n_steps),
-            ("sequence_length", window.length),
-            ("burn_in", window.burn_in),
-            key=itemgetter(1),
-        )
-        sizes = (("rollout_steps", steps, run.num_envs), (*span, 1), ("batch_size", self.batch_size or 1, reach))
-        for name, count, rows in sizes:
-            require_memory(count * rows * row_bytes(layout), f"{name}={count:,}", f"Lower {name}.")
-        if size < (least := 2 * (steps + reach) * run.num_envs):
-            raise UsageError(
-                f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
-            )
-        storage = allocate(layout, size - size % run.num_envs, self.replay_storage, self.device, self.replay_folder)
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
-        self.replay = Replay(self.spaces, storage, run.num_envs, window, self.prioritized)
+        self.replay = open_replay(self, run)
+
+    def adapt(self, split: TrainingSplit) -> None:
+        """Learn from logged episodes, and take their statistics unless some came with saved weights."""
+        self.log_sampler, self._log_share = open_log(self, split), split.share
+        for note in self.log_sampler.data.ending_notes:
+            rank_zero_info(f"{split.data.source}: {note}")
+        if self.normalize_rewards and self.reward_unit == 0:
+            self.reward_unit.fill_(split.reward_size() or 1.0)
+        encoder = self.actors[0].encoder
+        if encoder.moments is not None and encoder.moments.count == 0:
+            for observation in self.log_sampler.every_observation(self.device):
+                encoder.update(observation)
+
+    @property
+    def sampler(self) -> Sampler:
+        """What the batches are drawn from: the replay, the log, or a mixture of the two."""
+        if self.log_sampler is None:
+            return self.replay
+        return Mixture(self.replay, self.log_sampler, self._log_share) if self.run.num_envs else self.log_sampler
+
+    def held_out_batches(self, split: TrainingSplit, count: int) -> Iterator[TensorDict]:
+        """Yield `count` batches of other logged episodes, the same at each call."""
+        sampler, rng = open_log(self, split), np.random.default_rng(0)
+        return (sampler.sample(self._batch_items(sampler), rng, self.device) for _ in range(count))
+
+    def score(self, data: ExperienceDataModule) -> dict[str, float]:
+        return normalized_score(super().score(data), getattr(data, "reference_returns", None))
 
     def rollout_size(self) -> RolloutSize:
         return RolloutSize(
@@ -334,6 +413,8 @@ class OffPolicyAlgorithm(Algorithm):
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
         self.replay.extend(rollout)
         before = self.settled["stored_frames"]
+        if self.normalize_rewards and not before:  # With no log it is 1, and stays so when one comes later.
+            self.reward_unit.copy_(torch.where(self.reward_unit > 0, self.reward_unit, 1.0))
         after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size
         last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
         updates = int(max(self._earned(after - self._prefill) - self._earned(before - self._prefill), last))
@@ -360,18 +441,23 @@ class OffPolicyAlgorithm(Algorithm):
         return batches_of
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
-        size = self.batch_size or (DEFAULT_SEQUENCE_BATCH if self.replay.window.length else 128)
-        beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
+        sampler, beta = self.sampler, self.priority_beta + (1 - self.priority_beta) * self.run.progress
         for _ in range(int(experience["updates"])):
-            yield self.replay.sample(size, self.run.rng, self.device, beta)
+            yield sampler.sample(self._batch_items(sampler), self.run.rng, self.device, beta)
+
+    def _batch_items(self, sampler: Sampler) -> int:
+        return self.batch_size or (DEFAULT_SEQUENCE_BATCH if sampler.window.length else DEFAULT_BATCH)
 
     def after_batch(self, batch: TensorDict) -> None:
         if "priority" in self.recorded:
-            self.replay.set_priorities(batch["index"], self.recorded["priority"])
+            self.sampler.set_priorities(batch["index"], self.recorded["priority"])
 
     def after_update(self) -> None:
-        if self.target_interval is None or self.updates % self.target_interval == 0:
-            self.move_targets(self.tau if self.target_interval is None else 1.0)
+        if self.target_interval is not None:
+            if self.updates % self.target_interval == 0:
+                self.move_targets(1.0)
+        elif not self.delays_actor or (self.updates - 1) % self.actor_interval == 0:
+            self.move_targets(self.tau)
 
     def move_targets(self, share: float) -> None:
         """Move every target network by `share` of the way to the network that it trails."""
@@ -382,10 +468,16 @@ class OffPolicyAlgorithm(Algorithm):
         super().load_weights(checkpoint)
         self.move_targets(1.0)
 
-    def bulk_state(self) -> State:
-        return self.replay.state_dict()
+    def bulk_state(self) -> State | None:
+        state = self.replay.state_dict() if self.run.num_envs else {}
+        priorities = self.log_sampler and self.log_sampler.state_dict()
+        return (state | {"log": priorities} if priorities else state) or None
 
     def load_bulk_state(self, state: State | None) -> None:
+        if self.log_sampler is not None and not self.log_sampler.load_state_dict((state or {}).get("log")):
+            rank_zero_warn("The log's priorities are missing, or are for other episodes. They start afresh.")
+        if not self.run.num_envs:
+            return
         found = state is not None and self.replay.fits(state)
         if state is not None and found:
             self.replay.load_state_dict(state)

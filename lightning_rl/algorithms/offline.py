@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.evaluation import summarize
+from lightning_rl.data.evaluation import normalized_score, summarize
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.envs.base import Episode
@@ -58,8 +58,4 @@ class OfflineAlgorithm(Algorithm):
 
     def figures(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
-        metrics = summarize(episodes, self.spaces)
-        if reference := getattr(data, "reference_returns", None):
-            low, high = reference
-            metrics["normalized_score"] = 100 * (metrics["return"] - low) / (high - low)
-        return metrics
+        return normalized_score(summarize(episodes, self.spaces), getattr(data, "reference_returns", None))

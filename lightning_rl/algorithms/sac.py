@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.critics import QCritics, actor_critic_groups
+from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_number, check_positive, optional
-from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.tower import check_network
+from lightning_rl.networks import Network
 from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy import Actors, SquashedActor
 from lightning_rl.policy.exploration import Noise
@@ -38,6 +37,7 @@ class SAC(OffPolicyAlgorithm):
     """
 
     num_critics = 2
+    diverges_offline = True
     action_kinds = ("continuous",)
     for_other_actions = "DQN, DDPG or PPO"
 
@@ -62,9 +62,7 @@ class SAC(OffPolicyAlgorithm):
         self.warn_unused(["ou_theta"], "here, since SAC explores by its entropy")
         if not learn_temperature:
             self.warn_unused(["target_entropy"], "while learn_temperature is off")
-        self.actor_network = check_network("actor", actor, MLP((128, 128)))
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
-        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
+        self.use_networks(actor, critic, critic_lr)
         self.first_temperature = check_positive("temperature", temperature)
         self.learn_temperature = learn_temperature
         self.target_entropy = optional(check_number, "target_entropy", target_entropy)
@@ -80,7 +78,7 @@ class SAC(OffPolicyAlgorithm):
 
     def parameter_groups(self) -> ParameterGroups:
         own: ParameterGroups = {"temperature": ([self.log_temperature], self.lr)} if self.learn_temperature else {}
-        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr) | own
+        return super().parameter_groups() | own
 
     def group_loss(self, actor: SquashedActor, critics: QCritics, step: Transitions) -> Tensor:
         temperature = self.log_temperature.detach().exp()

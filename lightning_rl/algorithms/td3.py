@@ -5,16 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.critics import QCritics, actor_critic_groups
+from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
-from lightning_rl.errors import check_count, check_number, check_positive, optional
-from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.update import ParameterGroups
-from lightning_rl.policy import Actors, DeterministicActor
-from lightning_rl.policy.exploration import Noise, check_noise
-from lightning_rl.spaces import Group, Spaces
+from lightning_rl.networks import Network
+from lightning_rl.policy import DeterministicActor
+from lightning_rl.policy.exploration import Noise
 
 
 class TD3(OffPolicyAlgorithm):
@@ -37,6 +34,11 @@ class TD3(OffPolicyAlgorithm):
     """
 
     num_critics = 2
+    diverges_offline = True
+    output_penalty: float | None
+    target_noise_std: float
+    target_noise_clip: float
+    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
 
     def __init__(
         self,
@@ -54,39 +56,15 @@ class TD3(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, **kwargs)
-        self.actor_network = check_network("actor", actor, MLP((128, 128)))
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
-        self.actor_interval = check_count("actor_interval", actor_interval)
-        self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
-        self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
-        self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
-        self.noise, self.noise_std, self.ou_theta = check_noise(noise, noise_std, ou_theta)
-        if noise != "ou":
-            self.warn_unused(["ou_theta"], "unless noise is 'ou'")
-        self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
-
-    def build_actor(self, group: Group) -> DeterministicActor:
-        """Make one group's actor."""
-        noise = (self.noise, self.noise_std, self.ou_theta)
-        return DeterministicActor(group, self.actor_network, *noise, **self.actor_options)
-
-    def build_networks(self, spaces: Spaces) -> None:
-        self.actors = Actors(map(self.build_actor, spaces.groups))
-        self.build_critics(spaces, self.critic_network, self.num_critics, target_actors=True)
-
-    def parameter_groups(self) -> ParameterGroups:
-        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
-
-    @property
-    def resting(self) -> tuple[str, ...]:
-        return ("actor",) if self.updates % self.actor_interval else ()
+        self.use_networks(actor, critic, critic_lr)
+        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty)
+        deterministic.use_delay_and_smoothing(self, actor_interval, target_noise_std, target_noise_clip)
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
         with torch.no_grad():
             action = actor.target_action(step.next)
             if step.group.action.continuous:
-                noise = self.target_noise_std * torch.randn_like(action)
-                action = (action + noise.clamp(-self.target_noise_clip, self.target_noise_clip)).clamp(-1, 1)
+                action = deterministic.smooth(action, self.target_noise_std, self.target_noise_clip)
             next_value = critics.target(step.next, action).amin(0)
         critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
         if "actor" in self.resting:
@@ -97,7 +75,3 @@ class TD3(OffPolicyAlgorithm):
         actor_loss = step.mean(actor.saturation(outputs, self.output_penalty) - value)
         self.record({"loss/actor": actor_loss}, step.group)
         return critic_loss + actor_loss
-
-    def after_update(self) -> None:
-        if self.target_interval is not None or (self.updates - 1) % self.actor_interval == 0:
-            super().after_update()

@@ -63,7 +63,7 @@ class SharedBatch:
     @cached_property
     def rewards(self) -> list[Tensor]:
         """The rewards that each group learns from."""
-        return self.model.rewards(self.batch["next"])
+        return [self.model.in_critic_units(reward) for reward in self.model.rewards(self.batch["next"])]
 
 
 class Transitions:
@@ -143,5 +143,5 @@ class Transitions:
         loss = self.model.weighted_mean(td_error(values, target), self.mask, self.shared.batch)
         first = values.detach()[0]
         self.shared.errors.append((first, target, self.mask))
-        self.model.record({"loss/critic": loss, "train/q": self.mean(first)}, self.group)
+        self.model.record({"loss/critic": loss, "train/q": self.model.in_rewards(self.mean(first))}, self.group)
         return loss

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class RunCheckpoint(ModelCheckpoint):
     """Keeps best.ckpt, and rewrites last.ckpt after every epoch. The stock one's goes stale when nothing improves."""
 
-    def __init__(self, trainer: L.Trainer, monitor: str, mode: str) -> None:
+    def __init__(self, trainer: L.Trainer, monitor: str | None, mode: str) -> None:
         # Until it is placed, it answers ckpt_path="last" and "best" for the run before.
         earlier = find_callback(trainer, RunCheckpoint)
         super().__init__(

@@ -36,7 +36,7 @@ def attach(trainer: L.Trainer, model: "Algorithm") -> None:
         data.check_serves(model)
         _check_settings(trainer)
         internals.plan_limits(trainer)
-        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, data))
+        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, model, data))
 
 
 def _check_settings(trainer: L.Trainer) -> None:
@@ -51,11 +51,23 @@ def _check_settings(trainer: L.Trainer) -> None:
         raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
 
 
-def _users_callbacks(trainer: L.Trainer, data: ExperienceDataModule) -> Sequence[L.Callback]:
+def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> tuple[str, str] | None:
+    """Return the metric that picks the best checkpoint and its mode, or None if nothing measures the policy."""
+    if data.eval_recipe is None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if monitor := getattr(callback, "picks_best", None):
+                return monitor
+        if model.off_policy:  # A critic's loss is lowest while it has learned the least.
+            return None
+    return data.monitor
+
+
+def _users_callbacks(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> Sequence[L.Callback]:
     """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
     given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
     kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or _is_default(each))]
-    return [*kept, RunCheckpoint(trainer, *data.monitor)] if trainer.checkpoint_callbacks else kept
+    monitor, mode = choose_monitor(trainer, model, data) or (None, "max")
+    return [*kept, RunCheckpoint(trainer, monitor, mode)] if trainer.checkpoint_callbacks else kept
 
 
 def _is_default(callback: L.Callback) -> bool:

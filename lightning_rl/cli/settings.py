@@ -148,13 +148,22 @@ def check_keys(settings: Settings) -> None:
     if not issubclass(_class_of(settings["model"], "model"), L.LightningModule):
         raise UsageError(f"model cannot be {settings['model']['class_path']}. Name an algorithm, such as PPO.")
     data = settings["data"] = settings.get("data") or {}
-    data.setdefault("class_path", getattr(find(settings["model"]["class_path"]), "data_module", "RolloutDataModule"))
+    data.setdefault("class_path", _data_module(find(settings["model"]["class_path"]), data.get("init_args")))
     for key in ("model", "data"):
         _point_to_section(settings, key)
         resolve_classes(settings[key], key)
     for key in OPTIMIZER_KINDS:
         if settings.get(key) is not None:
             resolve_classes(settings[key], key)
+
+
+def _data_module(model: type, arguments: object) -> str:
+    """Name the DataModule for a model. A replay algorithm learns from whichever of a log and an env is given."""
+    if getattr(model, "off_policy", False) and isinstance(arguments, dict):
+        for key, name in (("env", "RolloutDataModule"), ("source", "TrajectoryDataModule")):
+            if key in arguments:
+                return name
+    return getattr(model, "data_module", "RolloutDataModule")
 
 
 def _point_to_section(settings: Settings, section: str) -> None:

@@ -125,8 +125,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         return plain | {f"the checksum of {name} {VERSION}": contents(value) for name, value in opaque.items()}
 
     def check_serves(self, learner: Learner) -> None:
-        """Refuse an algorithm that learns from another kind of DataModule."""
-        if learner.data_module not in [cls.__name__ for cls in type(self).__mro__]:
+        """Refuse an algorithm that learns from another kind of DataModule. A replay algorithm learns from any."""
+        if not learner.off_policy and learner.data_module not in [cls.__name__ for cls in type(self).__mro__]:
             raise UsageError(
                 f"{type(learner).__name__} learns from a {learner.data_module}, not a {type(self).__name__}. "
                 "Pass one as the data."

@@ -77,6 +77,14 @@ def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
         envs.reset(endless)
 
 
+def normalized_score(metrics: dict[str, float], reference: Sequence[float] | None) -> dict[str, float]:
+    """Add "normalized_score" to a summary, if the returns that count as 0 and as 100 are known."""
+    if not reference:
+        return metrics
+    low, high = reference
+    return metrics | {"normalized_score": 100 * (metrics["return"] - low) / (high - low)}
+
+
 def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
     """Return the mean and deviation of return and length, and the mean of each `info` key.
 

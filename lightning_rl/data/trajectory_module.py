@@ -203,8 +203,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
         learner.begin(run)
-        learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))
-        return TrajectoryStream(learner, run, self._windows(learner, self.split[0]), epoch_length, limits.accumulate)
+        learner.adapt(self._part(self.split[0]))
+        windows = None if learner.off_policy else self._windows(learner, self.split[0])
+        return TrajectoryStream(learner, run, windows, epoch_length, limits.accumulate)
+
+    def _part(self, episodes: np.ndarray) -> TrainingSplit:
+        return TrainingSplit(self.trajectories, episodes, self.spaces.groups[0], self.delayed_rewards)
 
     def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
         """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches.
@@ -213,6 +217,9 @@ class TrajectoryDataModule(ExperienceDataModule):
         """
         testing = self._episodes_for == "test"
         unseen = np.arange(self.trajectories.episodes) if testing and not self._trained_on else self.split[1]
+        if learner.off_policy:
+            yield from learner.held_out_batches(self._part(unseen), MOST_VALIDATION_BATCHES) if len(unseen) else ()
+            return
         windows = self._windows(learner, unseen)
         count = len(windows) if testing else min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
         if count:

@@ -1,4 +1,4 @@
-"""Batches of windows from logged episodes."""
+"""Batches from logged episodes."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.stream import EPOCHS, Stream
 from lightning_rl.datasets import Trajectories
+from lightning_rl.datasets.selection import rows_of
 from lightning_rl.datasets.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
 from lightning_rl.state import State
@@ -27,12 +28,19 @@ class TrainingSplit:
 
     Attributes:
         delayed: Whether each episode's reward was moved to its last step.
+        share: The share of each batch that they make up. Envs give the rest.
     """
 
     data: Trajectories
     episodes: np.ndarray
     group: Group
     delayed: bool
+    share: float = 1.0
+
+    def reward_size(self) -> float:
+        """Return the root mean square of the rewards."""
+        assert self.data.rewards is not None
+        return float(np.sqrt(np.square(self.data.rewards[rows_of(self.data, self.episodes)]).mean(dtype=np.float64)))
 
     def every_window(self, length: int, device: torch.device) -> Iterator[TensorDict]:
         """Yield each window once, in large batches."""
@@ -58,12 +66,16 @@ def as_batch(window: WindowArrays, device: torch.device) -> TensorDict:
 
 
 class TrajectoryStream(Stream):
-    """Each round is a few updates' worth of windows, drawn from this rank's generator."""
+    """Each round is a few updates' worth of batches, drawn from this rank's generator.
+
+    Args:
+        windows: What the batches are made of. With None the learner draws them, as a replay algorithm does.
+    """
 
     unit = "updates"
 
     def __init__(
-        self, learner: OfflineLearner, run: Run, windows: Windows, epoch_length: int | None, accumulate: int
+        self, learner: OfflineLearner, run: Run, windows: Windows | None, epoch_length: int | None, accumulate: int
     ) -> None:
         self.windows, self.batch_size, self.accumulate = windows, learner.batch_size, accumulate
         self.total = run.total or 0
@@ -85,6 +97,9 @@ class TrajectoryStream(Stream):
         return TensorDict({"batches": torch.tensor((self._position - start) * self.accumulate)}, ())
 
     def _make_batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        if self.windows is None:
+            yield from self.learner.batches(TensorDict({"updates": experience["batches"]}))
+            return
         for _ in range(int(experience["batches"])):
             yield as_batch(self.windows.sample(self.batch_size, self.run.rng), self.learner.device)
 

@@ -48,6 +48,18 @@ def td_error(values: Tensor, target: Tensor) -> Tensor:
     return (values - target).square().sum(0)
 
 
+def expectile_error(value: Tensor, target: Tensor, expectile: float) -> Tensor:
+    """Return `|expectile - [target < value]| * (target - value)^2`, whose mean is least at that expectile of target."""
+    same_shape(value=value, target=target)
+    error = target - value
+    return torch.where(error < 0, 1 - expectile, expectile) * error.square()
+
+
+def advantage_weight(advantage: Tensor, beta: float, largest: float) -> Tensor:
+    """Return `min(exp(beta * advantage), largest)`, an action's weight in advantage-weighted regression."""
+    return (beta * advantage).exp().clamp_max(largest)
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """Return `ratio - 1 - log(ratio)`, whose mean estimates KL(old, new) without bias and is never negative."""
     return log_ratio.expm1() - log_ratio

@@ -1,1 +1,1 @@
-"""What replay algorithms sample from: storage, windows and priorities."""
+"""What replay algorithms sample from: a replay, a log or a mixture, behind the one interface `Sampler`."""

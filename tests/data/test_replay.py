@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.replay.buffer import Replay, Window, replay_layout
+from lightning_rl.replay.buffer import Replay, Window
+from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.storage import allocate
 from tests.data.rollouts import collector

@@ -1,0 +1,42 @@
+"""d3rlpy's IQL, TD3+BC and discrete CQL on one of its own logs: the return, and the updates in a second of CPU time.
+
+Each keeps its defaults, and gets the scaling of observations and actions that d3rlpy's examples give it.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from timing import Settings, Stopwatch, main, use_one_thread
+from true_return import true_return
+
+
+def measure(settings: Settings) -> dict[str, Any]:
+    use_one_thread()
+    import d3rlpy
+    import structlog
+
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+    d3rlpy.seed(settings["seed"])
+    with Path(settings["file"]).open("rb") as file:
+        dataset = d3rlpy.dataset.ReplayBuffer(d3rlpy.dataset.InfiniteBuffer(), episodes=d3rlpy.dataset.load_v1(file))
+    scalers = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
+    if settings["algorithm"] != "DiscreteCQL":
+        scalers["action_scaler"] = d3rlpy.preprocessing.MinMaxActionScaler()
+    model = getattr(d3rlpy.algos, f"{settings['algorithm']}Config")(**scalers).create(device="cpu")
+    for scaler in scalers.values():
+        scaler.fit_with_transition_picker(dataset.episodes, dataset.transition_picker)
+    model.build_with_dataset(dataset)
+
+    stopwatch, start = Stopwatch(), settings["warmup_updates"]
+    for update in range(settings["updates"]):
+        if update == start:
+            stopwatch.begin_steady(start)
+        model.update(dataset.sample_transition_batch(model.batch_size))
+    timed = stopwatch.result(settings["updates"])
+    score = true_return(model.predict, settings["env"], settings["episodes"])
+    return {"return": score, "updates_per_cpu_second": timed["frames"] / timed["cpu_seconds"]}
+
+
+if __name__ == "__main__":
+    main(measure)

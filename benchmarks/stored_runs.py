@@ -1,0 +1,38 @@
+"""Results that are stored run by run, so that a benchmark which was stopped goes on where it was."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+RESULTS = Path(__file__).parent / "results"
+
+
+class StoredRuns:
+    """The rows of `results/<name>.json`. Delete a row, or the file, to have it measured again."""
+
+    def __init__(self, name: str) -> None:
+        self.path = RESULTS / f"{name}.json"
+
+    def ensure(self, run: dict[str, Any], measure: Callable[[], dict[str, Any]], only: str = "") -> dict[str, Any]:
+        """Print and return the row of `run`. If there is none, it is made of what `measure` gives, or `only` one key."""
+        row = next((row for row in self._rows() if run.items() <= row.items()), None)
+        if row is None:
+            result = measure()
+            row = run | ({only: result[only]} if only else result)
+            partial = self.path.with_suffix(".partial")
+            partial.write_text(json.dumps([*self._rows(), row], indent=1) + "\n")
+            partial.replace(self.path)
+        print(row, flush=True)
+        return row
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return json.loads(self.path.read_text()) if self.path.exists() else []
+
+
+def quiet_trainer(**arguments: Any) -> L.Trainer:
+    """Return a Trainer on the CPU that prints and writes nothing."""
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return L.Trainer(accelerator="cpu", **off | arguments)

@@ -1,0 +1,65 @@
+"""Making what a replay algorithm samples from, out of its arguments."""
+
+from dataclasses import replace
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_rl.data.learner import Run
+from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets.container import Ending
+from lightning_rl.errors import UsageError
+from lightning_rl.memory import require_memory
+from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.layout import replay_layout
+from lightning_rl.replay.log import LogSampler
+from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.storage import allocate, row_bytes
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+
+DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES = 1_000_000, 2**31
+
+
+def _window(model: "OffPolicyAlgorithm") -> Window:
+    sequence = (model.sequence_length, model.burn_in) if model.memories() else (0, 0)
+    return Window(model.gamma, model.n_steps, *sequence, model.uses_next_action)
+
+
+def _reach(model: "OffPolicyAlgorithm") -> int:
+    """Return the number of rows that one sample may touch."""
+    window = _window(model)
+    return window.burn_in + window.length + window.n_steps + model.spaces.groups[0].frame_stack
+
+
+def check_sizes(model: "OffPolicyAlgorithm", run: Run) -> None:
+    """Refuse a rollout, a sample or a batch that memory cannot hold."""
+    window, size = _window(model), row_bytes(replay_layout(model.spaces, model.memories()))
+    spans = (("n_steps", window.n_steps), ("sequence_length", window.length), ("burn_in", window.burn_in))
+    sizes = [(*max(spans, key=itemgetter(1)), 1), ("batch_size", model.batch_size or 1, _reach(model))]
+    if run.num_envs:
+        sizes.insert(0, ("rollout_steps", model.rollout_size().steps, run.num_envs))
+    for name, count, rows in sizes:
+        require_memory(count * rows * size, f"{name}={count:,}", f"Lower {name}.")
+
+
+def open_replay(model: "OffPolicyAlgorithm", run: Run) -> Replay:
+    """Return an empty replay for this rank's envs."""
+    layout = replay_layout(model.spaces, model.memories())
+    size = model.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
+    if size < (least := 2 * (model.rollout_size().steps + _reach(model)) * run.num_envs):
+        raise UsageError(
+            f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
+        )
+    storage = allocate(layout, size - size % run.num_envs, model.replay_storage, model.device, model.replay_folder)
+    return Replay(model.spaces, storage, run.num_envs, _window(model), model.prioritized)
+
+
+def open_log(model: "OffPolicyAlgorithm", split: TrainingSplit) -> LogSampler:
+    """Return a sampler of some logged episodes, whose batches are laid out as the model's replay would give them."""
+    data = split.data
+    if split.delayed:  # The last reward is the whole return, so no value follows it.
+        data = replace(data, endings=np.full(data.episodes, Ending.TERMINAL))
+    return LogSampler(model.spaces, data, split.episodes, _window(model), model.memories(), model.prioritized)

@@ -1,0 +1,83 @@
+"""TD3+BC (Fujimoto and Gu, 2021), with the additions of ReBRAC (Tarasov et al., 2023) as options."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.critics import QCritics
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import check_number
+from lightning_rl.networks import Network
+from lightning_rl.networks.encoder import Scaling
+from lightning_rl.policy import DeterministicActor
+from lightning_rl.policy.exploration import Noise
+
+
+class TD3BC(OffPolicyAlgorithm):
+    """TD3 whose actor also stays near the logged action: it climbs `alpha * Q / mean|Q| - (actor(s) - a)^2`.
+
+    It takes all arguments of `OffPolicyAlgorithm`. Those that are not listed here mean what they do in `TD3`.
+
+    Args:
+        critic: The network of each of the two critics. ReBRAC's is `MLP([256] * 3, layer_norm=True)`.
+        alpha: The weight of the value against imitation. With 0 the actor clones the log.
+        critic_penalty: ReBRAC's second penalty. This times the squared distance between the next action and the logged
+            one is taken off the next value.
+    """
+
+    num_critics = 2
+    action_kinds = ("continuous",)
+    data_module, for_other_actions, for_other_agents = "TrajectoryDataModule", "IQL", "MADDPG"
+    target_noise_std: float
+    target_noise_clip: float
+    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
+
+    def __init__(
+        self,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
+        alpha: float = 2.5,
+        critic_penalty: float = 0.0,
+        actor_interval: int = 2,
+        target_noise_std: float = 0.2,
+        target_noise_clip: float = 0.5,
+        lr: float = 1e-3,
+        critic_lr: float | None = None,
+        noise: Noise = "gaussian",
+        noise_std: float = 0.2,
+        ou_theta: float = 0.15,
+        observation_scaling: Scaling = "running",
+        normalize_rewards: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, observation_scaling=observation_scaling, normalize_rewards=normalize_rewards, **kwargs)
+        self.use_networks(actor, critic, critic_lr)
+        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty=None)
+        deterministic.use_delay_and_smoothing(self, actor_interval, target_noise_std, target_noise_clip)
+        self.alpha = check_number("alpha", alpha, 0)
+        self.critic_penalty = check_number("critic_penalty", critic_penalty, 0)
+
+    @property
+    def uses_next_action(self) -> bool:
+        return self.critic_penalty > 0
+
+    def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
+        with torch.no_grad():
+            action = deterministic.smooth(actor.target_action(step.next), self.target_noise_std, self.target_noise_clip)
+            next_value = critics.target(step.next, action).amin(0)
+            if self.critic_penalty:
+                distance = (action - step.next.data["action"]).square().sum(-1, keepdim=True)
+                next_value = next_value - self.critic_penalty * distance * step.next.data["acted"]
+        critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
+        if "actor" in self.resting:
+            return critic_loss
+
+        action = actor.propose(step.outputs(actor.tower), step.data)
+        value = critics[0].frozen(step, action)
+        imitation = step.mean((action - step.action).square().mean(-1, keepdim=True))
+        actor_loss = imitation - self.alpha * step.mean(value) / step.mean(value.detach().abs()).clamp_min(1e-6)
+        self.record({"loss/actor": actor_loss, "loss/imitation": imitation}, step.group)
+        return critic_loss + actor_loss

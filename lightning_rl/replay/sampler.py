@@ -1,0 +1,62 @@
+"""The one interface that replay algorithms draw their batches from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightning_rl.tensors import Tensors, move, to_tensordict
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a sample is.
+
+    Attributes:
+        n_steps: Rewards are summed over up to this many steps, and "next" is the step after those.
+        length: The steps to learn from, or 0 for single transitions. Windows start at multiples of it in an episode.
+        burn_in: The steps before them, which only warm up the memory.
+        next_action: Whether "next" also has the "action" that was taken there, and "acted", false where none was.
+    """
+
+    gamma: float
+    n_steps: int = 1
+    length: int = 0
+    burn_in: int = 0
+    next_action: bool = False
+
+
+class Sampler(ABC):
+    """Gives batches of past experience. One that wraps others, to mix or relabel them, works on what they `draw`.
+
+    Attributes:
+        device: Where its steps are kept.
+    """
+
+    window: Window
+    device = torch.device("cpu")
+
+    def sample(
+        self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu", beta: float = 1.0
+    ) -> TensorDict:
+        """Return `count` transitions, `[count, ...]`, or windows, `[count, length, ...]`.
+
+        Under "next" are the observation up to `n_steps` later, the discounted "reward" until then, and the "discount"
+        for its value, which is 0 after a termination. A window also has "mask", false past its episode's end; "window",
+        every step from the burn-in to the last next observation, with the states from before the first; and
+        "steps_ahead", how much later each next observation is.
+
+        With priorities there are "index", for `set_priorities`, and "weight", `(probability / smallest) ** -beta`.
+        """
+        return to_tensordict(move(self.draw(count, rng, beta), device), [count])
+
+    @abstractmethod
+    def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
+        """Return the entries of `sample` as a flat dict, not yet moved. It uses only `rng`, and changes nothing."""
+
+    @abstractmethod
+    def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
+        """Replace the priorities of all the items of one batch, in their order."""
