@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path("runs/peers"), help="where d3rlpy is installed")
     parser.add_argument("--libraries", nargs="+", default=["lightning_rl", "d3rlpy"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, help="by default 5,000 for scores and 1,000 for speed")
+    parser.add_argument("--updates", type=int, help="by default 3,000 for scores and 1,000 for speed")
     given = parser.parse_args()
     speed = given.task == "speed"
     # For speed, the networks and batches have the size of d3rlpy's, and the update is compiled.
@@ -68,7 +68,7 @@ def main() -> None:
         "lightning_rl": (OURS, functools.partial(ours, given.logs, **equal if speed else {})),
         "d3rlpy": (THEIRS, functools.partial(theirs, given.logs, given.peers)),
     }
-    stored, updates = StoredRuns(f"offline_rl_{given.task}"), given.updates or (1000 if speed else 5000)
+    stored, updates = StoredRuns(f"offline_rl_{given.task}"), given.updates or (1000 if speed else 3000)
     for seed in given.seeds:
         for library in given.libraries:
             algorithms, measure = libraries[library]

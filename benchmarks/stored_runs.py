@@ -17,7 +17,7 @@ class StoredRuns:
         self.path = RESULTS / f"{name}.json"
 
     def ensure(self, run: dict[str, Any], measure: Callable[[], dict[str, Any]], only: str = "") -> dict[str, Any]:
-        """Print and return the row of `run`. If there is none, it is made of what `measure` gives, or `only` one key."""
+        """Print and return the row of `run`. A new one holds what `measure` gives, or `only` one key of that."""
         row = next((row for row in self._rows() if run.items() <= row.items()), None)
         if row is None:
             result = measure()

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
+from lightning_rl.algorithms.handover import Handover
 from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
-from lightning_rl.checkpoints.format import PathLike
+from lightning_rl.checkpoints.format import PathLike, read_checkpoint
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import normalized_score
 from lightning_rl.data.learner import RolloutSize, Run
@@ -78,6 +79,7 @@ class OffPolicyAlgorithm(Algorithm):
         observation_scaling: By the space's finite "bounds", by "running" statistics, or "none".
         encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
         normalize_rewards: Whether the critics learn in units of the log's root mean square reward, whatever its scale.
+        handover_updates: When weights from a log go on in an env, the actor is held back for this many updates.
 
     Attributes:
         targets: The `Target` networks by name. They move after each update.
@@ -126,6 +128,7 @@ class OffPolicyAlgorithm(Algorithm):
         observation_scaling: Scaling = "bounds",
         encoder: Network | nn.Module | None = None,
         normalize_rewards: bool = False,
+        handover_updates: int = 5000,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -150,6 +153,8 @@ class OffPolicyAlgorithm(Algorithm):
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.normalize_rewards = normalize_rewards
+        self.handover_updates = check_count("handover_updates", handover_updates, low=0)
+        self._handover, self._weights_from_log = Handover(), False
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
         if target_interval is not None:
@@ -178,7 +183,8 @@ class OffPolicyAlgorithm(Algorithm):
 
     @property
     def resting(self) -> tuple[str, ...]:
-        return ("actor",) if self.delays_actor and self.updates % self.actor_interval else ()
+        delayed = self.delays_actor and self.updates % self.actor_interval
+        return ("actor",) if delayed or self._handover.waiting else ()
 
     @property
     def actor_options(self) -> dict[str, Any]:
@@ -281,6 +287,8 @@ class OffPolicyAlgorithm(Algorithm):
         first, *others = (self.group_loss(actor, critics, step) for actor, critics, step in groups)
         if errors := steps[0].shared.errors:
             self.record_errors(errors)
+            if self._handover.left and self.diverges_offline and "actor" not in self.resting:
+                others.append(self._handover.penalty(self.actors[0], steps[0], errors[0][0]))
         return sum(others, first)
 
     def transitions(self, batch: TensorDict) -> list[Transitions]:
@@ -321,6 +329,7 @@ class OffPolicyAlgorithm(Algorithm):
     def begin(self, run: Run) -> None:
         super().begin(run)
         self.log_sampler = None
+        self._handover.move_to(0.0)
         if not self.memories():
             self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
         check_sizes(self, run)
@@ -328,6 +337,7 @@ class OffPolicyAlgorithm(Algorithm):
             self._begin_online(run)
             return
         vars(self).pop("replay", None)
+        self._weights_from_log = False
         self.warn_unused(ONLINE_ARGUMENTS, "while it learns from a log alone")
         if self.diverges_offline:
             safe = "IQL or TD3BC" if self.spaces.groups[0].action.continuous else "IQL"
@@ -348,6 +358,9 @@ class OffPolicyAlgorithm(Algorithm):
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self.settled["stored_frames"] = 0
+        if self._weights_from_log or (self.updates and not self.frames):
+            self.settled["handover_start"] = self.updates
+        self._weights_from_log = False
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
         self.replay = open_replay(self, run)
 
@@ -389,9 +402,17 @@ class OffPolicyAlgorithm(Algorithm):
 
     def before_rollout(self) -> None:
         decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
-        epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
+        if "handover_start" in self.settled:  # The policy is better than chance, so it fills the replay itself.
+            epsilon = self.epsilon.end
+        else:
+            epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
         for actor in self._explorers:
             actor.epsilon.fill_(epsilon)
+        self._move_handover()
+
+    def _move_handover(self) -> None:
+        if "handover_start" in self.settled and self.handover_updates and self._uses_networks and self.run.num_envs:
+            self._handover.move_to(1 - (self.updates - self.settled["handover_start"]) / self.handover_updates)
 
     def observe(self, rollout: TensorDict) -> None:
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
@@ -453,6 +474,7 @@ class OffPolicyAlgorithm(Algorithm):
             self.sampler.set_priorities(batch["index"], self.recorded["priority"])
 
     def after_update(self) -> None:
+        self._move_handover()
         if self.target_interval is not None:
             if self.updates % self.target_interval == 0:
                 self.move_targets(1.0)
@@ -467,6 +489,12 @@ class OffPolicyAlgorithm(Algorithm):
     def load_weights(self, checkpoint: PathLike) -> None:
         super().load_weights(checkpoint)
         self.move_targets(1.0)
+        saved = read_checkpoint(checkpoint)["state_dict"]
+        self._weights_from_log = bool(saved.get("updates", 0) and not saved.get("frames", 0))
+
+    def start_afresh(self) -> None:
+        self._weights_from_log |= self.updates > 0 and self.frames == 0
+        super().start_afresh()
 
     def bulk_state(self) -> State | None:
         state = self.replay.state_dict() if self.run.num_envs else {}
@@ -478,6 +506,7 @@ class OffPolicyAlgorithm(Algorithm):
             rank_zero_warn("The log's priorities are missing, or are for other episodes. They start afresh.")
         if not self.run.num_envs:
             return
+        self._move_handover()
         found = state is not None and self.replay.fits(state)
         if state is not None and found:
             self.replay.load_state_dict(state)

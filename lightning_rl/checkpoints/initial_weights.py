@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
 from lightning_rl.errors import UsageError
@@ -28,8 +28,11 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
         _check_columns(path, group, actor.group)
+        if f"actors.{index}.log_std" in saved:
+            _keep_critic_inputs(saved, model, index, group.action)
         _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{index}.", actor)
+    _keep_value_units(saved, own)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
     own = {name: value for name, value in own.items() if not name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
@@ -53,7 +56,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
     model.load_state_dict(own | chosen | flags)
-    return sorted(fresh)
+    return sorted(fresh - {"reward_unit"})
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:
@@ -64,15 +67,53 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         then.check_order(now.columns, role, f"The data for the weights in {path}")
 
 
+def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
+    """Return the ratio and the shift that restate an action against other bounds, if those differ."""
+    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
+        return None
+    ratio, shift = old.scaling[1] / new.scaling[1], (old.scaling[0] - new.scaling[0]) / new.scaling[1]
+    return torch.tensor(ratio).float(), torch.tensor(shift).float()
+
+
+def _keep_critic_inputs(weights: dict[str, Tensor], model: "Algorithm", index: int, old: Space) -> None:
+    """Let critics value actions in new bounds as before. Where no first layer can undo the change, they are dropped."""
+    change = _change_of_units(old, model.spaces.groups[index].action)
+    if change is None or not getattr(model, "q_critics", None):
+        return
+    ratio, shift = change
+    for number, critic in enumerate(model.q_critics[index]):
+        name, first = next((name, x) for name, x in critic.tower.named_modules() if list(x.parameters(recurse=False)))
+        matrix, bias = (f"critics.{index}.{number}.tower.{name}.{part}" for part in ("weight", "bias"))
+        plain = isinstance(first, nn.Linear) and name in ("body.0", "head") and critic.memory is None
+        if not (plain and matrix in weights and bias in weights):
+            weights.pop(matrix, None)
+            continue
+        on_action = weights[matrix][:, -old.size :] / ratio
+        weights[matrix] = torch.cat([weights[matrix][:, : -old.size], on_action], 1)
+        weights[bias] = weights[bias] - on_action @ shift
+
+
+def _keep_value_units(weights: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Let critics give the same values where only one of the two models has `normalize_rewards`."""
+    heads = [name for name in weights if re.fullmatch(r"(critics\.\d+\.\d+|state_value)\.tower\.head\.\w+", name)]
+    if "reward_unit" in own and heads:
+        weights.setdefault("reward_unit", torch.ones(()))
+    elif unit := weights.get("reward_unit"):
+        weights |= {name: weights[name] * unit for name in heads}
+
+
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:
     """Rescale a Normal policy from other action bounds, such as a log's, so that it gives the same actions."""
-    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
+    if (change := _change_of_units(old, new)) is None:
         return
     if f"{actor}log_std" not in weights:
-        warnings.warn(f"The initial weights acted in {old}. Their actions are stretched to {new}.", stacklevel=1)
+        warnings.warn(
+            f"The initial weights acted in {old}. Their actions are stretched to {new}. If they were learned from a "
+            "log, train them with this env as the eval_env, which gives them its bounds.",
+            stacklevel=1,
+        )
         return
-    ratio = torch.tensor(old.scaling[1] / new.scaling[1]).float()
-    shift = torch.tensor((old.scaling[0] - new.scaling[0]) / new.scaling[1]).float()
+    ratio, shift = change
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
     for matrix, name in _heads(weights, actor):
         weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift

@@ -1,6 +1,7 @@
 """Experience from envs."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from tensordict import TensorDict
 from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import TightCollector
+from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
@@ -120,6 +122,9 @@ class RolloutDataModule(ExperienceDataModule):
         info_keys: Entries of `info` to log, as they are at an episode's last step.
         collector: A collector's class, a function that makes one, or its import path. It is called as TorchRL's
             `Collector` is. With `num_workers` above 1 it gets a list of that many env makers.
+        demonstrations: Logged episodes of this env, as any source of a `TrajectoryDataModule`, for a replay algorithm.
+        demonstration_share: The share of each batch that is drawn from them.
+        demonstration_options: That DataModule's arguments for reading them, such as `columns` or `top_fraction`.
     """
 
     fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
@@ -148,6 +153,9 @@ class RolloutDataModule(ExperienceDataModule):
         eval_max_episode_steps: int | None = None,
         info_keys: Sequence[str] = (),
         collector: str | Callable[..., Any] | None = None,
+        demonstrations: str | os.PathLike | Mapping[str, Any] | Sequence[Any] | None = None,
+        demonstration_share: float = 0.5,
+        demonstration_options: dict[str, Any] | None = None,
     ) -> None:
         for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
             if not isinstance(kwargs, Mapping | None):
@@ -174,6 +182,29 @@ class RolloutDataModule(ExperienceDataModule):
             check_number("reward_shift", reward_shift),
         )
         self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(_shape_rewards, *shaping)
+        self.demonstrations = None
+        if demonstrations is None:
+            self.warn_unused(("demonstration_share", "demonstration_options"), "without demonstrations")
+        else:
+            self.demonstrations = Demonstrations(demonstrations, demonstration_share, demonstration_options)
+
+    def describe(self) -> dict[str, Any]:
+        description = super().describe()
+        if self.demonstrations is not None:  # A checkpoint names the log, and must not hold it.
+            description["init_args"]["demonstrations"] = self.demonstrations.log.describe()["init_args"]["source"]
+        return description
+
+    def prepare_data(self) -> None:
+        if self.demonstrations is not None:
+            self.demonstrations.log.prepare_data()
+
+    def check_serves(self, learner: Learner) -> None:
+        super().check_serves(learner)
+        if self.demonstrations is not None and not learner.off_policy:
+            raise UsageError(
+                f"{type(learner).__name__} has no replay to mix demonstrations into. Use SAC, TD3, DQN or IQL, or "
+                "train BC on them and give its checkpoint as initial_weights."
+            )
 
     @functools.cached_property
     def _probed(self) -> Probe:
@@ -199,6 +230,8 @@ class RolloutDataModule(ExperienceDataModule):
         """Know `reward_fn` by its code, which stays the same whether a script or an import path gives it."""
         identity, function = super().identity(), self.reward_fn and self.reward_fn.args[0]
         code = {f"reward_fn {checksums.VERSION}": checksums.code(function)} if function else {}
+        if self.demonstrations is not None:
+            identity["demonstrations"] = self.demonstrations.log.trajectories.fingerprint()
         return identity | {"reward_fn": function is not None} | code
 
     def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
@@ -221,11 +254,15 @@ class RolloutDataModule(ExperienceDataModule):
         frames = (size.steps or size.episodes) * run.num_envs * run.world.size
         return plan_run(run.total, epoch_length, frames, batches_of, limits)
 
-    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+    def open_stream(self, learner: Any, limits: Limits) -> Stream:
         run, epoch_length = self._size(learner, limits)
+        logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.recipe.name, self.reward_fn)
         in_numpy = self.collector is None and not self.num_workers and not self._probed.in_tensors
         collector = self._tight_collector(learner, run) if in_numpy else self._torchrl_collector(learner, run)
-        return RolloutStream(learner, run, collector, epoch_length, limits.max_steps)
+        self.stream = RolloutStream(learner, run, collector, epoch_length, limits.max_steps)  # So `close` finds it.
+        if logged is not None:
+            learner.adapt(logged)
+        return self.stream
 
     def _opener(self, num_envs: int, frames_per_step: int) -> Callable[[int], Envs]:
         options = {"reward_fn": self.reward_fn, "info_keys": self.info_keys, "frames_per_step": frames_per_step}
