@@ -31,7 +31,8 @@ from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError, check_count, check_number, check_positive, optional
 from lightning_rl.spaces import Spaces
 
-Source = str | os.PathLike | Mapping[str, Any] | Sequence[Any]
+# The command line tries these in order, and would take a list of files for one text.
+Source = list[str] | str | os.PathLike | Mapping[str, Any] | Sequence[Any]
 
 DEFAULT_UPDATES_PER_EPOCH = 1000
 MOST_VALIDATION_BATCHES = 16
@@ -257,10 +258,9 @@ class TrajectoryDataModule(ExperienceDataModule):
             return super().monitor
         return "loss/validation" if len(self.validation[1]) else "loss/total", "min"
 
-    def _windows(self, learner: Any, episodes: np.ndarray) -> Windows:
-        return Windows(
-            self.trajectories, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns
-        )
+    @staticmethod
+    def _windows(learner: Any, data: Trajectories, episodes: np.ndarray) -> Windows:
+        return Windows(data, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns)
 
     def _size(self, limits: Limits) -> tuple[int, int | None]:
         """Return the updates in the run, and those in an epoch if they are not a share of it."""
@@ -279,12 +279,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
         learner.begin(run)
-        learner.adapt(self._part(self.split[0]))
-        windows = None if learner.off_policy else self._windows(learner, self.split[0])
+        learner.adapt(self._part(self.trajectories, self.split[0]))
+        windows = None if learner.off_policy else self._windows(learner, self.trajectories, self.split[0])
         return TrajectoryStream(learner, run, windows, epoch_length, limits.accumulate)
 
-    def _part(self, episodes: np.ndarray) -> TrainingSplit:
-        return TrainingSplit(self.trajectories, episodes, self.spaces.groups[0], self.delayed_rewards)
+    def _part(self, data: Trajectories, episodes: np.ndarray) -> TrainingSplit:
+        return TrainingSplit(data, episodes, self.spaces.groups[0], self.delayed_rewards)
 
     def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
         """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches.
@@ -292,11 +292,15 @@ class TrajectoryDataModule(ExperienceDataModule):
         `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
         """
         testing = self._episodes_for == "test"
-        unseen = np.arange(self.trajectories.episodes) if testing and not self._trained_on else self.split[1]
+        data, unseen = self.validation
+        if testing and not self._trained_on:
+            data, unseen = self.trajectories, np.arange(self.trajectories.episodes)
         if learner.off_policy:
-            yield from learner.held_out_batches(self._part(unseen), MOST_VALIDATION_BATCHES) if len(unseen) else ()
+            yield from (
+                learner.held_out_batches(self._part(data, unseen), MOST_VALIDATION_BATCHES) if len(unseen) else ()
+            )
             return
-        windows = self._windows(learner, unseen)
+        windows = self._windows(learner, data, unseen)
         count = len(windows) if testing else min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
         if count:
             indices = np.arange(count) * len(windows) // count

@@ -117,8 +117,8 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
     else:
         frame = pd.DataFrame(columns).rename_axis("transition")
         data = from_tables([Table("", lambda: iter([frame]))], options)
-        if not named:
-            data = replace(data, observation_names=None, action_names=None) if not data.categories else data
+        if not named and not data.categories:  # Places are no names.
+            data = replace(data, observation_names=None, action_names=None)
     return replace(data, format="transitions", notes=notes + data.notes)
 
 
@@ -130,21 +130,26 @@ def _plain(value: Any) -> object:
 
 def _by_position(columns: Mapping[str, Sequence[Any]], given: Columns) -> Columns:
     """Name the parts of tuples that start with the observation and the action, and go on in any usual order."""
-    taken = {str(name) for names in given.values() for name in np.ravel(np.array(names, object))}
-    rest = [name for name in list(columns)[2:] if name not in taken]
-    rest = [x for x in rest if not isinstance(columns[x][0], Mapping) or isinstance(columns["0"][0], Mapping)]
+    roles = match_columns(columns, {"observations": "0", "actions": "1", "rewards": [], **given}, "part")
+    seen = columns[roles["observations"][0]]
+    rest = [name for name in columns if not any(name in taken for taken in roles.values())]
 
-    def joins_up(name: str) -> tuple[int, bool]:
-        pairs = zip(columns[name][:_SAMPLED], columns["0"][1:], strict=False)
-        alike = declared_size(columns[name][0]) == declared_size(columns["0"][0])
-        return sum(repr(after) == repr(seen) for after, seen in pairs), alike
+    def likeness(name: str) -> tuple[int, bool]:
+        """Count how often a part is the observation of the next tuple. Failing that, its shape may show it."""
+        pairs = [(x, y) for x, y in zip(columns[name][:_SAMPLED], seen[1:], strict=False) if type(x) is type(y)]
+        alike = _outline(columns[name][0]) == _outline(seen[0]) and (_is_list(seen[0]) or len(rest) > 2)
+        joins = sum(repr(after) == repr(following) for after, following in pairs)
+        return joins * (2 * joins >= len(pairs)), alike
 
-    roles: dict[str, Any] = {"observations": "0", "actions": "1"}
-    if "next_observations" not in given and rest and any(max(map(joins_up, rest))):
-        roles["next_observations"] = max(rest, key=joins_up)
-        rest.remove(roles["next_observations"])
-    rest = [name for name in rest if not isinstance(columns[name][0], Mapping)]
+    if "next_observations" not in given and rest and any(max(map(likeness, rest))):
+        roles["next_observations"] = [rest.pop(rest.index(max(rest, key=likeness)))]
+    rest = [name for name in rest if not isinstance(columns[name][0], Mapping)]  # An env's `info`.
     rest.sort(key=lambda name: np.asarray(columns[name][0]).dtype == bool)
     if "rewards" not in given and rest:
-        roles["rewards"] = rest.pop(0)
-    return roles | dict(zip(["dones"] if len(rest) == 1 else ["terminals", "timeouts"], rest, strict=False))
+        roles["rewards"] = [rest.pop(0)]
+    flags = zip(["dones"] if len(rest) == 1 else ["terminals", "timeouts"], rest, strict=False)
+    return dict(flags) | {role: names[0] if len(names) == 1 else names for role, names in roles.items()}
+
+
+def _outline(value: Any) -> object:
+    return list(value) if isinstance(value, Mapping) else np.shape(np.asarray(value, object))

@@ -69,8 +69,9 @@ def _only_format(text: "Series") -> str:
         return "ISO8601"
     # No country writes the month first between dots, nor the day first after the year.
     orders = [False] if re.match(r"\d{4}", first) else [True] if re.match(r"\d+\.\d+\.", first) else [True, False]
+    example = re.sub(r"\d+(:[\d:. ]+)[AP]M", r"11\1AM", first)  # pandas guesses a 12-hour clock only in the morning.
     with warnings.catch_warnings(action="ignore"):
-        formats = {found for order in orders if (found := guess_datetime_format(first, dayfirst=order))}
+        formats = {found for order in orders if (found := guess_datetime_format(example, dayfirst=order))}
     sample = text.iloc[:: len(text) // _SAMPLED + 1]
     counts = {each: _parse(sample, each).count() for each in sorted(formats)}
     best = [each for each, count in counts.items() if count == max(counts.values())]

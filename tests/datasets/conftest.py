@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from lightning_rl.datasets import ReadOptions, read_trajectories
@@ -33,6 +34,28 @@ class Log:
         np.testing.assert_array_equal(data.actions, self.flat["actions"])
         return data
 
+    def check_transitions(self, source, **options):
+        data, rows = self.check(source, **options), np.arange(8)
+        assert data.terminated.tolist() == [True, False, True]
+        assert data.transition_rows().tolist() == rows.tolist()
+        np.testing.assert_array_equal(data.is_terminal(rows), self.flat["terminals"])
+        np.testing.assert_array_equal(data.next_observations(rows)[()], self.flat["next_observations"])
+        assert data.ending_notes == []
+        return data
+
+    def table(self):
+        table = {name: self.flat[name] for name in ("rewards", "terminals", "timeouts")}
+        for name, key, element in [
+            ("obs_x", "observations", 0),
+            ("obs_v", "observations", 1),
+            ("next_obs_v", "next_observations", 1),
+            ("next_obs_x", "next_observations", 0),
+            ("action_0", "actions", 0),
+            ("action_1", "actions", 1),
+        ]:
+            table[name] = self.flat[key][:, element]
+        return pd.DataFrame(table)
+
 
 @pytest.fixture
 def log():
@@ -48,7 +71,7 @@ def refusal():
             read_trajectories(source, ReadOptions(**options))
         message = str(caught.value)
         assert "\n" not in message
-        assert message.startswith("the arrays: " if isinstance(source, dict | list) else f"{source}: ")
+        assert message.startswith("the arrays: " if isinstance(source, dict | list | pd.DataFrame) else f"{source}: ")
         return message
 
     return read

@@ -89,11 +89,35 @@ def test_named_columns(saved, refusal):
 
 @pytest.mark.parametrize(
     ("name", "encoding"),
-    [("Température", "cp1252"), ("速度の合計", "cp932"), ("\N{MINUS SIGN}x", "utf-8"), ("✅✅", "utf-8")],
+    [
+        ("Température", "cp1252"),
+        ("T °C", "cp1252"),
+        ("m³/h", "cp1252"),
+        ("速度の合計", "cp932"),
+        ("\N{MINUS SIGN}x", "utf-8"),
+        ("✅✅", "utf-8"),
+    ],
 )
 def test_a_name_is_decoded_among_many_numbers(name, encoding, saved):
     path = saved(f"{name},action,reward,done\n" + "1.5,0,1,1\n" * 40, encoding)
     assert read_trajectories(path, ReadOptions({"observations": name})).observation_names == (name,)
+
+
+def test_an_encoding_that_cannot_be_recognised_can_be_named(saved):
+    path = saved("Tělo,action,reward,done\n1.5,0,1,1\n", "cp1250")
+    assert read_trajectories(path, ReadOptions({"observations": "Tělo"}, encoding="cp1250")).steps == 1
+
+
+@pytest.mark.parametrize("size", [1, 40, 200])
+def test_the_size_of_a_chunk_changes_nothing(size, saved, refusal, monkeypatch):
+    monkeypatch.setattr("lightning_rl.datasets.table.CHUNK_CHARACTERS", size)
+    rows = [f"{name},{step},0,1,x\n" for name in ("run 1", "max", "run 3") for step in range(4)]
+    rows[5] = 'max,1,0,1,"two\nlines"\n# a comment\n\n'
+    data = read_trajectories(saved("".join(["episode,obs,action,reward,remark\n", *rows, "Total,18,0,12,\n"])))
+    assert data.observations[()].ravel().tolist() == [0, 1, 2, 3] * 3
+    assert data.returns.tolist() == [4, 4, 4]
+    for bad in ("1,x,1,1\n", "1,1\n"):
+        assert "episode 30, line 33: " in refusal(saved("obs,action,reward,done\n\n" + "1,0,1,1\n" * 30 + bad))
 
 
 def test_columns_about_the_action_are_not_part_of_it(saved):

@@ -1,6 +1,5 @@
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
 
 from lightning_rl.datasets import ReadOptions, read_trajectories
@@ -10,28 +9,12 @@ from lightning_rl.spaces import Group, Space
 ROWS = np.arange(8)
 
 
-def check_transitions(log, source, **options):
-    data = log.check(source, **options)
-    assert data.terminated.tolist() == [True, False, True]
-    assert data.transition_rows().tolist() == ROWS.tolist()
-    np.testing.assert_array_equal(data.is_terminal(ROWS), log.flat["terminals"])
-    np.testing.assert_array_equal(data.next_observations(ROWS)[()], log.flat["next_observations"])
-    assert data.ending_notes == []
-
-
-def as_table(log):
-    table = {name: log.flat[name] for name in ("rewards", "terminals", "timeouts")}
-    table |= {"obs_x": log.flat["observations"][:, 0], "obs_v": log.flat["observations"][:, 1]}
-    table |= {"next_obs_v": log.flat["next_observations"][:, 1], "next_obs_x": log.flat["next_observations"][:, 0]}
-    return pd.DataFrame(table | {f"action_{index}": log.flat["actions"][:, index] for index in (0, 1)})
-
-
 def test_arrays_and_tables_keep_flags_and_final_observations(log, tmp_path):
-    check_transitions(log, log.flat)
-    check_transitions(log, log.episodes)
-    table = as_table(log).assign(episode=np.repeat([0, 1, 2], log.lengths), step=ROWS)
+    log.check_transitions(log.flat)
+    log.check_transitions(log.episodes)
+    table = log.table().assign(episode=np.repeat([0, 1, 2], log.lengths), step=ROWS)
     table.iloc[[2, 0, 3, 7, 1, 5, 4, 6]].to_csv(tmp_path / "log.csv", index=False)
-    check_transitions(log, tmp_path / "log.csv")
+    log.check_transitions(tmp_path / "log.csv")
 
 
 def test_what_collect_writes_keeps_them(log, tmp_path):
@@ -41,12 +24,12 @@ def test_what_collect_writes_keeps_them(log, tmp_path):
     ]
     write_pickle(tmp_path / "log.pkl", episodes)
     write_minari(tmp_path / "log-v0", episodes, Group((Space.box((2,)),), Space.box((2,), -5, 5)), None, "")
-    check_transitions(log, tmp_path / "log.pkl")
-    check_transitions(log, tmp_path / "log-v0")
+    log.check_transitions(tmp_path / "log.pkl")
+    log.check_transitions(tmp_path / "log-v0")
 
 
 def test_a_cut_episode_without_a_final_observation_loses_its_last_step(log):
-    table = as_table(log)
+    table = log.table()
     table.loc[3, "next_obs_x"] = np.nan
     del log.flat["next_observations"]
     for source in (log.flat, table):
@@ -104,4 +87,4 @@ def test_d3rlpy_and_imitation_flags(log, tmp_path):
         assert log.check(tmp_path / name).terminated.tolist() == [True, False, True]
     arrays = {"obs": np.concatenate(log.paths), "acts": log.flat["actions"], "rews": log.flat["rewards"]}
     np.savez(tmp_path / "a.npz", **arrays, indices=[3, 4], terminal=[True, False, True])
-    check_transitions(log, tmp_path / "a.npz")
+    log.check_transitions(tmp_path / "a.npz")
