@@ -1,6 +1,7 @@
 """Putting values that carry their columns' names into the order that a model learned, and words into their codes."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,6 +62,12 @@ def as_word(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float | np.floating) and float(cell).is_integer() else cell).strip()
 
 
+def word_key(word: str) -> str:
+    """Return a word without its spacing, Unicode form, closing period and, unless it is one letter, its case."""
+    key = " ".join(unicodedata.normalize("NFKC", word).replace("\0", "").split()).removesuffix(".")
+    return key.casefold() if len(key) > 1 else key
+
+
 def in_words(indices: np.ndarray, columns: Sequence[str], categories: Categories) -> np.ndarray:
     """Turn `[rows]` or `[rows, columns]` discrete actions into objects, with a word for each index that has one."""
     cells = indices.reshape(len(indices), -1).astype(object)
@@ -101,9 +108,13 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _codes(cells: object, name: str, words: Sequence[str], one_hot: bool) -> np.ndarray:
-    texts = np.asarray(cells, object)
-    for word in map(as_word, texts.flat):
-        if word not in words:
+    by_key = {word_key(word): index for index, word in enumerate(words)}
+
+    def index_of(word: str) -> int:
+        if word not in words and word_key(word) not in by_key:
             raise UsageError(f"The input's {name!r} is {word[:40]!r}, not one of {', '.join(map(repr, words))}.")
-    indices = np.reshape([words.index(as_word(cell)) for cell in texts.flat], texts.shape).astype(np.int64)
+        return words.index(word) if word in words else by_key[word_key(word)]
+
+    texts = np.asarray(cells, object)
+    indices = np.array([index_of(as_word(cell)) for cell in texts.flat], np.int64).reshape(texts.shape)
     return np.eye(len(words))[indices] if one_hot else indices

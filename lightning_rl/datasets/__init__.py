@@ -1,4 +1,4 @@
-"""Logged episodes: reading, checking, choosing, sampling and writing them. Nothing here imports torch."""
+"""Logged episodes: reading, checking, choosing, sampling and writing them. Only a .pt file loads torch."""
 
 from lightning_rl.datasets.container import Trajectories
 from lightning_rl.datasets.options import ReadOptions

@@ -28,6 +28,7 @@ _GROUPED = {
     for mark, other in ((".", ","), (",", r"\."))
 }
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_PLAIN = re.compile(r"-?[0-9]+([.,])[0-9]+")  # It spares most cells the full rules.
 
 
 class BadCell(Exception):
@@ -64,6 +65,8 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     for cell in dict.fromkeys(cell.strip() for cell in cells if isinstance(cell, str)):
         if _EITHER_WAY.fullmatch(cell):
             doubtful = doubtful or cell
+        elif plain := _PLAIN.fullmatch(cell):
+            votes[plain[1]] += 1
         elif len(fitting := [mark for mark in votes if number(cell, mark) is not None]) == 1:
             votes[fitting[0]] += 1
     if doubtful and not any(votes.values()) and ("," in doubtful or semicolons):
@@ -76,7 +79,8 @@ def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.n
     if _holds_arrays(column):
         return column.isna().to_numpy()
     if column.dtype.kind != "O":
-        return (column.isna() | column.isin([x for x in missing_values if not isinstance(x, str)])).to_numpy(bool)
+        sentinels = [value for value in missing_values if not isinstance(value, str)]
+        return (column.isna() | column.isin(sentinels) if sentinels else column.isna()).to_numpy(bool)
     marks = {*_BLANKS, *(as_word(value).casefold() for value in missing_values)}
     codes, cells = column.factorize()
     return np.array([*(as_word(cell).casefold() in marks for cell in cells), True])[codes]

@@ -17,13 +17,11 @@ from lightning_rl.datasets.options import MEASURED, ReadOptions
 from lightning_rl.datasets.parsing import Parser
 from lightning_rl.datasets.rows import BadRow, EmptyTable, Table, locate_row, row_name, table_roles, tidied
 from lightning_rl.datasets.storage import Growing, take
-from lightning_rl.datasets.times import holds_times
+from lightning_rl.datasets.times import TIME_NAMES, holds_times
 from lightning_rl.datasets.totals import ends_in_sums, labelled_totals
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-_TIME_NAMES = ("timestamp", "datetime", "time", "ts", "date")
 
 
 def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
@@ -114,7 +112,7 @@ class _Steps:
         if "step" in self.roles or "step" in (self.options.columns or {}):
             return
         free = [name for name in frame.columns if not any(name in used for used in self.roles.values())]
-        times = [x for time in _TIME_NAMES for x in free if plain(x) == time and free.count(x) == 1]
+        times = [x for time in TIME_NAMES for x in free if plain(x) == time and free.count(x) == 1]
         if times := [name for name in times if holds_times(frame[name])]:
             if self.roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
                 self.notes = [f"To sort by time and end episodes at gaps, give columns: {{step: {times[0]}}}."]

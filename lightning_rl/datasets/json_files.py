@@ -24,7 +24,9 @@ CHUNK_CHARACTERS = 2**22
 def is_json(path: Path, options: ReadOptions) -> bool:
     """Whether a text file starts with an object, or with a list of objects or lists."""
     with path.open(encoding=find_encoding(path, options), errors="replace") as file:
-        return "".join(file.read(200).split()).startswith(('{"', "[{", "[["))
+        start = "".join(file.read(200).split())
+    # A file that is named as JSON, and has a comment above it, gets JSON's error.
+    return start.startswith(('{"', "[{", "[[")) or (path.suffix.lower().startswith(".json") and '{"' in start)
 
 
 def read_json(path: Path, options: ReadOptions) -> Trajectories | Table:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.boundaries import similar_spellings
-from lightning_rl.datasets.categories import MOST_GUESSED, MOST_NAMED, Words, describe, encode, holds_words
+from lightning_rl.datasets.categories import MOST_GUESSED, MOST_NAMED, Words, encode, holds_words
 from lightning_rl.datasets.cells import BadCell, blanks, flags, labels, numbers
 from lightning_rl.datasets.columns import FLAGS, VECTORS, Roles, listed
 from lightning_rl.datasets.container import Unreadable
@@ -26,7 +25,9 @@ class Parser:
 
     def __init__(self, first: "DataFrame", roles: Roles, options: ReadOptions) -> None:
         self.roles, self.options, self.precision = roles, options, Precision()
-        timed = "step" in roles and (options.time_format or holds_times(first[roles["step"][0]]))
+        timed = "step" in roles and (
+            options.time_format or holds_times(first[roles["step"][0]], not options.as_released)
+        )
         self.clock = Clock(options.time_format) if timed else None
         self.words: dict[str, Words] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -129,8 +130,7 @@ class Parser:
     @property
     def notes(self) -> list[str]:
         """What the cells showed."""
-        alike = [x for words in self.categories.values() for x in similar_spellings(words, "words", "categories")]
-        return [*self.precision.notes, *describe(self.categories), *alike]
+        return [*self.precision.notes, *(note for name, words in self.words.items() for note in words.notes(name))]
 
 
 def _single(values: np.ndarray) -> np.ndarray:

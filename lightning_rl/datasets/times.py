@@ -6,22 +6,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.cells import BadCell
+from lightning_rl.datasets.cells import BadCell, numbers
+from lightning_rl.datasets.columns import plain
 from lightning_rl.datasets.container import Unreadable
 
 if TYPE_CHECKING:
     from pandas import Series
 
+TIME_NAMES = ("timestamp", "datetime", "time", "ts", "unixtime", "date")
+
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d\d|\d{8}T\d|[^\W\d]{3}.* \d{4}|\d-[^\W\d]{3}-\d{4}")
 _SAMPLED = 2000
+_UNIX_FROM = 1e8
 
 
-def holds_times(column: "Series") -> bool:
-    """Whether a column holds dates, with or without a time of day."""
+def holds_times(column: "Series", unix: bool = True) -> bool:
+    """Whether a column holds dates or durations. With `unix`, large numbers under a name such as "time" count too."""
     cells = column.head(_SAMPLED).dropna()
-    return column.dtype.kind in "mM" or (
-        column.dtype.kind == "O" and len(cells) > 0 and bool(_DATE.search(str(cells.iloc[0])))
-    )
+    if column.dtype.kind in "iuf":
+        return unix and plain(str(column.name)) in TIME_NAMES and len(cells) > 0 and bool(cells.min() > _UNIX_FROM)
+    return column.dtype.kind in "mM" or any(_DATE.search(str(cell)) for cell in cells.head(1))
 
 
 class Clock:
@@ -34,6 +38,10 @@ class Clock:
         """Read a column. The first one that is read settles the format."""
         import pandas as pd
 
+        if column.dtype.kind in "iuf" and not self.format:
+            # Unix times from 1973 on show by their size whether they count seconds, or thousandths of them, and so on.
+            counts = numbers(column, ".")
+            return counts / 1000 ** (np.log10(max(counts[0] / _UNIX_FROM, 1)) // 3)
         times = column
         if column.dtype.kind not in "mM":
             text = column.astype("string").str.strip()

@@ -55,6 +55,8 @@ def test_times_in_the_index_in_seconds_and_in_arrays():
     table().set_axis(TIMES).to_parquet("log.parquet")
     for source, options in [
         (table().set_axis(TIMES), {}),
+        (table(timestamp=TIMES.as_unit("s").astype(int)), {}),
+        (table(timestamp=TIMES.as_unit("ms").astype(int)), {"max_gap": "20min"}),
         ("log.parquet", {}),
         (table(clock=1.7e9 + (TIMES - TIMES[0]).total_seconds()), {"columns": {"step": "clock"}, "max_gap": 1000}),
         ({name: column.to_numpy() for name, column in table(t=TIMES).items()}, {}),
@@ -109,13 +111,13 @@ MODES = ["no", "eco", "boost", "eco", "None", "no", "eco"]
 def test_words_become_codes_that_do_not_depend_on_the_order_of_the_rows():
     frame = table(obs_mode=MODES, action=["on", "off"] * 3 + ["on"], episode=0).rename(columns={"obs": "obs_t"})
     data = read(frame)
-    assert data.categories == {"obs_mode": ("None", "boost", "eco", "no"), "action": ("off", "on")}
+    assert data.categories == {"obs_mode": ("boost", "eco", "no", "None"), "action": ("off", "on")}
     assert data.categories == read(frame[::-1]).categories
-    assert data.observations[()][:3].tolist() == [[0, 0, 0, 0, 1], [1, 0, 0, 1, 0], [2, 0, 1, 0, 0]]
+    assert data.observations[()][:3].tolist() == [[0, 0, 0, 1, 0], [1, 0, 1, 0, 0], [2, 1, 0, 0, 0]]
     assert data.actions.ravel().tolist() == [1, 0, 1, 0, 1, 0, 1]
     data = read(frame, categories={"action": ["on", "half", "off", "boost"]})
     assert (data.actions[:2].tolist(), str(infer_spaces(data).groups[0].action)) == ([[0], [2]], "Discrete(4)")
-    assert re.search(r"obs_mode +None, boost, eco, no\n +action +on, half", format_summary(summarize_data(data)))
+    assert re.search(r"obs_mode +boost, eco, no, None\n +action +on, half", format_summary(summarize_data(data)))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,15 @@ def test_words_become_codes_that_do_not_depend_on_the_order_of_the_rows():
 )
 def test_text_that_is_not_taken_for_categories(columns, options, expected, refusal):
     assert re.search(expected, refusal(table(episode=0, **columns), **options))
+
+
+def test_spellings_of_one_word_are_one_category_unless_both_are_listed():
+    frame = table(episode=0, action=["\u00e9co", "\u00c9CO", "e\u0301co.", "\u00e9co", "p", "P", "p"])
+    data = read(frame)
+    assert (data.categories["action"], data.actions.ravel().tolist()) == (("P", "p", "\u00e9co"), [2, 2, 2, 2, 1, 0, 1])
+    assert "other spellings of them: '\u00c9CO'" in data.notes[0]
+    data = read(frame, categories={"action": ["p", "P", "\u00c9CO", "\u00e9co"]})
+    assert data.actions.ravel().tolist()[:2] == [3, 2]
 
 
 def test_a_column_of_digits_and_letters_can_be_named_as_categories():
