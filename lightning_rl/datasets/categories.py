@@ -22,7 +22,7 @@ _WORD = re.compile(r"[^\W\d_](?!.*\d[.,]\d)")
 
 def holds_words(column: "Series", options: ReadOptions) -> bool:
     """Whether every cell starts with a letter and holds no fraction, and they are not all words for true or false."""
-    if column.dtype.kind != "O":
+    if column.dtype.kind not in "OU":
         return False
     cells = column[~blanks(column, options.missing_values)]
     if cells.empty or not isinstance(cells.iloc[0], str) or not _WORD.match(cells.iloc[0].strip()):

@@ -78,7 +78,7 @@ def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.n
     """Flag the cells that are empty, that say so as in "NaN" or "N/A", or that are among the `missing_values`."""
     if _holds_arrays(column):
         return column.isna().to_numpy()
-    if column.dtype.kind != "O":
+    if column.dtype.kind not in "OU":
         sentinels = [value for value in missing_values if not isinstance(value, str)]
         return (column.isna() | column.isin(sentinels) if sentinels else column.isna()).to_numpy(bool)
     marks = {*_BLANKS, *(as_word(value).casefold() for value in missing_values)}
@@ -86,9 +86,14 @@ def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.n
     return np.array([*(as_word(cell).casefold() in marks for cell in cells), True])[codes]
 
 
+def first_cell(column: "Series") -> object:
+    """Return the first cell that is not empty, if the column holds text or other objects."""
+    return column.iloc[int(column.notna().argmax())] if column.dtype.kind in "OU" and len(column) else None
+
+
 def _holds_arrays(column: "Series") -> bool:
-    first = next(iter(column.dropna()), None) if column.dtype == object else None
-    return isinstance(first, list | tuple | np.ndarray)
+    first = first_cell(column)
+    return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
 
 
 def numbers(column: "Series", decimal: str, blank: np.ndarray | None = None, allowed: bool = False) -> np.ndarray:
@@ -157,7 +162,7 @@ def _nested(cell: object) -> object:
 
 def flags(column: "Series", decimal: str) -> np.ndarray:
     """Return a column of truth values. An empty cell is false."""
-    empty = column.isna().to_numpy() if column.dtype.kind != "O" or _holds_arrays(column) else labels(column) == ""
+    empty = column.isna().to_numpy() if column.dtype.kind not in "OU" or _holds_arrays(column) else labels(column) == ""
     values = np.nan_to_num(numbers(column, decimal, empty, allowed=True))
     wrong = ~np.isin(values, (0, 1)).reshape(len(values), -1).all(axis=1)
     if wrong.any():

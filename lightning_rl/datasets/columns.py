@@ -66,7 +66,7 @@ def match_columns(names: Iterable[str], given: Columns | None, noun: str) -> Rol
                 f"no {noun} for the {role} among {listed(names)}. Name it with columns: {{{role}: NAME}}{none}"
             )
     for role, found in roles.items():
-        several = (*VECTORS, *END_FLAGS, "group", *{"episode"} & (given or {}).keys())
+        several = (*VECTORS, *END_FLAGS, "group", *{"episode", "step"} & (given or {}).keys())
         if len(found) > 1 and role not in several:
             raise Unreadable(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
     if "next_observations" not in (given or {}):

@@ -36,7 +36,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
     parts = {part_name(path): part for path, part in observations.items()}
     _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), flags)
     rewards, steps = (columns[roles[role][0]] if role in roles else None for role in ("rewards", "step"))
-    if steps is not None and steps.dtype.kind not in "iufM":
+    if steps is not None and (steps.dtype.kind not in "iufM" or len(roles["step"]) > 1):
         raise Unreadable(f"{roles['step'][0]!r} holds no step numbers. Ignore it with columns: {{step: []}}")
 
     markers, notes, ids = Markers(flags, steps), list[str](), Ids(roles)

@@ -116,7 +116,7 @@ class _Steps:
         if times := [name for name in times if holds_times(frame[name])]:
             if self.roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
                 self.notes = [f"To sort by time and end episodes at gaps, give columns: {{step: {times[0]}}}."]
-            elif plain(times[0]) != "date" or "group" in self.roles or frame[times[0]].is_unique:
+            elif plain(times[0]) != "date" or frame[times[0]].is_unique:
                 self.roles["step"] = times[:1]
 
     def finish(self) -> Trajectories:
@@ -193,5 +193,5 @@ def _place(table: Table, frame: "DataFrame", position: int) -> str:
 
 def _decimal_mark(frame: "DataFrame", roles: Roles) -> str:
     numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
-    text = [name for name in numeric if frame[name].dtype.kind == "O"]
+    text = [name for name in numeric if frame[name].dtype.kind in "OU"]
     return decimal_mark(cell for name in text for cell in frame[name].head(DECIMAL_WITHIN))

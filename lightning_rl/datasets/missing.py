@@ -18,8 +18,6 @@ def settle_missing(data: Trajectories, options: ReadOptions) -> Trajectories:
     notes = []
 
     def settled(role: str, name: str, array: np.ndarray) -> np.ndarray:
-        if options.missing_numbers and _any_of(array, options.missing_numbers):
-            array = by_blocks(lambda block: _blanked(block, options.missing_numbers), array)
         rule = options.rule_for(role)
         count = _count_missing(data, name, array, allowed=rule is not None)
         if not count or rule == "drop":
@@ -39,23 +37,33 @@ def settle_missing(data: Trajectories, options: ReadOptions) -> Trajectories:
         rewards=None if data.rewards is None else settled("rewards", "rewards", data.rewards),
     )
     data = replace(data, notes=data.notes + notes)
-    if options.missing_numbers and data.jump_observations:
-        known = ~_incomplete([_blanked(part, options.missing_numbers) for part in data.jump_observations.values()])
-        data = _with_jumps(data, np.flatnonzero(known), data.jump_rows[known])
     if options.missing is None:
         return data
     dropped = _incomplete([*data.observations.values(), data.actions, *[data.rewards] * (data.rewards is not None)])
     return _without(data, dropped) if dropped.any() else data
 
 
-def _any_of(array: np.ndarray, numbers: list[float]) -> bool:
-    return any(np.isin(block.astype(np.float32), np.array(numbers, np.float32)).any() for block in row_blocks(array))
+def blanked(array: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Return an array with NaN for each of the `missing_values`. Bytes, as in images, are never missing."""
+
+    def found(block: np.ndarray) -> np.ndarray:
+        return np.isin(block.astype(np.float32), np.array(options.missing_numbers, np.float32))
+
+    if not options.missing_numbers or array.itemsize == 1 or not any(found(x).any() for x in row_blocks(array)):
+        return array
+    return by_blocks(lambda block: np.where(found(block), np.float32(np.nan), block.astype(np.float32)), array)
 
 
-def _blanked(block: np.ndarray, numbers: list[float]) -> np.ndarray:
-    block = block.astype(np.float32)
-    block[np.isin(block, np.array(numbers, np.float32))] = np.nan
-    return block
+def with_blanks(data: Trajectories, options: ReadOptions) -> Trajectories:
+    """Return episodes that did not come from a table with NaN for each of the `missing_values`."""
+    if not options.missing_numbers or data.widths:
+        return data
+    if data.jump_observations:
+        known = ~_incomplete([blanked(part, options) for part in data.jump_observations.values()])
+        data = _with_jumps(data, np.flatnonzero(known), data.jump_rows[known])
+    observations = {path: blanked(part, options) for path, part in data.observations.items()}
+    rewards = None if data.rewards is None else blanked(data.rewards, options)
+    return replace(data, observations=observations, actions=blanked(data.actions, options), rewards=rewards)
 
 
 def _count_missing(data: Trajectories, name: str, array: np.ndarray, allowed: bool) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import declared_size
+from lightning_rl.datasets.arrays import count_rows, declared_size
 from lightning_rl.datasets.columns import Columns, format_columns, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.episodic import from_episodes
@@ -18,6 +18,7 @@ from lightning_rl.datasets.rows import Table
 
 _TUPLE_SIZES = range(4, 8)
 _SAMPLED = 200
+_PARTS = ("observations", "actions", "rewards", "next_observations")
 
 
 def from_object(source: object, options: ReadOptions) -> Trajectories:
@@ -67,7 +68,7 @@ def _fields(step: Any) -> Any:
 
 
 def is_step(item: object, options: ReadOptions) -> bool:
-    """Whether this is one transition: a short tuple, or a dict in which the reward, or else the action, is no list."""
+    """Whether this is one transition: a short tuple, or a dict whose entries cannot have a row for each step."""
     item = _fields(item)
     if not isinstance(item, Mapping):
         return isinstance(item, list | tuple) and len(item) in _TUPLE_SIZES
@@ -75,11 +76,14 @@ def is_step(item: object, options: ReadOptions) -> bool:
     try:
         roles = match_columns(names, options.with_columns(format_columns(names)).columns, "key")
     except Unreadable:
-        return not all(_is_list(value) for value in item.values()) and not any(map(_is_matrix, item.values()))
-    per_step = roles.get("rewards") or [*roles["actions"], *roles["observations"], *roles.get("step", ())]
-    return not all(_is_list(item[name]) for name in per_step) or not any(
-        _is_list(item[name]) for name in roles["actions"]
-    )
+        return not all(map(_is_list, item.values())) and not any(map(_is_matrix, item.values()))
+    seen, action, reward, after = (item[roles[role][0]] if role in roles else None for role in _PARTS)
+    if not all(_is_list(part) for part in (seen, action, reward) if part is not None):
+        return True
+    if _is_matrix(seen) or isinstance(seen, Mapping) or (reward is not None and count_rows(reward) != 1):
+        return False
+    steps = count_rows(action if reward is None else reward)
+    return count_rows(seen) not in ((steps, steps + 1) if after is None else (steps,))
 
 
 def _is_list(value: object) -> bool:
@@ -123,9 +127,10 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
 
 
 def _plain(value: Any) -> object:
-    """Return a tensor as an array, and an array with no axes as a number."""
+    """Return a tensor as an array, an array with no axes as a number, and a batch of one vector as that vector."""
     value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
-    return value.item() if getattr(value, "shape", None) == () else value
+    shape = getattr(value, "shape", (0,))
+    return value.item() if shape == () else value[0] if len(shape) == 2 and shape[0] == 1 else value
 
 
 def _by_position(columns: Mapping[str, Sequence[Any]], given: Columns) -> Columns:

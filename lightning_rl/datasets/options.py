@@ -4,7 +4,8 @@ import codecs
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from numbers import Real
 
 from lightning_rl.datasets.columns import ALIASES, Columns
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -65,8 +66,8 @@ class ReadOptions:
     encoding: str | None = None
     cache_dir: str | os.PathLike | None = None
     categories: Mapping[str, Sequence[str | int]] | None = None
-    one_of_many: bool = field(default=False, repr=False)
-    may_map: bool = field(default=False, repr=False)
+    one_of_many: bool = False
+    may_map: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):
@@ -83,8 +84,10 @@ class ReadOptions:
         for rule in map(self.rule_for, MEASURED):
             if rule not in (None, "drop", "previous") and not (type(rule) in (int, float) and math.isfinite(rule)):
                 raise UsageError(f"missing must be 'drop', 'previous' or a number, not {rule!r}.")
-        if not isinstance(self.missing_values, list | tuple):
-            object.__setattr__(self, "missing_values", [self.missing_values])
+        marks = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
+        if not all(isinstance(mark, str | Real) for mark in marks):
+            raise UsageError(f"missing_values must list numbers or texts, as [-9999, ERR], not {marks!r}.")
+        object.__setattr__(self, "missing_values", tuple(x if isinstance(x, str) else float(x) for x in marks))
         lists = self.categories.values() if isinstance(self.categories, Mapping) else [self.categories or []]
         if not isinstance(self.categories, Mapping | None) or not all(isinstance(x, list | tuple) for x in lists):
             raise UsageError(f"categories must be a mapping such as {{gear: [R, N, D]}}, not {self.categories!r}.")

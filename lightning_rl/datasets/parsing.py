@@ -9,7 +9,7 @@ from lightning_rl.datasets.categories import MOST_GUESSED, MOST_NAMED, Words, en
 from lightning_rl.datasets.cells import BadCell, blanks, flags, labels, numbers
 from lightning_rl.datasets.columns import FLAGS, VECTORS, Roles, listed
 from lightning_rl.datasets.container import Unreadable
-from lightning_rl.datasets.missing import ADVICE
+from lightning_rl.datasets.missing import ADVICE, blanked
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
 from lightning_rl.datasets.storage import by_blocks
@@ -26,7 +26,7 @@ class Parser:
     def __init__(self, first: "DataFrame", roles: Roles, options: ReadOptions) -> None:
         self.roles, self.options, self.precision = roles, options, Precision()
         timed = "step" in roles and (
-            options.time_format or holds_times(first[roles["step"][0]], not options.as_released)
+            options.time_format or holds_times(_as_one(first, roles["step"]), not options.as_released)
         )
         self.clock = Clock(options.time_format) if timed else None
         self.words: dict[str, Words] = {}
@@ -49,14 +49,15 @@ class Parser:
         faults = []
         for role in sorted(columns, key=lambda role: role == "next_observations"):
             firsts = self.roles["observations" if role == "next_observations" else role]
-            for name, first in zip(roles[role], firsts, strict=True):
+            cells = [_as_one(frame, roles[role])] if role == "step" else [frame[name] for name in roles[role]]
+            for column, first in zip(cells, firsts, strict=False):
                 try:
-                    columns[role].append(self._column(frame[name], role, first, decimal))
+                    columns[role].append(self._column(column, role, first, decimal))
                 except BadCell as bad:
                     if role == "next_observations":
                         self._has_next = False
                     else:
-                        faults.append(BadCell(bad.index, f"{name!r} {bad.cause}{self._advice(bad, role)}"))
+                        faults.append(BadCell(bad.index, f"{column.name!r} {bad.cause}{self._advice(bad, role)}"))
         if faults:
             raise min(faults, key=lambda fault: fault.index)
         if not self._has_next:
@@ -80,7 +81,7 @@ class Parser:
             if blank.any() and not allowed:
                 raise BadCell(int(blank.argmax()), "is empty or marked as missing", missing=True)
         else:
-            values = numbers(column, decimal, blank, allowed)
+            values = blanked(numbers(column, decimal, blank, allowed), self.options)
         if role == "rewards":
             return _single(values)
         shape = self._shapes.setdefault(name, values.shape[1:])
@@ -131,6 +132,14 @@ class Parser:
     def notes(self) -> list[str]:
         """What the cells showed."""
         return [*self.precision.notes, *(note for name, words in self.words.items() for note in words.notes(name))]
+
+
+def _as_one(frame: "DataFrame", names: list[str]) -> "Series":
+    """Return the column of steps. A date and a time of day may have one each."""
+    if len(names) == 1:
+        return frame[names[0]]
+    date, *rest = (frame[name].astype("string") for name in names)
+    return date.str.cat(rest, sep=" ").rename(" ".join(names))
 
 
 def _single(values: np.ndarray) -> np.ndarray:

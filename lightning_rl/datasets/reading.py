@@ -17,7 +17,7 @@ from lightning_rl.datasets.hdf5 import read_hdf5
 from lightning_rl.datasets.joining import concatenate
 from lightning_rl.datasets.json_files import is_json, read_json
 from lightning_rl.datasets.minari_sets import cached_folder, data_folder, is_minari_id, read_minari
-from lightning_rl.datasets.missing import settle_missing
+from lightning_rl.datasets.missing import settle_missing, with_blanks
 from lightning_rl.datasets.npz import read_npz
 from lightning_rl.datasets.objects import from_object
 from lightning_rl.datasets.options import ReadOptions
@@ -30,8 +30,17 @@ from lightning_rl.datasets.torch_files import is_torch_file, load_tensors
 from lightning_rl.errors import UsageError
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-# Protocol 2 and later announce themselves. The older ones start by opening a list or a dict.
-_PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(lp0", b"(lp1", b"(dp0", b"(dp1", b"]q", b"}q")
+# Protocol 2 and later announce themselves. The older ones start by opening a list, a dict or a deque.
+_PICKLE = (
+    *(b"\x80%c" % protocol for protocol in range(2, 6)),
+    b"(lp0",
+    b"(lp1",
+    b"(dp0",
+    b"(dp1",
+    b"]q",
+    b"}q",
+    b"ccollections\n",
+)
 _OTHER_FORMATS = {
     (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "it is compressed. Unpack it first",
     (b"\x93NUMPY",): "it holds one array. Save observations, actions, rewards and end flags with numpy.savez",
@@ -144,7 +153,7 @@ def _read_pieces(pieces: dict[str, object], notes: list[str], options: ReadOptio
                 constants = partition_columns(piece) if isinstance(piece, Path) and options.one_of_many else {}
                 tables.append(replace(opened, name=name * options.one_of_many, constants=constants))
             else:
-                yield replace(options.cut(opened), source=name)
+                yield replace(with_blanks(options.cut(opened), options), source=name)
         if tables:
             yield replace(from_tables(tables, options), source=tables[0].name)
 

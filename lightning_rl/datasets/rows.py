@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_rl.datasets.cells import labels, number
+from lightning_rl.datasets.cells import first_cell, labels, number
 from lightning_rl.datasets.columns import END_FLAGS, Roles, format_columns, listed, match_columns
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
@@ -75,7 +75,7 @@ def tidied(frame: "DataFrame", table: Table) -> "DataFrame":
     if (empty := frame.isna().to_numpy().all(axis=1)).any():
         frame = frame[~empty]
     columns = [column for _, column in frame.items()]
-    if any(nested := [x.dtype == object and isinstance(next(iter(x.dropna()), None), Mapping) for x in columns]):
+    if any(nested := [isinstance(first_cell(x), Mapping) for x in columns]):
         for place in np.flatnonzero(nested):
             cells = [cell if isinstance(cell, dict) else {} for cell in columns[place]]
             columns[place] = pd.json_normalize(cells).add_prefix(f"{columns[place].name}.").set_axis(frame.index)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.cells import labels
+from lightning_rl.datasets.cells import first_cell, labels
 from lightning_rl.datasets.columns import Roles
 
 if TYPE_CHECKING:
@@ -43,14 +43,14 @@ def labelled_totals(frame: "DataFrame", roles: Roles, neighbours: Sequence["Data
         totals |= strays(list(frame.columns).index(names[0]), ids=True)
     first = frame.iloc[:, 0]
     used = any(first.name in names for role, names in roles.items() if role != "step")
-    if first.dtype.kind == "O" and not used and _may_be_worded(first):
+    if not used and _may_be_worded(first):
         totals |= strays(0, ids=False)
     return totals & (2 * totals.sum() <= len(frame))
 
 
 def _may_be_worded(column: "Series") -> bool:
     """A quick look, which spares a column of a million timestamps the rest."""
-    if not all(isinstance(cell, str) for cell in column.dropna().head(1)):
+    if not isinstance(first_cell(column), str):
         return False
     anywhere = _SUMMARY_WORD.pattern.replace(r"\b", "").replace("(", "(?:")
     return bool(column.astype("string[pyarrow]").str.contains(anywhere, case=False).any())

@@ -204,6 +204,12 @@ def test_the_order_within_a_tuple_is_found_even_for_single_numbers(order):
     assert f"rewards: {order.index('r')}" in data.notes[0]
 
 
+def test_a_reward_in_an_array_of_one_does_not_make_a_transition_an_episode(log):
+    steps = rows_of(log.flat | {"rewards": log.flat["rewards"][:, None]})
+    log.check_transitions(steps)
+    assert read_trajectories([step | {"actions": [0.5]} for step in steps]).lengths.tolist() == log.lengths
+
+
 def test_transitions_that_end_in_none_or_lie_in_a_list_for_each_episode():
     steps = [([1.0, 1], 0, [2.0, 2], 1.0), ([2.0, 2], 1, None, 2.0), ([5.0, 5], 1, [6.0, 6], 4.0)]
     for source in (steps, [steps[:2], steps[2:]]):

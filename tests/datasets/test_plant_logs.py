@@ -58,6 +58,7 @@ def test_times_in_the_index_in_seconds_and_in_arrays():
         (table(timestamp=TIMES.as_unit("s").astype(int)), {}),
         (table(timestamp=TIMES.as_unit("ms").astype(int)), {"max_gap": "20min"}),
         ("log.parquet", {}),
+        (table(day=TIMES.strftime("%d.%m.%Y"), hour=TIMES.strftime("%H:%M")), {"columns": {"step": ["day", "hour"]}}),
         (table(clock=1.7e9 + (TIMES - TIMES[0]).total_seconds()), {"columns": {"step": "clock"}, "max_gap": 1000}),
         ({name: column.to_numpy() for name, column in table(t=TIMES).items()}, {}),
     ]:
@@ -174,6 +175,12 @@ def test_rules_for_missing_values(rule, values, lengths, terminated, monkeypatch
     for data in (read(frame, **options), read(text, **options), read_trajectories(arrays, ReadOptions(**options))):
         assert (seen(data), data.lengths.tolist(), data.terminated.tolist()) == (values, lengths, terminated)
         assert "missing values" in " ".join(data.notes)
+
+
+def test_a_sentinel_is_found_in_a_vector_but_not_among_the_codes_of_words():
+    frame = table(obs=[[1, 2], [0, 2]] * 3 + [[1, 2]], action=MODES, episode=0).convert_dtypes(dtype_backend="pyarrow")
+    data = read_trajectories(frame, ReadOptions(missing="drop", missing_values=[0]))
+    assert data.actions.ravel().tolist() == [2, 0, 3, 1]
 
 
 def test_no_transition_spans_a_dropped_row():
