@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="PATH_OR_ENV", help="logged episodes, a checkpoint, or an env id or import path"
     )
+    parser.add_argument("more", nargs="*", metavar="PATH", help="further logs, which are read together with the first")
     parser.add_argument(
         "--env_kwargs", type=parse_mapping, default={}, help="keyword arguments for the env, as '{N: 5}'"
     )
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     path = Path(args.target).expanduser()
+    if args.more:
+        return inspect_data(args)
     if _is_checkpoint(path):
         from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
 
@@ -41,10 +44,11 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Whether the file is named as a checkpoint, or is an archive of `torch.save` under another name."""
+    """Whether the file is named as a checkpoint, or is one under another name. `torch.save` also writes logs."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return any(name.endswith("/data.pkl") for name in archive.namelist())
+            pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            return any(path.suffix == ".ckpt" or b"state_dict" in archive.read(name) for name in pickles)
     except (OSError, zipfile.BadZipFile):
         return path.suffix == ".ckpt"
 

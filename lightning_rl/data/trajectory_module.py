@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 
 from lightning_rl.data.base import ExperienceDataModule
@@ -18,15 +18,21 @@ from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
-from lightning_rl.datasets.fitting import bounded, check_columns, check_fits, infer_spaces, with_names
+from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.fitting import bounded, check_columns, check_fits, infer_spaces, with_names, words_of
 from lightning_rl.datasets.options import MAX_GIGABYTES
-from lightning_rl.datasets.reading import fetch
-from lightning_rl.datasets.selection import best_episodes, split_episodes
+from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
+from lightning_rl.datasets.reading import listed_paths, named_paths
+from lightning_rl.datasets.selection import best_episodes, groups_of, split_episodes, split_groups
+from lightning_rl.datasets.sources import fetch
 from lightning_rl.datasets.summary import reading_notes
 from lightning_rl.datasets.windows import Windows
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError, check_count, check_number, check_positive, optional
 from lightning_rl.spaces import Spaces
+
+# The command line tries these in order, and would take a list of files for one text.
+Source = list[str] | str | os.PathLike | Mapping[str, Any] | Sequence[Any]
 
 DEFAULT_UPDATES_PER_EPOCH = 1000
 MOST_VALIDATION_BATCHES = 16
@@ -42,12 +48,13 @@ class TrajectoryDataModule(ExperienceDataModule):
     """Streams windows of logged episodes. An env is optional, and serves evaluation only.
 
     Args:
-        source: A pickle, npz, HDF5 or CSV file, a Minari folder or id, a dict of flat arrays, a DataFrame, or a list
-            with one dict of arrays per episode.
+        source: A file, a folder, a glob, a Minari id, a DataFrame, or a list of those. It may also be a dict of flat
+            arrays, or a list of episodes or of transitions.
         eval_env: A Gymnasium id, an import path, a class or a factory. It also gives the spaces.
         top_fraction: Train on the episodes of highest return that make up this share of the steps that are not held
             out. 0.1 gives 10% BC.
-        validation_fraction: The share of all episodes that is held out: by default 0.1, or none with an env.
+        validation_fraction: The share of all episodes that is held out, or of all groups if `columns` names a
+            "group". It is by default 0.1, or none with an env.
         delayed_rewards: Whether to move all of each episode's reward to its last step.
         seed: Decides the weights, batches and evaluation. By default it is drawn from torch's global generator.
         split_seed: Decides which episodes are held out, so that runs with different seeds are compared on the same.
@@ -61,17 +68,29 @@ class TrajectoryDataModule(ExperienceDataModule):
             Walker2d and HalfCheetah, or those in a Minari dataset.
         discrete_actions: Whether the actions are choices, where there is no env to say and the guess is wrong.
         columns: For each role that cannot be guessed ("observations", "actions", "rewards", "episode", "step",
-            "terminals", "timeouts", "dones", "episode_starts"), its columns or keys. `*` matches any text.
+            "terminals", "timeouts", "dones", "episode_starts", "next_observations", "group"), its columns or keys.
+            `*` matches any text.
         decimal: A CSV file's decimal mark, where its numbers do not show it.
         episode_steps: The time limit of a log that does not flag it. Longer episodes are cut there.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
+        missing: What to do about a missing value: "drop" its row, repeat the "previous" value, or put in a number.
+            A mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
+        missing_values: Numbers or texts that stand for a missing value, such as -9999.
+        max_gap: A longer wait between two rows ends an episode: seconds, step numbers, or a text such as "20min".
+        time_format: How timestamps are written, such as "%d/%m/%Y %H:%M", where they do not show it.
+        categories: For a column of categories, its words in the order of their codes, or an empty list for those that
+            the log has.
+        encoding: A text file's encoding, where it is not recognised.
+        cache_dir: Where the source is converted to memory-mapped arrays. By default that is done only above 1 GB.
+        validation_groups: The groups that are held out, in place of a share of them.
+        validation_source: A second source, read in the same way, that is validated on in place of held-out episodes.
     """
 
-    noted_arguments = ("top_fraction", "validation_fraction", "split_seed", "delayed_rewards")
+    noted_arguments = ("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards")
 
     def __init__(
         self,
-        source: str | os.PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        source: Source,
         eval_env: str | Callable[..., Any] | None = None,
         top_fraction: float = 1.0,
         validation_fraction: float | None = None,
@@ -90,16 +109,42 @@ class TrajectoryDataModule(ExperienceDataModule):
         decimal: str | None = None,
         episode_steps: int | None = None,
         max_gigabytes: float = MAX_GIGABYTES,
+        missing: float | str | dict[str, float | str] | None = None,
+        missing_values: Sequence[float | str] = (),
+        max_gap: float | str | None = None,
+        time_format: str | None = None,
+        categories: dict[str, list[str | int]] | None = None,
+        encoding: str | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        validation_groups: Sequence[str | int] = (),
+        validation_source: Source | None = None,
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
         recipe = None if eval_env is None else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit)
         super().__init__(seed, recipe, eval_episodes, info_keys)
-        if not isinstance(source, str | os.PathLike):
-            self.arguments["source"] = type(source)  # Checkpoints describe the data, and must not hold it.
-        self.source, self.options = source, ReadOptions(columns, decimal, episode_steps, max_gigabytes)
+        self.source, self.validation_source = (listed_paths(each) for each in (source, validation_source))
+        for name, given in (("source", self.source), ("validation_source", self.validation_source)):
+            # Checkpoints describe the data, and must not hold it.
+            self.arguments[name] = given if given is None or named_paths(given) else type(given)
+        self.options = ReadOptions(
+            columns,
+            decimal,
+            episode_steps,
+            max_gigabytes,
+            missing=missing,
+            missing_values=missing_values,
+            max_gap=max_gap,
+            time_format=time_format,
+            encoding=encoding,
+            cache_dir=cache_dir,
+            categories=categories,
+        )
+        self.validation_groups = [validation_groups] if isinstance(validation_groups, str | int) else validation_groups
+        if sum(map(bool, (validation_fraction, self.validation_groups, validation_source is not None))) > 1:
+            raise UsageError("Give only one of validation_fraction, validation_groups and validation_source.")
         self.top_fraction = check_positive("top_fraction", top_fraction, 1)
         if validation_fraction is None:
-            validation_fraction = 0.0 if recipe else 0.1
+            validation_fraction = 0.0 if recipe or validation_source is not None else 0.1
         self.validation_fraction = check_number("validation_fraction", validation_fraction, 0, 0.99)
         self.delayed_rewards, self.discrete_actions = delayed_rewards, discrete_actions
         self.split_seed = check_count("split_seed", split_seed, low=0)
@@ -114,8 +159,22 @@ class TrajectoryDataModule(ExperienceDataModule):
     @functools.cached_property
     def trajectories(self) -> Trajectories:
         """Every episode of the source, read when it is first needed."""
-        data = read_trajectories(self.source, self.options)
-        self._report(data, reading_notes(data))
+        return self._read(self.source, self.options)
+
+    @functools.cached_property
+    def validation(self) -> tuple[Trajectories, np.ndarray]:
+        """The log that holds the validation episodes, and their indices in it."""
+        if self.validation_source is None:
+            return self.trajectories, self.split[1]
+        options = dataclasses.replace(self.options, categories=self.trajectories.categories)
+        data = self._read(self.validation_source, options)
+        self._report(data, check_fits(data, self.spaces, "the training data"))
+        check_columns(data, self.spaces)
+        return data, np.arange(data.episodes)
+
+    def _read(self, source: object, options: ReadOptions) -> Trajectories:
+        data = read_trajectories(source, options)
+        self._report(data, [*reading_notes(data), *sentinel_notes(column_ranges(data))])
         return data.delayed() if self.delayed_rewards else data
 
     @functools.cached_property
@@ -124,15 +183,29 @@ class TrajectoryDataModule(ExperienceDataModule):
         data = self.trajectories
         if self.options.as_released:
             return split_episodes(best_episodes(data, self.top_fraction), self.validation_fraction, self.split_seed)
-        training, held_out = split_episodes(np.arange(data.episodes), self.validation_fraction, self.split_seed)
-        return best_episodes(data, self.top_fraction, among=training), held_out
+        if self.validation_groups or len(set(data.groups or ())) > 1:
+            training, held_out = split_groups(data, self.validation_fraction, self.split_seed, self.validation_groups)
+            if groups := sorted(groups_of(data, held_out)):
+                self._report(data, [f"These groups are held out for validation: {listed(groups)}."])
+        else:
+            training, held_out = split_episodes(np.arange(data.episodes), self.validation_fraction, self.split_seed)
+        best = best_episodes(data, self.top_fraction, among=training)
+        if lost := sorted(groups_of(data, training) - groups_of(data, best)):
+            rank_zero_warn(
+                f"{data.source}: top_fraction={self.top_fraction:g} leaves out every episode of {listed(lost)}. "
+                "Their returns may be lower for reasons that no action can change."
+            )
+        return best, held_out
 
     def read_as_released(self) -> None:
         """Form and split the episodes as version 0.1 did, so that a run which it began resumes on the same ones."""
         if not self.options.as_released:
-            self.options = dataclasses.replace(self.options, as_released=True)
-            for cached in ("trajectories", "split", "_fingerprint"):
-                vars(self).pop(cached, None)
+            self._read_again(as_released=True)
+
+    def _read_again(self, **options: Any) -> None:
+        self.options = dataclasses.replace(self.options, **options)
+        for cached in ("trajectories", "split", "validation", "_fingerprint"):
+            vars(self).pop(cached, None)
 
     @functools.cached_property
     def spaces(self) -> Spaces:
@@ -142,7 +215,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         envs = self.eval_recipe.open(1, seed=0)
         envs.close()
         self._report(data, check_fits(data, envs.spaces, self.eval_recipe.name))
-        return with_names(bounded(envs.spaces, data), data)
+        return with_names(bounded(envs.spaces, data), data, words=False)
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, int | str]:
@@ -154,6 +227,10 @@ class TrajectoryDataModule(ExperienceDataModule):
     def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
         if identity is not None and identity.get("as_released", not identity):
             self.read_as_released()
+        read = vars(self).get("trajectories")
+        if (words := words_of(spaces)) and (read is None or read.categories != words):
+            self._read_again(categories=words)
+            vars(self).pop("spaces", None)
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()
         if self.eval_recipe is None and spaces != self.spaces:
             self._report(self.trajectories, check_fits(self.trajectories, spaces, "the model"))
@@ -172,19 +249,18 @@ class TrajectoryDataModule(ExperienceDataModule):
             rank_zero_info(f"{data.source}: {note}")
 
     def prepare_data(self) -> None:
-        if isinstance(self.source, str):
-            fetch(self.source)
+        for name in (*named_paths(self.source), *named_paths(self.validation_source)):
+            fetch(name)
 
     @property
     def monitor(self) -> tuple[str, str]:
         if self.eval_recipe is not None:
             return super().monitor
-        return "loss/validation" if len(self.split[1]) else "loss/total", "min"
+        return "loss/validation" if len(self.validation[1]) else "loss/total", "min"
 
-    def _windows(self, learner: Any, episodes: np.ndarray) -> Windows:
-        return Windows(
-            self.trajectories, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns
-        )
+    @staticmethod
+    def _windows(learner: Any, data: Trajectories, episodes: np.ndarray) -> Windows:
+        return Windows(data, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns)
 
     def _size(self, limits: Limits) -> tuple[int, int | None]:
         """Return the updates in the run, and those in an epoch if they are not a share of it."""
@@ -203,8 +279,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
         learner.begin(run)
-        learner.adapt(TrainingSplit(self.trajectories, self.split[0], self.spaces.groups[0], self.delayed_rewards))
-        return TrajectoryStream(learner, run, self._windows(learner, self.split[0]), epoch_length, limits.accumulate)
+        learner.adapt(self._part(self.trajectories, self.split[0]))
+        windows = None if learner.off_policy else self._windows(learner, self.trajectories, self.split[0])
+        return TrajectoryStream(learner, run, windows, epoch_length, limits.accumulate)
+
+    def _part(self, data: Trajectories, episodes: np.ndarray) -> TrainingSplit:
+        return TrainingSplit(data, episodes, self.spaces.groups[0], self.delayed_rewards)
 
     def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
         """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches.
@@ -212,8 +292,15 @@ class TrajectoryDataModule(ExperienceDataModule):
         `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
         """
         testing = self._episodes_for == "test"
-        unseen = np.arange(self.trajectories.episodes) if testing and not self._trained_on else self.split[1]
-        windows = self._windows(learner, unseen)
+        data, unseen = self.validation
+        if testing and not self._trained_on:
+            data, unseen = self.trajectories, np.arange(self.trajectories.episodes)
+        if learner.off_policy:
+            yield from (
+                learner.held_out_batches(self._part(data, unseen), MOST_VALIDATION_BATCHES) if len(unseen) else ()
+            )
+            return
+        windows = self._windows(learner, data, unseen)
         count = len(windows) if testing else min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
         if count:
             indices = np.arange(count) * len(windows) // count

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from lightning_rl.datasets.container import PartPath, Unreadable
+from lightning_rl.datasets.storage import block_rows, by_blocks, is_on_disk, join, row_blocks
 
 _MAX_DEPTH = 16
 
@@ -25,6 +27,12 @@ def declared_size(value: object, depth: int = 0) -> int:
 
 def as_numbers(value: object, name: str) -> np.ndarray:
     """Return `value` as an array with a row for each step. Real numbers become float32."""
+    if is_on_disk() and getattr(value, "shape", None) and getattr(value, "dtype", np.dtype("O")).kind in "biuf":
+        return join(_converted(block, name) for block in row_blocks(value))
+    return _converted(value, name)
+
+
+def _converted(value: object, name: str) -> np.ndarray:
     try:
         # HDF5 converts as it reads, so a float64 copy never exists.
         array = np.asarray(value, np.float32 if getattr(getattr(value, "dtype", None), "kind", "") == "f" else None)
@@ -56,27 +64,39 @@ def as_vectors(source: Mapping[str, object], names: Sequence[str]) -> np.ndarray
     if len(arrays) == 1:
         return arrays[0]
     check_rows({repr(name): array for name, array in zip(names, arrays, strict=True)}, len(arrays[0]), repr(names[0]))
-    return np.concatenate([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays], axis=1)
+    return by_blocks(_side_by_side, *arrays)
+
+
+def _side_by_side(*arrays: np.ndarray) -> np.ndarray:
+    joined = np.concatenate([array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays], axis=1)
+    return joined.astype(np.float32, copy=False) if joined.dtype.kind == "f" else joined
 
 
 def as_parts(source: Mapping[str, object], names: Sequence[str]) -> dict[PartPath, np.ndarray]:
     """Return an observation's parts by their paths."""
     if len(names) > 1:
         return {(): as_vectors(source, names)}
-    parts = {path: as_numbers(leaf, ".".join(map(str, (*names, *path)))) for path, leaf in _leaves(source[names[0]])}
+    parts = {path: as_numbers(leaf, ".".join(map(str, (*names, *path)))) for path, leaf in leaves(source[names[0]])}
     if not parts:
         raise Unreadable(f"{names[0]!r} is empty")
     return parts
 
 
-def _leaves(value: object, path: PartPath = ()) -> Iterator[tuple[PartPath, object]]:
+def count_rows(value: Any) -> int:
+    """Return the rows of an array, or of the first one in a nested observation, without loading it."""
+    first = next((leaf for _, leaf in leaves(value)), [])
+    return len(first) if isinstance(first, list | tuple) else (getattr(first, "shape", None) or (0,))[0]
+
+
+def leaves(value: object, path: PartPath = ()) -> Iterator[tuple[PartPath, Any]]:
+    """Yield the arrays of a nested observation, each with its path."""
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
         if any(row.keys() != value[0].keys() for row in value):
             raise Unreadable("the observations differ in their keys")
         value = {key: [row[key] for row in value] for key in value[0]}
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            yield from _leaves(value[key], (*path, key))
+            yield from leaves(value[key], (*path, key))
     else:
         yield path, value
 
@@ -90,7 +110,12 @@ def check_rows(arrays: Mapping[str, np.ndarray], rows: int, reference: str) -> N
 
 def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the first row and a `[rows, size]` view of each stretch of about a million elements."""
-    size = math.prod(array.shape[1:])
-    rows = max(1, 2**20 // size)
+    size, rows = math.prod(array.shape[1:]), block_rows(array)
     for start in range(0, len(array), rows):
         yield start, array[start : start + rows].reshape(-1, size)
+
+
+def extremes(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest value of each element of a row."""
+    pairs = [(columns.min(axis=1), columns.max(axis=1)) for columns in (x.T.copy() for _, x in blocks(array))]
+    return np.min([low for low, _ in pairs], axis=0), np.max([high for _, high in pairs], axis=0)

@@ -1,13 +1,30 @@
 """What a user can say about a source that its content does not."""
 
+import codecs
+import math
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 
-from lightning_rl.datasets.columns import ALIASES
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.columns import ALIASES, Columns
+from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.errors import UsageError, check_choice, check_count, check_positive, suggestion
 
 MAX_GIGABYTES = 8.0
+MAPPED_ABOVE_BYTES = 10**9
+MEASURED = ("observations", "actions", "rewards")
+
+Rule = str | float
+
+
+class TooLargeForMemory(Exception):
+    """Reading must start again, with the arrays in files."""
+
+
+def is_large(size: float) -> bool:
+    """Whether so many bytes are mapped from files, and not held in memory."""
+    return size > MAPPED_ABOVE_BYTES
 
 
 @dataclass(frozen=True)
@@ -22,13 +39,35 @@ class ReadOptions:
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
         as_released: Whether to form the episodes as version 0.1 did, which a run that it began needs to resume. Rows
             of totals then count as steps, and `episode_steps` cuts only a flat log that has no ids.
+        missing: What to do about a missing value: "drop" its row, repeat the "previous" value, or put in a number.
+            A mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
+        missing_values: Numbers or texts that stand for a missing value, such as -9999.
+        max_gap: A longer wait between two rows ends an episode. It is in seconds or step numbers, or a text such as
+            "20min". For timestamps it is by default one and a half times the usual interval.
+        time_format: How timestamps are written, such as "%d/%m/%Y %H:%M", where they do not show it.
+        encoding: A text file's encoding, where it is not recognised.
+        cache_dir: Where the source is converted to memory-mapped arrays, whatever its size. By default only a source
+            of more than 1 GB is converted, in the user's cache folder.
+        categories: For a column of categories, its words in the order of their codes. An empty list stands for the
+            words that the log has, in alphabetical order.
+        one_of_many: Whether the source is one of several files or tables, whose end is also an episode's.
+        may_map: Whether to raise `TooLargeForMemory` for large arrays.
     """
 
-    columns: Mapping[str, str | Sequence[str]] | None = None
+    columns: Columns | None = None
     decimal: str | None = None
     episode_steps: int | None = None
     max_gigabytes: float = MAX_GIGABYTES
     as_released: bool = False
+    missing: Rule | Mapping[str, Rule] | None = None
+    missing_values: Sequence[float | str] = ()
+    max_gap: float | str | None = None
+    time_format: str | None = None
+    encoding: str | None = None
+    cache_dir: str | os.PathLike | None = None
+    categories: Mapping[str, Sequence[str | int]] | None = None
+    one_of_many: bool = False
+    may_map: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):
@@ -40,11 +79,64 @@ class ReadOptions:
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:
             check_count("episode_steps", self.episode_steps)
+        for role in self.missing if isinstance(self.missing, Mapping) else ():
+            check_choice("A key of missing", role, MEASURED)
+        for rule in map(self.rule_for, MEASURED):
+            if rule not in (None, "drop", "previous") and not (type(rule) in (int, float) and math.isfinite(rule)):
+                raise UsageError(f"missing must be 'drop', 'previous' or a number, not {rule!r}.")
+        marks = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
+        if not all(isinstance(mark, str | Real) for mark in marks):
+            raise UsageError(f"missing_values must list numbers or texts, as [-9999, ERR], not {marks!r}.")
+        object.__setattr__(self, "missing_values", tuple(x if isinstance(x, str) else float(x) for x in marks))
+        lists = self.categories.values() if isinstance(self.categories, Mapping) else [self.categories or []]
+        if not isinstance(self.categories, Mapping | None) or not all(isinstance(x, list | tuple) for x in lists):
+            raise UsageError(f"categories must be a mapping such as {{gear: [R, N, D]}}, not {self.categories!r}.")
+        if any(isinstance(word, bool) for words in lists for word in words):
+            raise UsageError("categories holds true or false. In YAML, put words such as 'on' and 'off' in quotes.")
+        if self.max_gap is not None and not 0 < self.longest_gap < math.inf:
+            raise UsageError(f"max_gap must be a positive number or a time such as '20min', not {self.max_gap!r}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"encoding must be one of Python's, such as 'cp1250', not {self.encoding!r}.") from None
+
+    @property
+    def longest_gap(self) -> float:
+        """`max_gap` as a number, or NaN if there is none."""
+        import pandas as pd
+
+        try:
+            return float(self.max_gap)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return pd.to_timedelta(self.max_gap, errors="coerce") / pd.Timedelta(seconds=1)
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The numbers among `missing_values`."""
+        return [value for value in self.missing_values if not isinstance(value, str)]
+
+    def rule_for(self, role: str) -> Rule | None:
+        """Return what is done about a missing observation, action or reward."""
+        if isinstance(self.missing, Mapping):
+            return self.missing.get(role)
+        return self.missing if role in MEASURED else None
+
+    def with_columns(self, defaults: Columns) -> "ReadOptions":
+        """Return the options with a format's own columns, for the roles that the user has not named."""
+        return replace(self, columns={**defaults, **(self.columns or {})})
+
+    def cut(self, data: Trajectories) -> Trajectories:
+        """Return the episodes, divided at the time limit if there is one."""
+        if self.episode_steps is None or (self.as_released and data.labels is not None):
+            return data
+        return data.cut(int(self.episode_steps))
 
     def check_size(self, size: float) -> None:
         """Refuse a source whose arrays would take `size` bytes, if that is over the limit."""
         if size > self.max_gigabytes * 1e9:
             raise Unreadable(
                 f"it declares at least {size / 1e9:.3g} GB of arrays, over the limit of {self.max_gigabytes:g} GB. "
-                "Raise max_gigabytes if there is memory for it"
+                "Raise max_gigabytes if there is room for it"
             )
+        if self.may_map and is_large(size):
+            raise TooLargeForMemory

@@ -1,38 +1,50 @@
 """One entry point for every source, told apart by content."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import blocks
-from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
-from lightning_rl.datasets.episodic import from_episodes
-from lightning_rl.datasets.flat import from_flat
-from lightning_rl.datasets.frames import from_frame
+from lightning_rl.datasets.cache import read_or_map
+from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.container import Trajectories, Unreadable
+from lightning_rl.datasets.frames import from_tables
 from lightning_rl.datasets.hdf5 import read_hdf5
-from lightning_rl.datasets.minari_sets import cached_folder, data_folder, download, is_minari_id, read_minari
+from lightning_rl.datasets.joining import concatenate
+from lightning_rl.datasets.json_files import is_json, read_json
+from lightning_rl.datasets.minari_sets import cached_folder, data_folder, is_minari_id, read_minari
+from lightning_rl.datasets.missing import settle_missing, with_blanks
 from lightning_rl.datasets.npz import read_npz
+from lightning_rl.datasets.objects import from_object
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.parquet import parquet_table
 from lightning_rl.datasets.pickles import read_pickle
-from lightning_rl.datasets.table import read_csv
-from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.datasets.rows import EmptyTable, Table, in_memory
+from lightning_rl.datasets.sources import SUFFIXES, find_files, holds_many, is_pattern, partition_columns
+from lightning_rl.datasets.table import csv_table
+from lightning_rl.datasets.torch_files import is_torch_file, load_tensors
+from lightning_rl.errors import UsageError
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-_SUFFIXES = (".pkl", ".pickle", ".npz", ".h5", ".hdf5", ".csv", ".tsv", ".txt")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-# Protocol 2 and later announce themselves. The older ones start by opening a list or a dict.
-_PICKLE = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(lp0", b"(lp1", b"(dp0", b"(dp1", b"]q", b"}q")
+# Protocol 2 and later announce themselves. The older ones start by opening a list, a dict or a deque.
+_PICKLE = (
+    *(b"\x80%c" % protocol for protocol in range(2, 6)),
+    b"(lp0",
+    b"(lp1",
+    b"(dp0",
+    b"(dp1",
+    b"]q",
+    b"}q",
+    b"ccollections\n",
+)
 _OTHER_FORMATS = {
     (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "it is compressed. Unpack it first",
     (b"\x93NUMPY",): "it holds one array. Save observations, actions, rewards and end flags with numpy.savez",
     (b"\xd0\xcf\x11\xe0",): "it is an Excel workbook. Save it as CSV",
-    (b"PAR1",): "it is a Parquet file. Save it as CSV, or pass the DataFrame that pandas reads from it",
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data. Run: git lfs pull",
 }
 
@@ -41,99 +53,148 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
     """Read and check logged episodes.
 
     Args:
-        source: A file, a Minari folder or id, a dict of flat arrays, a DataFrame, or a list of one dict per episode.
+        source: A file, a folder, a glob, a Minari id, a DataFrame, or a list of those. It may also be a dict of flat
+            arrays, or a list of episodes or of transitions.
     """
-    options = options or ReadOptions()
-    on_disk = isinstance(source, str | os.PathLike)
-    name = str(source) if on_disk else source.source if isinstance(source, Trajectories) else "the arrays"
+    options, source = options or ReadOptions(), listed_paths(source)
+    name = _name(source)
     try:
-        # A number too large for float32 becomes infinite, and is refused below with its place.
+        # A number too large for float32 becomes infinite, and is refused with its place.
         with np.errstate(over="ignore"):
-            data = _read_path(name, options) if on_disk else _read_memory(source, options)
-        if options.episode_steps is not None and not (options.as_released and data.labels is not None):
-            data = data.cut(int(options.episode_steps))
-        _check_finite(data)
+            return replace(_read(source, options), source=name)
     except (Unreadable, OSError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise UsageError(f"{name}: {cause}{'.' * (cause[-1] not in '.?')}") from None
-    return replace(data, source=name)
 
 
 def names_dataset(name: str) -> bool:
     """Whether `name` means logged data rather than an env."""
     path = Path(name).expanduser()
-    if path.is_file() or data_folder(path) or name.lower().endswith(_SUFFIXES) or name.startswith(("/", ".", "~")):
+    if path.is_file() or data_folder(path) or name.lower().endswith(SUFFIXES) or name.startswith(("/", ".", "~")):
         return True
     if path.is_dir():  # A folder of runs may be named after their env.
         return "/" in name or not (is_minari_id(name) or name.isidentifier())
     # A Gymnasium id has at most one namespace.
-    return is_minari_id(name) and (name.count("/") > 1 or cached_folder(name).is_dir())
+    return is_pattern(name) or (is_minari_id(name) and (name.count("/") > 1 or cached_folder(name).is_dir()))
 
 
-def fetch(name: str) -> None:
-    """Download the Minari dataset that `name` means, unless it is here already or `name` looks like a local path."""
-    if is_minari_id(name) and not Path(name).parent.exists() and not cached_folder(name).is_dir():
-        download(name)
+def listed_paths(source: object) -> object:
+    """Return an iterator of paths, as `Path.glob` gives, or of tables as a list. Episodes are still read one by one."""
+    if not isinstance(source, Iterator):
+        return source
+    first = list(islice(source, 1))
+    items = chain(first, source)
+    return sorted(items) if any(map(_is_path, first)) else list(items) if any(map(_is_table, first)) else items
 
 
-def _read_memory(source: object, options: ReadOptions) -> Trajectories:
+def named_paths(source: object) -> list[str]:
+    """Return the paths, patterns and ids that a source consists of, or none if any of it is in memory."""
+    items = _items(source)
+    return [str(item) for item in items] if all(map(_is_path, items)) else []
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_table(source: object) -> bool:
+    return hasattr(source, "columns") and not _is_path(source)
+
+
+def _items(source: object) -> Sequence[object]:
+    """Return the sources in a list of them, or else the one source."""
+    first = source[0] if isinstance(source, list | tuple) and source else None
+    several = _is_path(first) or _is_table(first) or isinstance(first, Trajectories)
+    return source if several and isinstance(source, Sequence) else [source]
+
+
+def _name(source: object) -> str:
+    if paths := named_paths(source):
+        return paths[0] + f" and {len(paths) - 1} more" * (len(paths) > 1)
+    return source.source if isinstance(source, Trajectories) else "the arrays"
+
+
+def _read(source: object, options: ReadOptions) -> Trajectories:
+    items, notes = _items(source), list[str]()
+    many = items[0] is not source or (_is_path(source) and holds_many(str(source)))
+    pieces: dict[str, object] = {}
+    for index, item in enumerate(items):
+        try:
+            pieces |= {str(x): x for x in find_files(str(item), notes)} if _is_path(item) else {f"table {index}": item}
+        except Unreadable as error:
+            raise Unreadable(f"{item}: {error}" if len(items) > 1 else error) from None
+    read = partial(_read_pieces, pieces, notes)
+    options = replace(options, one_of_many=many)
+    if not (paths := named_paths(source)):
+        return read(options)
+    folders = [data_folder(path) or path for path in map(Path, pieces)]
+    files = [file for x in folders for file in (sorted(filter(Path.is_file, x.rglob("*"))) if x.is_dir() else [x])]
+    return read_or_map([str(Path(path).expanduser().absolute()) for path in paths], files, options, read)
+
+
+def _read_pieces(pieces: dict[str, object], notes: list[str], options: ReadOptions) -> Trajectories:
+    """Read files and objects by their names. The tables among them are read as one, after the others."""
+
+    empty: list[str] = []
+
+    def logs() -> Iterator[Trajectories]:
+        tables = []
+        for name, piece in pieces.items():
+            try:
+                opened = _open(piece, options)
+            except Unreadable as error:
+                if not options.one_of_many:
+                    raise
+                if not isinstance(error, EmptyTable):
+                    raise Unreadable(f"{name}: {error}") from None
+                empty.append(name)
+                continue
+            if isinstance(opened, Table):
+                constants = partition_columns(piece) if isinstance(piece, Path) and options.one_of_many else {}
+                tables.append(replace(opened, name=name * options.one_of_many, constants=constants))
+            else:
+                yield replace(with_blanks(options.cut(opened), options), source=name)
+        if tables:
+            yield replace(from_tables(tables, options), source=tables[0].name)
+
+    each = logs()
+    first = list(islice(each, 2))
+    if not first:
+        raise Unreadable("its files are empty")
+    data = settle_missing(first[0] if len(first) == 1 else concatenate(chain(first, each), options), options)
+    return replace(data, notes=notes + [f"These files are empty: {listed(empty)}."] * bool(empty) + data.notes)
+
+
+def _open(source: object, options: ReadOptions) -> Trajectories | Table:
     if isinstance(source, Trajectories):
         return source
-    if isinstance(source, Mapping):
-        return from_flat(source, options)
-    if hasattr(source, "columns"):
-        return from_frame(_as_frame(source), options)
-    if isinstance(source, Iterable):
-        return from_episodes(source, options)
-    raise Unreadable(f"a {type(source).__name__} is not a path, a dict of arrays or a list of episodes")
+    if isinstance(source, Path):
+        return _open_file(source, options)
+    return in_memory(source, options) if _is_table(source) else replace(from_object(source, options), format="arrays")
 
 
-def _as_frame(table: "DataFrame") -> "DataFrame":
-    """Return a pandas DataFrame, also for one of another library, such as Polars."""
-    import pandas as pd
-
-    if isinstance(table, pd.DataFrame):
-        return table
-    arrays = {name: table[name].to_numpy() for name in table.columns}
-    return pd.DataFrame({name: array if array.ndim == 1 else list(array) for name, array in arrays.items()})
-
-
-def _read_path(name: str, options: ReadOptions) -> Trajectories:
-    path = Path(name).expanduser()
-    if not path.exists():
-        fetch(name)
-        if is_minari_id(name) and cached_folder(name).is_dir():
-            path = cached_folder(name)
-        else:
-            neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-            raise Unreadable(f"there is no such file or folder.{suggestion(path.name, neighbours)}")
+def _open_file(path: Path, options: ReadOptions) -> Trajectories | Table:
     if folder := data_folder(path):
         return read_minari(folder, options)
-    if path.is_dir():
-        raise Unreadable("it is a folder, but not a Minari dataset: it has no data/metadata.json")
     with path.open("rb") as file:
         head = file.read(520)
     # MATLAB puts 512 bytes of its own before the HDF5 signature.
     if _HDF5 in (head[:8], head[512:]):
         return read_hdf5(path, options)
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return read_npz(path, options)
+        return _read_loaded(load_tensors, "tensors", path, options) if is_torch_file(path) else read_npz(path, options)
     if head.startswith(_PICKLE):
-        return read_pickle(path, options)
+        return _read_loaded(read_pickle, "pickle", path, options)
+    if head.startswith(b"PAR1"):
+        return parquet_table(path, options)
     for signatures, advice in _OTHER_FORMATS.items():
         if head.startswith(signatures):
             raise Unreadable(advice)
-    return read_csv(path, options)
+    return read_json(path, options) if is_json(path, options) else csv_table(path, options)
 
 
-def _check_finite(data: Trajectories) -> None:
-    arrays = {part_name(path): part for path, part in data.observations.items()}
-    for name, array in (arrays | {"actions": data.actions, "rewards": data.rewards}).items():
-        if array is None or array.dtype.kind != "f":
-            continue
-        for start, block in blocks(array):
-            if not np.isfinite(block).all():
-                row, column = np.argwhere(~np.isfinite(block))[0]
-                value = "NaN" if np.isnan(block[row, column]) else "infinite, or too large for float32"
-                element = f"[{column}]" * (block.shape[1] > 1)
-                raise Unreadable(f"{data.locate(start + row)}: {name}{element} is {value}")
+def _read_loaded(
+    load: Callable[[Path, ReadOptions], object], kind: str, path: Path, options: ReadOptions
+) -> Trajectories:
+    data = from_object(load(path, options), options)
+    return replace(data, format=f"{kind} of {data.format}")

@@ -1,0 +1,218 @@
+"""How the rows of a flat log form episodes: by ids, flags, step numbers, timestamps or next observations."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import numpy as np
+
+from lightning_rl.datasets.columns import END_FLAGS
+from lightning_rl.datasets.container import Parts, Trajectories, Unreadable, part_labels
+from lightning_rl.datasets.endings import endings_of, jumps, kept_apart
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.storage import by_blocks, take
+
+NO_MARKERS = (
+    "nothing says where episodes end. Name the ids, the end flags or the timestamps with columns: {episode: NAME}, "
+    "{dones: NAME} or {step: NAME}, or set episode_steps"
+)
+_GAP = 1.5  # In usual intervals.
+_SAMPLED_INTERVALS = 2**20
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The columns that say where a row belongs.
+
+    Attributes:
+        flags: Each kind of flag that the log has, by its role.
+        ids: For each row, an index into `names` and `groups`.
+        whole: Whether an id is an episode's. Otherwise it is a file's or a group's, and may cover many.
+        timed: Whether `steps` are seconds since 1970.
+    """
+
+    flags: dict[str, np.ndarray]
+    steps: np.ndarray | None = None
+    ids: np.ndarray | None = None
+    names: Sequence[object] = ()
+    groups: Sequence[str] | None = None
+    whole: bool = False
+    timed: bool = False
+
+    @property
+    def ends(self) -> np.ndarray | None:
+        """Where any end flag is set."""
+        present = [self.flags[role] for role in END_FLAGS if role in self.flags]
+        return np.logical_or.reduce(present) if present else None
+
+    def show(self, step: float) -> str:
+        """Write a step number or a time for a message."""
+        if self.timed and 1e8 < step < 1e10:
+            return f"the time {datetime.fromtimestamp(step, UTC):%Y-%m-%d %H:%M:%S}"
+        return f"step {step:.15g}"
+
+
+def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers, options: ReadOptions) -> Trajectories:
+    """Divide steps, which come as one episode in the order of the source, into their episodes.
+
+    Args:
+        following: The next observations, if the source has them.
+    """
+    notes: list[str] = []
+    unmarked = not (markers.flags or markers.whole or markers.steps is not None)
+    if unmarked and markers.ids is None and following is None and options.episode_steps is None:
+        raise Unreadable(NO_MARKERS)
+    if markers.timed and markers.ids is None:
+        markers = replace(markers, ids=np.broadcast_to(0, steps.steps), names=[0])
+    order = None if markers.ids is None else _order(markers, markers.ids)
+    if order is not None and markers.ids is not None:
+        by = " and step" * (markers.steps is not None and (markers.whole or markers.timed))
+        notes.append(f"The rows were out of order, and are sorted by episode{by}.")
+        steps, following = steps.at(order), following and {path: take(x, order) for path, x in following.items()}
+        flags = {role: values[order] for role, values in markers.flags.items()}
+        numbers = None if markers.steps is None else take(markers.steps, order)
+        markers = replace(markers, flags=flags, steps=numbers, ids=take(markers.ids, order))
+
+    id_ends = np.ones(steps.steps, bool)
+    id_ends[:-1] = markers.ids is not None and markers.ids[1:] != markers.ids[:-1]
+    last = _last_rows(markers, id_ends, options, notes)
+    if unmarked or (markers.flags.keys() == {"terminals"} and not markers.whole and markers.steps is None):
+        last |= _resets(steps.observations, following, markers, options, notes)
+    last_rows, ends = np.flatnonzero(last), markers.ends
+    data = replace(steps, lengths=np.diff(last_rows, prepend=-1), notes=notes)
+    if markers.ids is not None:
+        data = _named(data, markers, markers.ids[last_rows])
+    if ends is not None:
+        if len(inside := np.flatnonzero(ends & ~last)):
+            label = (data.labels or ())[int(data.episode_of(inside[0]))]
+            if order is not None:
+                raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
+            notes.append(f"Episode {label} has an end flag before its last row. The ids decide where episodes end.")
+        data = replace(data, last_unfinished=bool(not ends[-1] and (markers.ids is None or ends.any())))
+
+    data = options.cut(data)
+    flags = {role: values[data.last_rows] for role, values in markers.flags.items() if role in END_FLAGS}
+    data = replace(data, endings=endings_of(flags, data.episodes))
+    if following is None:
+        return data
+    jump_rows, jump_observations = kept_apart(data.observations, following, data.lengths)
+    return replace(data, jump_rows=jump_rows, jump_observations=jump_observations)
+
+
+def _order(markers: Markers, ids: np.ndarray) -> np.ndarray | None:
+    """Return the order that gathers each id's rows and sorts them by step, or None if they are in it."""
+    steps = markers.steps if markers.whole or markers.timed else None
+    if not (ids[1:] < ids[:-1]).any() and (steps is None or not ((steps[1:] < steps[:-1]) & _same(ids)).any()):
+        return None
+    return np.argsort(ids, kind="stable") if steps is None else np.lexsort((steps, ids))
+
+
+def _same(values: np.ndarray) -> np.ndarray:
+    return values[1:] == values[:-1]
+
+
+def _named(data: Trajectories, markers: Markers, ids: np.ndarray) -> Trajectories:
+    parts = np.bincount(ids, minlength=len(markers.names))
+    groups = None if markers.groups is None else [markers.groups[each] for each in ids.tolist()]
+    return replace(data, labels=part_labels(markers.names, parts), groups=groups)
+
+
+def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions, notes: list[str]) -> np.ndarray:
+    """Flag the last row of each episode, given the last row of each id."""
+    last, steps = id_ends.copy(), markers.steps
+    # Ids that outlast the time limit name something that holds many episodes, such as a site.
+    limit = np.inf if options.as_released else options.episode_steps or np.inf
+    if not markers.whole or markers.timed or np.diff(np.flatnonzero(last), prepend=-1).max() > limit:
+        if (ends := markers.ends) is not None:
+            last |= ends
+        if "episode_starts" in markers.flags:
+            last[:-1] |= markers.flags["episode_starts"][1:]
+    if steps is None:
+        return last
+    if markers.ids is None or not (markers.whole or markers.timed):
+        last[:-1] |= _restarts(markers, steps, last)
+    elif (repeated := _same(steps) & ~id_ends[:-1]).any():
+        row = repeated.argmax()
+        advice = ". If the rows are of several sites, name them with columns: {episode: NAME}" * (not markers.whole)
+        raise Unreadable(f"episode {markers.names[markers.ids[row]]}: {markers.show(steps[row])} occurs twice{advice}")
+    if markers.whole or markers.timed or options.max_gap is not None:
+        last[:-1] |= _gaps(markers, steps, last, options, notes)
+    return last
+
+
+def _restarts(markers: Markers, steps: np.ndarray, last: np.ndarray) -> np.ndarray:
+    falls = steps[1:] <= steps[:-1]
+    unexplained = falls & ~last[:-1] & (steps[1:] > max(steps.min(), 1))
+    if unexplained.any():
+        row = int(unexplained.argmax()) + 1
+        episode = np.count_nonzero(last[:row]) if markers.ids is None else markers.names[markers.ids[row]]
+        raise Unreadable(
+            f"episode {episode}: {markers.show(steps[row])} follows {markers.show(steps[row - 1])}. "
+            "Sort the rows, add episode ids, or ignore the step numbers with columns: {step: []}"
+        )
+    return falls
+
+
+def _gaps(
+    markers: Markers, steps: np.ndarray, last: np.ndarray, options: ReadOptions, notes: list[str]
+) -> np.ndarray | bool:
+    """Flag the rows after which a gap ends the episode. A gap in step numbers does so only if `max_gap` is set."""
+    sample = np.arange(0, len(steps) - 1, len(steps) // _SAMPLED_INTERVALS + 1)
+    sample = sample[~last[sample]]
+    if not len(sample):
+        return False
+    usual = np.quantile(steps[sample + 1] - steps[sample], 0.5, method="lower")
+    longest = _GAP * usual if options.max_gap is None else options.longest_gap
+    gaps = by_blocks(lambda before, after: after - before > longest, steps[:-1], steps[1:]) & ~last[:-1]
+    if not gaps.any():
+        return False
+    row = gaps.argmax()
+    if markers.ids is not None and not markers.timed and options.max_gap is None:
+        notes.append(
+            f"Episode {markers.names[markers.ids[row]]} lacks the step after {steps[row]:.15g}; gaps in all: "
+            f"{gaps.sum()}. Set max_gap to end episodes there."
+        )
+        return False
+    size = timedelta(seconds=float(longest)) if markers.show(steps[row]).startswith("the time") else f"{longest:g}"
+    notes.append(
+        f"Episodes end at gaps of more than {size}, of which there are {gaps.sum()}. The first follows "
+        f"{markers.show(steps[row])}. max_gap sets that limit."
+    )
+    return gaps
+
+
+def _resets(
+    observations: Parts, following: Parts | None, markers: Markers, options: ReadOptions, notes: list[str]
+) -> np.ndarray | bool:
+    """Find the resets of a log that flags no time limits: rows whose next observation is not the next row's."""
+    if following is not None and (markers.flags or not options.as_released):
+        found = jumps(observations, following)
+        if found.mean() < 0.5 or not (markers.flags or options.episode_steps):
+            lacking, also = ("timeouts", "also ") if markers.flags else ("end flags", "")
+            notes.append(
+                f"There are no {lacking}, so episodes {also}end where the next observation is not the next row."
+            )
+            return found
+    if markers.flags and options.episode_steps is None and not options.one_of_many:
+        notes.append(
+            "There are no timeouts: episodes that reached a time limit run together. If so, set episode_steps."
+        )
+    return False
+
+
+def similar_spellings(labels: Iterable[object], noun: str, kind: str) -> list[str]:
+    """Warn of labels that differ only in letter case, spacing, punctuation or the way that a number is written."""
+    first_spelling: dict[tuple[object, ...], str] = {}
+    for label in labels:
+        label = label.decode(errors="replace") if isinstance(label, bytes) else label
+        if isinstance(label, str):
+            tokens = re.findall(r"^-|\d+(?:\.\d+)?|[^\W\d_]+", unicodedata.normalize("NFKC", label).casefold())
+            key = tuple(Decimal(token) if token[0].isdecimal() else token for token in tokens)
+            if (other := first_spelling.setdefault(key, label)) != label:
+                return [
+                    f"The {noun} {other!r} and {label!r} are read as two {kind}. If they are one, spell them alike."
+                ]
+    return []
