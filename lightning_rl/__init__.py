@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
+    from lightning_rl.estimation.callback import EstimateReturn
+    from lightning_rl.estimation.estimator import Estimate, estimate
     from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
@@ -71,6 +73,8 @@ _HOMES = {
     "algorithms.transitions": ["Transitions"],
     "callbacks.progress": ["RunProgressBar"],
     "errors": ["RunError", "UsageError"],
+    "estimation.callback": ["EstimateReturn"],
+    "estimation.estimator": ["Estimate", "estimate"],
     "loading": ["load_model", "load_policy"],
     "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],
     "policy": ["Policy"],

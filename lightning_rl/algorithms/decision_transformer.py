@@ -5,14 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
+from lightning_rl.algorithms.reachable import Reachable, TargetCheckingPolicy
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.selection import rows_of
-from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.errors import (
+    NotBuiltError,
+    UsageError,
+    check_choice,
+    check_count,
+    check_number,
+    check_positive,
+    optional,
+)
 from lightning_rl.memory import require_weights
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.mlp import ACTIVATIONS
@@ -20,6 +30,10 @@ from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
+
+# A target that is out of reach from more than this share of the log's starts is warned of before training.
+MOST_OUT_OF_REACH = 0.25
 
 
 class DecisionTransformer(OfflineAlgorithm):
@@ -48,6 +62,7 @@ class DecisionTransformer(OfflineAlgorithm):
     fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling")
     logged_returns: Tensor
     adapted: Tensor
+    reachable: Reachable | None = None
 
     def __init__(
         self,
@@ -128,6 +143,27 @@ class DecisionTransformer(OfflineAlgorithm):
             actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
             for windows in split.every_window(1, self.device) if actor.encoder.moments else ():
                 actor.encoder.update(windows["observation"])
+        self.reachable = Reachable.of(split)
+        for target in self.target_returns[: None if self._asked else 1]:
+            if (share := self.reachable.share_beyond(target)) > MOST_OUT_OF_REACH:
+                rank_zero_warn(
+                    f"From {share:.0%} of the log's starts, the target return {target:.4g} is far beyond what episodes "
+                    "with a similar start achieved. The policy may then do worse than the log, however low its loss. "
+                    "Give lower target_returns, or one for each episode with policy.reset(target_return=...)."
+                )
+
+    def policy(self, deterministic: bool = True) -> TargetCheckingPolicy:
+        if not self.built:
+            raise NotBuiltError
+        return TargetCheckingPolicy(self.reachable, self.actors, self.spaces, deterministic, self.device)
+
+    def description(self) -> State:
+        return super().description() | ({"reachable": vars(self.reachable)} if self.reachable else {})
+
+    def read_description(self, description: State) -> None:
+        """Take back what `description` added."""
+        if "reachable" in description:
+            self.reachable = Reachable(description["reachable"]["starts"], description["reachable"]["returns"])
 
     def loss(self, batch: TensorDict) -> Tensor:
         return self.action_loss(self.actor.distribution(batch), batch)

@@ -25,6 +25,7 @@ COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
     "sweep": "Train many seeds, compare a grid of settings, or search for the best settings.",
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
+    "estimate": "Estimate from logged episodes what checkpoints would return, and rank them.",
     "inspect": "Describe an env, logged episodes or a checkpoint.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
     "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",

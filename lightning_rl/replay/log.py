@@ -25,6 +25,17 @@ def usable_lengths(data: Trajectories) -> np.ndarray:
     return data.lengths - ~(data.terminated | data.has_final_observation)
 
 
+def require_transitions(data: Trajectories, episodes: np.ndarray | slice = slice(None)) -> None:
+    """Refuse episodes from which no value can be learned."""
+    if data.rewards is None:
+        raise UsageError(f"{data.source}: it has no rewards, so no values can be learned from it. It suits BC.")
+    if not usable_lengths(data)[episodes].any():
+        raise UsageError(
+            f"{data.source}: its episodes have one step each, and it does not say what followed. Add next "
+            "observations, or a `terminated` flag if each episode really ends there."
+        )
+
+
 class LogSampler(RowSampler):
     """Reads each batch from the log's own arrays, so a memory-mapped log stays on disk.
 
@@ -44,15 +55,10 @@ class LogSampler(RowSampler):
         memories: Mapping[Key, tuple[int, ...]] | None = None,
         prioritized: bool = False,
     ) -> None:
-        if data.rewards is None:
-            raise UsageError(f"{data.source}: it has no rewards, so no values can be learned from it. It suits BC.")
+        require_transitions(data, episodes)
+        assert data.rewards is not None
         self.data, self._rewards, self._layout = data, data.rewards, replay_layout(spaces, dict(memories or {}))
         self._episodes, self._lengths = episodes, usable_lengths(data)[episodes]
-        if not self._lengths.any():
-            raise UsageError(
-                f"{data.source}: its episodes have one step each, and it does not say what followed. Add next "
-                "observations, or a `terminated` flag if each episode really ends there."
-            )
         finals = np.cumsum(self._lengths + 1) - 1
         super().__init__(spaces, int(finals[-1]) + 1, window, prioritized, self._layout)
         self.filled, self._finals, group = self.size, finals, self.groups[0]

@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import argument_defaults, to_yaml
+from lightning_rl.callbacks.setup import choose_monitor
 from lightning_rl.checkpoints.run_folder import CHECKPOINTS, LAST, LOCK
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli.lightning_cli import RunCLI, prepare, train
@@ -62,7 +63,7 @@ def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
         try:
             data.check_serves(cli.model)
             cli.model.build(data.spaces)
-            monitor = data.monitor
+            monitor = choose_monitor(cli.trainer, cli.model, data)
         except UsageError:
             raise
         except Exception:  # The user's own code has crashed, which its run will record.

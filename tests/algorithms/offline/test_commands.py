@@ -13,7 +13,9 @@ from lightning_rl.cli import main
 from lightning_rl.datasets import read_trajectories
 
 ROOT = Path(__file__).parents[3]
-RECIPES = sorted(path for name in ("bc", "decision_transformer") for path in (ROOT / "configs" / name).glob("*.yaml"))
+RECIPES = sorted(
+    path for name in ("bc", "decision_transformer", "iql", "td3bc") for path in (ROOT / "configs" / name).glob("*.yaml")
+)
 
 
 @pytest.fixture

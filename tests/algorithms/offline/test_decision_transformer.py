@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -112,3 +113,28 @@ def test_a_new_episode_forgets_the_last(small_transformer, logged):
     )
     same = model.actor(step | clean, False)["action"] == model.actor(step | stale, False)["action"]
     assert same.ravel().tolist() == [True, False]
+
+
+def test_a_target_beyond_what_similar_starts_achieved_is_warned_of(small_transformer, fit):
+    def log(reward):
+        starts = np.linspace(0, 10, 40)
+        return [
+            {"observations": np.full(3, x), "actions": np.full(3, x), "rewards": np.full(3, reward(number, x))}
+            for number, x in enumerate(starts)
+        ]
+
+    with pytest.warns(UserWarning, match=r"% of the log's starts, the target return (30|29\.\d+) is far beyond"):
+        trainer = fit(small_transformer(), log(lambda _, start: start), 1)
+    policy = lrl.load_policy(trainer.checkpoint_callback.last_model_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is far beyond")
+        policy([10.0])
+        policy([0.0], reward=0.0)  # Only a start is judged.
+        policy.reset(target_return=3)
+        policy([0.0])
+        model = small_transformer()
+        fit(model, log(lambda number, _: number % 4), 1)  # Here the start does not decide the return.
+        model.policy()([0.0])
+    policy.reset()
+    with pytest.warns(UserWarning, match=r"is far beyond [4-6]\.\d+, the best"):
+        policy([0.0])

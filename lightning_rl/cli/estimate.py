@@ -1,0 +1,38 @@
+"""`lightning-rl estimate`."""
+
+import argparse
+
+from lightning_rl.cli import Report
+from lightning_rl.cli.inspect_data import add_reading_arguments
+from lightning_rl.cli.trained import add_model_arguments, open_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="one to judge, or several to rank")
+    parser.add_argument("--data", required=True, metavar="LOGS", help="logged episodes, in any form that fit reads")
+    parser.add_argument("--horizon", type=int, help="the most steps of an episode (default: the log's longest)")
+    parser.add_argument("--seed", type=int, default=0, help="decides the fits")
+    add_model_arguments(parser)
+    add_reading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> Report:
+    from lightning_rl.arguments import argument_defaults
+    from lightning_rl.data.trajectory_module import TrajectoryDataModule
+    from lightning_rl.estimation.estimator import estimate
+
+    models = {path: open_model(argparse.Namespace(checkpoint=path, config=args.config)) for path in args.checkpoints}
+    reading = {name: value for name, value in vars(args).items() if name in argument_defaults(TrajectoryDataModule)}
+    results = estimate(models, TrajectoryDataModule(args.data, **reading), args.horizon, args.seed)
+    ranking = [result.to_dict() for result in results]
+    return ranking[0] | {"ranking": ranking}
+
+
+def describe(report: Report) -> str:
+    lines = [f"{'return':>10}  {'95% interval':>24}  uncovered  checkpoint"]
+    for row in report["ranking"]:
+        interval = f"{row['low']:.2f} to {row['high']:.2f}"
+        doubt = "" if row["trusted"] else "  (do not trust)"
+        lines.append(f"{row['return']:10.2f}  {interval:>24}  {row['uncovered']:9.0%}  {row['name']}{doubt}")
+    lines.append(f"{report['log_return']:10.2f}  {'':35}  the log itself")
+    return "\n".join([*lines, f"Returns are undiscounted, over at most {report['horizon']} steps."])

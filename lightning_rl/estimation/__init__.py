@@ -1,0 +1,1 @@
+"""Estimating a policy's return from a log, before it is deployed."""

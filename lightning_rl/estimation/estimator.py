@@ -1,0 +1,206 @@
+"""From a log and some policies to an estimate of each one's return, with its doubts."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+
+from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.data.trajectory_module import TrajectoryDataModule
+from lightning_rl.datasets.fitting import check_columns, check_fits
+from lightning_rl.errors import UsageError, check_count
+from lightning_rl.estimation.coverage import Coverage
+from lightning_rl.estimation.fqe import FittedQ
+from lightning_rl.estimation.steps import Steps
+from lightning_rl.loading import load_policy
+from lightning_rl.policy import Policy
+from lightning_rl.seeding import derive_seed, isolated
+from lightning_rl.spaces import Spaces
+
+Judged = str | os.PathLike | Algorithm | Policy | Callable[[Any], Any]
+FITS, CONFIDENCE, LONGEST_HORIZON = 6, 0.95, 100_000
+# Beyond these the estimate comes with a warning.
+MOST_UNCOVERED, FEWEST_EPISODES, MOST_DIMENSIONS = 0.2, 10, 12
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a log says about one policy. `estimate["return"]` reads it by the names that the command prints.
+
+    Attributes:
+        value: The undiscounted return of an episode of at most `horizon` steps, from the log's first observations.
+        low: The lower end of the 95% interval.
+        high: Its upper end.
+        log_return: The mean return of the logged episodes over their first `horizon` steps.
+        length: The expected number of steps.
+        uncovered: The share of those at which the policy's action is unlike any that the log tried there.
+        warnings: The reasons not to trust the estimate.
+    """
+
+    name: str
+    value: float
+    low: float
+    high: float
+    log_return: float
+    horizon: int
+    length: float
+    uncovered: float
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the estimate as JSON can hold it."""
+        fields = {{"value": "return"}.get(name, name): value for name, value in vars(self).items()}
+        return fields | {"warnings": list(self.warnings), "trusted": not self.warnings}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_dict()[name]
+
+
+def check_judgeable(policy: Policy, name: str) -> None:
+    """Refuse a policy whose action is not decided by one row of a log."""
+    spaces, actor = policy.spaces, policy.actors[0]
+    remembers = "its action depends on the steps before, which in the log were another policy's"
+    for refused, reason in (
+        (spaces.multi_agent, "it acts for several agents, and a log holds one"),
+        (actor.settings, f"it is asked for a return and counts that down, so {remembers}"),
+        (actor.memory.keys() - {"noise"}, f"it has memory, so {remembers}"),
+        (spaces.groups[0].frame_stack > 1, f"it sees a stack of frames, so {remembers}"),
+        (spaces.action_repeat > 1, f"it repeats its actions, so {remembers}"),
+    ):
+        if refused:
+            raise UsageError(
+                f"{name} cannot be judged from a log: {reason}. Evaluate it in an env, or train a policy that acts on "
+                "one observation, such as IQL's."
+            )
+
+
+class Estimator:
+    """Holds the fits to one log, which serve any number of policies.
+
+    Args:
+        policies: Some that it will judge, by name. They are checked before any work is done.
+    """
+
+    def __init__(
+        self, data: TrajectoryDataModule, policies: Mapping[str, object], horizon: int | None = None, seed: int = 0
+    ) -> None:
+        if data.delayed_rewards:
+            raise UsageError("The estimate needs each reward at its own step. Give it the log without delayed_rewards.")
+        self.log = log = data.trajectories
+        self.horizon = int(log.lengths.max()) if horizon is None else check_count("horizon", horizon)
+        if self.horizon > LONGEST_HORIZON:
+            raise UsageError(
+                f"The horizon may be up to {LONGEST_HORIZON:,} steps, not {self.horizon:,}. Give a lower one."
+            )
+        spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)}) or data.spaces
+        rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
+        self.steps = Steps(log, spaces.groups[0], rng)
+        self._coverage = Coverage(self.steps, rng)
+        with isolated(seed), torch.inference_mode(False), torch.enable_grad():
+            self._fits = [FittedQ(self.steps, self._resample(rng)) for _ in range(FITS)]
+        assert log.rewards is not None
+        totals = np.concatenate([[0.0], np.cumsum(log.rewards, dtype=np.float64)])
+        self._returns = totals[log.starts + np.minimum(log.lengths, self.horizon)] - totals[log.starts]
+
+    def _common_spaces(self, policies: Mapping[str, Policy]) -> Spaces | None:
+        first: Spaces | None = None
+        for name, policy in policies.items():
+            check_judgeable(policy, name)
+            check_fits(self.log, policy.spaces, name)
+            check_columns(self.log, policy.spaces)
+            first = first or policy.spaces
+            if first.groups[0].action.choices != policy.spaces.groups[0].action.choices:
+                raise UsageError(f"{name} has other actions than {next(iter(policies))}. Estimate them one by one.")
+        return first
+
+    def _resample(self, rng: np.random.Generator) -> np.ndarray:
+        """Return how often each episode counts in one fit: a bootstrap that has transitions and starts."""
+        while True:
+            weights = np.bincount(rng.integers(self.log.episodes, size=self.log.episodes), minlength=self.log.episodes)
+            if weights[self.steps.episodes].any() and weights[self.steps.started].any():
+                return weights
+
+    def __call__(self, policy: Policy | Callable[[Any], Any], name: str) -> Estimate:
+        """Estimate one policy."""
+        actions = self.steps.actions_of(policy)
+        flags = self._coverage.uncovered(actions)
+        first, length, strays = self._fits[0].evaluate(actions, self.horizon, np.ones(len(flags)), flags)
+        returns = np.concatenate([[first], *(fit.evaluate(actions, self.horizon) for fit in self._fits[1:])])
+        value, uncovered = float(returns.mean()), float(strays / length)
+        margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, FITS - 1) * returns.std(ddof=1))
+        figures = (value, value - margin, value + margin, float(self._returns.mean()), self.horizon)
+        return Estimate(name, *figures, float(length), uncovered, self._doubts(uncovered, margin))
+
+    def _doubts(self, uncovered: float, margin: float) -> tuple[str, ...]:
+        log, dimensions = self.log, sum(part.size for part in self.steps.group.observation)
+        doubts = {
+            f"At {uncovered:.0%} of its steps the policy does what the log never tried in a like situation, so the "
+            "estimate is a guess. Log some of its actions, or keep it closer to the log.": uncovered > MOST_UNCOVERED,
+            "The interval is wider than the spread of the logged returns, so it tells little. More episodes would "
+            "narrow it.": margin > np.ptp(self._returns) / 2 + 1e-3 * np.abs(self._returns).max(),
+            f"The log has only {log.episodes} episodes, too few for an interval. If they are long recordings, cut them "
+            "with episode_steps.": log.episodes < FEWEST_EPISODES,
+            f"No logged episode is longer than {log.lengths.max()} steps, so the rest of the horizon is "
+            "extrapolated.": self.horizon > log.lengths.max() and not log.terminated.all(),
+            f"The observation has {dimensions} numbers. In so many dimensions even the nearest logged steps are far "
+            "apart, which draws the estimate towards the log's own return.": dimensions > MOST_DIMENSIONS,
+        }
+        return tuple(doubt for doubt, holds in doubts.items() if holds)
+
+
+def as_log(data: Any) -> TrajectoryDataModule:
+    """Return the DataModule that is given, or one for a source."""
+    module = data if isinstance(data, TrajectoryDataModule) else TrajectoryDataModule(data)
+    module.prepare_data()
+    return module
+
+
+def estimate(
+    policies: Judged | Sequence[Judged] | Mapping[str, Judged], data: Any, horizon: int | None = None, seed: int = 0
+) -> Any:
+    """Estimate from a log what a policy would return, by fitted Q evaluation. It warns if that cannot be trusted.
+
+    Args:
+        policies: A checkpoint, a model, a `Policy`, or a function from a batch of observations to their actions.
+            Several go in a list, or in a dict by name.
+        data: A `TrajectoryDataModule`, or any source of one. All of its episodes are used.
+        horizon: The most steps of an episode; by default those of the log's longest.
+
+    Returns:
+        An `Estimate`, or for several policies a list of them with the best first.
+    """
+    given: Any = policies
+    several = isinstance(given, list | tuple | Mapping)
+    named = dict(given) if isinstance(given, Mapping) else _by_name(given if several else [given])
+    if not named:
+        raise UsageError("There is no policy to estimate. Give at least one.")
+    opened = {name: _open(each, name) for name, each in named.items()}
+    estimator = Estimator(as_log(data), opened, horizon, seed)
+    results = sorted((estimator(policy, name) for name, policy in opened.items()), key=lambda each: -each.value)
+    for result in results:
+        for doubt in result.warnings:
+            warnings.warn(f"Do not trust the estimate for {result.name}. {doubt}", stacklevel=2)
+    return results if several else results[0]
+
+
+def _by_name(policies: Sequence[Judged]) -> dict[str, Judged]:
+    named: dict[str, Judged] = {}
+    for number, each in enumerate(policies):
+        name = (
+            os.fspath(each) if isinstance(each, str | os.PathLike) else getattr(each, "__name__", type(each).__name__)
+        )
+        named[f"{name} ({number})" if name in named else name] = each
+    return named
+
+
+def _open(given: Judged, name: str) -> Policy | Callable[[Any], Any]:
+    if isinstance(given, str | os.PathLike):
+        return load_policy(given)
+    if not callable(given):
+        raise UsageError(f"{name} is no policy. Give a checkpoint, a model, a Policy or a function, and then the log.")
+    return given.policy() if isinstance(given, Algorithm) else given

@@ -1,0 +1,111 @@
+"""A log's transitions as plain matrices, and the actions that a policy would take along them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.datasets.container import Parts, Trajectories
+from lightning_rl.errors import UsageError
+from lightning_rl.networks.encoder import Encoder, one_hot
+from lightning_rl.policy import Policy
+from lightning_rl.policy.acting import Acting
+from lightning_rl.replay.log import MASK, require_transitions
+from lightning_rl.spaces import Group, Space
+from lightning_rl.tensors import Arrays, as_tensors, nest
+
+# Of a larger log, a random sample of this size is used.
+MOST_STEPS, MOST_STARTS = 100_000, 10_000
+LARGEST_OBSERVATION, BLOCK = 256, 8192
+
+
+class Steps:
+    """A sample of a log's transitions. Its *places* are where each of them led, and then the starts of episodes.
+
+    Attributes:
+        states: The standardised observation of each transition.
+        actions: Continuous ones with the log's range as [-1, 1], and discrete ones as one-hot codes.
+        places: The standardised observation at each place.
+        episodes: The episode of each transition.
+        started: The episode of each start.
+    """
+
+    def __init__(self, data: Trajectories, group: Group, rng: np.random.Generator) -> None:
+        require_transitions(data)
+        if (
+            any(part.is_image for part in group.observation)
+            or sum(x.size for x in group.observation) > LARGEST_OBSERVATION
+        ):
+            raise UsageError(
+                f"{data.source}: the estimate compares observations as vectors of up to {LARGEST_OBSERVATION} numbers, "
+                "and these are images or larger. Evaluate the policy in an env."
+            )
+        assert data.rewards is not None
+        rows, self.started = (
+            _at_most(data.transition_rows(), MOST_STEPS, rng),
+            _at_most(np.arange(data.episodes), MOST_STARTS, rng),
+        )
+        self.data, self.group, self.episodes = data, group, data.episode_of(rows)
+        self.rewards, self.terminal = data.rewards[rows].astype(np.float32), data.is_terminal(rows)
+        following, first = data.next_observations(rows), data.starts[self.started]
+        self._observed = {path: np.concatenate([following[path], x[first]]) for path, x in data.observations.items()}
+        states = self._vectors({path: part[rows] for path, part in data.observations.items()})
+        mean, deviation = states.mean(0, dtype=np.float64), states.std(0, dtype=np.float64)
+        deviation = np.where(deviation > 0, deviation, 1.0)
+        self.states, self.places = (
+            ((x - mean) / deviation).astype(np.float32) for x in (states, self._vectors(self._observed))
+        )
+        logged = data.actions[rows].reshape(len(rows), -1)
+        self._range = Space.box(logged.shape[1:], logged.min(0), logged.max(0))
+        self.actions = self._codes(logged)
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def _by_key(self, parts: Parts, group: Group) -> Arrays:
+        shaped = ((part, parts[part.path].reshape(-1, *part.shape)) for part in group.observation)
+        return {part.key("observation"): values.astype(part.stored_dtype) for part, values in shaped}
+
+    def _vectors(self, parts: Parts) -> np.ndarray:
+        observation = nest(as_tensors(self._by_key(parts, self.group)))["observation"]
+        return Encoder(self.group.observation, "none")(observation).vector.numpy()
+
+    def _codes(self, actions: np.ndarray) -> np.ndarray:
+        space = self.group.action
+        if space.continuous:
+            return self._range.from_env(actions.reshape(-1, space.size))
+        return one_hot(torch.from_numpy(space.from_env(actions.reshape(-1, *space.shape))), space.choices).numpy()
+
+    def actions_of(self, policy: Policy | Callable[[Any], Any]) -> np.ndarray:
+        """Return the deterministic policy's action at each place, in the form of `actions`."""
+        chosen = []
+        for start in range(0, len(self.places), BLOCK):
+            parts = {path: part[start : start + BLOCK] for path, part in self._observed.items()}
+            chosen.append(self._act(policy, parts) if isinstance(policy, Policy) else self._call(policy, parts))
+        if not np.isfinite(actions := np.concatenate(chosen)).all():
+            raise UsageError("The policy gives actions that are not finite, so it has no return.")
+        return self._codes(actions)
+
+    def _act(self, policy: Policy, parts: Parts) -> np.ndarray:
+        group, count = policy.spaces.groups[0], len(next(iter(parts.values())))
+        seen = self._by_key(parts, group)
+        seen |= {("is_init",): np.ones((count, 1), bool), ("previous_reward",): np.zeros((count, 1), np.float32)}
+        if not group.action.continuous:
+            seen[MASK] = parts.get(MASK, np.ones((count, group.action.width))).astype(bool)
+        with torch.no_grad():
+            return group.action.to_env(Acting(policy.actors, count, policy.device, explore=False)(seen)["action",])
+
+    def _call(self, function: Callable[[Any], Any], parts: Parts) -> np.ndarray:
+        space, count = self.group.action, len(next(iter(parts.values())))
+        given = nest({("all", *map(str, path)): part.copy() for path, part in parts.items()})["all"]
+        if (actions := np.asarray(function(given))).size != count * space.size:
+            raise UsageError(
+                f"A function that is estimated takes a batch of observations and gives an action of {space} for each. "
+                f"For {count} it gave an array of shape {actions.shape}."
+            )
+        return actions.reshape(count, *space.shape)
+
+
+def _at_most(items: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return items if len(items) <= count else np.sort(rng.choice(items, count, replace=False))
