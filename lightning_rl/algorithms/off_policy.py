@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
-from lightning_rl.algorithms.handover import Handover
+from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
 from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike, read_checkpoint
@@ -154,7 +154,7 @@ class OffPolicyAlgorithm(Algorithm):
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.normalize_rewards = normalize_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
-        self._handover, self._weights_from_log = Handover(), False
+        self._weights_from_log = False
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
         if target_interval is not None:
@@ -184,7 +184,7 @@ class OffPolicyAlgorithm(Algorithm):
     @property
     def resting(self) -> tuple[str, ...]:
         delayed = self.delays_actor and self.updates % self.actor_interval
-        return ("actor",) if delayed or self._handover.waiting else ()
+        return ("actor",) if delayed or self._handover_progress < WAITING_SHARE else ()
 
     @property
     def actor_options(self) -> dict[str, Any]:
@@ -287,8 +287,8 @@ class OffPolicyAlgorithm(Algorithm):
         first, *others = (self.group_loss(actor, critics, step) for actor, critics, step in groups)
         if errors := steps[0].shared.errors:
             self.record_errors(errors)
-            if self._handover.left and self.diverges_offline and "actor" not in self.resting:
-                others.append(self._handover.penalty(self.actors[0], steps[0], errors[0][0]))
+        if (length := batch.get("leash", None)) is not None and "actor" not in self.resting:
+            others.append(leash_penalty(self.actors[0], self.q_critics[0][0], steps[0], length[0]))
         return sum(others, first)
 
     def transitions(self, batch: TensorDict) -> list[Transitions]:
@@ -329,7 +329,6 @@ class OffPolicyAlgorithm(Algorithm):
     def begin(self, run: Run) -> None:
         super().begin(run)
         self.log_sampler = None
-        self._handover.move_to(0.0)
         if not self.memories():
             self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
         check_sizes(self, run)
@@ -359,7 +358,7 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self.settled["stored_frames"] = 0
         if self._weights_from_log or (self.updates and not self.frames):
-            self.settled["handover_start"] = self.updates
+            self.settled["from_log"] = True
         self._weights_from_log = False
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
         self.replay = open_replay(self, run)
@@ -402,17 +401,19 @@ class OffPolicyAlgorithm(Algorithm):
 
     def before_rollout(self) -> None:
         decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
-        if "handover_start" in self.settled:  # The policy is better than chance, so it fills the replay itself.
+        if "from_log" in self.settled:  # The policy is better than chance, so it fills the replay itself.
             epsilon = self.epsilon.end
         else:
             epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
         for actor in self._explorers:
             actor.epsilon.fill_(epsilon)
-        self._move_handover()
 
-    def _move_handover(self) -> None:
-        if "handover_start" in self.settled and self.handover_updates and self._uses_networks and self.run.num_envs:
-            self._handover.move_to(1 - (self.updates - self.settled["handover_start"]) / self.handover_updates)
+    @property
+    def _handover_progress(self) -> float:
+        """The share of the handover that has passed. It is at least 1 in a run that has none."""
+        if "from_log" not in self.settled or not (self.handover_updates and self._uses_networks and self.run.num_envs):
+            return 1.0
+        return self._earned(self.frames - self._prefill) / self.handover_updates
 
     def observe(self, rollout: TensorDict) -> None:
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
@@ -464,7 +465,10 @@ class OffPolicyAlgorithm(Algorithm):
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         sampler, beta = self.sampler, self.priority_beta + (1 - self.priority_beta) * self.run.progress
         for _ in range(int(experience["updates"])):
-            yield sampler.sample(self._batch_items(sampler), self.run.rng, self.device, beta)
+            batch = sampler.sample(self._batch_items(sampler), self.run.rng, self.device, beta)
+            if self.diverges_offline and (progress := self._handover_progress) < 1:
+                batch["leash"] = torch.full(batch.shape, leash(progress), device=self.device)
+            yield batch
 
     def _batch_items(self, sampler: Sampler) -> int:
         return self.batch_size or (DEFAULT_SEQUENCE_BATCH if sampler.window.length else DEFAULT_BATCH)
@@ -474,7 +478,6 @@ class OffPolicyAlgorithm(Algorithm):
             self.sampler.set_priorities(batch["index"], self.recorded["priority"])
 
     def after_update(self) -> None:
-        self._move_handover()
         if self.target_interval is not None:
             if self.updates % self.target_interval == 0:
                 self.move_targets(1.0)
@@ -506,7 +509,6 @@ class OffPolicyAlgorithm(Algorithm):
             rank_zero_warn("The log's priorities are missing, or are for other episodes. They start afresh.")
         if not self.run.num_envs:
             return
-        self._move_handover()
         found = state is not None and self.replay.fits(state)
         if state is not None and found:
             self.replay.load_state_dict(state)

@@ -26,7 +26,7 @@ def search_slack(dimensions: int) -> float:
 def _centred(shares: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Tilt the neighbours' shares, `[queries, k]`, as a local linear fit would, but keep them a weighted mean.
 
-    Neighbours lie mostly where the log is dense. With even shares every step would drift there, towards the log's habit.
+    Neighbours lie mostly where the log is dense. With even shares, every step would drift there.
     """
     miss = np.einsum("qk,qkd->qd", shares, offsets)
     spread = np.sqrt(shares)[..., None] * (offsets - miss[:, None])

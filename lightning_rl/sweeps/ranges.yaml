@@ -22,6 +22,11 @@ DDPG:
   noise_std: {low: 0.05, high: 0.5}
 TD3:
   noise_std: {low: 0.05, high: 0.5}
+IQL:
+  expectile: {low: 0.6, high: 0.95}
+  beta: {low: 0.5, high: 10, log: true}
+TD3BC:
+  alpha: {low: 0.3, high: 30, log: true}
 DQN:
   epsilon_end: {low: 0.01, high: 0.2, log: true}
   dueling: [false, true]

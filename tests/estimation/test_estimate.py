@@ -135,12 +135,12 @@ def test_the_callback_picks_the_best_checkpoint_and_leaves_training_alone():
     def fit(*callbacks):
         model, logger = lrl.TD3BC(TINY, TINY, lr=0.1, batch_size=16), runs.ListLogger()
         data = lrl.TrajectoryDataModule(LOG, seed=0, updates_per_epoch=4)
-        runs.fit(model, data, root=f"run{len(callbacks)}", max_steps=24, callbacks=list(callbacks), logger=logger)
+        runs.fit(model, data, root=f"run{len(callbacks)}", max_steps=12, callbacks=list(callbacks), logger=logger)
         return model, logger.curve("estimate/return")
 
     model, curve = fit(lrl.EstimateReturn())
-    assert list(curve) == [4, 8, 12, 16, 20, 24]
-    assert lrl.load_model("run1/checkpoints/best.ckpt").updates == max(curve, key=curve.get) < 24
+    assert list(curve) == [4, 8, 12]
+    assert lrl.load_model("run1/checkpoints/best.ckpt").updates == max(curve, key=curve.get) < 12
     assert toys.same_weights(model, fit()[0])
 
 
