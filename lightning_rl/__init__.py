@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from lightning_rl.errors import RunError, UsageError
     from lightning_rl.estimation.callback import EstimateReturn
     from lightning_rl.estimation.estimator import Estimate, estimate
+    from lightning_rl.federated.merging import FedAvg, FisherAvg, MergeRule
     from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
@@ -64,6 +65,7 @@ _HOMES = {
         "VDN",
         "DecisionTransformer",
     ],
+    "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],
     "federated.module": ["Federated"],
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
