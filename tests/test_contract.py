@@ -181,9 +181,9 @@ ACT_WITH_NO_ENV = """
 import pickle, sys
 import lightning_rl
 jobs, actions = pickle.load(sys.stdin.buffer), {}
-for name, (path, observations) in sorted(jobs.items(), key=lambda job: "Federated" in job[0]):
+for name, (path, observations) in jobs.items():
     policy = lightning_rl.load_policy(path)
-    assert "Federated" in name or not {"lightning", "torchrl", "tensordict", "torch._dynamo"} & sys.modules.keys(), name
+    assert not {"lightning", "torchrl", "tensordict", "torch._dynamo"} & sys.modules.keys(), name
     actions[name] = [policy(observation) for observation in observations]
 assert "tests.toys" not in sys.modules
 sys.stdout.buffer.write(pickle.dumps(actions))

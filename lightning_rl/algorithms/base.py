@@ -42,7 +42,7 @@ from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
 from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import refuse_removed_members
+from lightning_rl.released import is_ours, refuse_removed_members
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
@@ -410,8 +410,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
         section = {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
-        plain = is_ours(type(self)) and type(self).policy is Algorithm.policy
-        return section | {"actors": describe_actors(self.actors, section) if plain else None}
+        return section | {"actors": describe_actors(self.actors, section) if self._has_stock_policy() else None}
+
+    def _has_stock_policy(self) -> bool:
+        """Whether the policy is just the actors, as the library builds them."""
+        return is_ours(type(self))
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""
