@@ -75,7 +75,7 @@ def test_envs_with_one_seed_do_not_go_through_their_first_episodes_again_after_a
     with opened(max_episode_steps=2, **recipe) as envs:
         key, history = envs.spaces.groups[0].key("observation"), History(envs)
         play(envs, 2, history)
-        second = envs.seen[key].copy()
+        second = np.array(envs.seen[key].tolist())
     with opened(max_episode_steps=2, **recipe) as envs:
         History(envs).restore(stored(history))
         assert not np.array_equal(envs.seen[key], second)
