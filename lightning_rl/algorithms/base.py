@@ -42,7 +42,7 @@ from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
 from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import refuse_removed_members
+from lightning_rl.released import is_ours, refuse_removed_members
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
