@@ -10,12 +10,14 @@ if TYPE_CHECKING:
         BC,
         DDPG,
         DQN,
+        IQL,
         MADDPG,
         MAPPO,
         PPO,
         REINFORCE,
         SAC,
         TD3,
+        TD3BC,
         VDN,
         DecisionTransformer,
     )
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
     from lightning_rl.data.rollout_module import RolloutDataModule
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.errors import RunError, UsageError
+    from lightning_rl.estimation.callback import EstimateReturn
+    from lightning_rl.estimation.estimator import Estimate, estimate
+    from lightning_rl.federated.merging import FedAvg, FisherAvg, MergeRule
     from lightning_rl.federated.module import Federated
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
@@ -49,15 +54,18 @@ _HOMES = {
         "BC",
         "DDPG",
         "DQN",
+        "IQL",
         "MADDPG",
         "MAPPO",
         "PPO",
         "REINFORCE",
         "SAC",
         "TD3",
+        "TD3BC",
         "VDN",
         "DecisionTransformer",
     ],
+    "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],
     "federated.module": ["Federated"],
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
@@ -67,6 +75,8 @@ _HOMES = {
     "algorithms.transitions": ["Transitions"],
     "callbacks.progress": ["RunProgressBar"],
     "errors": ["RunError", "UsageError"],
+    "estimation.callback": ["EstimateReturn"],
+    "estimation.estimator": ["Estimate", "estimate"],
     "loading": ["load_model", "load_policy"],
     "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],
     "policy": ["Policy"],

@@ -36,7 +36,7 @@ def attach(trainer: L.Trainer, model: "Algorithm") -> None:
         data.check_serves(model)
         _check_settings(trainer)
         internals.plan_limits(trainer)
-        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, data))
+        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, model, data))
 
 
 def _check_settings(trainer: L.Trainer) -> None:
@@ -51,11 +51,23 @@ def _check_settings(trainer: L.Trainer) -> None:
         raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
 
 
-def _users_callbacks(trainer: L.Trainer, data: ExperienceDataModule) -> Sequence[L.Callback]:
+def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> tuple[str, str] | None:
+    """Return the metric that picks the best checkpoint and its mode, or None if nothing measures the policy."""
+    if data.eval_recipe is None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if monitor := getattr(callback, "picks_best", None):
+                return monitor
+        if model.off_policy:  # A critic's loss is lowest while it has learned the least.
+            return None
+    return data.monitor
+
+
+def _users_callbacks(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> Sequence[L.Callback]:
     """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
     given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
     kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or _is_default(each))]
-    return [*kept, RunCheckpoint(trainer, *data.monitor)] if trainer.checkpoint_callbacks else kept
+    monitor, mode = choose_monitor(trainer, model, data) or (None, "max")
+    return [*kept, RunCheckpoint(trainer, monitor, mode)] if trainer.checkpoint_callbacks else kept
 
 
 def _is_default(callback: L.Callback) -> bool:
@@ -68,8 +80,13 @@ def _is_default(callback: L.Callback) -> bool:
 def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:
     """Make the model's networks for the data, or check that those it has fit."""
     if not model.built:
-        with isolated(derive_seed(data.run_seed, "weights")):
-            model.build(data.spaces)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # Orthogonal weights are rounded differently by each number of threads.
+        try:
+            with isolated(derive_seed(data.run_seed, "weights")):
+                model.build(data.spaces)
+        finally:
+            torch.set_num_threads(threads)
     elif stage != "fit":
         data.adopt(model.spaces, model.data_identity)
         model.spaces.check_fits(data.spaces, "the model", "the data")

@@ -25,6 +25,7 @@ COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
     "sweep": "Train many seeds, compare a grid of settings, or search for the best settings.",
     "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
+    "estimate": "Estimate from logged episodes what checkpoints would return, and rank them.",
     "inspect": "Describe an env, logged episodes or a checkpoint.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
     "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",
@@ -78,7 +79,8 @@ def _run(argv: list[str]) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
     )
-    args, extra = parser.parse_known_args(rest)
+    # argparse takes -1e-3 for a flag, unless a space leads it.
+    args, extra = parser.parse_known_args([re.sub(r"^(?=-[\d.]+[eE][-+]?\d+$)", " ", word) for word in rest])
     if extra and "settings" not in args:
         flags = re.findall(r"--\w+", parser.format_help())
         raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")

@@ -1,6 +1,8 @@
 """`lightning-rl inspect PATH`. It loads neither torch nor Lightning."""
 
 import argparse
+from dataclasses import fields
+from typing import Any
 
 from lightning_rl.cli import Report
 from lightning_rl.cli.config_files import parse_value
@@ -18,9 +20,21 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--max_gigabytes", type=float, default=MAX_GIGABYTES, help="refuse larger arrays (default: %(default)g)"
     )
+    group.add_argument("--missing", type=parse_value, help="the rule for missing values: drop, previous or a number")
+    group.add_argument("--missing_values", type=parse_value, default=(), help="what stands for one, as '[-9999, ERR]'")
+    group.add_argument("--max_gap", type=parse_value, help="a longer wait ends an episode, as 20min")
+    group.add_argument("--time_format", help="how timestamps are written, as '%%d/%%m/%%Y %%H:%%M'")
+    group.add_argument("--categories", type=parse_value, help="the words of columns, as '{gear: [R, N, D]}'")
+    group.add_argument("--encoding", help="a text file's encoding, as cp1250")
+    group.add_argument("--cache_dir", help="where to convert the source to memory-mapped arrays")
+
+
+def reading_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """Return those arguments, as `ReadOptions` and `TrajectoryDataModule` take them."""
+    return {field.name: getattr(args, field.name) for field in fields(ReadOptions) if field.name in args}
 
 
 def inspect_data(args: argparse.Namespace) -> Report:
     """Describe the episodes in `args.target`."""
-    options = ReadOptions(args.columns, args.decimal, args.episode_steps, args.max_gigabytes)
-    return summarize_data(read_trajectories(args.target, options))
+    options, more = ReadOptions(**reading_arguments(args)), args.more
+    return summarize_data(read_trajectories([args.target, *more] if more else args.target, options))

@@ -13,13 +13,13 @@ from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, c
 from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
-from lightning_rl.foreign_names import argument_hint
+from lightning_rl.foreign_names import argument_hint, our_settings
 
 Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
 NETWORK_KEYS = ("actor", "critic", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
-CLASS_KEYS = ("model", "data", "algorithm", *NETWORK_KEYS)
+CLASS_KEYS = ("model", "data", "algorithm", "merge_rule", *NETWORK_KEYS)
 
 
 def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
@@ -148,13 +148,22 @@ def check_keys(settings: Settings) -> None:
     if not issubclass(_class_of(settings["model"], "model"), L.LightningModule):
         raise UsageError(f"model cannot be {settings['model']['class_path']}. Name an algorithm, such as PPO.")
     data = settings["data"] = settings.get("data") or {}
-    data.setdefault("class_path", getattr(find(settings["model"]["class_path"]), "data_module", "RolloutDataModule"))
+    data.setdefault("class_path", _data_module(find(settings["model"]["class_path"]), data.get("init_args")))
     for key in ("model", "data"):
         _point_to_section(settings, key)
         resolve_classes(settings[key], key)
     for key in OPTIMIZER_KINDS:
         if settings.get(key) is not None:
             resolve_classes(settings[key], key)
+
+
+def _data_module(model: type, arguments: object) -> str:
+    """Name the DataModule for a model. A replay algorithm learns from whichever of a log and an env is given."""
+    if getattr(model, "off_policy", False) and isinstance(arguments, dict):
+        for key, name in (("env", "RolloutDataModule"), ("source", "TrajectoryDataModule")):
+            if key in arguments:
+                return name
+    return getattr(model, "data_module", "RolloutDataModule")
 
 
 def _point_to_section(settings: Settings, section: str) -> None:
@@ -166,13 +175,20 @@ def _point_to_section(settings: Settings, section: str) -> None:
         takes[key] = argument_defaults(_class_of(node, key) if named else find(usual))
     given = (settings.get(section) or {}).get("init_args") if section else settings
     for key in given if isinstance(given, dict) else ():
-        if key not in takes[section] and (homes := [name for name in takes if name and key in takes[name]]):
-            raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. Did you mean '{homes[0]}.{key}'?")
+        if key in takes[section]:
+            continue
+        foreign, note = our_settings("" if section else str(key))  # In a section, its class gives the hint.
+        same = [f"{home}.{str(key).replace('-', '_')}" for home in takes if home]
+        for meant in (*same, *foreign):
+            home, _, name = meant.partition(".")
+            if name in takes[home]:
+                hint = f"Did you mean {meant!r}? {note * (meant not in same)}".rstrip()
+                raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. {hint}")
 
 
 def check_trainer_keys(keys: Iterable[str]) -> None:
     """Refuse keys that the Trainer does not take."""
-    _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.")
+    _refuse_unknown(keys, inspect.signature(L.Trainer).parameters, "trainer.", L.Trainer)
 
 
 def _class_of(node: object, where: str) -> type:
@@ -198,7 +214,7 @@ def resolve_classes(node: Settings, where: str) -> None:
     if kind := OPTIMIZER_KINDS.get(where):
         node["class_path"] = kind.path(cls)
         known.pop(kind.first_argument, None)
-    _refuse_unknown(node["init_args"], known, f"{where}.", f" of {cls.__name__}")
+    _refuse_unknown(node["init_args"], known, f"{where}.", cls)
     for name, default in known.items():
         value = node["init_args"].get(name)
         if default is inspect.Parameter.empty and value is None:
@@ -207,7 +223,8 @@ def resolve_classes(node: Settings, where: str) -> None:
             resolve_classes(value, f"{where}.{name}")
 
 
-def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: str = "") -> None:
+def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, owner: type = object) -> None:
     for key in given:
         if key not in known:
-            raise UsageError(f"{prefix}{key} is not a setting{owner}.{argument_hint(str(key), known)}")
+            whose = "" if owner in (object, L.Trainer) else f" of {owner.__name__}"
+            raise UsageError(f"{prefix}{key} is not a setting{whose}.{argument_hint(str(key), known, owner)}")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_numbers
 from lightning_rl.datasets.container import Unreadable
+from lightning_rl.labelled import as_word
 
 if TYPE_CHECKING:
     from pandas import Series
@@ -19,6 +19,8 @@ DECIMAL_WITHIN = 2000  # The rows that settle the decimal mark.
 _TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "ja", "oui")
 _FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar", "nein", "non")
 _WORDS = dict.fromkeys(_TRUE, 1.0) | dict.fromkeys(_FALSE, 0.0)
+_BLANKS = ("", "nan", "n/a", "#n/a", "null", "<na>")
+_BLANK_NUMBERS = ("na", "none", "-")  # Among words, these are words.
 _MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
 _SPACES = r"[ '\N{RIGHT SINGLE QUOTATION MARK}]"
 _GROUPED = {
@@ -26,13 +28,14 @@ _GROUPED = {
     for mark, other in ((".", ","), (",", r"\."))
 }
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_PLAIN = re.compile(r"-?[0-9]+([.,])[0-9]+")  # It spares most cells the full rules.
 
 
 class BadCell(Exception):
-    """The cell at `index` cannot be read, because of `cause`."""
+    """The cell at `index` cannot be read, because of `cause`. It may be `missing`, or a `word` among numbers."""
 
-    def __init__(self, index: int, cause: str) -> None:
-        self.index, self.cause = index, cause
+    def __init__(self, index: int, cause: str, missing: bool = False, word: bool = False) -> None:
+        self.index, self.cause, self.missing, self.word = index, cause, missing, word
 
 
 def number(cell: str, decimal: str) -> float | None:
@@ -62,6 +65,8 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     for cell in dict.fromkeys(cell.strip() for cell in cells if isinstance(cell, str)):
         if _EITHER_WAY.fullmatch(cell):
             doubtful = doubtful or cell
+        elif plain := _PLAIN.fullmatch(cell):
+            votes[plain[1]] += 1
         elif len(fitting := [mark for mark in votes if number(cell, mark) is not None]) == 1:
             votes[fitting[0]] += 1
     if doubtful and not any(votes.values()) and ("," in doubtful or semicolons):
@@ -69,66 +74,117 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     return max(votes, key=votes.__getitem__)
 
 
-def numbers(column: "Series", decimal: str, blank: float | None = None) -> np.ndarray:
+def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.ndarray:
+    """Flag the cells that are empty, that say so as in "NaN" or "N/A", or that are among the `missing_values`."""
+    if _holds_arrays(column):
+        return column.isna().to_numpy()
+    if column.dtype.kind not in "OU":
+        sentinels = [value for value in missing_values if not isinstance(value, str)]
+        return (column.isna() | column.isin(sentinels) if sentinels else column.isna()).to_numpy(bool)
+    marks = {*_BLANKS, *(as_word(value).casefold() for value in missing_values)}
+    codes, cells = column.factorize()
+    return np.array([*(as_word(cell).casefold() in marks for cell in cells), True])[codes]
+
+
+def first_cell(column: "Series") -> object:
+    """Return the first cell that is not empty, if the column holds text or other objects."""
+    return column.iloc[int(column.notna().argmax())] if column.dtype.kind in "OU" and len(column) else None
+
+
+def _holds_arrays(column: "Series") -> bool:
+    first = first_cell(column)
+    return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
+
+
+def numbers(column: "Series", decimal: str, blank: np.ndarray | None = None, allowed: bool = False) -> np.ndarray:
     """Return a column as `[rows]`, or as `[rows, ...]` if its cells are arrays or lists such as "[0.1, 0.2]".
 
     Args:
-        blank: The value of an empty cell, if one is allowed.
+        blank: The cells that are missing, if not just the empty ones.
+        allowed: Whether a missing cell gives NaN, and is not refused.
     """
-    first = column.iloc[0]
-    if np.ndim(first):
-        return as_numbers(column.to_numpy(), repr(column.name))
-    if isinstance(first, str) and first.lstrip().startswith("["):
-        return _lists([str(cell) for cell in column.fillna("")])
-    if column.dtype.kind in "biuf":
-        values = column.to_numpy(np.float64, na_value=np.nan)
+    blank = blanks(column) if blank is None else blank
+    first = column.iloc[int(blank.argmin())]
+    if _holds_arrays(column) or (isinstance(first, str) and first.lstrip().startswith("[")):
+        values = _vectors(column, blank)
+        wrong = np.isinf(values) if allowed else ~np.isfinite(values)
+        wrong = wrong.reshape(len(values), -1).any(axis=1)
+        blank = blank | np.isnan(values).reshape(len(values), -1).any(axis=1)
     else:
-        codes, cells = column.map(lambda cell: _as_text(cell, decimal)).factorize()
-        values = np.array([number(cell, decimal) if cell.strip() else blank for cell in cells], np.float64)[codes]
-    empty = column.isna().to_numpy()
-    if empty.any():
-        values = np.where(empty, np.nan if blank is None else blank, values)
-    if not np.isfinite(values).all():
-        index = int(np.isfinite(values).argmin())
-        cell = "" if empty[index] else str(column.iloc[index]).strip()
-        other = number(cell, "," if decimal == "." else ".")
-        mark = f" with the decimal mark {decimal!r} of the other cells" * (other is not None and math.isfinite(other))
-        raise BadCell(index, f"is {cell[:40]!r}, not a finite number{mark}" if cell else "is empty")
+        if column.dtype.kind in "biuf":
+            values = column.to_numpy(np.float64, na_value=np.nan)
+        else:
+            codes, cells = column.map(lambda cell: _as_text(cell, decimal)).factorize()
+            values = np.array([*(number(cell, decimal) for cell in cells), np.nan], np.float64)[codes]
+            blank = blank | np.array([*(cell.strip().casefold() in _BLANK_NUMBERS for cell in cells), True])[codes]
+        values = np.where(blank, np.nan, values) if blank.any() else values
+        wrong = ~np.isfinite(values) & ~(blank & allowed)
+    if wrong.any():
+        index = int(wrong.argmax())
+        cell = "" if column.iloc[index : index + 1].isna().all() else as_word(column.iloc[index])
+        own, other = (number(cell, mark) for mark in (decimal, "," if decimal == "." else "."))
+        cause = "not a finite number"
+        if blank[index] and own is not None and math.isfinite(own):
+            cause = "which stands for a missing value"
+        elif other is not None and math.isfinite(other):
+            cause += f" with the decimal mark {decimal!r} of the other cells"
+        word = own is None and other is None and np.ndim(values) == 1
+        raise BadCell(index, f"is {cell[:40]!r}, {cause}" if cell else "is empty", bool(blank[index]), word)
     return values
+
+
+def _vectors(column: "Series", blank: np.ndarray) -> np.ndarray:
+    """Return cells that are arrays, or lists in text, as one array. Real numbers keep their precision."""
+    rows, cells = np.flatnonzero(~blank), column.to_numpy()[~blank].tolist()
+    try:
+        cells = [_listed(row, cell) if isinstance(cell, str) else cell for row, cell in zip(rows, cells, strict=True)]
+        if isinstance(cells[0], np.ndarray) and cells[0].dtype == object:  # Arrow's lists of lists.
+            cells = [_nested(cell) for cell in cells]
+        values = np.array(cells)
+        values = values.astype(np.float64) if values.dtype == object else values
+    except (ValueError, TypeError):
+        sizes = [len(cell) if hasattr(cell, "__len__") else -1 for cell in cells]
+        odd = next((row for row, size in zip(rows, sizes, strict=True) if size != sizes[0]), rows[0])
+        cause = f"is {str(column.iloc[odd])[:40]!r}, not a list of {sizes[0]} numbers like the others"
+        raise BadCell(int(odd), cause) from None
+    if values.dtype.kind not in "biuf" or not values.size:
+        raise BadCell(int(rows[0]), f"is {str(cells[0])[:40]!r}, not a list of numbers")
+    if not blank.any():
+        return values
+    whole = np.full((len(column), *values.shape[1:]), np.nan, np.result_type(values, np.float32))
+    whole[rows] = values
+    return whole
+
+
+def _nested(cell: object) -> object:
+    return [_nested(item) for item in cell] if isinstance(cell, np.ndarray) and cell.dtype == object else cell
 
 
 def flags(column: "Series", decimal: str) -> np.ndarray:
     """Return a column of truth values. An empty cell is false."""
-    values = numbers(column, decimal, blank=0.0)
+    empty = column.isna().to_numpy() if column.dtype.kind not in "OU" or _holds_arrays(column) else labels(column) == ""
+    values = np.nan_to_num(numbers(column, decimal, empty, allowed=True))
     wrong = ~np.isin(values, (0, 1)).reshape(len(values), -1).all(axis=1)
     if wrong.any():
         index = int(wrong.argmax())
-        raise BadCell(index, f"is {_label(column.iloc[index])!r}, not true or false")
+        raise BadCell(index, f"is {as_word(column.iloc[index])!r}, not true or false")
     return values != 0
 
 
 def labels(column: "Series") -> np.ndarray:
     """Return a column as text. An empty cell is ""."""
     codes, cells = column.factorize()
-    return np.array([*map(_label, cells), ""], object)[codes]
-
-
-def _label(cell: object) -> str:
-    """One empty cell turns a column of integers into floats, which must not show."""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+    return np.array([*map(as_word, cells), ""], object)[codes]
 
 
 def _as_text(cell: object, decimal: str) -> str:
     return cell if isinstance(cell, str) else str(cell).replace(".", decimal)
 
 
-def _lists(cells: Sequence[str]) -> np.ndarray:
-    rows: list[list[float]] = []
-    for index, cell in enumerate(cells):
-        try:
-            rows.append([float(item) for item in re.findall(r"[^\s,;\[\]]+", cell)])
-        except ValueError:
-            raise BadCell(index, f"is {cell[:40]!r}, not a list of numbers") from None
-        if len(rows[-1]) != len(rows[0]) or not cell.rstrip().endswith("]"):
-            raise BadCell(index, f"is {cell[:40]!r}, not a list of {len(rows[0])} numbers like those above")
-    return np.array(rows)
+def _listed(row: int, cell: str) -> list[float]:
+    try:
+        if cell.rstrip().endswith("]"):
+            return [float(item) for item in re.findall(r"[^\s,;\[\]]+", cell)]
+    except ValueError:
+        pass
+    raise BadCell(int(row), f"is {cell[:40]!r}, not a list of numbers")

@@ -1,23 +1,42 @@
 """Episodes in memory, laid end to end."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from lightning_rl.datasets.storage import BLOCK_ELEMENTS, join, on_disk, take
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
 PartPath = tuple[str | int, ...]
+Parts = dict[PartPath, np.ndarray]
 
 _CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
+
+
+class Ending(IntEnum):
+    """What a log says about the end of an episode."""
+
+    UNKNOWN = 0  # The log has no end flags.
+    CUT = 1  # A time limit, or the end of the recording.
+    TERMINAL = 2
+    DONE = 3  # One flag stands for both a terminal state and a time limit.
 
 
 @dataclass(frozen=True, eq=False)
 class Trajectories:
     """Logged episodes as flat arrays with one row per step. The arrays are never changed in place.
+
+    To learn from transitions, draw rows from `transition_rows(episodes)`. For any array of such rows,
+    `next_observations(rows)` gives what each step led to, which at an episode's end is its final observation, and
+    `is_terminal(rows)` says where the target must not bootstrap. `is_last(rows)` marks every kind of end, and
+    `terminated` has one flag for each episode. `ending_notes` says what was assumed, for the user to read.
 
     Attributes:
         observations: Each part of the observation by its `Space.path`. A plain array has the one path `()`.
@@ -33,9 +52,19 @@ class Trajectories:
         observation_names: The columns that lie side by side in the observation, in that order, if the source has
             columns. One whose cells are vectors covers several elements.
         action_names: The same for the action.
+        endings: The `Ending` of each episode. None stands for `UNKNOWN` throughout.
+        jump_rows: In rising order, the rows whose next observation is logged and is not in the row below: the last
+            ones of episodes, and any others at which the log does not join up.
+        jump_observations: The next observations of those rows, by part.
+        groups: The group of each episode, such as its site, if the log has a column for that.
+        categories: The words of each column of text. In the observation such a column is a one-hot code over them,
+            and in the action it is an index into them.
+        guessed_order: The columns whose words are in alphabetical order, since nobody gave another.
+        widths: The numbers in one cell of each column of a table.
+        folder: Where the arrays are mapped from, if they are not in memory.
     """
 
-    observations: dict[PartPath, np.ndarray]
+    observations: Parts
     actions: np.ndarray
     rewards: np.ndarray | None
     lengths: np.ndarray
@@ -50,6 +79,14 @@ class Trajectories:
     reference_returns: tuple[float, float] | None = None
     observation_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
+    endings: np.ndarray | None = None
+    jump_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    jump_observations: Parts = field(default_factory=dict)
+    groups: Sequence[str] | None = None
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    guessed_order: tuple[str, ...] = ()
+    widths: dict[str, int] = field(default_factory=dict)
+    folder: Path | None = None
 
     @property
     def episodes(self) -> int:
@@ -67,22 +104,101 @@ class Trajectories:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
+    def last_rows(self) -> np.ndarray:
+        """The last row of each episode."""
+        return np.cumsum(self.lengths) - 1
+
+    @cached_property
+    def terminated(self) -> np.ndarray:
+        """Whether each episode ended in a terminal state, after which no reward can follow."""
+        return np.isin(self.known_endings, (Ending.TERMINAL, Ending.DONE)) & ~self._done_at_limit
+
+    @cached_property
+    def has_final_observation(self) -> np.ndarray:
+        """Whether the log holds the observation that followed each episode's last action."""
+        return np.isin(self.last_rows, self.jump_rows)
+
+    def episode_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the index of each row's episode."""
+        return np.searchsorted(self.last_rows, rows)
+
+    def is_last(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each row is the last of its episode."""
+        return self.last_rows[self.episode_of(rows)] == rows
+
+    def is_terminal(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each row's action led to a terminal state."""
+        return self.is_last(rows) & self.terminated[self.episode_of(rows)]
+
+    def transition_rows(self, episodes: np.ndarray | None = None) -> np.ndarray:
+        """Return the rows of `episodes`, or of all, but for last ones that need a final observation and have none."""
+        every = np.arange(self.episodes)
+        usable = np.repeat(np.isin(every, every if episodes is None else episodes), self.lengths)
+        usable[self.last_rows[~(self.terminated | self.has_final_observation)]] = False
+        with self._on_disk():
+            return join(
+                start + np.flatnonzero(usable[start : start + BLOCK_ELEMENTS])
+                for start in range(0, self.steps, BLOCK_ELEMENTS)
+            )
+
+    def next_observations(self, rows: np.ndarray) -> Parts:
+        """Return what followed each row's action. A last row with no final observation repeats its own."""
+        below = rows + ~self.is_last(rows)
+        parts = {path: part.take(below, axis=0) for path, part in self.observations.items()}
+        if len(self.jump_rows):
+            places = np.searchsorted(self.jump_rows, rows).clip(max=len(self.jump_rows) - 1)
+            stored = self.jump_rows[places] == rows
+            for path, part in parts.items():
+                part[stored] = self.jump_observations[path][places[stored]]
+        return parts
+
+    @property
+    def ending_notes(self) -> list[str]:
+        """What is assumed about the ends of episodes, which matters only to those who learn from transitions."""
+        notes = []
+        if unknown := np.count_nonzero(self.known_endings == Ending.UNKNOWN):
+            notes.append(
+                f"{unknown} episodes have no end flags, so they are taken to be cut off, and values bootstrap past "
+                "their ends. If some ended in a terminal state, add a `terminated` flag."
+            )
+        if limited := np.count_nonzero(self._done_at_limit):
+            notes.append(
+                f"{limited} episodes are done after {self.lengths.max()} steps, which is taken to be a time limit. "
+                "If those are terminal states, name the flag with columns: {terminals: NAME}."
+            )
+        if lacking := np.count_nonzero(~(self.terminated | self.has_final_observation)):
+            notes.append(f"{lacking} episodes are cut off with no final observation, so their last steps are not used.")
+        return notes
+
+    @cached_property
+    def known_endings(self) -> np.ndarray:
+        """The `Ending` of each episode."""
+        return np.full(self.episodes, Ending.UNKNOWN, np.int8) if self.endings is None else self.endings
+
+    @cached_property
+    def _done_at_limit(self) -> np.ndarray:
+        """A time limit shows as several episodes that share the greatest length."""
+        longest = self.lengths == self.lengths.max()
+        return (self.known_endings == Ending.DONE) & longest & (longest.sum() > 1 and self.lengths.max() > 1)
+
+    @cached_property
     def returns(self) -> np.ndarray:
         """The sum of each episode's rewards."""
-        return np.add.reduceat(self._rewards(), self.starts, dtype=np.float64)
+        return np.concatenate(
+            [np.add.reduceat(rewards, starts, dtype=np.float64) for rewards, starts in self._stretches()]
+        )
 
     @cached_property
     def returns_to_go(self) -> np.ndarray:
         """For each step, its own reward plus the later ones of its episode."""
-        rewards, result = self._rewards(), np.empty(self.steps, np.float32)
-        for start, end in zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True):
-            result[start:end] = rewards[start:end][::-1].cumsum(dtype=np.float64)[::-1]
-        return result
+        with self._on_disk():
+            episodes = (each for rewards, starts in self._stretches() for each in np.split(rewards, starts[1:]))
+            return join(rewards[::-1].cumsum(dtype=np.float64)[::-1].astype(np.float32) for rewards in episodes)
 
     def delayed(self) -> "Trajectories":
         """Return the same episodes with all of each one's reward on its last step."""
         rewards = np.zeros(self.steps, np.float32)
-        rewards[self.starts + self.lengths - 1] = self.returns
+        rewards[self.last_rows] = self.returns
         return replace(self, rewards=rewards)
 
     def cut(self, limit: int) -> "Trajectories":
@@ -92,7 +208,18 @@ class Trajectories:
         lengths[np.cumsum(parts) - 1] = self.lengths - (parts - 1) * limit
         unfinished = self.last_unfinished and bool(lengths[-1] != limit)
         labels = None if self.labels is None else part_labels(self.labels, parts)
-        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished)
+        groups = self.groups and np.repeat(self.groups, parts).tolist()
+        endings = np.repeat(np.minimum(self.known_endings, Ending.CUT), parts)
+        endings[np.cumsum(parts) - 1] = self.known_endings
+        done = endings == Ending.DONE
+        endings[done] = np.where(lengths[done] == limit, Ending.CUT, Ending.TERMINAL)
+        return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished, endings=endings, groups=groups)
+
+    def at(self, rows: np.ndarray) -> "Trajectories":
+        """Return the observations, actions and rewards of those rows. All that describes episodes is left as it is."""
+        observations = {path: take(part, rows) for path, part in self.observations.items()}
+        rewards = None if self.rewards is None else take(self.rewards, rows)
+        return replace(self, observations=observations, actions=take(self.actions, rows), rewards=rewards)
 
     def fingerprint(self) -> dict[str, int | str]:
         """Return counts and checksums that tell this data from other data, whatever its file or format.
@@ -113,6 +240,16 @@ class Trajectories:
         episode = int(np.searchsorted(self.starts, row, side="right")) - 1
         label = episode if self.labels is None else self.labels[episode]
         return f"episode {label}, step {row - self.starts[episode]}"
+
+    def _on_disk(self) -> AbstractContextManager[None]:
+        """Let an array that is derived from mapped ones lie in a file as well."""
+        return on_disk(self.folder and self.folder.parent)
+
+    def _stretches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rewards of a block of whole episodes at a time, and where each of them starts in it."""
+        firsts = np.flatnonzero(np.diff(self.starts // BLOCK_ELEMENTS)) + 1
+        for starts, lasts in zip(np.split(self.starts, firsts), np.split(self.last_rows, firsts), strict=True):
+            yield self._rewards()[starts[0] : lasts[-1] + 1], starts - starts[0]
 
     def _rewards(self) -> np.ndarray:
         if self.rewards is None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import blocks
+from lightning_rl.datasets.arrays import blocks, extremes
 from lightning_rl.datasets.container import Trajectories, part_name
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces
@@ -36,9 +36,15 @@ def infer_spaces(data: Trajectories, discrete: bool | None = None) -> Spaces:
 
 
 def _action_space(data: Trajectories, discrete: bool | None) -> Space:
-    actions = data.actions.reshape(data.steps, -1)
-    low, high = actions.min(axis=0).astype(np.float64), actions.max(axis=0).astype(np.float64)
+    actions = data.actions
+    low, high = (bound.astype(np.float64) for bound in extremes(actions))
     fractional = _first(data.actions, lambda block: block % 1 != 0) if actions.dtype.kind == "f" else None
+    words = [data.categories.get(name, ()) for name in data.action_names or ()]
+    if any(words):
+        if discrete is False or len(words) != len(low):
+            raise UsageError(f"{data.source}: its actions hold words, so each must be one choice, and not continuous.")
+        discrete, counts = True, np.array([len(each) for each in words])
+        low, high = np.where(counts, 0, low), np.where(counts, counts - 1, high)
     if discrete is None:
         most = _MOST_FLOAT_CHOICES if actions.dtype.kind == "f" else _MOST_INTEGER_CHOICES
         discrete = fractional is None and bool(0 < (high - np.minimum(low, 0)).max() < most)
@@ -65,12 +71,27 @@ def bounded(spaces: Spaces, data: Trajectories) -> Spaces:
     return replace(spaces, groups=(replace(group, action=Space.box(action.shape, low, high, action.dtype)),))
 
 
-def with_names(spaces: Spaces, data: Trajectories) -> Spaces:
-    """Give the observation and the action the names of the columns that they were read from."""
+def with_names(spaces: Spaces, data: Trajectories, words: bool = True) -> Spaces:
+    """Give the observation and the action the names of the columns that they were read from, and their `words`."""
+
+    def named(space: Space, names: tuple[str, ...] | None) -> Space:
+        return replace(space, columns=names or (), categories=_categories(data, names) if words else ())
+
     group = spaces.groups[0]
     if data.observation_names and len(group.observation) == 1 and not group.observation[0].path:
-        group = replace(group, observation=(replace(group.observation[0], columns=data.observation_names),))
-    return replace(spaces, groups=(replace(group, action=replace(group.action, columns=data.action_names or ())),))
+        group = replace(group, observation=(named(group.observation[0], data.observation_names),))
+    return replace(spaces, groups=(replace(group, action=named(group.action, data.action_names)),))
+
+
+def _categories(data: Trajectories, names: tuple[str, ...] | None) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    return tuple((name, data.categories[name]) for name in names or () if name in data.categories)
+
+
+def words_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
+    """Return the words of each column of categories that a model knows."""
+    return {
+        name: words for x in (*spaces.groups[0].observation, spaces.groups[0].action) for name, words in x.categories
+    }
 
 
 def check_columns(data: Trajectories, spaces: Spaces) -> None:
@@ -84,6 +105,7 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     """Refuse data that cannot have come from an env with these spaces. Return notes on what only nearly fits."""
     if spaces.multi_agent:
         raise UsageError(f"{data.source}: it logs one agent, but {env} has several.")
+    _check_words(data, spaces, env)
     group = spaces.groups[0]
     paths = [part.path for part in group.observation]
     if {*data.observations, _MASK} != {*paths, _MASK}:
@@ -109,6 +131,19 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     if share > _MOST_OUTSIDE:
         raise UsageError(f"{data.source}: from {data.locate(row)}: {outside}. Convert them to its units.")
     return [f"{outside}, and are clipped."]
+
+
+def _check_words(data: Trajectories, spaces: Spaces, env: str) -> None:
+    if known := words_of(spaces):
+        if data.categories and data.categories != known:
+            words = {name: list(each) for name, each in known.items()}
+            raise UsageError(f"{data.source}: its words are not those of {env}. Give categories: {words}.")
+    elif data.guessed_order:
+        name = data.guessed_order[0]
+        raise UsageError(
+            f"{data.source}: {name!r} holds words, but {env} has numbers. List the words in the order of those "
+            f"numbers, as in categories: {{{name!r}: {list(data.categories[name])}}}."
+        )
 
 
 def logged_shape(group: Group, part: Space) -> tuple[int, ...]:

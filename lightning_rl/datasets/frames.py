@@ -1,151 +1,197 @@
-"""Tables with one row per step. Whether from a file or from memory, each becomes episodes in `from_frame`."""
+"""Tables with one row per step. Whatever their format, and however many, they become episodes in `from_tables`."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_vectors
-from lightning_rl.datasets.cells import DECIMAL_WITHIN, BadCell, decimal_mark, flags, labels, number, numbers
-from lightning_rl.datasets.columns import END_FLAGS, FLAGS, Roles, listed, match_columns, needs_next_observations
-from lightning_rl.datasets.container import Trajectories, Unreadable
-from lightning_rl.datasets.flat import from_flat
-from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.boundaries import Markers, form_episodes
+from lightning_rl.datasets.cells import DECIMAL_WITHIN, BadCell, decimal_mark
+from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, listed, plain
+from lightning_rl.datasets.container import Parts, Trajectories, Unreadable
+from lightning_rl.datasets.ids import Ids
+from lightning_rl.datasets.options import MEASURED, ReadOptions
+from lightning_rl.datasets.parsing import Parser
+from lightning_rl.datasets.rows import BadRow, EmptyTable, Table, locate_row, row_name, table_roles, tidied
+from lightning_rl.datasets.storage import Growing, take
+from lightning_rl.datasets.times import TIME_NAMES, holds_times
 from lightning_rl.datasets.totals import ends_in_sums, labelled_totals
 
 if TYPE_CHECKING:
-    from pandas import DataFrame, Series
+    from pandas import DataFrame
 
 
-def from_frame(frame: "DataFrame", options: ReadOptions) -> Trajectories:
-    """Read a table whose cells are numbers, arrays or text. Messages name a row by its index, as in "line 7"."""
-    names = [str(name).strip() for name in frame.columns]
-    roles = table_roles(names, options)
-    frame = frame.set_axis(names, axis="columns")
-    frame = _without(frame, frame.isna().to_numpy().all(axis=1))
-    if frame.empty:
-        raise Unreadable("it has a header but no steps")
-    notes = _column_notes(names, roles, options)
-
-    if not options.as_released and (totals := labelled_totals(frame, roles)).any():
-        notes.append(_totals_note(frame, totals))
-        frame = _without(frame, totals)
-    arrays = _parse(frame, roles, options, notes)
-    measured = [arrays[role] for role in ("observations", "actions", "rewards") if role in arrays]
-    if not options.as_released and ends_in_sums(measured):
-        notes.append(_totals_note(frame, np.arange(len(frame)) == len(frame) - 1))
-        arrays = {role: values[:-1] for role, values in arrays.items()}
-
-    data = from_flat(arrays, options, {role: [role] for role in roles})
-    return replace(
-        data,
-        notes=data.notes + notes,
-        observation_names=tuple(roles["observations"]),
-        action_names=tuple(roles["actions"]),
-    )
+def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
+    """Read tables whose cells are numbers, arrays or text, and which have the same columns in any order."""
+    steps, empty = _Steps(options), []
+    for table in tables:
+        try:
+            steps.add(table)
+        except Unreadable as error:
+            if not table.name:
+                raise
+            if not isinstance(error, EmptyTable):
+                raise Unreadable(f"{table.name}: {error}") from None
+            empty.append(table.name)
+    if not steps.last_rows:
+        raise Unreadable("it holds no steps")
+    data = steps.finish()
+    return replace(data, notes=data.notes + [f"These have no rows: {listed(empty)}."] * bool(empty))
 
 
-def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
-    """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
-    roles = match_columns(dict.fromkeys(filter(None, names)), options.columns, "column")
-    if not needs_next_observations(roles):
-        roles.pop("next_observations", None)
-    if repeated := [name for used in roles.values() for name in used if names.count(name) > 1]:
-        raise Unreadable(f"{place}: more than one column is called {listed(repeated)}")
-    return roles
+class _Steps:
+    """Gathers one array for each role. The first rows settle the roles, and which columns hold words or times."""
 
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+        self.arrays: dict[str, Growing] = defaultdict(Growing)
+        self.last_rows: dict[int, str] = {}
+        self.formats: dict[str, None] = {}
+        self.unused: dict[str, None] = {}
+        self.totals: list[str] = []
+        self.notes: list[str] = []
 
-def locate_row(frame: "DataFrame", roles: Roles, position: int) -> str:
-    """Name a row's episode and line, for a message."""
+    def add(self, table: Table) -> None:
+        """Take in a table's rows."""
+        roles, decimal, flagged, last = None, table.decimal or self.options.decimal, 0, ""
+        try:
+            for frame, neighbours in _with_neighbours(tidied(frame, table) for frame in table.frames()):
+                roles = self._roles(frame, table)
+                if not self.options.as_released and (totals := labelled_totals(frame, roles, neighbours)).any():
+                    self.totals += [_place(table, frame, position) for position in np.flatnonzero(totals).tolist()]
+                    frame = frame[~totals]
+                if frame.empty:
+                    continue
+                if not self.arrays:
+                    self.parser, self.ids = Parser(frame, self.roles, self.options), Ids(self.roles)
+                decimal = decimal or _decimal_mark(frame, roles)
+                try:
+                    arrays, ids = self.parser.parse(frame, roles, decimal)
+                except BadCell as bad:
+                    raise Unreadable(f"{locate_row(frame, roles, bad.index, flagged)}: {bad.cause}") from None
+                for role, values in arrays.items():
+                    self.arrays[role].add(values)
+                self.ids.add(table.name, ids, len(frame))
+                self.options.check_size(sum(self.arrays[role].nbytes for role in MEASURED if role in arrays))
+                counted = arrays.keys() & END_FLAGS or arrays.keys() & FLAGS
+                flagged += int(np.logical_or.reduce([arrays[role] for role in counted]).sum())
+                last = _place(table, frame, -1)
+        except BadRow as bad:
+            frame = tidied(bad.frame, table)
+            roles = roles or table_roles(list(frame.columns), self.options)
+            raise Unreadable(f"{locate_row(frame, roles, len(frame) - 1, flagged)}: {bad.cause}") from None
+        if not last:
+            raise EmptyTable("it has a header but no steps")
+        self.last_rows[self.arrays["actions"].rows - 1] = last
+        self.formats[table.format] = None
 
-    def count_flags(rows: "DataFrame") -> int:
-        return int(rows.map(lambda cell: number(str(cell).replace(",", "."), ".") == 1).any(axis=1).sum())
-
-    row = _row_name(frame, position)
-    if "episode" in roles:
-        ids = labels(frame[roles["episode"][0]].iloc[: position + 1])
-        return f"episode {next(filter(None, ids[::-1]), '0')[:40]}, {row}"
-    if ends := [name for role in END_FLAGS for name in roles.get(role, ())]:
-        return f"episode {count_flags(frame[ends].iloc[:position])}, {row}"
-    if "episode_starts" in roles:
-        return f"episode {count_flags(frame[roles['episode_starts']].iloc[1 : position + 1])}, {row}"
-    return row
-
-
-def _row_name(frame: "DataFrame", position: int) -> str:
-    return f"{frame.index.name or 'row'} {frame.index[position]}"
-
-
-def _without(frame: "DataFrame", rows: np.ndarray) -> "DataFrame":
-    return frame[~rows] if rows.any() else frame
-
-
-def _totals_note(frame: "DataFrame", totals: np.ndarray) -> str:
-    places = [_row_name(frame, position) for position in np.flatnonzero(totals)[:13]]
-    return f"These rows sum up others, and are left out: {', '.join(places[:12])}{', ...' * (len(places) > 12)}."
-
-
-def _column_notes(names: list[str], roles: Roles, options: ReadOptions) -> list[str]:
-    notes = []
-    for role in ("observations", "actions"):
-        guessed = role not in (options.columns or {})
-        if guessed and len(roles[role]) > 1 and not all(re.search(r"\d", name) for name in roles[role]):
-            notes.append(f"The {role} have no numbers in their names, and are in this order: {listed(roles[role])}.")
-    if unused := [name for name in names if name and not any(name in used for used in roles.values())]:
-        notes.append(f"These columns are not used: {listed(unused)}.")
-    return notes
-
-
-def _parse(frame: "DataFrame", roles: Roles, options: ReadOptions, notes: list[str]) -> dict[str, np.ndarray]:
-    """Return one array for each role and add to `notes`, or refuse the first row with a bad cell."""
-    numeric = [name for role, names in roles.items() if role != "episode" for name in names]
-    decimal = options.decimal or decimal_mark(frame.head(DECIMAL_WITHIN)[numeric].to_numpy(object).ravel())
-    arrays, faults = {}, []
-    for role, names in roles.items():
-        columns = {}
-        for name in names:
-            try:
-                columns[name] = _parse_column(frame[name], role, decimal)
-            except BadCell as bad:
-                advice = ". If it holds no step numbers, ignore it with columns: {step: []}" * (role == "step")
-                faults.append((bad.index, f"{name!r} {bad.cause}{advice}"))
-        if not faults:
-            if role in ("observations", "actions") and (coarse := [x for x in names if _loses_detail(columns[x])]):
-                notes.append(
-                    f"These columns vary too little for their size, and 32-bit numbers lose that: {listed(coarse)}. "
-                    "Subtract a constant from each, here and where the policy is used."
+    def _roles(self, frame: "DataFrame", table: Table) -> Roles:
+        """Return a frame's own names for the columns of each role, in the order of the first table."""
+        names = list(frame.columns)
+        if not self.arrays:
+            self.roles, self.first = table_roles(names, self.options), table.name
+            self._consider_times(frame)
+            roles = self.roles
+        else:
+            own = {plain(name): name for name in names} | {name: name for name in names}
+            roles = {role: [own.get(x, own.get(plain(x), "")) for x in each] for role, each in self.roles.items()}
+            pairs = [pair for role in roles for pair in zip(self.roles[role], roles[role], strict=True)]
+            if lacking := [first for first, name in pairs if names.count(name) != 1]:
+                raise Unreadable(
+                    f"{row_name(frame, 0)}: it needs one column for each of {listed(lacking)}, as in "
+                    f"{self.first or 'the rows above'}. To leave files out, name the others by a pattern"
                 )
-            arrays[role] = _join(columns, role)
-    if faults:
-        position, cause = min(faults, key=lambda fault: fault[0])
-        raise Unreadable(f"{locate_row(frame, roles, position)}: {cause}")
-    return arrays
+        self.unused |= dict.fromkeys(x for x in names if x and not any(x in used for used in roles.values()))
+        return roles
+
+    def _consider_times(self, frame: "DataFrame") -> None:
+        """Take timestamps for the steps if nothing else divides the rows, and otherwise only point them out."""
+        if "step" in self.roles or "step" in (self.options.columns or {}):
+            return
+        free = [name for name in frame.columns if not any(name in used for used in self.roles.values())]
+        times = [x for time in TIME_NAMES for x in free if plain(x) == time and free.count(x) == 1]
+        if times := [name for name in times if holds_times(frame[name])]:
+            if self.roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
+                self.notes = [f"To sort by time and end episodes at gaps, give columns: {{step: {times[0]}}}."]
+            elif plain(times[0]) != "date" or frame[times[0]].is_unique:
+                self.roles["step"] = times[:1]
+
+    def finish(self) -> Trajectories:
+        """Return the episodes."""
+        arrays, kept = {role: array.finish() for role, array in self.arrays.items()}, None
+        if summed := [] if self.options.as_released else self._sums(arrays):
+            kept = np.delete(np.arange(len(arrays["actions"])), summed)
+            arrays = {role: take(values, kept) for role, values in arrays.items()}
+        arrays = self.parser.encoded(arrays)
+        notes: list[str] = []
+        flags = {role: arrays[role] for role in FLAGS if role in arrays}
+        markers = self.ids.mark(Markers(flags, arrays.get("step"), timed=self.parser.clock is not None), notes, kept)
+        data = Trajectories(
+            {(): arrays["observations"]},
+            arrays["actions"],
+            arrays.get("rewards"),
+            np.array([len(arrays["actions"])]),
+            format=", ".join(self.formats),
+            observation_names=tuple(self.roles["observations"]),
+            action_names=tuple(self.roles["actions"]),
+            categories=self.parser.categories,
+            guessed_order=tuple(x for x in self.parser.words if not (self.options.categories or {}).get(x)),
+            widths=self.parser.widths,
+        )
+        following: Parts | None = {(): arrays["next_observations"]} if "next_observations" in arrays else None
+        data = form_episodes(data, following, markers, self.options)
+        return replace(data, notes=[*notes, *data.notes, *self._column_notes(), *self.parser.notes, *self._totals()])
+
+    def _sums(self, arrays: dict[str, np.ndarray]) -> list[int]:
+        """Return the tables' last rows that hold the sums of the rows above them."""
+        found, start = [], 0
+        for last, place in self.last_rows.items():
+            if ends_in_sums([arrays[role][start : last + 1] for role in MEASURED if role in arrays]):
+                found.append(last)
+                self.totals.append(place)
+            start = last + 1
+        return found
+
+    def _totals(self) -> list[str]:
+        places = ", ".join(self.totals[:12]) + ", ..." * (len(self.totals) > 12)
+        return [f"These rows sum up others, and are left out: {places}."] * bool(places)
+
+    def _column_notes(self) -> list[str]:
+        notes = []
+        for role in ("observations", "actions"):
+            names, guessed = self.roles[role], role not in (self.options.columns or {})
+            if guessed and len(names) > 1 and not all(re.search(r"\d", name) for name in names):
+                notes.append(f"The {role} have no numbers in their names, and are in this order: {listed(names)}.")
+        if self.unused:
+            notes.append(f"These columns are not used: {listed(list(self.unused))}.")
+        return notes + self.notes
 
 
-def _loses_detail(values: np.ndarray) -> bool:
-    """Whether fewer than a hundred 32-bit numbers span the values, as with a Unix time or a meter's reading."""
-    low, high = float(values.min()), float(values.max())
-    step = np.finfo(np.float32).eps.item() * max(-low, high)
-    return step / 1e4 < high - low < 100 * step  # Less than that is the rounding of a constant.
+def _with_neighbours(frames: Iterator["DataFrame"]) -> Iterator[tuple["DataFrame", list["DataFrame"]]]:
+    """Yield each frame with the row above it and the row below it, which are empty at the table's ends."""
+    above = current = None
+    try:
+        for frame in frames:
+            if current is not None and len(frame):
+                yield current, [current.head(0) if above is None else above, frame.head(1)]
+                above = current.tail(1)
+            current = frame if current is None or len(frame) else current
+    except BadRow:
+        if current is not None:  # Its faults come first, and its flags count.
+            yield current, [current.head(0) if above is None else above, current.tail(1)]
+        raise
+    if current is not None:
+        yield current, [current.head(0) if above is None else above, current.head(0)]
 
 
-def _join(columns: dict[str, np.ndarray], role: str) -> np.ndarray:
-    if role in FLAGS:
-        return np.logical_or.reduce(list(columns.values()))
-    if role in ("episode", "step"):
-        return next(iter(columns.values()))
-    values = as_vectors(columns, list(columns))
-    # A file does not say whether numbers are integers, so a table's types decide nothing. Only images keep theirs.
-    values = values.astype(np.float32, copy=False) if role == "actions" else values
-    return values[:, None] if values.ndim == 1 else values
+def _place(table: Table, frame: "DataFrame", position: int) -> str:
+    return row_name(frame, position) + f" of {table.name}" * bool(table.name)
 
 
-def _parse_column(column: "Series", role: str, decimal: str) -> np.ndarray:
-    if role == "episode":
-        ids = labels(column)
-        if not ids.all():
-            raise BadCell(int((ids == "").argmax()), "is empty")
-        return ids
-    return flags(column, decimal) if role in FLAGS else numbers(column, decimal)
+def _decimal_mark(frame: "DataFrame", roles: Roles) -> str:
+    numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
+    text = [name for name in numeric if frame[name].dtype.kind in "OU"]
+    return decimal_mark(cell for name in text for cell in frame[name].head(DECIMAL_WITHIN))

@@ -4,32 +4,26 @@ The file never reaches numpy's own constructors, which would allocate any size o
 It gets stand-ins, which only view the bytes that the file really holds.
 """
 
+import io
 import mmap
 import pickle
 import pickletools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from lightning_rl.datasets.container import Trajectories, Unreadable
-from lightning_rl.datasets.episodic import from_episodes
-from lightning_rl.datasets.flat import from_flat
+from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
 
 
-def read_pickle(path: Path, options: ReadOptions) -> Trajectories:
-    """Read a list of episodes, as Decision Transformer and CS285 store them, or a dict of flat arrays."""
+def read_pickle(path: Path, options: ReadOptions) -> object:
+    """Return what a file holds. A list gives up each item as it is read, so that its memory is freed."""
     options.check_size(path.stat().st_size)
-    content = load_plain(path)
-    if isinstance(content, dict):
-        return replace(from_flat(content, options), format="pickle of flat arrays")
-    if isinstance(content, list | tuple):
-        content = list(content)
-        return replace(from_episodes(_handed_over(content), options), format="pickle of episodes")
-    raise Unreadable(f"it holds a {type(content).__name__}, not a list of episodes or a dict of arrays")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:
+        content = _load_plain(stream, file, len(stream))
+    return _handed_over(content) if isinstance(content, list) else content
 
 
 def _handed_over(items: list[object]) -> Iterator[object]:
@@ -39,24 +33,44 @@ def _handed_over(items: list[object]) -> Iterator[object]:
         yield items.pop()
 
 
-def load_plain(path: Path) -> object:
-    """Unpickle a file that holds only numpy arrays, numbers, text and plain containers."""
-    with path.open("rb") as file:
-        try:
-            _check_declared_lengths(file.fileno())
-            return _resolve(_Unpickler(file, encoding="latin1").load(), {})
-        except Unreadable:
-            raise
-        except Exception as error:  # A damaged stream can raise nearly anything.
-            raise Unreadable(f"the pickle is cut off or damaged ({error})") from None
+def loads_plain(content: bytes) -> object:
+    """Unpickle bytes that hold only numpy arrays, numbers, text and plain containers."""
+    return _load_plain(content, io.BytesIO(content), len(content))
 
 
-def _check_declared_lengths(descriptor: int) -> None:
-    """Walk the stream without building it, since the unpickler allocates what a length or memo index asks for."""
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as stream:
-        for opcode, argument, _ in pickletools.genops(stream):  # type: ignore[arg-type]
-            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(stream):
+def _load_plain(stream: Any, file: IO[bytes], size: int) -> object:
+    try:
+        # The unpickler allocates what a length or a memo index asks for, so the stream is walked first.
+        for opcode, argument, _ in pickletools.genops(stream):
+            if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > size:
                 raise ValueError("it declares more than it holds")
+        return _resolve(_Unpickler(file, encoding="latin1").load(), {})
+    except Unreadable:
+        raise
+    except Exception as error:  # A damaged stream can raise nearly anything.
+        raise Unreadable(f"the pickle is cut off or damaged ({error})") from None
+
+
+class _Record:
+    """Stands in for an instance of any other class. A named tuple gives its items, and a dataclass its fields."""
+
+    name = ""
+    value: object
+
+    def __new__(cls, *items: object) -> "_Record":
+        self = super().__new__(cls)
+        self.value = items
+        return self
+
+    def __init__(self, *_: object) -> None:
+        """Only a pickle that calls the class comes here."""
+        raise Unreadable(
+            f"the pickle holds a {self.name}, and only numpy arrays and plain containers are opened. "
+            "Save the episodes as dicts of arrays, tensors with torch.save, or a DataFrame as Parquet"
+        )
+
+    def __setstate__(self, state: object) -> None:
+        self.value = state
 
 
 class _Dtype:
@@ -105,6 +119,7 @@ _STAND_INS: dict[str, Callable[..., object]] = {
     "numpy.core.numeric._frombuffer": _view,
     "collections.OrderedDict": dict,
     "collections.defaultdict": lambda *_: {},
+    "collections.deque": lambda items=(), *_: list(items),
     "_codecs.encode": _bytes,
     "builtins.bytes": _bytes,
     "builtins.bytearray": _bytes,
@@ -118,20 +133,17 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., object]:
         known = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if known not in _STAND_INS:
-            raise Unreadable(
-                f"the pickle holds a {module}.{name}, and only numpy arrays and plain containers are opened. "
-                "Save the episodes as dicts of arrays"
-            )
+            return type("Record", (_Record,), {"name": f"{module}.{name}"})
         # A new function each time, because a pickle can set attributes on whatever it is given.
         return lambda *arguments: _STAND_INS[known](*arguments)
 
 
 def _resolve(value: object, seen: dict[int, object]) -> object:
-    """Replace the array stand-ins by their arrays, visiting a shared container once."""
-    if not isinstance(value, _Array | dict | list | tuple):
+    """Replace the stand-ins by what they hold, visiting a shared container once."""
+    if not isinstance(value, _Array | _Record | dict | list | tuple):
         return value
     if id(value) not in seen:
-        if isinstance(value, _Array):
+        if isinstance(value, _Array | _Record):
             seen[id(value)] = _resolve(value.value, seen)
         elif isinstance(value, dict):
             seen[id(value)] = {key: _resolve(item, seen) for key, item in value.items()}

@@ -1,8 +1,13 @@
 """Choosing episodes. Each function takes and returns episode indices, so no data is copied."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import Trajectories
+from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.labelled import as_word
 
 
 def best_episodes(data: Trajectories, fraction: float, among: np.ndarray | None = None) -> np.ndarray:
@@ -25,6 +30,28 @@ def split_episodes(episodes: np.ndarray, fraction: float, seed: int) -> tuple[np
     count = min(max(round(fraction * len(episodes)), fraction > 0), len(episodes) - 1)
     shuffled = np.random.default_rng(seed).permutation(episodes)
     return np.sort(shuffled[count:]), np.sort(shuffled[:count])
+
+
+def split_groups(
+    data: Trajectories, fraction: float, seed: int, held_out: Sequence[object] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return training and validation episodes that share no group: those `held_out`, or else a `fraction` of them."""
+    if data.groups is None:
+        raise UsageError(f"{data.source}: validation_groups needs the groups' column. Give columns: {{group: NAME}}.")
+    names, chosen = sorted(set(data.groups)), [as_word(name) for name in held_out]
+    for name in chosen:
+        if name not in names:
+            raise UsageError(f"{data.source}: it has no group {name!r} among {listed(names)}.{suggestion(name, names)}")
+    if set(chosen) == set(names):
+        raise UsageError(f"{data.source}: validation_groups names every group, which leaves none to train on.")
+    chosen = chosen or [names[index] for index in split_episodes(np.arange(len(names)), fraction, seed)[1]]
+    validating = np.isin(data.groups, chosen)
+    return np.flatnonzero(~validating), np.flatnonzero(validating)
+
+
+def groups_of(data: Trajectories, episodes: np.ndarray) -> set[str]:
+    """Return the groups that those episodes belong to."""
+    return {data.groups[episode] for episode in episodes} if data.groups else set()
 
 
 def rows_of(data: Trajectories, episodes: np.ndarray) -> np.ndarray:

@@ -1,20 +1,26 @@
 """What `inspect` says about logged data."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from lightning_rl.datasets.arrays import extremes
 from lightning_rl.datasets.container import Trajectories, part_name
 from lightning_rl.datasets.fitting import infer_spaces
+from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
 from lightning_rl.spaces import describe_parts
 
 _QUANTILES = {"min": 0, "p25": 25, "median": 50, "p75": 75, "max": 100}
+_MOST_COLUMNS = 40
 
 
 def summarize_data(data: Trajectories) -> dict[str, Any]:
     """Return the statistics as JSON values. Those about returns are None if there are no rewards."""
     group = infer_spaces(data).groups[0]
     shapes = {part.name: list(part.shape) for part in group.observation}
+    ranges = column_ranges(data)
     return {
         "source": data.source,
         "format": data.format,
@@ -30,7 +36,11 @@ def summarize_data(data: Trajectories) -> dict[str, Any]:
         "action_min": float(data.actions.min()),
         "action_max": float(data.actions.max()),
         "last_episode_unfinished": data.last_unfinished,
-        "warnings": [*reading_notes(data), *_oddities(data)],
+        "terminal_episodes": int(data.terminated.sum()),
+        "final_observations": int(data.has_final_observation.sum()),
+        "groups": dict(Counter(data.groups or ())),
+        "columns": ranges,
+        "warnings": [*reading_notes(data), *sentinel_notes(ranges), *_oddities(data)],
     }
 
 
@@ -47,13 +57,40 @@ def format_summary(summary: dict[str, Any]) -> str:
         *([("env", summary["env"])] if summary["env"] else []),
         ("episodes", f"{summary['episodes']:,}"),
         ("steps", f"{summary['steps']:,}"),
+        (
+            "ends",
+            f"{summary['terminal_episodes']:,} terminal, {summary['final_observations']:,} with a final observation",
+        ),
+        *(
+            [("groups", _some(f"{name} ({count})" for name, count in summary["groups"].items()))]
+            if summary["groups"]
+            else []
+        ),
         ("return", spread("return")),
         ("length", spread("length")),
         ("observation", summary["observation_space"]),
         ("action", f"{summary['action_space']}, logged from {summary['action_min']:g} to {summary['action_max']:g}"),
+        *(("" if index else "columns", line) for index, line in enumerate(_column_lines(summary["columns"]))),
         *(("warning", warning) for warning in summary["warnings"]),
     ]
     return "\n".join([summary["source"], *(f"  {name:<12} {text}" for name, text in rows)])
+
+
+def _some(items: Iterable[str]) -> str:
+    texts = list(items)
+    return ", ".join(texts[:12]) + ", ..." * (len(texts) > 12)
+
+
+def _column_lines(columns: list[dict[str, Any]]) -> list[str]:
+    shown = columns if len(columns) <= _MOST_COLUMNS else columns[: _MOST_COLUMNS // 2] + columns[-_MOST_COLUMNS // 2 :]
+    width = max(len(column["name"]) for column in shown)
+    lines = [
+        f"{x['name']:<{width}}  " + (_some(x["words"]) if "words" in x else f"{x['min']:.6g} to {x['max']:.6g}")
+        for x in shown
+    ]
+    if len(shown) < len(columns):
+        lines.insert(_MOST_COLUMNS // 2, f"... and {len(columns) - len(shown)} more, which --json lists")
+    return lines
 
 
 def reading_notes(data: Trajectories) -> list[str]:
@@ -83,7 +120,7 @@ def _oddities(data: Trajectories) -> list[str]:
     arrays = {part_name(path): part for path, part in data.observations.items()} | {"actions": data.actions}
     for name, array in arrays.items():
         if array.ndim <= 2 and data.steps > 1:
-            constant = np.flatnonzero(array.min(axis=0) == array.max(axis=0)).tolist()
+            constant = np.flatnonzero(np.equal(*extremes(array))).tolist()
             if constant:
                 found.append(f"These elements of the {name} never change: {str(constant[:12])[1:-1]}.")
     if data.spaces is not None and (action := data.spaces.groups[0].action).continuous:

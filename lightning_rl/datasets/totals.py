@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.cells import labels
+from lightning_rl.datasets.cells import first_cell, labels
 from lightning_rl.datasets.columns import Roles
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 _SUMMARY_WORD = re.compile(
     r"\b((sub)?tot(al[se]?|aal)|sum|summary|mean|average|avg|median|min(imum)?|max(imum)?|std|count|overall"
@@ -19,17 +19,41 @@ _SUMMARY_WORD = re.compile(
     re.IGNORECASE,
 )
 _FEWEST_SUMMED_ROWS = 5
+_FIRST_LOOK = 1000
 
 
-def labelled_totals(frame: "DataFrame", roles: Roles) -> np.ndarray:
-    """Flag the rows whose label, in the ids or in an unused first column, marks them as a total or a mean."""
+def labelled_totals(frame: "DataFrame", roles: Roles, neighbours: Sequence["DataFrame"]) -> np.ndarray:
+    """Flag the rows whose label, in the ids or in the first column, marks them as a total or a mean.
+
+    Args:
+        neighbours: The table's rows just above and just below the frame.
+    """
+    above, below = neighbours
     totals = np.zeros(len(frame), bool)
-    if "episode" in roles:
-        totals |= _stray_labels(labels(frame[roles["episode"][0]]), ids=True)
+    if frame.empty:
+        return totals
+
+    def strays(place: int, ids: bool) -> np.ndarray:
+        column = np.concatenate(
+            [labels(rows.iloc[:, place]) for rows in (above, frame, below) if place < rows.shape[1]]
+        )
+        return _stray_labels(column, ids)[len(above) :][: len(frame)]
+
+    if names := [*roles.get("group", ()), *roles.get("episode", ())]:
+        totals |= strays(list(frame.columns).index(names[0]), ids=True)
     first = frame.iloc[:, 0]
-    if first.dtype.kind == "O" and not any(first.name in names for names in roles.values()):
-        totals |= _stray_labels(labels(first), ids=False)
+    used = any(first.name in names for role, names in roles.items() if role != "step")
+    if not used and _may_be_worded(first):
+        totals |= strays(0, ids=False)
     return totals & (2 * totals.sum() <= len(frame))
+
+
+def _may_be_worded(column: "Series") -> bool:
+    """A quick look, which spares a column of a million timestamps the rest."""
+    if not isinstance(first_cell(column), str):
+        return False
+    anywhere = _SUMMARY_WORD.pattern.replace(r"\b", "").replace("(", "(?:")
+    return bool(column.astype("string[pyarrow]").str.contains(anywhere, case=False).any())
 
 
 def _stray_labels(column: np.ndarray, ids: bool) -> np.ndarray:
@@ -57,8 +81,10 @@ def ends_in_sums(arrays: Sequence[np.ndarray]) -> bool:
 
     def is_summed(values: np.ndarray) -> bool:
         above, last = values[:-1], float(values[-1])
+        if abs(last) <= np.abs(above[:_FIRST_LOOK]).max(initial=0):
+            return False
         if np.count_nonzero(above) < _FEWEST_SUMMED_ROWS or abs(last) <= np.abs(above).max():
             return False
         return bool(np.isclose(last, above.sum(dtype=np.float64), rtol=1e-3))
 
-    return sum(is_summed(column) for array in arrays if array.ndim == 2 for column in array.T) >= 2
+    return sum(is_summed(column) for array in arrays if array.ndim <= 2 for column in np.atleast_2d(array.T)) >= 2

@@ -76,6 +76,8 @@ def export_policy(model: "Algorithm", path: str | Path, batch_size: int = 1) -> 
         if x.columns
     }:
         interface["columns"] = columns
+    if categories := {name: list(words) for x in (group.observation[0], group.action) for name, words in x.categories}:
+        interface["categories"] = categories
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.export.export(graph, tuple(inputs.values()))

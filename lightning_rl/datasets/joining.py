@@ -1,0 +1,76 @@
+"""Laying the episodes of several sources end to end."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
+from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.storage import Growing
+
+_SHARED = ("discrete", "spaces", "env", "reference_returns")  # Kept only where all the logs agree.
+_MOST_NOTES = 20
+
+
+def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajectories:
+    """Return the episodes of all the logs, which must have the same observations and actions."""
+    arrays: dict[object, Growing] = defaultdict(Growing)
+    labels: list[object] = []
+    groups: list[str] = []
+    notes: dict[str, list[str]] = defaultdict(list)
+    formats: dict[str, None] = {}
+    first = None
+    for log in logs:
+        first = first or log
+        _check_alike(log, first)
+        own: dict[Any, Any] = {
+            "jump_rows": log.jump_rows + arrays["actions"].rows,
+            **{name: getattr(log, name) for name in ("actions", "rewards", "lengths")},
+            "endings": log.known_endings,
+            **{("observations", path): part for path, part in log.observations.items()},
+            **{("jumps", path): log.jump_observations.get(path, part[:0]) for path, part in log.observations.items()},
+        }
+        for name, array in own.items():
+            if array is not None:
+                arrays[name].add(array)
+        options.check_size(sum(array.nbytes for array in arrays.values()))
+        labels += [f"{label} of {log.source}" for label in log.labels or range(log.episodes)]
+        groups += log.groups or ()
+        formats[log.format] = None
+        for note in log.notes:
+            notes[note].append(log.source)
+        differing: dict[str, Any] = {name: None for name in _SHARED if getattr(first, name) != getattr(log, name)}
+        first = replace(first, **differing)
+    assert first is not None
+    joined: dict[object, Any] = {name: array.finish() for name, array in arrays.items()}
+    return replace(
+        first,
+        observations={path: joined["observations", path] for path in first.observations},
+        jump_observations={path: joined["jumps", path] for path in first.observations},
+        rewards=joined.get("rewards"),
+        **{name: joined[name] for name in ("actions", "lengths", "endings", "jump_rows")},
+        format=", ".join(formats),
+        labels=labels,
+        groups=groups if len(groups) == len(labels) else None,
+        notes=[f"In {listed(sources, 2)}: {note}" for note, sources in list(notes.items())[:_MOST_NOTES]],
+        last_unfinished=log.last_unfinished,
+    )
+
+
+def _check_alike(log: Trajectories, first: Trajectories) -> None:
+    """Refuse a log whose steps cannot stand beside those of the `first`."""
+    ours, theirs = _outline(log), _outline(first)
+    for name in ("observation_names", "action_names"):
+        if getattr(log, name) and getattr(first, name) and getattr(log, name) != getattr(first, name):
+            ours, theirs = (f"the columns {listed(getattr(each, name))}" for each in (log, first))
+    if ours != theirs:
+        raise Unreadable(f"{log.source} has {ours}, but {first.source} has {theirs}")
+
+
+def _outline(log: Trajectories) -> str:
+    arrays = {part_name(path): part for path, part in log.observations.items()} | {"actions": log.actions}
+    shapes = [f"{name} of shape {array.shape[1:]}" for name, array in arrays.items()]
+    words = [f"the words {listed(words, 1000)} in {name!r}" for name, words in log.categories.items()]
+    return ", ".join([*shapes, *words, "no " * (log.rewards is None) + "rewards"])
