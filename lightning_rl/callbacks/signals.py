@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,7 @@ class Signals(RunCallback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._step = trainer.global_step
         if threading.current_thread() is threading.main_thread():
-            numbers = (signal.SIGTERM, signal.SIGINT, *internals.requeue_signals(trainer))
+            numbers = {signal.SIGTERM, signal.SIGINT, *_hang_up(), *internals.requeue_signals(trainer)}
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         if internals.take_early_sigterm(trainer):
             self.received = signal.SIGTERM
@@ -61,7 +62,8 @@ class Signals(RunCallback):
 
     def _say(self, message: str) -> None:
         rank = f"Rank {self.trainer.global_rank}: " * (self.trainer.world_size > 1)
-        os.write(2, f"\n{rank}{message}\n".encode())  # `print` is not safe in a signal handler.
+        with suppress(OSError):  # The terminal may be gone.
+            os.write(2, f"\n{rank}{message}\n".encode())  # `print` is not safe in a signal handler.
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._stop_if_asked()
@@ -134,6 +136,11 @@ class Signals(RunCallback):
                     callback.close()
             raise
         self.close()
+
+
+def _hang_up() -> list[int]:
+    """Return the signal of a closed terminal, unless it is ignored, as under nohup, or the user handles it."""
+    return [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else []
 
 
 def _is_from_a_collective(exception: BaseException) -> bool:

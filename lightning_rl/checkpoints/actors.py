@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import lightning_rl
-from lightning_rl.arguments import find_class, from_plain, unsaved
+from lightning_rl.arguments import Configurable, find_class, from_plain, unsaved
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.networks import Network
 from lightning_rl.networks.transformer import CausalTransformer
@@ -65,9 +65,8 @@ def _belongs_to(section: State) -> list[object]:
 
 def _only_networks(plain: object) -> bool:
     if isinstance(plain, dict):
-        path = plain.get("class_path")
-        known = path is None or find_class(path, Network) or find_class(path, CausalTransformer)  # type: ignore[type-abstract]
-        return bool(known) and _only_networks(list(plain.values()))
+        cls = find_class(plain["class_path"], Configurable) if "class_path" in plain else Network
+        return issubclass(cls or object, Network | CausalTransformer) and _only_networks(list(plain.values()))
     return all(map(_only_networks, plain)) if isinstance(plain, list | tuple) else True
 
 

@@ -175,7 +175,7 @@ class RolloutDataModule(ExperienceDataModule):
         self.frames_per_epoch = optional(check_count, "frames_per_epoch", frames_per_epoch)
         self.num_workers = check_count("num_workers", num_workers, low=0)
         self.refresh_interval = check_count("refresh_interval", refresh_interval)
-        self.collector = collector and find_function(collector, "collector")
+        self.collector = find_function(collector, "collector") if collector else None
         shaping = (
             reward_fn and find_function(reward_fn, "reward_fn"),
             check_number("reward_scale", reward_scale),
@@ -265,7 +265,7 @@ class RolloutDataModule(ExperienceDataModule):
         return self.stream
 
     def _opener(self, num_envs: int, frames_per_step: int) -> Callable[[int], Envs]:
-        options = {"reward_fn": self.reward_fn, "info_keys": self.info_keys, "frames_per_step": frames_per_step}
+        options: State = {"reward_fn": self.reward_fn, "info_keys": self.info_keys, "frames_per_step": frames_per_step}
         return functools.partial(open_training_envs, self.recipe, num_envs, **options)
 
     def _tight_collector(self, learner: Learner, run: Run) -> TightCollector:

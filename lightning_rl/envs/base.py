@@ -1,5 +1,6 @@
 """A batch of envs of any kind, behind one interface of preallocated arrays."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
@@ -19,6 +20,7 @@ from lightning_rl.tensors import Key
 
 DONE, IS_INIT = ("done",), ("is_init",)
 EVERY_ENV = slice(None)
+_ACTION = ("action",)
 
 
 class Envs(ABC):
@@ -35,6 +37,7 @@ class Envs(ABC):
         seen: What the agents see now: a rollout's top-level entries.
         outcome: What the last step led to: the entries under "next". At an episode's end, the final observation.
         step_limit: The number of steps after which an episode is cut, where known.
+        asked_limit: The step limit that the user asked for, or 0.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
         raw_reward: Under reward wrappers, the last step's reward from beneath them, which returns are summed from.
         normalizes_rewards: Whether a wrapper scales rewards by running statistics. These differ from env to env, so
@@ -62,6 +65,7 @@ class Envs(ABC):
         self.name, self.spaces, self.num_envs, self.step_limit = name, spaces, num_envs, step_limit
         self.gaps = gaps or spaces.multi_agent
         self.cut_at: int | None = None  # A step limit that this class applies, for envs that cannot.
+        self.asked_limit = self._cut_early_at = 0
         self.info_keys: Sequence[str] = ()
         self.reward_fn: Callable[[Array], Array] | None = None
         self.raw_reward: Array | None = None
@@ -207,8 +211,12 @@ class Envs(ABC):
         """
         groups = self.spaces.groups
         active = self.everyone if active is None else active
+        sent = [self.arrays.to_env(group.action, actions[group.key("action")]) for group in groups]
+        for group, action in zip(groups, sent, strict=True):
+            if group.action.continuous:
+                self._check_finite(_ACTION, action)
         try:
-            self._step([self.arrays.to_env(x.action, actions[x.key("action")]) for x in groups], active)
+            self._step(sent, active)
         except (ValueError, RunError) as error:
             explain_old_api(error, self.name)
             raise
@@ -269,7 +277,22 @@ class Envs(ABC):
             for key in self._stacks.keys() & {group.key("observation", part.name) for part in group.observation}:
                 self.arrays.put(self.seen[key], joined[..., 0], self._as_stack(key))
 
+    def _note_early_limit(self, ended: np.ndarray) -> None:
+        """Warn, once, if the env truncates two episodes in a row at the same length, short of `asked_limit`."""
+        for index in ended[self.lengths[ended] < self.asked_limit].tolist():
+            if any(self.outcome[group.key("truncated")][index].any() for group in self.spaces.groups):
+                before, self._cut_early_at = self._cut_early_at, int(self.lengths[index])
+                if before == self._cut_early_at and self.asked_limit:
+                    self.asked_limit = 0
+                    warnings.warn(
+                        f"{self.name} cuts its episodes after {before} steps, whatever max_episode_steps says. Raise "
+                        "its own limit through env_kwargs, such as dm_control's {task_kwargs: {time_limit: SECONDS}}.",
+                        stacklevel=1,
+                    )
+
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
+        if self.asked_limit and self.device is None:
+            self._note_early_limit(np.intersect1d(ended, active))
         self.record(np.intersect1d(ended, active) if len(active) < self.num_envs else ended)
         self._restart(ended, active)
 
@@ -314,6 +337,11 @@ class Envs(ABC):
 
     def _not_finite(self, key: Key, values: np.ndarray) -> RunError:
         index = np.argwhere(~np.isfinite(values))[0]
+        if key is _ACTION:
+            return RunError(
+                f"The policy gave {self.name} an action of {values[tuple(index)]} at frame {self.frames}, so its "
+                "weights have diverged. Try a lower lr, or observations and rewards of a smaller scale."
+            )
         group = next((group for group in self.spaces.groups if group.agents and group.name == key[0]), None)
         agent = f" for agent {group.agents[index[1]]!r}" if group else ""
         return RunError(

@@ -129,7 +129,7 @@ class GymVectorEnvs(Envs):
                 self.frame[MASK,][row] = self.group.read_mask(mask if given[index] else None, self.name)
         return None
 
-    def _write_tensors(self, observations: object, infos: Info, rows: Tensor) -> None:
+    def _write_tensors(self, observations: Any, infos: Info, rows: Tensor) -> None:
         for part in self.group.observation:
             key = self.group.key("observation", part.name)
             self._put(key, rows, reduce(getitem, part.path, observations), f"observation {part.name}".strip())

@@ -132,6 +132,7 @@ class EnvRecipe:
             envs = self._open(num_envs, seed)
         try:
             self._check_wrappers(envs)
+            envs.asked_limit = (self.max_episode_steps or 0) // self.action_repeat
             envs.start(seed)
         except BaseException:
             envs.close()
@@ -285,7 +286,7 @@ def _required_arguments(factory: Any) -> list[str]:
     if isinstance(factory, functools.partial):
         return [name for name in _required_arguments(factory.func)[len(factory.args) :] if name not in factory.keywords]
     try:  # A TorchRL env's class has the signature of its metaclass.
-        parameters = inspect.signature(factory.__init__ if isinstance(factory, type) else factory).parameters
+        parameters = inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters
     except ValueError:
         return []
     return [name for name, each in parameters.items() if each.default is each.empty and name != "self"]

@@ -163,13 +163,13 @@ class TorchRLEnvs(Envs):
             stepped = self.env.step(self._data)
         self._last = stepped["next"]
         self._data = self.env.step_mdp(stepped)
-        over = self._read((), "done", (self.num_envs, 1, 1), default=False)
+        over = self._read((), "done", (self.num_envs, 1, 1), optional=True)
         for group, key in zip(self.spaces.groups, self._action_keys, strict=True):
             place = key[:-1] if group.agents else ()
             reward, terminated, truncated = (self.outcome[group.key(n)] for n in ("reward", "terminated", "truncated"))
             reward[:] = self._read(place, "reward", reward.shape)
             terminated[:] = self._read(place, "terminated", reward.shape)
-            truncated[:] = self._read(place, "truncated", reward.shape, default=False)
+            truncated[:] = self._read(place, "truncated", reward.shape, optional=True)
             truncated |= self._read(place, "done", reward.shape) & ~terminated
             if group.agents:
                 self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
@@ -181,12 +181,12 @@ class TorchRLEnvs(Envs):
                 truncated |= over & ~terminated
                 self.frame[group.key("mask")] &= ~(terminated | truncated)
 
-    def _read(self, place: Key, name: str, shape: tuple[int, ...], default: bool | None = None) -> Tensor:
+    def _read(self, place: Key, name: str, shape: tuple[int, ...], optional: bool = False) -> Tensor:
         """Return a group's entry of the last step, or else the env's, ready to broadcast to `shape`."""
         values = self._last.get((*place, name), self._last.get(name, None))
-        if values is None and default is None:
+        if values is None and not optional:
             raise UsageError(f"{self.name} gives no {name!r}, in the agents' group or at the top level.")
-        array = torch.full([self.num_envs], default, device=self.device) if values is None else self.arrays.of(values)
+        array = self.arrays.zeros((self.num_envs,), bool) if values is None else self.arrays.of(values)
         return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
 
     def _note_infos(self, group: Group, place: Key) -> None:

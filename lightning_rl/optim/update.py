@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
@@ -113,7 +113,7 @@ class Update:
         step: bool = True,
         batches: int = 1,
         scaler: GradScaler | None = None,
-        forward: Callable[[TensorDict], Tensor] | None = None,
+        forward: Callable[[TensorDict], Any] | None = None,
     ) -> None:
         """Train on a batch outside Lightning's loop. The arguments are those of `run_in_steps`."""
         if not self.run_as_one_graph(batch):
@@ -125,7 +125,7 @@ class Update:
         step: bool,
         batches: int = 1,
         scaler: GradScaler | None = None,
-        forward: Callable[[TensorDict], Tensor] | None = None,
+        forward: Callable[[TensorDict], Any] | None = None,
     ) -> None:
         """Add a batch's gradients to those so far, and step on them if asked.
 

@@ -47,6 +47,8 @@ class PolicyModule(TensorDictModule):
     step's ending. A Decision Transformer finds the reward there too.
     """
 
+    out_keys: list[Any]
+
     def __init__(self, actors: Actors, repeat: int, settings: Tensors, explore: bool, env: EnvBase | None) -> None:
         groups = [actor.group for actor in actors]
         graphs = nn.ModuleList(GroupGraph(actor, explore) for actor in copy_modules(actors))

@@ -1,5 +1,7 @@
 """Third-party simulators: their seeds, resets and step limits."""
 
+import warnings
+
 import envpool
 import gymnasium as gym
 import numpy as np
@@ -138,3 +140,25 @@ def test_info_counts_an_agent_that_left_early(env):
         envs.info_keys = ["died"]
         play(envs, 8)
         assert [episode.info for episode in envs.finished] == [{"died": 0.5}] * 2
+
+
+def test_a_limit_that_the_env_overrules_is_pointed_out_and_the_advice_lifts_it():
+    def lengths(seconds):
+        kwargs = {"task_kwargs": {"time_limit": seconds}}
+        with opened("dm_control/cartpole-balance-v0", kwargs=kwargs, max_episode_steps=8) as envs:
+            play(envs, 8)
+            return {episode.length for episode in envs.finished}
+
+    with pytest.warns(UserWarning, match="cuts its episodes after 4 steps.*task_kwargs") as caught:
+        assert lengths(0.04) == {4}
+    assert sum("cuts its" in str(each.message) for each in caught) == 1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cuts its")
+        assert lengths(1) == {8}
+
+
+def test_an_action_that_is_not_finite_never_reaches_the_env():
+    with opened("Pendulum-v1") as envs:
+        with pytest.raises(lrl.RunError, match="The policy gave Pendulum-v1 an action of nan"):
+            envs.step({("action",): np.float32([[0], [np.nan]])})
+        assert np.isfinite(play(envs, 1)["observation",]).all()

@@ -26,6 +26,18 @@ def test_a_signal_saves_after_the_update_in_progress_and_exits_with_its_status(n
     assert [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT)] == handlers
 
 
+def test_a_closed_terminal_saves_and_stops_the_run_unless_it_is_under_nohup():
+    hang_up, before = At(0, 5, lambda: signal.raise_signal(signal.SIGHUP)), signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert fit(ppo(), callbacks=[hang_up], max_steps=8).global_step == 8
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        with pytest.raises(SystemExit, match="129"):
+            fit(ppo(), root="run", callbacks=[hang_up])
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert lrl.load_model(LAST).updates == 6
+
+
 @pytest.mark.parametrize(("hook", "updates"), [("on_sanity_check_start", 0), ("on_train_epoch_end", 12)])
 def test_a_signal_outside_the_updates_saves_too(hook, updates):
     whole, resumed, callback = ppo(), ppo(), L.Callback()
