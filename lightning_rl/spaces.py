@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lightning_rl.errors import UsageError
-from lightning_rl.labelled import by_name
+from lightning_rl.labelled import by_name, in_words
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary"]
 
@@ -30,6 +30,8 @@ class Space:
         high: The largest value, included.
         path: The keys and indices that lead to this part in a Dict or Tuple observation.
         columns: The names of the table's columns that it was read from, in their order.
+        categories: The words of each of those columns that holds them. In an observation a word is a one-hot code,
+            and in an action it is an index.
     """
 
     kind: Kind
@@ -39,6 +41,7 @@ class Space:
     high: tuple[float, ...]
     path: tuple[str | int, ...] = ()
     columns: tuple[str, ...] = field(default=(), compare=False)
+    categories: tuple[tuple[str, tuple[str, ...]], ...] = field(default=(), compare=False)
 
     @classmethod
     def of(
@@ -173,7 +176,13 @@ class Space:
             observation = observation[step]
         if hasattr(observation, "detach"):  # A tensor, which may have a gradient or be on a device.
             observation = observation.detach().cpu()
-        return by_name(observation, self.columns, self.shape) if self.columns else observation
+        if not self.columns:
+            return observation
+        return by_name(observation, self.columns, self.shape, dict(self.categories), one_hot=self.continuous)
+
+    def spoken(self, actions: np.ndarray) -> np.ndarray:
+        """Return `[rows, *shape]` actions in the env's units with the words that they stand for, if they have any."""
+        return in_words(actions, self.columns, dict(self.categories)) if self.categories else actions
 
     def read(self, observation: object, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.arguments import Configurable, argument_defaults
+from lightning_rl.arguments import Configurable
 from lightning_rl.callbacks import setup
 from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.callbacks.epochs import Epochs
@@ -28,6 +28,7 @@ from lightning_rl.callbacks.run_state import RunState
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.callbacks.updates import Updates
 from lightning_rl.checkpoints import models, resume
+from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import copy_weights
 from lightning_rl.checkpoints.io import RunIO
@@ -42,6 +43,7 @@ from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.released import is_ours, refuse_removed_members
+from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 
@@ -224,8 +226,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise UsageError(f"build() takes a DataModule's spaces, not {type(spaces).__name__}: build(data.spaces).")
         if reason := self.misfit(spaces):
             raise UsageError(reason)
-        if is_ours(type(self).__init__):  # A subclass may store other values than it takes.
-            self.take_over_attributes()
+        self.take_over_attributes()
         self.build_networks(spaces)
         self.spaces = spaces
         return self.to(self.device)
@@ -401,13 +402,19 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def describe(self) -> dict[str, Any]:
         """Return the class and the arguments in the form that a config file has."""
         description = super().describe()
-        if self.lr != self._first_lr and "lr" in argument_defaults(type(self)):  # As the Tuner changes it.
-            description["init_args"]["lr"] = float(self.lr)
+        if self.lr != self._first_lr:  # As the Tuner changes it.
+            with isolated():
+                description["init_args"] |= {"lr": float(self.lr)} if self.is_rebuilt_by("lr", float(self.lr)) else {}
         return description
 
     def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
-        return {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
+        section = {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
+        return section | {"actors": describe_actors(self.actors, section) if self._has_stock_policy() else None}
+
+    def _has_stock_policy(self) -> bool:
+        """Whether the policy is just the actors, as the library builds them."""
+        return is_ours(type(self))
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""

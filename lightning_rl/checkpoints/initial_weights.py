@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
 from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.state import State
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -23,13 +24,32 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
     """
-    checkpoint = read_checkpoint(path)
+    weights, fresh = _fitting_weights(model, read_checkpoint(path), path)
+    model.load_state_dict(weights)
+    return fresh
+
+
+def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
+    """Whether a model that is built could take a checkpoint as its `initial_weights`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _fitting_weights(model, checkpoint, "")
+    except UsageError:
+        return False
+    return True
+
+
+def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> tuple[dict[str, Tensor], list[str]]:
     saved, own = dict(checkpoint["state_dict"]), model.state_dict()
     groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
     for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
         _check_columns(path, group, actor.group)
+        _check_scaling(path, _saved_scaling(checkpoint, index), group, actor)
+        if f"actors.{index}.log_std" in saved:
+            _keep_critic_inputs(saved, model, index, group.action)
         _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{index}.", actor)
+    _keep_value_units(saved, own)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
     own = {name: value for name, value in own.items() if not name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
@@ -40,7 +60,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
             there, here = (tuple(weights[name].shape) if name in weights else "missing" for weights in (saved, own))
             raise UsageError(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
-                "Use the same actor network, observation scaling and spaces."
+                "Use the same actor network and spaces."
             )
     theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
     other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
@@ -52,8 +72,7 @@ def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
             )
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    model.load_state_dict(own | chosen | flags)
-    return sorted(fresh)
+    return own | chosen | flags, sorted(fresh - {"reward_unit"})
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:
@@ -62,17 +81,91 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         ("actions", old.action, new.action),
     ):
         then.check_order(now.columns, role, f"The data for the weights in {path}")
+        if then.categories and now.categories and then.categories != now.categories:
+            words = {name: list(each) for name, each in then.categories}
+            raise UsageError(f"The weights in {path} learned other words. Give the data categories: {words}.")
+
+
+def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
+    """Return the ratio and the shift that restate an action against other bounds, if those differ."""
+    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
+        return None
+    ratio, shift = old.scaling[1] / new.scaling[1], (old.scaling[0] - new.scaling[0]) / new.scaling[1]
+    return torch.tensor(ratio).float(), torch.tensor(shift).float()
+
+
+def _keep_critic_inputs(weights: dict[str, Tensor], model: "Algorithm", index: int, old: Space) -> None:
+    """Let critics value actions in new bounds as before. Where no first layer can undo the change, they are dropped."""
+    change = _change_of_units(old, model.spaces.groups[index].action)
+    if change is None or not getattr(model, "q_critics", None):
+        return
+    ratio, shift = change
+    for number, critic in enumerate(model.q_critics[index]):
+        name, first = next((name, x) for name, x in critic.tower.named_modules() if list(x.parameters(recurse=False)))
+        matrix, bias = (f"critics.{index}.{number}.tower.{name}.{part}" for part in ("weight", "bias"))
+        plain = isinstance(first, nn.Linear) and name in ("body.0", "head") and critic.memory is None
+        if not (plain and matrix in weights and bias in weights):
+            weights.pop(matrix, None)
+            continue
+        on_action = weights[matrix][:, -old.size :] / ratio
+        weights[matrix] = torch.cat([weights[matrix][:, : -old.size], on_action], 1)
+        weights[bias] = weights[bias] - on_action @ shift
+
+
+def _keep_value_units(weights: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Let critics give the same values where only one of the two models has `normalize_rewards`."""
+    heads = [name for name in weights if re.fullmatch(r"(critics\.\d+\.\d+|state_value)\.tower\.head\.\w+", name)]
+    if "reward_unit" in own and heads:
+        weights.setdefault("reward_unit", torch.ones(()))
+    elif unit := weights.get("reward_unit"):
+        weights |= {name: weights[name] * unit for name in heads}
+
+
+def _saved_scaling(checkpoint: State, index: int) -> str | None:
+    """Return how a saved actor scaled its observations, or None where only a user's own class knows."""
+    if f"actors.{index}.encoder.moments.count" in checkpoint["state_dict"]:
+        return "running"
+    saved = checkpoint[SECTION]["model"]
+    saved = saved["init_args"]["algorithm"] if saved["class_path"] == "lightning_rl.Federated" else saved
+    default = "bounds" if saved.get("class_path", "").startswith("lightning_rl.") else None
+    return saved.get("init_args", {}).get("observation_scaling", default)
+
+
+def _check_scaling(path: PathLike, then: str | None, old: Group, actor: Actor) -> None:
+    """Name the `observation_scaling` under which the weights get the inputs that they learned on."""
+    now, new = getattr(getattr(actor, "encoder", None), "scaling", None), actor.group
+    learned, plain = _scaling_map(then, old), _scaling_map("none", old)
+    if None in (then, now) or plain != _scaling_map("none", new) or learned == _scaling_map(now, new):
+        return  # Observations of another size show in the weights' shapes.
+    fitting = [name for name in (then, "none") if _scaling_map(name, new) == learned]
+    cause = f"The actor in {path} learned under another observation scaling"
+    advice = f"Give this model observation_scaling={[*fitting, then][0]!r}."
+    if "running" in (then, now):  # The statistics are among the weights.
+        raise UsageError(f"{cause}. {advice}")
+    advice = advice if fitting else "Its bounds were not this env's."
+    warnings.warn(f"{cause}, so this model's first actions differ. {advice}", stacklevel=1)
+
+
+def _scaling_map(scaling: str | None, group: Group) -> list[object]:
+    """Return the centre and the half-width of each real number that a group observes, or that they are running."""
+    reals = [part for part in group.observation if part.continuous and not part.is_image]
+    if scaling == "bounds":
+        return [pair for part in reals for pair in zip(*part.scaling, strict=True)]
+    return [scaling if scaling == "running" else (0, 1)] * sum(part.size for part in reals)
 
 
 def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Space) -> None:
     """Rescale a Normal policy from other action bounds, such as a log's, so that it gives the same actions."""
-    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
+    if (change := _change_of_units(old, new)) is None:
         return
     if f"{actor}log_std" not in weights:
-        warnings.warn(f"The initial weights acted in {old}. Their actions are stretched to {new}.", stacklevel=1)
+        warnings.warn(
+            f"The initial weights acted in {old}. Their actions are stretched to {new}. If they were learned from a "
+            "log, train them with this env as the eval_env, which gives them its bounds.",
+            stacklevel=1,
+        )
         return
-    ratio = torch.tensor(old.scaling[1] / new.scaling[1]).float()
-    shift = torch.tensor((old.scaling[0] - new.scaling[0]) / new.scaling[1]).float()
+    ratio, shift = change
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
     for matrix, name in _heads(weights, actor):
         weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift

@@ -70,11 +70,19 @@ def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
     if len(endless):
         warnings.warn(
             f"{envs.name} has no step limit, so evaluation episodes are cut after {LONGEST_UNLIMITED_EPISODE} steps. "
-            "Choose one with eval_max_episode_steps.",
+            "Choose one with eval_max_episode_steps, or with evaluate's --max_episode_steps.",
             stacklevel=1,
         )
         envs.record(endless)
         envs.reset(endless)
+
+
+def normalized_score(metrics: dict[str, float], reference: Sequence[float] | None) -> dict[str, float]:
+    """Add "normalized_score" to a summary, if the returns that count as 0 and as 100 are known."""
+    if not reference:
+        return metrics
+    low, high = reference
+    return metrics | {"normalized_score": 100 * (metrics["return"] - low) / (high - low)}
 
 
 def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:

@@ -7,6 +7,7 @@ from lightning_rl.datasets.container import Unreadable
 from lightning_rl.errors import suggestion
 
 Roles = dict[str, list[str]]
+Columns = Mapping[str, str | Sequence[str]]
 
 ALIASES = {
     "observations": ("observations", "observation", "obs", "states", "state", "s", "o"),
@@ -21,10 +22,20 @@ ALIASES = {
         *("ep", "ep_id", "trajectory", "trajectory_id", "traj", "traj_id", "traj_ids"),
     ),
     "step": ("step", "steps", "t", "timestep", "timesteps", "step_id", "step_index"),
-    "next_observations": ("next_observations", "next_observation", "next_obs", "next_states", "next_state"),
+    "next_observations": (
+        "next_observations",
+        "next_observation",
+        "next_obs",
+        "next_states",
+        "next_state",
+        "new_obs",
+        "new_state",
+    ),
+    "group": (),
 }
 END_FLAGS = ("terminals", "timeouts", "dones")
 FLAGS = (*END_FLAGS, "episode_starts")
+MARKERS = (*FLAGS, "episode", "step")
 VECTORS = ("observations", "actions", "next_observations")
 
 # Words that make `action_...` or `obs_...` something about the action or observation instead of a part of it.
@@ -36,7 +47,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def match_columns(names: Iterable[str], given: Mapping[str, str | Sequence[str]] | None, noun: str) -> Roles:
+def match_columns(names: Iterable[str], given: Columns | None, noun: str) -> Roles:
     """Return the names that play each role: those `given`, and a guess for the others. Absent roles are left out.
 
     Args:
@@ -44,7 +55,7 @@ def match_columns(names: Iterable[str], given: Mapping[str, str | Sequence[str]]
     """
     names = list(names)
     roles = {role: _named(names, wanted, noun) for role, wanted in (given or {}).items()}
-    free = [name for name in names if not any(name in taken for taken in roles.values())]
+    free = [name for name in names if not any(name in taken for role, taken in roles.items() if role != "group")]
     for role in ALIASES:
         if role not in roles:
             roles[role] = _guess(role, free, noun)
@@ -55,14 +66,37 @@ def match_columns(names: Iterable[str], given: Mapping[str, str | Sequence[str]]
                 f"no {noun} for the {role} among {listed(names)}. Name it with columns: {{{role}: NAME}}{none}"
             )
     for role, found in roles.items():
-        if len(found) > 1 and role not in VECTORS + END_FLAGS:
+        several = (*VECTORS, *END_FLAGS, "group", *{"episode", "step"} & (given or {}).keys())
+        if len(found) > 1 and role not in several:
             raise Unreadable(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
+    if "next_observations" not in (given or {}):
+        roles["next_observations"] = _next_of(roles["observations"], free) or roles["next_observations"]
     return {role: found for role, found in roles.items() if found}
 
 
-def needs_next_observations(roles: Roles) -> bool:
-    """Whether nothing else in a flat log shows where an episode ended at its time limit."""
-    return "terminals" in roles and not {"timeouts", "dones", "episode_starts", "episode", "step"} & roles.keys()
+def _next_of(observations: list[str], names: list[str]) -> list[str]:
+    """Return the name that adds "next" to each of the observations', in their order, or none if one lacks it."""
+    by_rest = {plain(name).replace("next", "", 1): name for name in names if "next" in plain(name)}
+    found = [by_rest[plain(name)] for name in observations if plain(name) in by_rest]
+    return found if len(set(found)) == len(observations) else []
+
+
+def format_columns(names: Sequence[str]) -> Columns:
+    """Return the roles that LeRobot or RLlib give these columns, if one of them wrote the table."""
+    if {"episode_index", "frame_index", "action"} <= set(names):
+        # Its cameras are videos or encoded images.
+        seen = [name for name in names if name.startswith("observation.") and not name.startswith("observation.image")]
+        roles = {"observations": seen, "actions": ["action"], "rewards": ["next.reward"], "dones": ["next.done"]}
+        roles |= {"episode": ["episode_index"], "step": ["frame_index"]}
+    elif {"eps_id", "obs", "actions"} <= set(names):
+        seen, agents = ["obs"], ["agent_index"]
+        roles = {"observations": seen, "actions": ["actions"], "episode": ["eps_id", *agents * (agents[0] in names)]}
+        roles |= {"terminals": ["terminateds"], "timeouts": ["truncateds"], "next_observations": ["new_obs"]}
+    else:
+        return {}
+    found = {role: wanted for role, wanted in roles.items() if seen and set(wanted) <= set(names)}
+    lacks_rewards = "frame_index" in names and "rewards" not in found and not _guess("rewards", list(names), "column")
+    return found | ({"rewards": []} if found and lacks_rewards else {})
 
 
 def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
@@ -70,7 +104,7 @@ def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
     return tuple(keys) if len(keys) > 1 else None
 
 
-def count_known(names: Sequence[str], given: Mapping[str, str | Sequence[str]] | None) -> int:
+def count_known(names: Sequence[str], given: Columns | None) -> int:
     """Count the names that look like a header's."""
     patterns = [_pattern(name) for wanted in (given or {}).values() for name in _as_list(wanted)]
     words = {plain(alias) for aliases in ALIASES.values() for alias in aliases}

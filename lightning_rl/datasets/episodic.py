@@ -1,23 +1,30 @@
 """Logs that keep each episode's arrays apart."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, check_rows, declared_size
 from lightning_rl.datasets.columns import END_FLAGS, Roles, joined_names, listed, match_columns
-from lightning_rl.datasets.container import PartPath, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.container import PartPath, Parts, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.endings import endings_of, kept_apart, logged_next
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.precision import Precision
+from lightning_rl.datasets.storage import Growing, on_disk
 
 _Episode = dict[PartPath, np.ndarray]
 _ACTIONS, _REWARDS = ("actions",), ("rewards",)
 
 
 def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajectories:
-    """Read one mapping of arrays per episode. Observations may have one more row than the rest, which is dropped."""
-    kept: list[_Episode] = []
+    """Read one mapping of arrays per episode. Observations may have one more row than the rest: the final one."""
+    joined: dict[PartPath, Growing] = defaultdict(Growing)
+    jump_parts: dict[PartPath, Growing] = defaultdict(Growing)
+    jump_rows, precision, size = Growing(), Precision(), 0
     labels: list[int] = []
-    empty, size = [], 0
+    first: _Episode = {}
+    lengths, endings, groups, empty = [], [], [], []
     roles_by_keys: dict[tuple[str, ...], Roles] = {}
     seen: dict[str, None] = {}
     for index, episode in enumerate(episodes):
@@ -29,50 +36,80 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
             keys = tuple(key for key in seen if key in episode)
             if keys not in roles_by_keys:
                 roles_by_keys[keys] = match_columns(keys, options.columns, "key")
-            roles = {role: names for role, names in roles_by_keys[keys].items() if role != "next_observations"}
-            size += sum(declared_size(episode[name]) for names in roles.values() for name in names)
+            roles = roles_by_keys[keys]
+            size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
             options.check_size(size)
-            arrays = _load(episode, roles)
-            if len(arrays[_ACTIONS]) == 0:
+            with on_disk(None):
+                arrays, following = _load(episode, roles)
+            if (steps := len(arrays[_ACTIONS])) == 0:
                 empty.append(index)
                 continue
-            if kept:
-                _check_alike(arrays, kept[0], labels[0])
+            if first:
+                _check_alike(arrays, first, labels[0])
         except Unreadable as error:
             raise Unreadable(f"episode {index}: {error}") from None
-        kept.append(arrays)
+        first = first or arrays
         labels.append(index)
-    if not kept:
+        lengths.append(steps)
+        endings.append(_ending(episode, roles))
+        groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
+        precision.add_source(episode, roles)
+        if following is not None:
+            with on_disk(None):
+                rows, parts = kept_apart(
+                    {x: arrays["observations", *x] for x in following}, following, np.array([steps])
+                )
+            jump_rows.add(joined[_ACTIONS].rows + rows)
+            for path, part in parts.items():
+                jump_parts[path].add(part)
+        for path, array in arrays.items():
+            joined[path].add(array)
+    if not first:
         raise Unreadable("it holds no steps")
-    lengths = np.array([len(arrays[_ACTIONS]) for arrays in kept])
-    joined = _join(kept, lengths)
-    actions, rewards = joined.pop(_ACTIONS), joined.pop(_REWARDS, None)
+    arrays = {path: joined[path].finish() for path in first}
+    actions, rewards = arrays.pop(_ACTIONS), arrays.pop(_REWARDS, None)
     notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
-    observations = {path[1:]: part for path, part in joined.items()}
     return Trajectories(
-        observations,
+        {path[1:]: part for path, part in arrays.items()},
         actions,
         rewards,
-        lengths,
+        np.array(lengths),
         labels=labels,
-        notes=notes,
+        notes=[*notes, *precision.notes],
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
+        endings=np.concatenate(endings),
+        jump_rows=jump_rows.finish().astype(np.int64, copy=False),
+        jump_observations={path: part.finish() for path, part in jump_parts.items()},
+        groups=groups if "group" in roles else None,
     )
 
 
-def _load(episode: Mapping[str, object], roles: Roles) -> _Episode:
+def _ending(episode: Mapping[str, object], roles: Roles) -> np.ndarray:
+    flags = {
+        role: np.array([any(np.ravel(np.asarray(episode[name]))[-1] == 1 for name in roles[role])])
+        for role in END_FLAGS
+        if role in roles
+    }
+    return endings_of(flags, 1)
+
+
+def _load(episode: Mapping[str, object], roles: Roles) -> tuple[_Episode, Parts | None]:
+    """Return an episode's arrays, and its next observations if it has them."""
     arrays: _Episode = {_ACTIONS: as_vectors(episode, roles["actions"])}
     steps = len(arrays[_ACTIONS])
     if "rewards" in roles:
         arrays[_REWARDS] = as_column(episode[roles["rewards"][0]], "rewards").astype(np.float32, copy=False)
-    for path, part in as_parts(episode, roles["observations"]).items():
+    parts = as_parts(episode, roles["observations"])
+    for path, part in parts.items():
         arrays["observations", *path] = part[:-1] if len(part) == steps + 1 else part
     # A flag may also be one value for the whole episode.
     flags = {name: np.asarray(episode[name]) for role in END_FLAGS for name in roles.get(role, ())}
     flags = {name: values for name, values in flags.items() if values.ndim}
     check_rows({_name(path): array for path, array in arrays.items()} | flags, steps, "actions")
-    return arrays
+    if all(len(part) == steps + 1 for part in parts.values()):
+        return arrays, {path: part[1:] for path, part in parts.items()}
+    return arrays, logged_next(episode, roles, parts)
 
 
 def _name(path: PartPath) -> str:
@@ -87,17 +124,3 @@ def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
         if array.shape[1:] != first[path].shape[1:]:
             shapes = f"{array.shape[1:]}, but {first[path].shape[1:]} in episode {label}"
             raise Unreadable(f"the rows of {_name(path)} have shape {shapes}")
-
-
-def _join(episodes: list[_Episode], lengths: np.ndarray) -> _Episode:
-    """Lay episodes end to end, emptying the list from its end so that memory is freed as the copy grows."""
-    end = int(lengths.sum())
-    joined = {}
-    for path in episodes[0]:
-        dtype = np.result_type(*{episode[path].dtype for episode in episodes})
-        joined[path] = np.empty((end, *episodes[0][path].shape[1:]), np.float32 if dtype.kind == "f" else dtype)
-    for length in lengths[::-1].tolist():
-        for path, array in episodes.pop().items():
-            joined[path][end - length : end] = array
-        end -= length
-    return joined

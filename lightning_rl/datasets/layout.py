@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 from lightning_rl.datasets.cells import DECIMAL_WITHIN, decimal_mark, number
 from lightning_rl.datasets.columns import Roles, count_known
 from lightning_rl.datasets.container import Unreadable
-from lightning_rl.datasets.frames import table_roles
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.rows import EmptyTable, table_roles
+from lightning_rl.datasets.sources import partition_columns
 from lightning_rl.errors import import_extra
 
-NOT_A_LOG = "it is not a pickle, npz, HDF5 or Minari dataset, nor a CSV table with a header row"
+NOT_A_LOG = "it is not a pickle, npz, HDF5, Parquet, JSON or torch file, nor a CSV table with a header row"
 
 _SAMPLE_BYTES = 2**20
 _HEADER_WITHIN = 50
@@ -39,6 +41,7 @@ class TableLayout:
     header: list[str]
     header_line: int
     roles: Roles
+    categories: list[str]
 
     @property
     def names(self) -> list[str]:
@@ -50,24 +53,30 @@ def find_layout(path: Path, options: ReadOptions) -> TableLayout:
     """Work out the layout from the start of the file."""
     with path.open("rb") as file:
         sample = file.read(_SAMPLE_BYTES)
-    encoding = _encoding(sample)
+    encoding = find_encoding(path, options)
     lines = io.StringIO(sample.decode(encoding, errors="replace"), newline="").readlines()
     if len(sample) == _SAMPLE_BYTES:
         lines = lines[:-1]
     if not any(line.strip() for line in lines):
-        raise Unreadable("the file is empty")
+        raise EmptyTable("the file is empty")
 
     separator, header_line, header = _header(lines, options)
-    roles = table_roles(header, options, f"line {header_line}")
-    used = [header.index(name) for role, names in roles.items() if role != "episode" for name in names]
+    constants = [name for name in partition_columns(path) if name not in header and options.one_of_many]
+    roles = table_roles([*header, *constants], options, f"line {header_line}")
+    numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
+    used = [header.index(name) for name in numeric if name in header]
     rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), DECIMAL_WITHIN)
     cells = (row[index] for row in rows for index in used if index < len(row))
     decimal = options.decimal or decimal_mark(cells, semicolons=separator == ";")
-    return TableLayout(encoding, separator, decimal, header, header_line, roles)
+    return TableLayout(encoding, separator, decimal, header, header_line, roles, list(options.categories or ()))
 
 
-def _encoding(sample: bytes) -> str:
+def find_encoding(path: Path, options: ReadOptions) -> str:
     """Unicode is recognised by its form first, since a detector takes some valid UTF-8 for a code page."""
+    if options.encoding:
+        return options.encoding
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if sample.startswith(mark):
             return encoding
@@ -79,7 +88,9 @@ def _encoding(sample: bytes) -> str:
     try:
         codecs.getincrementaldecoder("utf-8")().decode(sample)
     except UnicodeDecodeError:
-        # Mostly digits say little about a code page, so Windows' Western one wins whenever it is plausible.
+        # A lone sign such as the degree's says nothing to a detector. Only whole words in another script do.
+        if not re.search(rb"[\x80-\xff]{3}", sample):
+            return "cp1252"
         text = b"\n".join(line for line in sample.splitlines() if not line.isascii())
         matches = import_extra("charset_normalizer", "offline").from_bytes(text)
         plausible = [name for match in matches for name in match.could_be_from_charset if not name.startswith("utf")]

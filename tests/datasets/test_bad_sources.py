@@ -94,6 +94,8 @@ def test_files_that_hold_no_log(content, expected, tmp_path, refusal):
 def test_a_wrong_path(tmp_path, refusal):
     (tmp_path / "hopper.pkl").touch()
     assert "Did you mean 'hopper.pkl'?" in refusal(tmp_path / "hoper.pkl")
+    assert "its files are empty" in refusal(tmp_path)
+    (tmp_path / "hopper.pkl").unlink()
     assert "not a Minari dataset" in refusal(tmp_path)
 
 

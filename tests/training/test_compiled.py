@@ -45,7 +45,7 @@ MODELS = {
 
 
 def as_traced(graph, state, examples):
-    return partial(graph, *state)
+    return graph
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def traced_only(monkeypatch):
     monkeypatch.setattr(compiled, "_optimize", as_traced)
 
 
-def fit(model, env, ckpt_path=None, **kwargs):
+def fit(model, env, ckpt_path=None, seed=0, **kwargs):
     fitter = trainer(**kwargs)
-    data = lrl.RolloutDataModule(env, num_envs=2, total_frames=48, seed=0, eval_episodes=1, frames_per_epoch=16)
+    data = lrl.RolloutDataModule(env, num_envs=2, total_frames=48, seed=seed, eval_episodes=1, frames_per_epoch=16)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "compile=True is ignored")
         fitter.fit(model, data, ckpt_path=ckpt_path)
@@ -248,6 +248,26 @@ class Fading(lrl.DQN):
 class Progressing(lrl.DQN):
     def loss(self, batch):
         return super().loss(batch) * self.run.progress
+
+
+class AnnealingByBuffer(lrl.DQN):
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.register_buffer("divisor", torch.ones(()))
+
+    def loss(self, batch):
+        return super().loss(batch) / self.divisor
+
+    def after_update(self):
+        super().after_update()
+        self.divisor += 1
+
+
+def test_a_changing_number_is_compiled_once_it_is_a_buffer_as_advised(traced_only):
+    eager, in_buffer = Annealing(NET, batch_size=8), AnnealingByBuffer(NET, batch_size=8, compile=True)
+    for model in (eager, in_buffer):
+        fit(model, Match)
+    assert_close(eager.actors.state_dict(), in_buffer.actors.state_dict(), atol=2e-5, rtol=1e-4)
 
 
 def no_compiler(*args):
