@@ -42,12 +42,18 @@ SLOW = ONE_POLICY | {
     | {"updates_per_frame": 0.25}
 }
 CAUSES = {"federated": SLOW, "every_update": SLOW | {"merge_interval": 1}, "pooled": SLOW | {"pooled": True}}
-IDENTICAL = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "total_frames": 560, "frames_per_epoch": 40}
+FEW_FRAMES = MERGES["FisherAvg"] | {
+    "merge_interval": 20,
+    "algorithm": {"gamma": 0.95, "prefill_frames": 40, "updates_per_frame": 8, "rollout_steps": 10},
+    "data": {"num_envs": 2, "total_frames": 240, "frames_per_epoch": 80},
+}
+SAME_ENVS = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "total_frames": 560, "frames_per_epoch": 40}
+IDENTICAL = FEW_FRAMES | {"data": FEW_FRAMES["data"] | SAME_ENVS}
 SETTINGS = {
     "gravities": ("federated/pendulum", BASELINES | MERGES),
     "cause": ("federated/pendulum", CAUSES),
-    "few_frames": ("federated/pendulum_few_frames", BASELINES),
-    "identical": ("federated/pendulum_few_frames", {name: x | {"data": IDENTICAL} for name, x in BASELINES.items()}),
+    "few_frames": ("federated/pendulum", {name: FEW_FRAMES | mode for name, mode in BASELINES.items()}),
+    "identical": ("federated/pendulum", {name: IDENTICAL | mode for name, mode in BASELINES.items()}),
     "halfcheetah": ("federated/halfcheetah", BASELINES),
 }
 EPISODES = {"Pendulum-v1": 50, "lightning_rl/HalfCheetahMass-v0": 10}

@@ -17,7 +17,7 @@ model:
         updates_per_frame: 0.2
         rollout_steps: 5
     merge_interval: 50
-    # The average serves the heaviest pendulum worst. Each client mends that alone, and the server keeps the average.
+    # The average serves the outlying gravities worst. Each client mends that alone, and the server keeps the average.
     fine_tune_frames: 3000
 data:
   class_path: FederatedDataModule

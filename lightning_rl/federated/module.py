@@ -185,7 +185,7 @@ class Federated(Algorithm):
         return self.server.to(self.device).policy(deterministic)
 
     def _has_stock_policy(self) -> bool:
-        return super()._has_stock_policy() and self.server._has_stock_policy() and self._shares_policy
+        return super()._has_stock_policy() and self.server._has_stock_policy() and self.shares_policy
 
     def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
         self.require_policy()

@@ -139,7 +139,8 @@ def test_the_command_trains_resumes_and_evaluates(capsys):
 
     small = ["--data.max_episode_steps=5", "--data.eval_episodes=1", "--model.algorithm.prefill_frames=8"]
     small += ["--model.algorithm.updates_per_frame=0.25", "--data.total_frames=20", "--trainer.default_root_dir=old"]
-    first = run("fit", "-c", "federated/pendulum_few_frames", *small)
+    small += ["--model.merge_rule=FisherAvg", "--model.private=[critics]", "--model.fine_tune_frames=0"]
+    first = run("fit", "-c", "federated/pendulum", *small)
     shutil.move("old", "run")
     second = run("fit", "--ckpt_path", LAST, "--data.total_frames=40")
     assert (first["frames"], second["frames"], second["updates"]) == (100, 200, 40)
