@@ -104,7 +104,7 @@ def _unnested(given: Any, columns: Sequence[str]) -> Any:
 
 
 def _flattened(given: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in given.items():
         flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

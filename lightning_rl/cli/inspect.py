@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target", metavar="PATH_OR_ENV", help="logged episodes, a checkpoint, or an env id or import path"
     )
-    parser.add_argument("more", nargs="*", metavar="PATH", help="further logs, which are read together with the first")
+    parser.add_argument("more", nargs="*", default=[], metavar="PATH", help="further logs, read with the first")
     parser.add_argument(
         "--env_kwargs", type=parse_mapping, default={}, help="keyword arguments for the env, as '{N: 5}'"
     )

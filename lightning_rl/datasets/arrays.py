@@ -84,7 +84,7 @@ def as_parts(source: Mapping[str, object], names: Sequence[str]) -> dict[PartPat
 
 def count_rows(value: Any) -> int:
     """Return the rows of an array, or of the first one in a nested observation, without loading it."""
-    first = next((leaf for _, leaf in leaves(value)), [])
+    first: Any = next((leaf for _, leaf in leaves(value)), [])
     return len(first) if isinstance(first, list | tuple) else (getattr(first, "shape", None) or (0,))[0]
 
 

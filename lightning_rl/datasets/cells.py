@@ -135,7 +135,7 @@ def numbers(column: "Series", decimal: str, blank: np.ndarray | None = None, all
 
 def _vectors(column: "Series", blank: np.ndarray) -> np.ndarray:
     """Return cells that are arrays, or lists in text, as one array. Real numbers keep their precision."""
-    rows, cells = np.flatnonzero(~blank), column.to_numpy()[~blank].tolist()
+    rows, cells = np.flatnonzero(~blank).tolist(), column.to_numpy()[~blank].tolist()
     try:
         cells = [_listed(row, cell) if isinstance(cell, str) else cell for row, cell in zip(rows, cells, strict=True)]
         if isinstance(cells[0], np.ndarray) and cells[0].dtype == object:  # Arrow's lists of lists.
@@ -146,9 +146,9 @@ def _vectors(column: "Series", blank: np.ndarray) -> np.ndarray:
         sizes = [len(cell) if hasattr(cell, "__len__") else -1 for cell in cells]
         odd = next((row for row, size in zip(rows, sizes, strict=True) if size != sizes[0]), rows[0])
         cause = f"is {str(column.iloc[odd])[:40]!r}, not a list of {sizes[0]} numbers like the others"
-        raise BadCell(int(odd), cause) from None
+        raise BadCell(odd, cause) from None
     if values.dtype.kind not in "biuf" or not values.size:
-        raise BadCell(int(rows[0]), f"is {str(cells[0])[:40]!r}, not a list of numbers")
+        raise BadCell(rows[0], f"is {str(cells[0])[:40]!r}, not a list of numbers")
     if not blank.any():
         return values
     whole = np.full((len(column), *values.shape[1:]), np.nan, np.result_type(values, np.float32))
@@ -187,4 +187,4 @@ def _listed(row: int, cell: str) -> list[float]:
             return [float(item) for item in re.findall(r"[^\s,;\[\]]+", cell)]
     except ValueError:
         pass
-    raise BadCell(int(row), f"is {cell[:40]!r}, not a list of numbers")
+    raise BadCell(row, f"is {cell[:40]!r}, not a list of numbers")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 from lightning_rl.datasets.columns import ALIASES, Columns
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -82,9 +83,9 @@ class ReadOptions:
         for role in self.missing if isinstance(self.missing, Mapping) else ():
             check_choice("A key of missing", role, MEASURED)
         for rule in map(self.rule_for, MEASURED):
-            if rule not in (None, "drop", "previous") and not (type(rule) in (int, float) and math.isfinite(rule)):
+            if rule not in (None, "drop", "previous") and not (isinstance(rule, int | float) and math.isfinite(rule)):
                 raise UsageError(f"missing must be 'drop', 'previous' or a number, not {rule!r}.")
-        marks = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
+        marks: Any = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
         if not all(isinstance(mark, str | Real) for mark in marks):
             raise UsageError(f"missing_values must list numbers or texts, as [-9999, ERR], not {marks!r}.")
         object.__setattr__(self, "missing_values", tuple(x if isinstance(x, str) else float(x) for x in marks))
