@@ -128,7 +128,10 @@ def _unused_seeds(used: list[int], given: Sequence[int] | None) -> list[int]:
 
 def _scoring(checked: Sequence[Checked], metric: str | None, mode: str | None, episodes: int) -> Scoring:
     if metric is None and not all(each.monitor or each.has_env for each in checked):
-        raise UsageError("Nothing measures these runs' policies. Give --data.eval_env, or name a --metric.")
+        raise UsageError(
+            "Nothing measures these runs' policies. Give --data.eval_env, or estimate the return from the log with "
+            "--trainer.callbacks+=lightning_rl.EstimateReturn."
+        )
     usual = dict(each.monitor for each in checked if each.monitor) or {"eval/return": "max"}
     if metric is None and len(usual) > 1:
         raise UsageError(f"These settings are scored by {' and by '.join(usual)}. Choose one with --metric.")

@@ -48,6 +48,12 @@ def test_an_offline_run_with_an_env_is_scored_there():
     assert untrained["score"] < -0.2 and trained["score"] > -0.05
 
 
+@pytest.mark.usefixtures("_log")
+def test_a_critic_s_loss_is_not_taken_for_a_score():
+    with pytest.raises(lrl.UsageError, match=r"Nothing measures.*--data.eval_env"):
+        lrl.sweep(OFFLINE, {"model": "IQL"}, search="default")
+
+
 def test_a_federation_is_searched_and_scored_over_its_clients():
     client = lrl.DQN(critic=lrl.MLP([4]), batch_size=4, prefill_frames=4, updates_per_frame=1)
     data = {"env": TINY["data"]["env"], "client_env_kwargs": [{"level": 1}, {"level": 2}], "total_frames": 12}
