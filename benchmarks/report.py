@@ -6,6 +6,8 @@ python -m benchmarks.report
 import json
 import re
 import statistics
+import textwrap
+from collections import Counter
 from pathlib import Path
 
 from lightning_rl.results.curves import Panel, draw_curves
@@ -151,6 +153,30 @@ def replay_table(results: dict[str, dict]) -> str:
     return table(["Sampling", "µs from 100k steps", "µs from 1M", "Ratio"], rows)
 
 
+def rescue_table(result: dict) -> str:
+    states, best = Counter(trial["state"] for trial in result["trials"]), result["best"]
+    rows = [
+        [label, number(result[side]["mean"]["value"]), ", ".join(map(number, result[side]["seeds"].values()))]
+        for label, side in (("Spoiled", "before"), ("The winner", "after"))
+    ]
+    drawn = ", ".join(f"`{key.removeprefix('model.')}={value:.3g}`" for key, value in best["values"].items())
+    search = (
+        f"Of {states.total()} trials, {states['pruned']} were pruned and {states['failed']} failed. "
+        f"Trial {best['number']} won with {number(best['score'])}, and has {drawn}."
+    )
+    return f"{table(['Settings', 'Return', 'Seeds 1, 2 and 3'], rows)}\n\n{textwrap.fill(search, 120)}"
+
+
+def jobs_share(path: Path) -> str:
+    if not path.exists():
+        return "It has not yet been run on an idle machine."
+    result = json.loads(path.read_text())
+    return (
+        f"With {result['frames']:,} frames a seed, two jobs take {result['two_jobs']['seconds']:.0f} s and one job "
+        f"{result['one_job']['seconds']:.0f} s, which is {result['share']:.2f} of the time."
+    )
+
+
 def draw(scores: dict[str, dict]) -> None:
     def curves(name: str) -> list[tuple[list[int], list[float]]]:
         return [(list(map(int, run["curve"])), list(run["curve"].values())) for run in scores[name]["seeds"].values()]
@@ -188,6 +214,8 @@ def main() -> None:
         stepping=stepping_table(speed),
         race=race_table(json.loads((RESULTS / "time_to_return.json").read_text())),
         replay=replay,
+        rescue=rescue_table(json.loads((RESULTS / "search_rescue.json").read_text())),
+        jobs=jobs_share(RESULTS / "sweep_speed.json"),
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
     draw(scores)

@@ -13,7 +13,7 @@ import lightning_rl as lrl
 
 RESULT = Path(__file__).parent / "results" / "search_rescue.json"
 RECIPE, BAD = "ppo/pendulum", {"model.lr": 1e-5, "model.gamma": 0.5, "data.total_frames": 100_000}
-TRIALS, SEEDS, EPISODES = 20, [1, 2, 3], 200
+TRIALS, SEEDS, EPISODES = 12, [1, 2, 3], 200
 
 
 def scores(report: dict) -> dict:
