@@ -36,7 +36,7 @@ class Runner:
         self.patience = self.patience and max(self.patience, variants) if len(left) == len(runs) else None
         self.display.begin(len(runs), len(runs) - len(left), "runs")
         taken: list[Run] = []
-        self.processes.each(lambda run: self._finish_if_free(run) or taken.append(run), left)
+        self.processes.each(lambda run: None if self._finish_if_free(run) else taken.append(run), left)
         if taken:
             self.display.say(f"Waiting for another worker, which has {', '.join(map(self._name, taken))}.")
         self.processes.each(self._finish_when_free, taken)

@@ -65,7 +65,7 @@ class Study:
                         storage=self._storage,
                         study_name=name,
                         pruner=pruner,
-                        direction=f"{mode}imize",
+                        direction="maximize" if mode == "max" else "minimize",
                         load_if_exists=True,
                     )
                 break

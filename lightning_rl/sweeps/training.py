@@ -163,7 +163,7 @@ def _play_fresh_episodes(model: Algorithm, trained_on: ExperienceDataModule, epi
     """Play the episodes of `Trainer.test`, in this process alone and with nothing logged."""
     if trained_on.eval_recipe is None:
         return {}
-    kind = type(trained_on)
+    kind: Any = type(trained_on)
     count = {"eval_episodes": episodes} if "eval_episodes" in argument_defaults(kind) else {}
     with closing(kind(**trained_on.arguments | count)) as data, model.without_training():
         data.setup("test")
