@@ -8,6 +8,7 @@ from lightning_rl.arguments import unsaved
 from lightning_rl.checkpoints.actors import rebuild_actors
 from lightning_rl.checkpoints.format import SECTION, PathLike, read_checkpoint
 from lightning_rl.policy import Policy
+from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -43,6 +44,8 @@ def load_policy(
     arguments.pop("weights_only", None)  # Lightning's switch. Here it is always on.
     strict = arguments.pop("strict", None) is not False
     if not arguments and (found := rebuild_actors(contents)):
+        if reachable := Reachable.saved_in(contents[SECTION]):
+            return TargetCheckingPolicy(reachable, *found, deterministic, device)
         return Policy(*found, deterministic, device)
     from lightning_rl.checkpoints.models import rebuild_model
 

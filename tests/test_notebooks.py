@@ -21,10 +21,12 @@ def check_first_run(names):
         assert curve.format == "PNG" and video.n_frames > 1
 
 
-def check_decision_transformer(names):
-    assert names["model"].updates == 60
-    assert names["trainer"].callback_metrics["loss/validation"] < np.log(2)  # The loss of a coin toss.
-    assert len(names["achieved"]) == len(names["asked"]) and BETTER_THAN_RANDOM < max(names["achieved"]) <= 100
+def check_logs_to_policy(names):
+    best = names["ranking"][0]
+    assert len(list(Path("logs").glob("*.csv"))) == 60 and Path("thermostat.onnx").is_file()
+    assert best.name == "iql" and best.value > best.log_return
+    assert names["true"]["iql"] > max(names["true"]["bc"], best.log_return)
+    assert all(abs(each.value - names["true"][each.name]) < 8 for each in names["ranking"])
 
 
 def check_recurrent_mappo(names):
@@ -53,7 +55,7 @@ def check_own_algorithm(names):
 # Each notebook's share of its training, and its check.
 CHECKS = {
     "1_first_ppo_run": (0.05, check_first_run),
-    "2_decision_transformer": (0.03, check_decision_transformer),
+    "2_from_logs_to_a_policy": (0.1, check_logs_to_policy),
     "3_recurrent_mappo": (0.064, check_recurrent_mappo),
     "4_federated": (0.005, check_federated),
     "5_your_own_algorithm": (0.2, check_own_algorithm),

@@ -10,10 +10,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
-from lightning_rl.algorithms.reachable import Reachable, TargetCheckingPolicy
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.selection import rows_of
+from lightning_rl.datasets.windows import Windows
 from lightning_rl.errors import (
     NotBuiltError,
     UsageError,
@@ -29,11 +29,14 @@ from lightning_rl.networks.mlp import ACTIVATIONS
 from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
+from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy, as_vectors
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.tensors import as_tensors
 
 # A target that is out of reach from more than this share of the log's starts is warned of before training.
 MOST_OUT_OF_REACH = 0.25
+MOST_KEPT_STARTS = 500
 
 
 class DecisionTransformer(OfflineAlgorithm):
@@ -143,7 +146,7 @@ class DecisionTransformer(OfflineAlgorithm):
             actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
             for windows in split.every_window(1, self.device) if actor.encoder.moments else ():
                 actor.encoder.update(windows["observation"])
-        self.reachable = Reachable.of(split)
+        self.reachable = _reachable(split)
         for target in self.target_returns[: None if self._asked else 1]:
             if (share := self.reachable.share_beyond(target)) > MOST_OUT_OF_REACH:
                 rank_zero_warn(
@@ -162,8 +165,7 @@ class DecisionTransformer(OfflineAlgorithm):
 
     def read_description(self, description: State) -> None:
         """Take back what `description` added."""
-        if "reachable" in description:
-            self.reachable = Reachable(description["reachable"]["starts"], description["reachable"]["returns"])
+        self.reachable = Reachable.saved_in(description)
 
     def loss(self, batch: TensorDict) -> Tensor:
         return self.action_loss(self.actor.distribution(batch), batch)
@@ -175,3 +177,13 @@ class DecisionTransformer(OfflineAlgorithm):
         for target, episodes in zip(targets, played, strict=True):
             metrics |= {f"target_{target:g}/{name}": value for name, value in self.figures(episodes, data).items()}
         return metrics
+
+
+def _reachable(split: TrainingSplit) -> Reachable:
+    """Take episodes that are spread evenly over the order of their returns, with the best among them."""
+    data = split.data
+    ranked = split.episodes[np.argsort(-data.returns[split.episodes], kind="stable")]
+    episodes = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), MOST_KEPT_STARTS)).round().astype(int)]
+    lengths = data.lengths[episodes]
+    first = Windows(data, episodes, split.group, 1, returns=False)[np.cumsum(lengths) - lengths]
+    return Reachable(as_vectors(as_tensors(first), split.group), torch.tensor(data.returns[episodes]).float())

@@ -401,10 +401,9 @@ class OffPolicyAlgorithm(Algorithm):
 
     def before_rollout(self) -> None:
         decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
+        epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
         if "from_log" in self.settled:  # The policy is better than chance, so it fills the replay itself.
             epsilon = self.epsilon.end
-        else:
-            epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
         for actor in self._explorers:
             actor.epsilon.fill_(epsilon)
 

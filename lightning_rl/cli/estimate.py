@@ -3,13 +3,13 @@
 import argparse
 
 from lightning_rl.cli import Report
-from lightning_rl.cli.inspect_data import add_reading_arguments
+from lightning_rl.cli.inspect_data import add_reading_arguments, reading_arguments
 from lightning_rl.cli.trained import add_model_arguments, open_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="one to judge, or several to rank")
-    parser.add_argument("--data", required=True, metavar="LOGS", help="logged episodes, in any form that fit reads")
+    parser.add_argument("--data", nargs="+", required=True, metavar="LOGS", help="logged episodes, as fit reads them")
     parser.add_argument("--horizon", type=int, help="the most steps of an episode (default: the log's longest)")
     parser.add_argument("--seed", type=int, default=0, help="decides the fits")
     add_model_arguments(parser)
@@ -17,13 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from lightning_rl.arguments import argument_defaults
     from lightning_rl.data.trajectory_module import TrajectoryDataModule
     from lightning_rl.estimation.estimator import estimate
 
     models = {path: open_model(argparse.Namespace(checkpoint=path, config=args.config)) for path in args.checkpoints}
-    reading = {name: value for name, value in vars(args).items() if name in argument_defaults(TrajectoryDataModule)}
-    results = estimate(models, TrajectoryDataModule(args.data, **reading), args.horizon, args.seed)
+    data = TrajectoryDataModule(args.data[0] if len(args.data) == 1 else args.data, **reading_arguments(args))
+    results = estimate(models, data, args.horizon, args.seed)
     ranking = [result.to_dict() for result in results]
     return ranking[0] | {"ranking": ranking}
 

@@ -1,7 +1,6 @@
 """Experience from envs."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.base import Envs, Episode
@@ -153,7 +153,7 @@ class RolloutDataModule(ExperienceDataModule):
         eval_max_episode_steps: int | None = None,
         info_keys: Sequence[str] = (),
         collector: str | Callable[..., Any] | None = None,
-        demonstrations: str | os.PathLike | Mapping[str, Any] | Sequence[Any] | None = None,
+        demonstrations: Source | None = None,
         demonstration_share: float = 0.5,
         demonstration_options: dict[str, Any] | None = None,
     ) -> None:

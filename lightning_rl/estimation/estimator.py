@@ -12,7 +12,7 @@ from scipy import stats
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.datasets.fitting import check_columns, check_fits
+from lightning_rl.datasets.fitting import check_columns, check_fits, words_of
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.estimation.coverage import Coverage
 from lightning_rl.estimation.fqe import FittedQ
@@ -111,6 +111,8 @@ class Estimator:
         first: Spaces | None = None
         for name, policy in policies.items():
             check_judgeable(policy, name)
+            if (words := words_of(policy.spaces)) and words != self.log.categories:
+                raise UsageError(f"{name} knows other words than the log was read with. Give it categories: {words}.")
             check_fits(self.log, policy.spaces, name)
             check_columns(self.log, policy.spaces)
             first = first or policy.spaces
@@ -180,7 +182,10 @@ def estimate(
     if not named:
         raise UsageError("There is no policy to estimate. Give at least one.")
     opened = {name: _open(each, name) for name, each in named.items()}
-    estimator = Estimator(as_log(data), opened, horizon, seed)
+    log, first = as_log(data), next(iter(opened.values()))
+    if isinstance(first, Policy) and words_of(first.spaces):
+        log.adopt(first.spaces)  # Its words must have the codes that the policy learned.
+    estimator = Estimator(log, opened, horizon, seed)
     results = sorted((estimator(policy, name) for name, policy in opened.items()), key=lambda each: -each.value)
     for result in results:
         for doubt in result.warnings:

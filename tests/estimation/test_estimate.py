@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import lightning_rl as lrl
@@ -151,3 +152,17 @@ def test_the_callback_refuses_before_training():
     with pytest.raises(lrl.UsageError, match="needs a log"):
         runs.fit(runs.ppo(), callbacks=[lrl.EstimateReturn()])
     assert model.updates == 0
+
+
+def test_a_log_is_read_with_the_words_that_the_policy_learned():
+    def table(gears):
+        return pd.DataFrame(
+            {"obs": 0.0, "action": gears, "reward": [float(x == "low") for x in gears], "terminated": True}
+        )
+
+    model, data = (
+        lrl.BC(TINY, lr=0.1),
+        lrl.TrajectoryDataModule(table(["high", "idle"] + ["low"] * 18), seed=0, validation_fraction=0),
+    )
+    runs.fit(model, data, max_steps=20)
+    assert lrl.estimate(model, table(["idle", "low"] * 20)).value == pytest.approx(1, abs=1e-3)

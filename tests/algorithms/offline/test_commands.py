@@ -49,8 +49,8 @@ def random_log(env_id):
 def test_each_recipe_trains_from_a_local_file(recipe, command):
     env = yaml.safe_load(recipe.read_text())["data"]["init_args"]["eval_env"]
     Path("log.pkl").write_bytes(pickle.dumps(random_log(env)))
-    short = "--model.compile false --trainer.max_steps 1 --model.batch_size 2 --data.eval_episodes 1 --data.eval_max_episode_steps 2"
-    report = command(f"fit --data.source log.pkl {short} --trainer.logger false --config", recipe)
+    short = "--trainer.max_steps 1 --model.batch_size 2 --data.eval_episodes 1 --data.eval_max_episode_steps 2"
+    report = command(f"fit --data.source log.pkl {short} --model.compile false --trainer.logger false --config", recipe)
     assert (report["updates"], report["eval/length"]) == (1, 2)
     assert ("eval/normalized_score" in report) == (env != "CartPole-v1")
 

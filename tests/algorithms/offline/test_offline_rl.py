@@ -241,7 +241,11 @@ def test_td3_goes_on_from_a_clone_without_the_collapse_that_it_has_with_no_hando
         watch = runs.Watch(
             lambda _, model, __: heating.true_return(model.policy(), 5) if model.updates % 40 == 0 else 0
         )
-        runs.fit(model, lrl.RolloutDataModule(heating.Room, 1, 400, 0, frames_per_epoch=400), callbacks=[watch])
+        runs.fit(
+            model,
+            lrl.RolloutDataModule(heating.Room, 1, 320, 0, frames_per_epoch=320, eval_episodes=1),
+            callbacks=[watch],
+        )
         lowest[updates] = min(watch.seen)
     assert lowest[0] < 2 * offline and lowest[1500] > 1.2 * offline
 

@@ -5,17 +5,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl.data.trajectory_stream import TrainingSplit
-from lightning_rl.datasets.windows import Windows
-from lightning_rl.policy import Policy
+from lightning_rl.policy.policy import Policy
 from lightning_rl.spaces import Group
-from lightning_rl.tensors import Key, Tensors, as_tensors
+from lightning_rl.tensors import Key, Tensors
 
-MOST_EPISODES, MOST_NUMBERS = 500, 256
+MOST_NUMBERS = 256
 SIMILAR_SHARE, FEWEST_SIMILAR = 0.2, 5
 
 
@@ -27,14 +24,10 @@ class Reachable:
     returns: Tensor
 
     @classmethod
-    def of(cls, split: TrainingSplit) -> "Reachable":
-        """Take episodes that are spread evenly over the order of their returns, with the best among them."""
-        data = split.data
-        ranked = split.episodes[np.argsort(-data.returns[split.episodes], kind="stable")]
-        episodes = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), MOST_EPISODES)).round().astype(int)]
-        lengths = data.lengths[episodes]
-        first = Windows(data, episodes, split.group, 1, returns=False)[np.cumsum(lengths) - lengths]
-        return cls(as_vectors(as_tensors(first), split.group), torch.tensor(data.returns[episodes]).float())
+    def saved_in(cls, description: Mapping[str, Any]) -> "Reachable | None":
+        """Return those of a model's description, if it has any."""
+        saved = description.get("reachable")
+        return saved and cls(saved["starts"], saved["returns"])
 
     def beyond(self, starts: Tensor, targets: Tensor | float) -> tuple[Tensor, Tensor]:
         """Return whether each target is far beyond the best return from similar starts, and that return.
