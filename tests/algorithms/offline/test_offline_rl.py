@@ -165,7 +165,7 @@ def room(**arguments):
 @pytest.mark.filterwarnings("error:compile=True is ignored")
 @pytest.mark.parametrize("name", ["IQL", "TD3BC", "handover"])
 def test_a_compiled_update_is_the_eager_one(name, monkeypatch):
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, examples: partial(graph, *state))
+    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, examples: graph)
     if name == "handover":
         make = offline_then_online(lrl.DDPG)
         runs.fit(eager := make(), room())
