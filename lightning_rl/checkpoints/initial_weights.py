@@ -97,10 +97,10 @@ def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
 def _keep_critic_inputs(weights: dict[str, Tensor], model: "Algorithm", index: int, old: Space) -> None:
     """Let critics value actions in new bounds as before. Where no first layer can undo the change, they are dropped."""
     change = _change_of_units(old, model.spaces.groups[index].action)
-    if change is None or not getattr(model, "q_critics", None):
+    if change is None or not (critics := getattr(model, "q_critics", None)):
         return
     ratio, shift = change
-    for number, critic in enumerate(model.q_critics[index]):
+    for number, critic in enumerate(critics[index]):
         name, first = next((name, x) for name, x in critic.tower.named_modules() if list(x.parameters(recurse=False)))
         matrix, bias = (f"critics.{index}.{number}.tower.{name}.{part}" for part in ("weight", "bias"))
         plain = isinstance(first, nn.Linear) and name in ("body.0", "head") and critic.memory is None
