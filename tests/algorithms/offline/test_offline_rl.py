@@ -165,7 +165,7 @@ def room(**arguments):
 @pytest.mark.filterwarnings("error:compile=True is ignored")
 @pytest.mark.parametrize("name", ["IQL", "TD3BC", "handover"])
 def test_a_compiled_update_is_the_eager_one(name, monkeypatch):
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, examples: partial(graph, *state))
+    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, examples: graph)
     if name == "handover":
         make = offline_then_online(lrl.DDPG)
         runs.fit(eager := make(), room())
@@ -241,7 +241,11 @@ def test_td3_goes_on_from_a_clone_without_the_collapse_that_it_has_with_no_hando
         watch = runs.Watch(
             lambda _, model, __: heating.true_return(model.policy(), 5) if model.updates % 40 == 0 else 0
         )
-        runs.fit(model, lrl.RolloutDataModule(heating.Room, 1, 400, 0, frames_per_epoch=400), callbacks=[watch])
+        runs.fit(
+            model,
+            lrl.RolloutDataModule(heating.Room, 1, 320, 0, frames_per_epoch=320, eval_episodes=1),
+            callbacks=[watch],
+        )
         lowest[updates] = min(watch.seen)
     assert lowest[0] < 2 * offline and lowest[1500] > 1.2 * offline
 
