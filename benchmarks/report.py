@@ -102,9 +102,23 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
 
 
-def warmup(runs: list[dict], cached: bool) -> str:
-    seconds = [run["warmup_seconds"] for run in runs if run["cached"] == cached]
-    return f"{statistics.median(seconds):.0f}" if seconds else "not measured"
+def start_up_section(results: dict) -> str:
+    rows = [[label, *map(number, results[name])] for name, label in WORKLOAD_NAMES.items() if name in results]
+    seconds, ratio = results["policy"].values()
+    policy = f"`load_policy` and a first action take {seconds} s, which is {ratio} times as long as `import torch`."
+    return f"{table(['Work', 'First warm-up, s', 'With the saved graph, s'], rows)}\n\n{policy}"
+
+
+def ddp_table(results: dict[str, list[dict]]) -> str:
+    rows = [
+        [
+            WORKLOAD_NAMES[name],
+            number(statistics.median(x["eager"] for x in rounds)),
+            spread([x["compiled"] / x["eager"] for x in rounds]),
+        ]
+        for name, rounds in results.items()
+    ]
+    return table(["Work on each rank", "Eager, frames/s", "Compiled, as a multiple"], rows)
 
 
 def speed_table(speed: dict[str, list[dict]]) -> str:
@@ -114,10 +128,9 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
         for peer in (peer for peer in PEER_NAMES if any(peer in each for each in rounds)):
             paired = [each for each in rounds if peer in each]
             ratios = [spread([rate(x[own]) / rate(x[peer]) for x in paired]) for own in ("eager", "compiled")]
-            warmups = ", then ".join(warmup([x["compiled"] for x in paired], cached) for cached in (False, True))
             their_rate = number(statistics.median(rate(x[peer]) for x in paired))
-            rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios, warmups])
-    return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled", "Compiled warm-up, s"], rows)
+            rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios])
+    return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
@@ -212,6 +225,8 @@ def main() -> None:
         speed=speed_table(speed),
         simulator=simulator_share(speed["ppo_hopper"]),
         stepping=stepping_table(speed),
+        start_up=start_up_section(json.loads((RESULTS / "start_up.json").read_text())),
+        ddp=ddp_table(json.loads((RESULTS / "ddp_speed.json").read_text())),
         race=race_table(json.loads((RESULTS / "time_to_return.json").read_text())),
         replay=replay,
         rescue=rescue_table(json.loads((RESULTS / "search_rescue.json").read_text())),

@@ -8,7 +8,6 @@ Rounds are saved as they finish, so a stopped benchmark goes on where it was; de
 
 import argparse
 import json
-import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -159,17 +158,13 @@ def main() -> None:
     torch.set_num_threads(1)
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # So a workload's first round compiles, and the later ones load.
         for name in args.workloads or WORKLOADS:
             settings, rounds = WORKLOADS[name], results.setdefault(name, [])
             if settings.get("algorithm") == "DecisionTransformer":
                 settings = settings | {"file": write_hopper_shaped_data(Path(folder, "data.npz"))}
             sides = {side: run for side, run in sides_of(name, args.peers).items() if side not in args.skip}
-            first = len(rounds)
             while len(rounds) < args.rounds:
                 rounds.append({side: {k: round(x, 3) for k, x in run(settings).items()} for side, run in sides.items()})
-                if "compiled" in sides:
-                    rounds[-1]["compiled"]["cached"] = len(rounds) > first + 1
                 args.results.write_text(json.dumps(results, indent=1) + "\n")
                 rates = (f"{side} {x['frames'] / x['seconds']:.4g}" for side, x in rounds[-1].items())
                 print(f"{name}, per second: {', '.join(rates)}", flush=True)
