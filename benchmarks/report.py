@@ -6,6 +6,8 @@ python -m benchmarks.report
 import json
 import re
 import statistics
+import textwrap
+from collections import Counter
 from pathlib import Path
 
 from lightning_rl.results.curves import Panel, draw_curves
@@ -100,9 +102,23 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
 
 
-def warmup(runs: list[dict], cached: bool) -> str:
-    seconds = [run["warmup_seconds"] for run in runs if run["cached"] == cached]
-    return f"{statistics.median(seconds):.0f}" if seconds else "not measured"
+def start_up_section(results: dict) -> str:
+    rows = [[label, *map(number, results[name])] for name, label in WORKLOAD_NAMES.items() if name in results]
+    seconds, ratio = results["policy"].values()
+    policy = f"`load_policy` and a first action take {seconds} s, which is {ratio} times as long as `import torch`."
+    return f"{table(['Work', 'First warm-up, s', 'With the saved graph, s'], rows)}\n\n{policy}"
+
+
+def ddp_table(results: dict[str, list[dict]]) -> str:
+    rows = [
+        [
+            WORKLOAD_NAMES[name],
+            number(statistics.median(x["eager"] for x in rounds)),
+            spread([x["compiled"] / x["eager"] for x in rounds]),
+        ]
+        for name, rounds in results.items()
+    ]
+    return table(["Work on each rank", "Eager, frames/s", "Compiled, as a multiple"], rows)
 
 
 def speed_table(speed: dict[str, list[dict]]) -> str:
@@ -112,10 +128,9 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
         for peer in (peer for peer in PEER_NAMES if any(peer in each for each in rounds)):
             paired = [each for each in rounds if peer in each]
             ratios = [spread([rate(x[own]) / rate(x[peer]) for x in paired]) for own in ("eager", "compiled")]
-            warmups = ", then ".join(warmup([x["compiled"] for x in paired], cached) for cached in (False, True))
             their_rate = number(statistics.median(rate(x[peer]) for x in paired))
-            rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios, warmups])
-    return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled", "Compiled warm-up, s"], rows)
+            rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios])
+    return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
@@ -149,6 +164,30 @@ def race_table(results: dict[str, dict]) -> str:
 def replay_table(results: dict[str, dict]) -> str:
     rows = [[name.capitalize(), *map(str, figures.values())] for name, figures in results.items()]
     return table(["Sampling", "µs from 100k steps", "µs from 1M", "Ratio"], rows)
+
+
+def rescue_table(result: dict) -> str:
+    states, best = Counter(trial["state"] for trial in result["trials"]), result["best"]
+    rows = [
+        [label, number(result[side]["mean"]["value"]), ", ".join(map(number, result[side]["seeds"].values()))]
+        for label, side in (("Spoiled", "before"), ("The winner", "after"))
+    ]
+    drawn = ", ".join(f"`{key.removeprefix('model.')}={value:.3g}`" for key, value in best["values"].items())
+    search = (
+        f"Of {states.total()} trials, {states['pruned']} were pruned and {states['failed']} failed. "
+        f"Trial {best['number']} won with {number(best['score'])}, and has {drawn}."
+    )
+    return f"{table(['Settings', 'Return', 'Seeds 1, 2 and 3'], rows)}\n\n{textwrap.fill(search, 120)}"
+
+
+def jobs_share(path: Path) -> str:
+    if not path.exists():
+        return "It has not yet been run on an idle machine."
+    result = json.loads(path.read_text())
+    return (
+        f"With {result['frames']:,} frames a seed, two jobs take {result['two_jobs']['seconds']:.0f} s and one job "
+        f"{result['one_job']['seconds']:.0f} s, which is {result['share']:.2f} of the time."
+    )
 
 
 def draw(scores: dict[str, dict]) -> None:
@@ -186,8 +225,12 @@ def main() -> None:
         speed=speed_table(speed),
         simulator=simulator_share(speed["ppo_hopper"]),
         stepping=stepping_table(speed),
+        start_up=start_up_section(json.loads((RESULTS / "start_up.json").read_text())),
+        ddp=ddp_table(json.loads((RESULTS / "ddp_speed.json").read_text())),
         race=race_table(json.loads((RESULTS / "time_to_return.json").read_text())),
         replay=replay,
+        rescue=rescue_table(json.loads((RESULTS / "search_rescue.json").read_text())),
+        jobs=jobs_share(RESULTS / "sweep_speed.json"),
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
     draw(scores)
