@@ -13,6 +13,8 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.collectors import AsyncCollector, Collector, MultiAsyncCollector, MultiCollector
+from torchrl.data import MultiStep
+from torchrl.envs import ExplorationType
 
 from lightning_rl.data.collector import check_episode_length, check_rollout_fits, load_progress, save_progress
 from lightning_rl.data.learner import Learner, Run
@@ -32,6 +34,13 @@ from lightning_rl.tensors import Key, Tensors, as_arrays, flatten, move, to_tens
 CollectorFactory = Callable[..., Iterable[TensorDict]]
 # The number of the rollout whose weights an action was chosen with.
 VERSION = ("policy_version",)
+TAKEN_OVER = {
+    "init_random_frames": "Give a replay algorithm prefill_frames.",
+    "max_frames_per_traj": "Give the DataModule max_episode_steps.",
+    "reset_at_each_iter": "Give the DataModule max_episode_steps.",
+    "set_truncated": "Values already bootstrap at the end of a rollout.",
+    "split_trajs": "The algorithm cuts rollouts into sequences itself.",
+}
 STOCK = functools.partial(Collector, use_buffers=False, track_traj_ids=False, auto_register_policy_transforms=False)
 
 
@@ -148,6 +157,7 @@ class TorchRLCollector:
                 ) from error
         torch.set_num_threads(threads)
         self._refuse_if_stale(type(self._collector))
+        _refuse_options(self._collector)
         self._processes = getattr(self._collector, "num_workers", 0)
         if self._processes > len(makers):  # The factory repeated a maker, so its copies need seeds of their own.
             with isolated():
@@ -179,7 +189,7 @@ class TorchRLCollector:
             self._sequencer.add(self._next_batch())
         # An on-policy algorithm takes all that there is, as the rest would be stale by its next rollout.
         steps = self._sequencer.take(count if self.learner.off_policy else self._sequencer.ready)
-        if self.factory is not None and not self.learner.off_policy and (steps[VERSION] != self.policy.version).any():
+        if self.factory is not None and not self.learner.off_policy and (steps[VERSION] != self._rollouts - 1).any():
             raise self._stale()
         if self._processes:
             (table,) = as_arrays({EPISODE: steps["next", *EPISODE]}).values()
@@ -271,6 +281,17 @@ class TorchRLCollector:
             if maker.local is not None:
                 maker.local.envs.close()
         self._folder.cleanup()
+
+
+def _refuse_options(collector: object) -> None:
+    """Refuse the options of TorchRL's collectors that would do, behind its back, what the library does itself."""
+    advice = {name: fix for name, fix in TAKEN_OVER.items() if (getattr(collector, name, None) or 0) > 0}
+    if isinstance(getattr(collector, "postproc", None), MultiStep):
+        advice["postproc=MultiStep"] = "Give the algorithm n_steps."
+    if getattr(collector, "exploration_type", None) not in (None, ExplorationType.RANDOM):
+        advice["exploration_type"] = "The algorithm's own arguments set its exploration."
+    for name, fix in advice.items():
+        raise UsageError(f"The collector's {name} cannot be used, so leave it out. {fix}")
 
 
 def _is_a(cls: object, kind: type) -> bool:

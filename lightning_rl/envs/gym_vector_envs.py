@@ -1,6 +1,7 @@
 """Gymnasium's vector envs, and envpool's."""
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -27,6 +28,13 @@ from lightning_rl.envs.wrappers import Info, normalizes_observations
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.spaces import Spaces
 from lightning_rl.tensors import Key
+
+DECLARE_MODE = 'Give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}'
+
+
+def _final_observations(infos: Info) -> Any:
+    """Return what an env that resets in the same step saw last, under Gymnasium's present name or its earlier one."""
+    return infos.get("final_obs", infos.get("final_observation"))
 
 
 def is_envpool(env: VectorEnv) -> bool:
@@ -100,6 +108,13 @@ class GymVectorEnvs(Envs):
             self.mode = env.autoreset_mode  # type: ignore[attr-defined]  # Envs of one class share their metadata.
         if self.mode == AutoresetMode.NEXT_STEP and (plain or is_envpool(env)):
             self.mode = AutoresetMode.DISABLED
+        if self.mode == AutoresetMode.NEXT_STEP and device is not None and "autoreset_mode" not in env.metadata:
+            warnings.warn(
+                f"{name} does not say when it resets, so the step after an ending is taken to do only that. If it "
+                f"resets in the step that ends an episode, as most simulators do, training is wrong. {DECLARE_MODE}, "
+                "or NEXT_STEP.",
+                stacklevel=1,
+            )
         self.replayable = self.mode == AutoresetMode.DISABLED and not is_envpool(env)
         group = describe_agent(env.single_observation_space, env.single_action_space, MASK in self._infos, name)
         self.group = replace(group, frame_stack=frame_stack)
@@ -173,7 +188,7 @@ class GymVectorEnvs(Envs):
             self.outcome[name,][:, 0] = self.arrays.of(values)
         self._latest = (observations, self._infos)
         self._write(observations, self._infos, self.everyone)
-        if self.mode != AutoresetMode.SAME_STEP or (finals := self._infos.get("final_obs")) is None:
+        if self.mode != AutoresetMode.SAME_STEP or (finals := _final_observations(self._infos)) is None:
             return
         ended = (self.outcome["terminated",] | self.outcome["truncated",])[:, 0]
         if self.device is not None and not isinstance(finals, np.ndarray | list):
@@ -185,10 +200,12 @@ class GymVectorEnvs(Envs):
     def _send(self, actions: Array) -> tuple[Any, ...]:
         """Step the env. One that returns tensors gets tensors, unless its first step shows that it wants arrays."""
         if self.device is not None and self._takes_tensors is None:
-            self._takes_tensors = False
-            with suppress(TypeError, AttributeError):
-                result, self._takes_tensors = self.env.step(actions), True
-                return result
+            try:
+                self._takes_tensors = True
+                return self.env.step(actions)
+            except (TypeError, AttributeError):  # If arrays fail too, the traceback shows both errors.
+                self._takes_tensors = False
+                return self.env.step(as_numpy(actions))
         return self.env.step(actions if self._takes_tensors else as_numpy(actions))
 
     def _write_final(self, index: int, final: object) -> None:
@@ -202,10 +219,12 @@ class GymVectorEnvs(Envs):
             self.frame[key][index] = self.arrays.of(own)
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
-        if self.mode == AutoresetMode.SAME_STEP and "final_obs" not in self._infos:
+        if self.mode == AutoresetMode.SAME_STEP and _final_observations(self._infos) is None:
             raise UsageError(f"{self.name} resets in the same step, so it must put info['final_obs'] at each ending.")
         if self.mode != AutoresetMode.NEXT_STEP:
             return super()._finish(ended, active)
+        if _final_observations(self._infos) is not None and "autoreset_mode" not in self.env.metadata:
+            raise UsageError(f"{self.name} resets in the step that ends an episode, and must say so. {DECLARE_MODE}.")
         present = self._present
         real, resetting = ended[present[ended]], ended[~present[ended]]
         self.record(np.intersect1d(real, active))
@@ -222,9 +241,13 @@ class GymVectorEnvs(Envs):
             self._begin(ended)
 
     def _info(self, index: int, key: str) -> object:
-        infos = self._infos.get("final_info", {}) if self.mode == AutoresetMode.SAME_STEP else self._infos
+        infos = self._infos
+        if self.mode == AutoresetMode.SAME_STEP:  # Beside "final_info", the entries are the next episode's.
+            infos = infos.get("final_info", {} if key == MASK else infos)
         if key not in infos:
             return None
+        if isinstance(infos[key], int | float) or getattr(infos[key], "ndim", None) == 0:  # One for all envs.
+            return infos[key]
         value, given = infos[key][index], infos[f"_{key}"][index] if f"_{key}" in infos else True
         return torch.where(given, value.float(), np.nan) if isinstance(given, Tensor) else value if given else None
 

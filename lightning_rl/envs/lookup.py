@@ -81,8 +81,8 @@ def _find_by_name(name: str) -> Any:
                 raise UsageError(f"mpe2 has no env {rest!r}.{suggestion(rest, known)}")
             return importlib.import_module(f"mpe2.{rest}")
         if namespace == "vmas":
-            if rest not in module.scenarios:
-                raise UsageError(f"VMAS has no scenario {rest!r}.{suggestion(rest, module.scenarios)}")
+            if rest not in (known := [*module.scenarios, *module.mpe_scenarios, *module.debug_scenarios]):
+                raise UsageError(f"VMAS has no scenario {rest!r}.{suggestion(rest, known)}")
             return functools.partial(_make_vmas, rest)
         if not any(known.startswith(f"{namespace}/") for known in gym.registry) and hasattr(module, "register_envs"):
             module.register_envs()

@@ -173,6 +173,11 @@ class EnvRecipe:
             if is_envpool(first.unwrapped):
                 return EnvPoolEnvs(self.name, first, lambda _: self.make(num_envs), limit, self.frame_stack)
             return GymVectorEnvs(self.name, first, limit, self.frame_stack, 1)
+        if isinstance(first, gym.Env) and _is_a_batch(first):
+            raise UsageError(
+                f"{self.name} steps {first.unwrapped.num_envs} envs at once, but is a gymnasium.Env. "  # type: ignore[attr-defined]
+                "Make it a gymnasium.vector.VectorEnv, or wrap it in one."
+            )
         if isinstance(first, gym.Env):
             return self._gymnasium(first, num_envs, seed)
         if "EnvBase" in kinds:  # Before PettingZoo: TorchRL has a ParallelEnv too.
@@ -233,10 +238,13 @@ class EnvRecipe:
     def _torchrl(self, first: "EnvBase", num_envs: int) -> Envs:
         from torchrl.envs import SerialEnv
 
-        from lightning_rl.envs.torchrl_envs import TorchRLEnvs, normalizes_observations
+        from lightning_rl.envs.torchrl_envs import TorchRLEnvs
+        from lightning_rl.envs.torchrl_transforms import normalizes_observations, warn_of_transforms
 
         self._refuse("a TorchRL env", "stepping", "action_repeat")
         normalizes = normalizes_observations(first)
+        if num_envs == 1:  # As when the env is first looked at.
+            warn_of_transforms(first, self.make, self.name)
         if not first.batch_size:
             first.close(raise_if_closed=False)
             first = SerialEnv(num_envs, self.make)
@@ -248,6 +256,11 @@ class EnvRecipe:
 def usable_cores(at_most: int) -> int:
     """Return how many cores this process may use, up to `at_most`."""
     return min(at_most, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _is_a_batch(env: gym.Env) -> bool:
+    """Whether an env has a vector env's attributes, as those of GPU simulators do."""
+    return getattr(env.unwrapped, "num_envs", 1) != 1 and hasattr(env.unwrapped, "single_observation_space")
 
 
 def _kinds(env: object) -> set[str]:

@@ -1,5 +1,6 @@
 """TorchRL envs, with one agent or many."""
 
+import math
 import multiprocessing
 import re
 import sys
@@ -15,21 +16,20 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
+    AutoResetEnv,
     EnvBase,
     GymWrapper,
     ParallelEnv,
     PettingZooWrapper,
     StepCounter,
-    Transform,
     TransformedEnv,
-    VecNorm,
-    VecNormV2,
 )
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.vmas import VmasWrapper
 
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
+from lightning_rl.envs.torchrl_transforms import transforms_of
 from lightning_rl.envs.worker_signals import requeue_signals_blocked
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
@@ -174,7 +174,8 @@ class TorchRLEnvs(Envs):
             if group.agents:
                 self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
                 self._note_infos(group, place)
-        self._write(self._last)
+        # An env that resets itself shows NaN for its final observation, so the one before stands in.
+        self._write(self._last, ~over[:, 0, 0] if isinstance(self.env, AutoResetEnv) else None)
         for group in self.spaces.groups:
             if group.agents:
                 terminated, truncated = self.outcome[group.key("terminated")], self.outcome[group.key("truncated")]
@@ -187,6 +188,10 @@ class TorchRLEnvs(Envs):
         if values is None and not optional:
             raise UsageError(f"{self.name} gives no {name!r}, in the agents' group or at the top level.")
         array = self.arrays.zeros((self.num_envs,), bool) if values is None else self.arrays.of(values)
+        if array.numel() not in (self.num_envs, math.prod(shape)) and name == "reward":
+            raise UsageError(
+                f"{self.name} gives rewards of shape {tuple(array.shape)}. Sum them to one for each env or agent."
+            )
         return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
 
     def _note_infos(self, group: Group, place: Key) -> None:
@@ -236,16 +241,6 @@ def _base(env: EnvBase) -> EnvBase:
     return _base(env.base_env) if isinstance(env, TransformedEnv) else env
 
 
-def _transforms(env: EnvBase) -> list[Transform]:
-    return [x for x in env.modules() if isinstance(x, Transform)]
-
-
-def normalizes_observations(env: EnvBase) -> bool:
-    """Whether a transform scales observations by statistics that it goes on gathering."""
-    gathering = [x for x in _transforms(env) if isinstance(x, VecNorm | VecNormV2) and not x.frozen]
-    return any(as_key(key)[-1] != "reward" for transform in gathering for key in transform.in_keys)
-
-
 def _device_of(env: EnvBase) -> torch.device:
     return torch.device(env.device or next(iter(env.full_action_spec.values(True, True))).device or "cpu")
 
@@ -258,7 +253,7 @@ def _shared_vmas_state() -> list[object]:
 
 def lift_step_limit(env: EnvBase, steps: int) -> None:
     """Let no `StepCounter`, nor a Gymnasium or PettingZoo env inside, end an episode before `steps`."""
-    for transform in _transforms(env):
+    for transform in transforms_of(env):
         if isinstance(transform, StepCounter) and transform.max_steps is not None:
             transform.max_steps = max(transform.max_steps, steps)
     # TorchRL's wrappers have no public name for the env that they wrap.

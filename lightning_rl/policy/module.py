@@ -38,6 +38,13 @@ def as_key(key: str | Key) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
+def _jumped(now: TensorDictBase, earlier: TensorDictBase) -> Tensor:
+    """Return a flag for each env that is not where its last step left it, as after a reset that no "done" announced."""
+    keys = [key for key in now.keys(True, True) if key in earlier and not _NOT_OBSERVED & {*as_key(key)}]
+    changed = [(now[key] != earlier[key]).reshape(now.batch_size.numel(), -1) for key in keys]
+    return torch.cat([torch.zeros_like(earlier["done"]).reshape(-1, 1), *changed], 1).any(1)
+
+
 class PolicyModule(TensorDictModule):
     """Reads a TorchRL env's raw observations, and writes actions in the env's units.
 
@@ -62,6 +69,7 @@ class PolicyModule(TensorDictModule):
         self.repeat, self.settings = repeat, dict(settings)
         self._last: list[TensorDictBase] = []  # In a list, or it would count as a part of this module.
         self._remembering, self._memory_came = remembering, False
+        self._observable: set[Key] = set()
         self._specs: dict[str, tuple[Key, TensorSpec, int]] = {}
         if env is not None:
             self._follow(env)
@@ -75,6 +83,7 @@ class PolicyModule(TensorDictModule):
 
     def _follow(self, env: EnvBase) -> None:
         keys = [as_key(key) for key in env.action_keys]
+        self._observable = set(map(as_key, env.full_observation_spec.keys(True, True)))
         for graph in self.module:
             group = graph.group
             own = [key for key in keys if not group.agents or ".".join(key[:-1]) == group.name]
@@ -110,9 +119,7 @@ class PolicyModule(TensorDictModule):
         came_before, self._memory_came = self._memory_came, all(key in tensordict for key in self._remembering)
         if came_before or self._memory_came or earlier is None or "done" not in earlier:
             return
-        going_on = ~earlier["done"].reshape(tensordict.batch_size)
-        keys = [key for key in tensordict.keys(True, True) if key in earlier and as_key(key)[-1] not in _NOT_OBSERVED]
-        if all(torch.equal(tensordict[key][going_on], earlier[key][going_on]) for key in keys):
+        if not (_jumped(tensordict, earlier) & ~earlier["done"].reshape(-1)).any():
             tensordict.update(self._last[0].select(*self._remembering))
 
     def _observed(self, group: Group, tensordict: TensorDictBase, leading: tuple[int, ...]) -> dict[str, Tensor]:
@@ -120,7 +127,7 @@ class PolicyModule(TensorDictModule):
         found = {
             as_key(key)[len(place) :]: x
             for key, x in tensordict.items(True, True)
-            if as_key(key)[: len(place)] == place
+            if as_key(key)[: len(place)] == place and (as_key(key) in self._observable or not self._observable)
         }
         observed = {key: values for key, values in found.items() if key[0] not in _NOT_OBSERVED}
         inputs = {}
@@ -128,7 +135,8 @@ class PolicyModule(TensorDictModule):
             key = tuple(map(str, part.path)) or (next(iter(observed)) if len(observed) == 1 else ("observation",))
             if (values := observed.get(key)) is None:
                 raise UsageError(
-                    f"The policy reads {group.key(*key)}, but the TensorDict has {tensordict.sorted_keys}."
+                    f"The policy reads {group.key(*key)}, but the TensorDict has {tensordict.sorted_keys}. If this is "
+                    "the env that it was trained in, pass it: policy.as_module(env)."
                 )
             count = values.numel() / torch.Size(leading).numel()
             if not part.continuous and count == part.width != part.size:
@@ -159,7 +167,8 @@ class PolicyModule(TensorDictModule):
             state = torch.zeros(*leading, size, device=like.device)
             is_init, reward = torch.ones_like(state[..., :1], dtype=torch.bool), torch.zeros_like(state[..., :1])
         elif is_init is None and earlier is not None and "done" in earlier:
-            is_init = entry(earlier.select("done"), "done")
+            ended = earlier["done"].reshape(-1) | _jumped(tensordict, earlier)
+            is_init = ended.view(-1, *[1] * len(leading)).expand(*leading, 1)
         if is_init is None or (reward is None and graph.actor.settings):
             fix = "Append torchrl.envs.InitTracker() to the env." if is_init is None else "Keep it on the env's device."
             raise UsageError(f"The policy has memory, and cannot see what its last step led to. {fix}")

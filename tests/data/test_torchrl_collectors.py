@@ -10,7 +10,8 @@ import torch
 from gymnasium.vector import SyncVectorEnv
 from torch.testing import assert_close
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from torchrl.envs import GymEnv, RewardScaling, VecNormV2
+from torchrl.data import MultiStep
+from torchrl.envs import ActionMask, ExplorationType, GymEnv, ObservationNorm, RenameTransform, RewardScaling, VecNormV2
 
 import lightning_rl as lrl
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
@@ -142,6 +143,83 @@ def test_a_vector_env_of_tensors_gives_what_one_of_arrays_does(mode):
     assert got[1] == expected[1] and {info["count"] for *_, info in got[1]} == {3, 4}
 
 
+class Simulator(TensorCounting):
+    """Has the habits of GPU simulators: the earlier name for final observations, and no "final_info"."""
+
+    def __init__(self, num_envs, device, declared=True):
+        super().__init__(num_envs, device)
+        self.metadata = self.metadata if declared else {}
+
+    def step(self, actions):
+        *results, info = super().step(actions)
+        return *results, {"final_observation": info["final_obs"], "gravity": torch.tensor(9.0), **info["final_info"]}
+
+
+def test_a_simulator_has_to_say_that_it_resets_in_the_same_step():
+    with (
+        pytest.warns(UserWarning, match="does not say when it resets"),
+        pytest.raises(lrl.UsageError, match="SAME_STEP"),
+    ):
+        rollouts(Simulator, env_kwargs={"declared": False})
+    data, episodes = rollouts(Simulator, info_keys=["count", "gravity"])
+    assert_close(data, rollouts(TensorCounting)[0])
+    assert [info for *_, info in episodes[:2]] == [{"count": 3, "gravity": 9}, {"count": 4, "gravity": 9}]
+
+
+def test_a_batch_that_is_no_vector_env_is_told_to_be_one():
+    class Batched(toys.Counting):
+        num_envs, single_observation_space = 8, toys.Counting.observation_space
+
+    with pytest.raises(lrl.UsageError, match=r"steps 8 envs at once.*VectorEnv"):
+        rollouts(Batched)
+
+
+def test_a_bug_in_the_first_step_is_not_hidden_by_the_try_with_arrays():
+    class Broken(TensorCounting):
+        def step(self, actions):
+            return actions.clamp(0, 1), self.misspelled
+
+    with pytest.raises(AttributeError, match="clamp") as caught:
+        rollouts(Broken)
+    assert "misspelled" in str(caught.value.__context__)
+
+
+def test_an_env_that_resets_itself_gives_its_last_observation_again_as_the_final_one():
+    class Resetting(BatchedPendulum):
+        def _step(self, tensordict):
+            result = super()._step(tensordict)
+            return result.update(self._reset()) if result["done"].all() else result
+
+    data, episodes = rollouts(lambda num_envs, device: Resetting(num_envs, device, 4, auto_reset=True))
+    assert [length for _, length, *_ in episodes] == [4] * 6
+    assert_close(data["next", "observation"][:, :4], data["observation",][:, [1, 2, 3, 3]])
+
+
+def test_transforms_that_would_mislead_get_a_warning_until_they_are_mended():
+    def scaled(num_envs, device, **fixed):
+        env = BatchedPendulum(num_envs, device).append_transform(ObservationNorm(in_keys=["observation"], **fixed))
+        if not fixed:
+            env.transform.init_stats(3, reduce_dim=(0, 1), cat_dim=1)
+        return env
+
+    def masked(num_envs, device, name):
+        key = ("runner", name)
+        env = Relay(num_envs, device).append_transform(RenameTransform([("runner", "action_mask")], [("runner", "ok")]))
+        env = env if name == "ok" else env.append_transform(RenameTransform([("runner", "ok")], [key]))
+        return env.append_transform(ActionMask(("runner", "action"), key))
+
+    for make, words in ((scaled, "other statistics in each copy"), (partial(masked, name="ok"), "only observed")):
+        with pytest.warns(UserWarning, match=words):
+            assert not lrl.RolloutDataModule(make).spaces.groups[0].masked
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert lrl.RolloutDataModule(partial(masked, name="action_mask")).spaces.groups[0].masked
+        assert lrl.RolloutDataModule(partial(scaled, loc=1.0, scale=2.0)).spaces
+
+
+def test_vmas_has_its_mpe_scenarios_too():
+    assert len(lrl.RolloutDataModule("vmas/simple_spread").spaces.agents) == 3
+
+
 def test_a_vector_env_that_gives_tensors_may_still_take_arrays():
     assert_close(rollouts(WantsArrays)[0], rollouts(TensorCounting)[0])
 
@@ -209,6 +287,12 @@ def test_a_collector_with_stale_weights_is_refused_under_an_on_policy_algorithm(
         (TimeFirst, "with time as the last axis"),
         (lambda *given, total_frames, **sizes: Collector(*given, total_frames=16, **sizes), "ran out of frames"),
         (partial(Collector, postproc=lambda batch: batch.exclude("is_init")), "lack 'is_init'"),
+        (partial(Collector, init_random_frames=8), "init_random_frames cannot be used.*prefill_frames"),
+        (partial(Collector, max_frames_per_traj=2), "max_frames_per_traj cannot be used.*max_episode_steps"),
+        (partial(Collector, reset_at_each_iter=True), "reset_at_each_iter cannot be used"),
+        (partial(Collector, set_truncated=True), "set_truncated cannot be used"),
+        (partial(Collector, exploration_type=ExplorationType.DETERMINISTIC), "exploration_type cannot be used"),
+        (partial(Collector, postproc=MultiStep(0.9, 2)), "MultiStep cannot be used.*n_steps"),
         (lambda env, policy: None, r"cannot be made.*\(env_maker, policy, frames_per_batch=8, total_frames=-1\)"),
     ],
 )

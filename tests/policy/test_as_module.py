@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector, MultiSyncCollector
-from torchrl.envs import GymEnv, GymWrapper, InitTracker, ParallelEnv, SerialEnv
+from torchrl.envs import GymEnv, GymWrapper, InitTracker, ParallelEnv, RenameTransform, SerialEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
@@ -94,6 +94,27 @@ def test_a_new_rollout_forgets_the_last_one_even_if_it_starts_where_that_ended()
     env._observe = lambda: TensorDict(observation=torch.ones(2, 3), batch_size=[2])
     first, second = (env.rollout(3, module)["action"] for _ in range(2))
     assert torch.equal(first, second) and not torch.equal(first[:, 0], first[:, 1])
+
+
+def test_a_reset_that_ends_no_episode_is_noticed_too():
+    model = MODELS["memory"]()
+    collector = Collector(
+        staggered, model.policy().as_module(), frames_per_batch=6, total_frames=12, reset_at_each_iter=True
+    )
+    for first in (batch[:, 0] for batch in collector):
+        np.testing.assert_allclose(first["action"], model.policy()(first["observation"].numpy()), atol=1e-4)
+
+
+def test_a_lone_observation_under_any_name_is_told_from_the_envs_state():
+    def make(num_envs, device):
+        env = BatchedPendulum(num_envs, device)
+        return env.append_transform(RenameTransform(["observation"], ["angle"]))
+
+    policy, env = shaken(lrl.PPO(), make).policy(), make(2, "cpu")
+    step = env.reset().set("gravity", torch.ones(2, 1))
+    with pytest.raises(lrl.UsageError, match=r"pass it: policy.as_module\(env\)"):
+        policy.as_module()(step)
+    np.testing.assert_allclose(policy.as_module(env)(step)["action"], policy(step["angle"].numpy()), atol=1e-5)
 
 
 def test_a_collector_in_other_processes():

@@ -1,12 +1,16 @@
 """The checks of a second device, each in a process of its own with an emulated one."""
 
+from functools import partial
+
 import pytest
 import torch
+from torchrl.collectors import Collector
 
 import lightning_rl as lrl
 from tests import runs
 from tests.processes import result_in_child
 from tests.second_device import checks, emulator
+from tests.tensor_toys import TensorCounting
 from tests.test_contract import ALGORITHMS, CASES
 
 MIXED = ["16-mixed", "bf16-mixed"]
@@ -42,6 +46,16 @@ def test_a_diverging_loss_is_blamed_and_not_the_env():
 @pytest.mark.parametrize("algorithm", [lrl.PPO, lrl.SAC])
 def test_a_shared_encoder_and_plain_modules_train_and_answer_questions(algorithm):
     emulated(checks.a_shared_encoder_and_plain_modules_train_and_answer_questions, algorithm)
+
+
+def train_with_rollouts_stored_on_the_host(device):
+    stored = partial(Collector, storing_device="cpu", no_cuda_sync=True)
+    data = runs.data(TensorCounting, env_kwargs={}, total_frames=16, collector=stored)
+    return runs.fit(runs.ppo(), data, accelerator=device).global_step
+
+
+def test_a_collector_may_store_its_batches_on_the_host():
+    assert emulated(train_with_rollouts_stored_on_the_host) == 8
 
 
 def train_with_a_tensor_left_on_the_cpu(device):
