@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> Report | None:
 def describe(report: Report) -> str:
     trained = f"{report['frames']:,} frames" if report["frames"] else f"{report['updates']:,} updates"
     lines = [f"Trained on {trained}."]
-    lines += [f"{name}: {report[name]:.6g}" for name in ("eval/return", "loss/validation") if name in report]
+    shown = ("eval/return", "estimate/return", "loss/validation")
+    lines += [f"{name}: {report[name]:.6g}" for name in shown if name in report]
     lines += [f"{name} checkpoint: {report[name]}" for name in ("best", "last") if report.get(name)]
     return "\n".join(lines)
