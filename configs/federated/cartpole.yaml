@@ -19,7 +19,8 @@ model:
 data:
   class_path: FederatedDataModule
   init_args:
-    env: [CartPole-v1, CartPole-v1, CartPole-v1, CartPole-v1]
+    env: CartPole-v1
+    client_env_kwargs: [{}, {}, {}, {}]
     num_envs: 4
     total_frames: 4e4
     frames_per_epoch: 8e3
