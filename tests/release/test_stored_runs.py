@@ -13,7 +13,8 @@ from tests import runs
 from tests.release.stored_runs import FOLDER, RUNS, behaviour, behaviours, counts
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-LOST_STATE = re.compile("replay|episodes|refilled|afresh|missing|The run had", re.I)
+# The warning about a target return speaks of "episodes with a similar start", and of nothing that was stored.
+LOST_STATE = re.compile("replay|episodes(?! with a similar start)|refilled|afresh|missing|The run had", re.I)
 every_run = pytest.mark.parametrize("name", RUNS)
 
 

@@ -266,8 +266,10 @@ def test_last_and_best_name_the_runs_checkpoints():
 
 def test_a_datamodule_of_the_wrong_kind_is_refused_by_name():
     module = offline(AIM, 0, 1)[0]
-    with pytest.raises(lrl.UsageError, match="TD3 learns from a RolloutDataModule, not a TrajectoryDataModule"):
-        next(module.batches(lrl.TD3().build(module.spaces), max_steps=3))
+    with pytest.raises(lrl.UsageError, match="PPO learns from a RolloutDataModule, not a TrajectoryDataModule"):
+        next(module.batches(lrl.PPO().build(module.spaces), max_steps=3))
+    model = lrl.TD3().build(module.spaces)
+    assert [model.loss(batch).isfinite() for batch in module.batches(model, max_steps=3)] == [True] * 3
     with pytest.raises(lrl.UsageError, match="BC learns from a TrajectoryDataModule"):
         next(data().batches(lrl.BC().build(data().spaces)))
 
