@@ -22,4 +22,5 @@ data:
     total_frames: 2e5
     eval_episodes: 3
 trainer:
+  accelerator: auto
   default_root_dir: runs/federated/halfcheetah

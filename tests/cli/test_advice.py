@@ -1,7 +1,5 @@
 """Where the command names a fix, the fix works."""
 
-import contextlib
-import io
 import os
 import shlex
 import shutil
@@ -14,9 +12,7 @@ from pathlib import Path
 import pytest
 
 import lightning_rl as lrl
-from lightning_rl.cli import main
 from tests import runs, toys
-from tests.processes import in_child
 from tests.training.test_data_changes import log, table
 
 FIT = "fit -c tiny.yaml --print_config"
@@ -142,19 +138,18 @@ def test_without_a_screen_a_video_serves(command, monkeypatch):
 
 
 def film_hopper(variables):
-    os.environ.pop("DISPLAY", None)
-    os.environ.pop("MUJOCO_GL", None)
-    os.environ.update(variables)
-    with contextlib.redirect_stderr(said := io.StringIO()):
-        return main([*PLAY.split(), "--env", "Hopper-v5", "--video", "out.gif"]), said.getvalue()
+    """Run in a new interpreter, since MuJoCo settles how it draws when it is imported."""
+    inherited = {name: x for name, x in os.environ.items() if name not in ("DISPLAY", "MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    words = [sys.executable, "-m", "lightning_rl", *PLAY.split(), "--env", "Hopper-v5", "--video", "out.gif"]
+    return subprocess.run(words, env=inherited | variables, capture_output=True, text=True)
 
 
 @pytest.mark.skipif(not all(map(find_library, ("EGL", "OSMesa"))), reason="EGL and OSMesa are not both installed")
 def test_mujoco_draws_with_egl_or_with_osmesa():
     no_driver = {"__EGL_VENDOR_LIBRARY_DIRS": str(Path.cwd())}
-    status, said = in_child(film_hopper, no_driver)[1]
-    assert status == 2 and "Install EGL" in said and "MUJOCO_GL=osmesa" in said
-    assert [in_child(film_hopper, fix)[1][0] for fix in ({}, no_driver | {"MUJOCO_GL": "osmesa"})] == [0, 0]
+    refused = film_hopper(no_driver)
+    assert refused.returncode == 2 and "Install EGL" in refused.stderr and "MUJOCO_GL=osmesa" in refused.stderr
+    assert [film_hopper(fix).returncode for fix in ({}, no_driver | {"MUJOCO_GL": "osmesa"})] == [0, 0]
 
 
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="xvfb is not installed")

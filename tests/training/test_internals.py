@@ -23,7 +23,7 @@ from tests.runs import LAST, Watch, fit, ppo
 PACKAGE = Path(lrl.__file__).parent
 # The private names of other libraries that are used outside internals.py. docs/architecture.md gives the reasons.
 ELSEWHERE = {
-    *("_foreach_lerp_", "_foreach_copy_", "_foreach_mul", "_fused_adamw_", "_inductor", "_dynamo"),
+    *("_foreach_lerp_", "_foreach_mul", "_fused_adamw_", "_inductor", "_dynamo"),
     *("_max_episode_steps", "_env", "_get_file_writer", "_run_exitfuncs"),
 }
 
@@ -33,6 +33,7 @@ def test_no_other_file_uses_a_private_name_that_is_not_listed():
     nodes = [node for tree in trees for node in ast.walk(tree)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute) and re.fullmatch(r"_[^_].*", node.attr)]
     ours = {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
+    ours |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
     ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     assert {node.attr for node in attributes} - ours - {"_asdict", "_replace", "_exit"} == ELSEWHERE
 
