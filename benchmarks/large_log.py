@@ -23,22 +23,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from hopper_log import EPISODE_STEPS, random_steps
 
 RESULTS = Path(__file__).parent / "results" / "large_log.json"
-STEP_BYTES, EPISODE_STEPS, BLOCK_STEPS, UPDATES = 62, 500, 500_000, 200
+STEP_BYTES, BLOCK_STEPS, UPDATES = 62, 500_000, 200
 
 
 def blocks(steps: int) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
     generator = np.random.default_rng(0)
     for start in range(0, steps, BLOCK_STEPS):
-        arrays = {
-            "observations": generator.random((BLOCK_STEPS, 11), np.float32),
-            "actions": generator.random((BLOCK_STEPS, 3), np.float32),
-            "rewards": generator.random(BLOCK_STEPS, np.float32),
-            "terminals": np.arange(1, BLOCK_STEPS + 1) % EPISODE_STEPS == 0,
-            "timeouts": np.zeros(BLOCK_STEPS, bool),
-        }
-        yield start, arrays
+        yield start, random_steps(generator, BLOCK_STEPS)
 
 
 def write_hdf5(path: Path, steps: int) -> None:

@@ -18,24 +18,17 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from hopper_log import EPISODE_STEPS, random_steps
 
 from lightning_rl.datasets import read_trajectories
 from lightning_rl.datasets.fitting import infer_spaces
 from lightning_rl.datasets.windows import Windows
 
 RESULTS = Path(__file__).parent / "results" / "offline_loading.json"
-EPISODE_STEPS = 500
 
 
 def write(path: Path, kind: str, steps: int) -> int:
-    generator = np.random.default_rng(0)
-    arrays = {
-        "observations": generator.random((steps, 11), np.float32),
-        "actions": generator.random((steps, 3), np.float32),
-        "rewards": generator.random(steps, np.float32),
-        "terminals": np.arange(1, steps + 1) % EPISODE_STEPS == 0,
-        "timeouts": np.zeros(steps, bool),
-    }
+    arrays = random_steps(np.random.default_rng(0), steps)
     with path.open("w+b") as file:
         if kind == "hdf5":
             with h5py.File(file, "w") as content:

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 import lightning_rl as lrl
+from benchmarks.hopper_log import random_steps
 from benchmarks.peer_runs import run_peer
 from benchmarks.speed_settings import PEERS, TRANSFORMER_SIZE, WORKLOADS
 from lightning_rl.envs.recipe import EnvRecipe
@@ -101,15 +102,7 @@ def ours(settings: dict, compile: bool, ranks: int = 1) -> dict:
 
 
 def write_hopper_shaped_data(file: Path) -> str:
-    generator, steps = np.random.default_rng(0), 100_000
-    np.savez(
-        file,
-        observations=generator.random((steps, 11), np.float32),
-        actions=generator.random((steps, 3), np.float32),
-        rewards=generator.random(steps, np.float32),
-        terminals=np.arange(1, steps + 1) % 500 == 0,
-        timeouts=np.zeros(steps, bool),
-    )
+    np.savez(file, **random_steps(np.random.default_rng(0), 100_000))
     return str(file)
 
 
