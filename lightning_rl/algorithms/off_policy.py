@@ -262,13 +262,17 @@ class OffPolicyAlgorithm(Algorithm):
         """Return the rewards that each group learns from."""
         return [group.of(outcome)["reward"] for group in self.spaces.groups]
 
+    def _unit_in_use(self) -> Tensor:
+        """Return `reward_unit`, or 1 until that has been set."""
+        return torch.where(self.reward_unit > 0, self.reward_unit, 1.0)
+
     def in_critic_units(self, reward: Tensor) -> Tensor:
         """Apply `normalize_rewards`, as `Transitions.reward` has it."""
-        return reward / torch.where(self.reward_unit > 0, self.reward_unit, 1.0) if self.normalize_rewards else reward
+        return reward / self._unit_in_use() if self.normalize_rewards else reward
 
     def in_rewards(self, value: Tensor) -> Tensor:
         """Undo `in_critic_units`."""
-        return value * torch.where(self.reward_unit > 0, self.reward_unit, 1.0) if self.normalize_rewards else value
+        return value * self._unit_in_use() if self.normalize_rewards else value
 
     @property
     def uses_next_action(self) -> bool:
@@ -435,7 +439,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.replay.extend(rollout)
         before = self.settled["stored_frames"]
         if self.normalize_rewards and not before:  # With no log it is 1, and stays so when one comes later.
-            self.reward_unit.copy_(torch.where(self.reward_unit > 0, self.reward_unit, 1.0))
+            self.reward_unit.copy_(self._unit_in_use())
         after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size
         last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
         updates = int(max(self._earned(after - self._prefill) - self._earned(before - self._prefill), last))
