@@ -82,24 +82,36 @@ class DQN(OffPolicyAlgorithm):
         """Return the value, the target and the mask to learn from, given each group's values and targets."""
         return values[0], targets[0], batch.get("mask", None)
 
-    def loss(self, batch: TensorDict) -> Tensor:
+    def value_and_target(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the value, the target and the mask that the error is taken of."""
         values, targets = [], []
         for actor, step in zip(self.actors, self.transitions(batch), strict=True):
-            values.append(_value_of(actor.values(step.outputs(actor.tower)), step.data["action"]))
+            values.append(self.taken_value(actor, step))
             targets.append(self.value_target(actor, step))
-        value, target, mask = self.mix(values, targets, batch)
+        return self.mix(values, targets, batch)
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        value, target, mask = self.value_and_target(batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
         self.record({"loss/critic": loss, "train/q": self.in_rewards(masked_mean(value.detach(), mask))})
         self.record_errors([(value, target, mask)])
         return loss
 
-    @torch.no_grad()
+    def taken_value(self, actor: GreedyActor, step: Transitions) -> Tensor:
+        """Return `Q(s, a)` for the action that was taken."""
+        return _value_of(actor.values(step.outputs(actor.tower)), step.data["action"])
+
     def value_target(self, actor: GreedyActor, step: Transitions) -> Tensor:
-        """Return `reward + discount * Q'(next, the best legal action there)`."""
+        """Return `reward + discount * next_value`."""
+        return step.reward + step.discount * self.next_value(actor, step)
+
+    @torch.no_grad()
+    def next_value(self, actor: GreedyActor, step: Transitions) -> Tensor:
+        """Return `Q'(next, the best legal action there)`."""
         valuing = step.next.outputs(actor.tower, target=True)
         picking = step.next.outputs(actor.tower) if self.double_q else valuing
         best = actor.values(picking, step.next.data.get("action_mask", None)).argmax(-1)
-        return step.reward + step.discount * _value_of(actor.values(valuing), best)
+        return _value_of(actor.values(valuing), best)
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         values = []
