@@ -102,7 +102,10 @@ class GymEnvs(Envs):
 
 def _scalar(value: object, name: str) -> float:
     if np.asarray(value).size != 1:
-        raise UsageError(f"{name}.step() must return one reward and one of each flag, not {value!r}.")
+        raise UsageError(
+            f"{name}.step() must return one reward and one of each flag, not {value!r}. If it has several agents, give "
+            "it Tuple spaces with a place for each, and their number as n_agents."
+        )
     return np.asarray(value).item()
 
 

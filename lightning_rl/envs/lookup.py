@@ -24,6 +24,13 @@ NAMESPACES = {
     "mpe2": ("mpe2", "multiagent"),
     "vmas": ("vmas", "vmas"),
 }
+# The same for ids that have no namespace, by what stands before their first hyphen.
+PREFIXES = {
+    "BabyAI": ("minigrid", "gridworlds"),
+    "Foraging": ("lbforaging", "gridworlds"),
+    "MiniGrid": ("minigrid", "gridworlds"),
+    "rware": ("rware", "gridworlds"),
+}
 # The TorchRL envs that ship, which Gymnasium's registry cannot hold.
 TORCHRL_ENVS = {"lightning_rl/BatchedPendulum-v0": "lightning_rl.envs.shipped.batched_pendulum:BatchedPendulum"}
 
@@ -33,8 +40,12 @@ def is_plain_id(env: object) -> bool:
     if not isinstance(env, str) or ":" in env:
         return False
     namespace, _, name = env.partition("/")
-    known = env in gym.registry or env in TORCHRL_ENVS
+    known = env in gym.registry or env in TORCHRL_ENVS or _has_known_prefix(env)
     return known or (namespace in NAMESPACES and name.replace("-", "_").isidentifier())
+
+
+def _has_known_prefix(name: str) -> bool:
+    return name.partition("-")[0] in PREFIXES and name.replace("-", "_").isidentifier()
 
 
 def is_plain_wrapper(wrapper: object) -> bool:
@@ -86,14 +97,18 @@ def _find_by_name(name: str) -> Any:
             return functools.partial(_make_vmas, rest)
         if not any(known.startswith(f"{namespace}/") for known in gym.registry) and hasattr(module, "register_envs"):
             module.register_envs()
+    if _has_known_prefix(name) and name not in gym.registry:
+        import_extra(*PREFIXES[name.partition("-")[0]])
     if ":" in name:
         module_name, _, rest = name.partition(":")
         module = _import(module_name, f"env {name!r}")
-        if not any(rest == known or rest == spec.name for known, spec in gym.registry.items()):
+        if rest not in gym.registry and not any(rest == spec.name for spec in gym.registry.values()):
             if not hasattr(module, rest):
                 refuse_old_id(rest)
             return _import(name, f"env {name!r}")
         name = rest
+    if name in gym.registry:
+        return name
     versions = [spec for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if versions:
         return max(versions, key=lambda spec: spec.version or 0).id

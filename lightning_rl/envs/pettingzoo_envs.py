@@ -26,9 +26,7 @@ class PettingZooEnvs(Envs):
     TorchRL's wrapper takes over three times as long a step, and fails on text in `info`.
     """
 
-    def __init__(
-        self, name: str, envs: list["ParallelEnv"], cut_at: int | None, frame_stack: int, action_repeat: int
-    ) -> None:
+    def __init__(self, name: str, envs: list[Any], cut_at: int | None, frame_stack: int, action_repeat: int) -> None:
         self.envs = envs
         first = envs[0].reset(seed=0)
         if not (isinstance(first, tuple) and len(first) == 2):

@@ -24,6 +24,7 @@ from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
 from lightning_rl.envs.step_limits import lift_max_cycles, limit_steps, step_limit
 from lightning_rl.envs.subprocesses import EnvProcesses, safe_to_fork
+from lightning_rl.envs.tuple_agents import TupleAgents, has_tuple_of_agents
 from lightning_rl.errors import (
     ActorDiedError,
     MissingExtraError,
@@ -178,6 +179,10 @@ class EnvRecipe:
                 f"{self.name} steps {first.unwrapped.num_envs} envs at once, but is a gymnasium.Env. "  # type: ignore[attr-defined]
                 "Make it a gymnasium.vector.VectorEnv, or wrap it in one."
             )
+        if isinstance(first, gym.Env) and has_tuple_of_agents(first):
+            self._refuse("an env with a Tuple of agents", "stepping")
+            teams = [TupleAgents(env, self.name) for env in sizes.make_copies(first, self.make, num_envs)]
+            return PettingZooEnvs(self.name, teams, self.max_episode_steps, self.frame_stack, self.action_repeat)
         if isinstance(first, gym.Env):
             return self._gymnasium(first, num_envs, seed)
         if "EnvBase" in kinds:  # Before PettingZoo: TorchRL has a ParallelEnv too.

@@ -1,4 +1,4 @@
-"""Making each episode of ALE and MinAtar follow from its seed alone, at the cost of an ordinary reset."""
+"""Making each episode of ALE, MinAtar and foraging follow from its seed alone, at the cost of an ordinary reset."""
 
 import struct
 import sys
@@ -67,12 +67,24 @@ class _ForgetLastAction:
         self.reset()
 
 
+class _ForgetPlaces:
+    """Stands in for level-based foraging's `spawn_players`, which avoids the places where the last episode ended."""
+
+    def __init__(self, env: Any) -> None:
+        self.players, self.spawn_players = env.players, env.spawn_players
+
+    def __call__(self, *levels: object) -> None:
+        for player in self.players:
+            player.position = None
+        self.spawn_players(*levels)
+
+
 def _is_a(env: gym.Env, module: str, name: str) -> bool:
     return isinstance(env.unwrapped, getattr(sys.modules.get(module), name, ()))
 
 
 def mend_resets(env: gym.Env) -> bool:
-    """Mend the resets of an ALE or MinAtar env in place, and return whether it is one."""
+    """Mend the resets of such an env in place, and return whether it is one."""
     inner: Any = env.unwrapped
     if _is_a(env, "ale_py.env", "AtariEnv"):
         # A subclass may do more when it loads a game, and sound is not part of a state.
@@ -82,5 +94,8 @@ def mend_resets(env: gym.Env) -> bool:
         return True
     if _is_a(env, "minatar.gym", "BaseEnv"):
         inner.game.reset = _ForgetLastAction(inner)
+        return True
+    if _is_a(env, "lbforaging.foraging.environment", "ForagingEnv"):
+        inner.spawn_players = _ForgetPlaces(inner)
         return True
     return False
