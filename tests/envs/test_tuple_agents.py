@@ -37,7 +37,7 @@ class Pair(gym.Env):
 
 
 def test_each_agent_learns_from_its_own_place_and_ends_by_its_own_flag():
-    model = lrl.MAPPO(lr=1e-2, rollout_steps=16)
+    model = lrl.MAPPO(lr=2e-3, rollout_steps=16)
     assert toys.score(model, Pair, 1500) == 1.5
     assert [group.agents for group in model.spaces.groups] == [("agent_0",), ("agent_1",)]
 
