@@ -29,35 +29,37 @@ class CentralView(nn.Module):
         if self.state_encoder is not None:
             self.state_encoder.update(rollout["state"], None, world)
 
+    def scene_shape(self, own: Sequence[InputShape]) -> InputShape:
+        """Return the shape of the scene, given the shape of each group's own observation."""
+        if self.state_encoder is not None:
+            return self.state_encoder.shape
+        teams = [(len(group.agents), shape) for group, shape in zip(self.groups, own, strict=True)]
+        images = tuple((count * c, h, w) for count, shape in teams for c, h, w in shape.images)
+        return InputShape(sum(count * shape.vector for count, shape in teams), images)
+
+    def scene(self, data: TensorDict, own: Sequence[Inputs]) -> Inputs:
+        """Return the scene, which has no agent axis, given each group's own encoded observations."""
+        if self.state_encoder is not None:
+            if "state" not in data:
+                raise UsageError("This model's critic sees the env's state. Pass state=env.state() too.")
+            return self.state_encoder(data["state"])
+        teams = [(group.of(data)["mask"], inputs) for group, inputs in zip(self.groups, own, strict=True)]
+        return Inputs(
+            torch.cat([(inputs.vector * mask).flatten(-2) for mask, inputs in teams], -1),
+            tuple((image * mask[..., None, None]).flatten(-4, -3) for mask, inputs in teams for image in inputs.images),
+        )
+
     def shapes(self, own: Sequence[InputShape]) -> list[InputShape]:
         """Return the shape of each group's view, given the shape of its own observation."""
-        counts = [len(group.agents) for group in self.groups]
-        if self.state_encoder is not None:
-            scene = self.state_encoder.shape
-        else:
-            teams = list(zip(counts, own, strict=True))
-            images = tuple((count * c, h, w) for count, shape in teams for c, h, w in shape.images)
-            scene = InputShape(sum(count * shape.vector for count, shape in teams), images)
+        scene = self.scene_shape(own)
         return [
-            InputShape(shape.vector + count + scene.vector, shape.images + scene.images)
-            for count, shape in zip(counts, own, strict=True)
+            InputShape(shape.vector + len(group.agents) + scene.vector, shape.images + scene.images)
+            for group, shape in zip(self.groups, own, strict=True)
         ]
 
     def forward(self, data: TensorDict, own: Sequence[Inputs]) -> list[Inputs]:
         """Return each group's view, `[..., agents, size]`, given its own encoded observations."""
-        if self.state_encoder is not None:
-            if "state" not in data:
-                raise UsageError("This model's critic sees the env's state. Pass state=env.state() too.")
-            scene = self.state_encoder(data["state"])
-        else:
-            teams = [(group.of(data)["mask"], inputs) for group, inputs in zip(self.groups, own, strict=True)]
-            scene = Inputs(
-                torch.cat([(inputs.vector * mask).flatten(-2) for mask, inputs in teams], -1),
-                tuple(
-                    (image * mask[..., None, None]).flatten(-4, -3) for mask, inputs in teams for image in inputs.images
-                ),
-            )
-        views = []
+        scene, views = self.scene(data, own), []
         for inputs in own:
             agents = inputs.vector.shape[-2]
             vector = torch.cat([inputs.vector, agent_codes(inputs.vector), for_each_agent(scene.vector, agents, 1)], -1)

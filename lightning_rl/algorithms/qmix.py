@@ -1,0 +1,77 @@
+"""QMIX (Rashid et al., 2018): VDN with a learned, monotonic mixture in place of the sum."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightning_rl.algorithms.vdn import VDN
+from lightning_rl.errors import check_count
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.central import CentralView
+from lightning_rl.networks.encoder import Inputs
+from lightning_rl.networks.mixer import Mixer
+from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.target import Target
+from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.spaces import Spaces
+
+
+class QMIX(VDN):
+    """DQN for a team whose value rises with each agent's, in a way that depends on the whole scene.
+
+    Each agent's greedy action is then the team's best, so only training needs the mixer. It takes all of `VDN`'s
+    arguments.
+
+    Args:
+        critic: Each agent's action-value network. A `GRU` or an `LSTM` gives each agent a memory of its own.
+        hypernetwork: The feed-forward network that gives the mixer its weights; one ReLU layer of 64 by default. It
+            sees the env's `state()`, or all observations where there is none.
+        mixer_size: The width of the mixer's hidden layer.
+    """
+
+    fixed_arguments = (*VDN.fixed_arguments, "hypernetwork", "mixer_size")
+
+    def __init__(
+        self,
+        critic: Network | nn.Module | None = None,
+        hypernetwork: Network | nn.Module | None = None,
+        mixer_size: int = 32,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(critic, **kwargs)
+        self.mixer_network = check_network("hypernetwork", hypernetwork, MLP((64,)))
+        self.mixer_size = check_count("mixer_size", mixer_size)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        super().build_networks(spaces)
+        self.central = CentralView(spaces, self.scaling)
+        scene = self.central.scene_shape([actor.encoder.shape for actor in self.actors])
+        self.mixer = Mixer(self.mixer_network, scene, len(spaces.agents), self.mixer_size)
+        self.targets["mixer"] = Target(self.mixer)
+
+    def parameter_groups(self) -> ParameterGroups:
+        return {**super().parameter_groups(), "mixer": (self.mixer.parameters(), self.lr)}
+
+    def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        return [self.central.scene(data, observed)] * len(observed)
+
+    def value_and_target(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor | None]:
+        steps = self.transitions(batch)
+        groups, team = list(zip(self.actors, steps, strict=True)), steps[0]
+        values = torch.cat([self.taken_value(actor, step) * step.mask for actor, step in groups], -2)
+        value = self.mixer(values, team.critic_inputs())
+        with torch.no_grad():
+            later = torch.cat([self.next_value(actor, step) * step.next.mask for actor, step in groups], -2)
+            next_value = self.target_of(self.mixer)(later, team.next.critic_inputs(target=True))
+            reward = torch.cat([step.reward for step in steps], -2).sum(-2)
+            discount = torch.cat([step.discount for step in steps], -2).amax(-2)  # The team lasts while anyone does.
+        present = torch.cat([step.data["mask"] for step in steps], -2).any(-2)
+        return value, reward + discount * next_value, present
+
+    def observe(self, rollout: TensorDict) -> None:
+        if not is_frozen(self.mixer):
+            self.central.update(rollout, self.run.world)
+        super().observe(rollout)
