@@ -252,6 +252,7 @@ class Group:
         observation: The observation's parts; one, unless it is a Dict or a Tuple.
         masked: Whether each observation comes with a mask of the legal actions.
         frame_stack: With more than 1, each part is stored as `[frame_stack, *shape]`, oldest first.
+        team: The name of the agents' team, if the env's agents were divided into teams.
     """
 
     observation: tuple[Space, ...]
@@ -260,6 +261,7 @@ class Group:
     agents: tuple[str, ...] = ()
     masked: bool = False
     frame_stack: int = 1
+    team: str = ""
 
     @cached_property
     def agent_shape(self) -> tuple[int, ...]:
@@ -295,11 +297,13 @@ class Spaces:
     Attributes:
         state: The parts of the global state of a multi-agent env, if it has one.
         action_repeat: How many of the env's steps each action is held for.
+        turn_based: Whether the agents act one at a time. Each then keeps its memory through the others' turns.
     """
 
     groups: tuple[Group, ...]
     state: tuple[Space, ...] = ()
     action_repeat: int = 1
+    turn_based: bool = False
 
     @classmethod
     def single(cls, observation: Space | tuple[Space, ...], action: Space) -> "Spaces":
@@ -331,7 +335,7 @@ class Spaces:
             Group(**{**group, "observation": parts(group["observation"]), "action": Space(**group["action"])})
             for group in plain["groups"]
         )
-        return cls(groups, parts(plain["state"]), plain["action_repeat"])
+        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False))
 
     def check_fits(self, other: "Spaces", ours: str, theirs: str) -> None:
         """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""

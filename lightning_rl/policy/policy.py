@@ -81,7 +81,7 @@ class Policy:
         """Return the next action, or one for each env of a batch.
 
         With many agents, each argument is a dict over the live agents, and so is the result. An agent that was
-        missing from the last call starts afresh.
+        missing from the last call starts afresh, unless the env is turn-based.
 
         Args:
             observation: As the env, or a vector env, returned it.
@@ -115,9 +115,10 @@ class Policy:
         first = next(iter(observations))
         size = batch_size(self._actor_of(first).group, observations[first], self._announced_envs)
         self._resize(size or 1)
-        self._agents = {name: self._agents.get(name) or self._new_agent(name, size or 1) for name in observations}
+        present = {name: self._agents.get(name) or self._new_agent(name, size or 1) for name in observations}
+        self._agents = self._agents | present if self.spaces.turn_based else present
         deciding: dict[Actor, dict[Hashable, Tensors]] = {}
-        for name, agent in self._agents.items():
+        for name, agent in present.items():
             if rewards.get(name) is not None:
                 agent.reward += np.asarray(rewards[name], np.float64).reshape(-1)
             if self._due(agent).any():
@@ -125,9 +126,9 @@ class Policy:
                 deciding.setdefault(agent.actor, {})[name] = inputs
         for actor, each in deciding.items():
             self._decide(actor, each, explore)
-        for agent in self._agents.values():
+        for agent in present.values():
             agent.calls += 1
-        return {name: _as_returned(agent, size) for name, agent in self._agents.items()}
+        return {name: _as_returned(agent, size) for name, agent in present.items()}
 
     def _resize(self, envs: int) -> None:
         """Go on with another number of envs, which is possible only where nothing is remembered."""
