@@ -74,6 +74,8 @@ def build(settings: dict, compile: bool) -> L.LightningModule:
         arguments |= {"updates_per_frame": rate, "n_steps": 1}
     if settings["algorithm"] == "DDPG":
         arguments |= {"actor": network, "noise_std": settings["exploration_noise"]}
+    if settings["algorithm"] == "SAC":
+        arguments["actor"] = network
     if settings["algorithm"] == "DQN":
         arguments |= {"epsilon_start": settings["epsilon"], "epsilon_end": settings["epsilon"], "double": False}
         arguments["target_interval"] = round(settings["target_interval_frames"] * rate)

@@ -38,6 +38,7 @@ _REPLAY = {
     "normalize_observations": False,
     "normalize_rewards": False,
 }
+_SAC = _REPLAY | {"algorithm": "SAC", "rollout_steps": 1, "tau": 0.005}
 TRANSFORMER_SIZE = {"batch_size": 64, "context_length": 20, "hidden_size": 128, "num_layers": 3, "num_heads": 1}
 
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -63,6 +64,8 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "exploration_noise": 0.1,  # a Gaussian's deviation, as a share of half the action range
         "frames": 1700,
     },
+    "sac_pendulum": _SAC | {"env": "Pendulum-v1", "batch_size": 128, "frames": 6000},
+    "sac_halfcheetah": _SAC | {"env": "HalfCheetah-v5", "hidden_sizes": [256, 256], "batch_size": 256, "frames": 1000},
     "dqn_cartpole": _REPLAY
     | {
         "algorithm": "DQN",
@@ -112,9 +115,11 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 
 # Each peer is peers/<name>.py, with its requirements in peers/<name>.txt.
 PEERS: dict[str, list[str]] = {
-    "ppo_hopper": ["run_sb3", "run_sbx"],
+    "ppo_hopper": ["run_sb3", "run_sbx", "run_rltools"],
     "ppo_pendulum": ["run_sb3", "run_sbx"],
     "ddpg_pendulum": ["run_sb3"],
+    "sac_pendulum": ["run_rltools"],
+    "sac_halfcheetah": ["run_rltools"],
     "dqn_cartpole": ["run_sb3"],
     "recurrent_ppo_cartpole": ["run_sb3_contrib"],
     "gru_mappo_spread": ["run_benchmarl"],
