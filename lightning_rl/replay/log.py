@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_rl.datasets.container import Parts, Trajectories
 from lightning_rl.errors import UsageError
@@ -110,6 +111,13 @@ class LogSampler(RowSampler):
             return super()._observations_after(rows)
         parts = self.data.next_observations(self._locate(rows.ravel())[1])  # They need not be those of the row below.
         return self._shaped(self._by_key(parts), self._observed, rows.shape)
+
+    def steps_left(self, starts: np.ndarray) -> np.ndarray:
+        return self._finals[np.searchsorted(self._finals, starts)] - starts
+
+    def led_to(self, key: Key, starts: np.ndarray, ahead: np.ndarray) -> Tensor:
+        parts = self.data.next_observations(self._locate((starts[:, None] + ahead).ravel())[1])
+        return self._shaped(self._by_key(parts), [key], ahead.shape)[key]
 
     def _by_key(self, parts: Parts) -> Arrays:
         return {key: parts[path] for key, path in self._paths.items()}
