@@ -84,22 +84,32 @@ class QCritic(nn.Module):
 
     With memory, the recurrent layers see each observation with the action that was taken before it. The action to be
     valued joins after them, so trying another action never disturbs the memory.
+
+    Args:
+        outputs: 1 for a plain value, or the number of atoms of the model's `value_head`.
     """
 
     def __init__(
-        self, group: Group, network: Network, shape: InputShape, action_size: int, shared: bool, number: int
+        self,
+        group: Group,
+        network: Network,
+        shape: InputShape,
+        action_size: int,
+        shared: bool,
+        number: int,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         self.state_key = f"critic_{number}_state"
         separate = 0 if shared else len(group.agents)
-        tower = build_tower(network, shape.widen(action_size), 1, separate=separate)
+        tower = build_tower(network, shape.widen(action_size), outputs, separate=separate)
         memory = tower if tower.state_size else None
         if memory is not None:
             width = min(memory.state_size, WIDEST_HEAD)
             for member in [each for each in memory.modules() if isinstance(each, SharedTower)]:
                 member.set_head(width, gain=1.0)
             tower = build_tower(
-                MLP((width, width)), InputShape(shape.vector + width + action_size), 1, separate=separate
+                MLP((width, width)), InputShape(shape.vector + width + action_size), outputs, separate=separate
             )
         self.tower: Tower = tower
         self.memory: Tower | None = memory

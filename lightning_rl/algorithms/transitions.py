@@ -140,8 +140,11 @@ class Transitions:
         Args:
             values: `[critics, ...]`. The first critic's error sets the batch's new priorities.
         """
-        loss = self.model.weighted_mean(td_error(values, target), self.mask, self.shared.batch)
-        first = values.detach()[0]
-        self.shared.errors.append((first, target, self.mask))
-        self.model.record({"loss/critic": loss, "train/q": self.model.in_rewards(self.mean(first))}, self.group)
+        return self.critic_loss(td_error(values, target), values.detach()[0], target)
+
+    def critic_loss(self, losses: Tensor, value: Tensor, target: Tensor) -> Tensor:
+        """Do as `td_loss` does, for any loss at each step. `value - target` sets the batch's new priorities."""
+        loss = self.model.weighted_mean(losses, self.mask, self.shared.batch)
+        self.shared.errors.append((value, target, self.mask))
+        self.model.record({"loss/critic": loss, "train/q": self.model.in_rewards(self.mean(value))}, self.group)
         return loss

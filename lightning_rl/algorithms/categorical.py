@@ -1,0 +1,140 @@
+"""The categorical value head: a critic gives the return's distribution over fixed values, and learns by cross-entropy.
+
+DQN (as C51), DDPG (as D4PG) and XQC all use it.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets.selection import rows_of
+from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError, check_count, check_number
+from lightning_rl.functional.categorical import cross_entropy, expectation, project
+from lightning_rl.functional.returns import running_returns
+from lightning_rl.tensors import move
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+
+# The atoms reach this many times as far as the largest return so far, so that a critic can expect more than was seen.
+HEADROOM = 1.25
+# A log's returns are measured in at most so many stretches of so many steps.
+STRETCHES, STRETCH_STEPS = 512, 2048
+
+
+class CategoricalHead(nn.Module):
+    """Says what a critic's logits stand for: the probabilities of `count` evenly spaced returns, in units of reward.
+
+    Args:
+        value_range: The first and the last atom. By default they lie either side of 0, and follow the largest
+            discounted return seen. That does what scaling the rewards does, but leaves every value in its own units.
+    """
+
+    largest: Tensor
+
+    def __init__(self, count: int, value_range: Sequence[float] | None = None) -> None:
+        super().__init__()
+        self.count = check_count("atoms", count, low=2)
+        self.value_range = None if value_range is None else _check_range(value_range)
+        self._warned = False
+        if value_range is None:
+            self.register_buffer("largest", torch.zeros(()))
+
+    @property
+    def reach(self) -> Tensor | float:
+        """Half the distance from the first atom to the last."""
+        if self.value_range is None:
+            return torch.where(self.largest > 0, HEADROOM * self.largest, 1.0)
+        return (self.value_range[1] - self.value_range[0]) / 2
+
+    def atoms(self, device: torch.device) -> Tensor:
+        """Return the values that the logits belong to."""
+        return sum(self.value_range or ()) / 2 + self.reach * torch.linspace(-1, 1, self.count, device=device)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        """Return the mean, `[..., 1]`, of the distributions that `[..., count]` logits stand for."""
+        return expectation(logits.softmax(-1), self.atoms(logits.device))
+
+    def lowest(self, logits: Tensor) -> Tensor:
+        """Of `[critics, ..., count]` logits, return for each sample the probabilities that have the lowest mean."""
+        probabilities = logits.softmax(-1)
+        means = expectation(probabilities, self.atoms(logits.device))
+        return probabilities.take_along_dim(means.argmin(0, keepdim=True), 0)[0]
+
+    def loss(
+        self, step: Transitions, log_probabilities: Tensor, following: Tensor, bonus: Tensor | float = 0.0
+    ) -> Tensor:
+        """Return the cross-entropy against `reward + discount * (next return + bonus)`, as `step.td_loss` would.
+
+        Args:
+            log_probabilities: `[critics, ..., count]`, of the return of the action that was taken.
+            following: `[..., count]`, the probabilities of the next return.
+        """
+        atoms = self.atoms(following.device)
+        values = step.reward + step.discount * (atoms + bonus)
+        target = project(following, values, atoms)
+        clipped = (following * ((values < atoms[0]) | (values > atoms[-1]))).sum(-1, keepdim=True)
+        step.model.record({"train/clipped": step.mean(clipped)}, step.group)
+        first = expectation(log_probabilities.detach()[0].softmax(-1), atoms)
+        return step.critic_loss(cross_entropy(log_probabilities, target), first, expectation(target, atoms))
+
+    def cover_rollout(self, model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
+        """Take in the discounted returns of a rollout, going on from `model.carry`. Every rank calls this."""
+        outcome, seen = rollout["next"], []
+        for index, (group, reward) in enumerate(zip(model.spaces.groups, model.rewards(outcome), strict=True)):
+            ended = group.of(outcome)["terminated"]
+            before = model.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0])).to(reward.device)
+            seen.append(_returns(reward, ended, before, model.gamma))
+            model.carry[f"return/{index}"] = seen[-1][:, -1].masked_fill(ended[:, -1], 0.0)
+        self._cover(torch.cat([returns.flatten() for returns in seen]), model.run.world)
+
+    def cover_log(self, split: TrainingSplit, gamma: float) -> None:
+        """Take in the discounted returns of logged episodes."""
+        data, rows = split.data, np.flatnonzero(rows_of(split.data, split.episodes))
+        assert data.rewards is not None
+        steps = min(len(rows), STRETCH_STEPS)
+        firsts = np.linspace(0, len(rows) - steps, min(2 * len(rows) // steps, STRETCHES)).astype(int)
+        rows = rows[firsts[:, None] + np.arange(steps)]
+        reward = torch.tensor(data.rewards[rows], dtype=torch.float32)
+        ended = torch.tensor(data.is_last(rows) if split.delayed else data.is_terminal(rows))
+        self._cover(_returns(reward, ended, torch.zeros(len(rows)), gamma), World())
+
+    def _cover(self, returns: Tensor, world: World) -> None:
+        if self.value_range is None:
+            largest = move({0: world.stack(returns.abs().max())}, self.largest.device)[0]
+            self.largest.copy_(torch.maximum(self.largest, largest.max()))
+        elif returns.is_cpu and not self._warned:  # On a device the host would wait, and train/clipped has to do.
+            (low, high), least, most = self.value_range, returns.min().item(), returns.max().item()
+            self._warned = least < low or most > high
+            if self._warned:
+                rank_zero_warn(
+                    f"A discounted return of {least if least < low else most:.4g} lies outside value_range, "
+                    f"[{low:g}, {high:g}], so values are clipped. Widen it, or leave it out to follow the returns."
+                )
+
+
+def categorical_head(atoms: int | None, value_range: Sequence[float] | None) -> CategoricalHead | None:
+    """Return the head that an algorithm's arguments ask for, or None if its critics are to give a plain value."""
+    if atoms is None and value_range is not None:
+        raise UsageError("value_range is the range of a categorical critic's atoms. Give atoms too, such as 51.")
+    return None if atoms is None else CategoricalHead(atoms, value_range)
+
+
+def _returns(reward: Tensor, ended: Tensor, before: Tensor, gamma: float) -> Tensor:
+    """Return the running discounted sums of `[batch, time, ...]`. They go on through a time limit, as values do."""
+    return running_returns(reward, torch.cat([torch.zeros_like(ended[:, :1]), ended[:, :-1]], 1), before, gamma)
+
+
+def _check_range(value_range: Sequence[float]) -> tuple[float, float]:
+    ends = [check_number("Each end of value_range", end) for end in np.ravel(value_range).tolist()]
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise UsageError(f"value_range must be a low and a higher return, such as [-10, 10], not {value_range!r}.")
+    return ends[0], ends[1]
