@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_rl.algorithms.critics import QCritic
 from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy import DeterministicActor, NetworkActor
 
 WAITING_SHARE = 0.1
@@ -24,7 +25,7 @@ def leash(progress: float) -> float:
 
 def leash_penalty(actor: NetworkActor, critic: QCritic, step: Transitions, length: Tensor) -> Tensor:
     """Return `|dQ/da| * |actor(s) - a|^2 / (2 * length)`, which balances the critic's pull at that distance."""
-    with torch.no_grad():
+    with evaluating(critic.modules()):  # A probe must not enter BatchNorm's statistics.
         change = critic(step, step.action + PROBE * torch.randn_like(step.action)) - critic(step, step.action)
         slope = step.mean(change.square()).sqrt() / PROBE
     outputs = step.outputs(actor.tower)

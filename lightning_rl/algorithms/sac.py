@@ -1,20 +1,19 @@
 """Soft actor-critic (Haarnoja et al., 2018)."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.algorithms import soft
 from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
-from lightning_rl.errors import UsageError, check_number, check_positive, optional
+from lightning_rl.errors import UsageError
 from lightning_rl.networks import Network
 from lightning_rl.optim.update import ParameterGroups
-from lightning_rl.policy import Actors, SquashedActor
+from lightning_rl.policy import SquashedActor
 from lightning_rl.policy.exploration import Noise
-from lightning_rl.spaces import Group, Spaces
 
 
 class SAC(OffPolicyAlgorithm):
@@ -40,6 +39,9 @@ class SAC(OffPolicyAlgorithm):
     diverges_offline = True
     action_kinds = ("continuous",)
     for_other_actions = "DQN, DDPG or PPO"
+    learn_temperature: bool
+    log_temperature: nn.Parameter
+    build_actor, build_networks = soft.build_actor, soft.build_networks
 
     def __init__(
         self,
@@ -63,18 +65,7 @@ class SAC(OffPolicyAlgorithm):
         if not learn_temperature:
             self.warn_unused(["target_entropy"], "while learn_temperature is off")
         self.use_networks(actor, critic, critic_lr)
-        self.first_temperature = check_positive("temperature", temperature)
-        self.learn_temperature = learn_temperature
-        self.target_entropy = optional(check_number, "target_entropy", target_entropy)
-
-    def build_actor(self, group: Group) -> SquashedActor:
-        """Make one group's actor."""
-        return SquashedActor(group, self.actor_network, **self.actor_options)
-
-    def build_networks(self, spaces: Spaces) -> None:
-        self.actors = Actors(map(self.build_actor, spaces.groups))
-        self.build_critics(spaces, self.critic_network, self.num_critics)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(self.first_temperature)), self.learn_temperature)
+        soft.use_temperature(self, temperature, learn_temperature, target_entropy)
 
     def parameter_groups(self) -> ParameterGroups:
         own: ParameterGroups = {"temperature": ([self.log_temperature], self.lr)} if self.learn_temperature else {}
@@ -89,10 +80,5 @@ class SAC(OffPolicyAlgorithm):
 
         action, log_prob = actor.sample(step)
         actor_loss = step.mean(temperature * log_prob - critics.frozen(step, action).amin(0))
-
-        entropy = -step.mean(log_prob.detach())
-        wanted = -step.group.action.size if self.target_entropy is None else self.target_entropy
-        # This term is 0. Its gradient lowers the temperature while the entropy is above the target.
-        temperature_loss = (self.log_temperature - self.log_temperature.detach()) * (entropy - wanted)
-        self.record({"loss/actor": actor_loss, "train/entropy": entropy, "train/temperature": temperature}, step.group)
-        return critic_loss + actor_loss + temperature_loss
+        self.record({"loss/actor": actor_loss}, step.group)
+        return critic_loss + actor_loss + soft.temperature_loss(self, step, log_prob, -step.group.action.size)

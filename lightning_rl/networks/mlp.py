@@ -39,6 +39,7 @@ class MLP(Network):
         hidden_sizes: The width of each layer. With none, the head is linear in the inputs.
         activation: "relu", "tanh", "elu", "gelu", "silu" or "leaky_relu", or a class such as `nn.ReLU`.
         layer_norm: Whether to normalise each layer before its activation.
+        batch_norm: Whether to normalise the inputs and each layer over the batch instead, as `XQC` does.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class MLP(Network):
         hidden_sizes: Sequence[int] = (64, 64),
         activation: str | type[nn.Module] = "relu",
         layer_norm: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         if isinstance(hidden_sizes, int | str):
             raise UsageError(f"hidden_sizes must be a list of widths such as [64, 64], not {hidden_sizes!r}.")
@@ -53,7 +55,9 @@ class MLP(Network):
         if isinstance(activation, str):
             activation = ACTIVATIONS[check_choice("activation", activation.lower(), ACTIVATIONS)]
         self.activation = activation
-        self.layer_norm = layer_norm
+        if layer_norm and batch_norm:
+            raise UsageError("An MLP takes layer_norm or batch_norm, not both. Turn one of them off.")
+        self.layer_norm, self.batch_norm = layer_norm, batch_norm
         for name, known in ACTIVATIONS.items():
             if known is activation and "activation" in self.arguments:
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
@@ -62,10 +66,19 @@ class MLP(Network):
         weights = sum(before * after for before, after in pairwise([input_size, *self.hidden_sizes]))
         require_weights(weights, len(self.hidden_sizes), f"hidden_sizes={reprlib.repr(self.hidden_sizes)}")
         layers = nn.Sequential()
+        if self.batch_norm:  # The next BatchNorm would undo a learned shift, which Adam would then move at random.
+            layers.append(_batch_norm(input_size, affine=False))
         for size in self.hidden_sizes:
-            layers.append(orthogonal(nn.Linear(input_size, size)))
+            layers.append(orthogonal(nn.Linear(input_size, size, bias=not self.batch_norm)))
             if self.layer_norm:
                 layers.append(nn.LayerNorm(size))
+            if self.batch_norm:
+                layers.append(_batch_norm(size))
             layers.append(self.activation())
             input_size = size
         return layers
+
+
+def _batch_norm(size: int, affine: bool = True) -> nn.Module:
+    """The running statistics span about 100 batches, and an input that hardly varies is not blown up."""
+    return nn.BatchNorm1d(size, eps=1e-3, momentum=0.01, affine=affine)
