@@ -23,3 +23,4 @@ gym.register(
     entry_point=f"{__name__}.body_masses:half_cheetah",
     max_episode_steps=1000,
 )
+gym.register("lightning_rl/KeyToDoor-v0", entry_point=f"{__name__}.key_to_door:KeyToDoor")
