@@ -75,6 +75,7 @@ ALGORITHMS = {
     "MAPPO": Case(lambda net: lrl.MAPPO(net, net, **ON_POLICY), MATCHING_TEAM),
     "MADDPG": Case(lambda net: lrl.MADDPG(net, net, **REPLAY), AIMING_TEAM),
     "VDN": Case(lambda net: lrl.VDN(net, **REPLAY), MATCHING_TEAM),
+    "QMIX": Case(lambda net: lrl.QMIX(net, **REPLAY), functools.partial(MATCHING_TEAM, state=True)),
     "BC": Case(lambda net: lrl.BC(net, context_length=3, batch_size=4), AIM, offline),
     "DecisionTransformer": Case(lambda _: lrl.DecisionTransformer(**TRANSFORMER), AIM, offline, takes_network=False),
     "IQL": Case(lambda net: lrl.IQL(net, net, prioritized=True, n_steps=2, **LOGGED), AIM, offline),

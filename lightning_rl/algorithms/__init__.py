@@ -11,6 +11,7 @@ from lightning_rl.algorithms.iql import IQL
 from lightning_rl.algorithms.maddpg import MADDPG
 from lightning_rl.algorithms.mappo import MAPPO
 from lightning_rl.algorithms.ppo import PPO
+from lightning_rl.algorithms.qmix import QMIX
 from lightning_rl.algorithms.reinforce import REINFORCE
 from lightning_rl.algorithms.sac import SAC
 from lightning_rl.algorithms.td3 import TD3
@@ -25,6 +26,7 @@ __all__ = [
     "MADDPG",
     "MAPPO",
     "PPO",
+    "QMIX",
     "REINFORCE",
     "SAC",
     "TD3",

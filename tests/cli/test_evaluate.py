@@ -43,7 +43,7 @@ def test_inspect_describes_an_env_and_the_algorithms_that_fit(command):
     report = command.report("inspect", "Pendulum-v1")
     assert report["step_limit"] == 200 and set(report["algorithms"]) == {"PPO", "REINFORCE", "DDPG", "TD3", "SAC"}
     assert command("inspect", "mpe2/simple_spread_v4", "--env_kwargs", "{N: 2}") == 0
-    assert "agent_0, agent_1\n" in command.out and command.out.endswith("algorithms: MADDPG, MAPPO, VDN\n")
+    assert "agent_0, agent_1\n" in command.out and command.out.endswith("algorithms: MADDPG, MAPPO, QMIX, VDN\n")
 
 
 def test_inspect_describes_a_checkpoint_under_any_name(command, last):

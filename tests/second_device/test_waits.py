@@ -38,6 +38,7 @@ ON_CPU_ENVS = {
     "MAPPO": (partial(lrl.MAPPO, GRU, GRU, sequence_length=2, **ROUNDS), toys.Shifts),
     "MADDPG": (partial(lrl.MADDPG, NET, NET, **REPLAY | ON_DEVICE), partial(toys.Team, AIM)),
     "VDN": (partial(lrl.VDN, GRU, **REPLAY | MEMORY), toys.Shifts),
+    "QMIX": (partial(lrl.QMIX, NET, **REPLAY), toys.Shifts),
 }
 ON_DEVICE_ENVS = {
     "PPO": (partial(lrl.PPO, GRU, NET, sequence_length=2, **ROUNDS), PENDULUMS),

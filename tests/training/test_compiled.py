@@ -41,6 +41,7 @@ MODELS = {
     "dqn": (partial(lrl.DQN, NET, batch_size=8, dueling=True), Lamp),
     "maddpg": (partial(lrl.MADDPG, NET, NET, batch_size=8), Shifts),
     "vdn": (partial(lrl.VDN, GRU, **MEMORY), Shifts),
+    "qmix": (partial(lrl.QMIX, NET, batch_size=8), Shifts),
 }
 
 
