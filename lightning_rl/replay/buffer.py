@@ -88,6 +88,20 @@ class Replay(RowSampler):
                 ended = ended | (flat["next", *group.key("done")] & flat[group.key("mask")]).any((2, 3))
         return ended
 
+    def steps_left(self, starts: np.ndarray) -> np.ndarray:
+        times, envs = np.divmod(starts, self.num_envs)
+        to_head, ages = (self._heads[envs] - times) % (self.size // self.num_envs), self._ages[starts]
+
+        def same_episode(ahead: np.ndarray | int) -> np.ndarray:
+            return (ahead <= to_head) & (self._ages[self._shift(starts, ahead)] == ages + ahead)
+
+        stride, left = 1, np.zeros_like(starts)
+        while same_episode(8 * stride).any():
+            stride *= 8
+        for halved in 4 * stride >> np.arange((4 * stride).bit_length()):  # A binary search for the final observation.
+            left += halved * same_episode(left + halved)
+        return left
+
     def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
         if self._views:
             return {key: torch.from_numpy(self._views[key].take(rows, 0)) for key in keys}

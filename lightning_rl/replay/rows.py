@@ -55,8 +55,23 @@ class RowSampler(Sampler):
     def _shift(self, rows: np.ndarray, steps: Any) -> np.ndarray:
         return (rows + steps * self.num_envs) % self.size
 
+    @abstractmethod
+    def steps_left(self, starts: np.ndarray) -> np.ndarray:
+        """Return the number of stored steps from each start, which counts, to the end of its episode."""
+
+    def entries(self, keys: list[Key], starts: np.ndarray, ahead: np.ndarray) -> Tensors:
+        """Return entries of the steps that lie `ahead`, `[starts, any]`, of each start. Frames are not stacked."""
+        return self._gather(keys, self._shift(starts[:, None], ahead))
+
+    def led_to(self, key: Key, starts: np.ndarray, ahead: np.ndarray) -> Tensor:
+        """Return one part of the observations that followed those steps."""
+        return self.entries([key], starts, ahead + 1)[key]
+
     def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
-        starts = self._draw_starts(count, rng)
+        return self.items_at(self.draw_starts(count, rng), beta)
+
+    def items_at(self, starts: np.ndarray, beta: float = 1.0) -> Tensors:
+        """Return the transitions or windows that start at these rows, as `draw` does."""
         batch = self._windows(starts) if self.window.length else self._transitions(starts)[0]
         if self._tree is not None:
             priorities = self._tree.weights[starts]
@@ -64,7 +79,8 @@ class RowSampler(Sampler):
             batch["weight",] = torch.from_numpy((priorities / priorities.min()) ** -beta).float()
         return batch
 
-    def _draw_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def draw_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the rows at which items start."""
         if self._tree is not None:
             return self._tree.sample(count, rng)
         found: list[np.ndarray] = []
