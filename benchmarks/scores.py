@@ -23,9 +23,12 @@ FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
 VARIANTS = {
     "ppo/pendulum_beta": ("ppo/pendulum", ["--model.distribution", "beta"]),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
+    "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
 }
 # These have short or noisy episodes, so 200 are played, and not 20.
-SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher")
+SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher", "foraging", "maze")
+# These are kept beside the return where a run has them.
+OTHER_METRICS = ("team_return", "is_success", "success")
 
 
 def random_return(run: dict, episodes: int) -> float:
@@ -57,6 +60,7 @@ def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -
     for run in group["runs"]:
         result = {"frames": run["frames"], "cpu_seconds": run["cpu_seconds"], "episodes": episodes}
         result |= {key: run["metrics"][f"eval/{key}"] for key in ("return", "return_std", "length")}
+        result |= {key: run["metrics"][f"eval/{key}"] for key in OTHER_METRICS if f"eval/{key}" in run["metrics"]}
         saved["seeds"][str(run["seed"])] = result | {"curve": {x: round(y, 2) for x, y in run["curve"].items()}}
     if "random" not in saved:
         saved["random"] = random_return(group["runs"][0], episodes)
