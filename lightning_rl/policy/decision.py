@@ -23,18 +23,28 @@ class DecisionActor(Actor):
 
     While acting it carries the tokens of those steps, the return-to-go and the step count.
 
+    Args:
+        spread_rewards: Whether the return-to-go falls by an estimate of each step's reward, from `reward_weights`.
+
     Attributes:
         return_scale: Returns-to-go are divided by this.
         last_timestep: Later steps share this one's embedding, the last that was trained.
-        delayed: Whether it was trained with all reward on the last step, so that the return-to-go never falls.
+        delayed: Whether it was trained with all reward on the last step, so that the env's rewards are ignored.
     """
 
     return_scale: Tensor
     last_timestep: Tensor
     delayed: Tensor
+    reward_weights: Tensor
 
     def __init__(
-        self, group: Group, transformer: CausalTransformer, length: int, timesteps: int, scaling: Scaling
+        self,
+        group: Group,
+        transformer: CausalTransformer,
+        length: int,
+        timesteps: int,
+        scaling: Scaling,
+        spread_rewards: bool = False,
     ) -> None:
         super().__init__(group)
         self.length, self.width = length, transformer.width
@@ -50,6 +60,9 @@ class DecisionActor(Actor):
         self.register_buffer("return_scale", torch.ones(()))
         self.register_buffer("last_timestep", torch.tensor(timesteps - 1))
         self.register_buffer("delayed", torch.tensor(False))
+        self.spread_rewards = spread_rewards
+        if spread_rewards:
+            self.register_buffer("reward_weights", torch.zeros(self.encoder.shape.vector + group.action.width + 1))
         self.memory = {"context": length * 3 * self.width, "return_to_go": 1, "timestep": 1}
         self.settings = {"target_return": 0.0}
 
@@ -75,7 +88,15 @@ class DecisionActor(Actor):
         )
         action = policy.sample() if explore and not self.group.action.continuous else policy.mode()
         context = torch.cat([tokens.flatten(1), self._action_token(action, time)], 1)
+        if self.spread_rewards:
+            features = self.reward_features(step["observation"], action)
+            return_to_go = return_to_go - (features * self.reward_weights).sum(-1, keepdim=True)
         return {"action": action, "context": context, "return_to_go": return_to_go, "timestep": timestep}
+
+    def reward_features(self, observation: Tensor, action: Tensor) -> Tensor:
+        """Return what a step's reward is estimated from: the observation without its images, the action, and 1."""
+        codes = action_codes(action, self.group.action)
+        return self.encoder(observation).join(codes, torch.ones_like(codes[..., :1])).vector
 
     def _time(self, timestep: Tensor) -> Tensor:
         return self.embed_timestep(torch.minimum(timestep[..., 0], self.last_timestep))

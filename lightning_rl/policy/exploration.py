@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.errors import UsageError, check_choice, check_number, check_positive
+from lightning_rl.functional.categorical import expectation
 from lightning_rl.networks.distributions import Categorical, Distribution, Normal, SquashedNormal, by_choice
 from lightning_rl.networks.given import Body
 from lightning_rl.policy.actors import NetworkActor, Observations, Step, random_action
@@ -79,18 +80,37 @@ class EpsilonActor(NetworkActor):
 
 
 class GreedyActor(EpsilonActor):
-    """Takes the legal action of the highest value. The values of a multi-discrete action's choices add up."""
+    """Takes the legal action of the highest value. The values of a multi-discrete action's choices add up.
 
-    def __init__(self, group: Group, network: Body, dueling: bool = False, **kwargs: Any) -> None:
-        super().__init__(group, network, group.action.width + dueling, gain=0.1, **kwargs)
-        self.dueling = dueling
+    Args:
+        atoms: If set, the network gives each option's `logits` over this many evenly spaced returns. Its values are
+            then their means on a scale from -1 to 1.
+    """
+
+    def __init__(
+        self, group: Group, network: Body, dueling: bool = False, atoms: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(group, network, (group.action.width + dueling) * (atoms or 1), gain=0.1, **kwargs)
+        self.dueling, self.atoms = dueling, atoms
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Return `[..., options of all choices, atoms]`."""
+        logits = outputs.unflatten(-1, (-1, self.atoms))
+        return self._combined(logits.mT).mT
+
+    def _combined(self, outputs: Tensor) -> Tensor:
+        """With `dueling`, add the state's part, which comes first, to each option's centred advantage."""
+        if not self.dueling:
+            return outputs
+        advantages = outputs[..., 1:]
+        return advantages + (outputs[..., :1] - advantages.mean(-1, keepdim=True))
 
     def values(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the values as `[..., choices, options]`, with those that `mask` forbids lowest."""
-        if self.dueling:
-            advantages = outputs[..., 1:]
-            outputs = advantages + (outputs[..., :1] - advantages.mean(-1, keepdim=True))
-        return by_choice(outputs, self.group.action.choices, mask)
+        if self.atoms is None:
+            return by_choice(self._combined(outputs), self.group.action.choices, mask)
+        atoms = torch.linspace(-1, 1, self.atoms, device=outputs.device)
+        return by_choice(expectation(self.logits(outputs).softmax(-1), atoms)[..., 0], self.group.action.choices, mask)
 
     def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         return {"action": self.values(outputs, step.get("action_mask")).argmax(-1)}
