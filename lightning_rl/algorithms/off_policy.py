@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
 from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
 from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay
@@ -85,13 +86,14 @@ class OffPolicyAlgorithm(Algorithm):
         targets: The `Target` networks by name. They move after each update.
         diverges_offline: Whether its targets value actions that a log may never have tried. It then warns on a log.
         delays_actor: Whether the actor, and the targets with it, move only once in `actor_interval` updates.
+        value_head: What the outputs of categorical critics stand for, after `use_atoms`. Otherwise it is None.
     """
 
     off_policy = True
     for_other_agents = "MADDPG, VDN or MAPPO"
     fixed_arguments = (
         *Algorithm.fixed_arguments,
-        *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards"),
+        *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards", "atoms", "value_range"),
     )
     share_parameters, agent_ids = True, False
     diverges_offline = delays_actor = _uses_networks = False
@@ -155,6 +157,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.normalize_rewards = normalize_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
         self._weights_from_log = False
+        self.value_head: CategoricalHead | None = None
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
         if target_interval is not None:
@@ -175,6 +178,12 @@ class OffPolicyAlgorithm(Algorithm):
         self.actor_network = check_network("actor", actor, MLP((128, 128)))
         self.critic_network = check_network("critic", critic, MLP((128, 128)))
         self.critic_lr, self._uses_networks = optional(check_positive, "critic_lr", critic_lr), True
+
+    def use_atoms(self, atoms: int | None, value_range: Sequence[float] | None) -> None:
+        """Make the critics categorical, unless `atoms` is None."""
+        self.value_head = categorical_head(atoms, value_range)
+        if self.value_head is not None and self.normalize_rewards:
+            raise UsageError("A categorical critic's atoms follow the rewards' scale. Leave normalize_rewards off.")
 
     def parameter_groups(self) -> ParameterGroups:
         if not self._uses_networks:
@@ -210,8 +219,9 @@ class OffPolicyAlgorithm(Algorithm):
         """Make `count` action-value networks for each group, once the actors exist, and the `targets` for them."""
         for group in spaces.groups:
             require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
+        shared, outputs = self.share_parameters, 1 if self.value_head is None else self.value_head.count
         self.critics = nn.ModuleList(
-            QCritics(QCritic(group, network, *sizes, self.share_parameters, number) for number in range(count))
+            QCritics(QCritic(group, network, *sizes, shared, number, outputs) for number in range(count))
             for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
         )
         self.targets = nn.ModuleDict({"critics": Target(self.critics)})
@@ -374,6 +384,8 @@ class OffPolicyAlgorithm(Algorithm):
             rank_zero_info(f"{split.data.source}: {note}")
         if self.normalize_rewards and self.reward_unit == 0:
             self.reward_unit.fill_(split.reward_size() or 1.0)
+        if self.value_head is not None:
+            self.value_head.cover_log(split, self.gamma)
         encoder = self.actors[0].encoder
         if encoder.moments is not None and encoder.moments.count == 0:
             for observation in self.log_sampler.every_observation(self.device):
@@ -436,6 +448,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.observe(sent := moved(rollout, self.device))
             if sent is not rollout:  # What the host already has does not come back.
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
+        if self.value_head is not None:
+            self.value_head.cover_rollout(self, rollout)
         self.replay.extend(rollout)
         before = self.settled["stored_frames"]
         if self.normalize_rewards and not before:  # With no log it is 1, and stays so when one comes later.
