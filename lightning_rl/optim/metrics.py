@@ -27,11 +27,13 @@ class Tally:
                 self._values[name].append(value)
 
     def take(self) -> dict[str, float]:
-        """Return each metric's mean since the last call, or its percentiles for a gradient norm."""
+        """Return each metric's mean since the last call, or a gradient norm's percentiles, and the loss's deviation."""
         metrics = {}
         for name, stacked in move({name: torch.stack(x).float() for name, x in self._values.items()}, "cpu").items():
             if not name.startswith(GRAD_NORM):
                 metrics[name] = stacked.mean().item()
+                if name == "loss/total":
+                    metrics["loss/total_std"] = stacked.std(correction=0).item()
             elif len(finite := stacked[stacked.isfinite()]):  # 16-bit training overflows on purpose.
                 quantiles = finite.quantile(torch.tensor(PERCENTILES) / 100).tolist()
                 metrics |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
