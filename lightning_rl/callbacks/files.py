@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
@@ -43,6 +44,12 @@ class RunCheckpoint(ModelCheckpoint):
         """Write into `folder`, which with `in_place` holds the checkpoints of the run that is being resumed."""
         self.dirpath, self.last_model_path, self.best_model_path = str(folder), str(folder / LAST), ""
         self._in_place = in_place
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self.monitor is None or self.monitor in trainer.callback_metrics:
+            super().on_validation_end(trainer, pl_module)
+        elif trainer.state.fn == "fit" and not trainer.sanity_checking:
+            rank_zero_warn(f"best.ckpt is not written until an evaluation has given {self.monitor}.")
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self.save_last_now(trainer)

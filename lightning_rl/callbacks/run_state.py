@@ -53,9 +53,16 @@ class RunState(RunCallback):
         resume.forget_foreign_paths(checkpoint)
         if self.data.seed is None:
             self.data.run_seed = section["run"]["seed"]
+        self._load_attributes(section.get("attributes", [{}]))
         checkpoint.pop("loops", None)
         internals.resume_at_epoch_start(trainer, section["epochs"], checkpoint["global_step"])
         self._checkpoint = checkpoint
+
+    def _load_attributes(self, ranks: list[State]) -> None:
+        """Give the data the values from `set_attr` that this rank had. A new rank gets those of the first."""
+        saved = ranks[self.data.world.rank if self.data.world.rank < len(ranks) else 0]
+        for name, control in self.data.env_controls().items():
+            control.load_state_dict(saved.get(name, {}))
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         checkpoint, earlier, self._checkpoint, self._earlier = self._checkpoint, self._earlier, None, None
@@ -129,7 +136,9 @@ class RunState(RunCallback):
             section["run"] = None
         elif pl_module is self.model:
             section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
+            attributes = {name: control.state_dict() for name, control in self.data.env_controls().items()}
             section |= {
+                "attributes": self.data.world.gather(attributes),
                 "optimizers": resume.kinds_of(trainer.optimizers),
                 "chosen": self.model.optimizer_choice.describe(),
             }

@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from lightning_rl.cli import Report
 from lightning_rl.cli.trained import (
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
     )
-    parser.add_argument("--info_keys", nargs="+", default=[], help="entries of info to average over the last steps")
+    parser.add_argument("--info_keys", nargs="+", default=[], help="further entries of info: KEY, KEY:sum or KEY:mean")
     watching = parser.add_mutually_exclusive_group()
     watching.add_argument("--video", metavar="FILE", help="film the episodes to an .mp4 or a .gif; needs no screen")
     watching.add_argument("--render", action="store_true", help="show the episodes in a window")
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> Report:
 
     import numpy as np
 
-    from lightning_rl.data.evaluation import play, summarize
+    from lightning_rl.data.evaluation import play, summarize, warn_of_missing_infos
     from lightning_rl.envs.rendering import in_a_window
     from lightning_rl.policy.actors import Actors, RandomActor
     from lightning_rl.results.video import VideoFile
@@ -48,18 +49,19 @@ def run(args: argparse.Namespace) -> Report:
 
     model = None if args.random else open_model(args)
     recipe, seed = open_env(args), derive_seed(seed, "after training")
+    recipe = replace(recipe, info_keys=[*recipe.info_keys, *args.info_keys])
     with ExitStack() as stack:
         if args.video:
             recipe = stack.enter_context(closing(VideoFile(recipe, args.video))).recipe
         elif args.render:
             recipe = in_a_window(recipe)
         envs = stack.enter_context(closing(recipe.open(1 if watching else min(episodes, MOST_ENVS), seed)))
-        envs.info_keys = args.info_keys
         if model is not None:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         actors = Actors(map(RandomActor, envs.spaces.groups)) if model is None else model.actors.for_team(envs.spaces)
         settings = actor_settings(args)
         played = play(envs, actors, episodes, seed, explore=args.stochastic, settings=settings)
+        warn_of_missing_infos(envs, played)
     returns = [float(np.nanmean(episode.returns)) for episode in played]
     return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}
 

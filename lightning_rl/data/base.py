@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
 
@@ -15,15 +16,18 @@ from torch.utils.data import IterableDataset
 
 from lightning_rl.arguments import Configurable, argument_defaults, to_plain, unsaved
 from lightning_rl.data.checksums import VERSION, contents
-from lightning_rl.data.evaluation import play, shares
+from lightning_rl.data.env_control import EnvControl, set_all
+from lightning_rl.data.evaluation import metric_names, play, shares, warn_of_missing_infos
 from lightning_rl.data.learner import Learner, blaming_divergence
 from lightning_rl.data.plan import Plan
 from lightning_rl.data.recording import as_arrays_by_role, record_agents
 from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
 from lightning_rl.distributed import World
+from lightning_rl.envs.access import Access, JoinedAccess
 from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.infos import as_info_keys
 from lightning_rl.envs.recipe import EnvRecipe
-from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_count
+from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_choice, check_count, suggestion
 from lightning_rl.internals import own_limit
 from lightning_rl.memory import require_episodes
 from lightning_rl.policy import Actors
@@ -72,6 +76,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     Attributes:
         eval_spaces: The evaluation env's spaces, once it has been made. Its team may be of another size.
+        evaluation_envs: Has `call`, `get_attr` and `set_attr` for the envs that evaluate.
         stream: The stream of the run in progress, or of the last one.
         fixed_arguments: Arguments that a run's saved state depends on, and which a resumed run cannot change.
         noted_arguments: Arguments whose change a resumed run warns of.
@@ -82,14 +87,25 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     noted_arguments: tuple[str, ...] = ()
 
     def __init__(
-        self, seed: int | None, eval_recipe: EnvRecipe | None, eval_episodes: int, info_keys: Sequence[str] = ()
+        self,
+        seed: int | None,
+        eval_recipe: EnvRecipe | None,
+        eval_episodes: int,
+        info_keys: Sequence[str] = (),
+        best_metric: str | None = None,
+        best_mode: str = "max",
     ) -> None:
         super().__init__()
         self.seed = None if seed is None else check_count("seed", seed, low=0)
-        self.eval_recipe = eval_recipe
+        self.info_keys = list(as_info_keys(info_keys))
+        self.eval_recipe = eval_recipe and replace(eval_recipe, info_keys=self.info_keys)
         self.eval_episodes = check_count("eval_episodes", eval_episodes)
         require_episodes(self.eval_episodes, "eval_episodes")
-        self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.best_metric = best_metric and f"eval/{str(best_metric).removeprefix('eval/')}"
+        self.best_mode = check_choice("best_mode", best_mode, ("max", "min"))
+        if best_metric and eval_recipe is None:
+            raise UsageError("best_metric is measured in the evaluation env, and there is none. Leave it out.")
+        self.evaluation_envs = EnvControl(self._reach_evaluation)
         self.run_seed = self.seed or 0
         self.world = World()
         self.stream: Stream | None = None
@@ -105,7 +121,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     @property
     def monitor(self) -> tuple[str, str]:
         """The metric that picks the best checkpoint, and whether its "max" or "min" is best."""
-        return "eval/return", "max"
+        return self.best_metric or "eval/return", self.best_mode
 
     @abstractmethod
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
@@ -179,11 +195,26 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         if self.eval_recipe is None:
             raise UsageError("There is no env to evaluate in. Give the DataModule an eval_env.")
         if count not in self._eval_envs:
-            envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed)
-            envs.info_keys = self.info_keys
+            envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed, self._set_up_evaluation)
             self.check_eval_spaces(envs.spaces)
             self.eval_spaces = envs.spaces
         return self._eval_envs[count]
+
+    def _set_up_evaluation(self, envs: Envs) -> None:
+        set_all(envs.attributes, self.evaluation_envs.values)
+
+    @property
+    def _eval_count(self) -> int:
+        return min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
+
+    def _reach_evaluation(self, needed: bool) -> Access | None:
+        if needed and not self._eval_envs:
+            self.eval_envs(self._eval_count)
+        return JoinedAccess([envs.attributes for envs in self._eval_envs.values()]) if self._eval_envs else None
+
+    def env_controls(self) -> dict[str, EnvControl]:
+        """Return all that keep values from `set_attr`, under the names that a checkpoint has them by."""
+        return {"evaluation": self.evaluation_envs}
 
     def check_eval_spaces(self, spaces: Spaces) -> None:
         """Refuse an evaluation env that the policy cannot act in."""
@@ -202,8 +233,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         Every call starts from the same states, which training never sees. `Trainer.test` has others again.
         """
         share = int(shares(self.eval_episodes, self.world.size)[self.world.rank])
-        count = min(math.ceil(self.eval_episodes / self.world.size), MOST_EVAL_ENVS)
-        envs = self.eval_envs(count * len(settings))
+        envs = self.eval_envs(self._eval_count * len(settings))
+        self.evaluation_envs.check_count(envs.attributes.count)
         actors = self._actors_for(learner, envs)
         with blaming_divergence(learner):
             if len(settings) > 1 and envs.num_envs == share * len(settings):
@@ -215,9 +246,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         results = [
             [episode for rank in ranks for episode in rank] for ranks in zip(*self.world.gather(own), strict=True)
         ]
-        for key in self.info_keys:
-            if not any(key in episode.info for episode in results[0]):
-                warnings.warn(f"info_keys names {key!r}, but no episode ended with a number under it.", stacklevel=1)
+        if self.world.rank == 0:
+            warn_of_missing_infos(envs, results[0])
         return results
 
     def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
@@ -249,7 +279,13 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
             self.keep_refused_wrappers()
             with warnings.catch_warnings(action="ignore"):
                 self.eval_envs(1)
-        self._eval_envs.pop(1).close()
+        with closing(self._eval_envs.pop(1)) as envs:
+            known = [f"eval/{name}" for name in (*metric_names(envs), "normalized_score")]
+        if self.best_metric and self.best_metric not in known:
+            raise UsageError(
+                f"best_metric is {self.best_metric!r}, which an evaluation does not log."
+                f"{suggestion(self.best_metric, known)} An entry of info must be in info_keys too."
+            )
 
     def keep_refused_wrappers(self) -> None:
         """Make envs as for a policy that was trained in them."""

@@ -8,6 +8,7 @@ import torch
 
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.infos import info_metrics
 from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
@@ -83,6 +84,24 @@ def normalized_score(metrics: dict[str, float], reference: Sequence[float] | Non
         return metrics
     low, high = reference
     return metrics | {"normalized_score": 100 * (metrics["return"] - low) / (high - low)}
+
+
+def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
+    """Warn of each of `info_keys` that the envs have not given."""
+    for metric in info_metrics(envs.info_keys):
+        if metric.reduction != "last" and not envs.info_totals.given[metric.key].any():
+            warnings.warn(f"info_keys names {metric.key!r}, but no step had a number under it.", stacklevel=1)
+        elif not any(metric.name in episode.info for episode in episodes):
+            hint = " After a colon, it takes last, sum or mean." * (":" in metric.key)
+            warnings.warn(
+                f"info_keys names {metric.key!r}, but no episode ended with a number under it.{hint}", stacklevel=1
+            )
+
+
+def metric_names(envs: Envs) -> list[str]:
+    """Return all that a summary of these envs' episodes may have."""
+    returns = np.zeros(max(1, len(envs.spaces.agents)))
+    return list(summarize([Episode(0, returns, 0, dict.fromkeys(envs.metric_names, 0.0))], envs.spaces))
 
 
 def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:

@@ -8,6 +8,7 @@ from tensordict import TensorDict
 from lightning_rl.arguments import to_plain, unsaved
 from lightning_rl.data import checksums
 from lightning_rl.data.base import world_of
+from lightning_rl.data.env_control import EnvControl
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits, Stream
@@ -18,7 +19,7 @@ from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 
-VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out")
+VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out", "best_metric")
 
 
 def client_name(number: int) -> str:
@@ -66,6 +67,23 @@ class FederationStream(Stream):
         yield experience
 
 
+class _EveryClient(EnvControl):
+    """Passes each request on to this process's clients, and joins their results."""
+
+    def __init__(self, data: "FederatedDataModule", kind: str) -> None:
+        self.data, self.kind, self.values = data, kind, {}
+
+    def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        return tuple(x for own in self.data.own.values() for x in getattr(own, self.kind).call(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return tuple(x for own in self.data.own.values() for x in getattr(own, self.kind).get_attr(name))
+
+    def set_attr(self, name: str, values: object) -> None:
+        for own in self.data.clients:
+            getattr(own, self.kind).set_attr(name, values)
+
+
 class FederatedDataModule(RolloutDataModule):
     """Gives each client of `Federated` its own envs. A process makes only those of its own clients.
 
@@ -103,6 +121,8 @@ class FederatedDataModule(RolloutDataModule):
         self.clients = [self._data_for(*variant) for variant in variants]
         self.left_out = _check_left_out(left_out, len(variants))
         self.eval_recipe = self.clients[0].eval_recipe
+        self.training_envs = _EveryClient(self, "training_envs")
+        self.evaluation_envs = _EveryClient(self, "evaluation_envs")
         self._spaces: Spaces | None = None
         if held_out_env is None and held_out_env_kwargs and isinstance(env, list | tuple):
             raise UsageError("The clients have different envs, so held_out_env_kwargs needs a held_out_env.")
@@ -234,6 +254,16 @@ class FederatedDataModule(RolloutDataModule):
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
         raise UsageError("A federation has no batches of its own. Use a Trainer, or one client: data.clients[0].")
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.training_envs.get_attr(name)
+
+    def env_controls(self) -> dict[str, EnvControl]:
+        return {
+            f"{client_name(number)}/{name}": control
+            for number, data in enumerate(self.clients)
+            for name, control in data.env_controls().items()
+        }
 
     def close(self) -> None:
         for data in (*self.clients, *self.held_out):

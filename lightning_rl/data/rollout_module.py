@@ -1,95 +1,32 @@
 """Experience from envs."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from tensordict import TensorDict
+from typing import Any, Literal
 
 from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.demonstrations import Demonstrations
-from lightning_rl.data.learner import Learner, Run, blaming_divergence
+from lightning_rl.data.env_control import EnvControl
+from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.plan import Plan, plan_run
+from lightning_rl.data.rollout_stream import RolloutStream
 from lightning_rl.data.stream import Limits, Stream
+from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rewards
 from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
-from lightning_rl.envs.arrays import Array
-from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.access import Access
+from lightning_rl.envs.infos import as_info_keys
 from lightning_rl.envs.lookup import find_function
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe, Stepping
-from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
-from lightning_rl.state import State
-from lightning_rl.tensors import moved
-
-if TYPE_CHECKING:
-    from lightning_rl.data.torchrl_collector import TorchRLCollector
 
 DEFAULT_FRAMES_PER_EPOCH = 10_000
-
-
-class RolloutStream(Stream):
-    """Each round collects a rollout with the latest weights and lets the algorithm make batches of it."""
-
-    def __init__(
-        self,
-        learner: Learner,
-        run: Run,
-        collector: "TightCollector | TorchRLCollector",
-        epoch_length: int | None,
-        max_steps: int | None,
-    ) -> None:
-        super().__init__(learner, run, epoch_length, max_steps)
-        self.collector = collector
-        self._closed = False
-
-    @property
-    def position(self) -> int:
-        return self.learner.frames
-
-    def _gather(self) -> TensorDict:
-        self.learner.before_rollout()
-        with blaming_divergence(self.learner):
-            rollout = self.collector.collect()
-        mask = rollout.get("mask", None)
-        frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
-        self.learner.frames += frames
-        if (device := self.learner.rollout_device) is not None:
-            rollout = moved(rollout, device)
-        with self.learner.precision():
-            return self.learner.prepare(rollout)
-
-    def take_episodes(self) -> list[Episode]:
-        return self.collector.take_episodes()
-
-    def running_episodes(self) -> list[Episode]:
-        return self.collector.running_episodes()
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.collector.shutdown()
-
-    def state_dict(self) -> State:
-        return {**super().state_dict(), "collector": dict(self.collector.state_dict())}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        restored = self.collector.load_state_dict(state["collector"])
-        if self.run.world.total(not restored) and self.run.world.rank == 0:
-            warnings.warn(
-                "The episodes in progress cannot be played again from their seeds and actions, so new ones start. "
-                "The run goes on, but not exactly as one that never stopped.",
-                stacklevel=1,
-            )
 
 
 class RolloutDataModule(ExperienceDataModule):
@@ -119,12 +56,15 @@ class RolloutDataModule(ExperienceDataModule):
         eval_episodes: Episodes per evaluation.
         eval_env_kwargs: Keyword arguments for the evaluation envs, on top of `env_kwargs`.
         eval_max_episode_steps: The evaluation envs' step limit. By default as in training.
-        info_keys: Entries of `info` to log, as they are at an episode's last step.
+        info_keys: Entries of `info` to log: "key" as it is at an episode's last step, or "key:sum" or "key:mean" over
+            the episode. Dots lead into nested dicts. "is_success" is logged unasked.
         collector: A collector's class, a function that makes one, or its import path. It is called as TorchRL's
             `Collector` is. With `num_workers` above 1 it gets a list of that many env makers.
         demonstrations: Logged episodes of this env, as any source of a `TrajectoryDataModule`, for a replay algorithm.
         demonstration_share: The share of each batch that is drawn from them.
         demonstration_options: That DataModule's arguments for reading them, such as `columns` or `top_fraction`.
+        best_metric: The evaluation's metric that picks best.ckpt, such as "eval/is_success". By default the return.
+        best_mode: Whether its "max" or its "min" is best.
     """
 
     fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
@@ -156,12 +96,21 @@ class RolloutDataModule(ExperienceDataModule):
         demonstrations: Source | None = None,
         demonstration_share: float = 0.5,
         demonstration_options: dict[str, Any] | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["max", "min"] = "max",
     ) -> None:
         for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
             if not isinstance(kwargs, Mapping | None):
                 raise UsageError(f"{name} must be a dict of keyword arguments, not {kwargs!r}.")
         self.recipe = EnvRecipe(
-            env, env_kwargs or {}, wrappers, max_episode_steps, action_repeat, frame_stack, stepping
+            env,
+            env_kwargs or {},
+            wrappers,
+            max_episode_steps,
+            action_repeat,
+            frame_stack,
+            stepping,
+            info_keys=as_info_keys(info_keys),
         )
         eval_recipe = replace(
             self.recipe,
@@ -169,7 +118,8 @@ class RolloutDataModule(ExperienceDataModule):
             max_episode_steps=optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
             or max_episode_steps,
         )
-        super().__init__(seed, eval_recipe, eval_episodes, info_keys)
+        super().__init__(seed, eval_recipe, eval_episodes, info_keys, best_metric, best_mode)
+        self.training_envs = EnvControl(self._reach_training)
         self.num_envs = optional(check_count, "num_envs", num_envs)
         self.total_frames = optional(check_count, "total_frames", total_frames)
         self.frames_per_epoch = optional(check_count, "frames_per_epoch", frames_per_epoch)
@@ -181,7 +131,7 @@ class RolloutDataModule(ExperienceDataModule):
             check_number("reward_scale", reward_scale),
             check_number("reward_shift", reward_shift),
         )
-        self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(_shape_rewards, *shaping)
+        self.reward_fn = None if shaping == (None, 1, 0) else functools.partial(shape_rewards, *shaping)
         self.demonstrations = None
         if demonstrations is None:
             self.warn_unused(("demonstration_share", "demonstration_options"), "without demonstrations")
@@ -257,66 +207,41 @@ class RolloutDataModule(ExperienceDataModule):
     def open_stream(self, learner: Any, limits: Limits) -> Stream:
         run, epoch_length = self._size(learner, limits)
         logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.recipe.name, self.reward_fn)
-        in_numpy = self.collector is None and not self.num_workers and not self._probed.in_tensors
-        collector = self._tight_collector(learner, run) if in_numpy else self._torchrl_collector(learner, run)
+        frames_per_step = run.num_envs * run.world.size
+        opener = EnvOpener(self.recipe, run.num_envs, dict(self.training_envs.values), self.reward_fn, frames_per_step)
+        collector = open_collector(
+            opener, self._probed, learner, run, self.collector, self.num_workers, self.refresh_interval
+        )
         self.stream = RolloutStream(learner, run, collector, epoch_length, limits.max_steps)  # So `close` finds it.
+        if self.training_envs.values:
+            self.training_envs.check_count(self.stream.access().count)
         if logged is not None:
             learner.adapt(logged)
         return self.stream
 
-    def _opener(self, num_envs: int, frames_per_step: int) -> Callable[[int], Envs]:
-        options: State = {"reward_fn": self.reward_fn, "info_keys": self.info_keys, "frames_per_step": frames_per_step}
-        return functools.partial(open_training_envs, self.recipe, num_envs, **options)
+    def _reach_training(self, needed: bool) -> Access | None:
+        stream = self.stream if isinstance(self.stream, RolloutStream) else None
+        if stream is not None and (needed or not stream.closed):
+            return stream.access()
+        if needed:
+            raise UsageError("There are no training envs until a run has started. Reach them from a callback.")
+        return None
 
-    def _tight_collector(self, learner: Learner, run: Run) -> TightCollector:
-        envs = self._opener(run.num_envs, run.num_envs * run.world.size)(run.derive("envs"))
-        try:
-            learner.begin(run)
-            size = learner.rollout_size()
-            return TightCollector(envs, learner.actors, size, learner.device, learner.precision, send_rollouts=False)
-        except BaseException:
-            envs.close()
-            raise
+    def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        """Call a method of each training env, and return the results. A resumed run does not repeat the call."""
+        return self.training_envs.call(name, *args, **kwargs)
 
-    def _torchrl_collector(self, learner: Learner, run: Run) -> "TorchRLCollector":
-        from lightning_rl.data.torchrl_collector import TorchRLCollector
-        from lightning_rl.data.workers import ActorProcesses
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return an attribute of each training env. Before a run, envs are made for the purpose."""
+        if self.stream is not None:
+            return self.training_envs.get_attr(name)
+        opener = EnvOpener(self.recipe, self.num_envs or self._probed.own_batch or 1, self.training_envs.values)
+        with isolated(), closing(opener(0, self.run_seed)) as envs:
+            return envs.attributes.get_attr(name)
 
-        factory, workers = self.collector, self.num_workers
-        if workers and factory is None:
-            factory = ActorProcesses
-            if not learner.off_policy:
-                raise UsageError(
-                    "num_workers collects with slightly old weights, which this algorithm cannot learn from. Use "
-                    "stepping='subprocess' to step envs in parallel, or add "
-                    "collector='torchrl.collectors.MultiSyncCollector'."
-                )
-        if workers:
-            if run.num_envs % workers:
-                raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({workers}).")
-            check_num_envs(run.num_envs, self.spaces)
-            check_num_envs(workers, processes=True)
-        share = run.num_envs // max(1, workers)
-        opener = self._opener(share, run.num_envs * run.world.size)
-        return TorchRLCollector(
-            factory, opener, self._probed, learner, run, share, workers, self.refresh_interval, self.info_keys
-        )
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute of each training env, also in a resumed run. A list or a tuple has one value for each."""
+        self.training_envs.set_attr(name, values)
 
-
-def open_training_envs(
-    recipe: EnvRecipe, num_envs: int, seed: int, reward_fn: Any, info_keys: Sequence[str], frames_per_step: int = 0
-) -> Envs:
-    """Make envs that shape their rewards and report the chosen `info` keys."""
-    envs = recipe.open(num_envs, seed)
-    if envs.num_envs != num_envs:
-        envs.close()
-        raise UsageError(f"num_envs is {num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out.")
-    envs.reward_fn, envs.info_keys, envs.frames_per_step = reward_fn, info_keys, frames_per_step or num_envs
-    return envs
-
-
-def _shape_rewards(function: Any, scale: float, shift: float, rewards: Array) -> Array:
-    if function is not None:
-        shaped = np.reshape([function(reward) for reward in rewards.ravel().tolist()], rewards.shape)
-        rewards = shaped if isinstance(rewards, np.ndarray) else rewards.new_tensor(shaped)
-    return rewards * scale + shift
+    def env_controls(self) -> dict[str, EnvControl]:
+        return super().env_controls() | {"training": self.training_envs}

@@ -20,9 +20,11 @@ from lightning_rl.data.collector import check_episode_length, check_rollout_fits
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.sequencing import Sequencer
 from lightning_rl.data.workers import first_line
+from lightning_rl.envs.access import Access
 from lightning_rl.envs.as_torchrl import EPISODE, PLACE, EnvMaker, episode_of, key_in_next
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.probe import Probe
+from lightning_rl.envs.remote_access import reach
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import evaluating
@@ -77,23 +79,22 @@ class TorchRLCollector:
     Args:
         factory: The collector's class, or a function that makes it. None is TorchRL's `Collector` on the live weights.
             Any other acts with a copy of the actors, which is refreshed every `refresh_interval` rollouts.
-        open_envs: Opens one process's envs from a seed.
+        open_envs: Opens one process's envs, given the process's number and a seed.
         share: The number of envs that `open_envs` opens.
     """
 
     def __init__(
         self,
         factory: CollectorFactory | None,
-        open_envs: Callable[[int], Envs],
+        open_envs: Callable[[int, int], Envs],
         probe: Probe,
         learner: Learner,
         run: Run,
         share: int,
         workers: int = 0,
         refresh_interval: int = 1,
-        info_keys: Sequence[str] = (),
     ) -> None:
-        self.factory, self.learner, self.run, self.share, self.info_keys = factory, learner, run, share, list(info_keys)
+        self.factory, self.learner, self.run, self.share, self.probe = factory, learner, run, share, probe
         self.refresh_interval = refresh_interval if learner.off_policy else 1
         self._class = factory.func if isinstance(factory, functools.partial) else factory
         self._refuse_if_stale(self._class)
@@ -105,7 +106,7 @@ class TorchRLCollector:
         first_seed = derive_seed(run.derive("envs"), learner.frames) if learner.frames else run.derive("envs")
         memory = learner.actors.initial_memory(1, "cpu")
         self._makers = [
-            EnvMaker(open_envs, seed, memory, Path(self._folder.name, str(number)))
+            EnvMaker(functools.partial(open_envs, number), seed, memory, Path(self._folder.name, str(number)))
             for number, seed in enumerate(seeds or [first_seed])
         ]
         self._sources = {key: key for key in (*probe.seen, *memory, *(x.key("action") for x in probe.spaces.groups))}
@@ -194,8 +195,8 @@ class TorchRLCollector:
         if self._processes:
             (table,) = as_arrays({EPISODE: steps["next", *EPISODE]}).values()
             for env, time in np.argwhere(table[..., 0]).tolist():
-                self._episodes.append(episode_of(env, table[env, time], self.info_keys))
-            self._running = [episode_of(env, row, self.info_keys) for env, row in enumerate(table[:, -1])]
+                self._episodes.append(episode_of(env, table[env, time], self.probe.metric_names))
+            self._running = [episode_of(env, row, self.probe.metric_names) for env, row in enumerate(table[:, -1])]
         return {key: steps[source] for key, source in self._sources.items()}
 
     def _next_batch(self) -> Tensors:
@@ -237,6 +238,14 @@ class TorchRLCollector:
             part["next", "done"] = part["next", "done"] | ~part["mask",]
             parts.append(part)
         return {key: torch.cat([part[key] for part in parts], 1) for key in parts[0]}
+
+    def access(self) -> Access:
+        """Return the way to the envs' attributes and methods."""
+        return (
+            reach([maker.error_file for maker in self._makers])
+            if self._processes
+            else self._makers[0]().envs.attributes
+        )
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""

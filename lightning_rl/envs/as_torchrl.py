@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from torchrl.envs import EnvBase
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.history import History
+from lightning_rl.envs.remote_access import serve
 from lightning_rl.envs.worker_signals import outlast_stop_signals
 from lightning_rl.seeding import derive_seed, seed_globals
 from lightning_rl.tensors import Key, Tensors, flatten, move, to_tensordict
@@ -47,10 +50,14 @@ class AsTorchRLEnv(EnvBase):
         super().__init__(batch_size=[envs.num_envs], device=envs.device or "cpu")
         self.envs, self.history, self.error_file, self.steps = envs, History(envs), error_file, 0
         self.memory = {key: x.repeat_interleave(envs.num_envs, 0).to(self.device) for key, x in memory.items()}
+        self.stepping: AbstractContextManager[object] = nullcontext()
+        if error_file is not None:
+            serve(envs.attributes, lock := threading.Lock(), error_file)
+            self.stepping = lock
         outcome = self._tensors(envs.outcome)
         self._not_ended = {key: torch.zeros_like(values) for key, values in outcome.items() if key[-1] in ENDINGS}
         self._not_ended["terminated",] = self._not_ended["done",]
-        self._no_episodes = torch.zeros(envs.num_envs, 2 + max(1, len(envs.spaces.agents)) + len(envs.info_keys))
+        self._no_episodes = torch.zeros(envs.num_envs, 2 + max(1, len(envs.spaces.agents)) + len(envs.metric_names))
         self._no_episodes = self._no_episodes.to(self.device)
         self._valued = {key_in_next(key)[1:]: values for key, values in outcome.items() if key[-1] == "mask"}
         self._describe({key: values for key, values in outcome.items() if key[-1] == "reward"})
@@ -90,7 +97,8 @@ class AsTorchRLEnv(EnvBase):
         envs, given = self.envs, flatten(tensordict)
         actions = {key: envs.arrays.of(given[key].clone()) for key in (x.key("action") for x in envs.spaces.groups)}
         try:
-            envs.step(actions)
+            with self.stepping:
+                envs.step(actions)
         except Exception as error:
             if self.error_file is None:
                 raise
@@ -116,7 +124,7 @@ class AsTorchRLEnv(EnvBase):
         running = np.column_stack([np.zeros(envs.num_envs), envs.lengths, *returns])
         table[:, : running.shape[1]] = running
         for episode in envs.finished:
-            infos = (episode.info.get(key, np.nan) for key in envs.info_keys)
+            infos = (episode.info.get(key, np.nan) for key in envs.metric_names)
             table[episode.env] = [1, episode.length, *episode.returns, *infos]
         envs.finished.clear()
         return torch.from_numpy(table).to(self.device)
@@ -132,10 +140,10 @@ class AsTorchRLEnv(EnvBase):
             super().close(**kwargs)
 
 
-def episode_of(env: int, row: np.ndarray, info_keys: list[str]) -> Episode:
+def episode_of(env: int, row: np.ndarray, names: Sequence[str]) -> Episode:
     """Read one env's row of `EPISODE`."""
-    returns, values = np.split(row[2:], [len(row) - 2 - len(info_keys)])
-    info = {key: value for key, value in zip(info_keys, values.tolist(), strict=True) if not np.isnan(value)}
+    returns, values = np.split(row[2:], [len(row) - 2 - len(names)])
+    info = {key: value for key, value in zip(names, values.tolist(), strict=True) if not np.isnan(value)}
     return Episode(env, returns.astype(np.float64), int(row[1]), info)
 
 

@@ -1,6 +1,5 @@
 """A batch of envs of any kind, behind one interface of preallocated arrays."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
@@ -9,8 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 
+from lightning_rl.envs.access import Access
 from lightning_rl.envs.arrays import Array, NumpyArrays, TensorArrays
+from lightning_rl.envs.attributes import Attributes
+from lightning_rl.envs.early_limits import EarlyLimit
 from lightning_rl.envs.episodes import Episode, Snapshot, read_episodes
+from lightning_rl.envs.finite import ACTION, FiniteChecks
+from lightning_rl.envs.infos import SUCCESS, InfoTotals, as_number, held_step_keys, info_metrics, totalled_keys
 from lightning_rl.envs.old_api import explain_old_api
 from lightning_rl.envs.sizes import check_batch
 from lightning_rl.errors import RunError
@@ -20,7 +24,6 @@ from lightning_rl.tensors import Key
 
 DONE, IS_INIT = ("done",), ("is_init",)
 EVERY_ENV = slice(None)
-_ACTION = ("action",)
 
 
 class Envs(ABC):
@@ -37,7 +40,8 @@ class Envs(ABC):
         seen: What the agents see now: a rollout's top-level entries.
         outcome: What the last step led to: the entries under "next". At an episode's end, the final observation.
         step_limit: The number of steps after which an episode is cut, where known.
-        asked_limit: The step limit that the user asked for, or 0.
+        early_limit: Watches for a shorter limit than the user asked for, if they asked for one.
+        attributes: Reaches the envs' attributes and methods.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
         raw_reward: Under reward wrappers, the last step's reward from beneath them, which returns are summed from.
         normalizes_rewards: Whether a wrapper scales rewards by running statistics. These differ from env to env, so
@@ -65,14 +69,14 @@ class Envs(ABC):
         self.name, self.spaces, self.num_envs, self.step_limit = name, spaces, num_envs, step_limit
         self.gaps = gaps or spaces.multi_agent
         self.cut_at: int | None = None  # A step limit that this class applies, for envs that cannot.
-        self.asked_limit = self._cut_early_at = 0
-        self.info_keys: Sequence[str] = ()
+        self.early_limit: EarlyLimit | None = None
+        self.info_keys = ()
+        self.attributes, self._finite = Attributes(self), FiniteChecks(self)
         self.reward_fn: Callable[[Array], Array] | None = None
         self.raw_reward: Array | None = None
         self.frames, self.frames_per_step, self.seed = 0, num_envs, 0
         self._finished: list[Episode] = []
         self._unread: list[Snapshot] = []
-        self._unchecked: list[tuple[Key, torch.Tensor]] = []
         self.episode_counts = np.zeros(num_envs, np.int64)
         self.everyone = np.arange(num_envs)
         self.lengths = np.zeros(num_envs, np.int64)
@@ -135,8 +139,35 @@ class Envs(ABC):
         """Return an entry of one env's last `info`, or None."""
 
     @abstractmethod
+    def access(self) -> Access:
+        """Return the way to the envs' attributes and methods."""
+
+    @abstractmethod
     def close(self) -> None:
         """Release the envs."""
+
+    def _info_column(self, key: str) -> Array:
+        """Return each env's number under a key of the last step's `info`, or NaN."""
+        return np.array([as_number(self._info(index, key)) for index in range(self.num_envs)])
+
+    def _may_have_info(self, key: str) -> bool:
+        """Return False if no env's last `info` has this key, where that is quicker to learn than each env's value."""
+        return True
+
+    @property
+    def info_keys(self) -> Sequence[str]:
+        """What episodes report of `info`, as `RolloutDataModule` takes it. They report "is_success" unasked."""
+        return self._info_keys
+
+    @info_keys.setter
+    def info_keys(self, keys: Sequence[str]) -> None:
+        self._info_keys, self.info_metrics = keys, info_metrics([*keys, SUCCESS])
+        self.info_totals = InfoTotals(totalled_keys(keys), self.arrays, self.num_envs)
+
+    @property
+    def metric_names(self) -> list[str]:
+        """All names that an episode's `info` may have."""
+        return [metric.name for metric in self.info_metrics]
 
     @property
     def finished(self) -> list[Episode]:
@@ -189,9 +220,10 @@ class Envs(ABC):
         rows, put = self.flags(indices), self.arrays.put
         for key, values in self.frame.items():
             if key in self._floats:
-                self._check_finite(key, values)
+                self._finite.check(key, values)
             put(self.seen[key], rows, self._as_stack(key))
         put(self.seen[IS_INIT], rows, True)
+        self.info_totals.restart(rows)
         for group, returns, took_part in zip(self.spaces.groups, self.returns, self.took_part, strict=True):
             put(returns, rows, 0)
             put(self.seen[group.key("is_init")], rows, True)
@@ -214,27 +246,34 @@ class Envs(ABC):
         sent = [self.arrays.to_env(group.action, actions[group.key("action")]) for group in groups]
         for group, action in zip(groups, sent, strict=True):
             if group.action.continuous:
-                self._check_finite(_ACTION, action)
+                self._finite.check(ACTION, action)
         try:
             self._step(sent, active)
         except (ValueError, RunError) as error:
             explain_old_api(error, self.name)
             raise
+        if self.info_totals.keys:
+            self._add_infos()
         self.frames += self.frames_per_step
         self.lengths += 1
         self.seen[IS_INIT][:] = False
         self._push_frames()
         for key in self._floats:
-            self._check_finite(key, self.outcome[key])
+            self._finite.check(key, self.outcome[key])
         for group, returns, took_part in zip(groups, self.returns, self.took_part, strict=True):
             self._settle(group, returns, took_part)
         done = self.outcome[DONE][:, 0]
         if self.spaces.multi_agent:
             done[:] = ~self.arrays.xp.concatenate([self.seen[group.key("mask")] for group in groups], 1).any((1, 2))
         if self.device is not None:
-            done = self._read_and_check(done)
+            done = self._finite.read(done)
         if np.count_nonzero(done):
             self._finish(np.flatnonzero(done), active)
+
+    def _add_infos(self) -> None:
+        for key in self.info_totals.keys:
+            columns = held_step_keys(key) if self.spaces.action_repeat > 1 else (key,)
+            self.info_totals.add(key, *map(self._info_column, columns))
 
     def _push_frames(self) -> None:
         for key, values in self.frame.items():
@@ -255,7 +294,7 @@ class Envs(ABC):
         previous_reward[:] = raw if self.normalizes_rewards else reward
         if self.reward_fn is not None:
             reward[:] = self.reward_fn(reward)
-            self._check_finite(group.key("reward"), reward)
+            self._finite.check(group.key("reward"), reward)
         cut = None
         if self.cut_at is not None:
             cut = self.arrays.of((self.lengths >= self.cut_at).reshape(-1, *[1] * (reward.ndim - 1)))
@@ -277,22 +316,9 @@ class Envs(ABC):
             for key in self._stacks.keys() & {group.key("observation", part.name) for part in group.observation}:
                 self.arrays.put(self.seen[key], joined[..., 0], self._as_stack(key))
 
-    def _note_early_limit(self, ended: np.ndarray) -> None:
-        """Warn, once, if the env truncates two episodes in a row at the same length, short of `asked_limit`."""
-        for index in ended[self.lengths[ended] < self.asked_limit].tolist():
-            if any(self.outcome[group.key("truncated")][index].any() for group in self.spaces.groups):
-                before, self._cut_early_at = self._cut_early_at, int(self.lengths[index])
-                if before == self._cut_early_at and self.asked_limit:
-                    self.asked_limit = 0
-                    warnings.warn(
-                        f"{self.name} cuts its episodes after {before} steps, whatever max_episode_steps says. Raise "
-                        "its own limit through env_kwargs, such as dm_control's {task_kwargs: {time_limit: SECONDS}}.",
-                        stacklevel=1,
-                    )
-
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
-        if self.asked_limit and self.device is None:
-            self._note_early_limit(np.intersect1d(ended, active))
+        if self.early_limit is not None and self.device is None:
+            self.early_limit.note(self, np.intersect1d(ended, active))
         self.record(np.intersect1d(ended, active) if len(active) < self.num_envs else ended)
         self._restart(ended, active)
 
@@ -316,38 +342,15 @@ class Envs(ABC):
         xp, rows = self.arrays.xp, self.arrays.of(indices)
         returns = [xp.where(part[rows], x[rows], np.nan) for x, part in zip(self.returns, self.took_part, strict=True)]
         joined = xp.concatenate([each.reshape(len(indices), each.shape[1]) for each in returns], 1)
-        infos = [{key: _copy(self._info(index, key)) for key in self.info_keys} for index in indices.tolist()]
+        infos: list[dict[str, object]] = [{} for _ in indices]
+        for metric in self.info_metrics:
+            if (last := metric.reduction == "last") and not self._may_have_info(metric.key):
+                continue
+            for info, index in zip(infos, indices.tolist(), strict=True):
+                value = self._info(index, metric.key) if last else self.info_totals.read(metric, index)
+                if value is not None:
+                    info[metric.name] = _copy(value)
         return Snapshot(indices, self.lengths[indices], joined, infos)
-
-    def _check_finite(self, key: Key, values: Array) -> None:
-        if self.device is not None:
-            self._unchecked.append((key, values.clone()))
-        elif np.count_nonzero(np.isfinite(values)) < values.size:
-            raise self._not_finite(key, values)
-
-    def _read_and_check(self, done: torch.Tensor) -> np.ndarray:
-        """Bring `done` to the host, and in the same copy the outcome of the checks that were put off."""
-        unchecked, self._unchecked = self._unchecked, []
-        sound = torch.stack([values.isfinite().all() for _, values in unchecked])
-        flags = np.array(torch.cat([done, sound]).tolist())
-        for index in np.flatnonzero(~flags[self.num_envs :]):
-            key, values = unchecked[index]
-            raise self._not_finite(key, values.numpy(force=True))
-        return flags[: self.num_envs]
-
-    def _not_finite(self, key: Key, values: np.ndarray) -> RunError:
-        index = np.argwhere(~np.isfinite(values))[0]
-        if key is _ACTION:
-            return RunError(
-                f"The policy gave {self.name} an action of {values[tuple(index)]} at frame {self.frames}, so its "
-                "weights have diverged. Try a lower lr, or observations and rewards of a smaller scale."
-            )
-        group = next((group for group in self.spaces.groups if group.agents and group.name == key[0]), None)
-        agent = f" for agent {group.agents[index[1]]!r}" if group else ""
-        return RunError(
-            f"{self.name} (env {index[0]} of {self.num_envs}) gave {values[tuple(index)]} in "
-            f"{'.'.join(key[bool(group) :])!r}{agent} at frame {self.frames}. It was not trained on. Mend the env."
-        )
 
 
 def _copy(value: object) -> object:

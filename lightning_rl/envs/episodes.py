@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_rl.envs.arrays import Array
+from lightning_rl.envs.infos import as_number
 from lightning_rl.tensors import move
 
 
@@ -17,7 +18,7 @@ class Episode:
 
     Attributes:
         returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
-        info: The chosen `info` keys' values at the last step. With many agents, the mean over each one's last step.
+        info: Its other metrics by name, such as those from `info`.
     """
 
     env: int
@@ -52,13 +53,6 @@ def read_episodes(snapshots: Sequence[Snapshot]) -> list[Episode]:
     episodes = []
     for each in snapshots:
         for env, returns, length, info in zip(each.envs, on_host(each.returns), each.lengths, each.infos, strict=True):
-            numbers = {key: number for key, x in info.items() if math.isfinite(number := _as_number(on_host(x)))}
+            numbers = {key: number for key, x in info.items() if math.isfinite(number := as_number(on_host(x)))}
             episodes.append(Episode(int(env), np.asarray(returns), int(length), numbers))
     return episodes
-
-
-def _as_number(value: object) -> float:
-    try:
-        return float(np.mean(np.asarray(value, np.float64)))
-    except (TypeError, ValueError):
-        return math.nan

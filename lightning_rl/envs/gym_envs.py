@@ -8,8 +8,10 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
+from lightning_rl.envs.infos import find
 from lightning_rl.envs.members import prepare_all
 from lightning_rl.envs.reward_wrappers import RAW_REWARD, Statistics, load_statistics, statistics_of
 from lightning_rl.envs.wrappers import Info
@@ -84,7 +86,10 @@ class GymEnvs(Envs):
                 self.raw_reward[index] = result[4].get(RAW_REWARD, reward[index])
 
     def _info(self, index: int, key: str) -> object:
-        return self._infos[index].get(key)
+        return find(self._infos[index], key)
+
+    def access(self) -> Access:
+        return LocalAccess(self.name, self.envs)
 
     def reward_statistics(self) -> list[Statistics]:
         return [statistics_of(env) for env in self.envs] if self.normalizes_rewards else []

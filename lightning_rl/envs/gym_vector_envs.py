@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import reduce
@@ -16,10 +16,12 @@ from gymnasium.wrappers.vector import DictInfoToList
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_rl.envs.access import Access, LocalAccess, WorkerAccess
 from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
+from lightning_rl.envs.infos import as_number, locate
 from lightning_rl.envs.members import GET_STATISTICS, LOAD_STATISTICS, Findings, prepare_members
 from lightning_rl.envs.reward_wrappers import RawVectorRewards, Statistics, load_statistics, statistics_of
 from lightning_rl.envs.subprocesses import EnvProcesses, Workers
@@ -244,12 +246,43 @@ class GymVectorEnvs(Envs):
         infos = self._infos
         if self.mode == AutoresetMode.SAME_STEP:  # Beside "final_info", the entries are the next episode's.
             infos = infos.get("final_info", {} if key == MASK else infos)
+        infos, key = locate(infos, key)
         if key not in infos:
             return None
         if isinstance(infos[key], int | float) or getattr(infos[key], "ndim", None) == 0:  # One for all envs.
             return infos[key]
+        if isinstance(infos[key], Mapping):
+            return None
         value, given = infos[key][index], infos[f"_{key}"][index] if f"_{key}" in infos else True
         return torch.where(given, value.float(), np.nan) if isinstance(given, Tensor) else value if given else None
+
+    def _info_column(self, key: str) -> Array:
+        column = self._column_of(self._infos, key)
+        if self.mode != AutoresetMode.SAME_STEP or "final_info" not in self._infos:
+            return column
+        ended = (self.outcome["terminated",] | self.outcome["truncated",])[:, 0]
+        return self.arrays.xp.where(ended, self._column_of(self._infos["final_info"], key), column)
+
+    def _column_of(self, infos: Info, key: str) -> Array:
+        holder, name = locate(infos, key)
+        values = holder.get(name)
+        if isinstance(values, Tensor):
+            column = self.arrays.of(values).float().reshape(self.num_envs if values.ndim else 1, -1).mean(1)
+        else:
+            each = values if isinstance(values, np.ndarray | list | tuple) and np.ndim(values) else [values]
+            column = self.arrays.of(
+                np.array([as_number(value) for value in each], "f8" if self.device is None else "f4")
+            )
+        given = self.arrays.of(holder.get(f"_{name}", np.ones(self.num_envs, bool)))
+        return self.arrays.xp.where(given, column, np.nan)
+
+    def access(self) -> Access:
+        vector = self.env.unwrapped
+        if isinstance(vector, AsyncVectorEnv):
+            return WorkerAccess(self.name, vector, self._watched)
+        if isinstance(vector, SyncVectorEnv):
+            return LocalAccess(self.name, vector.envs)
+        return LocalAccess(self.name, [self.env], hides_envs=True)
 
     def reward_statistics(self) -> list[Statistics]:
         """Return the vector wrappers' statistics, then each env's. For ended workers, the last ones known."""

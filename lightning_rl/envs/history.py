@@ -46,16 +46,19 @@ class History:
             ),
             "seen": {key: torch.tensor(as_numpy(values)) for key, values in envs.seen.items()},
             "reward_statistics": envs.reward_statistics(),
+            "attributes": list(envs.attributes.changes),
         }
 
     def restore(self, state: State) -> bool:
         """Play the saved episodes again. If the envs do not arrive where they were, start new ones and return False."""
         envs = self.envs
         envs.seed = state["seed"]
+        envs.attributes.rewind(state.get("attributes", ()))
         restored = envs.replayable and self._replay(state) and self._matches(state)
         envs.episode_counts[:] = state["episode_counts"]
         envs.frames = state["frames"]
         envs.finished.clear()
+        envs.attributes.catch_up()
         if not restored:
             self._actions.clear()
             envs.reseed(derive_seed(envs.seed, "resumed", envs.frames))  # Or the run's first episodes would come again.
@@ -72,9 +75,12 @@ class History:
             return False
         try:
             for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
+                frames = state["frames"] - (steps - time) * envs.frames_per_step
+                envs.attributes.advance(frames)
                 if len(starting := np.flatnonzero(lengths == steps - time)):
                     envs.episode_counts[starting] = counts[starting] - 1
                     envs.reset(starting)
+                envs.attributes.advance(frames + 1)
                 if time < steps:
                     self._actions.append(step := {key: values[time] for key, values in actions.items()})
                     started = lengths >= steps - time

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
+from lightning_rl.envs.infos import as_number, find
+from lightning_rl.envs.tuple_agents import TupleAgents
 from lightning_rl.envs.wrappers import own_copy
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces, group_name
@@ -108,6 +111,9 @@ class PettingZooEnvs(Envs):
                 for agent in rewards.keys() & self._places.keys():
                     number, slot = self._places[agent]
                     self._rows[number]["reward"][index, slot] += rewards[agent]
+                for key in self.info_totals.keys:
+                    values = _values(key, infos, [infos.get(agent) for agent in acting])
+                    self.info_totals.add(key, as_number(values), rows=index)
                 live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
                 if live != acting:
                     break
@@ -124,14 +130,28 @@ class PettingZooEnvs(Envs):
 
     def _info(self, index: int, key: str) -> object:
         """Return the value of each agent that has one: from this step, or else from the step at which it left."""
-        parted = [item for item in self._parting_infos[index].items() if item[0] not in self._live[index]]
-        infos = (*parted, *self._infos[index].items())
-        values = {agent: info[key] for agent, info in infos if isinstance(info, Mapping) and key in info}
-        return list(values.values()) or self._infos[index].get(key)
+        parted = {agent: x for agent, x in self._parting_infos[index].items() if agent not in self._live[index]}
+        values = {
+            agent: value
+            for agent, info in (*parted.items(), *self._infos[index].items())
+            if (value := find(info, key)) is not None
+        }
+        return list(values.values()) or find(self._infos[index], key)
+
+    def _add_infos(self) -> None:
+        """Do nothing: `_step` adds those of each of the env's own steps."""
+
+    def access(self) -> Access:
+        return LocalAccess(self.name, [env.env if isinstance(env, TupleAgents) else env for env in self.envs])
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def _values(key: str, infos: Mapping, own: list[object]) -> object:
+    """Return the entries under `key` in the agents' `own` infos, or else the one beside them."""
+    return [value for info in own if (value := find(info, key)) is not None] or find(infos, key)
 
 
 def _form_groups(env: "ParallelEnv", infos: Mapping, name: str) -> list[Group]:

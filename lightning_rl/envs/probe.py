@@ -17,6 +17,7 @@ class Probe:
         seen: The keys of `Envs.seen`.
         outcome: The keys of `Envs.outcome`.
         step_bytes: The size of one env's entries at one step.
+        metric_names: As for `Envs`.
     """
 
     spaces: Spaces
@@ -25,10 +26,12 @@ class Probe:
     seen: tuple[Key, ...]
     outcome: tuple[Key, ...]
     step_bytes: int
+    metric_names: tuple[str, ...]
 
     @classmethod
     def of(cls, envs: Envs) -> "Probe":
         """Describe envs that were asked to be one."""
         size = sum(values.nbytes for values in (*envs.seen.values(), *envs.outcome.values())) // envs.num_envs
         own_batch = envs.num_envs if envs.num_envs > 1 or envs.keeps_its_size else 0
-        return cls(envs.spaces, own_batch, envs.device is not None, tuple(envs.seen), tuple(envs.outcome), size)
+        entries = (tuple(envs.seen), tuple(envs.outcome), size, tuple(envs.metric_names))
+        return cls(envs.spaces, own_batch, envs.device is not None, *entries)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,8 +16,10 @@ from gymnasium.vector import VectorEnv
 from lightning_rl.envs import sizes
 from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.early_limits import EarlyLimit
 from lightning_rl.envs.gym_envs import GymEnvs
 from lightning_rl.envs.gym_vector_envs import EnvPoolEnvs, GymVectorEnvs, is_envpool
+from lightning_rl.envs.infos import totalled_keys
 from lightning_rl.envs.lookup import EnvLike, WrapperLike, env_name, find_env, find_wrapper
 from lightning_rl.envs.members import prepare
 from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
@@ -66,6 +68,7 @@ class EnvRecipe:
     stepping: Stepping = "sync"
     already_trained: bool = field(default=False, compare=False)
     device: str = field(default="cpu", compare=False)
+    info_keys: Sequence[str] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
@@ -113,8 +116,12 @@ class EnvRecipe:
         found = find_env(self.env)
         return not isinstance(found, str) and name not in self.kwargs and name in _required_arguments(found)
 
-    def open(self, num_envs: int, seed: int) -> Envs:
-        """Make a batch of envs and start their episodes. A vector env keeps its own number of envs."""
+    def open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None = None) -> Envs:
+        """Make a batch of envs and start their episodes. A vector env keeps its own number of envs.
+
+        Args:
+            set_up: Gets the envs before they start.
+        """
         processes = self.stepping == "subprocess"
         if num_envs > MANY_ENVS:
             with closing(self.open(1, seed)) as one:
@@ -123,17 +130,21 @@ class EnvRecipe:
             sizes.check_num_envs(num_envs, processes=True)
         try:
             with safe_to_fork():
-                return self._open_and_start(num_envs, seed)
+                return self._open_and_start(num_envs, seed, set_up)
         except (TypeError, ActorDiedError) as error:
             explain_old_api(error, self.name)
             raise
 
-    def _open_and_start(self, num_envs: int, seed: int) -> Envs:
+    def _open_and_start(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None) -> Envs:
         with isolated(seed):
             envs = self._open(num_envs, seed)
         try:
             self._check_wrappers(envs)
-            envs.asked_limit = (self.max_episode_steps or 0) // self.action_repeat
+            envs.info_keys = self.info_keys
+            if self.max_episode_steps:
+                envs.early_limit = EarlyLimit(self.max_episode_steps // self.action_repeat)
+            if set_up is not None:
+                set_up(envs)
             envs.start(seed)
         except BaseException:
             envs.close()
@@ -208,7 +219,9 @@ class EnvRecipe:
             env = gym_wrappers.unstack(env)[0]
         if env.has_wrapper_attr("action_masks"):
             env = gym_wrappers.MaskInInfo(env)
-        return gym_wrappers.ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
+        if self.action_repeat > 1:
+            env = gym_wrappers.ActionRepeat(env, self.action_repeat, totalled_keys(self.info_keys))
+        return env
 
     def _gymnasium(self, first: gym.Env, num_envs: int, seed: int) -> Envs:
         frame_stack = self.frame_stack if self.frame_stack > 1 else gym_wrappers.unstack(first)[1]
@@ -250,10 +263,9 @@ class EnvRecipe:
         normalizes = normalizes_observations(first)
         if num_envs == 1:  # As when the env is first looked at.
             warn_of_transforms(first, self.make, self.name)
-        if not first.batch_size:
-            first.close(raise_if_closed=False)
-            first = SerialEnv(num_envs, self.make)
-        envs = TorchRLEnvs(self.name, first, self.max_episode_steps, self.frame_stack)
+        members = [] if first.batch_size else sizes.make_copies(first, self.make, num_envs)
+        batch = SerialEnv(num_envs, [functools.partial(_itself, env) for env in members]) if members else first
+        envs = TorchRLEnvs(self.name, batch, self.max_episode_steps, self.frame_stack, members)
         envs.normalizes_observations = normalizes
         return envs
 
@@ -261,6 +273,10 @@ class EnvRecipe:
 def usable_cores(at_most: int) -> int:
     """Return how many cores this process may use, up to `at_most`."""
     return min(at_most, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _itself(env: object) -> object:
+    return env
 
 
 def _is_a_batch(env: gym.Env) -> bool:

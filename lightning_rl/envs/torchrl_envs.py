@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
@@ -27,6 +27,7 @@ from torchrl.envs import (
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.vmas import VmasWrapper
 
+from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
 from lightning_rl.envs.torchrl_transforms import transforms_of
@@ -39,14 +40,20 @@ from lightning_rl.tensors import Key
 
 
 class TorchRLEnvs(Envs):
-    """A TorchRL env with one batch axis, on its own device. Groups are the nested places of its action keys."""
+    """A TorchRL env with one batch axis, on its own device. Groups are the nested places of its action keys.
+
+    Args:
+        members: The envs that the batch is made of, if it was put together here.
+    """
 
     replayable, normalizer = False, "VecNorm"
 
-    def __init__(self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int) -> None:
+    def __init__(
+        self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int, members: Sequence[EnvBase] = ()
+    ) -> None:
         if len(env.batch_size) != 1:
             raise UsageError(f"{name} has the batch size {tuple(env.batch_size)}. Give it one batch axis, or none.")
-        self.env = env
+        self.env, self._members = env, members
         cut_at = _take_over_vmas_limit(env, cut_at)
         named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
@@ -64,6 +71,7 @@ class TorchRLEnvs(Envs):
         super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at, device=_device_of(env))
         self.cut_at = cut_at
         self._data: TensorDictBase = None
+        self._last: TensorDictBase = None
         self._in_processes = isinstance(_base(env), ParallelEnv)
         self._processes: set[BaseProcess] = set()
         self._vmas_state = list(_shared_vmas_state())
@@ -194,21 +202,56 @@ class TorchRLEnvs(Envs):
             )
         return array.reshape(self.num_envs, -1, *[1] * (len(shape) - 2))
 
+    def _entry(self, place: Key, key: str) -> Tensor | None:
+        """Return the last step's tensor under `place` and a key whose dots may lead into nested entries."""
+        for path in dict.fromkeys([(key,), tuple(key.split("."))]):
+            with suppress(ValueError):  # The path leads through a tensor.
+                if isinstance(values := self._last.get((*place, *path), None), Tensor):
+                    return values
+        return None
+
+    def _agent_info(self, group: Group, place: Key, key: str) -> Tensor | None:
+        values = self._entry((*place, "info"), key)
+        return (
+            values if values is None else self.arrays.of(values).float().reshape(*self._acted(group).shape, -1).mean(-1)
+        )
+
+    def _acted(self, group: Group) -> Tensor:
+        return self.seen[group.key("mask")][..., 0]
+
     def _note_infos(self, group: Group, place: Key) -> None:
-        acted = self.seen[group.key("mask")][..., 0]
-        for key in self.info_keys:
-            if isinstance(values := self._last.get((*place, "info", key), None), torch.Tensor):
-                means = self.arrays.of(values).float().reshape(*acted.shape, -1).mean(-1)
+        for key in {metric.key for metric in self.info_metrics}:
+            if (means := self._agent_info(group, place, key)) is not None:
                 latest = self._agent_infos.setdefault((key, group.name), torch.full_like(means, np.nan))
-                self.arrays.put(latest, acted, means)
+                self.arrays.put(latest, self._acted(group), means)
+
+    def _env_info(self, key: str) -> Tensor | None:
+        """Return an entry that belongs to each env as a whole."""
+        beside_actions = () if self.spaces.multi_agent else ((*action[:-1], "info") for action in self._action_keys)
+        places = dict.fromkeys([(), ("info",), *beside_actions])
+        return next((values for place in places if (values := self._entry(place, key)) is not None), None)
+
+    def _may_have_info(self, key: str) -> bool:
+        return self._last is not None and (
+            self._env_info(key) is not None or any(key == x for x, _ in self._agent_infos)
+        )
 
     def _info(self, index: int, key: str) -> object:
-        for place in ((key,), ("info", key), *((*action[:-1], "info", key) for action in self._action_keys)):
-            per_agent = len(place) > 2 and self.spaces.multi_agent
-            if not per_agent and isinstance(values := self._last.get(place, None), torch.Tensor):
-                return values[index]
-        rows = [rows[index] for (name, _), rows in self._agent_infos.items() if name == key]
-        return torch.cat(rows).nanmean() if rows else None
+        if (values := self._env_info(key)) is not None:
+            return values[index]
+        return torch.cat([rows[index] for (name, _), rows in self._agent_infos.items() if name == key]).nanmean()
+
+    def _info_column(self, key: str) -> Tensor:
+        if (values := self._env_info(key)) is not None:
+            return self.arrays.of(values).float().reshape(self.num_envs, -1).mean(1)
+        columns = [torch.full((self.num_envs, 1), np.nan, device=self.device)]
+        for group, action in zip(self.spaces.groups, self._action_keys, strict=True):
+            if group.agents and (means := self._agent_info(group, action[:-1], key)) is not None:
+                columns.append(means.where(self._acted(group), np.nan))
+        return torch.cat(columns, 1).nanmean(1)
+
+    def access(self) -> Access:
+        return LocalAccess(self.name, self._members or [self.env], hides_envs=not self._members)
 
     def close(self) -> None:
         if not self.env.is_closed:

@@ -7,7 +7,7 @@ wrapper put between them would hide the inner layer's attributes from the outer 
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
@@ -17,6 +17,7 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
 from gymnasium.wrappers import vector as vector_wrappers
 
 from lightning_rl.envs.gym_spaces import MASK, observation_parts
+from lightning_rl.envs.infos import as_number, find, held_step_keys
 from lightning_rl.envs.old_api import refuse_old_env
 from lightning_rl.envs.sizes import check_frame_stack
 from lightning_rl.errors import UsageError
@@ -91,20 +92,24 @@ def copy_repeated_actions(env: gym.Env) -> bool:
 
 
 class ActionRepeat(gym.Wrapper):
-    """Holds each action for several steps and sums their rewards."""
+    """Holds each action for several steps and sums their rewards, and their entries of `info` under `totalled`."""
 
-    def __init__(self, env: gym.Env, repeat: int) -> None:
+    def __init__(self, env: gym.Env, repeat: int, totalled: Sequence[str] = ()) -> None:
         super().__init__(env)
-        self.repeat = repeat
+        self._repeat, self._totalled = repeat, totalled
 
     def step(self, action: object) -> Step:
-        total = 0.0
-        for _ in range(self.repeat):
+        total, sums = 0.0, dict[str, float]()
+        for _ in range(self._repeat):
             observation, reward, terminated, truncated, info = self.env.step(own_copy(action))
             total += as_float(reward)
+            for key in self._totalled:
+                if math.isfinite(value := as_number(find(info, key))):
+                    for name, added in zip(held_step_keys(key), (value, 1.0), strict=True):
+                        sums[name] = sums.get(name, 0.0) + added
             if terminated or truncated:
                 break
-        return observation, total, terminated, truncated, info
+        return observation, total, terminated, truncated, {**info, **sums} if sums else info
 
 
 def as_float(reward: SupportsFloat) -> float:

@@ -1,0 +1,77 @@
+"""The stream of a run that collects its own experience."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+from tensordict import TensorDict
+
+from lightning_rl.data.collector import TightCollector
+from lightning_rl.data.learner import Learner, Run, blaming_divergence
+from lightning_rl.data.stream import Stream
+from lightning_rl.envs.access import Access
+from lightning_rl.envs.base import Episode
+from lightning_rl.state import State
+from lightning_rl.tensors import moved
+
+if TYPE_CHECKING:
+    from lightning_rl.data.torchrl_collector import TorchRLCollector
+
+
+class RolloutStream(Stream):
+    """Each round collects a rollout with the latest weights and lets the algorithm make batches of it."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        run: Run,
+        collector: "TightCollector | TorchRLCollector",
+        epoch_length: int | None,
+        max_steps: int | None,
+    ) -> None:
+        super().__init__(learner, run, epoch_length, max_steps)
+        self.collector = collector
+        self.closed = False
+
+    @property
+    def position(self) -> int:
+        return self.learner.frames
+
+    def _gather(self) -> TensorDict:
+        self.learner.before_rollout()
+        with blaming_divergence(self.learner):
+            rollout = self.collector.collect()
+        mask = rollout.get("mask", None)
+        frames = rollout.numel() * self.run.world.size if mask is None else self.run.world.total(int(mask.sum()))
+        self.learner.frames += frames
+        if (device := self.learner.rollout_device) is not None:
+            rollout = moved(rollout, device)
+        with self.learner.precision():
+            return self.learner.prepare(rollout)
+
+    def take_episodes(self) -> list[Episode]:
+        return self.collector.take_episodes()
+
+    def running_episodes(self) -> list[Episode]:
+        return self.collector.running_episodes()
+
+    def access(self) -> Access:
+        """Return the way to the envs' attributes and methods."""
+        return self.collector.envs.attributes if isinstance(self.collector, TightCollector) else self.collector.access()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.collector.shutdown()
+
+    def state_dict(self) -> State:
+        return {**super().state_dict(), "collector": dict(self.collector.state_dict())}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        restored = self.collector.load_state_dict(state["collector"])
+        if self.run.world.total(not restored) and self.run.world.rank == 0:
+            warnings.warn(
+                "The episodes in progress cannot be played again from their seeds and actions, so new ones start. "
+                "The run goes on, but not exactly as one that never stopped.",
+                stacklevel=1,
+            )

@@ -1,0 +1,101 @@
+"""Opening the envs that a run trains in, and the collector that suits them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_rl.data.collector import TightCollector
+from lightning_rl.data.env_control import Values, set_all
+from lightning_rl.data.learner import Learner, Run
+from lightning_rl.envs.arrays import Array
+from lightning_rl.envs.base import Envs
+from lightning_rl.envs.probe import Probe
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.sizes import check_num_envs
+from lightning_rl.errors import UsageError
+
+if TYPE_CHECKING:
+    from lightning_rl.data.torchrl_collector import TorchRLCollector
+
+
+@dataclass(frozen=True)
+class EnvOpener:
+    """Opens one process's training envs. It can be sent to another process.
+
+    Attributes:
+        attributes: What `set_attr` has been given.
+        frames_per_step: The frames that the whole run gains while these envs take a step.
+    """
+
+    recipe: EnvRecipe
+    num_envs: int
+    attributes: Values
+    reward_fn: Callable[[Array], Array] | None = None
+    frames_per_step: int = 0
+
+    def __call__(self, process: int, seed: int) -> Envs:
+        return self.recipe.open(self.num_envs, seed, functools.partial(self._set_up, process))
+
+    def _set_up(self, process: int, envs: Envs) -> None:
+        if envs.num_envs != self.num_envs:
+            raise UsageError(
+                f"num_envs is {self.num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out."
+            )
+        envs.reward_fn, envs.frames_per_step = self.reward_fn, self.frames_per_step or self.num_envs
+        set_all(envs.attributes, self.attributes, process)
+
+
+def shape_rewards(function: Callable[[float], float] | None, scale: float, shift: float, rewards: Array) -> Array:
+    """Return `function(reward) * scale + shift` for each reward."""
+    if function is not None:
+        shaped = np.reshape([function(reward) for reward in rewards.ravel().tolist()], rewards.shape)
+        rewards = shaped if isinstance(rewards, np.ndarray) else rewards.new_tensor(shaped)
+    return rewards * scale + shift
+
+
+def open_collector(
+    opener: EnvOpener,
+    probe: Probe,
+    learner: Learner,
+    run: Run,
+    factory: Callable[..., Any] | None,
+    workers: int,
+    refresh_interval: int,
+) -> "TightCollector | TorchRLCollector":
+    """Begin the learner's run, and return its collector. The last arguments are those of `RolloutDataModule`."""
+    if factory is None and not workers and not probe.in_tensors:
+        return _tight_collector(opener, learner, run)
+    from lightning_rl.data.torchrl_collector import TorchRLCollector
+    from lightning_rl.data.workers import ActorProcesses
+
+    if workers and factory is None:
+        factory = ActorProcesses
+        if not learner.off_policy:
+            raise UsageError(
+                "num_workers collects with slightly old weights, which this algorithm cannot learn from. Use "
+                "stepping='subprocess' to step envs in parallel, or add "
+                "collector='torchrl.collectors.MultiSyncCollector'."
+            )
+    if workers:
+        if run.num_envs % workers:
+            raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({workers}).")
+        check_num_envs(run.num_envs, probe.spaces)
+        check_num_envs(workers, processes=True)
+    share = run.num_envs // max(1, workers)
+    return TorchRLCollector(
+        factory, replace(opener, num_envs=share), probe, learner, run, share, workers, refresh_interval
+    )
+
+
+def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightCollector:
+    envs = opener(0, run.derive("envs"))
+    try:
+        learner.begin(run)
+        size = learner.rollout_size()
+        return TightCollector(envs, learner.actors, size, learner.device, learner.precision, send_rollouts=False)
+    except BaseException:
+        envs.close()
+        raise

@@ -1,0 +1,163 @@
+"""Reaching the attributes and methods of the envs in a batch, wherever those live."""
+
+import inspect
+import itertools
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv
+from torch import nn
+
+from lightning_rl.errors import UsageError, suggestion
+
+# Where the wrappers of Gymnasium, PettingZoo and TorchRL keep what they wrap.
+INNER_ENVS = ("env", "aec_env", "base_env", "_env")
+_ABSENT = object()
+
+
+class Access(ABC):
+    """Gives one result for each env, as Gymnasium's vector envs do.
+
+    Attributes:
+        count: The number of envs. A batch that is one object, such as a GPU simulator, counts as one.
+    """
+
+    count: int
+
+    @abstractmethod
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return each env's attribute, from the outermost layer that has it."""
+
+    @abstractmethod
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        """Give each env its value, in the outermost layer that has the attribute."""
+
+    @abstractmethod
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
+        """Call each env's method. An attribute that is not callable is returned."""
+
+
+def _layers(env: object) -> Iterator[object]:
+    yield env
+    for name in INNER_ENVS:
+        if _owns(env, name) and hasattr(inner := getattr(env, name), "step"):
+            yield from _layers(inner)
+            return
+
+
+def _owns(layer: object, name: str) -> bool:
+    """Whether a layer has an attribute itself. Many wrappers show their env's, but setting one only hides that."""
+    if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT:
+        return True
+    if not isinstance(layer, nn.Module):
+        return False
+    kept = (layer.named_children(), layer.named_buffers(recurse=False), layer.named_parameters(recurse=False))
+    return any(name == own for own, _ in itertools.chain(*kept))
+
+
+def _missing(env_name: str, name: str, known: Sequence[str] = ()) -> str:
+    return f"{env_name} has no attribute {name!r}.{suggestion(name, known)}"
+
+
+def _warn_of_new_attribute(missing: str) -> None:
+    warnings.warn(f"{missing} It is added, but the env may never read it.", stacklevel=1)
+
+
+class LocalAccess(Access):
+    """For envs in this process.
+
+    Args:
+        hides_envs: Whether the one object is a batch, whose envs an attribute that it lacks would never reach.
+    """
+
+    def __init__(self, name: str, envs: Sequence[object], hides_envs: bool = False) -> None:
+        self.name, self.envs, self.hides_envs, self.count = name, envs, hides_envs, len(envs)
+
+    def _holder(self, env: object, name: str) -> object | None:
+        return next((layer for layer in _layers(env) if _owns(layer, name)), None)
+
+    def _missing(self, env: object, name: str) -> str:
+        return _missing(self.name, name, [each for layer in _layers(env) for each in dir(layer)])
+
+    def _get(self, env: object, name: str) -> Any:
+        holder = self._holder(env, name)
+        if holder is None and not hasattr(env, name):
+            raise UsageError(self._missing(env, name))
+        return getattr(env if holder is None else holder, name)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return tuple(self._get(env, name) for env in self.envs)
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        for env, value in zip(self.envs, values, strict=True):
+            holder = self._holder(env, name)
+            if holder is None and self.hides_envs:
+                raise UsageError(
+                    f"{self._missing(env, name)} It is a batch whose envs cannot be reached one by one. Pass a single "
+                    "env with num_envs, and with stepping other than 'envpool'."
+                )
+            if holder is None:
+                _warn_of_new_attribute(self._missing(env, name))
+                holder = getattr(env, "unwrapped", env)
+            setattr(holder, name, value)
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
+        return tuple(found(*args, **kwargs) if callable(found) else found for found in self.get_attr(name))
+
+
+class WorkerAccess(Access):
+    """For the envs in an `AsyncVectorEnv`'s processes. Asking one for an attribute that it lacks would end it.
+
+    Args:
+        watched: A context that tells of a dead process.
+    """
+
+    def __init__(self, name: str, vector: AsyncVectorEnv, watched: AbstractContextManager[None]) -> None:
+        self.name, self.vector, self.watched, self.count = name, vector, watched, vector.num_envs
+
+    def _ask(self, method: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        if self.vector.closed:
+            raise UsageError(f"The processes of {self.name} ended with the run. Reach its envs from a callback.")
+        with self.watched:
+            return self.vector.call(method, *args, **kwargs)
+
+    def _require(self, name: str) -> None:
+        if not all(self._ask("has_wrapper_attr", name)):
+            raise UsageError(_missing(self.name, name))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        self._require(name)
+        return self._ask("get_wrapper_attr", name)
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        if not all(self._ask("has_wrapper_attr", name)):
+            _warn_of_new_attribute(_missing(self.name, name))
+        with self.watched:
+            self.vector.set_attr(name, list(values))
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
+        self._require(name)
+        if name in ("reset", "step", "close", "_setattr", "_check_spaces"):
+            raise UsageError(f"The processes of {self.name} do not take {name} as a call. Give the env another method.")
+        return self._ask(name, *args, **kwargs)
+
+
+class JoinedAccess(Access):
+    """For several batches, one after another."""
+
+    def __init__(self, parts: Sequence[Access]) -> None:
+        self.parts, self.count = parts, sum(part.count for part in parts)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return tuple(value for part in self.parts for value in part.get_attr(name))
+
+    def set_attr(self, name: str, values: Sequence[object]) -> None:
+        remaining = iter(values)
+        for part in self.parts:
+            part.set_attr(name, list(itertools.islice(remaining, part.count)))
+
+    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
+        return tuple(value for part in self.parts for value in part.call(name, args, kwargs))
