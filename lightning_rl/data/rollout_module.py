@@ -127,7 +127,7 @@ class RolloutDataModule(ExperienceDataModule):
         self.refresh_interval = check_count("refresh_interval", refresh_interval)
         self.collector = find_function(collector, "collector") if collector else None
         shaping = (
-            reward_fn and find_function(reward_fn, "reward_fn"),
+            find_function(reward_fn, "reward_fn") if reward_fn else None,
             check_number("reward_scale", reward_scale),
             check_number("reward_shift", reward_shift),
         )

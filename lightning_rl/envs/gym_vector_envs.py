@@ -243,7 +243,7 @@ class GymVectorEnvs(Envs):
             self._begin(ended)
 
     def _info(self, index: int, key: str) -> object:
-        infos = self._infos
+        infos: Mapping[str, Any] = self._infos
         if self.mode == AutoresetMode.SAME_STEP:  # Beside "final_info", the entries are the next episode's.
             infos = infos.get("final_info", {} if key == MASK else infos)
         infos, key = locate(infos, key)

@@ -34,13 +34,14 @@ def has_tuple_of_agents(env: gym.Env, may_try: bool = True) -> bool:
         trial = TupleAgents(env, "")
         seen, infos = trial.reset(seed=0)
         chosen = [_legal_action(trial.action_space(agent), seen[agent], infos[agent]) for agent in trial.agents]
-        return np.shape(env.step(tuple(chosen))[1])[:1] == (len(actions),)
+        reward: Any = env.step(tuple(chosen))[1]
+        return np.shape(reward)[:1] == (len(actions),)
     except Exception:  # As one agent's env, it fails again and the fault is named.
         return False
 
 
 def _legal_action(space: gym.Space, observation: object, info: Info) -> object:
-    mask = observation.get(MASK, info.get(MASK)) if isinstance(observation, Mapping) else info.get(MASK)
+    mask: Any = observation.get(MASK, info.get(MASK)) if isinstance(observation, Mapping) else info.get(MASK)
     if isinstance(space, gym.spaces.Discrete) and np.shape(mask) == (space.n,):
         return space.start + np.argmax(np.asarray(mask))
     space.seed(0)
