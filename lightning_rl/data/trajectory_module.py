@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -63,7 +63,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         eval_env_kwargs: Keyword arguments for the env.
         eval_max_episode_steps: Replaces the env's step limit.
         wrappers: Applied to the env in order, as in `RolloutDataModule`.
-        info_keys: Entries of `info` to log, as they are at an episode's last step.
+        info_keys: Entries of `info` to log, as for `RolloutDataModule`.
         reference_returns: The returns that count as a normalised score of 0 and 100. By default D4RL's for Hopper,
             Walker2d and HalfCheetah, or those in a Minari dataset.
         discrete_actions: Whether the actions are choices, where there is no env to say and the guess is wrong.
@@ -84,6 +84,8 @@ class TrajectoryDataModule(ExperienceDataModule):
         cache_dir: Where the source is converted to memory-mapped arrays. By default that is done only above 1 GB.
         validation_groups: The groups that are held out, in place of a share of them.
         validation_source: A second source, read in the same way, that is validated on in place of held-out episodes.
+        best_metric: With an `eval_env`, the evaluation's metric that picks best.ckpt. By default the return.
+        best_mode: Whether its "max" or its "min" is best.
     """
 
     noted_arguments = ("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards")
@@ -118,10 +120,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         cache_dir: str | os.PathLike | None = None,
         validation_groups: Sequence[str | int] = (),
         validation_source: Source | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["max", "min"] = "max",
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
         recipe = None if eval_env is None else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit)
-        super().__init__(seed, recipe, eval_episodes, info_keys)
+        super().__init__(seed, recipe, eval_episodes, info_keys, best_metric, best_mode)
         self.source, self.validation_source = (listed_paths(each) for each in (source, validation_source))
         for name, given in (("source", self.source), ("validation_source", self.validation_source)):
             # Checkpoints describe the data, and must not hold it.
