@@ -2,19 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
+from lightning_rl.data.compiled_acting import CompiledActing
 from lightning_rl.data.learner import RolloutSize
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import DONE, Envs, Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
 from lightning_rl.envs.probe import Probe
 from lightning_rl.errors import RunError
+from lightning_rl.graphs.inductor import NotCompilableError
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting
@@ -32,6 +34,7 @@ class TightCollector(BaseCollector):
     Args:
         precision: Returns the autocast for the actors. It stays off for the envs, which may simulate in torch.
         send_rollouts: Whether rollouts go to `device`. If not, only the memory is there.
+        compile: Whether to act through a graph where that is possible.
     """
 
     def __init__(
@@ -42,12 +45,15 @@ class TightCollector(BaseCollector):
         device: torch.device | str = "cpu",
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
         send_rollouts: bool = True,
+        compile: bool = False,
     ) -> None:
         self.envs, self.size, self.device = envs, size, torch.device(device)
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
         self.precision, self.send_rollouts = precision, send_rollouts
         self.history = History(envs)
         self._modules = list(actors.modules())
+        self._to_compile = compile and envs.device is None
+        self._compiled: CompiledActing | None = None
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
         self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (*envs.seen.items(), *self._outcome)}
         for group in envs.spaces.groups:
@@ -57,7 +63,13 @@ class TightCollector(BaseCollector):
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
-        with evaluating(self._modules):
+        if self._to_compile:
+            self._to_compile = False
+            with suppress(NotCompilableError):  # Eager acting gives the same actions.
+                self._compiled = CompiledActing(self.acting, self.envs.seen, self.precision)
+        if self._compiled is not None and self._compiled.stale:
+            self._compiled = None
+        with evaluating(() if self._compiled else self._modules):
             arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
         rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
         if self.send_rollouts and self.device.type != "cpu":
@@ -67,8 +79,11 @@ class TightCollector(BaseCollector):
     def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
         """Take one step, write it at `time`, and return the memory from before."""
         memory = self.acting.memory
-        with self.precision(), torch.inference_mode():
-            actions = self.acting(self.envs.seen)
+        if self._compiled is not None:
+            actions = self._compiled()
+        else:
+            with self.precision(), torch.inference_mode():
+                actions = self.acting(self.envs.seen)
         for key, values in (*self.envs.seen.items(), *actions.items()):
             arrays[key][:, time] = values if self.envs.device is None else as_numpy(values)
         self.envs.step(actions, active)

@@ -57,6 +57,7 @@ class Learner(Protocol):
     actors: Actors
     default_num_envs: int
     off_policy: bool
+    wants_compile: bool
     data_module: str
 
     @property

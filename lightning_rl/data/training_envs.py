@@ -94,8 +94,8 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
     envs = opener(0, run.derive("envs"))
     try:
         learner.begin(run)
-        size = learner.rollout_size()
-        return TightCollector(envs, learner.actors, size, learner.device, learner.precision, send_rollouts=False)
+        how = (learner.rollout_size(), learner.device, learner.precision)
+        return TightCollector(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)
     except BaseException:
         envs.close()
         raise

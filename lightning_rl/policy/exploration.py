@@ -71,11 +71,9 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        # On a device the choice is always made, since asking whether it is needed would make the host wait.
-        if explore and (not outputs.is_cpu or self.epsilon.item() > 0):
+        if explore:  # With no branch on the draw, a device need not wait and a graph draws the same numbers.
             random = torch.rand(*outputs.shape[:-1], 1, device=outputs.device) < self.epsilon
-            if not outputs.is_cpu or random.any():
-                chosen["action"] = torch.where(random, random_action(self.group, step), chosen["action"])
+            chosen["action"] = torch.where(random, random_action(self.group, step), chosen["action"])
         return chosen
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint, ModelPruning
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -16,7 +16,9 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.callbacks import updates
-from lightning_rl.optim import compiled
+from lightning_rl.data.compiled_acting import CompiledActing
+from lightning_rl.graphs import inductor
+from lightning_rl.policy import DeterministicActor
 from tests.processes import on_ranks
 from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
 
@@ -45,14 +47,14 @@ MODELS = {
 }
 
 
-def as_traced(graph, state, examples):
-    return graph
+def as_traced(graph, examples, file):
+    return lambda inputs: graph(*inputs)
 
 
 @pytest.fixture
 def traced_only(monkeypatch):
     """Run the recorded graph as it is. Building each one with the C++ compiler takes half a minute."""
-    monkeypatch.setattr(compiled, "_optimize", as_traced)
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
 
 
 def fit(model, env, ckpt_path=None, seed=0, **kwargs):
@@ -92,6 +94,52 @@ def test_the_trainers_settings_hold(kwargs, traced_only):
     assert_same_as_eager(*MODELS["ppo"], **kwargs)
 
 
+@pytest.fixture
+def compiled_steps(monkeypatch, traced_only):
+    steps, call = [], CompiledActing.__call__
+    monkeypatch.setattr(CompiledActing, "__call__", lambda self: steps.append(1) or call(self))
+    return steps
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_algorithm_acts_through_a_graph(name, compiled_steps):
+    frames = fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=1).model.frames
+    assert len(compiled_steps) == frames / 2 > 0
+
+
+def test_acting_goes_on_eagerly_once_a_number_of_the_actor_changes(compiled_steps):
+    louder = LambdaCallback(on_train_epoch_end=lambda _, model: setattr(model.actors[0], "noise_std", 0.9))
+    assert_same_as_eager(MODELS["td3"][0], AIM, callbacks=[louder])
+    assert len(compiled_steps) == 8
+
+
+class Counting(DeterministicActor):
+    def prefer(self, outputs, step, explore):
+        self.calls.append(explore)
+        return super().prefer(outputs, step, explore)
+
+
+class WithOwnActor(lrl.DDPG):
+    def build_actor(self, group):
+        actor = Counting(group, NET)
+        actor.calls = []
+        return actor
+
+
+def test_a_users_actor_is_called_at_every_step(traced_only):
+    assert sum(fit(WithOwnActor(batch_size=8, compile=True), AIM).model.actors[0].calls) == 24
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_pruning_in_mid_run_reaches_the_graphs(name, traced_only):
+    models = []
+    for compile in (False, True):
+        models.append(MODELS[name][0](compile=compile))
+        pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
+        fit(models[-1], MODELS[name][1], callbacks=[pruning])
+    assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
+
+
 def with_sgd(**arguments):
     return MODELS["td3"][0](**arguments).use_optimizer(partial(torch.optim.SGD, lr=0.01, momentum=0.9))
 
@@ -127,7 +175,7 @@ class Unsound(lrl.PPO):
 
 
 def compile_on_ranks():
-    compiled._optimize = as_traced
+    inductor.for_cpu = as_traced
     for name in ("ppo", "td3", "vdn"):
         assert_same_as_eager(*MODELS[name], devices=2)
     assert_same_as_eager(*MODELS["ppo"], devices=2, accumulate_grad_batches=2)
@@ -144,7 +192,7 @@ def test_ranks_get_the_weights_of_eager_ddp_and_stay_together_if_one_cannot_comp
 
 
 def count_collectives():
-    compiled._optimize = as_traced
+    inductor.for_cpu = as_traced
     counts = {}
     for name, make in {
         "PPO": partial(lrl.PPO, NET, NET, rollout_steps=32, batch_size=8, update_epochs=8),
@@ -288,7 +336,7 @@ def no_compiler(*args):
     ],
 )
 def test_where_it_cannot_apply_it_says_so_once_and_runs_eagerly(algorithm, kwargs, reason, monkeypatch):
-    monkeypatch.setattr(compiled, "_optimize", no_compiler if reason == "compiler" else as_traced)
+    monkeypatch.setattr(inductor, "for_cpu", no_compiler if reason == "compiler" else as_traced)
     models = [algorithm(NET, batch_size=8, compile=compile) for compile in (False, True)]
     with pytest.warns(UserWarning, match=f"compile=True is ignored.*{reason}") as caught:
         for model in models:

@@ -1,14 +1,13 @@
 """A run takes the graph that an earlier one built, and never one that is stale or damaged."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.optim import compiled, saved_graphs
-from lightning_rl.optim.fingerprint import fingerprint
+from lightning_rl.graphs import inductor, saved
+from lightning_rl.graphs.fingerprint import fingerprint
+from lightning_rl.graphs.work import as_graph
 from tests import runs, toys
 from tests.training.test_compiled import MODELS, as_traced, fit
 
@@ -22,8 +21,8 @@ class Weighted(lrl.DQN):
 
 @pytest.mark.filterwarnings("error:compile=True is ignored")
 def test_a_graph_serves_other_seeds_but_not_an_edited_loss_and_not_when_it_is_damaged(monkeypatch):
-    traces, make_fx = [], compiled.make_fx
-    monkeypatch.setattr(compiled, "make_fx", lambda *given: traces.append(given) or make_fx(*given))
+    traces, trace = [], inductor.trace
+    monkeypatch.setattr(inductor, "trace", lambda *given: traces.append(given) or trace(*given))
 
     def traces_of_a_run(seed):
         models, before = [Weighted(lrl.MLP([]), batch_size=4, compile=on) for on in (False, True)], len(traces)
@@ -32,29 +31,30 @@ def test_a_graph_serves_other_seeds_but_not_an_edited_loss_and_not_when_it_is_da
         assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
         return len(traces) - before
 
-    assert [traces_of_a_run(0), traces_of_a_run(1)] == [1, 0]
-    (file,) = saved_graphs.folder().glob("*/*.graph")
+    assert [traces_of_a_run(0), traces_of_a_run(1)] == [2, 0]  # One acts, and one updates.
+    file = min(saved.folder().glob("*/*.graph"), key=lambda file: file.stat().st_mtime)
     file.write_bytes(file.read_bytes()[:-9] + b"different")
     assert [traces_of_a_run(0), traces_of_a_run(0)] == [1, 0]
     monkeypatch.setitem(globals(), "WEIGHT", -1.0)
-    monkeypatch.setattr(compiled, "_optimize", as_traced)
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
     assert traces_of_a_run(0) == 1
 
 
 @pytest.mark.parametrize("name", ["ppo-beta-lstm", "td3", "sac", "maddpg", "vdn"])
 def test_an_algorithms_graphs_have_the_same_names_whatever_the_seed(name, monkeypatch):
     names = []
-    monkeypatch.setattr(compiled, "_optimize", as_traced)
-    monkeypatch.setattr(compiled, "saved_or_built", lambda name, build: names[-1].append(name()) or build())
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
+    monkeypatch.setattr(saved, "saved", lambda name: names[-1].append(name))
     for seed in (0, 1):
         names.append([])
         fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=2, seed=seed)
-    assert names[0] == names[1] and all(names[0])
+    assert names[0] == names[1] and len(set(names[0])) >= 2
 
 
 def test_a_fingerprint_follows_operations_numbers_sources_and_shapes_but_not_the_inputs_values():
     def of(work, size=2):
-        return fingerprint(lambda a, b: [work(a, b)], list(torch.randn(2, size)))
+        inputs = list(torch.randn(2, size))
+        return fingerprint(lambda: [work(*inputs)], inputs).checksum
 
     works = [
         lambda a, b: a - b,
@@ -68,16 +68,32 @@ def test_a_fingerprint_follows_operations_numbers_sources_and_shapes_but_not_the
         lambda a, b: (a - b, a)[1],
     ]
     names = [of(work) for work in works]
-    assert names == [of(work) for work in works] and len({*names, of(works[0], size=3), None}) == len(works) + 2
-    assert of(partial(lambda outside, a, b: a * outside, torch.ones(2))) is None
+    assert names == [of(work) for work in works] and len({*names, of(works[0], size=3)}) == len(works) + 1
 
 
-def test_work_that_differs_from_its_first_run_is_not_saved():
-    class Built(torch._inductor.CompiledArtifact):
-        __call__ = None
+def test_a_graph_follows_a_tensor_that_the_work_was_not_given_and_serves_another_in_its_place():
+    def scaling_by(factor):
+        return as_graph(lambda inputs: [inputs[0] * factor], [], [torch.zeros(2)])
 
-        def save(self, path):
-            pytest.fail("It was saved.")
+    first, second = torch.tensor([1.0, 2.0]), torch.tensor([5.0, 6.0])
+    graphs = [scaling_by(first), scaling_by(second)]
+    first += 2
+    assert [graph([torch.ones(2)])[0].tolist() for graph in graphs] == [[3, 4], [5, 6]]
+    assert len(list(saved.folder().glob("*/*.graph"))) == 1
 
-    graph = Built(None, None)
-    assert saved_graphs.saved_or_built(partial(next, iter(["first", "second"])), lambda: graph) is graph
+
+def test_work_may_fill_a_cache_in_its_first_run_but_not_keep_changing(monkeypatch):
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
+    kept = []
+
+    def caching(inputs):
+        kept[:] = kept or [torch.arange(2)]
+        return [inputs[0] + kept[0]]
+
+    def averaging(inputs):
+        kept[0] = (kept[0] + inputs[0]) / 2
+        return kept
+
+    assert as_graph(caching, [], [torch.zeros(2)])([torch.ones(2)])[0].tolist() == [1, 2]
+    with pytest.raises(inductor.NotCompilableError, match="differs from one call to the next"):
+        as_graph(averaging, [], [torch.zeros(2)])

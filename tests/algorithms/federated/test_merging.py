@@ -9,9 +9,10 @@ from lightning.pytorch.plugins.precision import MixedPrecision
 
 import lightning_rl as lrl
 from lightning_rl.functional.averaging import average
-from lightning_rl.optim import compiled
+from lightning_rl.graphs import inductor
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums, vector
 from tests.toys import Aim, same_weights, trainer
+from tests.training.test_compiled import as_traced
 
 
 def test_average_by_hand():
@@ -63,9 +64,9 @@ def test_one_client_equals_the_plain_algorithm(cls, env, arguments, settings):
 
 def test_each_client_traces_its_own_update_and_it_sees_the_merges(monkeypatch):
     graphs = []
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(inductor, "for_cpu", lambda *given: graphs.append(given) or as_traced(*given))
     model, eager = fit(lrl.Federated(algorithm(compile=True), 3)), fit()
-    assert len(graphs) == 2
+    assert len(graphs) == 4  # Each acts, and updates.
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), atol=1e-5, rtol=0)
 
 

@@ -15,8 +15,9 @@ from torch.testing import assert_close
 import lightning_rl as lrl
 from lightning_rl.cli import main
 from lightning_rl.functional.losses import advantage_weight, expectile_error
-from lightning_rl.optim import compiled
+from lightning_rl.graphs import inductor
 from tests import heating, runs, toys
+from tests.training.test_compiled import as_traced
 
 NET, TINY, LINEAR = lrl.MLP([32]), lrl.MLP([8]), lrl.MLP([])
 QUICK = {"lr": 1e-2, "tau": 0.2, "batch_size": 64}
@@ -165,7 +166,7 @@ def room(**arguments):
 @pytest.mark.filterwarnings("error:compile=True is ignored")
 @pytest.mark.parametrize("name", ["IQL", "TD3BC", "handover"])
 def test_a_compiled_update_is_the_eager_one(name, monkeypatch):
-    monkeypatch.setattr(compiled, "_optimize", lambda graph, state, examples: graph)
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
     if name == "handover":
         make = offline_then_online(lrl.DDPG)
         runs.fit(eager := make(), room())
