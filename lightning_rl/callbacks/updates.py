@@ -42,7 +42,9 @@ class Updates(RunCallback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: TensorDict, batch_idx: int
     ) -> None:
         model, self._step = self.model, trainer.global_step
-        if trainer.accumulate_grad_batches > 1 and isinstance(model.updater.compiled, CompiledUpdate):
+        graphs = model.updater.compiled
+        accumulates = trainer.accumulate_grad_batches > 1 and isinstance(graphs, CompiledUpdate)
+        if accumulates or (graphs is not None and graphs.slots.changed()):
             self._start(trainer)
         names = model.optimizer_choice.add_thawed(trainer.optimizers[0], model.lr)
         if names and trainer.world_size > 1:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from lightning_rl.graphs.constants import Constants
+from lightning_rl.graphs.constants import Constants, Slots
 from lightning_rl.graphs.inductor import NotCompilableError
 from lightning_rl.graphs.work import as_graph
 from lightning_rl.networks.modes import evaluating
@@ -38,15 +38,15 @@ class CompiledActing:
             return [*memory, *outputs.values()]
 
         self._acting, self._keys, self._seen = acting, keys, list(views.values())
-        self._constants = Constants(layers, ignored=["training"])
+        self._constants, self._slots = Constants(layers, ignored=["training"]), Slots(actors)
         with evaluating(layers):
             state: list[Tensor] = [*actors.parameters(), *actors.buffers()]
             self._graph = as_graph(step, state, [*self._seen, *acting.memory.values()])
 
     @property
     def stale(self) -> bool:
-        """Whether a number of the actors has changed, as when a callback lowers `noise_std`."""
-        return self._constants.changed()
+        """Whether the actors have changed, as when a callback lowers `noise_std` or prunes them."""
+        return self._constants.changed() or self._slots.changed()
 
     def __call__(self) -> Arrays:
         """Return each group's action for what is in `seen` now."""

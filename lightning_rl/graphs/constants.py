@@ -1,12 +1,28 @@
-"""The Python numbers that a graph holds as constants. One that its work reads must never change."""
+"""What a graph takes to be fixed: the Python numbers that its work reads, and which tensors the layers have."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
+from operator import is_
 from typing import Any, NoReturn
 
 import numpy as np
+from torch import nn
 
 _NUMBER = int | float | np.number | np.bool_
+
+
+class Slots:
+    """Watches which tensor each parameter and buffer is. Pruning, for one, puts others in their places."""
+
+    def __init__(self, module: nn.Module) -> None:
+        named = [*module.named_parameters(), *module.named_buffers()]
+        self._owners = [module.get_submodule(path.rpartition(".")[0]) for path, _ in named]
+        self._names, self._tensors = [path.rpartition(".")[2] for path, _ in named], [x for _, x in named]
+
+    def changed(self) -> bool:
+        """Whether one has been replaced or removed."""
+        return not all(map(is_, map(getattr, self._owners, self._names, repeat(None)), self._tensors))
 
 
 class Constants:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_rl.graphs.constants import Constants
+from lightning_rl.graphs.constants import Constants, Slots
 from lightning_rl.graphs.inductor import Graph, NotCompilableError
 from lightning_rl.graphs.work import as_graph, undone
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
@@ -38,12 +38,13 @@ class _Graph:
 
 
 class _Graphs(ABC):
-    """Runs `_work` as a graph. There is one for each shape of batch, set of resting groups and set of frozen weights."""
+    """Runs `_work` as a graph. There is one for each shape of batch and set of resting groups or frozen weights."""
 
     def __init__(self, model: "Algorithm") -> None:
         self.model = model
         self._graphs: dict[Hashable, _Graph] = {}
         self._weights = list(model.parameters())
+        self.slots = Slots(model)
 
     @abstractmethod
     def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
