@@ -235,6 +235,7 @@ def group_name(agent: object) -> str:
 
 
 @cache
+@cache
 def _key(*names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name)
 

@@ -130,7 +130,7 @@ def test_a_users_actor_is_called_at_every_step(traced_only):
     assert sum(fit(WithOwnActor(batch_size=8, compile=True), AIM).model.actors[0].calls) == 24
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.parametrize("name", ["ppo", "td3"])
 def test_pruning_in_mid_run_reaches_the_graphs(name, traced_only):
     models = []
     for compile in (False, True):
