@@ -235,7 +235,6 @@ def group_name(agent: object) -> str:
 
 
 @cache
-@cache
 def _key(*names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name)
 

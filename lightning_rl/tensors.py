@@ -45,7 +45,10 @@ def to_tensordict(flat: Mapping[Key, Tensor], batch_size: Sequence[int]) -> "Ten
     """Turn a flat dict of tensors into a TensorDict that shares their memory."""
     import tensordict  # Not above, since a policy starts sooner without it.
 
-    return tensordict.TensorDict(nest(flat), batch_size)
+    def wrap(tree: dict[str, Any]) -> "TensorDict":  # TensorDict takes several times as long over a nested dict.
+        return tensordict.TensorDict({name: wrap(x) if type(x) is dict else x for name, x in tree.items()}, batch_size)
+
+    return wrap(nest(flat))
 
 
 def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
@@ -55,7 +58,8 @@ def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
 
 def as_arrays(tensors: Mapping[Key, Tensor]) -> Arrays:
     """View tensors as arrays, copying those that are not on the CPU."""
-    return {key: value.numpy(force=value.requires_grad) for key, value in move(tensors, "cpu").items()}
+    there = tensors if all(value.is_cpu for value in tensors.values()) else move(tensors, "cpu")
+    return {key: value.numpy(force=value.requires_grad) for key, value in there.items()}
 
 
 def move(tensors: Mapping[K, Tensor], device: torch.device | str) -> dict[K, Tensor]:

@@ -10,6 +10,8 @@ import numpy as np
 from torch import nn
 
 _NUMBER = int | float | np.number | np.bool_
+# No number of these layers changes what they do, and looking at each one's would slow a small update.
+_PLAIN = (nn.Linear, nn.ReLU, nn.Tanh, nn.Identity, nn.Flatten, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class Slots:
@@ -30,6 +32,7 @@ class Constants:
 
     def __init__(self, owners: Sequence[object], ignored: Sequence[str] = ()) -> None:
         self._first = owners[0]
+        owners = [owner for owner in owners if type(owner) not in _PLAIN]
         watched = [(owner, name) for owner in owners for name in _numbers(owner) if name not in ignored]
         self._owners, self._names = [owner for owner, _ in watched], [name for _, name in watched]
         self._values = self._read()
