@@ -11,7 +11,7 @@ from lightning_rl.envs.sizes import check_frame_stack, observation_bytes
 from lightning_rl.errors import check_choice, check_count, optional
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.distributions import Normal
+from lightning_rl.networks.distributions import Joint, Normal
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
 from lightning_rl.optim.schedules import ScheduleName
@@ -35,6 +35,7 @@ class BC(OfflineAlgorithm):
         schedule: How the learning rate falls over the run.
     """
 
+    mixed_actions = True
     fixed_arguments = ("actor", "observation_scaling")
 
     def __init__(
@@ -89,10 +90,10 @@ class BC(OfflineAlgorithm):
         steps = self._steps(batch)
         policy = self.actor.distribution(self.actor.encoder(steps["observation"]), steps)
         loss = self.action_loss(policy, steps)
-        if isinstance(policy, Normal):
+        reals = policy.reals if isinstance(policy, Joint) else policy
+        if isinstance(reals, Normal):
             # The deviation is fitted to the errors, for sampling. This term adds its gradient and no value.
-            surprise = -masked_mean(
-                Normal(policy.mean.detach(), policy.log_std).log_prob(steps["action"]), steps["mask"]
-            )
+            logged = steps["action"][..., : reals.mean.shape[-1]]
+            surprise = -masked_mean(Normal(reals.mean.detach(), reals.log_std).log_prob(logged), steps["mask"])
             loss = loss + (surprise - surprise.detach())
         return loss

@@ -36,7 +36,7 @@ class PPO(Algorithm):
     Args:
         actor: The policy's network; two tanh layers of 64 by default. A `GRU` or an `LSTM` gives it memory.
         critic: The value function's network, with the same default.
-        distribution: "normal" or "beta" for continuous actions, "categorical" for discrete ones, or "auto".
+        distribution: "normal" or "beta" where actions have continuous parts, "categorical" for others, or "auto".
         lr: The actor's learning rate.
         critic_lr: The critic's learning rate; by default `lr`.
         gamma: The discount.
@@ -60,6 +60,7 @@ class PPO(Algorithm):
         encoder: A feed-forward network under both the actor and the critic, which both losses train.
     """
 
+    mixed_actions = True
     default_num_envs = 8
     adam_eps = 1e-5
     for_other_agents = "MAPPO"

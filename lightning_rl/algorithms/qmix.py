@@ -61,11 +61,11 @@ class QMIX(VDN):
     def value_and_target(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor | None]:
         steps = self.transitions(batch)
         groups, team = list(zip(self.actors, steps, strict=True)), steps[0]
-        values = torch.cat([self.taken_value(actor, step) * step.mask for actor, step in groups], -2)
+        values = torch.cat([self.taken_value(actor, step) * step.data["mask"] for actor, step in groups], -2)
         value = self.mixer(values, team.critic_inputs())
         with torch.no_grad():
-            later = torch.cat([self.next_value(actor, step) * step.next.mask for actor, step in groups], -2)
-            next_value = self.target_of(self.mixer)(later, team.next.critic_inputs(target=True))
+            later = [self.next_value(actor, step) * step.next.data["mask"] for actor, step in groups]
+            next_value = self.target_of(self.mixer)(torch.cat(later, -2), team.next.critic_inputs(target=True))
             reward = torch.cat([step.reward for step in steps], -2).sum(-2)
             discount = torch.cat([step.discount for step in steps], -2).amax(-2)  # The team lasts while anyone does.
         present = torch.cat([step.data["mask"] for step in steps], -2).any(-2)

@@ -80,7 +80,8 @@ def _read(group: Group, observation: object, action: object, mask: object, size:
         if values.size != steps * space.size:
             raise UsageError(f"Give one action of {space} for each of the {steps} observations, not {values.shape}.")
         flat = values.reshape(steps, space.size)
-        if not space.continuous and ((flat < low) | (flat > high) | (flat % 1 != 0)).any():
+        chosen = np.concatenate([np.full(leaf.size, not leaf.continuous) for leaf in space.leaves])
+        if (chosen & ((flat < low) | (flat > high) | (flat % 1 != 0))).any():
             raise UsageError(f"Some of the actions are not in {space}.")
         arrays["action",] = space.from_env(values.reshape(steps, *space.shape))
     return arrays
@@ -96,6 +97,6 @@ def log_probs(model: "Algorithm", episode: TensorDict) -> list[Tensor]:
         if "action" not in data:
             raise UsageError("log_prob_of needs the actions.")
         outputs = actor.tower.run_episode(actor.encoder(data["observation"]), data["is_init"])
-        stretch = float(np.log(space.scaling[1]).sum()) if space.continuous else 0.0
+        stretch = 0.0 if space.reals is None else float(np.log(space.reals.scaling[1]).sum())
         answers.append(actor.distribution_of(outputs, data).log_prob(data["action"]) - stretch)
     return answers

@@ -27,7 +27,7 @@ class REINFORCE(Algorithm):
     Args:
         actor: The policy's network; two tanh layers of 64 by default.
         critic: The baseline's network, with the same default.
-        distribution: "normal" or "beta" for continuous actions, "categorical" for discrete ones, or "auto".
+        distribution: "normal" or "beta" where actions have continuous parts, "categorical" for others, or "auto".
         lr: The actor's learning rate.
         critic_lr: The baseline's learning rate; by default `lr`.
         gamma: The discount.
@@ -40,6 +40,7 @@ class REINFORCE(Algorithm):
         observation_scaling: By "running" statistics, by the space's "bounds", or "none".
     """
 
+    mixed_actions = True
     default_num_envs = 4
     for_other_agents = "MAPPO"
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units, shares
+from lightning_rl.datasets.arrays import as_mapping
 from lightning_rl.datasets.container import PartPath
 from lightning_rl.datasets.writing import RecordedEpisode
 from lightning_rl.envs.arrays import Array, as_numpy
@@ -51,7 +52,7 @@ def record_agents(
 
     Args:
         noise: For continuous actions, the deviation of added Gaussian noise in half-widths of the bounds. For discrete
-            ones, the chance of a random legal action.
+            ones, the chance of a random legal action. An action with both kinds of parts gets both.
     """
     groups = envs.spaces.groups
     if noise > 1 and not all(group.action.continuous for group in groups):
@@ -85,8 +86,8 @@ def as_arrays_by_role(episode: RecordedEpisode) -> dict[str, Any]:
     """Return an episode as a `TrajectoryDataModule` reads it. The observations end with the final one."""
     observations = nest({("observations", *map(str, path)): part for path, part in episode.observations.items()})
     terminated, truncated = episode.flags()
-    steps = {"actions": episode.actions, "rewards": episode.rewards, "terminated": terminated, "truncated": truncated}
-    return observations | steps
+    steps = {"rewards": episode.rewards, "terminated": terminated, "truncated": truncated}
+    return observations | {"actions": as_mapping(episode.actions)} | steps
 
 
 def _on_host(arrays: Mapping[Key, Array]) -> Arrays:
@@ -94,10 +95,14 @@ def _on_host(arrays: Mapping[Key, Array]) -> Arrays:
 
 
 def _disturb(actions: np.ndarray, group: Group, seen: Arrays, noise: float) -> np.ndarray:
+    reals = group.action.size - len(group.action.choices)
+    noisy = actions[..., :reals] + noise * torch.randn(*actions.shape[:-1], reals).numpy()
     if group.action.continuous:
-        return actions + noise * torch.randn(actions.shape).numpy()
+        return noisy
     random = random_action(group, group.of(nest(as_tensors(seen)))).numpy()
-    return np.where(torch.rand(*actions.shape[:-1], 1).numpy() < noise, random, actions)
+    actions = np.where(torch.rand(*actions.shape[:-1], 1).numpy() < noise, random, actions)
+    actions[..., :reals] = noisy
+    return actions
 
 
 class _Recorder:
@@ -127,7 +132,8 @@ class _Recorder:
         """Return the steps so far, and start again."""
         frames = (*self.frames, self._final)
         observations = {path: np.stack([frame[path] for frame in frames]) for path in self._final}
-        episode = RecordedEpisode(observations, np.stack(self.actions), np.array(self.rewards), bool(self._terminated))
+        actions = self.group.action.structured(np.stack(self.actions))
+        episode = RecordedEpisode(observations, actions, np.array(self.rewards), bool(self._terminated))
         self.frames, self.actions, self.rewards = [], [], []
         return episode
 

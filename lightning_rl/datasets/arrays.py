@@ -82,6 +82,13 @@ def as_parts(source: Mapping[str, object], names: Sequence[str]) -> dict[PartPat
     return parts
 
 
+def as_mapping(value: object) -> object:
+    """Key the parts of each tuple in a nested observation or action by their index."""
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    return {key: as_mapping(part) for key, part in value.items()} if isinstance(value, dict) else value
+
+
 def count_rows(value: Any) -> int:
     """Return the rows of an array, or of the first one in a nested observation, without loading it."""
     first: Any = next((leaf for _, leaf in leaves(value)), [])

@@ -16,6 +16,7 @@ from lightning_rl.spaces import Spaces
 
 PartPath = tuple[str | int, ...]
 Parts = dict[PartPath, np.ndarray]
+ActionParts = dict[PartPath, tuple[tuple[int, ...], bool]]
 
 _CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
 
@@ -40,7 +41,7 @@ class Trajectories:
 
     Attributes:
         observations: Each part of the observation by its `Space.path`. A plain array has the one path `()`.
-        actions: In the log's own units.
+        actions: In the log's own units. The parts of a Dict or Tuple action lie flat, side by side.
         rewards: `[steps]`, or None if the log has none.
         lengths: The steps of each episode, `[episodes]`.
         labels: What the source calls each episode, if not its position.
@@ -61,6 +62,7 @@ class Trajectories:
             and in the action it is an index into them.
         guessed_order: The columns whose words are in alphabetical order, since nobody gave another.
         widths: The numbers in one cell of each column of a table.
+        action_parts: The shape of each such part, by its path, and whether it holds integers.
         folder: Where the arrays are mapped from, if they are not in memory.
     """
 
@@ -87,6 +89,7 @@ class Trajectories:
     guessed_order: tuple[str, ...] = ()
     widths: dict[str, int] = field(default_factory=dict)
     folder: Path | None = None
+    action_parts: ActionParts = field(default_factory=dict)
 
     @property
     def episodes(self) -> int:

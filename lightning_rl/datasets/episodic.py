@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, check_rows, declared_size
+from lightning_rl.datasets.actions import as_actions, describe_actions
+from lightning_rl.datasets.arrays import as_column, as_parts, check_rows, declared_size
 from lightning_rl.datasets.columns import END_FLAGS, Roles, joined_names, listed, match_columns
-from lightning_rl.datasets.container import PartPath, Parts, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.container import ActionParts, PartPath, Parts, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.endings import endings_of, kept_apart, logged_next
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
@@ -24,6 +25,7 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
     jump_rows, precision, size = Growing(), Precision(), 0
     labels: list[int] = []
     first: _Episode = {}
+    action_parts: ActionParts = {}
     lengths, endings, groups, empty = [], [], [], []
     roles_by_keys: dict[tuple[str, ...], Roles] = {}
     seen: dict[str, None] = {}
@@ -40,15 +42,21 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
             size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
             options.check_size(size)
             with on_disk(None):
-                arrays, following = _load(episode, roles)
+                actions, own_parts = as_actions(episode, roles)
+                arrays, following = _load(episode, roles, actions)
             if (steps := len(arrays[_ACTIONS])) == 0:
                 empty.append(index)
                 continue
             if first:
                 _check_alike(arrays, first, labels[0])
+                if (ours := describe_actions(own_parts)) != (theirs := describe_actions(action_parts)):
+                    raise Unreadable(f"it has {ours}, but episode {labels[0]} has {theirs}")
         except Unreadable as error:
             raise Unreadable(f"episode {index}: {error}") from None
         first = first or arrays
+        action_parts = {
+            x: (shape, whole and action_parts.get(x, own_parts[x])[1]) for x, (shape, whole) in own_parts.items()
+        }
         labels.append(index)
         lengths.append(steps)
         endings.append(_ending(episode, roles))
@@ -82,6 +90,7 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         jump_rows=jump_rows.finish().astype(np.int64, copy=False),
         jump_observations={path: part.finish() for path, part in jump_parts.items()},
         groups=groups if "group" in roles else None,
+        action_parts=action_parts,
     )
 
 
@@ -94,9 +103,9 @@ def _ending(episode: Mapping[str, object], roles: Roles) -> np.ndarray:
     return endings_of(flags, 1)
 
 
-def _load(episode: Mapping[str, object], roles: Roles) -> tuple[_Episode, Parts | None]:
+def _load(episode: Mapping[str, object], roles: Roles, actions: np.ndarray) -> tuple[_Episode, Parts | None]:
     """Return an episode's arrays, and its next observations if it has them."""
-    arrays: _Episode = {_ACTIONS: as_vectors(episode, roles["actions"])}
+    arrays: _Episode = {_ACTIONS: actions}
     steps = len(arrays[_ACTIONS])
     if "rewards" in roles:
         arrays[_REWARDS] = as_column(episode[roles["rewards"][0]], "rewards").astype(np.float32, copy=False)

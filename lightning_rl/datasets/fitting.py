@@ -1,14 +1,16 @@
 """The spaces of logged data, and whether it fits an env's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from lightning_rl.datasets.actions import LoggedActions, positional_note
 from lightning_rl.datasets.arrays import blocks, extremes
 from lightning_rl.datasets.container import Trajectories, part_name
 from lightning_rl.errors import UsageError
-from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.spaces import Composite, Group, Kind, Space, Spaces, from_leaves
 
 # Whole numbers are taken for choices up to this many values: as integers, and when stored as floats or in a table.
 _MOST_INTEGER_CHOICES, _MOST_FLOAT_CHOICES = 4096, 32
@@ -36,10 +38,14 @@ def infer_spaces(data: Trajectories, discrete: bool | None = None) -> Spaces:
 
 
 def _action_space(data: Trajectories, discrete: bool | None) -> Space:
+    if data.action_parts:
+        return from_leaves(_part_spaces(data, discrete))
     actions = data.actions
     low, high = (bound.astype(np.float64) for bound in extremes(actions))
     fractional = _first(data.actions, lambda block: block % 1 != 0) if actions.dtype.kind == "f" else None
     words = [data.categories.get(name, ()) for name in data.action_names or ()]
+    if any(words) and fractional is not None and discrete is None:
+        return _words_and_numbers(data)
     if any(words):
         if discrete is False or len(words) != len(low):
             raise UsageError(f"{data.source}: its actions hold words, so each must be one choice, and not continuous.")
@@ -60,15 +66,49 @@ def _action_space(data: Trajectories, discrete: bool | None) -> Space:
     return Space.of("multi_discrete", low.shape, np.int64, first, high)
 
 
+def _part_spaces(data: Trajectories, discrete: bool | None) -> list[Space]:
+    """Describe each part of the actions. One of floats is continuous, and one of integers may be a choice."""
+    found, start = [], 0
+    for path, (shape, whole) in data.action_parts.items():
+        values = data.actions[:, start : (start := start + math.prod(shape))]
+        own = replace(data, actions=values.astype(np.int64) if whole else values, action_parts={})
+        flat = _action_space(own, False if discrete is None and not whole else discrete)
+        low, high = (bound.reshape(shape) for bound in flat.bounds)
+        kind: Kind = "box" if flat.continuous else "multi_discrete" if shape else "discrete"
+        found.append(Space.of(kind, shape, flat.dtype, low, high, path))
+    return found
+
+
+def _words_and_numbers(data: Trajectories) -> Space:
+    """Describe a table's actions as a Dict of its columns, in which those with words are the choices."""
+    parts, start = [], 0
+    for name in data.action_names or ():
+        if words := data.categories.get(name):
+            part = replace(Space.discrete(len(words)), columns=(name,), categories=((name, words),))
+        else:
+            low, high = extremes(data.actions[:, start : start + data.widths.get(name, 1)])
+            part = Space.box(low.shape, low, high) if len(low) > 1 else Space.box((), low[0], high[0])
+        parts.append(replace(part, path=(name,)))
+        start += part.size
+    return Composite.join("dict", parts)
+
+
 def bounded(spaces: Spaces, data: Trajectories) -> Spaces:
     """Give continuous actions that have no bounds the range of the logged ones, so that their units do not matter."""
     group = spaces.groups[0]
     action = group.action
-    if not action.continuous or action.finite.all():
+    if action.finite.all():
         return spaces
-    logged = np.clip(_action_space(data, False).bounds, *action.bounds)
-    low, high = np.where(action.finite, action.bounds, logged).reshape(2, *action.shape)
-    return replace(spaces, groups=(replace(group, action=Space.box(action.shape, low, high, action.dtype)),))
+
+    def with_bounds(leaf: Space) -> Space:
+        if leaf.finite.all():
+            return leaf
+        logged = np.clip(np.array(extremes(LoggedActions(data, action).of_leaf(leaf)), np.float64), *leaf.bounds)
+        low, high = np.where(leaf.finite, leaf.bounds, logged).reshape(2, *leaf.shape)
+        return Space.of("box", leaf.shape, leaf.dtype, low, high, leaf.path)
+
+    action = action.with_leaves(with_bounds) if isinstance(action, Composite) else with_bounds(action)
+    return replace(spaces, groups=(replace(group, action=action),))
 
 
 def with_names(spaces: Spaces, data: Trajectories, words: bool = True) -> Spaces:
@@ -80,7 +120,9 @@ def with_names(spaces: Spaces, data: Trajectories, words: bool = True) -> Spaces
     group = spaces.groups[0]
     if data.observation_names and len(group.observation) == 1 and not group.observation[0].path:
         group = replace(group, observation=(named(group.observation[0], data.observation_names),))
-    return replace(spaces, groups=(replace(group, action=named(group.action, data.action_names)),))
+    if words or not isinstance(group.action, Composite):  # An env's parts have names of their own.
+        group = replace(group, action=named(group.action, data.action_names))
+    return replace(spaces, groups=(group,))
 
 
 def _categories(data: Trajectories, names: tuple[str, ...] | None) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -111,23 +153,36 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     if {*data.observations, _MASK} != {*paths, _MASK}:
         ours, theirs = (", ".join(map(part_name, names)) for names in (data.observations, paths))
         raise UsageError(f"{data.source}: every episode has {ours}, but {env} has {theirs}.")
-    pairs = [(part_name(part.path), data.observations[part.path], part) for part in group.observation]
-    for name, array, space in [*pairs, ("actions", data.actions, group.action)]:
-        shape = space.shape if space is group.action else logged_shape(group, space)
-        if _without_ones(array.shape[1:]) != _without_ones(shape):
-            raise UsageError(
-                f"{data.source}: every episode has {name} of shape {array.shape[1:]}, but {env} has {space}."
-            )
-        if not space.continuous and (row := _first_outside(array, space)) is not None:
-            raise UsageError(
-                f"{data.source}: {data.locate(row)}: {array[row].tolist()} is not among the {name} of {env}, {space}."
-            )
-    row = _first_outside(data.actions, group.action)
-    if row is None:
+    for part in group.observation:
+        _check_array(data, part_name(part.path), data.observations[part.path], part, logged_shape(group, part), env)
+    action, notes = group.action, positional_note(data, group.action, env)  # It refuses other parts.
+    if isinstance(action, Composite) and data.actions[0].size != action.size:
+        raise UsageError(f"{data.source}: its actions have {data.actions[0].size} numbers, but {env} has {action}.")
+    for leaf in action.leaves:
+        values, name = LoggedActions(data, action).of_leaf(leaf), ".".join(map(str, ("actions", *leaf.path)))
+        _check_array(data, name, values, leaf, (leaf.size,) if leaf.path else leaf.shape, env)
+        notes += _clipping_note(data, values, leaf, env)
+    return notes
+
+
+def _check_array(
+    data: Trajectories, name: str, array: np.ndarray, space: Space, shape: tuple[int, ...], env: str
+) -> None:
+    if _without_ones(array.shape[1:]) != _without_ones(shape):
+        raise UsageError(f"{data.source}: every episode has {name} of shape {array.shape[1:]}, but {env} has {space}.")
+    if not space.continuous and (row := _first_outside(array, space)) is not None:
+        raise UsageError(
+            f"{data.source}: {data.locate(row)}: {array[row].tolist()} is not among the {name} of {env}, {space}."
+        )
+
+
+def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: str) -> list[str]:
+    if (row := _first_outside(actions, space)) is None:
         return []
-    low, high = group.action.bounds
-    share = sum(((block < low) | (block > high)).sum() for _, block in blocks(data.actions)) / data.actions.size
-    outside = f"{share:.1%} of the action values lie outside {group.action} of {env}"
+    low, high = space.bounds
+    share = sum(((block < low) | (block > high)).sum() for _, block in blocks(actions)) / actions.size
+    part = f" of {space.name!r}" if space.path else ""
+    outside = f"{share:.1%} of the action values{part} lie outside {space} of {env}"
     if share > _MOST_OUTSIDE:
         raise UsageError(f"{data.source}: from {data.locate(row)}: {outside}. Convert them to its units.")
     return [f"{outside}, and are clipped."]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_column, as_parts, as_vectors, count_rows, declared_size
+from lightning_rl.datasets.actions import as_actions, nested_actions
+from lightning_rl.datasets.arrays import as_column, as_parts, count_rows, declared_size
 from lightning_rl.datasets.boundaries import Markers, form_episodes
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
@@ -26,7 +27,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
     counted = [name for role, names in roles.items() if role != "next_observations" for name in names]
     options.check_size(sum(declared_size(source[name]) for name in counted))
 
-    observations, actions = as_parts(source, roles["observations"]), as_vectors(source, roles["actions"])
+    observations, (actions, action_parts) = as_parts(source, roles["observations"]), as_actions(source, roles)
     columns = {
         name: _labels(source[name]) if role in ("episode", "group", "step") else as_column(source[name], repr(name))
         for role in ("rewards", "group", *MARKERS)
@@ -57,6 +58,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         np.array([len(actions)]),
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
+        action_parts=action_parts,
     )
     data = form_episodes(data, logged_next(source, roles, observations), markers, options)
     precision = Precision()
@@ -68,7 +70,7 @@ def _is_one_episode(source: Mapping[str, object], roles: Roles) -> bool:
     """Whether a file has nothing that could divide it, or has a final observation after those of its steps."""
     if not roles.keys() & {*MARKERS, "next_observations"}:
         return True
-    return count_rows(source[roles["observations"][0]]) == count_rows(source[roles["actions"][0]]) + 1
+    return count_rows(source[roles["observations"][0]]) == count_rows(nested_actions(source, roles)) + 1
 
 
 def _labels(value: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from lightning_rl.datasets.actions import describe_actions
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
@@ -72,5 +73,6 @@ def _check_alike(log: Trajectories, first: Trajectories) -> None:
 def _outline(log: Trajectories) -> str:
     arrays = {part_name(path): part for path, part in log.observations.items()} | {"actions": log.actions}
     shapes = [f"{name} of shape {array.shape[1:]}" for name, array in arrays.items()]
+    shapes += [describe_actions(log.action_parts)] * bool(log.action_parts)
     words = [f"the words {listed(words, 1000)} in {name!r}" for name, words in log.categories.items()]
     return ", ".join([*shapes, *words, "no " * (log.rewards is None) + "rewards"])

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_rl.datasets.arrays import declared_size
+from lightning_rl.datasets.arrays import as_mapping, declared_size
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.options import ReadOptions
@@ -78,19 +78,12 @@ def _episodes(storage: "MinariStorage") -> Iterator[dict[str, object]]:
     try:
         for episode in storage.get_episodes(range(storage.total_episodes)):
             yield {
-                "observations": _as_mapping(episode["observations"]),
-                **{name: episode[name] for name in ("actions", "rewards", "terminations")},
+                **{name: as_mapping(episode[name]) for name in ("observations", "actions")},
+                **{name: episode[name] for name in ("rewards", "terminations")},
             }
             index += 1
     except (KeyError, OSError) as error:
         raise Unreadable(f"episode {index}: it is missing or damaged ({error})") from None
-
-
-def _as_mapping(value: object) -> object:
-    """Key a Tuple observation's parts by their index."""
-    if isinstance(value, tuple):
-        value = dict(enumerate(value))
-    return {key: _as_mapping(part) for key, part in value.items()} if isinstance(value, dict) else value
 
 
 def _describe(observation: "gymnasium.Space", action: "gymnasium.Space") -> Spaces:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.datasets.actions import has_parts
 from lightning_rl.datasets.arrays import count_rows, declared_size
 from lightning_rl.datasets.columns import Columns, format_columns, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -116,7 +117,8 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
     if any(cell is None for cell in following) and not roles.keys() & {"terminals", "dones"}:
         columns["terminals"] = [cell is None for cell in following]
         options = replace(options, columns={**(options.columns or {}), "terminals": "terminals"})
-    if isinstance(columns[roles["observations"][0]][0], Mapping) and not named:
+    seen, action = (columns[roles[role][0]][0] for role in _PARTS[:2])
+    if (isinstance(seen, Mapping) or has_parts(action)) and not named:
         data = from_flat(columns, options)
     else:
         frame = pd.DataFrame(columns).rename_axis("transition")

@@ -111,11 +111,6 @@ class Parser:
             if any(name in self.words for name in names):
                 layout = [(math.prod(self._shapes[name]), self.words.get(name)) for name in names]
                 arrays[role] = by_blocks(lambda x: encode(x, layout, role != "actions"), arrays[role])  # noqa: B023
-                if role == "actions" and by_blocks(lambda x: (x % 1 > 0).any(axis=1), arrays[role]).any():
-                    raise Unreadable(
-                        f"the actions {listed(names)} mix words with real numbers, and a policy gives only one kind. "
-                        "Choose among them with columns: {actions: [NAMES]}"
-                    )
         return arrays
 
     @property

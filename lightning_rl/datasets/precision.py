@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.datasets.actions import nested_actions
 from lightning_rl.datasets.arrays import leaves
 from lightning_rl.datasets.columns import Roles, listed
 from lightning_rl.datasets.storage import row_blocks
@@ -28,8 +29,9 @@ class Precision:
 
     def add_source(self, source: Mapping[str, object], roles: Roles) -> None:
         """Take in the observations and actions of a source whose shapes have been checked."""
-        for name in (*roles["observations"], *roles["actions"]):
-            for path, leaf in leaves(source[name]):
+        values = {name: source[name] for name in (*roles["observations"], *roles["actions"])}
+        for name, value in (values | {roles["actions"][0]: nested_actions(source, roles)}).items():
+            for path, leaf in leaves(value):
                 self.add(".".join(map(str, (name, *path))), leaf)
 
     @property

@@ -1,5 +1,6 @@
 """The range of each column, and the values in it that look like a logger's mark for "no reading"."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -51,12 +52,13 @@ def sentinel_notes(ranges: Sequence[dict[str, Any]]) -> list[str]:
 def _arrays(data: Trajectories) -> Iterator[tuple[str, str, np.ndarray, list[tuple[str, int]]]]:
     """Yield each array with its role, its name, and the name and width of each column in it."""
     arrays = [("observations", part_name(path), x, data.observation_names) for path, x in data.observations.items()]
-    arrays.append(("actions", "actions", data.actions, data.action_names))
+    parts = {".".join(map(str, ("actions", *path))): math.prod(shape) for path, (shape, _) in data.action_parts.items()}
+    arrays.append(("actions", "actions", data.actions, data.action_names or tuple(parts)))
     if data.rewards is not None:
         arrays.append(("rewards", "rewards", data.rewards, None))
     for role, whole, array, names in arrays:
-        columns = [(name, data.widths.get(name, 1)) for name in names or ()]
-        known = columns and (data.widths or len(columns) == array[0].size)
+        columns = [(name, (data.widths | parts).get(name, 1)) for name in names or ()]
+        known = columns and (data.widths or parts or len(columns) == array[0].size)
         yield role, whole, array, columns if known else [(whole, array[0].size)]
 
 

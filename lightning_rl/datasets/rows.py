@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_rl.datasets.actions import by_key, has_parts
 from lightning_rl.datasets.cells import first_cell, labels, number
-from lightning_rl.datasets.columns import END_FLAGS, Roles, format_columns, listed, match_columns
+from lightning_rl.datasets.columns import ALIASES, END_FLAGS, Roles, format_columns, listed, match_columns, plain
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
 
@@ -75,13 +76,22 @@ def tidied(frame: "DataFrame", table: Table) -> "DataFrame":
     if (empty := frame.isna().to_numpy().all(axis=1)).any():
         frame = frame[~empty]
     columns = [column for _, column in frame.items()]
-    if any(nested := [isinstance(first_cell(x), Mapping) for x in columns]):
+    if any(nested := [_is_nested(x.name, first_cell(x)) for x in columns]):
         for place in np.flatnonzero(nested):
-            cells = [cell if isinstance(cell, dict) else {} for cell in columns[place]]
+            cells = map(by_key, columns[place]) if _is_action(columns[place].name) else columns[place]
+            cells = [cell if isinstance(cell, dict) else {} for cell in cells]
             columns[place] = pd.json_normalize(cells).add_prefix(f"{columns[place].name}.").set_axis(frame.index)
         frame = pd.concat(columns, axis="columns")
     constants = {name: value for name, value in table.constants.items() if name not in frame.columns}
     return frame.assign(**constants) if constants else frame
+
+
+def _is_nested(name: str, cell: object) -> bool:
+    return has_parts(cell) if _is_action(name) else isinstance(cell, Mapping)
+
+
+def _is_action(name: str) -> bool:
+    return plain(name) in ALIASES["actions"]
 
 
 def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.arrays import extremes
 from lightning_rl.datasets.container import Trajectories, part_name
 from lightning_rl.datasets.fitting import infer_spaces
@@ -123,8 +124,9 @@ def _oddities(data: Trajectories) -> list[str]:
             constant = np.flatnonzero(np.equal(*extremes(array))).tolist()
             if constant:
                 found.append(f"These elements of the {name} never change: {str(constant[:12])[1:-1]}.")
-    if data.spaces is not None and (action := data.spaces.groups[0].action).continuous:
-        values = data.actions.reshape(data.steps, -1)
-        if (values.min(axis=0) < action.bounds[0]).any() or (values.max(axis=0) > action.bounds[1]).any():
+    if data.spaces is not None:
+        logged = LoggedActions(data, data.spaces.groups[0].action)
+        ranges = [(leaf.bounds, extremes(logged.of_leaf(leaf))) for leaf in logged.space.leaves if leaf.continuous]
+        if any((least < low).any() or (most > high).any() for (low, high), (least, most) in ranges):
             found.append("Some actions lie outside the declared bounds, and are clipped in training.")
     return found

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.container import Trajectories
 from lightning_rl.datasets.fitting import logged_shape
 from lightning_rl.spaces import Group
@@ -18,6 +19,7 @@ class Windows:
 
     def __init__(self, data: Trajectories, episodes: np.ndarray, group: Group, length: int, returns: bool) -> None:
         self.data, self.group, self.returns = data, group, returns
+        self._actions = LoggedActions(data, group.action)
         self._starts, self._lengths = data.starts[episodes], data.lengths[episodes]
         self._ends = np.cumsum(self._lengths)
         self._offsets = np.arange(1 - length, 1)
@@ -35,7 +37,7 @@ class Windows:
         timestep = (indices - self._ends[episode] + self._lengths[episode])[:, None] + self._offsets
         mask, timestep = timestep[..., None] >= 0, np.maximum(timestep, 0)
         rows = self._starts[episode][:, None] + timestep
-        window: WindowArrays = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions(rows)}
+        window: WindowArrays = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions[rows]}
         for part in self.group.observation:
             values = (
                 self.data.observations[part.path]
@@ -46,11 +48,3 @@ class Windows:
         if self.returns:
             window["return_to_go",] = self.data.returns_to_go.take(rows)[..., None]
         return window
-
-    def _actions(self, rows: np.ndarray) -> np.ndarray:
-        space = self.group.action
-        actions = self.data.actions.take(rows, axis=0).reshape(*rows.shape, space.size)
-        if space.continuous:
-            # An env clips what it is sent, so the clipped action is the one that had the logged effect.
-            actions = np.clip(actions, *space.bounds)
-        return space.from_env(actions.reshape(rows.shape + space.shape))

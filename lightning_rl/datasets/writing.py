@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_rl.datasets.arrays import as_mapping
 from lightning_rl.datasets.container import PartPath
 from lightning_rl.datasets.minari_sets import is_minari_id
 from lightning_rl.errors import UsageError, import_extra
-from lightning_rl.spaces import Group, Space
+from lightning_rl.spaces import Composite, Group, Space
 
 if TYPE_CHECKING:
     import gymnasium
@@ -26,11 +27,12 @@ class RecordedEpisode:
 
     Attributes:
         observations: Each part by its path, with one more row than there are actions.
+        actions: An array, or the dicts and tuples of arrays that the action space has.
         terminated: Whether the task ended it, rather than a time limit.
     """
 
     observations: dict[PartPath, np.ndarray]
-    actions: np.ndarray
+    actions: Any
     rewards: np.ndarray
     terminated: bool
 
@@ -46,7 +48,7 @@ def write_pickle(path: Path, episodes: Sequence[RecordedEpisode]) -> None:
         {
             "observations": _nest({key: part[:-1] for key, part in episode.observations.items()}, _indexed),
             "next_observations": _nest({key: part[1:] for key, part in episode.observations.items()}, _indexed),
-            "actions": episode.actions,
+            "actions": as_mapping(episode.actions),
             "rewards": episode.rewards,
             "terminals": episode.flags()[0],
             "timeouts": episode.flags()[1],
@@ -131,6 +133,9 @@ def _nest(
 def _gymnasium_space(space: Space) -> "gymnasium.Space":
     from gymnasium import spaces
 
+    if isinstance(space, Composite):
+        parts = [(str(part.path[-1]), _gymnasium_space(part)) for part in space.parts]
+        return spaces.Dict(parts) if space.kind == "dict" else spaces.Tuple(part for _, part in parts)
     low, high = (bound.reshape(space.shape) for bound in space.bounds)
     if space.kind == "discrete":
         return spaces.Discrete(space.choices[0], start=int(low))

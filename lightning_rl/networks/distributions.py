@@ -4,12 +4,15 @@ These are written out because building a `torch.distributions` object costs as m
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lightning_rl.spaces import Space
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # Finite, so that a mask with no legal action gives a uniform choice and no NaN.
@@ -148,3 +151,49 @@ class Categorical:
         hard = torch.zeros_like(soft).scatter(-1, soft.argmax(-1, keepdim=True), 1.0)
         codes = hard + (soft - soft.detach())
         return torch.cat([codes[..., index, :count] for index, count in enumerate(self.choices)], -1)
+
+
+@dataclass
+class Joint:
+    """Continuous elements and choices, independent of each other. An action has the former first, and is all floats."""
+
+    reals: Distribution
+    choices: Categorical
+
+    def join(self, reals: Tensor, choices: Tensor) -> Tensor:
+        """Return the action that has these two parts."""
+        return torch.cat([reals, choices.to(reals.dtype)], -1)
+
+    def split(self, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo `join`."""
+        count = len(self.choices.choices)
+        return action[..., :-count], action[..., -count:].long()
+
+    def sample(self) -> Tensor:
+        return self.join(self.reals.sample(), self.choices.sample())
+
+    def mode(self) -> Tensor:
+        return self.join(self.reals.mode(), self.choices.mode())
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        reals, choices = self.split(action)
+        return self.reals.log_prob(reals) + self.choices.log_prob(choices)
+
+    def entropy(self) -> Tensor:
+        return self.reals.entropy() + self.choices.entropy()
+
+
+def over_actions(
+    outputs: Tensor, space: Space, mask: Tensor | None, over_reals: Callable[[Tensor], Distribution]
+) -> Distribution:
+    """Return the policy that a network's outputs stand for. The last of them are the logits of the space's choices.
+
+    Args:
+        over_reals: From the other outputs to the distribution of the continuous elements.
+    """
+    if space.continuous:
+        return over_reals(outputs)
+    if not space.mixed:
+        return Categorical(outputs, space.choices, mask)
+    reals, logits = outputs[..., : -space.mask_size], outputs[..., -space.mask_size :]
+    return Joint(over_reals(reals), Categorical(logits, space.choices, mask))

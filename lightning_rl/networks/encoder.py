@@ -54,6 +54,9 @@ def one_hot(indices: Tensor, choices: tuple[int, ...]) -> Tensor:
 
 def action_codes(action: Tensor, space: Space) -> Tensor:
     """Return actions as a network takes them: continuous ones as they are, and discrete ones as one-hot codes."""
+    if space.mixed:
+        reals, indices = action[..., : -len(space.choices)], action[..., -len(space.choices) :]
+        return torch.cat([reals, one_hot(indices, space.choices)], -1)
     return action if space.continuous else one_hot(action, space.choices)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_rl.arguments import to_plain
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
-from lightning_rl.networks.distributions import Beta, Categorical, Distribution, Normal, by_choice
+from lightning_rl.networks.distributions import Beta, Distribution, Normal, by_choice, over_actions
 from lightning_rl.networks.encoder import Encoder, Inputs, Scaling
 from lightning_rl.networks.given import Body, copy_modules
 from lightning_rl.networks.modes import is_frozen
@@ -125,6 +125,7 @@ class StochasticActor(NetworkActor):
     """Samples from a Normal, a Beta or a categorical distribution.
 
     Args:
+        distribution: For an action that has both kinds of parts, that of the continuous ones.
         initial_std: A Normal's first deviation, in half-widths of the bounds. It is learned, and is the same in every
             state.
     """
@@ -140,23 +141,25 @@ class StochasticActor(NetworkActor):
         agent_ids: bool = False,
         encoder: Body | None = None,
     ) -> None:
-        action = group.action
-        fitting = ("normal", "beta") if action.continuous else ("categorical",)
+        action, reals = group.action, group.action.size - len(group.action.choices)
+        fitting = ("normal", "beta") if reals else ("categorical",)
         kind = fitting[0] if distribution == "auto" else distribution
         if kind not in fitting:
             raise UsageError(f"distribution={kind!r} does not fit actions of {action}. Use {fitting[0]!r} or 'auto'.")
         if kind == "beta":
             require_bounds(group, "A Beta policy", "use distribution='normal'")
-        outputs = action.width * (2 if kind == "beta" else 1)
+        outputs = action.width + reals * (kind == "beta")
         super().__init__(group, network, outputs, scaling, shared, agent_ids, encoder=encoder)
         self.kind = kind
         if kind == "normal":
-            shape = (*(() if shared else group.agent_shape), action.size)
+            shape = (*(() if shared else group.agent_shape), reals)
             self.log_std = nn.Parameter(torch.full(shape, math.log(initial_std)))
 
     def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
-        if self.kind == "categorical":
-            return Categorical(outputs, self.group.action.choices, step.get("action_mask"))
+        mask = None if self.group.action.continuous else step.get("action_mask")
+        return over_actions(outputs, self.group.action, mask, self._over_reals)
+
+    def _over_reals(self, outputs: Tensor) -> Distribution:
         return Normal(outputs, self.log_std) if self.kind == "normal" else Beta(outputs)
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
@@ -175,12 +178,16 @@ def random_action(group: Group, step: Step) -> Tensor:
     """Draw legal actions uniformly, in policy units."""
     action = group.action
     noise = torch.rand(*step["is_init"].shape[:-1], action.width, device=step["is_init"].device)
-    return 2 * noise - 1 if action.continuous else by_choice(noise, action.choices, step.get("action_mask")).argmax(-1)
+    if action.continuous:
+        return 2 * noise - 1
+    reals = action.width - action.mask_size
+    choices = by_choice(noise[..., reals:] if reals else noise, action.choices, step.get("action_mask")).argmax(-1)
+    return torch.cat([2 * noise[..., :reals] - 1, choices.float()], -1) if reals else choices
 
 
 def require_bounds(group: Group, user: str, alternative: str) -> None:
     """Refuse continuous actions without finite bounds."""
-    if group.action.continuous and not group.action.finite.all():
+    if not group.action.finite.all():
         raise UsageError(
             f"{user} needs finite action bounds, but the space is {group.action}. "
             f"Give the env's action space finite bounds, or {alternative}."

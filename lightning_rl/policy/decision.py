@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.networks.distributions import Categorical, Distribution, Normal
+from lightning_rl.networks.distributions import Distribution, Joint, Normal, over_actions
 from lightning_rl.networks.encoder import Encoder, Scaling, action_codes
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.modes import full_precision
@@ -86,7 +86,9 @@ class DecisionActor(Actor):
         policy = self._policy(
             self.transformer(tokens, steps_ago <= timestep, LAST_STATE)[:, 0], step.get("action_mask")
         )
-        action = policy.sample() if explore and not self.group.action.continuous else policy.mode()
+        action = policy.sample() if explore and self.group.action.reals is None else policy.mode()
+        if explore and isinstance(policy, Joint):  # Its continuous elements have no learned deviation.
+            action = policy.join(policy.reals.mode(), policy.choices.sample())
         context = torch.cat([tokens.flatten(1), self._action_token(action, time)], 1)
         if self.spread_rewards:
             features = self.reward_features(step["observation"], action)
@@ -112,6 +114,4 @@ class DecisionActor(Actor):
     def _policy(self, features: Tensor, action_mask: Tensor | None) -> Distribution:
         with full_precision(features.device):
             outputs = self.head(features.float())
-        if self.group.action.continuous:
-            return Normal(outputs.tanh(), outputs.new_zeros(()))
-        return Categorical(outputs, self.group.action.choices, action_mask)
+        return over_actions(outputs, self.group.action, action_mask, lambda x: Normal(x.tanh(), x.new_zeros(())))

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.errors import UsageError
 from lightning_rl.policy.actors import Actor
 from lightning_rl.policy.units import EnvUnits
 from lightning_rl.spaces import Space
@@ -28,9 +29,12 @@ class GroupGraph(nn.Module):
     def examples(self, batch_size: int) -> dict[str, Tensor]:
         """Return a valid first input, by name."""
         leading = (batch_size, *self.group.agent_shape)
+        names = [part_name(leaf, "action") for leaf in self.group.action.leaves] + ["action_mask"] * self.group.masked
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"Two of the graph's tensors would be called {twice[0]!r}. Rename a part of the action.")
         inputs = {part_name(part): _lowest(part, leading) for part in self.group.observation}
         if self.group.masked:
-            inputs["action_mask"] = torch.ones(*leading, self.group.action.width, dtype=torch.bool)
+            inputs["action_mask"] = torch.ones(*leading, self.group.action.mask_size, dtype=torch.bool)
         if self.actor.settings:
             inputs["previous_reward"] = torch.zeros(*leading, 1)
         inputs |= {name: torch.full((*leading, 1), float(value)) for name, value in self.actor.settings.items()}
@@ -40,6 +44,14 @@ class GroupGraph(nn.Module):
         return inputs
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the action, with an output for each of its arrays, and the "next_state" if there is a state."""
+        action, state = self.decide(inputs)
+        names = [part_name(leaf, "action") for leaf in self.group.action.leaves]
+        outputs = dict(zip(names, self.in_env_units.by_leaf(action), strict=True))
+        return outputs if state is None else outputs | {"next_state": state}
+
+    def decide(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Return the action in policy units, and the next state."""
         first = self.group.observation[0]
         leading = inputs[part_name(first)].shape[: 1 + len(self.group.agent_shape)]
         step: Tensors = {(name,): value for name, value in inputs.items() if not name.startswith("observation")}
@@ -60,10 +72,8 @@ class GroupGraph(nn.Module):
                 values = stack.reshape(*leading, self.group.frame_stack, *part.shape).to(values.dtype)
             step[part.key("observation")] = values
         chosen = self.actor(nest(step), self.explore)
-        outputs = {"action": self.in_env_units(chosen["action"])}
-        if self.sizes:
-            outputs["next_state"] = torch.cat([*(chosen[name] for name in self.memory), *frames], -1)
-        return outputs
+        remembered = [*(chosen[name] for name in self.memory), *frames]
+        return chosen["action"], torch.cat(remembered, -1) if self.sizes else None
 
 
 def _lowest(part: Space, leading: tuple[int, ...]) -> Tensor:
@@ -71,6 +81,6 @@ def _lowest(part: Space, leading: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(values.reshape(part.shape).astype(part.stored_dtype)).expand(*leading, *part.shape).clone()
 
 
-def part_name(part: Space) -> str:
-    """Return the name of the input that takes a part of the observation."""
-    return f"observation_{'_'.join(map(str, part.path))}" if part.path else "observation"
+def part_name(part: Space, root: str = "observation") -> str:
+    """Return the name of the input that takes a part of the observation, or of the output with a part of the action."""
+    return "_".join(map(str, (root, *part.path)))

@@ -16,7 +16,7 @@ from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.graph import GroupGraph, part_name
-from lightning_rl.spaces import Group, Space
+from lightning_rl.spaces import Composite, Group, Space
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, move
 
@@ -36,6 +36,19 @@ def for_spec(action: Tensor, space: Space, spec: TensorSpec, shape: tuple[int, .
 def as_key(key: str | Key) -> Key:
     """Return a TensorDict's key as a tuple."""
     return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _action_key(group: Group, leaf: Space) -> Key:
+    """Return where a part of the action is written, unless an env's spec says otherwise."""
+    return group.key("action", *map(str, leaf.path))
+
+
+def _keys_for(group: Group, leaf: Space, keys: list[Key]) -> list[Key]:
+    """Return those of an env's action keys that may take a part of a group's action."""
+    if not isinstance(group.action, Composite):
+        return [key for key in keys if not group.agents or ".".join(key[:-1]) == group.name]
+    places = (".".join(group.key(*root, *map(str, leaf.path))) for root in ((), ("action",)))
+    return [key for place in places for key in keys if ".".join(key) == place][:1]
 
 
 def _jumped(now: TensorDictBase, earlier: TensorDictBase) -> Tensor:
@@ -64,13 +77,13 @@ class PolicyModule(TensorDictModule):
         super().__init__(
             graphs,
             [x.key(*map(str, part.path or ["observation"])) for x in groups for part in x.observation],
-            [*(x.key("action") for x in groups), *remembering],
+            [*(_action_key(x, leaf) for x in groups for leaf in x.action.leaves), *remembering],
         )
         self.repeat, self.settings = repeat, dict(settings)
         self._last: list[TensorDictBase] = []  # In a list, or it would count as a part of this module.
         self._remembering, self._memory_came = remembering, False
         self._observable: set[Key] = set()
-        self._specs: dict[str, tuple[Key, TensorSpec, int]] = {}
+        self._specs: dict[Key, tuple[Key, TensorSpec, int]] = {}  # By `_action_key`.
         if env is not None:
             self._follow(env)
 
@@ -86,11 +99,13 @@ class PolicyModule(TensorDictModule):
         self._observable = set(map(as_key, env.full_observation_spec.keys(True, True)))
         for graph in self.module:
             group = graph.group
-            own = [key for key in keys if not group.agents or ".".join(key[:-1]) == group.name]
-            if len(own) != 1:
-                raise UsageError(f"The policy needs one action key for {group.name or 'its agent'}, not {keys}.")
-            self._specs[group.name] = (own[0], env.full_action_spec[own[0]], len(env.batch_size))
-            self.out_keys = [own[0] if as_key(key) == group.key("action") else key for key in self.out_keys]
+            for leaf in group.action.leaves:
+                ours, own = _action_key(group, leaf), _keys_for(group, leaf, keys)
+                if len(own) != 1:
+                    what = f"{leaf.name!r} of " * bool(leaf.path) + (group.name or "its agent")
+                    raise UsageError(f"The policy needs one action key for {what}, not {keys}.")
+                self._specs[ours] = (own[0], env.full_action_spec[own[0]], len(env.batch_size))
+                self.out_keys = [own[0] if as_key(key) == ours else key for key in self.out_keys]
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -108,7 +123,8 @@ class PolicyModule(TensorDictModule):
             home = next(iter(given.values())).device
             if remembers:
                 tensordict.set(key, state.to(home).view(*batch, *group.agent_shape, -1))
-            self._write_action(group, action.to(home), tensordict)
+            for leaf, values in zip(group.action.leaves, graph.in_env_units.by_leaf(action), strict=True):
+                self._write_action(_action_key(group, leaf), leaf, values.to(home), tensordict)
         if tensordict.device is None and len({x.device for x in tensordict.values(True, True)}) == 1:
             tensordict.auto_device_()  # Or an env with a device would write the step's ending into a copy.
         self._last = [tensordict]
@@ -181,27 +197,26 @@ class PolicyModule(TensorDictModule):
         } | settings
 
     def _act(self, graph: GroupGraph, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        """Return the action in policy units, and all that is to be remembered."""
         if self.repeat == 1:
-            outputs = graph(inputs)
-            return outputs["action"], outputs.get("next_state")
+            return graph.decide(inputs)
         sizes = [sum(graph.sizes), 1, 1, graph.group.action.size]
         state, calls, reward, held = inputs["state"].masked_fill(inputs["is_init"], 0.0).split(sizes, -1)
         reward, due = reward + inputs["previous_reward"], calls % self.repeat == 0
-        outputs = graph(inputs | {"state": state, "previous_reward": reward})
-        held = torch.where(due, outputs["action"].reshape(held.shape).float(), held)
-        state = torch.where(due, outputs.get("next_state", state), state)
-        action = held.reshape(outputs["action"].shape).to(outputs["action"].dtype)
-        return action, torch.cat([state, (calls + 1) % self.repeat, reward * ~due, held], -1)
+        action, after = graph.decide(inputs | {"state": state, "previous_reward": reward})
+        held = torch.where(due, action.float(), held)
+        state = state if after is None else torch.where(due, after, state)
+        return held, torch.cat([state, (calls + 1) % self.repeat, reward * ~due, held], -1)
 
-    def _write_action(self, group: Group, action: Tensor, tensordict: TensorDictBase) -> None:
-        if group.name in self._specs:
-            key, spec, axes = self._specs[group.name]
-            tensordict.set(key, for_spec(action, group.action, spec, (*tensordict.batch_size, *spec.shape[axes:])))
+    def _write_action(self, key: Key, space: Space, action: Tensor, tensordict: TensorDictBase) -> None:
+        if key in self._specs:
+            key, spec, axes = self._specs[key]
+            tensordict.set(key, for_spec(action, space, spec, (*tensordict.batch_size, *spec.shape[axes:])))
             return
-        if not (group.action.continuous or self._last):
+        if not (space.continuous or self._last):
             warnings.warn(
                 "The policy gives discrete actions as indices. If the env wants one-hot codes, as TorchRL's GymEnv "
                 "does by default, pass it in: policy.as_module(env).",
                 stacklevel=1,
             )
-        tensordict.set(group.key("action"), action.reshape((*tensordict.batch_size, *action.shape[1:])))
+        tensordict.set(key, action.reshape((*tensordict.batch_size, *action.shape[1:])))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lightning_rl.errors import UsageError
-from lightning_rl.spaces import Group, Space
+from lightning_rl.spaces import Composite, Group, Space, mask_row
 
 Frames = dict[str, np.ndarray]
 
@@ -60,13 +60,19 @@ def read_frames(
 
 
 def read_masks(group: Group, observation: object, mask: object, size: int | None, source: str) -> np.ndarray:
-    """Return the legal actions as `[envs, width]`: from `mask`, or else a Dict observation's "action_mask"."""
+    """Return the legal actions as `[envs, mask_size]`: from `mask`, or else a Dict observation's "action_mask"."""
     if mask is None and isinstance(observation, Mapping):
         mask = observation.get("action_mask")
     if size is None or mask is None:
         return np.tile(group.read_mask(mask, source), (size or 1, 1))
+    wrong = UsageError(f"The action mask of {source} must have a row for each of the {size} observations.")
+    if isinstance(group.action, Composite):
+        try:
+            return np.stack([group.read_mask(mask_row(mask, row), source) for row in range(size)])
+        except IndexError:
+            raise wrong from None
     rows = np.concatenate(mask, 1) if isinstance(mask, tuple) else np.asarray(mask)
     if rows.ndim != 2 or len(rows) != size:
-        raise UsageError(f"The action mask of {source} must have a row for each of the {size} observations.")
+        raise wrong
     group.read_mask(rows[0], source)
     return rows.astype(bool)

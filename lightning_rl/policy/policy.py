@@ -15,7 +15,7 @@ from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.acting import expand_settings
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.observations import Frames, batch_size, read_frames, read_masks
-from lightning_rl.spaces import Spaces, group_name
+from lightning_rl.spaces import Composite, Space, Spaces, group_name
 from lightning_rl.tensors import Tensors, nest
 
 if TYPE_CHECKING:
@@ -204,7 +204,14 @@ class Policy:
 
 def _as_returned(agent: _Agent, size: int | None) -> Any:
     space = agent.actor.group.action
-    actions = space.spoken(agent.action.copy())
+    if not isinstance(space, Composite):
+        return _array_as_returned(space, agent.action.copy(), size)
+    each = space.split(agent.action)
+    return space.nest({leaf.path: _array_as_returned(leaf, each[leaf.path], size) for leaf in space.leaves})
+
+
+def _array_as_returned(space: Space, actions: np.ndarray, size: int | None) -> Any:
+    actions = space.spoken(actions)
     if size is not None:
         return actions
     return actions.tolist()[0] if space.kind == "discrete" else actions[0]

@@ -18,7 +18,7 @@ def observed_layout(spaces: Spaces) -> Layout:
         for part in group.observation:
             layout[group.key("observation", part.name)] = ((*agents, *stack, *part.shape), part.stored_dtype)
         if group.masked:
-            layout[group.key("action_mask")] = ((*agents, group.action.width), BOOL)
+            layout[group.key("action_mask")] = ((*agents, group.action.mask_size), BOOL)
         if agents:
             layout[group.key("mask")] = ((*agents, 1), BOOL)
     return layout
@@ -29,7 +29,7 @@ def replay_layout(spaces: Spaces, memories: dict[Key, tuple[int, ...]]) -> Layou
     layout = observed_layout(spaces) | {key: (shape, FLOAT) for key, shape in memories.items()}
     for group in spaces.groups:
         agents = group.agent_shape
-        layout[group.key("action")] = ((*agents, group.action.size), FLOAT if group.action.continuous else INT)
+        layout[group.key("action")] = ((*agents, group.action.size), group.action.policy_dtype)
         layout[group.key("reward")] = ((*agents, 1), FLOAT)
         layout[group.key("continues")] = ((*agents, 1), BOOL)
         if memories:

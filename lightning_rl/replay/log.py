@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.container import Parts, Trajectories
 from lightning_rl.errors import UsageError
 from lightning_rl.replay.layout import replay_layout
@@ -63,6 +64,7 @@ class LogSampler(RowSampler):
         finals = np.cumsum(self._lengths + 1) - 1
         super().__init__(spaces, int(finals[-1]) + 1, window, prioritized, self._layout)
         self.filled, self._finals, group = self.size, finals, self.groups[0]
+        self._actions = LoggedActions(data, group.action)
         self._acted[:], self._ages[1:] = True, 1
         self._acted[finals], self._ages[finals[:-1] + 1] = False, -self._lengths[:-1]
         np.cumsum(self._ages, dtype=np.int32, out=self._ages)
@@ -71,7 +73,7 @@ class LogSampler(RowSampler):
             self._tree.set(np.arange(self.size), self._starts.astype(np.float64))
         self._paths = {group.key("observation", part.name): part.path for part in group.observation}
         if MASK in data.observations and not group.action.continuous:
-            self._paths[MASK], self._layout[MASK] = MASK, ((group.action.width,), np.dtype(bool))
+            self._paths[MASK], self._layout[MASK] = MASK, ((group.action.mask_size,), np.dtype(bool))
             self._observed = list(dict.fromkeys([*self._observed, MASK]))
         if data.observations[group.observation[0].path][0].size > group.observation[0].size:  # It logs whole stacks.
             for key in self._paths.keys() - {MASK}:
@@ -95,9 +97,7 @@ class LogSampler(RowSampler):
                     parts[path][final] = part
             found = self._by_key(parts)
         if ("action",) in keys:
-            space = self.groups[0].action  # An env clips what it is sent, so the clipped action had the logged effect.
-            actions = np.clip(data.actions.take(steps, 0).reshape(-1, space.size), *space.bounds)
-            found["action",] = space.from_env(actions.reshape(-1, *space.shape))
+            found["action",] = self._actions[steps]
         if ("reward",) in keys:
             found["reward",] = self._rewards.take(steps)
         if ("continues",) in keys:

@@ -130,7 +130,6 @@ def test_words_become_codes_that_do_not_depend_on_the_order_of_the_rows():
         ({"obs": [*MODES[:6], "N/A"]}, {}, "row 6: 'obs' is empty or marked as missing"),
         ({"obs": MODES}, {"categories": {"obs": ["no", "eco"]}}, "row 2: 'obs' is 'boost', not one of 'no', 'eco'"),
         ({"obs": MODES}, {"categories": {"ob": []}}, "Did you mean 'obs'"),
-        ({"action_1": MODES}, {}, "mix words with real numbers"),
         ({"obs": [*MODES[:6], None]}, {"missing": 0}, "a number cannot stand"),
     ],
 )
