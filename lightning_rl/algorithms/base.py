@@ -80,6 +80,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     actors: Actors
     spaces: Spaces
     action_kinds: tuple[str, ...] = ("continuous", "discrete")
+    mixed_actions = False  # Whether it takes a Dict or Tuple action that has parts of both kinds.
     multi_agent = False
     off_policy = False
     default_num_envs = 1
@@ -214,6 +215,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             has = f"{len(spaces.agents)} named agents" if spaces.multi_agent else "a single agent"
             return f"{cls.__name__} does not fit an env with {has}. Use {cls.for_other_agents}."
         for group in spaces.groups:
+            if group.action.mixed and not cls.mixed_actions:
+                return (
+                    f"{cls.__name__} cannot learn actions with both continuous and discrete parts, such as "
+                    f"{group.action}. Use {'MAPPO' if cls.multi_agent else 'PPO, or BC on a log'}."
+                )
             if (kind := "continuous" if group.action.continuous else "discrete") not in cls.action_kinds:
                 return (
                     f"{cls.__name__} cannot learn {kind} actions such as {group.action}. Use {cls.for_other_actions}."

@@ -61,7 +61,7 @@ class DecisionTransformer(OfflineAlgorithm):
         max_grad_norm: The gradient is scaled down to this norm.
     """
 
-    uses_returns = True
+    uses_returns = mixed_actions = True
     fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling")
     logged_returns: Tensor
     adapted: Tensor

@@ -14,7 +14,7 @@ from lightning_rl.envs.base import Episode
 from lightning_rl.errors import check_count
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.memory import require_memory
-from lightning_rl.networks.distributions import Distribution
+from lightning_rl.networks.distributions import Distribution, Joint
 from lightning_rl.policy.actors import Step
 
 
@@ -44,14 +44,17 @@ class OfflineAlgorithm(Algorithm):
         """Take statistics from the training episodes. Those that came with saved weights must be left as they are."""
 
     def action_loss(self, policy: Distribution, batch: Step) -> Tensor:
-        """Return the squared error of continuous actions or the cross-entropy of choices, over the real steps."""
-        if self.spaces.groups[0].action.continuous:
-            errors = (policy.mode() - batch["action"]).square().mean(-1, keepdim=True)
-        else:
-            errors = -policy.log_prob(batch["action"])
-            hits = (policy.mode() == batch["action"]).all(-1, keepdim=True)
-            self.record({"train/accuracy": masked_mean(hits.float(), batch["mask"])})
-        return masked_mean(errors, batch["mask"])
+        """Return the squared error of continuous parts plus the cross-entropy of choices, over the real steps."""
+        space, action, mask = self.spaces.groups[0].action, batch["action"], batch["mask"]
+        if isinstance(policy, Joint):
+            reals, choices = policy.split(action)
+            return _squared_error(policy.reals, reals, mask) + self._cross_entropy(policy.choices, choices, mask)
+        return _squared_error(policy, action, mask) if space.continuous else self._cross_entropy(policy, action, mask)
+
+    def _cross_entropy(self, policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:
+        hits = (policy.mode() == action).all(-1, keepdim=True)
+        self.record({"train/accuracy": masked_mean(hits.float(), mask)})
+        return masked_mean(-policy.log_prob(action), mask)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         return self.figures(data.evaluate(self)[0], data)
@@ -59,3 +62,7 @@ class OfflineAlgorithm(Algorithm):
     def figures(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
         return normalized_score(summarize(episodes, self.spaces), getattr(data, "reference_returns", None))
+
+
+def _squared_error(policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:
+    return masked_mean((policy.mode() - action).square().mean(-1, keepdim=True), mask)

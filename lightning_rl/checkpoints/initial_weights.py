@@ -76,6 +76,12 @@ def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> t
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:
+    theirs, ours = ([leaf.name for leaf in group.action.leaves] for group in (old, new))
+    if theirs != ours and len(theirs) > 1 < len(ours):
+        raise UsageError(
+            f"The weights in {path} give the parts of an action as {theirs}, and this model as {ours}. If they were "
+            "learned from a log, train them with this env as the eval_env."
+        )
     for role, then, now in (
         ("observations", old.observation[0], new.observation[0]),
         ("actions", old.action, new.action),
@@ -88,9 +94,10 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
 
 def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
     """Return the ratio and the shift that restate an action against other bounds, if those differ."""
-    if not (old.continuous and new.continuous) or old.size != new.size or np.allclose(old.scaling, new.scaling):
+    then, now = old.reals, new.reals
+    if then is None or now is None or then.size != now.size or np.allclose(then.scaling, now.scaling):
         return None
-    ratio, shift = old.scaling[1] / new.scaling[1], (old.scaling[0] - new.scaling[0]) / new.scaling[1]
+    ratio, shift = then.scaling[1] / now.scaling[1], (then.scaling[0] - now.scaling[0]) / now.scaling[1]
     return torch.tensor(ratio).float(), torch.tensor(shift).float()
 
 
@@ -167,6 +174,8 @@ def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Spa
         return
     ratio, shift = change
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
+    logits = torch.zeros(old.mask_size)  # Those of any choices come last, and stay as they are.
+    ratio, shift = torch.cat([ratio, logits + 1]), torch.cat([shift, logits])
     for matrix, name in _heads(weights, actor):
         weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift
 

@@ -57,8 +57,7 @@ class TightCollector(BaseCollector):
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
         self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (*envs.seen.items(), *self._outcome)}
         for group in envs.spaces.groups:
-            dtype = np.dtype("float32" if group.action.continuous else "int64")
-            self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), dtype)
+            self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), group.action.policy_dtype)
         check_rollout_fits(Probe.of(envs), envs.num_envs, size.steps)
 
     def collect(self) -> TensorDict:

@@ -61,9 +61,9 @@ def shares(episodes: int, players: int) -> np.ndarray:
 def in_env_units(actions: Arrays, actors: Actors, spaces: Spaces) -> Arrays:
     """Restate actions against the env's bounds, where an actor was trained with others, such as a log's range."""
     for actor, group in zip(actors, spaces.groups, strict=True):
-        if group.action.continuous and actor.group.action != group.action:
+        if actor.group.action != group.action:
             key = group.key("action")
-            actions[key] = group.action.from_env(actor.group.action.to_env(as_numpy(actions[key])))
+            actions[key] = group.action.restate(as_numpy(actions[key]), actor.group.action)
     return actions
 
 

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from lightning_rl.policy.units import EnvUnits
-from lightning_rl.spaces import Space
+from lightning_rl.spaces import Composite, Space
 from lightning_rl.tensors import send
 
 Array = Any  # A numpy array or a tensor. Their operators and indexing agree, but their types do not say so.
@@ -72,4 +72,5 @@ class TensorArrays(NumpyArrays):
     def to_env(self, space: Space, actions: Array) -> Tensor:
         if space not in self._units:
             self._units[space] = EnvUnits(space).to(self.device)
-        return self._units[space](self.of(actions)).to(getattr(torch, space.dtype))
+        sent = self._units[space](self.of(actions))
+        return sent if isinstance(space, Composite) else sent.to(getattr(torch, space.dtype))

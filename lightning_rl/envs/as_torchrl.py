@@ -74,8 +74,9 @@ class AsTorchRLEnv(EnvBase):
         actions = {}
         for group in self.envs.spaces.groups:
             shape, space = (*self.batch_size, *group.agent_shape, group.action.size), group.action
-            highest = torch.tensor(space.choices) - 1
-            bounds, dtype = ((-1, 1), torch.float32) if space.continuous else ((0, highest.expand(shape)), torch.int64)
+            reals, dtype = space.size - len(space.choices), getattr(torch, space.policy_dtype.name)
+            lowest, highest = [-1] * reals + [0] * len(space.choices), [1] * reals + [n - 1 for n in space.choices]
+            bounds = (torch.tensor(bound, dtype=dtype).expand(shape) for bound in (lowest, highest))
             actions[group.key("action")] = Bounded(*bounds, shape, self.device, dtype)
         self.observation_spec = specs({key: x for key, x in self._observe().items() if key[-1] not in ENDINGS})
         self.full_done_spec, self.full_reward_spec = specs(self._not_ended), specs(rewards)

@@ -52,6 +52,7 @@ class Envs(ABC):
     # Whether an episode follows from its seed and its actions, so that it can be played again.
     replayable = True
     normalizes_rewards = normalizes_observations = False
+    steps_as_a_batch = False  # Whether `_step` gets Dict and Tuple actions as flat rows, and not as one object each.
     keeps_its_size = False  # Whether the env came as a batch whose size cannot be chosen.
     normalizer = "NormalizeObservation"  # What such a wrapper is called in this kind of env.
 
@@ -100,7 +101,7 @@ class Envs(ABC):
                     self._stacks[key] = 1 + len(agents)
                     self.outcome[key] = self._zeros(agents, (group.frame_stack, *part.shape), part.stored_dtype)
             if group.masked:
-                self.frame[group.key("action_mask")] = ~self._zeros(agents, (group.action.width,), bool)
+                self.frame[group.key("action_mask")] = ~self._zeros(agents, (group.action.mask_size,), bool)
             if self.gaps:
                 self.frame[group.key("mask")] = ~self._zeros(agents, (1,), bool)
             self.seen[group.key("is_init")] = ~self._zeros(agents, (1,), bool)
@@ -244,9 +245,11 @@ class Envs(ABC):
         groups = self.spaces.groups
         active = self.everyone if active is None else active
         sent = [self.arrays.to_env(group.action, actions[group.key("action")]) for group in groups]
-        for group, action in zip(groups, sent, strict=True):
-            if group.action.continuous:
+        for number, (group, action) in enumerate(zip(groups, sent, strict=True)):
+            if group.action.reals is not None:
                 self._finite.check(ACTION, action)
+            if not self.steps_as_a_batch:
+                sent[number] = group.action.one_by_one(action)
         try:
             self._step(sent, active)
         except (ValueError, RunError) as error:

@@ -6,7 +6,7 @@ from gymnasium import spaces as gym_spaces
 
 from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError
-from lightning_rl.spaces import Group, Space
+from lightning_rl.spaces import Composite, Group, Path, Space
 
 MASK = "action_mask"
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
@@ -44,15 +44,26 @@ def observation_parts(space: object, source: str, path: tuple[str | int, ...] = 
     return (part,)
 
 
+def _action_space(space: object, source: str, path: Path = ()) -> Space:
+    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) and len(space):
+        named = isinstance(space, gym_spaces.Dict)
+        children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
+        parts = [_action_space(child, source, (*path, key)) for key, child in children]
+        return Composite.join("dict" if named else "tuple", parts, path)
+    if (action := _array_space(space, path)) is None:
+        _refuse_old_space(space, source)
+        kind = f"{'an empty' if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) else 'a'} {type(space).__name__}"
+        found = f"holds {kind} at {'.'.join(map(str, path))!r}" if path else f"is {kind}"
+        raise UsageError(
+            f"The action space of {source} {found}, which is not supported. "
+            f"Wrap the env to take one of {SUPPORTED}, alone or in a Dict or Tuple."
+        )
+    return action
+
+
 def describe_agent(observation_space: object, action_space: object, mask_in_info: bool, source: str) -> Group:
     """Describe one agent. A Dict observation's "action_mask" is taken as the mask, and is not shown to the networks."""
-    action = _array_space(action_space, ())
-    if action is None:
-        _refuse_old_space(action_space, source)
-        raise UsageError(
-            f"The action space of {source} is a {type(action_space).__name__}, which is not supported. "
-            f"Wrap the env to take one of {SUPPORTED}."
-        )
+    action = _action_space(action_space, source)
     parts = observation_parts(observation_space, source)
     if action.continuous:
         return Group(parts, action)

@@ -28,7 +28,7 @@ from lightning_rl.envs.subprocesses import EnvProcesses, Workers
 from lightning_rl.envs.worker_signals import OutlastOnArrival
 from lightning_rl.envs.wrappers import Info, normalizes_observations
 from lightning_rl.errors import ActorDiedError, UsageError
-from lightning_rl.spaces import Spaces
+from lightning_rl.spaces import Spaces, mask_row
 from lightning_rl.tensors import Key
 
 DECLARE_MODE = 'Give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}'
@@ -61,6 +61,7 @@ class GymVectorEnvs(Envs):
         findings: What preparing the envs inside found, if they have been prepared.
     """
 
+    steps_as_a_batch = True
     _takes_tensors: bool | None = None
 
     def __init__(
@@ -140,10 +141,8 @@ class GymVectorEnvs(Envs):
         if self.group.masked:
             given = infos.get(f"_{MASK}", np.full(self.num_envs, masks is not None))
             for row, index in zip(rows, source, strict=True):
-                mask = (
-                    tuple(part[index] for part in masks) if isinstance(masks, tuple) else given[index] and masks[index]
-                )
-                self.frame[MASK,][row] = self.group.read_mask(mask if given[index] else None, self.name)
+                mask = mask_row(masks, index) if given[index] else None
+                self.frame[MASK,][row] = self.group.read_mask(mask, self.name)
         return None
 
     def _write_tensors(self, observations: Any, infos: Info, rows: Tensor) -> None:
@@ -152,7 +151,9 @@ class GymVectorEnvs(Envs):
             self._put(key, rows, reduce(getitem, part.path, observations), f"observation {part.name}".strip())
         if self.group.masked:
             masks: Any = find_mask(self.group, observations, infos, self.name)
-            masks = torch.cat(masks, -1) if isinstance(masks, tuple) else masks
+            if isinstance(masks, dict):
+                masks = tuple(reduce(getitem, leaf.path, masks) for leaf in self.group.action.leaves if leaf.choices)
+            masks = torch.cat([x for x in masks if x is not None], -1) if isinstance(masks, tuple) else masks
             self._put((MASK,), rows, np.ones(self.frame[MASK,].shape, bool) if masks is None else masks, "action mask")
 
     def _put(self, key: Key, rows: Tensor, values: Array, what: str) -> None:
@@ -201,14 +202,15 @@ class GymVectorEnvs(Envs):
 
     def _send(self, actions: Array) -> tuple[Any, ...]:
         """Step the env. One that returns tensors gets tensors, unless its first step shows that it wants arrays."""
+        structured = self.group.action.structured
         if self.device is not None and self._takes_tensors is None:
             try:
                 self._takes_tensors = True
-                return self.env.step(actions)
+                return self.env.step(structured(actions))
             except (TypeError, AttributeError):  # If arrays fail too, the traceback shows both errors.
                 self._takes_tensors = False
-                return self.env.step(as_numpy(actions))
-        return self.env.step(actions if self._takes_tensors else as_numpy(actions))
+                return self.env.step(structured(as_numpy(actions)))
+        return self.env.step(structured(actions if self._takes_tensors else as_numpy(actions)))
 
     def _write_final(self, index: int, final: object) -> None:
         values = {

@@ -97,7 +97,7 @@ class History:
                 masks = as_numpy(self.envs.seen[group.key("action_mask")])[waiting]
                 each = np.split(masks, np.cumsum(group.action.choices)[:-1], -1)
                 chosen = actions[group.key("action")] = actions[group.key("action")].copy()
-                chosen[waiting] = np.stack([mask.argmax(-1) for mask in each], -1)
+                chosen[waiting, ..., -len(each) :] = np.stack([mask.argmax(-1) for mask in each], -1)
         return actions
 
     def _matches(self, state: State) -> bool:

@@ -30,12 +30,13 @@ from torchrl.envs.libs.vmas import VmasWrapper
 from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
+from lightning_rl.envs.torchrl_actions import group_action_keys
 from lightning_rl.envs.torchrl_transforms import transforms_of
 from lightning_rl.envs.worker_signals import requeue_signals_blocked
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
 from lightning_rl.seeding import derive_seed, isolated
-from lightning_rl.spaces import Group, Space, Spaces
+from lightning_rl.spaces import Group, Space, Spaces, from_leaves
 from lightning_rl.tensors import Key
 
 
@@ -46,7 +47,7 @@ class TorchRLEnvs(Envs):
         members: The envs that the batch is made of, if it was put together here.
     """
 
-    replayable, normalizer = False, "VecNorm"
+    replayable, normalizer, steps_as_a_batch = False, "VecNorm", True
 
     def __init__(
         self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int, members: Sequence[EnvBase] = ()
@@ -57,13 +58,12 @@ class TorchRLEnvs(Envs):
         cut_at = _take_over_vmas_limit(env, cut_at)
         named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
-        self._action_keys = [as_key(key) for key in env.action_keys]
+        self._action_parts = group_action_keys(env)
+        self._action_keys = list(self._action_parts)
         self._sources: dict[Key, tuple[Key, TensorSpec | None]] = {}
         groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
-        if len({group.name for group in groups}) < len(groups) or (
-            len(groups) > 1 and not all(g.agents for g in groups)
-        ):
-            raise UsageError(f"{name} has several action keys for one agent: {env.action_keys}. Join them into one.")
+        if len(groups) > 1 and not all(group.agents for group in groups):
+            raise UsageError(f"{name} has actions both for agents and for itself: {env.action_keys}. Keep one kind.")
         state: tuple[Space, ...] = ()
         if groups[0].agents and "state" in env.full_observation_spec.keys(leaves_only=True):
             state = (_space(env.full_observation_spec["state"], 1, name),)
@@ -119,7 +119,11 @@ class TorchRLEnvs(Envs):
         axes, place = 1 + many, place if many else ()
         own = specs[place] if place else specs
         keys = [key for key in map(as_key, own.keys(True, True)) if key[0] not in BOOKKEEPING]
-        group = Group((), _space(self.env.full_action_spec[action_key], axes, name), ".".join(place), tuple(agents))
+        leaves = [
+            replace(_space(self.env.full_action_spec[key], axes, name), path=path)
+            for path, key in self._action_parts[action_key].items()
+        ]
+        group = Group((), from_leaves(leaves), ".".join(place), tuple(agents))
         parts = []
         for key in keys:
             part = replace(_space(own[key], axes, name), path=() if len(keys) == 1 else key)
@@ -164,9 +168,10 @@ class TorchRLEnvs(Envs):
         self.reset(ended)
 
     def _step(self, actions: list[Tensor], active: np.ndarray) -> None:
-        for key, group, action in zip(self._action_keys, self.spaces.groups, actions, strict=True):
-            spec = self.env.full_action_spec[key]
-            self._data[key] = for_spec(action, group.action, spec, spec.shape)
+        for keys, group, action in zip(self._action_parts.values(), self.spaces.groups, actions, strict=True):
+            for leaf, values in zip(group.action.leaves, group.action.split(action).values(), strict=True):
+                spec = self.env.full_action_spec[key := keys[tuple(map(str, leaf.path))]]
+                self._data[key] = for_spec(values, leaf, spec, spec.shape)
         with self._simulating():
             stepped = self.env.step(self._data)
         self._last = stepped["next"]

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.container import Parts, Trajectories
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.encoder import Encoder, one_hot
 from lightning_rl.policy import Policy
 from lightning_rl.policy.acting import Acting
 from lightning_rl.replay.log import MASK, require_transitions
-from lightning_rl.spaces import Group, Space
+from lightning_rl.spaces import Composite, Group, Space
 from lightning_rl.tensors import Arrays, as_tensors, nest
 
 # Of a larger log, a random sample of this size is used.
@@ -41,6 +42,11 @@ class Steps:
                 f"{data.source}: the estimate compares observations as vectors of up to {LARGEST_OBSERVATION} numbers, "
                 "and these are images or larger. Evaluate the policy in an env."
             )
+        if group.action.mixed:
+            raise UsageError(
+                f"{data.source}: the estimate cannot compare actions with both continuous and discrete parts, such as "
+                f"{group.action}. Evaluate the policy in an env."
+            )
         assert data.rewards is not None
         rows, self.started = (
             _at_most(data.transition_rows(), MOST_STEPS, rng),
@@ -56,7 +62,7 @@ class Steps:
         self.states, self.places = (
             ((x - mean) / deviation).astype(np.float32) for x in (states, self._vectors(self._observed))
         )
-        logged = data.actions[rows].reshape(len(rows), -1)
+        logged = LoggedActions(data, group.action).in_env_units(rows)
         self._range = Space.box(logged.shape[1:], logged.min(0), logged.max(0))
         self.actions = self._codes(logged)
 
@@ -94,12 +100,17 @@ class Steps:
         if not group.action.continuous:
             seen[MASK] = parts.get(MASK, np.ones((count, group.action.width))).astype(bool)
         with torch.no_grad():
-            return group.action.to_env(Acting(policy.actors, count, policy.device, explore=False)(seen)["action",])
+            actions = group.action.to_env(Acting(policy.actors, count, policy.device, explore=False)(seen)["action",])
+        return self._flat(group.action.structured(actions))
+
+    def _flat(self, actions: object) -> np.ndarray:
+        """Put the parts of Dict and Tuple actions side by side."""
+        return np.asarray(self.group.action.pick(actions) if isinstance(self.group.action, Composite) else actions)
 
     def _call(self, function: Callable[[Any], Any], parts: Parts) -> np.ndarray:
         space, count = self.group.action, len(next(iter(parts.values())))
         given = nest({("all", *map(str, path)): part.copy() for path, part in parts.items()})["all"]
-        if (actions := np.asarray(function(given))).size != count * space.size:
+        if (actions := self._flat(function(given))).size != count * space.size:
             raise UsageError(
                 f"A function that is estimated takes a batch of observations and gives an action of {space} for each. "
                 f"For {count} it gave an array of shape {actions.shape}."

@@ -125,7 +125,7 @@ OBSTACLES = "lightning_rl/ObstacleCartPole-v0"
 AWARE = {"wrappers": ["TimeAwareObservation"], "max_episode_steps": 5}
 TEAM = partial(Team, Counting)
 DICT_STATE = changed(TEAM, state=lambda: {"a": np.zeros(1)})
-DICT_ACTION = like(Counting, action_space=spaces.Dict(a=spaces.Discrete(2)))
+DICT_ACTION = like(Counting, action_space=spaces.Dict(a=spaces.Text(2)))
 SEED = r"Define it as reset\(self, seed=None, options=None\)"
 FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
 

@@ -199,7 +199,7 @@ def with_spaces(**replaced):
         ({"env": dict}, "not a Gymnasium env"),
         ({"env": partial(lambda env: env, Counting())}, "same env twice"),
         ({"env": with_spaces(observation_space=spaces.Dict(a=spaces.Text(3)))}, "holds a Text at 'a'"),
-        ({"env": with_spaces(action_space=spaces.Dict(a=spaces.Discrete(2)))}, "action space of Odd is a Dict"),
+        ({"env": with_spaces(action_space=spaces.Dict(a=spaces.Text(2)))}, "action space of Odd holds a Text at 'a'"),
         ({"env": with_spaces(observation_space=spaces.Box(0, 1, (3,)))}, r"has shape \(1,\), but its declared space"),
         ({"env": with_spaces(observation_space=spaces.Discrete(2, start=1))}, "is 0.0, but its declared space"),
         ({"env": Aim, "wrappers": ["ClipActon"]}, "Did you mean 'ClipAction'"),
