@@ -63,7 +63,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             percentiles show what is usual.
         weight_decay: AdamW's weight decay.
         compile: Whether to run each whole update as one compiled graph.
-        initial_weights: A checkpoint whose weights a new run starts from.
+        initial_weights: A checkpoint whose weights a new run starts from, or one for each of some teams.
 
     Attributes:
         frames: Env steps trained on so far, over all envs and devices.
@@ -107,7 +107,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
         compile: bool = False,
-        initial_weights: str | None = None,
+        initial_weights: str | dict[str, str] | None = None,
     ) -> None:
         super().__init__()
         self.lr = self._first_lr = check_positive("lr", lr)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.dqn import DQN
 from lightning_rl.networks import Network
+from lightning_rl.spaces import Spaces
 
 
 class VDN(DQN):
@@ -34,6 +35,16 @@ class VDN(DQN):
     ) -> None:
         super().__init__(critic, **kwargs)
         self.share_parameters, self.agent_ids = share_parameters, agent_ids
+
+    @classmethod
+    def misfit(cls, spaces: Spaces) -> str | None:
+        teams = list(dict.fromkeys(group.team for group in spaces.groups))
+        if len(teams) > 1 and not spaces.turn_based:
+            return (
+                f"{cls.__name__} adds all agents' rewards up, so it trains one team and not {' and '.join(teams)}. "
+                "Give the others to fixed_agents, or use MAPPO or MADDPG."
+            )
+        return super().misfit(spaces)
 
     def mix(
         self, values: list[Tensor], targets: list[Tensor], batch: TensorDict
