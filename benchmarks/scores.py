@@ -26,9 +26,11 @@ VARIANTS = {
     "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
 }
 # These have short or noisy episodes, so 200 are played, and not 20.
-SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher", "foraging", "maze")
+SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher", "foraging", "maze", "doorkey", "tag")
+# Its score is a rate of a few in a hundred.
+MANY_EPISODES = {"mappo/tictactoe": 2000}
 # These are kept beside the return where a run has them.
-OTHER_METRICS = ("team_return", "is_success", "success")
+OTHER_METRICS = ("team_return", "is_success", "success", "win_rate", "loss_rate/player_1", "loss_rate/player_2")
 
 
 def random_return(run: dict, episodes: int) -> float:
@@ -43,6 +45,7 @@ def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -
     """Add seeds of one experiment to its result file."""
     recipe, flags = VARIANTS.get(name, (name, []))
     config, episodes = read_config(recipe), 200 if any(task in recipe for task in SHORT) else 20
+    episodes = MANY_EPISODES.get(recipe, episodes)
     settings = {"recipe": recipe, "flags": flags, "model": config["model"], "data": config["data"]}
     path = results / f"{name.replace('/', '_').removesuffix('.yaml')}.json"
 
