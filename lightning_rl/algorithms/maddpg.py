@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.ddpg import DDPG
-from lightning_rl.algorithms.teams import REWARDS, Rewards, team_rewards
+from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
 from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
 from lightning_rl.networks.central import CentralView, for_each_agent
@@ -26,7 +26,7 @@ class MADDPG(DDPG):
         critic: The action-value networks, which see the env's `state()`, or all observations where it has none.
         share_parameters: Whether the agents of a group use the same weights.
         agent_ids: Whether each agent is told which of its group it is. Then the weights fit only this team size.
-        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over all agents.
+        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over its team.
         updates_per_frame: Updates for each frame that a device collects.
         output_penalty: The weight of the actor's squared outputs in its loss.
     """
@@ -50,6 +50,7 @@ class MADDPG(DDPG):
         self.reward_kind = check_choice("rewards", rewards, REWARDS)
 
     def build_networks(self, spaces: Spaces) -> None:
+        check_rewards(self.reward_kind, spaces)
         self.central = CentralView(spaces, self.scaling)
         super().build_networks(spaces)
 
@@ -71,7 +72,7 @@ class MADDPG(DDPG):
 
     def rewards(self, outcome: TensorDict) -> list[Tensor]:
         own = super().rewards(outcome)
-        return team_rewards(own) if self.reward_kind == "team" else own
+        return team_rewards(own, self.spaces) if self.reward_kind == "team" else own
 
     def observe(self, rollout: TensorDict) -> None:
         if not is_frozen(self.critics):

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.ppo import PPO
-from lightning_rl.algorithms.teams import REWARDS, Rewards, team_rewards
+from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
 from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
 from lightning_rl.networks.central import CentralView
@@ -27,7 +27,7 @@ class MAPPO(PPO):
             own observation alone, which is IPPO.
         share_parameters: Whether the agents of a group use the same weights.
         agent_ids: Whether each agent is told which of its group it is. Then the weights fit only this team size.
-        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over all agents.
+        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over its team.
         normalize_rewards: Whether to divide rewards by the running deviation of the discounted return.
         normalize_values: Whether the critic predicts standardised returns.
     """
@@ -55,6 +55,7 @@ class MAPPO(PPO):
         self.reward_kind = check_choice("rewards", rewards, REWARDS)
 
     def build_networks(self, spaces: Spaces) -> None:
+        check_rewards(self.reward_kind, spaces)
         self.central = CentralView(spaces, self.scaling) if self.critic_view == "central" else None
         super().build_networks(spaces)
 
@@ -67,7 +68,7 @@ class MAPPO(PPO):
 
     def rewards(self, rollout: TensorDict) -> list[Tensor]:
         own = super().rewards(rollout)
-        return team_rewards(own) if self.reward_kind == "team" else own
+        return team_rewards(own, self.spaces) if self.reward_kind == "team" else own
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         if self.central is not None and not is_frozen(self.critics):

@@ -57,7 +57,7 @@ def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataM
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if monitor := getattr(callback, "picks_best", None):
                 return monitor
-        if model.off_policy:  # A critic's loss is lowest while it has learned the least.
+        if model.off_policy or model.data_module == "RolloutDataModule":  # Their losses say nothing of the policy.
             return None
     return data.monitor
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,14 +20,57 @@ if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
 
-def copy_weights(model: "Algorithm", path: PathLike) -> list[str]:
+def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) -> list[str]:
     """Load the actors from a checkpoint, and each other network that fits whole. Return the names of those that don't.
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
+
+    Args:
+        path: A checkpoint, or one for each of some teams. Then only those teams' actors are loaded.
     """
+    if isinstance(path, Mapping):
+        for team, own in path.items():
+            _copy_team(model, team, own)
+        return []
     weights, fresh = _fitting_weights(model, read_checkpoint(path), path)
     model.load_state_dict(weights)
     return fresh
+
+
+def _copy_team(model: "Algorithm", team: str, path: PathLike) -> None:
+    groups, checkpoint = model.spaces.groups, read_checkpoint(path)
+    places = [place for place, group in enumerate(groups) if team == (group.team or group.name)]
+    if not (places and model.spaces.multi_agent):
+        known = ", ".join(dict.fromkeys(group.team or group.name for group in groups)) or "one agent, so give one path"
+        raise UsageError(f"The model has no team {team!r}. It has {known}.")
+    saved = Spaces.from_dict(checkpoint[SECTION]["spaces"])
+    for place in places:
+        source = _counterpart(groups[place], saved, path)
+        weights, layers = (
+            {
+                name.replace(f"actors.{source}.", f"actors.{place}.", 1): value
+                for name, value in named.items()
+                if name.startswith(f"actors.{source}.")
+            }
+            for named in (checkpoint["state_dict"], checkpoint[SECTION].get("activations", {}))
+        )
+        others = {name: x for name, x in model.state_dict().items() if not name.startswith(f"actors.{place}.")}
+        alone = {"state_dict": others | weights, SECTION: checkpoint[SECTION] | {"activations": layers}}
+        model.load_state_dict(_fitting_weights(model, alone, path, {place: saved.groups[source]})[0])
+
+
+def _counterpart(group: Group, saved: Spaces, path: PathLike) -> int:
+    """Return the place of the saved group that has a group's agents, or else its name, or else is the only one."""
+    places = range(len(saved.groups))
+    by_agents = [place for place in places if set(saved.groups[place].agents) & set(group.agents)]
+    by_name = [place for place in places if saved.groups[place].name == group.name]
+    for found in (by_agents, by_name, places):
+        if len(found) == 1:
+            return found[0]
+    raise UsageError(
+        f"{path} has no one group for {group.name!r}, but {', '.join(each.name for each in saved.groups)}. Give the "
+        "team, or its agents, the names that they had there."
+    )
 
 
 def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
@@ -39,10 +83,14 @@ def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
     return True
 
 
-def _fitting_weights(model: "Algorithm", checkpoint: State, path: PathLike) -> tuple[dict[str, Tensor], list[str]]:
+def _fitting_weights(
+    model: "Algorithm", checkpoint: State, path: PathLike, groups: Mapping[int, Group] | None = None
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Return all of the model's weights, and the networks that keep theirs. `groups` has each saved actor's."""
     saved, own = dict(checkpoint["state_dict"]), model.state_dict()
-    groups = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups
-    for index, (actor, group) in enumerate(zip(model.actors, groups, strict=False)):
+    every = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups[: len(model.actors)]
+    for index, group in groups.items() if groups else enumerate(every):
+        actor = model.actors[index]
         _check_columns(path, group, actor.group)
         _check_scaling(path, _saved_scaling(checkpoint, index), group, actor)
         if f"actors.{index}.log_std" in saved:

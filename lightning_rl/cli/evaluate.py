@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from lightning_rl.cli import Report
+from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -25,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
     )
     parser.add_argument("--info_keys", nargs="+", default=[], help="further entries of info: KEY, KEY:sum or KEY:mean")
+    parser.add_argument(
+        "--fixed_agents", type=parse_mapping, help="who plays in the policy's place, as '{player_2: random}'"
+    )
     watching = parser.add_mutually_exclusive_group()
     watching.add_argument("--video", metavar="FILE", help="film the episodes to an .mp4 or a .gif; needs no screen")
     watching.add_argument("--render", action="store_true", help="show the episodes in a window")

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, help="an .onnx or a .pt2 file; by default .onnx beside the checkpoint"
     )
     parser.add_argument("--batch_size", type=int, default=1, help="the envs that one call acts in (default: 1)")
+    parser.add_argument("--agent", help="with many agents, the one to export alone")
     add_model_arguments(parser)
 
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> Report:
     from lightning_rl.results.export import export_policy
 
     output = args.output or Path(args.checkpoint).with_suffix(".onnx")
-    return export_policy(open_model(args), output, check_count("--batch_size", args.batch_size))
+    return export_policy(open_model(args), output, check_count("--batch_size", args.batch_size), args.agent)
 
 
 def describe(report: Report) -> str:

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env_kwargs", type=parse_mapping, default={}, help="keyword arguments for the env, as '{N: 5}'"
     )
+    parser.add_argument("--drop_observations", nargs="+", default=[], help="parts of the observation to leave out")
     add_reading_arguments(parser)
 
 
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> Report:
         from lightning_rl.cli.inspect_env import inspect_env, is_env
 
         if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
-            return inspect_env(args.target, args.env_kwargs)
+            return inspect_env(args.target, args.env_kwargs, args.drop_observations)
     for checkpoint in (*sorted(path.glob("checkpoints/*.ckpt")), *sorted(path.glob("*.ckpt"))):
         words = shlex.join(["lightning-rl", "inspect", str(checkpoint)])
         raise UsageError(f"{path} is a run's folder. Name a checkpoint in it: {words}")

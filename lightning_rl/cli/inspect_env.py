@@ -1,5 +1,6 @@
 """`lightning-rl inspect ENV`."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 import lightning_rl.algorithms
@@ -22,9 +23,11 @@ def is_env(name: str) -> bool:
     return True
 
 
-def inspect_env(env: str, kwargs: dict[str, object]) -> Report:
+def inspect_env(env: str, kwargs: dict[str, object], dropped: Sequence[str] = ()) -> Report:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
-    with closing(EnvRecipe(env, map_env_values(build_value, kwargs)).open(1, seed=0)) as envs:
+    with closing(
+        EnvRecipe(env, map_env_values(build_value, kwargs), drop_observations=dropped).open(1, seed=0)
+    ) as envs:
         spaces = envs.spaces
     groups = [
         {
@@ -40,6 +43,7 @@ def inspect_env(env: str, kwargs: dict[str, object]) -> Report:
         "env": envs.name,
         "groups": groups,
         "state": describe_parts(spaces.state) or None,
+        "turn_based": spaces.turn_based,
         "step_limit": envs.step_limit,
         "algorithms": [name for name in lightning_rl.algorithms.__all__ if _fits(name, spaces)],
     }
@@ -58,7 +62,7 @@ def _fits(name: str, spaces: Spaces) -> bool:
 
 def describe_env(report: Report) -> str:
     """Word the report of `inspect_env`."""
-    lines = [report["env"]]
+    lines = [report["env"] + ", turn-based" * report["turn_based"]]
     for group in report["groups"]:
         indent = "  " * bool(group["agents"])
         if group["agents"]:

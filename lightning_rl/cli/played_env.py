@@ -8,15 +8,25 @@ from typing import NoReturn
 
 from lightning_rl.arguments import argument_defaults, is_for_env, map_env_values
 from lightning_rl.checkpoints.format import read_checkpoint
-from lightning_rl.cli.saved_settings import CALLED_KEYS, Missing, Withheld, find_missing, saved_settings
+from lightning_rl.cli.saved_settings import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
 from lightning_rl.envs.lookup import find_env, is_plain_id
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError
 
 
-def played_env(checkpoint: str | None, files: Sequence[str], env: str | None, env_kwargs: Settings) -> EnvRecipe:
-    """Return a run's evaluation env, with config files and then `env` and `env_kwargs` laid over it."""
+def played_env(
+    checkpoint: str | None,
+    files: Sequence[str],
+    env: str | None,
+    env_kwargs: Settings,
+    fixed_agents: Settings | None = None,
+) -> EnvRecipe:
+    """Return a run's evaluation env, with config files and then `env` and `env_kwargs` laid over it.
+
+    Args:
+        fixed_agents: Takes the place of the run's `eval_fixed_agents`.
+    """
     saved = saved_settings(read_checkpoint(checkpoint)) if checkpoint else {}
     data: Settings = gather(saved, files, ()).get("data") or {}
     if isinstance(data.get("class_path"), Withheld):
@@ -30,12 +40,17 @@ def played_env(checkpoint: str | None, files: Sequence[str], env: str | None, en
     arguments = {
         name: value
         for name, value in data["init_args"].items()
-        if name not in CALLED_KEYS
+        if name not in (*CALLED_KEYS, "eval_episodes")
         and not name.startswith("held_out")
-        and (name == env_key or is_for_env(name) or not any(find_missing(value)))
+        and (name == env_key or is_for_env(name) or name in PLAYER_KEYS or not any(find_missing(value)))
     }
     if env:
         arguments[env_key] = env
+    if fixed_agents is not None:
+        if "eval_fixed_agents" not in known:
+            raise UsageError("--fixed_agents is for runs with many agents, and this one learned from a log.")
+        arguments["eval_fixed_agents"] = fixed_agents
+    _settle_players(arguments)
     if not arguments.get(env_key):
         raise UsageError("There is no env to play in. Name one with --env.")
     if missing := [x for x in find_missing(arguments, ("data",)) if not _is_given(x, env_kwargs)]:
@@ -49,6 +64,16 @@ def played_env(checkpoint: str | None, files: Sequence[str], env: str | None, en
     resolve_classes(data, "data")
     recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
     return replace(recipe, kwargs={**recipe.kwargs, **map_env_values(build_value, env_kwargs)})
+
+
+def _settle_players(arguments: Settings) -> None:
+    """Refuse players that the checkpoint cannot name, unless evaluation has others under their names."""
+    others = arguments.get("eval_fixed_agents") or {}
+    if isinstance(fixed := arguments.get("fixed_agents"), dict) and isinstance(others, dict):
+        arguments["fixed_agents"] = {name: others.get(name, player) for name, player in fixed.items()}
+    for missing in find_missing({key: arguments.get(key) for key in PLAYER_KEYS}, ("data",)):
+        opening = "Pass the run's own config with --config, or" if missing.in_config else "Instead,"
+        raise UsageError(f"{missing.cause} {opening} give --fixed_agents '{{{missing.path[-1]}: module:function}}'.")
 
 
 def _is_given(missing: Missing, env_kwargs: Settings) -> bool:

@@ -22,6 +22,9 @@ STOCK_CLASSES = [
 ]
 # The arguments whose text is the import path of something to call, and TorchRL's own values for one of them.
 CALLED_KEYS = ("reward_fn", "collector")
+# The arguments that give each fixed agent's player, and the players that import nothing outside this library.
+PLAYER_KEYS = ("fixed_agents", "eval_fixed_agents")
+STOCK_PLAYERS = re.compile(r"random|lightning_rl\.envs\.shipped\.tag_prey:flee|.*\.ckpt")
 STOCK_COLLECTORS = re.compile(r"torchrl\.collectors\.(MultiSync|MultiAsync|Async)?Collector")
 # The Trainer's arguments that take a class. Given as text, anything but a plain word would be imported.
 TRAINER_CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
@@ -69,6 +72,12 @@ def _screen_argument(key: str, value: object) -> object:
         return None
     if key in CLASS_KEYS:
         return _screen_class(value)
+    if key in PLAYER_KEYS:
+        if not (isinstance(value, dict) and _is_data(list(value))):
+            return Withheld(value)
+        return {
+            name: x if STOCK_PLAYERS.fullmatch(str(x)) and _is_data(x) else Withheld(x) for name, x in value.items()
+        }
     if key == "collector" and isinstance(value, str) and STOCK_COLLECTORS.fullmatch(value):
         return value
     items = value if isinstance(value, list | tuple) else [value]

@@ -65,6 +65,8 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
     from lightning_rl.cli.played_env import played_env
 
-    recipe = played_env(args.checkpoint, args.config, args.env, args.env_kwargs or {})
+    recipe = played_env(
+        args.checkpoint, args.config, args.env, args.env_kwargs or {}, getattr(args, "fixed_agents", None)
+    )
     limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
     return replace(recipe, max_episode_steps=limit, already_trained=True)

@@ -31,7 +31,7 @@ from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, 
 from lightning_rl.internals import own_limit
 from lightning_rl.memory import require_episodes
 from lightning_rl.policy import Actors
-from lightning_rl.seeding import derive_seed, draw_seed, seed_globals
+from lightning_rl.seeding import derive_seed, draw_seed, isolated, seed_globals
 from lightning_rl.spaces import Spaces
 
 MOST_EVAL_ENVS = 50
@@ -195,7 +195,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         if self.eval_recipe is None:
             raise UsageError("There is no env to evaluate in. Give the DataModule an eval_env.")
         if count not in self._eval_envs:
-            envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed, self._set_up_evaluation)
+            with isolated():  # A resumed run makes them at another moment.
+                envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed, self._set_up_evaluation)
             self.check_eval_spaces(envs.spaces)
             self.eval_spaces = envs.spaces
         return self._eval_envs[count]

@@ -41,6 +41,7 @@ def play(
     played: list[Episode] = []
     with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
+        envs.play_as(actors, explore)
         envs.start(seed)
         while left.any():
             envs.finished.clear()
@@ -101,7 +102,8 @@ def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
 def metric_names(envs: Envs) -> list[str]:
     """Return all that a summary of these envs' episodes may have."""
     returns = np.zeros(max(1, len(envs.spaces.agents)))
-    return list(summarize([Episode(0, returns, 0, dict.fromkeys(envs.metric_names, 0.0))], envs.spaces))
+    episode = Episode(0, returns, 0, dict.fromkeys(envs.metric_names, 0.0))
+    return [*summarize([episode], envs.spaces), *envs.metric_names]
 
 
 def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:

@@ -14,7 +14,7 @@ from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.base import Episode
-from lightning_rl.envs.lookup import EnvLike
+from lightning_rl.envs.lookup import EnvLike, is_ready
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
@@ -116,6 +116,10 @@ class FederatedDataModule(RolloutDataModule):
         if not variants:
             raise UsageError(
                 "There are no clients. Give client_env_kwargs, as [{'g': 8}, {'g': 12}], or a list of envs as env."
+            )
+        if any(is_ready(each) for each, _ in variants):
+            raise UsageError(
+                "A federation makes each client's envs itself, so it takes no ready env. Pass classes or factories."
             )
         super().__init__(variants[0][0], **kwargs)
         self.clients = [self._data_for(*variant) for variant in variants]

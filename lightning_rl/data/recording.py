@@ -66,6 +66,7 @@ def record_agents(
         envs.cut_at = LONGEST_UNLIMITED_EPISODE
     with isolated(seed), evaluating(actors.modules()), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
+        envs.play_as(actors, explore)
         envs.start(seed)
         while len(active := np.flatnonzero(left)):
             seen = _on_host(envs.seen)

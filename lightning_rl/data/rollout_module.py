@@ -10,7 +10,8 @@ from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl
-from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.learner import Learner, Run, blaming_divergence
+from lightning_rl.data.one_instance import InstanceCollector
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.rollout_stream import RolloutStream
 from lightning_rl.data.stream import Limits, Stream
@@ -18,13 +19,16 @@ from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rew
 from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
+from lightning_rl.envs.base import Episode
 from lightning_rl.envs.infos import as_info_keys
-from lightning_rl.envs.lookup import find_function
+from lightning_rl.envs.lineup import Lineup
+from lightning_rl.envs.lookup import find_function, is_ready
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe, Stepping
 from lightning_rl.errors import UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 
 DEFAULT_FRAMES_PER_EPOCH = 10_000
 
@@ -34,7 +38,7 @@ class RolloutDataModule(ExperienceDataModule):
 
     Args:
         env: A Gymnasium id, an import path, a class or a factory. It gives a Gymnasium env or vector env, a PettingZoo
-            parallel env or a TorchRL env.
+            env or a TorchRL env. A ready env is used as the only one, for training and evaluation alike.
         num_envs: Envs per device. By default a vector env's own number, or the number that suits the algorithm.
         total_frames: The run ends at the first rollout boundary at or past this, counted over all devices.
         seed: Decides the weights, envs and sampling. By default it is drawn from torch's global generator.
@@ -53,7 +57,7 @@ class RolloutDataModule(ExperienceDataModule):
             for algorithms with a replay, unless `collector` is one that waits for each update.
         refresh_interval: The rollouts between two refreshes of the actor processes' weights.
         frames_per_epoch: Frames between evaluations and checkpoints. By default a twentieth of the run.
-        eval_episodes: Episodes per evaluation.
+        eval_episodes: Episodes per evaluation. With 0 there is none.
         eval_env_kwargs: Keyword arguments for the evaluation envs, on top of `env_kwargs`.
         eval_max_episode_steps: The evaluation envs' step limit. By default as in training.
         info_keys: Entries of `info` to log: "key" as it is at an episode's last step, or "key:sum" or "key:mean" over
@@ -65,10 +69,25 @@ class RolloutDataModule(ExperienceDataModule):
         demonstration_options: That DataModule's arguments for reading them, such as `columns` or `top_fraction`.
         best_metric: The evaluation's metric that picks best.ckpt, such as "eval/is_success". By default the return.
         best_mode: Whether its "max" or its "min" is best.
+        drop_observations: The parts of a Dict or Tuple observation to leave out, such as "mission" or "camera.depth".
+        teams: Each team's agents, by name or by a pattern such as "red_*". Teams share no weights and no rewards.
+        fixed_agents: Who plays the agents that do not learn, by agent, team or pattern: a function from an observation
+            to an action, its import path, a checkpoint, a policy, or "random".
+        eval_fixed_agents: The same, for evaluation alone. If it names all agents, the policy takes each side in turn.
+        opponent_pool: How many earlier versions of the policy are kept as opponents.
+        opponent_share: The share of training episodes in which one side plays against such a version.
+        opponent_interval: The frames between two versions. By default they are spread over the whole run.
     """
 
-    fixed_arguments: tuple[str, ...] = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
-    noted_arguments: tuple[str, ...] = ("env", "env_kwargs", "wrappers", "max_episode_steps")
+    fixed_arguments: tuple[str, ...] = (
+        "action_repeat",
+        "frame_stack",
+        "reward_scale",
+        "reward_shift",
+        "reward_fn",
+        "opponent_pool",
+    )
+    noted_arguments: tuple[str, ...] = ("env", "env_kwargs", "wrappers", "max_episode_steps", "fixed_agents")
 
     def __init__(
         self,
@@ -98,6 +117,13 @@ class RolloutDataModule(ExperienceDataModule):
         demonstration_options: dict[str, Any] | None = None,
         best_metric: str | None = None,
         best_mode: Literal["max", "min"] = "max",
+        drop_observations: Sequence[str] = (),
+        teams: dict[str, list[str] | str] | None = None,
+        fixed_agents: dict[str, str | Callable[..., Any]] | None = None,
+        eval_fixed_agents: dict[str, str | Callable[..., Any]] | None = None,
+        opponent_pool: int = 0,
+        opponent_share: float = 0.5,
+        opponent_interval: int | None = None,
     ) -> None:
         for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
             if not isinstance(kwargs, Mapping | None):
@@ -111,6 +137,8 @@ class RolloutDataModule(ExperienceDataModule):
             frame_stack,
             stepping,
             info_keys=as_info_keys(info_keys),
+            drop_observations=drop_observations,
+            lineup=Lineup(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
         )
         eval_recipe = replace(
             self.recipe,
@@ -118,7 +146,13 @@ class RolloutDataModule(ExperienceDataModule):
             max_episode_steps=optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
             or max_episode_steps,
         )
-        super().__init__(seed, eval_recipe, eval_episodes, info_keys, best_metric, best_mode)
+        evaluates = check_count("eval_episodes", eval_episodes, low=0) > 0
+        super().__init__(
+            seed, eval_recipe if evaluates else None, eval_episodes or 1, info_keys, best_metric, best_mode
+        )
+        self.opponent_interval = optional(check_count, "opponent_interval", opponent_interval)
+        if not opponent_pool:
+            self.warn_unused(("opponent_share", "opponent_interval"), "without an opponent_pool")
         self.training_envs = EnvControl(self._reach_training)
         self.num_envs = optional(check_count, "num_envs", num_envs)
         self.total_frames = optional(check_count, "total_frames", total_frames)
@@ -170,7 +204,42 @@ class RolloutDataModule(ExperienceDataModule):
 
     def join(self, world: World) -> None:
         super().join(world)
+        if self.recipe.is_instance:
+            self._check_one_instance()
         self.recipe = replace(self.recipe, device=world.device)
+
+    def _check_one_instance(self) -> None:
+        if self.world.size > 1:
+            raise UsageError(f"{self.world.size} processes cannot share the one {self.recipe.name}. Use devices=1.")
+        for name in ("eval_env_kwargs", "eval_max_episode_steps"):
+            if self.arguments.get(name):
+                raise UsageError(
+                    f"{name} needs an env of its own, and there is only one {self.recipe.name}. Leave it out."
+                )
+
+    def __getstate__(self) -> State:
+        if is_ready(self.recipe.env):
+            raise UsageError(
+                f"There is only one {self.recipe.name}, which cannot be copied to another process. Use devices=1."
+            )
+        return vars(self)
+
+    @property
+    def monitor(self) -> tuple[str, str]:
+        if self.best_metric or not self.recipe.lineup.teams:
+            return super().monitor
+        return f"eval/{self._probed.best_metric}", self.best_mode
+
+    def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+        stream = self.stream
+        if (
+            not isinstance(stream, RolloutStream)
+            or stream.closed
+            or not isinstance(stream.collector, InstanceCollector)
+        ):
+            return super().evaluate(learner, settings)
+        with blaming_divergence(learner), stream.collector.lent() as free:
+            return super().evaluate(learner, settings) if free else [[] for _ in settings]
 
     def keep_refused_wrappers(self) -> None:
         super().keep_refused_wrappers()
@@ -182,6 +251,8 @@ class RolloutDataModule(ExperienceDataModule):
         code = {f"reward_fn {checksums.VERSION}": checksums.code(function)} if function else {}
         if self.demonstrations is not None:
             identity["demonstrations"] = self.demonstrations.log.trajectories.fingerprint()
+        if is_ready(self.recipe.env):  # Its numbers change as it runs.
+            del identity[f"the checksum of env {checksums.VERSION}"]
         return identity | {"reward_fn": function is not None} | code
 
     def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
@@ -198,7 +269,9 @@ class RolloutDataModule(ExperienceDataModule):
     def plan(self, learner: Learner, limits: Limits) -> Plan | None:
         run, epoch_length = self._size(learner, limits)
         learner.run = run
-        if run.total is None or (batches_of := learner.planned_batches(run)) is None:
+        if run.total is None or (self._probed.is_instance and not learner.off_policy):  # Its rollouts may grow.
+            return None
+        if (batches_of := learner.planned_batches(run)) is None:
             return None
         size = learner.rollout_size()  # An episode has at least one step, which bounds the number of rollouts.
         frames = (size.steps or size.episodes) * run.num_envs * run.world.size
@@ -213,6 +286,7 @@ class RolloutDataModule(ExperienceDataModule):
             opener, self._probed, learner, run, self.collector, self.num_workers, self.refresh_interval
         )
         self.stream = RolloutStream(learner, run, collector, epoch_length, limits.max_steps)  # So `close` finds it.
+        self.stream.meet_opponents(self.recipe, self.spaces, self.opponent_interval)
         if self.training_envs.values:
             self.training_envs.check_count(self.stream.access().count)
         if logged is not None:
@@ -220,6 +294,8 @@ class RolloutDataModule(ExperienceDataModule):
         return self.stream
 
     def _reach_training(self, needed: bool) -> Access | None:
+        if self.recipe.is_instance:
+            return self.recipe.open(1, self.run_seed).attributes
         stream = self.stream if isinstance(self.stream, RolloutStream) else None
         if stream is not None and (needed or not stream.closed):
             return stream.access()
@@ -233,7 +309,7 @@ class RolloutDataModule(ExperienceDataModule):
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return an attribute of each training env. Before a run, envs are made for the purpose."""
-        if self.stream is not None:
+        if self.stream is not None or self.recipe.is_instance:
             return self.training_envs.get_attr(name)
         opener = EnvOpener(self.recipe, self.num_envs or self._probed.own_batch or 1, self.training_envs.values)
         with isolated(), closing(opener(0, self.run_seed)) as envs:

@@ -1,5 +1,6 @@
 """The stream of a run that collects its own experience."""
 
+import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -7,18 +8,33 @@ from tensordict import TensorDict
 
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
+from lightning_rl.data.opponent_pool import OpponentPool
+from lightning_rl.data.rivalry import Rivalry
 from lightning_rl.data.stream import Stream
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.base import Episode
+from lightning_rl.envs.matches import MatchEnvs
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import moved
 
 if TYPE_CHECKING:
     from lightning_rl.data.torchrl_collector import TorchRLCollector
 
+DEFAULT_OPPONENT_INTERVAL = 10_000
+
 
 class RolloutStream(Stream):
-    """Each round collects a rollout with the latest weights and lets the algorithm make batches of it."""
+    """Each round collects a rollout with the latest weights and lets the algorithm make batches of it.
+
+    Attributes:
+        pool: The earlier versions that the policy plays against, if it does.
+        rivalry: What watches for opposed rewards, if the run has not been told of any.
+    """
+
+    pool: OpponentPool | None = None
+    rivalry: Rivalry | None = None
 
     def __init__(
         self,
@@ -32,12 +48,25 @@ class RolloutStream(Stream):
         self.collector = collector
         self.closed = False
 
+    def meet_opponents(self, recipe: EnvRecipe, spaces: Spaces, interval: int | None) -> None:
+        """Start the pool that the recipe asks for. If it says nothing of sides, watch whether there are any."""
+        lineup, run = recipe.lineup, self.run
+        if size := lineup.opponent_pool:
+            assert isinstance(self.collector, TightCollector) and isinstance(self.collector.envs, MatchEnvs)
+            interval = interval or math.ceil((run.total or size * DEFAULT_OPPONENT_INTERVAL) / size)
+            self.pool = OpponentPool(self.learner.actors, size, interval)
+            self.collector.envs.versions = self.pool.versions
+        if not (lineup.teams or lineup.eval_fixed_agents) and run.world.rank == 0:
+            self.rivalry = Rivalry(spaces, recipe.name)
+
     @property
     def position(self) -> int:
         return self.learner.frames
 
     def _gather(self) -> TensorDict:
         self.learner.before_rollout()
+        if self.pool is not None:
+            self.pool.update(self.learner.frames)
         with blaming_divergence(self.learner):
             rollout = self.collector.collect()
         mask = rollout.get("mask", None)
@@ -49,7 +78,10 @@ class RolloutStream(Stream):
             return self.learner.prepare(rollout)
 
     def take_episodes(self) -> list[Episode]:
-        return self.collector.take_episodes()
+        episodes = self.collector.take_episodes()
+        if self.rivalry is not None:
+            self.rivalry.note(episodes)
+        return episodes
 
     def running_episodes(self) -> list[Episode]:
         return self.collector.running_episodes()
@@ -64,10 +96,13 @@ class RolloutStream(Stream):
             self.collector.shutdown()
 
     def state_dict(self) -> State:
-        return {**super().state_dict(), "collector": dict(self.collector.state_dict())}
+        pool = {} if self.pool is None else {"pool": self.pool.state_dict()}
+        return {**super().state_dict(), "collector": dict(self.collector.state_dict()), **pool}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
+        if self.pool is not None:
+            self.pool.load_state_dict(state["pool"])
         restored = self.collector.load_state_dict(state["collector"])
         if self.run.world.total(not restored) and self.run.world.rank == 0:
             warnings.warn(

@@ -10,12 +10,14 @@ import numpy as np
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.env_control import Values, set_all
 from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.one_instance import InstanceCollector
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError
+from lightning_rl.policy.actors import Actors
 
 if TYPE_CHECKING:
     from lightning_rl.data.torchrl_collector import TorchRLCollector
@@ -28,6 +30,7 @@ class EnvOpener:
     Attributes:
         attributes: What `set_attr` has been given.
         frames_per_step: The frames that the whole run gains while these envs take a step.
+        actors: The policy, for envs in which it meets itself.
     """
 
     recipe: EnvRecipe
@@ -35,17 +38,23 @@ class EnvOpener:
     attributes: Values
     reward_fn: Callable[[Array], Array] | None = None
     frames_per_step: int = 0
+    actors: Actors | None = None
 
     def __call__(self, process: int, seed: int) -> Envs:
-        return self.recipe.open(self.num_envs, seed, functools.partial(self._set_up, process))
+        envs = self.recipe.open(self.num_envs, seed, functools.partial(self._set_up, process))
+        if envs.borrowed:
+            envs.frames, envs.finished = 0, []
+            envs.start(seed)
+        return envs
 
     def _set_up(self, process: int, envs: Envs) -> None:
         if envs.num_envs != self.num_envs:
-            raise UsageError(
-                f"num_envs is {self.num_envs}, but {envs.name} is a batch of {envs.num_envs}. Leave num_envs out."
-            )
+            size = "one ready env" if envs.borrowed and envs.num_envs == 1 else f"a batch of {envs.num_envs}"
+            raise UsageError(f"num_envs is {self.num_envs}, but {envs.name} is {size}. Leave num_envs out.")
         envs.reward_fn, envs.frames_per_step = self.reward_fn, self.frames_per_step or self.num_envs
         set_all(envs.attributes, self.attributes, process)
+        if self.actors is not None:
+            envs.play_as(self.actors, explore=True, training=True)
 
 
 def shape_rewards(function: Callable[[float], float] | None, scale: float, shift: float, rewards: Array) -> Array:
@@ -66,8 +75,14 @@ def open_collector(
     refresh_interval: int,
 ) -> "TightCollector | TorchRLCollector":
     """Begin the learner's run, and return its collector. The last arguments are those of `RolloutDataModule`."""
-    if factory is None and not workers and not probe.in_tensors:
-        return _tight_collector(opener, learner, run)
+    if (factory or workers) and (probe.is_instance or probe.plays_itself):
+        need = "there is only one of it" if probe.is_instance else "self-play needs the present weights inside it"
+        raise UsageError(
+            f"{'num_workers' if workers else 'collector'} cannot be used with {opener.recipe.name}, as {need}. "
+            "Leave it out."
+        )
+    if probe.is_instance or not (factory or workers or probe.in_tensors):
+        return _tight_collector(replace(opener, actors=learner.actors), learner, run)
     from lightning_rl.data.torchrl_collector import TorchRLCollector
     from lightning_rl.data.workers import ActorProcesses
 
@@ -94,8 +109,9 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
     envs = opener(0, run.derive("envs"))
     try:
         learner.begin(run)
+        kind = functools.partial(InstanceCollector, off_policy=learner.off_policy) if envs.borrowed else TightCollector
         how = (learner.rollout_size(), learner.device, learner.precision)
-        return TightCollector(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)
+        return kind(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)
     except BaseException:
         envs.close()
         raise

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -20,7 +22,12 @@ from lightning_rl.envs.sizes import check_batch
 from lightning_rl.errors import RunError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Group, Spaces
+from lightning_rl.state import State
 from lightning_rl.tensors import Key
+
+if TYPE_CHECKING:
+    from lightning_rl.envs.scoreboard import Scoreboard
+    from lightning_rl.policy.actors import Actors
 
 DONE, IS_INIT = ("done",), ("is_init",)
 EVERY_ENV = slice(None)
@@ -54,6 +61,9 @@ class Envs(ABC):
     normalizes_rewards = normalizes_observations = False
     steps_as_a_batch = False  # Whether `_step` gets Dict and Tuple actions as flat rows, and not as one object each.
     keeps_its_size = False  # Whether the env came as a batch whose size cannot be chosen.
+    borrowed = False  # Whether the env is an instance of the user's.
+    plays_itself = False  # Whether the policy's own weights act inside the env, and so must be in its process.
+    scoreboard: "Scoreboard | None" = None
     normalizer = "NormalizeObservation"  # What such a wrapper is called in this kind of env.
 
     def __init__(
@@ -144,8 +154,24 @@ class Envs(ABC):
         """Return the way to the envs' attributes and methods."""
 
     @abstractmethod
-    def close(self) -> None:
+    def _close(self) -> None:
         """Release the envs."""
+
+    def close(self) -> None:
+        """Release the envs, unless they are the user's own instance."""
+        if not self.borrowed:
+            self._close()
+
+    def play_as(self, actors: "Actors", explore: bool, training: bool = False) -> None:  # noqa: B027
+        """Tell envs in which the policy meets itself what it is, and whether the coming episodes are for training."""
+
+    def own_state(self) -> State:
+        """Return what it takes, beside seeds and actions, to play the episodes in progress again."""
+        return {}
+
+    def replaying(self, state: State) -> AbstractContextManager[None]:
+        """Return the context in which episodes are played again, given an earlier `own_state`."""
+        return nullcontext()
 
     def _info_column(self, key: str) -> Array:
         """Return each env's number under a key of the last step's `info`, or NaN."""
@@ -168,13 +194,13 @@ class Envs(ABC):
     @property
     def metric_names(self) -> list[str]:
         """All names that an episode's `info` may have."""
-        return [metric.name for metric in self.info_metrics]
+        return [*(metric.name for metric in self.info_metrics), *(self.scoreboard.names if self.scoreboard else ())]
 
     @property
     def finished(self) -> list[Episode]:
         """The episodes that ended since the caller last emptied this list."""
         if self._unread:
-            self._finished += read_episodes(self._unread)
+            self._finished += read_episodes(self._unread, self.scoreboard)
             self._unread.clear()
         return self._finished
 
@@ -335,11 +361,11 @@ class Envs(ABC):
 
     def episode(self, index: int) -> Episode:
         """Return the episode that one env is in, as far as it has come."""
-        return read_episodes([self._snapshot(np.array([index]))])[0]
+        return read_episodes([self._snapshot(np.array([index]))], self.scoreboard)[0]
 
     def running_episodes(self) -> list[Episode]:
         """Return every env's episode, as far as it has come."""
-        return read_episodes([self._snapshot(self.everyone)])
+        return read_episodes([self._snapshot(self.everyone)], self.scoreboard)
 
     def _snapshot(self, indices: np.ndarray) -> Snapshot:
         xp, rows = self.arrays.xp, self.arrays.of(indices)

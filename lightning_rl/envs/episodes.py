@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.infos import as_number
 from lightning_rl.tensors import move
+
+if TYPE_CHECKING:
+    from lightning_rl.envs.scoreboard import Scoreboard
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,17 @@ class Snapshot:
     Attributes:
         returns: `[envs, agents]`.
         infos: For each env, the chosen `info` keys' values as it gave them.
+        players: For each env, who played each agent, as a `Scoreboard` takes it.
     """
 
     envs: np.ndarray
     lengths: np.ndarray
     returns: Array
     infos: list[dict[str, object]]
+    players: list[list[int]] | None = None
 
 
-def read_episodes(snapshots: Sequence[Snapshot]) -> list[Episode]:
+def read_episodes(snapshots: Sequence[Snapshot], scoreboard: "Scoreboard | None" = None) -> list[Episode]:
     """Return the snapshots' episodes. All their tensors come to the host in one copy."""
     values = [x for each in snapshots for x in (each.returns, *(x for info in each.infos for x in info.values()))]
     fetched = move({id(x): x for x in values if isinstance(x, Tensor)}, "cpu")
@@ -52,7 +58,9 @@ def read_episodes(snapshots: Sequence[Snapshot]) -> list[Episode]:
 
     episodes = []
     for each in snapshots:
-        for env, returns, length, info in zip(each.envs, on_host(each.returns), each.lengths, each.infos, strict=True):
+        for row, (returns, info) in enumerate(zip(on_host(each.returns), each.infos, strict=True)):
             numbers = {key: number for key, x in info.items() if math.isfinite(number := as_number(on_host(x)))}
-            episodes.append(Episode(int(env), np.asarray(returns), int(length), numbers))
+            episode = Episode(int(each.envs[row]), np.asarray(returns), int(each.lengths[row]), numbers)
+            players = each.players[row] if each.players else None
+            episodes.append(scoreboard.score(episode, players) if scoreboard else episode)
     return episodes

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.infos import find
 from lightning_rl.envs.members import prepare_all
@@ -29,11 +30,12 @@ class GymEnvs(Envs):
         step_limit: int | None,
         frame_stack: int,
         action_repeat: int,
+        dropped: DroppedParts,
         threads: int = 1,
     ) -> None:
         self.envs, findings = envs, prepare_all(envs)
         info = check_reset(envs[0].reset(seed=0), name)[1]
-        group = describe_agent(envs[0].observation_space, envs[0].action_space, MASK in info, name)
+        group = describe_agent(dropped.kept(envs[0].observation_space, name), envs[0].action_space, MASK in info, name)
         self.group = replace(group, frame_stack=frame_stack)
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, Spaces((self.group,), action_repeat=action_repeat), len(envs), limit)
@@ -98,7 +100,7 @@ class GymEnvs(Envs):
         for env, own in zip(self.envs, statistics, strict=False):
             load_statistics(env, own)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown()
         for env in self.envs:

@@ -19,6 +19,7 @@ from torch import Tensor
 from lightning_rl.envs.access import Access, LocalAccess, WorkerAccess
 from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.infos import as_number, locate
@@ -71,9 +72,10 @@ class GymVectorEnvs(Envs):
         step_limit: int | None,
         frame_stack: int,
         action_repeat: int,
+        dropped: DroppedParts,
         findings: Findings | None = None,
     ) -> None:
-        self.name, self._statistics = name, list[Statistics]()
+        self.name, self._dropped, self._statistics = name, dropped, list[Statistics]()
         vector = env.unwrapped
         self._workers = Workers(vector, name) if isinstance(vector, AsyncVectorEnv) else None
         self._watched: AbstractContextManager[None] = self._workers or nullcontext()
@@ -119,7 +121,8 @@ class GymVectorEnvs(Envs):
                 stacklevel=1,
             )
         self.replayable = self.mode == AutoresetMode.DISABLED and not is_envpool(env)
-        group = describe_agent(env.single_observation_space, env.single_action_space, MASK in self._infos, name)
+        observed = self._dropped.kept(env.single_observation_space, name)
+        group = describe_agent(observed, env.single_action_space, MASK in self._infos, name)
         self.group = replace(group, frame_stack=frame_stack)
         spaces = Spaces((self.group,), action_repeat=action_repeat)
         limit = step_limit and math.ceil(step_limit / action_repeat)
@@ -308,7 +311,7 @@ class GymVectorEnvs(Envs):
         with self._watched:
             return list(vector.call(method, *arguments)) if all(vector.call("has_wrapper_attr", method)) else []
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._workers is not None:
             self.reward_statistics()
             if isinstance(self.env, VectorWrapper) and self._workers.usable:
@@ -323,20 +326,26 @@ class EnvPoolEnvs(GymVectorEnvs):
     """envpool's envs, which take their seed only when they are made. To start again, they are made again.
 
     Args:
-        make: Makes the pool from a seed.
+        make: Makes the pool from a seed. Without it, the pool goes on from where it is.
     """
 
     def __init__(
-        self, name: str, env: VectorEnv, make: Callable[[int], VectorEnv], step_limit: int | None, frame_stack: int
+        self,
+        name: str,
+        env: VectorEnv,
+        make: Callable[[int], VectorEnv] | None,
+        step_limit: int | None,
+        frame_stack: int,
+        dropped: DroppedParts,
     ) -> None:
-        super().__init__(name, env, step_limit, frame_stack, 1)
+        super().__init__(name, env, step_limit, frame_stack, 1, dropped)
         self._make, self._started = make, False
 
     def _first_reset(self) -> object:
         return self.env.reset()
 
     def reseed(self, seed: int) -> None:
-        if self._started:
+        if self._started and self._make is not None:
             self.env.close()
             self._adopt(self._make(seed))
             for _ in range(2):  # A pool that has just been opened has been through as many.

@@ -47,6 +47,7 @@ class History:
             "seen": {key: torch.tensor(as_numpy(values)) for key, values in envs.seen.items()},
             "reward_statistics": envs.reward_statistics(),
             "attributes": list(envs.attributes.changes),
+            "own": envs.own_state(),
         }
 
     def restore(self, state: State) -> bool:
@@ -74,17 +75,18 @@ class History:
         if lengths.max() > steps:
             return False
         try:
-            for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
-                frames = state["frames"] - (steps - time) * envs.frames_per_step
-                envs.attributes.advance(frames)
-                if len(starting := np.flatnonzero(lengths == steps - time)):
-                    envs.episode_counts[starting] = counts[starting] - 1
-                    envs.reset(starting)
-                envs.attributes.advance(frames + 1)
-                if time < steps:
-                    self._actions.append(step := {key: values[time] for key, values in actions.items()})
-                    started = lengths >= steps - time
-                    envs.step(self._legal(step, ~started), np.flatnonzero(started))
+            with envs.replaying(state.get("own", {})):
+                for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
+                    frames = state["frames"] - (steps - time) * envs.frames_per_step
+                    envs.attributes.advance(frames)
+                    if len(starting := np.flatnonzero(lengths == steps - time)):
+                        envs.episode_counts[starting] = counts[starting] - 1
+                        envs.reset(starting)
+                    envs.attributes.advance(frames + 1)
+                    if time < steps:
+                        self._actions.append(step := {key: values[time] for key, values in actions.items()})
+                        started = lengths >= steps - time
+                        envs.step(self._legal(step, ~started), np.flatnonzero(started))
         except Exception:  # An env that took another course may refuse the old actions in any way.
             return False
         return True

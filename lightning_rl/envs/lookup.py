@@ -22,6 +22,7 @@ NAMESPACES = {
     "MinAtar": ("minatar.gym", "minatar"),
     "dm_control": ("shimmy.dm_control_compatibility", "dm-control"),
     "mpe2": ("mpe2", "multiagent"),
+    "pettingzoo": ("pettingzoo", "multiagent"),
     "vmas": ("vmas", "vmas"),
 }
 # The same for ids that have no namespace, by what stands before their first hyphen.
@@ -56,28 +57,30 @@ def is_plain_wrapper(wrapper: object) -> bool:
 
 def env_name(env: EnvLike) -> str:
     """Name an env for messages."""
+    if is_ready(env):
+        return type(env.unwrapped if isinstance(env, gym.Env) else env).__name__
     named = env.func if isinstance(env, functools.partial) else env
     return (
         named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__).replace("<lambda>", "env")
     )
 
 
+def is_ready(env: object) -> bool:
+    """Whether `env` is itself an env, and not a way to make one."""
+    return hasattr(env, "step") and not (isinstance(env, type) or inspect.ismodule(env))
+
+
 def find_env(env: EnvLike) -> str | Callable[..., Any]:
-    """Return a registered Gymnasium id, or a callable that makes the env."""
+    """Return a registered Gymnasium id, a callable that makes the env, or the env itself if it is a ready one."""
     if isinstance(env, str):
         found = _find_by_name(env)
         if isinstance(found, str):
             return found
     else:
         found = env
-    found = getattr(found, "parallel_env", found) if inspect.ismodule(found) else found
-    if hasattr(found, "step") and not isinstance(found, type):
-        raise UsageError(
-            f"env is a ready {type(found).__name__}, but training and evaluation each need their own. "
-            "Pass the class, or a function that makes a new one: lambda: MyEnv(...)."
-        )
-    if not callable(found):
-        raise UsageError(f"env must be a Gymnasium id, an import path, a class or a factory, not {found!r}.")
+    found = getattr(found, "parallel_env", getattr(found, "env", found)) if inspect.ismodule(found) else found
+    if not (callable(found) or is_ready(found)):
+        raise UsageError(f"env must be a Gymnasium id, an import path, a class, a factory or an env, not {found!r}.")
     return found
 
 
@@ -91,6 +94,8 @@ def _find_by_name(name: str) -> Any:
             if rest not in known:
                 raise UsageError(f"mpe2 has no env {rest!r}.{suggestion(rest, known)}")
             return importlib.import_module(f"mpe2.{rest}")
+        if namespace == "pettingzoo":
+            return _find_in_pettingzoo(module, rest)
         if namespace == "vmas":
             if rest not in (known := [*module.scenarios, *module.mpe_scenarios, *module.debug_scenarios]):
                 raise UsageError(f"VMAS has no scenario {rest!r}.{suggestion(rest, known)}")
@@ -118,6 +123,15 @@ def _find_by_name(name: str) -> Any:
     raise UsageError(
         f"Unknown env id {name!r}.{suggestion(name, gym.registry)} For an env of your own, give 'module:Class'."
     )
+
+
+def _find_in_pettingzoo(pettingzoo: Any, name: str) -> Callable[..., Any]:
+    """Return the maker of one of PettingZoo's own envs: its parallel form, or the turn-based one if it has no other."""
+    registries = (pettingzoo.aec_registry, pettingzoo.parallel_registry)
+    known = {f"{spec.name}_v{spec.version}": spec for registry in registries for spec in registry.values()}
+    if name not in known:
+        raise UsageError(f"PettingZoo has no env {name!r}.{suggestion(name, known)}")
+    return known[name].make
 
 
 def _make_vmas(scenario: str, *, num_envs: int, device: str, **kwargs: object) -> object:

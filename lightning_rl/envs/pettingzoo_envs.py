@@ -3,15 +3,18 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
 from lightning_rl.envs.infos import as_number, find
+from lightning_rl.envs.scoreboard import Scoreboard
 from lightning_rl.envs.tuple_agents import TupleAgents
+from lightning_rl.envs.turns import ByAgent, Turns
 from lightning_rl.envs.wrappers import own_copy
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces, group_name
@@ -19,8 +22,21 @@ from lightning_rl.spaces import Group, Space, Spaces, group_name
 if TYPE_CHECKING:
     from pettingzoo import ParallelEnv
 
+    from lightning_rl.envs.recipe import EnvRecipe
+
 # Keys that stand beside the groups in a rollout or a batch.
 RESERVED = {"next", "state", "is_init", "done", "window", "weight", "index", "steps_ahead"}
+
+
+class Result(NamedTuple):
+    """What a step of one env led to. `live` has the agents that go on."""
+
+    observations: ByAgent
+    terminations: ByAgent
+    truncations: ByAgent
+    infos: ByAgent
+    rewards: ByAgent
+    live: list[Hashable]
 
 
 class PettingZooEnvs(Envs):
@@ -29,22 +45,28 @@ class PettingZooEnvs(Envs):
     TorchRL's wrapper takes over three times as long a step, and fails on text in `info`.
     """
 
-    def __init__(self, name: str, envs: list[Any], cut_at: int | None, frame_stack: int, action_repeat: int) -> None:
-        self.envs = envs
-        first = envs[0].reset(seed=0)
+    def __init__(self, recipe: "EnvRecipe", envs: list[Any], dropped: DroppedParts) -> None:
+        self.envs, self.name, self._recipe, self._dropped = envs, recipe.name, recipe, dropped
+        name, repeat, first = self.name, recipe.action_repeat, envs[0].reset(seed=0)
         if not (isinstance(first, tuple) and len(first) == 2):
             raise UsageError(f"{name}.reset() must return (observations, infos), as PettingZoo parallel envs do.")
         if not getattr(envs[0], "possible_agents", None):
             raise UsageError(f"{name} has no possible_agents. List every agent that can ever appear there.")
-        groups = tuple(replace(group, frame_stack=frame_stack) for group in _form_groups(envs[0], first[1], name))
-        cut_at = cut_at and math.ceil(cut_at / action_repeat)
+        self.roles = recipe.lineup.roles([str(agent) for agent in envs[0].possible_agents], name)
+        learners = [agent for agent in envs[0].possible_agents if str(agent) not in self.roles.fixed]
+        groups = tuple(replace(x, frame_stack=recipe.frame_stack) for x in self._form_groups(learners, first[1]))
+        cut_at = recipe.max_episode_steps and math.ceil(recipe.max_episode_steps / repeat)
         limit = cut_at or getattr(getattr(envs[0], "unwrapped", envs[0]), "max_cycles", None)
-        super().__init__(name, Spaces(groups, _state_parts(envs[0], name), action_repeat), len(envs), limit)
-        self.cut_at = cut_at
+        spaces = Spaces(groups, _state_parts(envs[0], name), repeat, turn_based=isinstance(envs[0], Turns))
+        super().__init__(name, spaces, len(envs), limit)
+        self.cut_at, lineup = cut_at, recipe.lineup
+        competitive = bool(lineup.teams or spaces.turn_based or lineup.opponent_pool or self.roles.rotates)
+        if competitive or lineup.has_other_players:
+            self.scoreboard = Scoreboard(self.roles, spaces, competitive)
         places = {
             agent: (number, slot) for number, group in enumerate(groups) for slot, agent in enumerate(group.agents)
         }
-        self._places = {agent: places[str(agent)] for agent in envs[0].possible_agents}
+        self._places = {agent: places[str(agent)] for agent in learners}
         self._rows = [
             {
                 **{name: self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated")},
@@ -55,6 +77,34 @@ class PettingZooEnvs(Envs):
         self._live: list[list[Hashable]] = [[] for _ in envs]
         self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
         self._parting_infos: list[dict[Hashable, dict[str, object]]] = [{} for _ in envs]
+
+    def _describe(self, agent: Hashable) -> Group:
+        """Return an agent's spaces and its team."""
+        env, source = self.envs[0], f"agent {agent!r} in {self.name}"
+        observed = self._dropped.kept(env.observation_space(agent), source)
+        described = describe_agent(observed, env.action_space(agent), False, source)
+        return replace(described, team=self.roles.team_of(str(agent)))
+
+    def _form_groups(self, agents: list[Hashable], infos: Mapping) -> list[Group]:
+        members: dict[Group, list[Hashable]] = {}
+        masked: set[Group] = set()
+        for agent in agents:
+            members.setdefault(described := self._describe(agent), []).append(agent)
+            acts = agent in getattr(self.envs[0], "movers", self.envs[0].agents)
+            shown = [infos.get(agent)] if acts else infos.values()
+            if any(isinstance(info, Mapping) and MASK in info for info in shown) and not described.action.continuous:
+                masked.add(described)
+        groups: list[Group] = []
+        for described, own in members.items():
+            stems, team = {group_name(agent) for agent in own}, described.team
+            label = stems.pop() if len(stems) == 1 else "agents"
+            if team:
+                label = team if sum(other.team == team for other in members) == 1 else f"{team}_{label}"
+            while label in RESERVED or any(label == group.name for group in groups):
+                label = f"{label}_{len(groups)}"
+            names = tuple(map(str, own))
+            groups.append(replace(described, name=label, agents=names, masked=described.masked or described in masked))
+        return groups
 
     def _place(self, agent: Hashable) -> tuple[int, int]:
         if agent not in self._places:
@@ -89,44 +139,62 @@ class PettingZooEnvs(Envs):
                 self.frame[group.key(MASK)][index, slot] = group.read_mask(mask, source)
 
     def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
-        for index, seed in zip(indices, seeds, strict=True):
-            for values in self.frame.values():
-                values[index] = 0
-            observations, infos = self.envs[index].reset(seed=seed)
-            self._live[index], self._parting_infos[index] = [], {}
-            if not self.envs[index].agents:
-                raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
-            self._write(index, observations, infos, list(self.envs[index].agents))
+        for index, seed in zip(indices.tolist(), seeds, strict=True):
+            self._write(index, *self._reset_one(index, seed))
+
+    def _reset_one(self, index: int, seed: int) -> tuple[ByAgent, ByAgent, list[Hashable]]:
+        for values in self.frame.values():
+            values[index] = 0
+        observations, infos = self.envs[index].reset(seed=seed)
+        self._live[index], self._parting_infos[index] = [], {}
+        if not self.envs[index].agents:
+            raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
+        return observations, infos, list(self.envs[index].agents)
 
     def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+        self._clear_results()
+        for index in active.tolist():
+            acting = self._live[index]
+            self._conclude(index, self._play(index, self._chosen(index, actions), acting, acting))
+
+    def _clear_results(self) -> None:
         for rows in self._rows:
             rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
-        repeat = self.spaces.action_repeat
-        for index in active.tolist():
-            env, acting = self.envs[index], self._live[index]
-            chosen = {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in acting}
-            for _ in range(repeat):
-                sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
-                observations, rewards, terminations, truncations, infos = env.step(sent)
-                for agent in rewards.keys() & self._places.keys():
-                    number, slot = self._places[agent]
-                    self._rows[number]["reward"][index, slot] += rewards[agent]
-                for key in self.info_totals.keys:
-                    values = _values(key, infos, [infos.get(agent) for agent in acting])
-                    self.info_totals.add(key, as_number(values), rows=index)
-                live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
-                if live != acting:
-                    break
-            for agent in acting:
-                if agent not in live:
-                    number, slot = self._places[agent]
-                    truncated = bool(truncations.get(agent))
-                    self._rows[number]["truncated"][index, slot] = truncated
-                    # An agent that drops out with no flag has ended for good.
-                    self._rows[number]["terminated"][index, slot] = terminations.get(agent) or not truncated
-                    info = infos.get(agent, self._infos[index].get(agent))
-                    self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
-            self._write(index, observations, infos, live)
+
+    def _chosen(self, index: int, actions: list[np.ndarray]) -> ByAgent:
+        """Return the actions of one env's live agents."""
+        return {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in self._live[index]}
+
+    def _play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
+        """Step one env, and hold the actions for `action_repeat` steps unless the live agents change from `before`."""
+        env, repeat, totals = self.envs[index], self.spaces.action_repeat, dict[Hashable, Any]()
+        for _ in range(repeat):
+            sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
+            observations, rewards, terminations, truncations, infos = env.step(sent)
+            totals = rewards if repeat == 1 else totals | {x: totals.get(x, 0.0) + rewards[x] for x in rewards}
+            for key in self.info_totals.keys if learners else ():
+                values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
+                self.info_totals.add(key, as_number(values or find(infos, key)), rows=index)
+            live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
+            if live != before:
+                break
+        return Result(observations, terminations, truncations, infos, totals, live)
+
+    def _conclude(self, index: int, result: Result) -> None:
+        """Write one env's rewards, the flags of the agents that have left, and its next frame."""
+        for agent in result.rewards.keys() & self._places.keys():
+            number, slot = self._places[agent]
+            self._rows[number]["reward"][index, slot] = result.rewards[agent]
+        for agent in self._live[index]:
+            if agent not in result.live:
+                number, slot = self._places[agent]
+                truncated = bool(result.truncations.get(agent))
+                self._rows[number]["truncated"][index, slot] = truncated
+                # An agent that drops out with no flag has ended for good.
+                self._rows[number]["terminated"][index, slot] = result.terminations.get(agent) or not truncated
+                info = result.infos.get(agent, self._infos[index].get(agent))
+                self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
+        self._write(index, result.observations, result.infos, result.live)
 
     def _info(self, index: int, key: str) -> object:
         """Return the value of each agent that has one: from this step, or else from the step at which it left."""
@@ -139,40 +207,14 @@ class PettingZooEnvs(Envs):
         return list(values.values()) or find(self._infos[index], key)
 
     def _add_infos(self) -> None:
-        """Do nothing: `_step` adds those of each of the env's own steps."""
+        """Do nothing: `_play` adds those of each of the env's own steps."""
 
     def access(self) -> Access:
-        return LocalAccess(self.name, [env.env if isinstance(env, TupleAgents) else env for env in self.envs])
+        return LocalAccess(self.name, [env.env if isinstance(env, TupleAgents | Turns) else env for env in self.envs])
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for env in self.envs:
             env.close()
-
-
-def _values(key: str, infos: Mapping, own: list[object]) -> object:
-    """Return the entries under `key` in the agents' `own` infos, or else the one beside them."""
-    return [value for info in own if (value := find(info, key)) is not None] or find(infos, key)
-
-
-def _form_groups(env: "ParallelEnv", infos: Mapping, name: str) -> list[Group]:
-    members: dict[Group, list[Hashable]] = {}
-    masked: set[Group] = set()
-    for agent in env.possible_agents:
-        source = f"agent {agent!r} in {name}"
-        described = describe_agent(env.observation_space(agent), env.action_space(agent), False, source)
-        members.setdefault(described, []).append(agent)
-        info = infos.get(agent) if agent in env.agents else next(iter(infos.values()), None)
-        if isinstance(info, Mapping) and MASK in info and not described.action.continuous:
-            masked.add(described)
-    groups: list[Group] = []
-    for described, agents in members.items():
-        stems = {group_name(agent) for agent in agents}
-        label = stems.pop() if len(stems) == 1 else "agents"
-        while label in RESERVED or any(label == group.name for group in groups):
-            label = f"{label}_{len(groups)}"
-        names = tuple(map(str, agents))
-        groups.append(replace(described, name=label, agents=names, masked=described.masked or described in masked))
-    return groups
 
 
 def _state_parts(env: "ParallelEnv", name: str) -> tuple[Space, ...]:

@@ -36,6 +36,10 @@ def in_a_window(recipe: EnvRecipe) -> EnvRecipe:
 
 
 def _rendering(recipe: EnvRecipe, mode: str) -> EnvRecipe:
+    if recipe.is_instance:
+        raise UsageError(
+            f"Rendering needs an env of its own, and {recipe.name} is a ready one. Pass a class or a factory."
+        )
     return replace(recipe, kwargs={**recipe.kwargs, "render_mode": mode}, stepping="sync")
 
 

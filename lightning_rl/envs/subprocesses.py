@@ -136,9 +136,15 @@ class _Errors:
 
 
 class EnvProcesses(AsyncVectorEnv):
-    """One process for each env, as `stepping="subprocess"` asks. `sample` is one of the envs, for its spaces."""
+    """One process for each env, as `stepping="subprocess"` asks. `sample` is one of the envs, for its spaces.
 
-    def __init__(self, name: str, make: Callable[[], gym.Env], sample: gym.Env, num_envs: int, seed: int) -> None:
+    Args:
+        shared: Whether observations come through shared memory, which holds only arrays.
+    """
+
+    def __init__(
+        self, name: str, make: Callable[[], gym.Env], sample: gym.Env, num_envs: int, seed: int, shared: bool = True
+    ) -> None:
         spaces = (sample.observation_space, sample.action_space)
         bound = threading.current_thread() is threading.main_thread()
         makers = [
@@ -150,7 +156,7 @@ class EnvProcesses(AsyncVectorEnv):
         workers = Workers(self, name)
         try:
             with workers:
-                super().__init__(makers, context=context, autoreset_mode=AutoresetMode.DISABLED)
+                super().__init__(makers, shared_memory=shared, context=context, autoreset_mode=AutoresetMode.DISABLED)
         except BaseException:
             workers.kill()
             raise

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,7 @@ from torchrl.envs import (
     GymWrapper,
     ParallelEnv,
     PettingZooWrapper,
+    SerialEnv,
     StepCounter,
     TransformedEnv,
 )
@@ -29,6 +31,9 @@ from torchrl.envs.libs.vmas import VmasWrapper
 
 from lightning_rl.envs.access import Access, LocalAccess
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.dropping import DroppedParts
+from lightning_rl.envs.lineup import Roles
+from lightning_rl.envs.scoreboard import Scoreboard
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
 from lightning_rl.envs.torchrl_actions import group_action_keys
 from lightning_rl.envs.torchrl_transforms import transforms_of
@@ -38,6 +43,9 @@ from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
 from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Group, Space, Spaces, from_leaves
 from lightning_rl.tensors import Key
+
+if TYPE_CHECKING:
+    from lightning_rl.envs.recipe import EnvRecipe
 
 
 class TorchRLEnvs(Envs):
@@ -49,13 +57,12 @@ class TorchRLEnvs(Envs):
 
     replayable, normalizer, steps_as_a_batch = False, "VecNorm", True
 
-    def __init__(
-        self, name: str, env: EnvBase, cut_at: int | None, frame_stack: int, members: Sequence[EnvBase] = ()
-    ) -> None:
+    def __init__(self, recipe: "EnvRecipe", env: EnvBase, dropped: DroppedParts, members: Sequence[EnvBase]) -> None:
+        name, frame_stack = recipe.name, recipe.frame_stack
         if len(env.batch_size) != 1:
             raise UsageError(f"{name} has the batch size {tuple(env.batch_size)}. Give it one batch axis, or none.")
-        self.env, self._members = env, members
-        cut_at = _take_over_vmas_limit(env, cut_at)
+        self.env, self._dropped, self._members = env, dropped, members
+        cut_at = _take_over_vmas_limit(env, recipe.max_episode_steps)
         named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
         self._action_parts = group_action_keys(env)
@@ -68,6 +75,10 @@ class TorchRLEnvs(Envs):
         if groups[0].agents and "state" in env.full_observation_spec.keys(leaves_only=True):
             state = (_space(env.full_observation_spec["state"], 1, name),)
             self._sources["state",] = (("state",), env.full_observation_spec["state"])
+        roles = recipe.lineup.roles(Spaces(groups).agents, name) if recipe.lineup.teams and groups[0].agents else None
+        if roles is not None:
+            groups = tuple(replace(group, team=_team_of(group, roles, name)) for group in groups)
+            self.scoreboard = Scoreboard(roles, Spaces(groups), competitive=True)
         super().__init__(name, Spaces(groups, state), env.batch_size[0], cut_at, device=_device_of(env))
         self.cut_at = cut_at
         self._data: TensorDictBase = None
@@ -125,10 +136,15 @@ class TorchRLEnvs(Envs):
         ]
         group = Group((), from_leaves(leaves), ".".join(place), tuple(agents))
         parts = []
-        for key in keys:
-            part = replace(_space(own[key], axes, name), path=() if len(keys) == 1 else key)
+        for key in (key for key in keys if not self._dropped.has(key)):
+            try:
+                part = replace(_space(own[key], axes, name), path=() if len(keys) == 1 else key)
+            except UsageError as error:
+                raise UsageError(f"{error} {self._dropped.advice(key)}") from None
             self._sources[group.key("observation", part.name)] = ((*place, *key), own[key])
             parts.append(part)
+        if keys and not parts:
+            raise UsageError(f"drop_observations leaves {name} nothing to observe. Keep at least one part.")
         masked = "action_mask" in own.keys(leaves_only=True) and not group.action.continuous
         for entry in ("action_mask",) * masked + ("mask",) * (many and "mask" in own.keys(leaves_only=True)):
             self._sources[group.key(entry)] = ((*place, entry), None)
@@ -258,10 +274,31 @@ class TorchRLEnvs(Envs):
     def access(self) -> Access:
         return LocalAccess(self.name, self._members or [self.env], hides_envs=not self._members)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if not self.env.is_closed:
             with suppress(ActorDiedError), self._simulating():  # A dead worker cannot be told to close.
                 self.env.close()
+
+
+class _LeftOpen(TransformedEnv):
+    """Shows an env's specs, and does not close it."""
+
+    def close(self, **kwargs: object) -> None:
+        pass
+
+
+def in_series(envs: Sequence[EnvBase]) -> SerialEnv:
+    """Return a batch of these very envs. TorchRL first asks for one more, to read its specs and close it."""
+    return SerialEnv(len(envs), iter([_LeftOpen(envs[0], auto_unwrap=False), *envs]).__next__)
+
+
+def _team_of(group: Group, roles: Roles, name: str) -> str:
+    if len(teams := sorted(set(map(roles.team_of, group.agents)))) > 1:
+        raise UsageError(
+            f"teams divides the group {group.name!r} of {name} between {' and '.join(teams)}. Make the env with a "
+            "group for each team, as its group_map argument does."
+        )
+    return teams[0]
 
 
 def _space(spec: TensorSpec, axes: int, name: str) -> Space:

@@ -21,7 +21,7 @@ def normalizes_observations(env: EnvBase) -> bool:
     return any(as_key(key)[-1] != "reward" for transform in gathering for key in transform.in_keys)
 
 
-def warn_of_transforms(env: EnvBase, make: Callable[[], EnvBase], name: str) -> None:
+def warn_of_transforms(env: EnvBase, make: Callable[[], EnvBase] | None, name: str) -> None:
     """Warn of a mask that would be missed, and of a scaling that differs from copy to copy."""
     for transform in transforms_of(env):
         if isinstance(transform, ActionMask) and (key := as_key(transform.in_keys[1]))[-1] != "action_mask":
@@ -30,7 +30,7 @@ def warn_of_transforms(env: EnvBase, make: Callable[[], EnvBase], name: str) -> 
                 "'action_mask', as torchrl.envs.RenameTransform can.",
                 stacklevel=1,
             )
-    if own := _scalings(env):
+    if make is not None and (own := _scalings(env)):
         other = make()
         other.close(raise_if_closed=False)
         if not all(map(torch.equal, own, _scalings(other))):

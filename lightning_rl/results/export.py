@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,20 +12,48 @@ from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, import_extra
 from lightning_rl.networks.given import copy_modules
-from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.graph import GroupGraph
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
 
-class PolicyGraph(nn.Module):
-    """Every group's graph, with flat arguments and results. With many agents a name starts with its group's."""
+class AgentGraph(nn.Module):
+    """One agent's part of its group's graph, with no agent axis."""
 
-    def __init__(self, actors: Actors, batch_size: int) -> None:
+    def __init__(self, actor: Actor, agent: str) -> None:
+        super().__init__()
+        if actor.interchangeable:
+            actor.group = replace(actor.group, agents=(agent,))
+        self.graph, self.slot = GroupGraph(actor), actor.group.agents.index(agent)
+        self.group = replace(actor.group, name="", agents=())
+
+    def examples(self, batch_size: int) -> dict[str, Tensor]:
+        """Return a valid first input, by name."""
+        return {name: values[:, self.slot].clone() for name, values in self.graph.examples(batch_size).items()}
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        count = len(self.graph.group.agents)  # Agents do not see each other, so this one's inputs fill every place.
+        outputs = self.graph({name: torch.stack([values] * count, 1) for name, values in inputs.items()})
+        return {name: values[:, self.slot] for name, values in outputs.items()}
+
+
+class PolicyGraph(nn.Module):
+    """Every group's graph, with flat arguments and results. With many agents a name starts with its group's.
+
+    Args:
+        agent: The one agent to act for, as if it were alone.
+    """
+
+    def __init__(self, actors: Actors, batch_size: int, agent: str | None = None) -> None:
         super().__init__()
         frozen = copy_modules(actors).cpu().requires_grad_(False)
-        graphs = [GroupGraph(actor) for actor in frozen]
+        graphs: list[GroupGraph | AgentGraph] = [
+            GroupGraph(actor) if agent is None else AgentGraph(actor, agent)
+            for actor in frozen
+            if agent is None or agent in actor.group.agents
+        ]
         self.graphs: Any = nn.ModuleList(graphs)
         self.examples = [graph.examples(batch_size) for graph in graphs]
         self.own_names = [list(each) for each in self.examples]
@@ -47,10 +76,15 @@ class PolicyGraph(nn.Module):
         return tuple(value for own in self.by_group(*inputs) for value in own.values())
 
 
-def export_policy(model: "Algorithm", path: str | Path, batch_size: int = 1) -> dict[str, Any]:
+def export_policy(
+    model: "Algorithm", path: str | Path, batch_size: int = 1, agent: str | None = None
+) -> dict[str, Any]:
     """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
 
     The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
+
+    Args:
+        agent: With many agents, the one to export. Its inputs and outputs then have no agent axis.
     """
     path = Path(path)
     if path.suffix not in (".onnx", ".pt2"):
@@ -59,16 +93,22 @@ def export_policy(model: "Algorithm", path: str | Path, batch_size: int = 1) -> 
         import_extra("onnxscript", "export")
         asks_for_torchvision = logging.getLogger("torch.onnx._internal.exporter._registration")
         asks_for_torchvision.setLevel(logging.ERROR)
-    graph = PolicyGraph(model.policy().actors, batch_size)
+    if agent is not None and agent not in model.spaces.agents:
+        known = ", ".join(model.spaces.agents) or "one agent, so leave agent out"
+        raise UsageError(f"The model has no agent {agent!r}. It has {known}.")
+    actors = model.policy().actors
+    graph = PolicyGraph(actors, batch_size, agent)
     inputs = graph.named(graph.examples)
     outputs = graph.named(graph.by_group(*inputs.values()))
     interface = {
         "inputs": _describe(inputs),
         "outputs": _describe(outputs),
-        "agents": {group.name: list(group.agents) for group in model.spaces.groups if group.agents},
-        "defaults": {name: value for actor in graph.graphs for name, value in actor.actor.settings.items()},
+        "agents": {group.name: list(group.agents) for group in model.spaces.groups if group.agents and not agent},
+        "defaults": {name: value for actor in actors for name, value in actor.settings.items()},
         "action_repeat": model.spaces.action_repeat,
     }
+    if agent is not None:
+        interface["agent"] = agent
     group = model.spaces.groups[0]
     if columns := {
         name: list(x.columns)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from mpe2 import simple_spread_v4
 
 import lightning_rl as lrl
 from lightning_rl.data.evaluation import summarize
@@ -59,11 +58,6 @@ def test_agents_with_equal_spaces_form_a_group():
         ("agent", ("agent_0", "agent_1")),
     ]
     assert found.state[0].shape == (28,)
-
-
-def test_a_turn_based_env_is_refused_with_the_fix():
-    with pytest.raises(lrl.UsageError, match=r"turn-based: its agents agent_0, .*parallel_env"):
-        EnvRecipe(simple_spread_v4.env).open(1, seed=0)
 
 
 def test_a_wrong_observation_names_the_agent():

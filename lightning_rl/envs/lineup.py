@@ -1,0 +1,134 @@
+"""Who plays which agent: teams, fixed agents and earlier versions of the policy."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lightning_rl.errors import UsageError, check_count, check_number, suggestion
+
+# A function from an observation to an action, its import path, a `Policy`, a checkpoint's path, or "random".
+PlayerLike = str | os.PathLike[str] | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A `Lineup` for the agents of one env.
+
+    Attributes:
+        teams: Each team's agents. It is empty where there are no teams.
+        fixed: The player of each agent that never learns.
+        eval_fixed: The player that takes each agent's place in evaluation.
+    """
+
+    agents: tuple[str, ...]
+    teams: dict[str, list[str]]
+    fixed: dict[str, PlayerLike]
+    eval_fixed: dict[str, PlayerLike]
+
+    @property
+    def learners(self) -> list[str]:
+        """The agents that the policy is trained for."""
+        return [agent for agent in self.agents if agent not in self.fixed]
+
+    @property
+    def sides(self) -> dict[str, list[str]]:
+        """The teams. Where there are none, each agent is a side of its own."""
+        return self.teams or {agent: [agent] for agent in self.agents}
+
+    @property
+    def learning_sides(self) -> list[list[str]]:
+        """The learners of each side that has any."""
+        each = ([agent for agent in side if agent not in self.fixed] for side in self.sides.values())
+        return [side for side in each if side]
+
+    @property
+    def rotates(self) -> bool:
+        """Whether evaluation has a player for every agent, so that the policy takes each side in turn."""
+        return all(agent in self.eval_fixed for agent in self.learners)
+
+    def team_of(self, agent: str) -> str:
+        """Return an agent's team, or "" where there are no teams."""
+        return next((team for team, agents in self.teams.items() if agent in agents), "")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The arguments of `RolloutDataModule` that say who plays, which it explains."""
+
+    teams: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    fixed_agents: Mapping[str, PlayerLike] = field(default_factory=dict)
+    eval_fixed_agents: Mapping[str, PlayerLike] = field(default_factory=dict)
+    opponent_pool: int = 0
+    opponent_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "opponent_pool", check_count("opponent_pool", self.opponent_pool, low=0))
+        check_number("opponent_share", self.opponent_share, 0, 1)
+        if not _is_named(self.teams) or not all(isinstance(x, str | list | tuple) for x in self.teams.values()):
+            raise UsageError(f"teams must give each team's agents, as {{'red': ['red_*']}}, not {self.teams!r}.")
+        for name in ("fixed_agents", "eval_fixed_agents"):
+            given = getattr(self, name)
+            if not _is_named(given) or not all(callable(x) or isinstance(x, str | os.PathLike) for x in given.values()):
+                raise UsageError(
+                    f"{name} must give a function, a checkpoint or 'random' for each agent or team, as "
+                    f"{{'prey': 'random'}}, not {given!r}."
+                )
+
+    @property
+    def has_other_players(self) -> bool:
+        """Whether anything but the present policy ever plays."""
+        return bool(self.fixed_agents or self.eval_fixed_agents or self.opponent_pool)
+
+    def roles(self, agents: Sequence[str], source: str) -> Roles:
+        """Match the names and patterns with an env's agents."""
+        teams = self._teams(agents, source)
+
+        def players(argument: str) -> dict[str, PlayerLike]:
+            return {
+                agent: player
+                for name, player in getattr(self, argument).items()
+                for agent in teams.get(name) or _matching(name, agents, argument, source, list(teams))
+            }
+
+        roles = Roles(tuple(agents), teams, players("fixed_agents"), players("eval_fixed_agents"))
+        if not roles.learners:
+            raise UsageError(f"fixed_agents leaves no agent of {source} to learn. Leave at least one out of it.")
+        if self.opponent_pool and len(roles.learning_sides) < 2:
+            raise UsageError(
+                f"opponent_pool needs two sides that learn, and {source} has one. Leave it out, or fix fewer agents."
+            )
+        return roles
+
+    def _teams(self, agents: Sequence[str], source: str) -> dict[str, list[str]]:
+        teams: dict[str, list[str]] = {}
+        for team, names in self.teams.items():
+            patterns = [names] if isinstance(names, str) else names
+            members = {agent for name in patterns for agent in _matching(str(name), agents, "teams", source)}
+            teams[team] = [agent for agent in agents if agent in members]
+            if not members or (team in agents and teams[team] != [team]):
+                fault = "has the name of an agent. Rename it" if members else "has no agents. Name some"
+                raise UsageError(f"The team {team!r} {fault}.")
+        for agent in agents if teams else ():
+            if len(own := [team for team, members in teams.items() if agent in members]) != 1:
+                raise UsageError(
+                    f"Agent {agent!r} of {source} is in {' and '.join(map(repr, own)) or 'no team'}. With teams, put "
+                    "every agent in exactly one."
+                )
+        return teams
+
+
+def _is_named(given: object) -> bool:
+    return isinstance(given, Mapping) and all(isinstance(name, str) and name for name in given)
+
+
+def _matching(pattern: str, agents: Sequence[str], argument: str, source: str, teams: Sequence[str] = ()) -> list[str]:
+    found = [pattern] if pattern in agents else [agent for agent in agents if fnmatchcase(agent, pattern)]
+    if not found:
+        listed = ", ".join(agents[:8]) + ", ..." * (len(agents) > 8)
+        raise UsageError(
+            f"{argument} names {pattern!r}, which matches no agent of {source}."
+            f"{suggestion(pattern, [*agents, *teams])} Its agents are {listed}."
+        )
+    return found
