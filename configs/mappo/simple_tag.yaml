@@ -9,7 +9,7 @@ model:
     gamma: 0.95
     gae_lambda: 0.9
     rollout_steps: 25
-    batch_size: 400
+    batch_size: 200
     update_epochs: 6
     entropy_weight: 0.01
 data:
@@ -18,9 +18,9 @@ data:
     env: mpe2/simple_tag_v4
     teams: {hunters: [adversary_*], prey: [agent_*]}
     fixed_agents: {prey: "lightning_rl.envs.shipped.tag_prey:flee"}
-    num_envs: 64
-    total_frames: 2e5
-    frames_per_epoch: 4e4
+    num_envs: 32
+    total_frames: 1e5
+    frames_per_epoch: 2.5e4
     eval_episodes: 50
 trainer:
   accelerator: cpu

@@ -10,9 +10,9 @@ model:
     lr: 2e-3
     gamma: 1.0
     rollout_steps: 16
-    batch_size: 512
+    batch_size: 256
     update_epochs: 4
-    entropy_weight: 0.1
+    entropy_weight: 0.2
 data:
   class_path: RolloutDataModule
   init_args:
@@ -21,10 +21,10 @@ data:
     eval_fixed_agents: {"*": random}
     best_metric: eval/loss_rate
     best_mode: min
-    num_envs: 128
-    total_frames: 3e5
-    frames_per_epoch: 5e4
-    eval_episodes: 500
+    num_envs: 64
+    total_frames: 1.5e5
+    frames_per_epoch: 3e4
+    eval_episodes: 300
 trainer:
   accelerator: cpu
   default_root_dir: runs/mappo/tictactoe

@@ -17,8 +17,8 @@ data:
     env: MiniGrid-DoorKey-5x5-v0
     drop_observations: [mission]
     num_envs: 16
-    total_frames: 2e5
-    frames_per_epoch: 4e4
+    total_frames: 1.5e5
+    frames_per_epoch: 5e4
 trainer:
   accelerator: cpu
   default_root_dir: runs/ppo/minigrid_doorkey

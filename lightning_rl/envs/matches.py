@@ -15,7 +15,7 @@ from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs, Result
 from lightning_rl.envs.players import RANDOM, NetworkPlayer, Player, Turn, open_players
 from lightning_rl.envs.saved_values import from_saved, to_saved
 from lightning_rl.envs.scoreboard import FIXED, POLICY, SUBSTITUTE
-from lightning_rl.envs.wrappers import own_copy
+from lightning_rl.envs.wrappers import as_float, own_copy
 from lightning_rl.errors import RunError
 from lightning_rl.policy.actors import Actors
 from lightning_rl.seeding import derive_seed
@@ -61,7 +61,7 @@ class Game:
         for agent, reward in result.rewards.items():
             self.latest.rewards[agent] = self.latest.rewards.get(agent, 0.0) + reward
             if agent in self.returns:
-                self.returns[agent] += float(np.sum(reward))
+                self.returns[agent] += as_float(reward)
 
 
 class MatchEnvs(PettingZooEnvs):

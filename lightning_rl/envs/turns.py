@@ -12,22 +12,18 @@ class Turns:
     """Shows an AEC env as a parallel env in which only `movers` act. Agents that have ended are stepped out here.
 
     A step gives the observations of the next mover and of the agents that ended, and everyone's reward for the move.
+
+    Attributes:
+        agents: The agents that are still in the game. Each read of the env's own goes through all its wrappers.
+        movers: The agent whose turn it is, or none once the game is over.
     """
 
     def __init__(self, env: Any) -> None:
         self.env, self.possible_agents = env, getattr(env, "possible_agents", None)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.unwrapped = env.unwrapped
-
-    @property
-    def agents(self) -> list[Hashable]:
-        """The agents that are still in the game."""
-        return self.env.agents
-
-    @property
-    def movers(self) -> list[Hashable]:
-        """The agent whose turn it is, or none once the game is over."""
-        return [self.env.agent_selection] if self.env.agents else []
+        self.agents: list[Hashable] = []
+        self.movers: list[Hashable] = []
 
     @property
     def state_space(self) -> object:
@@ -46,20 +42,24 @@ class Turns:
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
         """Make the mover's move."""
-        self.env.step(actions[self.env.agent_selection])
+        self.env.step(actions[self.movers[0]])
         rewards = dict(self.env.rewards)
         observations, terminations, truncations, infos = self._go_to_next_mover()
         return observations, rewards, terminations, truncations, infos
 
     def _go_to_next_mover(self) -> tuple[ByAgent, ...]:
-        env, observations, terminations, truncations, infos = self.env, {}, {}, {}, dict(self.env.infos)
-        while env.agents:
+        env, observations, terminations, truncations = self.env, {}, {}, {}
+        infos, self.agents, self.movers = dict(env.infos), list(env.agents), []
+        while self.agents:
             agent = env.agent_selection
-            observations[agent], _, terminations[agent], truncations[agent], infos[agent] = env.last()
+            observations[agent] = env.observe(agent)
+            terminations[agent], truncations[agent] = env.terminations[agent], env.truncations[agent]
             if not (terminations[agent] or truncations[agent]):
+                self.movers = [agent]
                 break
             env.step(None)
-            if agent in env.agents:
+            self.agents = list(env.agents)
+            if agent in self.agents:
                 raise UsageError(
                     f"{env} keeps {agent!r} in agents after it has ended. In step(), hand such an agent's action to "
                     "self._was_dead_step, as PettingZoo asks."

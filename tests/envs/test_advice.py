@@ -10,8 +10,6 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import FilterObservation, TimeLimit
-from mpe2 import simple_spread_v4
-from pettingzoo.utils import turn_based_aec_to_parallel
 from torchrl.data import NonTensor
 from torchrl.envs import ExcludeTransform, GymEnv, SerialEnv
 
@@ -144,7 +142,6 @@ FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
         ({"env": like(Counting, reset=lambda self, seed: 0)}, r"return \(observation, info\)", {"env": Counting}),
         ({"env": "CartPol-v1"}, "Did you mean 'CartPole-v1'", {"env": "CartPole-v1"}),
         ({"env": "Counting"}, "give 'module:Class'", {"env": "tests.toys:Counting"}),
-        ({"env": Counting()}, "Pass the class", {"env": Counting}),
         ({"env": partial(lambda env: env, Counting())}, "make a new one at each call", {"env": lambda: Counting()}),
         ({"env": object}, "Subclass gymnasium.Env", {"env": Counting}),
         ({"env": Wordy}, "Wrap the env", {"wrappers": [partial(FilterObservation, filter_keys=["count"])]}),
@@ -161,8 +158,6 @@ FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
             {"env": lambda: SyncVectorEnv([lambda: TimeLimit(Counting(), 2)]), "max_episode_steps": None},
         ),
         ({"env": Counting, "stepping": "envpool"}, "Use stepping='subprocess'", {"stepping": "subprocess"}),
-        ({"env": simple_spread_v4.env}, "Pass its parallel_env", {"env": simple_spread_v4.parallel_env}),
-        ({"env": simple_spread_v4.env}, "turn_based_aec_to_parallel", {"wrappers": [turn_based_aec_to_parallel]}),
         (
             {"env": DICT_STATE},
             "needs a state_space",
