@@ -104,7 +104,9 @@ class RunState(RunCallback):
             )
             self._open()
             return
-        section, parts = earlier._section(), earlier.parts()
+        section, parts, before = earlier._section(), earlier.parts(), earlier.data.env_controls()
+        for name, control in self.data.env_controls().items():
+            control.values = (before[name].values if name in before else {}) | control.values
         if self.data.seed is None:
             self.data.run_seed = section["run"]["seed"]
         self._open()
