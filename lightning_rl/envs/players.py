@@ -121,7 +121,7 @@ class NetworkPlayer:
         for number, turn in enumerate(turns):
             turn.memory.update({key: values[number : number + 1] for key, values in outputs.items()})
             turn.memory["is_init",] = np.zeros((1, 1), bool)
-        return list(actions)
+        return list(group.action.one_by_one(actions))
 
 
 def _inputs(actor: Actor, turn: Turn) -> Arrays:

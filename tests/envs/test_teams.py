@@ -14,6 +14,7 @@ from tests import runs, toys
 from tests.data.rollouts import collector
 from tests.envs.games import Duel, blue_is_right, blue_is_wrong
 from tests.envs.helpers import opened, play
+from tests.structured import Drive
 
 TEAMS = {"red": ["red_*"], "blue": ["blue_*"]}
 
@@ -119,6 +120,15 @@ def test_a_fixed_policy_keeps_its_memory_and_its_frames_as_it_does_on_its_own():
         if step == 0:
             alone.reset()
         assert alone(observation) == pytest.approx(action, abs=1e-5)
+
+
+def test_fixed_players_give_actions_in_the_spaces_own_structure():
+    env = partial(toys.Team, Drive, n=4)
+    policy = lrl.PPO().build(lrl.RolloutDataModule(Drive).spaces).policy()
+    players = {"robot_1": policy, "robot_2": "random", "robot_3": lambda observation: policy(observation)}
+    source = collector(env, steps=2, lineup=Lineup(fixed_agents=players))
+    source.collect()  # The env asserts that each action is in its space.
+    assert source.take_episodes()[0].info.keys() == {f"return/{agent}" for agent in players}
 
 
 def test_the_others_play_on_when_the_learners_have_left():
