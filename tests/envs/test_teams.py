@@ -221,6 +221,11 @@ def test_mistakes_are_refused_before_training(options, message):
     assert model.updates == 0
 
 
+def test_vdn_trains_one_team_only():
+    with pytest.raises(lrl.UsageError, match="VDN adds all agents' rewards up, so it trains one team and not red and"):
+        lrl.VDN().build(duel(teams=TEAMS).spaces)
+
+
 def test_a_checkpoint_with_other_spaces_is_refused(trained):
     with pytest.raises(lrl.UsageError, match="plays 'blue_0' has no actor for"):
         runs.fit(mappo(), duel(env=partial(Duel, continuous=True), fixed_agents={"blue_*": trained}))
