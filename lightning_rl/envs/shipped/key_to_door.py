@@ -12,7 +12,7 @@ FLOOR, AGENT, KEY, DOOR = (240, 240, 240), (40, 90, 200), (230, 180, 20), (130, 
 CELL_PIXELS = 32
 
 
-class KeyToDoor(gym.Env[np.ndarray, int]):
+class KeyToDoor(gym.Env[np.ndarray, np.int64]):
     """Three square rooms in turn: one with a key, an empty one, and one with a door.
 
     Walking into the door ends the episode. It pays 1 if the key was picked up, and nothing else pays. The first and
@@ -28,6 +28,8 @@ class KeyToDoor(gym.Env[np.ndarray, int]):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    position: np.ndarray
+    item: np.ndarray | None  # The key or the door.
 
     def __init__(self, size: int = 4, wait_steps: int = 8, render_mode: str | None = None) -> None:
         self.size = check_count("size", size, low=2)
@@ -42,7 +44,7 @@ class KeyToDoor(gym.Env[np.ndarray, int]):
         self._enter(KEY_ROOM)
         return self._observe(), {"has_key": False}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+    def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, Info]:
         self.position = np.clip(self.position + MOVES[action], 0, self.size - 1)
         self.steps_left -= 1
         reached = self.item is not None and bool((self.position == self.item).all())
@@ -53,7 +55,7 @@ class KeyToDoor(gym.Env[np.ndarray, int]):
             self._enter(self.room + 1)
         return self._observe(), float(ended and reached and self.has_key), ended, False, {"has_key": self.has_key}
 
-    def render(self) -> np.ndarray:  # type: ignore[override]
+    def render(self) -> np.ndarray:
         cells = np.full((self.size, self.size, 3), FLOOR, np.uint8)
         if self.item is not None:
             cells[tuple(self.item)] = KEY if self.room == KEY_ROOM else DOOR
@@ -63,7 +65,7 @@ class KeyToDoor(gym.Env[np.ndarray, int]):
     def _enter(self, room: int) -> None:
         self.room, self.steps_left = room, self.room_steps[room]
         self.position, item = np.stack(np.divmod(self.np_random.choice(self.size**2, 2, replace=False), self.size), 1)
-        self.item: np.ndarray | None = None if room == EMPTY_ROOM else item
+        self.item = None if room == EMPTY_ROOM else item
 
     def _observe(self) -> np.ndarray:
         offset = np.zeros(2) if self.item is None else self.item - self.position
