@@ -121,8 +121,12 @@ class QCritic(nn.Module):
             target: Whether this is a target network, which reads through the target encoder.
             learn: Whether gradients flow into the memory and the encoder.
         """
+        return _as_value(step.model, self.tower(self.inputs(step, action, target, learn))[0])
+
+    def inputs(self, step: Transitions, action: Tensor, target: bool = False, learn: bool = True) -> Inputs:
+        """Return what `tower` takes in to value `action`."""
         inputs = self.read(step, target)
-        return self.tower((inputs if learn else inputs.detach()).join(step.critic_action(action)))[0]
+        return (inputs if learn else inputs.detach()).join(step.critic_action(action))
 
     def read(self, step: Transitions, target: bool = False) -> Inputs:
         """Return all that the critic knows before the action joins."""
@@ -135,6 +139,10 @@ class QCritic(nn.Module):
         """Return the value of `action`, with a gradient for the action alone."""
         with frozen(self.tower.parameters()):
             return self(step, action, learn=False)
+
+
+def _as_value(model: "OffPolicyAlgorithm", outputs: Tensor) -> Tensor:
+    return outputs if model.value_head is None else model.value_head(outputs)
 
 
 class StateValue(nn.Module):
@@ -172,6 +180,23 @@ class QCritics(nn.ModuleList):
     def frozen(self, step: Transitions, action: Tensor) -> Tensor:
         """Return the values of `action`, with a gradient for the action alone."""
         return torch.stack([critic.frozen(step, action) for critic in self])
+
+    def logits(self, step: Transitions, action: Tensor, target: bool = False) -> Tensor:
+        """Return what categorical critics, or their target networks, give for `action`: `[critics, ..., atoms]`."""
+        critics = step.model.target_of(self) if target else self
+        return torch.stack([critic.tower(critic.inputs(step, action, target))[0] for critic in critics])
+
+    def joint_logits(self, step: Transitions, next_action: Tensor, target: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the `logits` of the action that was taken and of `next_action`, from one batch that holds both."""
+        logits = []
+        for critic in step.model.target_of(self) if target else self:
+            now = critic.inputs(step, step.action, target)
+            with torch.no_grad():
+                following = critic.inputs(step.next, next_action, target)
+            images = tuple(map(torch.cat, zip(now.images, following.images, strict=True)))
+            logits.append(critic.tower(Inputs(torch.cat([now.vector, following.vector]), images))[0].chunk(2))
+        taken, after = map(torch.stack, zip(*logits, strict=True))
+        return taken, after
 
 
 def add_critic_states(model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
@@ -213,6 +238,6 @@ def episode_q_values(model: "OffPolicyAlgorithm", episode: TensorDict) -> list[T
                 inputs = Inputs(inputs.vector).join(
                     critic.memory.run_episode(history[index], group.of(episode)["is_init"])
                 )
-            values.append(critic.tower(inputs.join(action))[0])
+            values.append(_as_value(model, critic.tower(inputs.join(action))[0]))
         lowest.append(torch.stack(values).amin(0))
     return lowest

@@ -1,5 +1,6 @@
-"""Deep deterministic policy gradient (Lillicrap et al., 2016)."""
+"""Deep deterministic policy gradient (Lillicrap et al., 2016), with the categorical critic of D4PG as an option."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class DDPG(OffPolicyAlgorithm):
         ou_theta: The share by which "ou" noise falls back to 0 at each step.
         output_penalty: The weight of the actor's squared outputs in its loss, which keeps them from saturating. By
             default 0 for continuous actions and 0.001 for discrete ones.
+        atoms: If set, the critic gives the return's distribution over this many values, as in D4PG. 51 is usual.
+        value_range: The lowest and the highest of those values. By default they follow the returns that are seen.
     """
 
     num_critics = 1
@@ -46,16 +49,17 @@ class DDPG(OffPolicyAlgorithm):
         noise_std: float = 0.2,
         ou_theta: float = 0.15,
         output_penalty: float | None = None,
+        atoms: int | None = None,
+        value_range: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, **kwargs)
         self.use_networks(actor, critic, critic_lr)
         deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty)
+        self.use_atoms(atoms, value_range)
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
-        with torch.no_grad():
-            next_value = critics.target(step.next, actor.target_action(step.next)).amin(0)
-        critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
+        critic_loss = self._critic_loss(actor, critics, step)
         if "actor" in self.resting:
             return critic_loss
 
@@ -64,3 +68,12 @@ class DDPG(OffPolicyAlgorithm):
         actor_loss = step.mean(actor.saturation(outputs, self.output_penalty) - value)
         self.record({"loss/actor": actor_loss}, step.group)
         return critic_loss + actor_loss
+
+    def _critic_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
+        if self.value_head is None:
+            with torch.no_grad():
+                next_value = critics.target(step.next, actor.target_action(step.next)).amin(0)
+            return step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
+        with torch.no_grad():
+            following = self.value_head.lowest(critics.logits(step.next, actor.target_action(step.next), target=True))
+        return self.value_head.loss(step, critics.logits(step, step.action).log_softmax(-1), following)

@@ -1,15 +1,19 @@
-"""Deep Q-learning (Mnih et al., 2015), with the double and duelling options."""
+"""Deep Q-learning (Mnih et al., 2015), with the double, duelling and categorical (C51) options."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.categorical import CategoricalHead
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import UsageError
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.encoder import one_hot
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
 from lightning_rl.optim.update import ParameterGroups
@@ -34,6 +38,8 @@ class DQN(OffPolicyAlgorithm):
         epsilon_start: The probability of a random action after the prefill.
         epsilon_end: The floor that it falls to.
         max_grad_norm: The gradient is scaled down to this norm.
+        atoms: If set, the network gives the return's distribution over this many values, as in C51. 51 is usual.
+        value_range: The lowest and the highest of those values. By default they follow the returns that are seen.
     """
 
     diverges_offline = True
@@ -52,6 +58,8 @@ class DQN(OffPolicyAlgorithm):
         epsilon_start: float = 1.0,
         epsilon_end: float = 0.05,
         max_grad_norm: float | None = 10.0,
+        atoms: int | None = None,
+        value_range: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -65,9 +73,12 @@ class DQN(OffPolicyAlgorithm):
         )
         self.critic_network = check_network("critic", critic, MLP((128, 128)))
         self.double_q, self.dueling = double, dueling
+        self.use_atoms(atoms, value_range)
+        if atoms is not None and self.multi_agent:
+            raise UsageError(f"{type(self).__name__} mixes its agents' values, not distributions. Leave atoms out.")
 
     def build_networks(self, spaces: Spaces) -> None:
-        options = self.actor_options
+        options = self.actor_options | ({} if self.value_head is None else {"atoms": self.value_head.count})
         self.actors = Actors(
             GreedyActor(group, self.critic_network, self.dueling, **options) for group in spaces.groups
         )
@@ -91,6 +102,8 @@ class DQN(OffPolicyAlgorithm):
         return self.mix(values, targets, batch)
 
     def loss(self, batch: TensorDict) -> Tensor:
+        if self.value_head is not None:
+            return self._categorical_loss(self.value_head, self.actors[0], self.transitions(batch)[0])
         value, target, mask = self.value_and_target(batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
         self.record({"loss/critic": loss, "train/q": self.in_rewards(masked_mean(value.detach(), mask))})
@@ -108,21 +121,42 @@ class DQN(OffPolicyAlgorithm):
     @torch.no_grad()
     def next_value(self, actor: GreedyActor, step: Transitions) -> Tensor:
         """Return `Q'(next, the best legal action there)`."""
+        outputs, best = self._next_choice(actor, step)
+        return _value_of(actor.values(outputs), best)
+
+    @torch.no_grad()
+    def _next_choice(self, actor: GreedyActor, step: Transitions) -> tuple[Tensor, Tensor]:
+        """Return the target network's outputs at the next observation, and the best legal action there."""
         valuing = step.next.outputs(actor.tower, target=True)
         picking = step.next.outputs(actor.tower) if self.double_q else valuing
-        best = actor.values(picking, step.next.data.get("action_mask", None)).argmax(-1)
-        return _value_of(actor.values(valuing), best)
+        return valuing, actor.values(picking, step.next.data.get("action_mask", None)).argmax(-1)
+
+    def _categorical_loss(self, head: CategoricalHead, actor: GreedyActor, step: Transitions) -> Tensor:
+        taken = _mean_of(actor, actor.logits(step.outputs(actor.tower)).log_softmax(-1), step.data["action"])
+        outputs, best = self._next_choice(actor, step)
+        loss = head.loss(step, taken[None], _mean_of(actor, actor.logits(outputs).softmax(-1), best))
+        self.record_errors(step.shared.errors)
+        return loss
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         values = []
         for actor, inputs in zip(self.actors, self.actors.encode(episode), strict=True):
             data = actor.group.of(episode)
             outputs = actor.tower.run_episode(inputs, data["is_init"])
-            best = actor.values(outputs, data["action_mask"]).argmax(-1)
-            values.append(self.in_rewards(_value_of(actor.values(outputs), data.get("action", best))))
+            action = data.get("action", actor.values(outputs, data["action_mask"]).argmax(-1))
+            if self.value_head is None:
+                values.append(self.in_rewards(_value_of(actor.values(outputs), action)))
+            else:
+                values.append(_mean_of(actor, self.value_head(actor.logits(outputs)), action))
         return values
 
 
 def _value_of(options: Tensor, action: Tensor) -> Tensor:
     """Add up the values of an action's choices: `[..., choices, options]` and `[..., choices]` give `[..., 1]`."""
     return options.gather(-1, action.unsqueeze(-1)).sum(-2)
+
+
+def _mean_of(actor: GreedyActor, options: Tensor, action: Tensor) -> Tensor:
+    """Average `[..., options of all choices, size]` over an action's choices, each of which tells the whole return."""
+    choices = actor.group.action.choices
+    return (options * one_hot(action, choices).unsqueeze(-1)).sum(-2) / len(choices)

@@ -1,0 +1,120 @@
+"""XQC (Palenicek et al., 2025), which builds on CrossQ (Bhatt et al., 2024): SAC for when frames are dear."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.algorithms import soft
+from lightning_rl.algorithms.categorical import CategoricalHead
+from lightning_rl.algorithms.critics import QCritics
+from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
+from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import UsageError, check_count
+from lightning_rl.networks import MLP, Memory, Network
+from lightning_rl.networks.batch_norm import (
+    average_statistics,
+    batch_norms,
+    normalize_weights,
+    normalized_layers,
+    statistics,
+)
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.policy import SquashedActor
+from lightning_rl.spaces import Spaces
+
+
+class XQC(OffPolicyAlgorithm):
+    """SAC with BatchNorm, weights of unit length and categorical critics. It needs fewer frames, and more computing.
+
+    It takes all arguments of `OffPolicyAlgorithm`.
+
+    Args:
+        actor: The policy's network; by default `MLP([128, 128], batch_norm=True)`.
+        critic: The network of each of the two critics; by default `MLP([256, 256], batch_norm=True)`.
+        atoms: The critics give the return's distribution over this many values.
+        value_range: The lowest and the highest of those values. By default they follow the returns that are seen.
+        temperature: The first weight of the entropy, in units where the atoms span 10.
+        target_entropy: By default minus half the number of action dimensions. Actions count as lying in [-1, 1].
+        actor_interval: The actor, and the temperature and the targets with it, move once in this many updates.
+        lr: The learning rate of the actor and the temperature.
+        critic_lr: The critics' learning rate; by default `lr`.
+        tau: The share by which the target networks move each time.
+    """
+
+    num_critics = 2
+    diverges_offline = delays_actor = True
+    action_kinds = ("continuous",)
+    for_other_actions = "DQN, DDPG or PPO"
+    value_head: CategoricalHead
+    log_temperature: nn.Parameter
+    build_actor = soft.build_actor
+
+    def __init__(
+        self,
+        actor: Network | nn.Module | None = None,
+        critic: Network | nn.Module | None = None,
+        atoms: int = 101,
+        value_range: Sequence[float] | None = None,
+        temperature: float = 0.01,
+        target_entropy: float | None = None,
+        actor_interval: int = 3,
+        lr: float = 1e-3,
+        critic_lr: float | None = None,
+        tau: float = 0.03,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(lr=lr, tau=tau, **kwargs)
+        actor = MLP((128, 128), batch_norm=True) if actor is None else actor
+        self.use_networks(actor, MLP((256, 256), batch_norm=True) if critic is None else critic, critic_lr)
+        self.use_atoms(check_count("atoms", atoms, low=2), value_range)
+        soft.use_temperature(self, temperature, True, target_entropy)
+        self.actor_interval = check_count("actor_interval", actor_interval)
+
+    def build_networks(self, spaces: Spaces) -> None:
+        soft.build_networks(self, spaces)
+        if batch_norms(self) and any(isinstance(layer, Memory) for layer in self.modules()):
+            raise UsageError(
+                "BatchNorm would count the padding of the windows that memory learns from. Give XQC both an actor and "
+                "a critic without it, such as MLP(layer_norm=True), or use the data's frame_stack in place of memory."
+            )
+        if batch_norms(self) and self.batch_size == 1:
+            raise UsageError("BatchNorm needs several samples, so batch_size cannot be 1. Use 32 or more.")
+        self._actor_layers, self._critic_layers = normalized_layers(self.actors), normalized_layers(self.critics)
+        normalize_weights(self._actor_layers + self._critic_layers)
+        self.move_targets(1.0)
+
+    def parameter_groups(self) -> ParameterGroups:
+        return super().parameter_groups() | {"temperature": ([self.log_temperature], self.lr)}
+
+    @property
+    def resting(self) -> tuple[str, ...]:
+        return ("actor", "temperature") if super().resting else ()
+
+    def group_loss(self, actor: SquashedActor, critics: QCritics, step: Transitions) -> Tensor:
+        unit = self.value_head.reach / 5  # So that the temperature and the actor's loss suit rewards of any size.
+        temperature = self.log_temperature.detach().exp()
+        # The policy's next actions are unlike the replay's. Were each kind normalised on its own, the same inputs would
+        # mean one thing in the target and another in the value, so the critics and their targets see both at once.
+        pairs = zip(batch_norms(critics), batch_norms(self.target_of(critics)), strict=True)
+        trailing = [twin for layer, twin in pairs if layer.training]
+        with torch.no_grad(), statistics(batch_norms(actor.tower), of_batch=False), statistics(trailing, of_batch=True):
+            next_action, log_prob = actor.sample(step.next)
+            following = self.value_head.lowest(critics.joint_logits(step, next_action, target=True)[1])
+        logits, _ = critics.joint_logits(step, next_action)
+        critic_loss = self.value_head.loss(step, logits.log_softmax(-1), following, -unit * temperature * log_prob)
+        if self.resting:
+            return critic_loss
+
+        action, log_prob = actor.sample(step)
+        with statistics(batch_norms(critics), of_batch=False):  # The batch's mean would hide a shift of all actions.
+            actor_loss = step.mean(temperature * log_prob - critics.frozen(step, action).amin(0) / unit)
+        self.record({"loss/actor": actor_loss}, step.group)
+        return critic_loss + actor_loss + soft.temperature_loss(self, step, log_prob, -step.group.action.size / 2)
+
+    def after_update(self) -> None:
+        # A clone's head has the size that gives the log's actions.
+        normalize_weights(self._critic_layers + ([] if self.actors[0].cloned else self._actor_layers))
+        average_statistics(self, self.run.world)
+        super().after_update()
