@@ -10,8 +10,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
+from lightning_rl.algorithms.redistribution import fit_rewards, with_estimated_rewards
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets import Trajectories
 from lightning_rl.datasets.selection import rows_of
 from lightning_rl.datasets.windows import Windows
 from lightning_rl.errors import (
@@ -59,10 +61,12 @@ class DecisionTransformer(OfflineAlgorithm):
         weight_decay: AdamW's weight decay.
         warmup: The share of the run over which the rate rises from 0.
         max_grad_norm: The gradient is scaled down to this norm.
+        spread_rewards: For rewards that come only at an episode's end. Each return is spread over its steps by a linear
+            model, so that the return-to-go falls as it does with dense rewards. The env's rewards are then ignored.
     """
 
     uses_returns = mixed_actions = True
-    fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling")
+    fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling", "spread_rewards")
     logged_returns: Tensor
     adapted: Tensor
     reachable: Reachable | None = None
@@ -84,6 +88,7 @@ class DecisionTransformer(OfflineAlgorithm):
         weight_decay: float = 1e-4,
         warmup: float = 0.1,
         max_grad_norm: float | None = 0.25,
+        spread_rewards: bool = False,
         **kwargs: Any,
     ) -> None:
         optimiser = {"lr": lr, "weight_decay": weight_decay, "warmup": warmup, "max_grad_norm": max_grad_norm}
@@ -101,6 +106,7 @@ class DecisionTransformer(OfflineAlgorithm):
         self.dropout = check_number("dropout", dropout, 0, 0.99)
         self.max_timestep = check_count("max_timestep", max_timestep)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+        self.spread_rewards = spread_rewards
 
     def build_networks(self, spaces: Spaces) -> None:
         sizes = ", ".join(f"{name}={getattr(self, name):,}" for name in ("hidden_size", "num_layers", "max_timestep"))
@@ -109,8 +115,8 @@ class DecisionTransformer(OfflineAlgorithm):
         transformer = CausalTransformer(
             self.hidden_size, self.num_layers, self.num_heads, self.activation, self.dropout
         )
-        actor = DecisionActor(spaces.groups[0], transformer, self.context_length, self.max_timestep, self.scaling)
-        self.actors = Actors([actor])
+        options = (self.context_length, self.max_timestep, self.scaling, self.spread_rewards)
+        self.actors = Actors([DecisionActor(spaces.groups[0], transformer, *options)])
         self.register_buffer("logged_returns", torch.zeros(2))  # The worst and the best.
         self.register_buffer("adapted", torch.tensor(False))
         self._aim()
@@ -136,16 +142,18 @@ class DecisionTransformer(OfflineAlgorithm):
         returns = data.returns[split.episodes]
         self.logged_returns.copy_(torch.tensor([returns.min(), returns.max()], dtype=torch.float32))
         self._aim()
-        actor.delayed.fill_(split.delayed)
+        actor.delayed.fill_(split.delayed or self.spread_rewards)
         last = min(int(data.lengths[split.episodes].max()), self.max_timestep) - 1
         actor.last_timestep.fill_(max(last, int(actor.last_timestep * self.adapted)))
+        for windows in split.every_window(1, self.device) if actor.encoder.moments and not self.adapted else ():
+            actor.encoder.update(windows["observation"])
+        if self.spread_rewards and not actor.reward_weights.any():
+            fit_rewards(actor, split)
         if not self.adapted:
             self.adapted.fill_(True)
-            returns_to_go = data.returns_to_go[rows_of(data, split.episodes)]
+            returns_to_go = self.relabel(split).returns_to_go[rows_of(data, split.episodes)]
             usual = np.sqrt(np.square(returns_to_go, dtype=np.float64).mean())
             actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
-            for windows in split.every_window(1, self.device) if actor.encoder.moments else ():
-                actor.encoder.update(windows["observation"])
         self.reachable = _reachable(split)
         for target in self.target_returns[: None if self._asked else 1]:
             if (share := self.reachable.share_beyond(target)) > MOST_OUT_OF_REACH:
@@ -154,6 +162,9 @@ class DecisionTransformer(OfflineAlgorithm):
                     "with a similar start achieved. The policy may then do worse than the log, however low its loss. "
                     "Give lower target_returns, or one for each episode with policy.reset(target_return=...)."
                 )
+
+    def relabel(self, split: TrainingSplit) -> Trajectories:
+        return with_estimated_rewards(self.actor, split) if self.spread_rewards else split.data
 
     def policy(self, deterministic: bool = True) -> TargetCheckingPolicy:
         if not self.built:

@@ -10,6 +10,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import normalized_score, summarize
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets import Trajectories
 from lightning_rl.envs.base import Episode
 from lightning_rl.errors import check_count
 from lightning_rl.functional.losses import masked_mean
@@ -42,6 +43,10 @@ class OfflineAlgorithm(Algorithm):
 
     def adapt(self, split: TrainingSplit) -> None:
         """Take statistics from the training episodes. Those that came with saved weights must be left as they are."""
+
+    def relabel(self, split: TrainingSplit) -> Trajectories:
+        """Return the log that the windows of these episodes are taken from, which may have other rewards."""
+        return split.data
 
     def action_loss(self, policy: Distribution, batch: Step) -> Tensor:
         """Return the squared error of continuous parts plus the cross-entropy of choices, over the real steps."""

@@ -262,8 +262,8 @@ class TrajectoryDataModule(ExperienceDataModule):
             return super().monitor
         return "loss/validation" if len(self.validation[1]) else "loss/total", "min"
 
-    @staticmethod
-    def _windows(learner: Any, data: Trajectories, episodes: np.ndarray) -> Windows:
+    def _windows(self, learner: Any, data: Trajectories, episodes: np.ndarray) -> Windows:
+        data = learner.relabel(self._part(data, episodes))
         return Windows(data, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns)
 
     def _size(self, limits: Limits) -> tuple[int, int | None]:

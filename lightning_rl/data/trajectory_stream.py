@@ -59,6 +59,8 @@ class OfflineLearner(Learner, Protocol):
 
     def adapt(self, split: TrainingSplit) -> None: ...
 
+    def relabel(self, split: TrainingSplit) -> Trajectories: ...
+
 
 def as_batch(window: WindowArrays, device: torch.device) -> TensorDict:
     """Turn windows into a TensorDict of `[batch, time]`."""

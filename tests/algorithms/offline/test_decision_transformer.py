@@ -4,6 +4,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_rl as lrl
 
@@ -138,3 +139,39 @@ def test_a_target_beyond_what_similar_starts_achieved_is_warned_of(small_transfo
     policy.reset()
     with pytest.warns(UserWarning, match=r"is far beyond [4-6]\.\d+, the best"):
         policy([0.0])
+
+
+def paid_by_a_line(count, generator):
+    """Episodes of uneven length, in which each step pays `2 + 3 * observation - action`."""
+    episodes = [generator.uniform(-1, 1, (2, 3 + number % 4)) for number in range(count)]
+    return [{"observations": seen, "actions": acted, "rewards": 2 + 3 * seen - acted} for seen, acted in episodes]
+
+
+def test_spread_rewards_are_recovered_from_the_returns_alone_also_for_held_out_episodes(small_transformer):
+    log = paid_by_a_line(30, np.random.default_rng(0))
+    data, model = lrl.TrajectoryDataModule(log, delayed_rewards=True, seed=0), small_transformer(spread_rewards=True)
+    batches = [next(data.batches(model.build(data.spaces), max_steps=1)), *data.validation_batches(model)]
+    seen = np.concatenate([episode["observations"] for episode in log])
+    dense = np.concatenate([episode["rewards"][::-1].cumsum()[::-1] for episode in log])
+    assert len(batches) == 2 and np.count_nonzero(data.trajectories.rewards) == 30
+    for batch in batches:
+        rows = np.abs(batch["observation"].numpy() - seen).argmin(-1)
+        np.testing.assert_allclose(batch["return_to_go"][..., 0], dense[rows], atol=1e-3)
+
+
+def test_with_spread_rewards_a_loaded_policy_counts_down_by_itself(small_transformer, fit):
+    trainer = fit(small_transformer(spread_rewards=True), paid_by_a_line(30, np.random.default_rng(0)), 2)
+    policy, asked, expected = lrl.load_policy(trainer.checkpoint_callback.last_model_path), [], [9.0]
+    actor = policy.actors[0]
+    actor.embed_return.register_forward_hook(lambda _, x, __: asked.append((x[0] * actor.return_scale).item()))
+    policy.reset(target_return=9)
+    for seen in (0.5, -0.2, 0.9):
+        expected.append(expected[-1] - (2 + 3 * seen - policy([seen], reward=100.0).item()))
+    assert asked == pytest.approx(expected[:-1], abs=1e-3)
+
+
+def test_the_deviation_of_the_loss_is_logged_beside_its_mean(small_transformer, logged, fit):
+    losses = []
+    keep = LambdaCallback(on_train_batch_end=lambda _, model, *__: losses.append(model.recorded["loss/total"].item()))
+    metrics = fit(small_transformer(), logged(), 6, callbacks=[keep]).callback_metrics
+    assert [metrics["loss/total"], metrics["loss/total_std"]] == pytest.approx([np.mean(losses), np.std(losses)])
