@@ -267,7 +267,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Return the policy's log-probability of actions, in the env's units, at raw observations."""
         return queries.ask(self, partial(queries.log_probs, self), observations, actions, action_mask)
 
-    def load_weights(self, checkpoint: PathLike) -> None:
+    def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
         """Take the actors' weights from another run, which may be of another algorithm or team, and others that fit."""
         if fresh := copy_weights(self, checkpoint):
             rank_zero_info(f"Took the weights in {checkpoint}, except for {', '.join(fresh)}, which start afresh.")

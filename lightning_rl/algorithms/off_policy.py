@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -506,10 +506,10 @@ class OffPolicyAlgorithm(Algorithm):
         for target in self.targets.values():
             target.follow(share)
 
-    def load_weights(self, checkpoint: PathLike) -> None:
+    def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
         super().load_weights(checkpoint)
         self.move_targets(1.0)
-        saved = read_checkpoint(checkpoint)["state_dict"]
+        saved = {} if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)["state_dict"]
         self._weights_from_log = bool(saved.get("updates", 0) and not saved.get("frames", 0))
 
     def start_afresh(self) -> None:
