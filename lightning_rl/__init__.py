@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         TD3,
         TD3BC,
         VDN,
+        XQC,
         DecisionTransformer,
     )
     from lightning_rl.algorithms.base import Algorithm
@@ -65,6 +66,7 @@ _HOMES = {
         "TD3",
         "TD3BC",
         "VDN",
+        "XQC",
         "DecisionTransformer",
     ],
     "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],

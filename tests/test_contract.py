@@ -71,6 +71,7 @@ ALGORITHMS = {
     "DDPG": Case(lambda net: lrl.DDPG(net, net, noise="ou", **REPLAY), AIM),
     "TD3": Case(lambda net: lrl.TD3(actor=net, critic=net, prioritized=True, n_steps=2, **REPLAY), AIM),
     "SAC": Case(lambda net: lrl.SAC(actor=net, critic=net, **REPLAY), AIM),
+    "XQC": Case(lambda net: lrl.XQC(net, net, atoms=11, **REPLAY), AIM, network=lrl.MLP([8], batch_norm=True)),
     "DQN": Case(lambda net: lrl.DQN(net, prioritized=True, target_interval=5, epsilon_frames=50, **REPLAY), MATCH),
     "MAPPO": Case(lambda net: lrl.MAPPO(net, net, **ON_POLICY), MATCHING_TEAM),
     "MADDPG": Case(lambda net: lrl.MADDPG(net, net, **REPLAY), AIMING_TEAM),

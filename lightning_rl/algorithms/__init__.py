@@ -17,6 +17,7 @@ from lightning_rl.algorithms.sac import SAC
 from lightning_rl.algorithms.td3 import TD3
 from lightning_rl.algorithms.td3bc import TD3BC
 from lightning_rl.algorithms.vdn import VDN
+from lightning_rl.algorithms.xqc import XQC
 
 __all__ = [
     "BC",
@@ -32,6 +33,7 @@ __all__ = [
     "TD3",
     "TD3BC",
     "VDN",
+    "XQC",
     "DecisionTransformer",
     "Federated",
 ]

@@ -34,6 +34,7 @@ ON_CPU_ENVS = {
     "DDPG": (partial(lrl.DDPG, NET, NET, noise="ou", **REPLAY), AIM),
     "TD3": (partial(lrl.TD3, NET, NET, prioritized=True, n_steps=2, **REPLAY | ON_DEVICE), AIM),
     "SAC": (partial(lrl.SAC, GRU, GRU, observation_scaling="running", **REPLAY | MEMORY), AIM),
+    "XQC": (partial(lrl.XQC, **REPLAY), AIM),
     "DQN": (partial(lrl.DQN, NET, prioritized=True, **REPLAY), MATCH),
     "MAPPO": (partial(lrl.MAPPO, GRU, GRU, sequence_length=2, **ROUNDS), toys.Shifts),
     "MADDPG": (partial(lrl.MADDPG, NET, NET, **REPLAY | ON_DEVICE), partial(toys.Team, AIM)),
