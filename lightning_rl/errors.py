@@ -26,6 +26,10 @@ class RefusedWrapperError(UsageError):
     """An env has a wrapper that only a policy which was already trained with it may keep."""
 
 
+class NotCompilableError(Exception):
+    """The work cannot be one graph. The message says why."""
+
+
 class NotBuiltError(UsageError):
     """A model was used before it had networks."""
 

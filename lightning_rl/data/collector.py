@@ -15,8 +15,7 @@ from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import DONE, Envs, Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
 from lightning_rl.envs.probe import Probe
-from lightning_rl.errors import RunError
-from lightning_rl.graphs.inductor import NotCompilableError
+from lightning_rl.errors import NotCompilableError, RunError
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting

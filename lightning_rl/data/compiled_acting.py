@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from lightning_rl.errors import NotCompilableError
 from lightning_rl.graphs.constants import Constants, Slots
-from lightning_rl.graphs.inductor import NotCompilableError
 from lightning_rl.graphs.work import as_graph
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting

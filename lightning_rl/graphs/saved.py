@@ -60,5 +60,5 @@ def _compiler() -> list[object]:
         (torch.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()),
         (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
         [(name, os.environ[name]) for name in variables if "DIR" not in name],
-        _digest(Path(__file__).with_name("inductor.py").read_bytes()),
+        [_digest(Path(__file__).with_name(name).read_bytes()) for name in ("inductor.py", "lowering.py")],
     ]

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import NotCompilableError, UsageError
 from lightning_rl.graphs import inductor, saved
 from lightning_rl.graphs.fingerprint import fingerprint
-from lightning_rl.graphs.inductor import Graph, NotCompilableError
+from lightning_rl.graphs.inductor import Graph
 from lightning_rl.networks.modes import TRACING
 from lightning_rl.seeding import isolated
 

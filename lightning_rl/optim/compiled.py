@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_rl.errors import NotCompilableError
 from lightning_rl.graphs.constants import Constants, Slots
-from lightning_rl.graphs.inductor import Graph, NotCompilableError
+from lightning_rl.graphs.inductor import Graph
 from lightning_rl.graphs.work import as_graph, undone
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 

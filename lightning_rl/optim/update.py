@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_rl.graphs.inductor import NotCompilableError
+from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks.modes import TRACING, full_precision
 from lightning_rl.optim.clipping import clip
 from lightning_rl.optim.compiled import CompiledGradients, CompiledUpdate
