@@ -53,6 +53,7 @@ class TightCollector(BaseCollector):
         self._modules = list(actors.modules())
         self._to_compile = compile and envs.device is None
         self._compiled: CompiledActing | None = None
+        self._graph: CompiledActing | None = None  # The same, in a rollout that it can take.
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
         self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (*envs.seen.items(), *self._outcome)}
         for group in envs.spaces.groups:
@@ -65,9 +66,8 @@ class TightCollector(BaseCollector):
             self._to_compile = False
             with suppress(NotCompilableError):  # Eager acting gives the same actions.
                 self._compiled = CompiledActing(self.acting, self.envs.seen, self.precision)
-        if self._compiled is not None and self._compiled.stale:
-            self._compiled = None
-        with evaluating(() if self._compiled else self._modules):
+        self._graph = self._compiled if self._compiled is not None and self._compiled.ready() else None
+        with evaluating(() if self._graph else self._modules):
             arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
         rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
         if self.send_rollouts and self.device.type != "cpu":
@@ -77,8 +77,8 @@ class TightCollector(BaseCollector):
     def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
         """Take one step, write it at `time`, and return the memory from before."""
         memory = self.acting.memory
-        if self._compiled is not None:
-            actions = self._compiled()
+        if self._graph is not None:
+            actions = self._graph()
         else:
             with self.precision(), torch.inference_mode():
                 actions = self.acting(self.envs.seen)

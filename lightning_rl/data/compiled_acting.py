@@ -12,8 +12,9 @@ from lightning_rl.graphs.work import as_graph
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actor
+from lightning_rl.policy.exploration import EpsilonActor
 from lightning_rl.released import is_ours
-from lightning_rl.tensors import Arrays, Key, as_tensors
+from lightning_rl.tensors import Arrays, Key, as_tensors, nest
 
 
 class CompiledActing:
@@ -37,16 +38,28 @@ class CompiledActing:
             keys[:] = outputs
             return [*memory, *outputs.values()]
 
-        self._acting, self._keys, self._seen = acting, keys, list(views.values())
+        self._acting, self._keys, self._seen, self._tree = acting, keys, list(views.values()), nest(views)
         self._constants, self._slots = Constants(layers, ignored=["training"]), Slots(actors)
-        with evaluating(layers):
-            state: list[Tensor] = [*actors.parameters(), *actors.buffers()]
-            self._graph = as_graph(step, state, [*self._seen, *acting.memory.values()])
+        self._explorers = [actor for actor in actors if isinstance(actor, EpsilonActor)]
+        for explorer in self._explorers:
+            explorer.randomized_later = True
+        try:
+            with evaluating(layers):
+                state: list[Tensor] = [*actors.parameters(), *actors.buffers()]
+                self._graph = as_graph(step, state, [*self._seen, *acting.memory.values()])
+        finally:
+            for explorer in self._explorers:
+                del explorer.randomized_later
 
-    @property
-    def stale(self) -> bool:
-        """Whether the actors have changed, as when a callback lowers `noise_std` or prunes them."""
-        return self._constants.changed() or self._slots.changed()
+    def ready(self) -> bool:
+        """Prepare for a rollout, and return whether the graph would take its steps as the actors do.
+
+        It would not once a callback has lowered `noise_std` or pruned the actors. Nor would it while one of several
+        groups acts at random, since the draws would come in another order.
+        """
+        self._random = [actor for actor in self._explorers if actor.epsilon.item() > 0]
+        in_order = not self._random or len(self._keys) == 1
+        return in_order and not (self._constants.changed() or self._slots.changed())
 
     def __call__(self) -> Arrays:
         """Return each group's action for what is in `seen` now."""
@@ -54,4 +67,7 @@ class CompiledActing:
         outputs = self._graph([*self._seen, *map(torch.Tensor.contiguous, memory.values())])
         if memory:
             self._acting.memory = dict(zip(memory, outputs, strict=False))
-        return dict(zip(self._keys, map(torch.Tensor.numpy, outputs[len(memory) :]), strict=True))
+        actions = outputs[len(memory) :]
+        for actor in self._random:
+            actions = [actor.randomize(actions[0], actor.group.of(self._tree))]
+        return dict(zip(self._keys, map(torch.Tensor.numpy, actions), strict=True))

@@ -57,9 +57,14 @@ def check_noise(noise: Noise, noise_std: float, ou_theta: float) -> tuple[Noise,
 
 
 class EpsilonActor(NetworkActor):
-    """While exploring, each agent's action is a random legal one with probability `epsilon`."""
+    """While exploring, each agent's action is a random legal one with probability `epsilon`.
+
+    Attributes:
+        randomized_later: Whether `choose` leaves `randomize` to its caller. A graph cannot branch on a draw.
+    """
 
     epsilon: Tensor
+    randomized_later = False
 
     def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
         super().__init__(group, network, outputs, **kwargs)
@@ -71,10 +76,18 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        if explore:  # With no branch on the draw, a device need not wait and a graph draws the same numbers.
-            random = torch.rand(*outputs.shape[:-1], 1, device=outputs.device) < self.epsilon
-            chosen["action"] = torch.where(random, random_action(self.group, step), chosen["action"])
+        if explore and not self.randomized_later:
+            chosen["action"] = self.randomize(chosen["action"], step)
         return chosen
+
+    def randomize(self, action: Tensor, step: Step) -> Tensor:
+        """Replace each agent's action with probability `epsilon`."""
+        # On a device the choice is always made, since asking whether it is needed would make the host wait.
+        if not action.is_cpu or self.epsilon.item() > 0:
+            random = torch.rand(*action.shape[:-1], 1, device=action.device) < self.epsilon
+            if not action.is_cpu or random.any():
+                return torch.where(random, random_action(self.group, step), action)
+        return action
 
 
 class GreedyActor(EpsilonActor):

@@ -20,7 +20,7 @@ from lightning_rl.data.compiled_acting import CompiledActing
 from lightning_rl.graphs import inductor
 from lightning_rl.policy import DeterministicActor
 from tests.processes import on_ranks
-from tests.toys import Aim, Lamp, Match, Shifts, same_weights, trainer
+from tests.toys import Aim, Lamp, Match, Shifts, Team, same_weights, trainer
 
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)
 MEMORY = {"sequence_length": 3, "burn_in": 1, "batch_size": 4}
@@ -103,8 +103,17 @@ def compiled_steps(monkeypatch, traced_only):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_algorithm_acts_through_a_graph(name, compiled_steps):
-    frames = fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=1).model.frames
-    assert len(compiled_steps) == frames / 2 > 0
+    model = fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=1).model
+    assert len(compiled_steps) == model.frames / 2 > 0
+
+
+def test_groups_that_act_at_random_draw_what_eager_ones_do(compiled_steps):
+    teams = partial(lrl.RolloutDataModule, partial(Team, AIM), 2, 48, seed=0, teams={"a": ["*0"], "b": ["*1"]})
+    models = [lrl.MADDPG(NET, NET, batch_size=8, prefill_frames=12, compile=on) for on in (False, True)]
+    for model in models:
+        trainer(limit_val_batches=0).fit(model, teams())
+    assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
+    assert (len(model.actors), len(compiled_steps)) == (2, 18)
 
 
 def test_acting_goes_on_eagerly_once_a_number_of_the_actor_changes(compiled_steps):
