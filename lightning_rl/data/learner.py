@@ -10,8 +10,10 @@ import torch
 from tensordict import TensorDict
 
 from lightning_rl.distributed import World
+from lightning_rl.envs.goals import Goals
 from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed
+from lightning_rl.state import State
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Run:
         total: Where the run ends, in frames (offline: in batches), if that is known.
         progress: The share of the run that is done, from 0 to 1, taken at the middle of the present rollout.
         rng: The generator for shuffling and sampling batches. Each rank has its own.
+        goals: What the env would pay for other goals, if the algorithm has `hindsight_goals`. A copy has none.
     """
 
     seed: int = 0
@@ -31,9 +34,13 @@ class Run:
     total: int | None = None
     progress: float = 0.0
     rng: np.random.Generator = field(init=False)
+    goals: Goals | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.derive("batches"))
+
+    def __getstate__(self) -> State:
+        return vars(self) | {"goals": None}
 
     def derive(self, stream: str) -> int:
         """Return the seed of one of this rank's random streams."""

@@ -1,0 +1,82 @@
+"""Finding the env that answers for `hindsight_goals`."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_rl.data.env_control import Values
+from lightning_rl.envs.access import Access, LocalAccess, WorkerAccess
+from lightning_rl.envs.attributes import Attributes
+from lightning_rl.envs.goals import METHODS, Goals, goal_parts
+from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.errors import UsageError
+from lightning_rl.seeding import isolated
+from lightning_rl.spaces import Spaces
+
+
+def open_goals(
+    recipe: EnvRecipe,
+    spaces: Spaces,
+    access: Access,
+    attributes: Values,
+    cleanup: ExitStack,
+    shape_rewards: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Goals:
+    """Ask the first of some envs. If it lives in another process, one more is made here, which is never stepped.
+
+    Args:
+        access: The way to those envs.
+        attributes: What `set_attr` has given them, which stays up to date. The extra env follows it.
+        cleanup: Closes the extra env.
+    """
+    goal_parts(spaces)  # Before any env is made.
+    with isolated():
+        live = isinstance(access, Attributes)
+        if not isinstance(access, Attributes):
+            access = cleanup.enter_context(closing(replace(recipe, stepping="sync").open(1, seed=0))).attributes
+        if access.envs.raw_reward is not None:
+            raise UsageError(
+                f"hindsight_goals takes its rewards from compute_reward, which the reward wrappers around {recipe.name}"
+                " do not change. Remove them, and use the DataModule's reward_scale, reward_shift or reward_fn."
+            )
+        first = access.envs.access()
+        if isinstance(first, LocalAccess):
+            first = LocalAccess(first.name, first.envs[:1])
+        elif isinstance(first, WorkerAccess) and not recipe.is_instance:
+            env = cleanup.enter_context(closing(first.vector.env_fns[0]()))
+            env.reset(seed=0)
+            first, live = LocalAccess(first.name, [env]), False
+        asked = _FirstEnv(first, {} if live else attributes)
+        methods = {name: functools.partial(asked.call, name) for name in METHODS if asked.has(name)}
+        return Goals(recipe.name, spaces, methods, shape_rewards)
+
+
+class _FirstEnv:
+    """Calls the methods of an env, once it has been given those of `attributes` that are new."""
+
+    def __init__(self, access: Access, attributes: Values) -> None:
+        self.access, self.attributes = access, attributes
+        self._given: Values = {}
+        self._methods: dict[str, Callable[..., np.ndarray]] = {}
+
+    def has(self, name: str) -> bool:
+        """Look a method up, and return whether the env has it."""
+        with suppress(UsageError):
+            if isinstance(self.access, LocalAccess):
+                self._methods[name] = self.access.get_attr(name)[0]
+            elif self.access.call("has_wrapper_attr", [name], {})[0]:
+                self._methods[name] = lambda *arguments: self.access.call(name, arguments, {})[0]
+        return name in self._methods
+
+    def call(self, name: str, *arguments: object) -> np.ndarray:
+        """Return what a method gives."""
+        for attribute, values in self.attributes.items():
+            if self._given.get(attribute) is not values:
+                with warnings.catch_warnings(action="ignore"):  # Setting it on the other envs has warned already.
+                    self.access.set_attr(attribute, values[:1])
+                self._given[attribute] = values
+        return self._methods[name](*arguments)
