@@ -37,6 +37,7 @@ _TABLE = (
     ("exploration_initial_eps start_e", "model.epsilon_start", ""),
     ("exploration_final_eps end_e", "model.epsilon_end", ""),
     ("exploration_fraction", "model.epsilon_frames", "It counts frames."),
+    ("n_sampled_goal", "model.hindsight_goals", ""),
     ("action_noise exploration_noise", "model.noise_std", "It is in half-widths of the action bounds."),
     ("policy_delay policy_frequency", "model.actor_interval", ""),
     ("target_policy_noise policy_noise", "model.target_noise_std", ""),

@@ -107,6 +107,11 @@ class CategoricalHead(nn.Module):
         ended = torch.tensor(data.is_last(rows) if split.delayed else data.is_terminal(rows))
         self._cover(_returns(reward, ended, torch.zeros(len(rows)), gamma), World())
 
+    def cover_return(self, value: float) -> None:
+        """Take in a return that batches may hold, though no episode has had it."""
+        if self.value_range is None:
+            self.largest.clamp_(min=abs(value))
+
     def _cover(self, returns: Tensor, world: World) -> None:
         if self.value_range is None:
             largest = move({0: world.stack(returns.abs().max())}, self.largest.device)[0]

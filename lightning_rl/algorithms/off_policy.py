@@ -16,13 +16,14 @@ from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
 from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
-from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay
+from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay, with_hindsight
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike, read_checkpoint
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import normalized_score
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
 from lightning_rl.networks import MLP, Network
@@ -35,6 +36,7 @@ from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.replay.log import LogSampler
 from lightning_rl.replay.mixture import Mixture
 from lightning_rl.replay.reader import BatchReader
@@ -81,6 +83,7 @@ class OffPolicyAlgorithm(Algorithm):
         encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
         normalize_rewards: Whether the critics learn in units of the log's root mean square reward, whatever its scale.
         handover_updates: When weights from a log go on in an env, the actor is held back for this many updates.
+        hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
 
     Attributes:
         targets: The `Target` networks by name. They move after each update.
@@ -131,6 +134,7 @@ class OffPolicyAlgorithm(Algorithm):
         encoder: Network | nn.Module | None = None,
         normalize_rewards: bool = False,
         handover_updates: int = 5000,
+        hindsight_goals: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -156,6 +160,7 @@ class OffPolicyAlgorithm(Algorithm):
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.normalize_rewards = normalize_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
+        self.hindsight_goals = check_count("hindsight_goals", hindsight_goals, low=0)
         self._weights_from_log = False
         self.value_head: CategoricalHead | None = None
         if not prioritized:
@@ -390,13 +395,22 @@ class OffPolicyAlgorithm(Algorithm):
         if encoder.moments is not None and encoder.moments.count == 0:
             for observation in self.log_sampler.every_observation(self.device):
                 encoder.update(observation)
+                if self.hindsight_goals:
+                    encoder.update(with_achieved_goals(observation))
+
+    def use_goals(self, goals: Goals) -> None:
+        """Take what the env would pay for other goals. The DataModule calls this if there are `hindsight_goals`."""
+        self.run.goals = goals
+        if self.value_head is not None:
+            self.value_head.cover_return(goals.return_at_goal(self.gamma))
 
     @property
     def sampler(self) -> Sampler:
         """What the batches are drawn from: the replay, the log, or a mixture of the two."""
         if self.log_sampler is None:
-            return self.replay
-        return Mixture(self.replay, self.log_sampler, self._log_share) if self.run.num_envs else self.log_sampler
+            return with_hindsight(self, self.replay)
+        log = with_hindsight(self, self.log_sampler)
+        return Mixture(with_hindsight(self, self.replay), log, self._log_share) if self.run.num_envs else log
 
     def held_out_batches(self, split: TrainingSplit, count: int) -> Iterator[TensorDict]:
         """Yield `count` batches of other logged episodes, the same at each call."""
@@ -434,6 +448,9 @@ class OffPolicyAlgorithm(Algorithm):
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
         if self.scaling == "running":
             self.actors.update_statistics(rollout, self.run.world)
+            if self.hindsight_goals:
+                relabelled = {**rollout, "observation": with_achieved_goals(rollout["observation"])}
+                self.actors.update_statistics(relabelled, self.run.world)
         if self._critics_remember:
             add_critic_states(self, rollout)
 

@@ -12,9 +12,11 @@ from lightning_rl.datasets.container import Ending
 from lightning_rl.errors import UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.hindsight import Hindsight
 from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.rows import RowSampler
+from lightning_rl.replay.sampler import Sampler, Window
 from lightning_rl.replay.storage import allocate, row_bytes
 
 if TYPE_CHECKING:
@@ -60,6 +62,19 @@ def open_replay(model: "OffPolicyAlgorithm", run: Run) -> Replay:
 def open_log(model: "OffPolicyAlgorithm", split: TrainingSplit) -> LogSampler:
     """Return a sampler of some logged episodes, whose batches are laid out as the model's replay would give them."""
     data = split.data
+    if model.hindsight_goals and (split.delayed or (data.terminated & ~data.has_final_observation).any()):
+        raise UsageError(
+            f"{data.source}: hindsight_goals needs each step's own reward, and the observation that followed it. "
+            + ("Leave delayed_rewards off." if split.delayed else "Add the next observations to the log.")
+        )
     if split.delayed:  # The last reward is the whole return, so no value follows it.
         data = replace(data, endings=np.full(data.episodes, Ending.TERMINAL))
     return LogSampler(model.spaces, data, split.episodes, _window(model), model.memories(), model.prioritized)
+
+
+def with_hindsight(model: "OffPolicyAlgorithm", sampler: RowSampler) -> Sampler:
+    """Return a sampler that relabels the goals of this one, if the model asks for that."""
+    if not model.hindsight_goals:
+        return sampler
+    assert model.run.goals is not None
+    return Hindsight(sampler, model.run.goals, model.hindsight_goals)

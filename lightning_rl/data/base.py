@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from lightning_rl.arguments import Configurable, argument_defaults, to_plain, un
 from lightning_rl.data.checksums import VERSION, contents
 from lightning_rl.data.env_control import EnvControl, set_all
 from lightning_rl.data.evaluation import metric_names, play, shares, warn_of_missing_infos
+from lightning_rl.data.goal_env import open_goals
 from lightning_rl.data.learner import Learner, blaming_divergence
 from lightning_rl.data.plan import Plan
 from lightning_rl.data.recording import as_arrays_by_role, record_agents
@@ -25,6 +26,7 @@ from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access, JoinedAccess
 from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.goals import Goals
 from lightning_rl.envs.infos import as_info_keys
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_choice, check_count, suggestion
@@ -112,6 +114,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self._episodes_for = "evaluation"
         self._refusal: RefusedWrapperError | None = None
         self._eval_envs: dict[int, Envs] = {}
+        self._cleanup = ExitStack()
 
     @property
     @abstractmethod
@@ -170,7 +173,16 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
             raise self._refusal
         seed_globals(derive_seed(self.run_seed, "globals", self.world.rank, learner.updates))
         self.stream = self.open_stream(learner, limits)
+        if getattr(learner, "hindsight_goals", 0):
+            cast(Any, learner).use_goals(self.goals())
         return self.stream
+
+    def goals(self) -> Goals:
+        """Return what the env would pay for other goals, for `hindsight_goals`."""
+        if self.eval_recipe is None:
+            raise UsageError("hindsight_goals needs an env's compute_reward. Give the DataModule an eval_env.")
+        access = self.eval_envs(self._eval_count).attributes
+        return open_goals(self.eval_recipe, self.spaces, access, self.evaluation_envs.values, self._cleanup)
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
         """Yield a whole run's batches to a plain PyTorch loop, which makes one update with each.
@@ -262,6 +274,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         """Release every env and process."""
         if self.stream is not None:
             self.stream.close()
+        self._cleanup.close()
         while self._eval_envs:
             self._eval_envs.popitem()[1].close()
 

@@ -10,6 +10,7 @@ from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl
+from lightning_rl.data.goal_env import open_goals
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.one_instance import InstanceCollector
 from lightning_rl.data.plan import Plan, plan_run
@@ -20,6 +21,7 @@ from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.base import Episode
+from lightning_rl.envs.goals import Goals
 from lightning_rl.envs.infos import as_info_keys
 from lightning_rl.envs.lineup import Lineup
 from lightning_rl.envs.lookup import find_function, is_ready
@@ -292,6 +294,11 @@ class RolloutDataModule(ExperienceDataModule):
         if logged is not None:
             learner.adapt(logged)
         return self.stream
+
+    def goals(self) -> Goals:
+        access = self._reach_training(needed=True)
+        assert access is not None
+        return open_goals(self.recipe, self.spaces, access, self.training_envs.values, self._cleanup, self.reward_fn)
 
     def _reach_training(self, needed: bool) -> Access | None:
         if self.recipe.is_instance:

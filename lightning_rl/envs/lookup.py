@@ -31,6 +31,7 @@ PREFIXES = {
     "Foraging": ("lbforaging", "gridworlds"),
     "MiniGrid": ("minigrid", "gridworlds"),
     "rware": ("rware", "gridworlds"),
+    **{f"PointMaze_{maze}": ("gymnasium_robotics", "robotics") for maze in ("Open", "UMaze", "Medium", "Large")},
 }
 # The TorchRL envs that ship, which Gymnasium's registry cannot hold.
 TORCHRL_ENVS = {"lightning_rl/BatchedPendulum-v0": "lightning_rl.envs.shipped.batched_pendulum:BatchedPendulum"}
