@@ -20,11 +20,14 @@ PEER_NAMES = {
     "run_sb3_contrib": "sb3-contrib",
     "run_benchmarl": "BenchMARL",
     "run_d3rlpy": "d3rlpy",
+    "run_rltools": "RLtools",
 }
 WORKLOAD_NAMES = {
     "ppo_hopper": "PPO, Hopper, 16 envs",
     "ppo_pendulum": "PPO, Pendulum, 4 envs",
     "ddpg_pendulum": "DDPG, Pendulum",
+    "sac_pendulum": "SAC, Pendulum, 64x64",
+    "sac_halfcheetah": "SAC, HalfCheetah, 256x256",
     "dqn_cartpole": "DQN, CartPole",
     "recurrent_ppo_cartpole": "LSTM PPO, CartPole",
     "gru_mappo_spread": "GRU MAPPO, simple_spread",
@@ -103,10 +106,15 @@ def spread(values: list[float]) -> str:
 
 
 def start_up_section(results: dict) -> str:
-    rows = [[label, *map(number, results[name])] for name, label in WORKLOAD_NAMES.items() if name in results]
+    rows = []
+    for name, label in WORKLOAD_NAMES.items():
+        first, saved, eager = results[name].values()
+        memory = [f"{run['peak_mb'] / eager['peak_mb']:.2f}" for run in (first, saved)]
+        rows.append([label, number(first["warm_up"]), number(saved["warm_up"]), str(eager["peak_mb"]), *memory])
+    header = ["Work", "First warm-up, s", "Later ones, s", "Eager peak, MB", "First run's, times", "Later runs', times"]
     seconds, ratio = results["policy"].values()
     policy = f"`load_policy` and a first action take {seconds} s, which is {ratio} times as long as `import torch`."
-    return f"{table(['Work', 'First warm-up, s', 'With the saved graph, s'], rows)}\n\n{policy}"
+    return f"{table(header, rows)}\n\n{policy}"
 
 
 def ddp_table(results: dict[str, list[dict]]) -> str:
@@ -131,6 +139,15 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
             their_rate = number(statistics.median(rate(x[peer]) for x in paired))
             rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios])
     return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled"], rows)
+
+
+def release_ratios(speed: dict[str, list[dict]]) -> str:
+    rows = [
+        [WORKLOAD_NAMES[name], spread([rate(x["release"]) / rate(x["run_rltools"]) for x in rounds])]
+        for name, rounds in speed.items()
+        if "release" in rounds[0]
+    ]
+    return table(["Work", "Release 0.1, compiled, as a multiple of RLtools"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
@@ -223,6 +240,7 @@ def main() -> None:
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in on_mujoco}),
         speed=speed_table(speed),
+        release=release_ratios(speed),
         simulator=simulator_share(speed["ppo_hopper"]),
         stepping=stepping_table(speed),
         start_up=start_up_section(json.loads((RESULTS / "start_up.json").read_text())),

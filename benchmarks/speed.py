@@ -21,6 +21,7 @@ import torch
 
 import lightning_rl as lrl
 from benchmarks.hopper_log import random_steps
+from benchmarks.own_runs import run_release
 from benchmarks.peer_runs import run_peer
 from benchmarks.speed_settings import PEERS, TRANSFORMER_SIZE, WORKLOADS
 from lightning_rl.envs.recipe import EnvRecipe
@@ -139,6 +140,8 @@ def sides_of(name: str, peers: Path) -> dict[str, Callable[[dict], dict]]:
         return {how: partial(stepping, how=how) for how in ("sync", "threads", "envpool")}
     sides = {peer: partial(run_peer, peer, folder=peers) for peer in PEERS[name]}
     sides |= {"eager": partial(ours, compile=False), "compiled": partial(ours, compile=True)}
+    if "run_rltools" in sides:
+        sides["release"] = partial(run_release, folder=peers / "release")
     return sides | {"simulator": simulator} if name == "ppo_hopper" else sides
 
 

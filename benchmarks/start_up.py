@@ -3,32 +3,24 @@
     python -m benchmarks.start_up
 
 A workload's warm-up is timed with no saved graph, and then again with the one that the first run left. The workloads
-share the rest of Inductor's cache, so only the first pays for its check of the machine.
+share the rest of Inductor's cache, so only the first pays for its check of the machine and its C++ headers. An eager
+run follows, for its peak memory.
 """
 
 import argparse
 import json
-import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.own_runs import python, run_own
+from benchmarks.speed import write_hopper_shaped_data
 from benchmarks.speed_settings import PEERS, WORKLOADS
 
 RESULTS = Path(__file__).parent / "results" / "start_up.json"
 ROUNDS = 3
-# The warm-up is the time to the end of the first updates, less the time that as many later ones take.
-WARM_UP = """
-import json, sys
-from benchmarks import speed
-settings = speed.WORKLOADS[sys.argv[1]] | {"file": speed.write_hopper_shaped_data(speed.Path(sys.argv[2], "log.npz"))}
-result = speed.ours(settings | {"frames": settings["warmup_frames"]}, compile=True)
-print(result["warmup_seconds"] - result["seconds"])
-"""
 SAVE = """
 import sys, lightning as L, lightning_rl as lrl
 L.Trainer(default_root_dir=sys.argv[1], accelerator="cpu").fit(lrl.PPO(), lrl.RolloutDataModule("Pendulum-v1", None, 1))
@@ -36,24 +28,30 @@ L.Trainer(default_root_dir=sys.argv[1], accelerator="cpu").fit(lrl.PPO(), lrl.Ro
 ACT = "import sys, lightning_rl; lightning_rl.load_policy(sys.argv[1] + '/checkpoints/last.ckpt')([1.0, 0.0, 0.0])"
 
 
-def python(code: str, *arguments: str, **variables: str) -> tuple[str, float]:
-    started, variables = time.perf_counter(), os.environ | {"OMP_NUM_THREADS": "1"} | variables
-    result = subprocess.run([sys.executable, "-c", code, *arguments], env=variables, capture_output=True, text=True)
-    if result.returncode or "compile=True is ignored" in result.stderr:
-        sys.exit(result.stderr)
-    return result.stdout, time.perf_counter() - started
+def seconds_of(code: str, *arguments: str) -> float:
+    started = time.perf_counter()
+    python(code, *arguments)
+    return time.perf_counter() - started
 
 
-def warm_ups(name: str, cache: Path) -> list[float]:
-    for own in ("lightning_rl", "fxgraph", "aotautograd"):
-        shutil.rmtree(cache / own, ignore_errors=True)
-    outputs = [python(WARM_UP, name, str(cache.parent), TORCHINDUCTOR_CACHE_DIR=str(cache))[0] for _ in range(2)]
-    return [round(float(output.split()[-1]), 1) for output in outputs]
+def starts(name: str, cache: Path) -> dict[str, dict[str, float]]:
+    """The warm-up is the time to the end of the first updates, less the time that as many later ones take."""
+    shutil.rmtree(cache / "lightning_rl", ignore_errors=True)
+    settings = WORKLOADS[name] | {"file": write_hopper_shaped_data(cache.parent / "log.npz")}
+    settings["frames"] = settings["warmup_frames"]
+    runs = {
+        side: run_own(settings, side != "eager", TORCHINDUCTOR_CACHE_DIR=str(cache))
+        for side in ("first", "saved", "eager")
+    }
+    return {
+        side: {"warm_up": round(run["warmup_seconds"] - run["seconds"], 1), "peak_mb": round(run["peak_mb"])}
+        for side, run in runs.items()
+    }
 
 
 def policy_start(folder: str) -> dict[str, float]:
     python(SAVE, folder)
-    rounds = [(python("import torch")[1], python(ACT, folder)[1]) for _ in range(ROUNDS)]
+    rounds = [(seconds_of("import torch"), seconds_of(ACT, folder)) for _ in range(ROUNDS)]
     seconds, ratio = (statistics.median(each) for each in zip(*((b, b / a) for a, b in rounds), strict=True))
     return {"seconds": round(seconds, 2), "times_import_torch": round(ratio, 2)}
 
@@ -67,7 +65,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         results["policy"] = policy_start(f"{folder}/run")
         for name in args.workloads:
-            results[name] = warm_ups(name, Path(folder, "cache"))
+            results[name] = starts(name, Path(folder, "cache"))
             args.results.write_text(json.dumps(results, indent=1) + "\n")
             print(name, results[name], flush=True)
 

@@ -2,6 +2,8 @@
 #   --data.source halfcheetah_medium-v2.hdf5
 model:
   class_path: BC
+  init_args:
+    compile: true
 data:
   class_path: TrajectoryDataModule
   init_args:

@@ -15,6 +15,7 @@ model:
     tau: 0.02
     output_penalty: 1e-2
     schedule: linear
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

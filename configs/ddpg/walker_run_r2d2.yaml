@@ -23,6 +23,7 @@ model:
     observation_scaling: running
     max_grad_norm: 40
     replay_size: 2e5
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

@@ -5,6 +5,7 @@ model:
   init_args:
     target_returns: [12000, 6000]
     return_scale: 1000
+    compile: true
 data:
   class_path: TrajectoryDataModule
   init_args:

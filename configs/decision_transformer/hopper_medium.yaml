@@ -5,6 +5,7 @@ model:
   init_args:
     target_returns: [3600, 1800]
     return_scale: 1000
+    compile: true
 data:
   class_path: TrajectoryDataModule
   init_args:

@@ -11,6 +11,7 @@ model:
     prefill_frames: 5e3
     target_interval: 250
     replay_size: 1e5
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

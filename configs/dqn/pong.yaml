@@ -11,6 +11,7 @@ model:
     epsilon_frames: 1e6
     target_interval: 250
     replay_size: 1e6
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

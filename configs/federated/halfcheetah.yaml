@@ -12,6 +12,7 @@ model:
         tau: 0.005
         noise_std: 0.1
         rollout_steps: 16
+        compile: true
     merge_interval: 200
 data:
   class_path: FederatedDataModule

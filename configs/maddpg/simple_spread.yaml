@@ -15,6 +15,7 @@ model:
     tau: 0.04
     rewards: team
     noise_std: 0.3
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

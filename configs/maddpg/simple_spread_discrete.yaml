@@ -14,6 +14,7 @@ model:
     observation_scaling: running
     tau: 0.04
     rewards: team
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

@@ -19,6 +19,7 @@ model:
     batch_size: 24
     rewards: team
     noise_std: 0.3
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

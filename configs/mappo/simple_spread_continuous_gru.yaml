@@ -15,6 +15,7 @@ model:
     batch_size: 400
     update_epochs: 6
     initial_std: 0.7
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
     batch_size: 400
     update_epochs: 6
     entropy_weight: 0.01
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:

@@ -16,6 +16,7 @@ model:
     batch_size: 24
     n_steps: 2
     epsilon_frames: 5e4
+    compile: true
 data:
   class_path: RolloutDataModule
   init_args:
