@@ -1,0 +1,140 @@
+"""Groups of agents, and all the spaces of a task."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces.array import Space, join_key
+from lightning_rl.spaces.composite import from_fields
+
+
+def group_name(agent: object) -> str:
+    """Return an agent's name less its number: "robot" for "robot_2"."""
+    return str(agent).rstrip("0123456789").rstrip("_- ") or "agents"
+
+
+def describe_parts(parts: tuple[Space, ...]) -> str:
+    """Write an observation's parts in one line."""
+    return ", ".join(f"{part.name}: {part}" if part.path else str(part) for part in parts)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Agents with equal spaces. A single-agent env is one group with no name and no agent axis.
+
+    Attributes:
+        observation: The observation's parts; one, unless it is a Dict or a Tuple.
+        masked: Whether each observation comes with a mask of the legal actions.
+        frame_stack: With more than 1, each part is stored as `[frame_stack, *shape]`, oldest first.
+        team: The name of the agents' team, if the env's agents were divided into teams.
+    """
+
+    observation: tuple[Space, ...]
+    action: Space
+    name: str = ""
+    agents: tuple[str, ...] = ()
+    masked: bool = False
+    frame_stack: int = 1
+    team: str = ""
+
+    @cached_property
+    def agent_shape(self) -> tuple[int, ...]:
+        """The agent axis, which follows batch and time: `(agents,)`, or `()` for a single agent."""
+        return (len(self.agents),) if self.agents else ()
+
+    def key(self, *names: str) -> tuple[str, ...]:
+        """Return the TensorDict key of one of this group's entries. Empty names are left out."""
+        return join_key(self.name, *names)
+
+    def of(self, data: Any) -> Any:
+        """Return this group's part of a TensorDict."""
+        return data[self.name] if self.name else data
+
+    def read_mask(self, mask: Any, source: str) -> np.ndarray:
+        """Return a raw action mask as `[mask_size]` flags. None means that every action is legal."""
+        return self.action.mask_flags(mask, source)
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """All that an algorithm needs to know about an env or a dataset to build its networks.
+
+    Attributes:
+        state: The parts of the global state of a multi-agent env, if it has one.
+        action_repeat: How many of the env's steps each action is held for.
+        turn_based: Whether the agents act one at a time. Each then keeps its memory through the others' turns.
+    """
+
+    groups: tuple[Group, ...]
+    state: tuple[Space, ...] = ()
+    action_repeat: int = 1
+    turn_based: bool = False
+
+    @classmethod
+    def single(cls, observation: Space | tuple[Space, ...], action: Space) -> "Spaces":
+        """Describe a task with one agent."""
+        return cls((Group((observation,) if isinstance(observation, Space) else observation, action),))
+
+    @property
+    def multi_agent(self) -> bool:
+        """Whether the data has an agent axis."""
+        return bool(self.groups[0].agents)
+
+    @cached_property
+    def agents(self) -> tuple[str, ...]:
+        """Every agent's name, group by group."""
+        return tuple(agent for group in self.groups for agent in group.agents)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the description as dicts, tuples and primitives."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "Spaces":
+        """Undo `to_dict`."""
+
+        def parts(fields: Any) -> tuple[Space, ...]:
+            return tuple(Space(**part) for part in fields)
+
+        groups = tuple(
+            Group(**{**group, "observation": parts(group["observation"]), "action": from_fields(group["action"])})
+            for group in plain["groups"]
+        )
+        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False))
+
+    def check_fits(self, other: "Spaces", ours: str, theirs: str) -> None:
+        """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
+        if _outline(self) != _outline(other) or any(map(_masks_differ, self.groups, other.groups)):
+            raise UsageError(f"The spaces differ: {ours} has {self}, but {theirs} has {other}.")
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{group.name} x {len(group.agents)}: " * bool(group.agents)
+            + f"observation {describe_parts(group.observation)}"
+            + f" stacked {group.frame_stack} deep" * (group.frame_stack > 1)
+            + f", action {group.action}"
+            + " with masks" * group.masked
+            for group in self.groups
+        )
+
+
+def _masks_differ(one: Group, other: Group) -> bool:
+    """Whether a mask for the one's actions has its parts in another order than the other's."""
+    ours, theirs = ([leaf.path for leaf in group.action.leaves if leaf.choices] for group in (one, other))
+    return (one.masked or other.masked) and ours != theirs
+
+
+def _outline(spaces: Spaces) -> list[Any]:
+    return [
+        (
+            bool(group.agents),
+            group.frame_stack,
+            [(part.path, part.shape, part.choices, part.continuous or part.low) for part in group.observation],
+            {x.path: (x.shape, x.choices, x.continuous or x.low) for x in group.action.leaves},
+        )
+        for group in spaces.groups
+    ]
