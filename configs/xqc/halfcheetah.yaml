@@ -1,0 +1,18 @@
+# Needs the mujoco extra.
+model:
+  class_path: XQC
+  init_args:
+    schedule: linear
+    prefill_frames: 5e3
+    rollout_steps: 16
+    compile: true
+data:
+  class_path: RolloutDataModule
+  init_args:
+    env: HalfCheetah-v5
+    total_frames: 1e5
+    eval_episodes: 3
+    frames_per_epoch: 1e4
+trainer:
+  accelerator: auto
+  default_root_dir: runs/xqc/halfcheetah
