@@ -5,7 +5,8 @@ model:
     hindsight_goals: 4
     actor: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
     critic: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
-    gamma: 0.98
+    gamma: 0.99
+    n_steps: 4
     lr: 1e-3
     updates_per_frame: 0.25
     prefill_frames: 1e4
@@ -19,7 +20,7 @@ data:
     num_envs: 8
     total_frames: 6e4
     frames_per_epoch: 1e4
-    eval_episodes: 30
+    eval_episodes: 50
     info_keys: [success]
     best_metric: success
 trainer:

@@ -96,14 +96,16 @@ class Goals:
         count, desired[::2] = len(achieved), achieved[::2]
         one_by_one = self._ask(method, achieved, desired)
         with suppress(Exception):  # Code for one pair may fail on many in any way.
-            together = np.ravel(self._methods[method](achieved, desired, np.array([{}] * count)))
+            together = np.ravel(self._methods[method](achieved, desired, np.full(count, {})))
             self._in_batches[method] = len(together) == count and np.allclose(together, one_by_one, equal_nan=True)
 
     def _ask(self, method: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         function, count = self._methods[method], len(achieved)
+        if not count:
+            return np.zeros(0)
         achieved, desired = achieved.astype(self.achieved.dtype), desired.astype(self.desired.dtype)
         if self._in_batches[method] and count > 1:
-            return np.ravel(function(achieved, desired, np.array([{}] * count)))
+            return np.ravel(function(achieved, desired, np.full(count, {})))
         answers = np.ravel([function(*pair, {}) for pair in zip(achieved, desired, strict=True)])
         if len(answers) != count or answers.dtype.kind not in "fiub":
             raise UsageError(f"{method} of {self.name} must return one number for one achieved and one desired goal.")

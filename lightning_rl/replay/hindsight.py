@@ -55,12 +55,11 @@ class Hindsight(Sampler):
             ended[ended] = ~self.goals.terminated(achieved[ended], own_goal[ended])
             ended[real] |= self.goals.terminated(achieved[real], wanted[real])
 
-        index = send(items, self.device)
         for key, values in self._outcomes(rewards, ended, real).items():
-            self._put(batch, key, index, values if self.window.length else values[:, 0])
+            self._put(batch, key, items, values if self.window.length else values[:, 0])
         for key in batch.keys() & {DESIRED, ("next", *DESIRED), ("window", *DESIRED)}:
             between = [1] * (batch[key].ndim - goal.ndim + 1)  # Time, and stacked frames.
-            self._put(batch, key, index, goal.reshape((len(goal), *between, *goal.shape[2:])))
+            self._put(batch, key, items, goal.reshape((len(goal), *between, *goal.shape[2:])))
         return batch
 
     def _newest(self, goals: np.ndarray) -> np.ndarray:
@@ -86,8 +85,11 @@ class Hindsight(Sampler):
             outcomes["mask",] = (real & (ended.cumsum(1) == ended))[:, :length]
         return {key: values[..., None] for key, values in outcomes.items()}
 
-    def _put(self, batch: Tensors, key: Key, index: Tensor, values: np.ndarray) -> None:
-        batch[key][index] = send(np.ascontiguousarray(values), self.device).to(batch[key].dtype)
+    def _put(self, batch: Tensors, key: Key, items: np.ndarray, values: np.ndarray) -> None:
+        if batch[key].is_cpu:  # Numpy's indexing has less overhead than torch's.
+            batch[key].numpy()[items] = values
+        else:
+            batch[key][send(items, self.device)] = send(np.ascontiguousarray(values), self.device)
 
 
 def with_achieved_goals(observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
