@@ -78,7 +78,7 @@ class Hindsight(Sampler):
             steps = np.s_[:, ahead : ahead + length]
             going &= real[steps]
             total += going * gamma**ahead * rewards[steps]
-            discount = np.where(going, gamma ** (ahead + 1) * ~ended[steps], discount)
+            discount[going] = gamma ** (ahead + 1) * ~ended[steps][going]
             going &= ~ended[steps]
         outcomes: Arrays = {("next", "reward"): total, ("next", "discount"): discount}
         if self.window.length:

@@ -15,6 +15,7 @@ import lightning_rl as lrl
 from lightning_rl.graphs import inductor
 from tests import runs, test_contract, toys
 from tests.processes import on_ranks
+from tests.second_device.test_emulated import emulated
 from tests.training.test_compiled import as_traced
 
 pytestmark = pytest.mark.filterwarnings("error:A step of")
@@ -309,6 +310,16 @@ def test_a_traced_run_equals_the_eager_one(monkeypatch):
     for model in models:
         runs.fit(model, runs.data(Bits, env_kwargs={"n": 3}, total_frames=32))
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-5, rtol=1e-4)
+
+
+def train_with_the_replay_on_a_device(device):
+    model = runs.replaying(actor=lrl.GRU(4), sequence_length=2, hindsight_goals=4, replay_storage="device")
+    runs.fit(model, runs.data(Walk, env_kwargs={}, total_frames=32, demonstrations=walks(4)), accelerator=device)
+    return model.updates
+
+
+def test_the_replay_may_be_on_a_device():
+    assert emulated(train_with_the_replay_on_a_device) == 8
 
 
 def test_a_federations_clients_each_ask_their_own_env():

@@ -7,7 +7,6 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.algorithms.qmix import QMIX
 from lightning_rl.networks.encoder import Inputs, InputShape
 from lightning_rl.networks.mixer import Mixer
 from tests.toys import Aim, Lamp, Match, OneLegal, Shifts, Team, first_batch, score
@@ -40,7 +39,7 @@ class TwoSteps(Team):
         return everyone(self.table), everyone(reward / 2), everyone(over), everyone(False), {}
 
 
-@pytest.mark.parametrize(("kind", "best"), [(lrl.VDN, 7), (QMIX, 8)])
+@pytest.mark.parametrize(("kind", "best"), [(lrl.VDN, 7), (lrl.QMIX, 8)])
 def test_only_qmix_finds_the_joint_action_that_a_sum_underrates(kind, best):
     model = kind(lrl.MLP([32]), agent_ids=True, epsilon_end=1.0, n_steps=1, lr=1e-2, tau=0.1, schedule="linear")
     assert 2 * score(model, TwoSteps, 1600, num_envs=4, eval_episodes=1) == best
@@ -59,7 +58,7 @@ def test_the_mixer_follows_its_equation_and_never_falls():
 
 
 def test_the_loss_by_hand_while_agents_come_and_go():
-    model = QMIX(gamma=0.5, n_steps=1, batch_size=64, mixer_size=1)
+    model = lrl.QMIX(gamma=0.5, n_steps=1, batch_size=64, mixer_size=1)
     batch = first_batch(model, Shifts)
     for tower, outputs in (
         (model.actors[0].tower, [1.0]),
@@ -78,13 +77,13 @@ def test_the_loss_by_hand_while_agents_come_and_go():
 
 
 def test_nothing_follows_once_every_agent_has_terminated():
-    model = QMIX(batch_size=16)
+    model = lrl.QMIX(batch_size=16)
     batch = first_batch(model, partial(Team, Match))
     assert_close(model.value_and_target(batch)[1], batch["next", "robot", "reward"].sum(-2))
 
 
 def test_the_mixer_sees_the_state_and_its_target_the_next_one():
-    model = QMIX(batch_size=16, n_steps=1, observation_scaling="running")
+    model = lrl.QMIX(batch_size=16, n_steps=1, observation_scaling="running")
     batch = first_batch(model, partial(Team, Match, state=True, length=50))
     assert model.central.state_encoder.moments.count == model.frames
     value, target, _ = model.value_and_target(batch)
@@ -94,7 +93,7 @@ def test_the_mixer_sees_the_state_and_its_target_the_next_one():
 
 
 def test_an_absent_agents_entries_do_not_matter():
-    model = QMIX(batch_size=16)
+    model = lrl.QMIX(batch_size=16)
     batch = first_batch(model, Shifts)
     expected = model.loss(batch)
     for data in (batch["worker"], batch["next", "worker"]):
@@ -114,7 +113,7 @@ def test_an_absent_agents_entries_do_not_matter():
     ],
 )
 def test_it_trains_with_memory_masks_images_and_an_encoder(arguments, env, best):
-    model = QMIX(batch_size=4, **arguments)
+    model = lrl.QMIX(batch_size=4, **arguments)
     found = score(model, env, 32, num_envs=2, eval_episodes=1)
     assert best in (None, found)
     assert not torch.equal(model.mixer.hypernetwork.head.weight, model.target_of(model.mixer).hypernetwork.head.weight)
@@ -122,6 +121,8 @@ def test_it_trains_with_memory_masks_images_and_an_encoder(arguments, env, best)
 
 def test_refusals():
     with pytest.raises(lrl.UsageError, match=r"hypernetwork must be feed-forward"):
-        score(QMIX(hypernetwork=lrl.GRU()), Shifts, 10)
+        score(lrl.QMIX(hypernetwork=lrl.GRU()), Shifts, 10)
     with pytest.raises(lrl.UsageError, match=r"^QMIX cannot learn continuous actions .* Use MAPPO or MADDPG\.$"):
-        score(QMIX(), partial(Team, Aim), 10)
+        score(lrl.QMIX(), partial(Team, Aim), 10)
+    with pytest.raises(lrl.UsageError, match=r"^QMIX mixes its agents' values"):
+        score(lrl.QMIX(atoms=5), Shifts, 10)

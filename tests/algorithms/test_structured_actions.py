@@ -22,7 +22,9 @@ from lightning_rl.graphs import inductor
 from lightning_rl.policy.units import EnvUnits
 from tests import runs, test_contract
 from tests.processes import on_ranks
+from tests.second_device.test_emulated import emulated
 from tests.structured import Drive, InParts
+from tests.tensor_toys import TensorCounting
 from tests.toys import Aim, Lamp, Team, first_batch, same_weights, score
 from tests.training.test_compiled import as_traced
 
@@ -244,6 +246,34 @@ def test_parts_whose_outputs_would_share_a_name_are_refused():
     space = spaces.Dict(a_b=spaces.Discrete(2), a=spaces.Dict(b=spaces.Discrete(2)))
     with pytest.raises(lrl.UsageError, match="'action_a_b'"):
         lrl.export_policy(lrl.PPO().build(lrl.Spaces((group_of(space),))), "policy.pt2")
+
+
+class TensorGears(TensorCounting):
+    """Insists on tensors of the space's own types, and on the one gear that its mask allows."""
+
+    single_action_space = spaces.Dict(gear=spaces.Discrete(2, start=1), throttle=spaces.Box(2, 6, (1,)))
+
+    def _with_mask(self, info):
+        return info | {"action_mask": {"gear": self.numbers[:, None] % 2 == torch.arange(2, device=self.device)}}
+
+    def reset(self, **kwargs):
+        observations, info = super().reset(**kwargs)
+        return observations, self._with_mask(info)
+
+    def step(self, actions):
+        assert (actions["gear"].dtype, actions["throttle"].dtype) == (torch.int64, torch.float32)
+        assert torch.equal(actions["gear"], 1 + self.numbers % 2) and (actions["throttle"] >= 2).all()
+        *result, info = super().step(actions["gear"])
+        return *result, self._with_mask(info)
+
+
+def train_on_a_device(device):
+    data = runs.data(TensorGears, env_kwargs={"mode": "NEXT_STEP"}, total_frames=8)
+    return runs.fit(runs.ppo(), data, accelerator=device, precision="bf16-mixed").global_step
+
+
+def test_an_env_of_tensors_on_a_device_gets_its_parts_there():
+    assert emulated(train_on_a_device) > 0
 
 
 class Pedals(EnvBase):
