@@ -25,6 +25,7 @@ def add_play_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target_return", type=float, help="the return to ask a Decision Transformer for")
     parser.add_argument("--env", help="an env id or import path, in place of the run's own")
     parser.add_argument("--env_kwargs", type=parse_mapping, help="keyword arguments for the env, as '{g: 9.0}'")
+    parser.add_argument("--drop_observations", nargs="+", help="parts of the observation to leave out")
     parser.add_argument("--max_episode_steps", type=parse_value, help="a step limit, in place of the run's own")
 
 
@@ -69,4 +70,5 @@ def open_env(args: argparse.Namespace) -> "EnvRecipe":
         args.checkpoint, args.config, args.env, args.env_kwargs or {}, getattr(args, "fixed_agents", None)
     )
     limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
-    return replace(recipe, max_episode_steps=limit, already_trained=True)
+    dropped = args.drop_observations or recipe.drop_observations
+    return replace(recipe, max_episode_steps=limit, drop_observations=dropped, already_trained=True)

@@ -214,6 +214,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         return self._eval_envs[count]
 
     def _set_up_evaluation(self, envs: Envs) -> None:
+        envs.first_number = self.world.rank * envs.num_envs
         set_all(envs.attributes, self.evaluation_envs.values)
 
     @property

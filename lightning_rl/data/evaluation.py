@@ -90,7 +90,7 @@ def normalized_score(metrics: dict[str, float], reference: Sequence[float] | Non
 def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
     """Warn of each of `info_keys` that the envs have not given."""
     for metric in info_metrics(envs.info_keys):
-        if metric.reduction != "last" and not envs.info_totals.given[metric.key].any():
+        if metric.reduction != "last" and not envs.info_report.given[metric.key].any():
             warnings.warn(f"info_keys names {metric.key!r}, but no step had a number under it.", stacklevel=1)
         elif not any(metric.name in episode.info for episode in episodes):
             hint = " After a colon, it takes last, sum or mean." * (":" in metric.key)

@@ -1,7 +1,7 @@
 """Training and evaluating in the same env, where there is only one."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,18 @@ from tensordict import TensorDict
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE
 from lightning_rl.data.learner import RolloutSize
+from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
+
+
+def check_one_instance(env_name: str, world: World, arguments: Mapping[str, object]) -> None:
+    """Refuse a run that would need a second env, given the DataModule's arguments."""
+    if world.size > 1:
+        raise UsageError(f"{world.size} processes cannot share the one {env_name}. Use devices=1.")
+    for name in ("eval_env_kwargs", "eval_max_episode_steps"):
+        if arguments.get(name):
+            raise UsageError(f"{name} needs an env of its own, and there is only one {env_name}. Leave it out.")
 
 
 class InstanceCollector(TightCollector):

@@ -22,6 +22,8 @@ class Rivalry:
 
     def note(self, episodes: Sequence[Episode]) -> None:
         """Take in training episodes that have ended."""
+        if self._watching:  # In an episode against the pool, only one side's return is known.
+            episodes = [episode for episode in episodes if "win_rate" not in episode.info]
         if not (self._watching and episodes):
             return
         self._returns += [np.nan_to_num(episode.returns) for episode in episodes[:MOST_EPISODES]]

@@ -12,7 +12,7 @@ from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl
 from lightning_rl.data.goal_env import open_goals
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
-from lightning_rl.data.one_instance import InstanceCollector
+from lightning_rl.data.one_instance import InstanceCollector, check_one_instance
 from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.rollout_stream import RolloutStream
 from lightning_rl.data.stream import Limits, Stream
@@ -207,17 +207,8 @@ class RolloutDataModule(ExperienceDataModule):
     def join(self, world: World) -> None:
         super().join(world)
         if self.recipe.is_instance:
-            self._check_one_instance()
+            check_one_instance(self.recipe.name, world, self.arguments)
         self.recipe = replace(self.recipe, device=world.device)
-
-    def _check_one_instance(self) -> None:
-        if self.world.size > 1:
-            raise UsageError(f"{self.world.size} processes cannot share the one {self.recipe.name}. Use devices=1.")
-        for name in ("eval_env_kwargs", "eval_max_episode_steps"):
-            if self.arguments.get(name):
-                raise UsageError(
-                    f"{name} needs an env of its own, and there is only one {self.recipe.name}. Leave it out."
-                )
 
     def __getstate__(self) -> State:
         if is_ready(self.recipe.env):
@@ -233,14 +224,10 @@ class RolloutDataModule(ExperienceDataModule):
         return f"eval/{self._probed.best_metric}", self.best_mode
 
     def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
-        stream = self.stream
-        if (
-            not isinstance(stream, RolloutStream)
-            or stream.closed
-            or not isinstance(stream.collector, InstanceCollector)
-        ):
+        collector = self.stream.collector if isinstance(self.stream, RolloutStream) and not self.stream.closed else None
+        if not isinstance(collector, InstanceCollector):
             return super().evaluate(learner, settings)
-        with blaming_divergence(learner), stream.collector.lent() as free:
+        with blaming_divergence(learner), collector.lent() as free:
             return super().evaluate(learner, settings) if free else [[] for _ in settings]
 
     def keep_refused_wrappers(self) -> None:
@@ -309,6 +296,13 @@ class RolloutDataModule(ExperienceDataModule):
         if needed:
             raise UsageError("There are no training envs until a run has started. Reach them from a callback.")
         return None
+
+    def _reach_evaluation(self, needed: bool) -> Access | None:
+        if self.recipe.is_instance:
+            raise UsageError(
+                f"There is only one {self.recipe.name}, which also trains. Reach it through the DataModule."
+            )
+        return super()._reach_evaluation(needed)
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of each training env, and return the results. A resumed run does not repeat the call."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +16,7 @@ from lightning_rl.envs.attributes import Attributes
 from lightning_rl.envs.early_limits import EarlyLimit
 from lightning_rl.envs.episodes import Episode, Snapshot, read_episodes
 from lightning_rl.envs.finite import ACTION, FiniteChecks
-from lightning_rl.envs.infos import SUCCESS, InfoTotals, as_number, held_step_keys, info_metrics, totalled_keys
+from lightning_rl.envs.infos import InfoReport, as_number
 from lightning_rl.envs.old_api import explain_old_api
 from lightning_rl.envs.sizes import check_batch
 from lightning_rl.errors import RunError
@@ -61,6 +61,7 @@ class Envs(ABC):
     normalizes_rewards = normalizes_observations = False
     steps_as_a_batch = False  # Whether `_step` gets Dict and Tuple actions as flat rows, and not as one object each.
     keeps_its_size = False  # Whether the env came as a batch whose size cannot be chosen.
+    first_number = 0  # Where ranks share episodes out, the number of the first env among those of all ranks.
     borrowed = False  # Whether the env is an instance of the user's.
     plays_itself = False  # Whether the policy's own weights act inside the env, and so must be in its process.
     scoreboard: "Scoreboard | None" = None
@@ -184,17 +185,16 @@ class Envs(ABC):
     @property
     def info_keys(self) -> Sequence[str]:
         """What episodes report of `info`, as `RolloutDataModule` takes it. They report "is_success" unasked."""
-        return self._info_keys
+        return self.info_report.info_keys
 
     @info_keys.setter
     def info_keys(self, keys: Sequence[str]) -> None:
-        self._info_keys, self.info_metrics = keys, info_metrics([*keys, SUCCESS])
-        self.info_totals = InfoTotals(totalled_keys(keys), self.arrays, self.num_envs)
+        self.info_report = InfoReport(keys, self.arrays, self.num_envs)
 
     @property
     def metric_names(self) -> list[str]:
         """All names that an episode's `info` may have."""
-        return [*(metric.name for metric in self.info_metrics), *(self.scoreboard.names if self.scoreboard else ())]
+        return [*(x.name for x in self.info_report.metrics), *(self.scoreboard.names if self.scoreboard else ())]
 
     @property
     def finished(self) -> list[Episode]:
@@ -250,7 +250,7 @@ class Envs(ABC):
                 self._finite.check(key, values)
             put(self.seen[key], rows, self._as_stack(key))
         put(self.seen[IS_INIT], rows, True)
-        self.info_totals.restart(rows)
+        self.info_report.restart(rows)
         for group, returns, took_part in zip(self.spaces.groups, self.returns, self.took_part, strict=True):
             put(returns, rows, 0)
             put(self.seen[group.key("is_init")], rows, True)
@@ -281,7 +281,7 @@ class Envs(ABC):
         except (ValueError, RunError) as error:
             explain_old_api(error, self.name)
             raise
-        if self.info_totals.keys:
+        if self.info_report.totalled:
             self._add_infos()
         self.frames += self.frames_per_step
         self.lengths += 1
@@ -300,9 +300,7 @@ class Envs(ABC):
             self._finish(np.flatnonzero(done), active)
 
     def _add_infos(self) -> None:
-        for key in self.info_totals.keys:
-            columns = held_step_keys(key) if self.spaces.action_repeat > 1 else (key,)
-            self.info_totals.add(key, *map(self._info_column, columns))
+        self.info_report.add_step(self._info_column, self.spaces.action_repeat > 1)
 
     def _push_frames(self) -> None:
         for key, values in self.frame.items():
@@ -371,17 +369,5 @@ class Envs(ABC):
         xp, rows = self.arrays.xp, self.arrays.of(indices)
         returns = [xp.where(part[rows], x[rows], np.nan) for x, part in zip(self.returns, self.took_part, strict=True)]
         joined = xp.concatenate([each.reshape(len(indices), each.shape[1]) for each in returns], 1)
-        infos: list[dict[str, object]] = [{} for _ in indices]
-        for metric in self.info_metrics:
-            if (last := metric.reduction == "last") and not self._may_have_info(metric.key):
-                continue
-            for info, index in zip(infos, indices.tolist(), strict=True):
-                value = self._info(index, metric.key) if last else self.info_totals.read(metric, index)
-                if value is not None:
-                    info[metric.name] = _copy(value)
+        infos = self.info_report.values(indices.tolist(), self._info, self._may_have_info)
         return Snapshot(indices, self.lengths[indices], joined, infos)
-
-
-def _copy(value: object) -> object:
-    """Keep a value of `info` from an env that reuses its arrays and lists."""
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy(value)

@@ -1,11 +1,13 @@
 """Metrics from `info`: which entries are read, and their sums and means over an episode."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from lightning_rl.envs.arrays import Array, NumpyArrays
 from lightning_rl.errors import UsageError
@@ -70,7 +72,7 @@ def as_number(value: Any) -> float:
     if isinstance(value, int | float):
         return float(value)
     try:
-        return float(np.mean(value.tolist() if hasattr(value, "detach") else np.asarray(value, np.float64)))
+        return float(np.mean(value.tolist() if isinstance(value, Tensor) else np.asarray(value, np.float64)))
     except (TypeError, ValueError):
         return math.nan
 
@@ -80,15 +82,18 @@ def held_step_keys(key: str) -> tuple[str, str]:
     return f"lightning_rl/sum/{key}", f"lightning_rl/count/{key}"
 
 
-class InfoTotals:
-    """Each env's sum of some entries over its episode so far, and the number of steps that had them.
+class InfoReport:
+    """What each env's episode reports of `info`. Sums and means are kept up step by step.
 
     Attributes:
-        given: For each entry, whether any step of each env has ever had it.
+        metrics: Those that `info_keys` asks for, and "is_success".
+        totalled: The entries that are read at every step.
+        given: For each of those, whether any step of each env has ever had it.
     """
 
-    def __init__(self, keys: Sequence[str], arrays: NumpyArrays, num_envs: int) -> None:
-        self.keys, self.arrays = keys, arrays
+    def __init__(self, info_keys: Sequence[str], arrays: NumpyArrays, num_envs: int) -> None:
+        self.info_keys, self.metrics, self.arrays = info_keys, info_metrics([*info_keys, SUCCESS]), arrays
+        keys = self.totalled = totalled_keys(info_keys)
         self.sums, self.counts = ({key: arrays.zeros((num_envs,), np.float64) for key in keys} for _ in range(2))
         self.given = {key: arrays.zeros((num_envs,), bool) for key in keys}
 
@@ -100,12 +105,30 @@ class InfoTotals:
         self.counts[key][rows] += xp.where(given, counts, 0)
         self.given[key][rows] |= given
 
+    def add_step(self, column: Callable[[str], Array], held: bool) -> None:
+        """Add every env's last step, given each entry's `column`. With `held`, a step was several of the env's own."""
+        for key in self.totalled:
+            self.add(key, *map(column, held_step_keys(key) if held else (key,)))
+
     def restart(self, rows: Array) -> None:
         """Start again in the envs whose flag is true."""
         for totals in (*self.sums.values(), *self.counts.values()):
             self.arrays.put(totals, rows, 0)
 
-    def read(self, metric: InfoMetric, index: int) -> Array:
+    def values(
+        self, indices: Sequence[int], last: Callable[[int, str], object], may_have: Callable[[str], bool]
+    ) -> list[dict[str, object]]:
+        """Return these envs' metrics so far. `last` gives an entry of an env's last `info`, if it `may_have` it."""
+        each: list[dict[str, object]] = [{} for _ in indices]
+        for metric in self.metrics:
+            if metric.reduction != "last" or may_have(metric.key):
+                for own, index in zip(each, indices, strict=True):
+                    value = last(index, metric.key) if metric.reduction == "last" else self._total(metric, index)
+                    if value is not None:  # It is copied, as an env may reuse its arrays and lists.
+                        own[metric.name] = value.detach().clone() if isinstance(value, Tensor) else copy(value)
+        return each
+
+    def _total(self, metric: InfoMetric, index: int) -> Array:
         """Return one env's sum, in which a step without the entry counts as 0, or its mean over the steps with it."""
         total, count = self.sums[metric.key][index], self.counts[metric.key][index]
         return total if metric.reduction == "sum" else total / self.arrays.xp.where(count > 0, count, np.nan)

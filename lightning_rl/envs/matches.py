@@ -107,7 +107,7 @@ class MatchEnvs(PettingZooEnvs):
 
     def _draw_cast(self, index: int, seed: int) -> Cast:
         cast: Cast = dict.fromkeys(self.roles.fixed, "fixed")
-        number, sides = index + int(self.episode_counts[index]), self._sides
+        number, sides = self.first_number + index + int(self.episode_counts[index]), self._sides
         if not self._training:
             cast |= dict.fromkeys(self.roles.eval_fixed, "eval")
             if self.roles.rotates:

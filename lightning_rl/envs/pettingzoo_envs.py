@@ -172,9 +172,9 @@ class PettingZooEnvs(Envs):
             sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
             observations, rewards, terminations, truncations, infos = env.step(sent)
             totals = rewards if repeat == 1 else totals | {x: totals.get(x, 0.0) + rewards[x] for x in rewards}
-            for key in self.info_totals.keys if learners else ():
+            for key in self.info_report.totalled if learners else ():
                 values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
-                self.info_totals.add(key, as_number(values or find(infos, key)), rows=index)
+                self.info_report.add(key, as_number(values or find(infos, key)), rows=index)
             live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
             if live != before:
                 break

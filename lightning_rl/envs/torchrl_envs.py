@@ -241,7 +241,7 @@ class TorchRLEnvs(Envs):
         return self.seen[group.key("mask")][..., 0]
 
     def _note_infos(self, group: Group, place: Key) -> None:
-        for key in {metric.key for metric in self.info_metrics}:
+        for key in {metric.key for metric in self.info_report.metrics}:
             if (means := self._agent_info(group, place, key)) is not None:
                 latest = self._agent_infos.setdefault((key, group.name), torch.full_like(means, np.nan))
                 self.arrays.put(latest, self._acted(group), means)

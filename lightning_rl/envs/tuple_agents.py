@@ -10,7 +10,7 @@ from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK
 from lightning_rl.envs.simulators import mend_resets
 from lightning_rl.envs.step_limits import step_limit
-from lightning_rl.envs.wrappers import Info
+from lightning_rl.envs.wrappers import Info, MaskInInfo
 from lightning_rl.errors import UsageError
 
 ByAgent = dict[str, Any]
@@ -55,7 +55,8 @@ class TupleAgents:
     """
 
     def __init__(self, env: Any, name: str) -> None:
-        self.env, self.name, self.max_cycles = env, name, step_limit(env)
+        self.env: Any = MaskInInfo(env) if env.has_wrapper_attr("action_masks") else env
+        self.name, self.max_cycles = name, step_limit(env)
         self.possible_agents = [f"agent_{number}" for number in range(len(env.action_space))]
         self.agents: list[str] = []
         self._actions: ByAgent = {}

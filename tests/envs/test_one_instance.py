@@ -118,6 +118,8 @@ def test_it_goes_to_no_other_process_and_no_federation():
         data(Machine(), seed=0).join(World(0, 2))
     with pytest.raises(lrl.UsageError, match="cannot be copied to another process"):
         pickle.dumps(data(Machine()))
+    with pytest.raises(lrl.UsageError, match="only one Machine, which also trains"):
+        data(Machine()).evaluation_envs.set_attr("length", 3)
     with pytest.raises(lrl.UsageError, match="takes no ready env"):
         lrl.FederatedDataModule([Machine(), Machine()])
     with pytest.raises(lrl.UsageError, match="Rendering needs an env of its own"):

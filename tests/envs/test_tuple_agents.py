@@ -57,10 +57,10 @@ def test_a_shared_reward_goes_to_every_agent():
     assert [group["reward"].unique().tolist() for name, group in data.items() if name != "done"] == [[4], [4]]
 
 
-def test_masks_in_info_are_dealt_out():
+def test_masks_are_dealt_out():
     class Masked(Pair):
-        def reset(self, **kwargs):
-            return super().reset(**kwargs)[0], {"action_mask": ([0, 1], [0, 0, 1])}
+        def action_masks(self):
+            return [0, 1], [0, 0, 1]
 
         def step(self, actions):
             assert tuple(actions) == (1, 2)

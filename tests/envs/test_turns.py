@@ -3,6 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from mpe2 import simple_adversary_v3
 from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 import lightning_rl as lrl
@@ -13,6 +14,8 @@ from tests import runs, toys
 from tests.data.rollouts import collector, rollout
 from tests.envs.games import Duel, Ledger, Nim, Secrets
 from tests.envs.helpers import opened
+from tests.processes import on_ranks, result_in_child
+from tests.second_device import emulator
 
 AGAINST_RANDOM = {"eval_fixed_agents": {"*": "random"}}
 
@@ -36,6 +39,30 @@ def test_all_that_an_agent_is_paid_until_its_next_move_is_the_reward_of_its_last
     data = source.collect()
     assert [[steps_of(data, env, slot) for slot in (0, 1)] for env in (0, 1)] == [[first, second]] * 2
     assert [episode.returns.tolist() for episode in source.take_episodes()] == [[11111, -22222]] * 4
+
+
+@pytest.mark.parametrize("make", [tictactoe, simple_adversary_v3.env])
+def test_the_rewards_are_those_that_pettingzoo_shows_each_agent_at_its_next_turn(make):
+    shown = {}
+
+    def watched():
+        env = make()
+        step, own = env.step, shown.setdefault(len(shown), {})
+
+        def noting_step(action):
+            own.setdefault(env.agent_selection, []).append(env.last()[1])
+            step(action)
+
+        env.step = noting_step
+        return env
+
+    data = rollout(watched, steps=25)
+    spaces = lrl.RolloutDataModule(make).spaces
+    for env, agent in enumerate(make().possible_agents[:2]):
+        group = next(group for group in spaces.groups if agent in group.agents)
+        steps = int(data["next", "done"][env].nonzero()[0, 0]) + 1
+        rewards = data["next", group.name, "reward"][env, :steps, group.agents.index(agent), 0]
+        assert rewards.tolist() == pytest.approx(shown[env][agent][1 : steps + 1]) and rewards.any()
 
 
 def test_a_game_that_ends_before_the_learner_moves_counts_and_teaches_nothing():
@@ -121,9 +148,33 @@ def test_a_run_with_other_players_resumes_exactly(env, options):
         assert toys.same_weights(whole, fit(root="run", ckpt_path=runs.LAST))
 
 
+def self_play_on_ranks():
+    model = lrl.MAPPO(lrl.MLP([4]), lrl.MLP([4]), rollout_steps=4, batch_size=4, update_epochs=1)
+    data = runs.data(Ledger, env_kwargs={}, teams={"x": "a", "y": "b"}, opponent_pool=2, **AGAINST_RANDOM)
+    metrics = runs.fit(model, data, devices=2).callback_metrics
+    return metrics["eval/win_rate"].item(), [weights.tolist() for weights in model.parameters()]
+
+
+def test_two_ranks_keep_equal_weights_and_evaluate_a_side_each():
+    one, other = on_ranks(self_play_on_ranks)[1]
+    assert one == other and one[0] == 0.5
+
+
+def self_play_on_a_second_device():
+    emulator.install()
+    model = lrl.MAPPO(lrl.GRU(4), lrl.MLP([4]), rollout_steps=4, batch_size=4, update_epochs=1)
+    data = runs.data(Nim, env_kwargs={}, opponent_pool=2, opponent_share=0.8, total_frames=24, **AGAINST_RANDOM)
+    assert "train/win_rate" in runs.fit(model, data, accelerator=emulator.NAME, root="run").callback_metrics
+    return data.stream.pool.versions[0][0].tower.head.weight.device.type
+
+
+def test_the_opponents_act_on_the_learners_device():
+    assert result_in_child(self_play_on_a_second_device) != "cpu"
+
+
 def test_self_play_with_nothing_to_measure_it_against_warns():
     with pytest.warns(UserWarning, match=r"look opposed.*eval_fixed_agents=\{'\*': 'random'\}"):
-        toys.score(lrl.MAPPO(rollout_steps=8, update_epochs=1), "pettingzoo/tictactoe_v3", 64)
+        toys.score(lrl.MAPPO(rollout_steps=8, update_epochs=1), "pettingzoo/tictactoe_v3", 64, opponent_pool=2)
 
 
 @pytest.mark.parametrize(
