@@ -86,6 +86,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         validation_source: A second source, read in the same way, that is validated on in place of held-out episodes.
         best_metric: With an `eval_env`, the evaluation's metric that picks best.ckpt. By default the return.
         best_mode: Whether its "max" or its "min" is best.
+        drop_observations: The parts of the `eval_env`'s observation to leave out.
     """
 
     noted_arguments = ("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards")
@@ -122,9 +123,14 @@ class TrajectoryDataModule(ExperienceDataModule):
         validation_source: Source | None = None,
         best_metric: str | None = None,
         best_mode: Literal["max", "min"] = "max",
+        drop_observations: Sequence[str] = (),
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
-        recipe = None if eval_env is None else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit)
+        recipe = (
+            None
+            if eval_env is None
+            else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
+        )
         super().__init__(seed, recipe, eval_episodes, info_keys, best_metric, best_mode)
         self.source, self.validation_source = (listed_paths(each) for each in (source, validation_source))
         for name, given in (("source", self.source), ("validation_source", self.validation_source)):
