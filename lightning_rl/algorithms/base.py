@@ -62,7 +62,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         max_grad_norm: Each parameter group's gradient is scaled down to this norm. The logged `grad_norm/...`
             percentiles show what is usual.
         weight_decay: AdamW's weight decay.
-        compile: Whether to run each whole update as one compiled graph.
+        compile: Whether to run acting and each whole update as compiled graphs.
         initial_weights: A checkpoint whose weights a new run starts from, or one for each of some teams.
 
     Attributes:

@@ -172,6 +172,7 @@ def test_the_small_recipes_start(recipe, metric, capsys):
 
 def test_the_mujoco_recipe_starts(capsys):
     small = ["--data.max_episode_steps=3", "--model.algorithm.prefill_frames=8", "--model.merge_interval=1"]
+    small.append("--model.algorithm.compile=false")
     assert main(["fit", "-c", "federated/halfcheetah", *small, "--trainer.fast_dev_run=true", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["updates"] == 5 and "eval/held_out_return/variant_1" in report
