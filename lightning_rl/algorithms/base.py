@@ -418,6 +418,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         section = {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
         return section | {"actors": describe_actors(self.actors, section) if self._has_stock_policy() else None}
 
+    def read_description(self, description: State) -> None:
+        """Take back what a subclass added to `description`, before the weights are loaded."""
+
     def _has_stock_policy(self) -> bool:
         """Whether the policy is just the actors, as the library builds them."""
         return is_ours(type(self))

@@ -15,8 +15,15 @@ from torch import Tensor, nn
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
 from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
-from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
-from lightning_rl.algorithms.samplers import check_sizes, open_log, open_replay, with_hindsight
+from lightning_rl.algorithms.handover import WAITING_SHARE, learned_from_log, leash, leash_penalty
+from lightning_rl.algorithms.samplers import (
+    check_sizes,
+    load_samplers,
+    open_log,
+    open_replay,
+    sampler_of,
+    save_samplers,
+)
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike, read_checkpoint
 from lightning_rl.data.base import ExperienceDataModule
@@ -38,7 +45,6 @@ from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
 from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.mixture import Mixture
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.sampler import Sampler
 from lightning_rl.replay.storage import PLACES, Place
@@ -103,6 +109,7 @@ class OffPolicyAlgorithm(Algorithm):
     actor_interval: int
     reward_unit: Tensor  # With `normalize_rewards`. It is 0 until training has begun.
     log_sampler: LogSampler | None = None
+    _log_share = 0.0
     targets: Any
     critics: Any
     replay: Replay
@@ -376,7 +383,7 @@ class OffPolicyAlgorithm(Algorithm):
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self.settled["stored_frames"] = 0
-        if self._weights_from_log or (self.updates and not self.frames):
+        if self._weights_from_log or learned_from_log(self.updates, self.frames):
             self.settled["from_log"] = True
         self._weights_from_log = False
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
@@ -407,10 +414,7 @@ class OffPolicyAlgorithm(Algorithm):
     @property
     def sampler(self) -> Sampler:
         """What the batches are drawn from: the replay, the log, or a mixture of the two."""
-        if self.log_sampler is None:
-            return with_hindsight(self, self.replay)
-        log = with_hindsight(self, self.log_sampler)
-        return Mixture(with_hindsight(self, self.replay), log, self._log_share) if self.run.num_envs else log
+        return sampler_of(self, self._log_share)
 
     def held_out_batches(self, split: TrainingSplit, count: int) -> Iterator[TensorDict]:
         """Yield `count` batches of other logged episodes, the same at each call."""
@@ -527,26 +531,17 @@ class OffPolicyAlgorithm(Algorithm):
         super().load_weights(checkpoint)
         self.move_targets(1.0)
         saved = {} if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)["state_dict"]
-        self._weights_from_log = bool(saved.get("updates", 0) and not saved.get("frames", 0))
+        self._weights_from_log = learned_from_log(int(saved.get("updates", 0)), int(saved.get("frames", 0)))
 
     def start_afresh(self) -> None:
-        self._weights_from_log |= self.updates > 0 and self.frames == 0
+        self._weights_from_log |= learned_from_log(self.updates, self.frames)
         super().start_afresh()
 
     def bulk_state(self) -> State | None:
-        state = self.replay.state_dict() if self.run.num_envs else {}
-        priorities = self.log_sampler and self.log_sampler.state_dict()
-        return (state | {"log": priorities} if priorities else state) or None
+        return save_samplers(self)
 
     def load_bulk_state(self, state: State | None) -> None:
-        if self.log_sampler is not None and not self.log_sampler.load_state_dict((state or {}).get("log")):
-            rank_zero_warn("The log's priorities are missing, or are for other episodes. They start afresh.")
-        if not self.run.num_envs:
-            return
-        found = state is not None and self.replay.fits(state)
-        if state is not None and found:
-            self.replay.load_state_dict(state)
-        if self.run.world.total(not found):
+        if not load_samplers(self, state):
             self.settled["stored_frames"] = 0
             if self.run.world.rank == 0:
                 warnings.warn(

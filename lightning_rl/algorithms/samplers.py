@@ -1,10 +1,11 @@
-"""Making what a replay algorithm samples from, out of its arguments."""
+"""What a replay algorithm samples from: making it out of the arguments, and saving it."""
 
 from dataclasses import replace
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
@@ -15,9 +16,11 @@ from lightning_rl.replay.buffer import Replay
 from lightning_rl.replay.hindsight import Hindsight
 from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.log import LogSampler
+from lightning_rl.replay.mixture import Mixture
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Sampler, Window
 from lightning_rl.replay.storage import allocate, row_bytes
+from lightning_rl.state import State
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
@@ -78,3 +81,30 @@ def with_hindsight(model: "OffPolicyAlgorithm", sampler: RowSampler) -> Sampler:
         return sampler
     assert model.run.goals is not None
     return Hindsight(sampler, model.run.goals, model.hindsight_goals)
+
+
+def sampler_of(model: "OffPolicyAlgorithm", log_share: float) -> Sampler:
+    """Return the model's replay, its log, or a mixture of the two."""
+    if model.log_sampler is None:
+        return with_hindsight(model, model.replay)
+    log = with_hindsight(model, model.log_sampler)
+    return Mixture(with_hindsight(model, model.replay), log, log_share) if model.run.num_envs else log
+
+
+def save_samplers(model: "OffPolicyAlgorithm") -> State | None:
+    """Return the replay, and the log's priorities."""
+    state = model.replay.state_dict() if model.run.num_envs else {}
+    priorities = model.log_sampler and model.log_sampler.state_dict()
+    return (state | {"log": priorities} if priorities else state) or None
+
+
+def load_samplers(model: "OffPolicyAlgorithm", state: State | None) -> bool:
+    """Undo `save_samplers`. Return False if any rank's replay is lost."""
+    if model.log_sampler is not None and not model.log_sampler.load_state_dict((state or {}).get("log")):
+        rank_zero_warn("The log's priorities are missing, or are for other episodes. They start afresh.")
+    if not model.run.num_envs:
+        return True
+    found = state is not None and model.replay.fits(state)
+    if state is not None and found:
+        model.replay.load_state_dict(state)
+    return not model.run.world.total(not found)

@@ -102,8 +102,7 @@ def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, objec
     with isolated():
         model.build(Spaces.from_dict(section["spaces"]))
     model.data_identity = section.get("data", {})
-    if hasattr(model, "read_description"):
-        model.read_description(section)
+    model.read_description(section)
     prefix = f"{part}." if part else ""
     weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
     try:
