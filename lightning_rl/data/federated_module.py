@@ -105,9 +105,9 @@ class FederatedDataModule(RolloutDataModule):
 
     def __init__(
         self,
-        env: EnvLike | Sequence[EnvLike],
+        env: Sequence[EnvLike] | EnvLike,
         client_env_kwargs: Sequence[dict[str, Any]] | None = None,
-        held_out_env: EnvLike | Sequence[EnvLike] | None = None,
+        held_out_env: Sequence[EnvLike] | EnvLike | None = None,
         held_out_env_kwargs: Sequence[dict[str, Any]] | None = None,
         left_out: Sequence[int] = (),
         **kwargs: Any,

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.arguments import Configurable
 from lightning_rl.distributed import World
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import UsageError, check_number
 from lightning_rl.functional.averaging import average
 
 
@@ -67,13 +67,33 @@ class MergeRule(Configurable, ABC):
 
 
 class FedAvg(MergeRule):
-    """The weighted mean of the clients' parameters (McMahan et al., 2017)."""
+    """The weighted mean of the clients' parameters (McMahan et al., 2017).
 
-    def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
+    Args:
+        momentum: Nesterov momentum on the server's steps. Clients with little data pull in different directions, so
+            their mean moves slowly, and momentum adds up what they agree on.
+    """
+
+    momentum = 0.0
+
+    def __init__(self, momentum: float = 0.0) -> None:
+        self.momentum = check_number("momentum", momentum, 0, 0.99)
+
+    def average(self, clients: Contributions) -> Tensor:
+        """Return the parameters that the round leads to without momentum."""
         return clients.mean()
 
+    def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
+        mean = self.average(clients)
+        if not self.momentum:
+            return mean
+        if "velocity" not in state or state["velocity"].shape != mean.shape:  # A resumed run may merge other parts.
+            state["velocity"] = torch.zeros_like(mean)
+        state["velocity"] = self.momentum * state["velocity"] + (mean - server)
+        return mean + self.momentum * state["velocity"]
 
-class FisherAvg(MergeRule):
+
+class FisherAvg(FedAvg):
     """A mean in which each client's say in a parameter grows with its squared gradients there.
 
     Adam gives every client steps of about the same size, however much is at stake for it. Weighting by Adam's second
@@ -85,7 +105,7 @@ class FisherAvg(MergeRule):
         if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
             raise UsageError(f"FisherAvg needs Adam or AdamW, not {type(optimizer).__name__}. Use FedAvg.")
 
-    def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
+    def average(self, clients: Contributions) -> Tensor:
         return clients.mean(lambda weights, adam: _say(weights, adam) * weights) / clients.mean(_say)
 
 

@@ -1,5 +1,6 @@
 """Merge rules, and what can be kept of each merge."""
 
+import shutil
 from functools import partial
 
 import gymnasium as gym
@@ -51,6 +52,31 @@ def test_fisher_weights_by_hand():
     clients = Contributions({0: 0.25, 1: 0.75}, {0: one, 1: other}, {0: first, 1: second}, one, World())
     expected = [(0.25 * 9 * 1 + 0.75 * 1 * 5) / (0.25 * 9 + 0.75 * 1), 5, 0.25 * 1 + 0.75 * 5]
     assert FisherAvg().merge(torch.zeros(3), clients, {}).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+def test_server_momentum_is_torchs_nesterov_step_on_the_way_to_the_mean():
+    server, state, reference = torch.zeros(2), {}, torch.nn.Parameter(torch.zeros(2))
+    sgd = torch.optim.SGD([reference], lr=1, momentum=0.5, nesterov=True)
+    for moves in torch.tensor([[[1.0, 0], [3, 2]], [[0, 4], [0, 0]], [[-1, 1], [1, 1]]]):
+        own = {number: [server + move] for number, move in enumerate(moves)}
+        server = lrl.FedAvg(0.5).merge(
+            server, Contributions({0: 0.5, 1: 0.5}, own, {0: sgd, 1: sgd}, [server], World()), state
+        )
+        reference.grad = -moves.mean(0)
+        sgd.step()
+        torch.testing.assert_close(server, reference.detach())
+
+
+def test_server_momentum_resumes_exactly_and_outlasts_a_change_of_what_is_merged():
+    def federation(**arguments):
+        return lrl.Federated(algorithm(), 3, merge_rule=FisherAvg(momentum=0.7), **arguments)
+
+    fit(federation(), default_root_dir="run", max_steps=2)
+    shutil.copytree("run", "copy")
+    assert same_weights(fit(federation(), ckpt_path=LAST), whole := fit(federation()))
+    assert not same_weights(whole, fit(lrl.Federated(algorithm(), 3, merge_rule=FisherAvg())))
+    wider = fit(federation(average_targets=True), ckpt_path="copy/checkpoints/last.ckpt")
+    assert len(wider.merge_state["velocity"]) == 2 * len(whole.merge_state["velocity"])
 
 
 def test_fisher_weights_favour_the_client_with_the_larger_gradients():
