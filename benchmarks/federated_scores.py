@@ -4,7 +4,7 @@
     python -m benchmarks.federated_scores halfcheetah --seeds 1 2 --modes federated independent
 
 The last checkpoints play fresh episodes, the same in every mode. A seed that has a result is skipped, and a run that
-was stopped is resumed. Changing a mode's settings starts its results anew. Seed 0 is for tuning and is never reported.
+was stopped is resumed. Changing a mode's settings starts its results anew. Seeds 0 and 100 are for tuning.
 """
 
 import argparse
@@ -42,20 +42,27 @@ SLOW = ONE_POLICY | {
     | {"updates_per_frame": 0.25}
 }
 CAUSES = {"federated": SLOW, "every_update": SLOW | {"merge_interval": 1}, "pooled": SLOW | {"pooled": True}}
-FEW_FRAMES = MERGES["FisherAvg"] | {
-    "merge_interval": 20,
-    "algorithm": {"gamma": 0.95, "prefill_frames": 40, "updates_per_frame": 8, "rollout_steps": 10},
+# Of 4, 8 and 16 updates a frame, 8 served independent learners best.
+FEW_FRAMES = ONE_POLICY | {
+    "merge_interval": 10,
+    "merge_rule": {"class_path": "FisherAvg", "init_args": {"momentum": 0.7}},
+    "algorithm": {"gamma": 0.95, "prefill_frames": 40, "updates_per_frame": 8, "rollout_steps": 10}
+    | {"batch_size": 64, "compile": True},
     "data": {"num_envs": 2, "total_frames": 240, "frames_per_epoch": 80},
 }
-SAME_ENVS = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "total_frames": 560, "frames_per_epoch": 40}
-IDENTICAL = FEW_FRAMES | {"data": FEW_FRAMES["data"] | SAME_ENVS}
+SAME_ENVS = {"client_env_kwargs": [{}] * 5, "held_out_env_kwargs": None, "frames_per_epoch": 40, "eval_episodes": 20}
+IDENTICAL = {
+    name: FEW_FRAMES | mode | {"data": FEW_FRAMES["data"] | SAME_ENVS | {"total_frames": 800 if mode is ALONE else 400}}
+    for name, mode in (BASELINES | {"FedAvg": {"merge_rule": None}}).items()
+}
 SETTINGS = {
     "gravities": ("federated/pendulum", BASELINES | MERGES),
     "cause": ("federated/pendulum", CAUSES),
     "few_frames": ("federated/pendulum", {name: FEW_FRAMES | mode for name, mode in BASELINES.items()}),
-    "identical": ("federated/pendulum", {name: IDENTICAL | mode for name, mode in BASELINES.items()}),
+    "identical": ("federated/pendulum", IDENTICAL),
     "halfcheetah": ("federated/halfcheetah", BASELINES),
 }
+GOOD_RETURN = -200
 EPISODES = {"Pendulum-v1": 50, "lightning_rl/HalfCheetahMass-v0": 10}
 
 
@@ -142,6 +149,9 @@ def report(path: Path) -> None:
                 groups[mode] = [(list(map(int, run["curve"])), list(run["curve"].values())) for run in runs]
                 keys = [key for key in ("clients", "server", "held_out") if runs[0].get(key)]
                 means = {key: np.mean([run[key] for run in runs], 0).round().tolist() for key in keys}
+                if setting == "identical":
+                    good = ([int(x) for x, y in run["curve"].items() if y >= GOOD_RETURN] for run in runs)
+                    means[f"frames to {GOOD_RETURN}"] = [min(frames, default=None) for frames in good]
                 print(setting, mode, [run["return"] for run in runs], means)
         panels += [Panel(groups, setting, "frames per client", "evaluation return, mean of clients")] * bool(groups)
     if panels:
