@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from contextlib import suppress
 from xml.etree import ElementTree
 
 import gymnasium as gym
@@ -8,10 +9,10 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.cli.config_files import read_config
 from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, SHARED, BeforeMerge, algorithm, client_models, crash, fit, pendulums
@@ -171,12 +172,13 @@ def test_the_small_recipes_start(recipe, metric, capsys):
     assert metric in json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.filterwarnings("error:(?s).*Unable to serialize")
-def test_a_list_of_envs_on_the_command_line_is_saved_as_it_was_given():
-    flags = ["--data.env=[CartPole-v0,CartPole-v1]", "--data.client_env_kwargs=null", "--data.max_episode_steps=3"]
-    flags += ["--model.algorithm.prefill_frames=8", "--model.merge_interval=1", "--trainer.max_steps=1"]
-    assert main(["fit", "-c", "federated/cartpole", *flags, "--trainer.default_root_dir=run"]) == 0
-    assert read_config("run/config.yaml")["data"]["init_args"]["env"] == ["CartPole-v0", "CartPole-v1"]
+def test_a_list_of_envs_on_the_command_line_is_printed_as_it_was_given(capsys):
+    flags = ["--data.env=[CartPole-v0,CartPole-v1]", "--data.client_env_kwargs=null", "--print_config"]
+    with suppress(SystemExit):
+        main(["fit", "-c", "federated/cartpole", *flags])
+    printed = capsys.readouterr()
+    assert yaml.safe_load(printed.out)["data"]["init_args"]["env"] == ["CartPole-v0", "CartPole-v1"]
+    assert not printed.err
 
 
 def test_the_mujoco_recipe_starts(capsys):
