@@ -24,6 +24,7 @@ VARIANTS = {
     "ppo/pendulum_beta": ("ppo/pendulum", ["--model.distribution", "beta"]),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
     "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
+    "sac/point_maze_medium_no_hindsight": ("sac/point_maze_medium", ["--model.hindsight_goals", "0"]),
 }
 # These have short or noisy episodes, so 200 are played, and not 20.
 SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher", "foraging", "maze", "doorkey", "tag")
