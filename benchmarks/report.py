@@ -76,7 +76,7 @@ def read_scores() -> dict[str, dict]:
 
 
 def number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.1f}"
+    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 1 else 2}f}"
 
 
 def thousands(frames: int) -> str:
