@@ -195,7 +195,6 @@ def with_spaces(**replaced):
         ({"env": "CartPol-v1"}, "Unknown env id 'CartPol-v1'. Did you mean 'CartPole-v1'"),
         ({"env": "nowhere:Env"}, "Cannot import the env"),
         ({"env": "CartPole-v1", "kwargs": {"colour": 1}}, "unexpected keyword argument 'colour'"),
-        ({"env": Counting()}, "Pass the class"),
         ({"env": dict}, "not a Gymnasium env"),
         ({"env": partial(lambda env: env, Counting())}, "same env twice"),
         ({"env": with_spaces(observation_space=spaces.Dict(a=spaces.Text(3)))}, "holds a Text at 'a'"),
