@@ -38,7 +38,7 @@ def for_cpu(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
 
 def load(file: Path) -> Graph:
     """Open what `for_cpu` wrote. `aoti_load_package` would first probe the compiler, which takes seconds."""
-    return torch._C._aoti.AOTIModelPackageLoader(str(file), "model", True, 1, -1).run  # type: ignore[attr-defined]
+    return torch._C._aoti.AOTIModelPackageLoader(str(file), "model", True, 1, -1).run
 
 
 def for_device(graph: GraphModule, state: list[Tensor]) -> Graph:
