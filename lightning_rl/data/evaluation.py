@@ -8,7 +8,7 @@ import torch
 
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.base import Envs, Episode
-from lightning_rl.envs.infos import info_metrics
+from lightning_rl.envs.infos import SUCCESS, info_metrics
 from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actors
@@ -129,5 +129,6 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
                 metrics[f"return/{agent}"] = np.nanmean(own)
     for key in dict.fromkeys(key for episode in episodes for key in episode.info):
         values = [episode.info[key] for episode in episodes if key in episode.info]
-        metrics[f"info_{key}" if key in metrics else key] = np.mean(values)
+        count = len(episodes) if key == SUCCESS else len(values)  # An episode that does not say so has failed.
+        metrics[f"info_{key}" if key in metrics else key] = np.sum(values) / count
     return {name: float(value) for name, value in metrics.items()}

@@ -96,6 +96,7 @@ class InfoReport:
         keys = self.totalled = totalled_keys(info_keys)
         self.sums, self.counts = ({key: arrays.zeros((num_envs,), np.float64) for key in keys} for _ in range(2))
         self.given = {key: arrays.zeros((num_envs,), bool) for key in keys}
+        self._tells_success = False
 
     def add(self, key: str, values: Array, counts: Array = 1, rows: int | slice = slice(None)) -> None:
         """Add a step's values, which are NaN where it had none."""
@@ -126,7 +127,9 @@ class InfoReport:
                     value = last(index, metric.key) if metric.reduction == "last" else self._total(metric, index)
                     if value is not None:  # It is copied, as an env may reuse its arrays and lists.
                         own[metric.name] = value.detach().clone() if isinstance(value, Tensor) else copy(value)
-        return each
+        # An env may say so only when it succeeds, or only when it terminates. Its other episodes have failed.
+        self._tells_success = self._tells_success or any(SUCCESS in own for own in each)
+        return [own | {SUCCESS: own.get(SUCCESS, 0.0)} for own in each] if self._tells_success else each
 
     def _total(self, metric: InfoMetric, index: int) -> Array:
         """Return one env's sum, in which a step without the entry counts as 0, or its mean over the steps with it."""

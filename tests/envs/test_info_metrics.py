@@ -74,6 +74,21 @@ def test_success_is_logged_unasked_and_a_key_that_never_comes_is_named():
     assert metrics["train/is_success"] == metrics["eval/is_success"] == 1
 
 
+def test_an_episode_that_does_not_tell_of_success_has_failed():
+    class Sometimes(toys.Counting):
+        episodes = 0
+
+        def step(self, action):
+            self.episodes += 1
+            return *super().step(action)[:4], {"is_success": True} if self.episodes == 2 else {}
+
+    with opened(partial(Sometimes, 1), num_envs=1) as envs:
+        play(envs, 4)
+        assert summarize(envs.take_finished(), envs.spaces)["is_success"] == 0.25
+        play(envs, 2)
+        assert summarize(envs.take_finished(), envs.spaces)["is_success"] == 0
+
+
 def test_a_metric_from_info_picks_the_best_checkpoint():
     data = runs.data(Bills, info_keys=["costs.energy:sum"], best_metric="costs.energy_sum", best_mode="min")
     factors = iter([2.0, 1.0, 3.0])
