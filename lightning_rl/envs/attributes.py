@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.saved_values import from_saved, to_saved
+from lightning_rl.envs.saved_values import from_saved, is_saved_form, to_saved
 from lightning_rl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -68,7 +68,12 @@ class Attributes(Access):
             self.envs.access().set_attr(name, [from_saved(each) for each in saved])
 
     def catch_up(self) -> None:
-        """Make the remaining saved changes, and then set again what was set on these envs, which is newer."""
+        """Make the remaining saved changes, and then set again what was set on these envs, if that is newer.
+
+        A value that the saved changes end with is not set twice, as the env may have moved on from it since.
+        """
         self.advance(float("inf"))
+        made = {name: saved for _, name, saved in self.changes}
         for name, values in self._latest.items():
-            self.set_attr(name, values)
+            if name not in made or not all(map(is_saved_form, made[name], values)):
+                self.set_attr(name, values)

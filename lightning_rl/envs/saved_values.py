@@ -18,6 +18,13 @@ def to_saved(value: object) -> tuple[str, Any] | None:
     return None if unsaved(plain) else ("plain", plain)
 
 
+def is_saved_form(saved: tuple[str, Any], value: object) -> bool:
+    """Whether `saved` is what `to_saved` gives for `value`."""
+    if (own := to_saved(value)) is None or own[0] != saved[0]:
+        return False
+    return bool(own[1] == saved[1]) if own[0] == "plain" else torch.equal(own[1], saved[1])
+
+
 def from_saved(saved: tuple[str, Any]) -> Any:
     """Undo `to_saved`. A tensor goes back to its device if this machine has one of that kind."""
     kind, value = saved

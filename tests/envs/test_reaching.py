@@ -114,6 +114,23 @@ def test_values_that_were_set_in_mid_episode_resume_exactly(stepping):
     assert (metrics["train/return"], metrics["eval/return"]) == (24.5, 35)
 
 
+@pytest.mark.parametrize("value", [50, np.array([50.0])])
+def test_a_value_that_the_env_has_changed_since_is_not_set_again_on_a_resume(value):
+    class Draining(Levels):
+        def step(self, action):
+            self.level = np.sum(self.level) - 1
+            return super().step(action)
+
+        def reset(self, **kwargs):
+            self.level = 9
+            return super().reset(**kwargs)
+
+    data = runs.data(Draining, total_frames=24)
+    runs.fit(runs.ppo(), data, root="run", callbacks=[runs.At(0, 4, lambda: data.set_attr("level", value))])
+    runs.fit(runs.ppo(), again := runs.data(Draining, total_frames=24), root="run", ckpt_path=runs.LAST)
+    assert again.get_attr("level") == data.get_attr("level") != (50, 50)
+
+
 def test_values_outlast_a_resume_with_other_envs_and_calls_do_not():
     data = runs.data(wrapped, total_frames=24)
     lessons = [runs.At(0, 0, lambda: data.set_attr("level", 3)), runs.At(0, 1, lambda: data.call("raise_level", 9))]
