@@ -267,7 +267,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
         """Play one deterministic episode, and return its steps: as one dict of arrays, or one for each named agent."""
         envs, seed = self.eval_envs(1), derive_seed(self.run_seed, "prediction", number)
-        (agents,) = record_agents(envs, self._actors_for(learner, envs), 1, seed, device=learner.device)
+        first, envs.first_number = envs.first_number, number  # So that the seats of a game are taken in turn.
+        try:
+            (agents,) = record_agents(envs, self._actors_for(learner, envs), 1, seed, device=learner.device)
+        finally:
+            envs.first_number = first
         episodes = {name: as_arrays_by_role(episode) for name, episode in agents.items()}
         return episodes if self.spaces.multi_agent else episodes[""]
 

@@ -189,3 +189,11 @@ def test_self_play_with_nothing_to_measure_it_against_warns():
 def test_what_cannot_work_is_refused(model, options, message):
     with pytest.raises(lrl.UsageError, match=message):
         toys.score(model(), Nim, 64, **options)
+
+
+def test_predicted_episodes_take_the_seats_in_turn():
+    data = lrl.RolloutDataModule(Ledger, eval_episodes=3)
+    episodes = toys.trainer().predict(lrl.MAPPO(lrl.MLP([4]), lrl.MLP([4])), data)
+    rewards = [{agent: own["rewards"].tolist() for agent, own in each.items()} for each in episodes]
+    assert rewards[0] == rewards[2] != rewards[1]
+    assert rewards[0] | rewards[1] == {"a": [11, 1100, 10000], "b": [-220, -22000]}
