@@ -74,9 +74,9 @@ def record_agents(
             actions = {x.key("action"): _disturb(actions[x.key("action")], x, seen, noise) for x in groups}
             present = [each for env in active for each in recorders[env] if each.note_choice(seen, actions)]
             envs.step(actions, active)
-            outcome, raw_reward = _on_host(envs.outcome), as_numpy(envs.raw_reward)
+            outcome, raw = _on_host(envs.outcome), {name: as_numpy(x) for name, x in envs.raw_rewards.items()}
             for recorder in present:
-                recorder.note_outcome(outcome, raw_reward)
+                recorder.note_outcome(outcome, raw)
             for env in active[outcome["done",][active, 0]]:
                 finished.append({each.name: each.take_episode() for each in recorders[env] if each.rewards})
                 left[env] -= 1
@@ -124,9 +124,9 @@ class _Recorder:
         self.actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
         return True
 
-    def note_outcome(self, outcome: Arrays, raw_reward: np.ndarray | None) -> None:
+    def note_outcome(self, outcome: Arrays, raw_rewards: dict[str, np.ndarray]) -> None:
         """Keep what the action led to, with the reward from beneath any reward wrappers."""
-        self.rewards.append((outcome[self.group.key("reward")] if raw_reward is None else raw_reward)[self.place][0])
+        self.rewards.append(raw_rewards.get(self.group.name, outcome[self.group.key("reward")])[self.place][0])
         self._final, self._terminated = self._frame(outcome), outcome[self.group.key("terminated")][self.place][0]
 
     def take_episode(self) -> RecordedEpisode:

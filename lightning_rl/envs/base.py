@@ -50,7 +50,7 @@ class Envs(ABC):
         early_limit: Watches for a shorter limit than the user asked for, if they asked for one.
         attributes: Reaches the envs' attributes and methods.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
-        raw_reward: Under reward wrappers, the last step's reward from beneath them, which returns are summed from.
+        raw_rewards: Under reward wrappers, each group's last reward from beneath them, which returns are summed from.
         normalizes_rewards: Whether a wrapper scales rewards by running statistics. These differ from env to env, so
             the agents are then shown the raw reward as the previous one.
         normalizes_observations: Whether a wrapper does so to observations.
@@ -85,7 +85,7 @@ class Envs(ABC):
         self.info_keys = ()
         self.attributes, self._finite = Attributes(self), FiniteChecks(self)
         self.reward_fn: Callable[[Array], Array] | None = None
-        self.raw_reward: Array | None = None
+        self.raw_rewards: dict[str, Array] = {}
         self.frames, self.frames_per_step, self.seed = 0, num_envs, 0
         self._finished: list[Episode] = []
         self._unread: list[Snapshot] = []
@@ -131,6 +131,10 @@ class Envs(ABC):
         }
         self._masks = {group.key("mask") for group in self.spaces.groups}
         self._floats = [key for key, values in self.outcome.items() if "float" in str(values.dtype)]
+
+    def _keep_raw_rewards(self) -> None:
+        """Allocate `raw_rewards`, which `_step` must then write."""
+        self.raw_rewards = {x.name: self._zeros(x.agent_shape, (1,), np.float32) for x in self.spaces.groups}
 
     def _zeros(self, agents: tuple[int, ...], shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self.arrays.zeros((self.num_envs, *agents, *shape), dtype)
@@ -190,6 +194,11 @@ class Envs(ABC):
     @info_keys.setter
     def info_keys(self, keys: Sequence[str]) -> None:
         self.info_report = InfoReport(keys, self.arrays, self.num_envs)
+
+    @property
+    def raw_reward(self) -> Array | None:
+        """The first group's entry of `raw_rewards`, or None if there are no reward wrappers."""
+        return self.raw_rewards.get(self.spaces.groups[0].name)
 
     @property
     def metric_names(self) -> list[str]:
@@ -316,7 +325,7 @@ class Envs(ABC):
     def _settle(self, group: Group, returns: Array, took_part: Array) -> None:
         """Work out who ended, who goes on and who has joined, and count the rewards."""
         reward, terminated, truncated, done, previous_reward = self._results[group.name]
-        raw = reward if self.raw_reward is None else self.raw_reward
+        raw = self.raw_rewards.get(group.name, reward)
         returns += raw
         previous_reward[:] = raw if self.normalizes_rewards else reward
         if self.reward_fn is not None:

@@ -18,6 +18,7 @@ from lightning_rl.envs.matches import MatchEnvs
 from lightning_rl.envs.members import Findings, prepare
 from lightning_rl.envs.old_api import refuse_old_env
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
+from lightning_rl.envs.reward_wrappers import report_raw_reward
 from lightning_rl.envs.step_limits import step_limit
 from lightning_rl.envs.subprocesses import EnvProcesses
 from lightning_rl.envs.tuple_agents import TupleAgents, has_tuple_of_agents
@@ -67,7 +68,7 @@ class BatchMaker:
             )
         if isinstance(first, gym.Env) and has_tuple_of_agents(first, may_try=not self.is_instance):
             self._refuse("an env with a Tuple of agents", "stepping")
-            return self._pettingzoo([TupleAgents(env, self.name) for env in self._copies(first)])
+            return self._pettingzoo([TupleAgents(x, self.name, report_raw_reward(x)) for x in self._copies(first)])
         if isinstance(first, gym.Env):
             return self._gymnasium(first)
         if "EnvBase" in kinds:  # Before PettingZoo: TorchRL has a ParallelEnv too.

@@ -42,7 +42,7 @@ class GymEnvs(Envs):
         self.normalizes_rewards = findings.normalizes_rewards
         self.normalizes_observations = findings.normalizes_observations
         if findings.wraps_rewards:
-            self.raw_reward = np.zeros_like(self.outcome["reward",])
+            self._keep_raw_rewards()
         self._parts = [(part, self.frame[group.key("observation", part.name)]) for part in group.observation]
         self._columns = [self.outcome[name,][:, 0] for name in ("reward", "terminated", "truncated")]
         self._infos: list[Info] = [{}] * len(envs)
@@ -84,8 +84,8 @@ class GymEnvs(Envs):
             except ValueError:
                 reward[index], terminated[index], truncated[index] = (_scalar(x, self.name) for x in result[1:4])
             self._write(index, result[0], result[4])
-            if self.raw_reward is not None:
-                self.raw_reward[index] = result[4].get(RAW_REWARD, reward[index])
+            if self.raw_rewards:
+                self.raw_rewards[self.group.name][index] = result[4].get(RAW_REWARD, reward[index])
 
     def _info(self, index: int, key: str) -> object:
         return find(self._infos[index], key)

@@ -130,7 +130,7 @@ class GymVectorEnvs(Envs):
         self._present = np.ones(self.num_envs, bool)  # False where the coming step only resets the env.
         self._latest: tuple[object, Info] = (None, {})
         if self._raw is not None:
-            self.raw_reward = self._zeros((), (1,), np.float32)
+            self._keep_raw_rewards()
 
     def _write(self, observations: object, infos: Info, rows: np.ndarray, whole: bool = True) -> None:
         """Write `rows` of the frame, from arrays over all envs, or over just those rows."""
@@ -188,8 +188,8 @@ class GymVectorEnvs(Envs):
     def _step(self, actions: list[Array], active: np.ndarray) -> None:
         with self._watched:
             observations, reward, terminated, truncated, self._infos = self._send(actions[0])
-        if self._raw is not None and self.raw_reward is not None:
-            self.raw_reward[:, 0] = self.arrays.of(self._raw.take())
+        if self._raw is not None:
+            self.raw_rewards[self.spaces.groups[0].name][:, 0] = self.arrays.of(self._raw.take())
         for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             self.outcome[name,][:, 0] = self.arrays.of(values)
         self._latest = (observations, self._infos)

@@ -105,7 +105,7 @@ class History:
     def _matches(self, state: State) -> bool:
         envs = self.envs
         # A state with no reward statistics summed its returns above any reward wrappers, so they cannot be compared.
-        comparable = "reward_statistics" in state or envs.raw_reward is None
+        comparable = "reward_statistics" in state or not envs.raw_rewards
         returns = zip(envs.returns, state["returns"], strict=True) if comparable else ()
         return (
             envs.lengths.tolist() == state["lengths"]

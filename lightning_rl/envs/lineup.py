@@ -86,11 +86,10 @@ class Lineup:
         teams = self._teams(agents, source)
 
         def players(argument: str) -> dict[str, PlayerLike]:
-            return {
-                agent: player
-                for name, player in getattr(self, argument).items()
-                for agent in teams.get(name) or _matching(name, agents, argument, source, list(teams))
-            }
+            """Where entries overlap, the one that names fewer agents wins, in whatever order they are given."""
+            given = getattr(self, argument)
+            named = {x: teams.get(x) or _matching(x, agents, argument, source, list(teams)) for x in given}
+            return {agent: given[x] for x in sorted(given, key=lambda x: -len(named[x])) for agent in named[x]}
 
         roles = Roles(tuple(agents), teams, players("fixed_agents"), players("eval_fixed_agents"))
         if not roles.learners:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.episodes import Snapshot
 from lightning_rl.envs.lineup import PlayerLike
-from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs, Result
+from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs, Result, summed
 from lightning_rl.envs.players import RANDOM, NetworkPlayer, Player, Turn, open_players
 from lightning_rl.envs.saved_values import from_saved, to_saved
 from lightning_rl.envs.scoreboard import FIXED, POLICY, SUBSTITUTE
@@ -38,6 +38,7 @@ class Game:
     Attributes:
         latest: The newest observation, flags and `info` of each agent, and the rewards since the learners last acted.
         script: What the agents in `cast` have done, in order.
+        left: The agents that have left since the learners last acted, and the flag that each left with.
     """
 
     cast: Cast
@@ -45,6 +46,7 @@ class Game:
     returns: dict[Hashable, float]
     memories: dict[str, Arrays] = field(default_factory=dict)
     script: list[object] = field(default_factory=list)
+    left: dict[Hashable, str] = field(default_factory=dict)
     steps: int = 0
 
     def own(self, agents: Sequence[Hashable]) -> list[Hashable]:
@@ -53,13 +55,18 @@ class Game:
 
     def add(self, result: Result) -> None:
         """Take in a step."""
+        for agent in self.latest.live if result.live != self.latest.live else ():
+            if agent not in result.live:
+                cut = result.truncations.get(agent) and not result.terminations.get(agent)
+                self.left.setdefault(agent, "truncated" if cut else "terminated")
+                self.memories.pop(str(agent), None)
         for known, new in zip(self.latest[:4], result[:4], strict=True):
             known.update(new)
-        self.latest, self.steps = self.latest._replace(live=result.live), self.steps + 1
+        rewards, raw = summed(self.latest.rewards, result.rewards), summed(self.latest.raw, result.raw)
+        self.latest, self.steps = self.latest._replace(rewards=rewards, live=result.live, raw=raw), self.steps + 1
         for agent in result.live:
             self.returns.setdefault(agent, 0.0)
-        for agent, reward in result.rewards.items():
-            self.latest.rewards[agent] = self.latest.rewards.get(agent, 0.0) + reward
+        for agent, reward in (result.raw or result.rewards).items():
             if agent in self.returns:
                 self.returns[agent] += as_float(reward)
 
@@ -125,7 +132,7 @@ class MatchEnvs(PettingZooEnvs):
         for index, seed in zip(indices.tolist(), seeds, strict=True):
             cast = self._saved[index][0] if self._saved else self._draw_cast(index, seed)
             observations, infos, live = self._reset_one(index, seed)
-            first = Result(dict(observations), {}, {}, dict(infos), {}, live)
+            first = Result(dict(observations), {}, {}, dict(infos), {}, live, {})
             self._games[index] = Game(cast, first, dict.fromkeys(live, 0.0))
         self._advance(indices.tolist(), {})
         for index in indices.tolist():
@@ -136,11 +143,16 @@ class MatchEnvs(PettingZooEnvs):
         self._clear_results()
         self._advance(active.tolist(), {index: self._chosen(index, actions) for index in active.tolist()})
         for index in active.tolist():
+            left = self._games[index].left
+            for agent in left.keys() & self._live[index]:  # It may have come back while the others played on.
+                number, slot = self._places[agent]
+                self._rows[number][left[agent]][index, slot] = True
             self._conclude(index, self._seen_by_learners(index))
 
     def _seen_by_learners(self, index: int) -> Result:
         game = self._games[index]
-        latest, game.latest = game.latest, game.latest._replace(rewards={}, terminations={}, truncations={})
+        latest, game.latest = game.latest, game.latest._replace(rewards={}, terminations={}, truncations={}, raw={})
+        game.left = {}
         return latest._replace(
             infos={key: info for key, info in latest.infos.items() if str(key) not in game.cast},
             rewards={agent: latest.rewards[agent] for agent in self._live[index] if agent in latest.rewards},

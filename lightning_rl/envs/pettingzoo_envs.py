@@ -12,6 +12,7 @@ from lightning_rl.envs.base import Envs
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
 from lightning_rl.envs.infos import as_number, find
+from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, statistics_of
 from lightning_rl.envs.scoreboard import Scoreboard
 from lightning_rl.envs.tuple_agents import TupleAgents
 from lightning_rl.envs.turns import ByAgent, Turns
@@ -29,7 +30,7 @@ RESERVED = {"next", "state", "is_init", "done", "window", "weight", "index", "st
 
 
 class Result(NamedTuple):
-    """What a step of one env led to. `live` has the agents that go on."""
+    """What a step of one env led to. `live` has the agents that go on, and `raw` any rewards beneath wrappers."""
 
     observations: ByAgent
     terminations: ByAgent
@@ -37,6 +38,7 @@ class Result(NamedTuple):
     infos: ByAgent
     rewards: ByAgent
     live: list[Hashable]
+    raw: ByAgent
 
 
 class PettingZooEnvs(Envs):
@@ -60,6 +62,9 @@ class PettingZooEnvs(Envs):
         spaces = Spaces(groups, _state_parts(envs[0], name), repeat, turn_based=isinstance(envs[0], Turns))
         super().__init__(name, spaces, len(envs), limit)
         self.cut_at, lineup = cut_at, recipe.lineup
+        if isinstance(envs[0], TupleAgents) and envs[0].wraps_rewards:
+            self._keep_raw_rewards()
+            self.normalizes_rewards = bool(statistics_of(envs[0].env))
         competitive = bool(lineup.teams or spaces.turn_based or lineup.opponent_pool or self.roles.rotates)
         if competitive or lineup.has_other_players:
             self.scoreboard = Scoreboard(self.roles, spaces, competitive)
@@ -160,6 +165,8 @@ class PettingZooEnvs(Envs):
     def _clear_results(self) -> None:
         for rows in self._rows:
             rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
+        for raw in self.raw_rewards.values():
+            raw[:] = 0
 
     def _chosen(self, index: int, actions: list[np.ndarray]) -> ByAgent:
         """Return the actions of one env's live agents."""
@@ -168,23 +175,28 @@ class PettingZooEnvs(Envs):
     def _play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
         """Step one env, and hold the actions for `action_repeat` steps unless the live agents change from `before`."""
         env, repeat, totals = self.envs[index], self.spaces.action_repeat, dict[Hashable, Any]()
+        raw: ByAgent = {}
         for _ in range(repeat):
             sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
             observations, rewards, terminations, truncations, infos = env.step(sent)
-            totals = rewards if repeat == 1 else totals | {x: totals.get(x, 0.0) + rewards[x] for x in rewards}
+            totals = rewards if repeat == 1 else summed(totals, rewards)
+            if self.raw_rewards:
+                raw = summed(raw, env.raw_rewards)
             for key in self.info_report.totalled if learners else ():
                 values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
                 self.info_report.add(key, as_number(values or find(infos, key)), rows=index)
             live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
             if live != before:
                 break
-        return Result(observations, terminations, truncations, infos, totals, live)
+        return Result(observations, terminations, truncations, infos, totals, live, raw)
 
     def _conclude(self, index: int, result: Result) -> None:
         """Write one env's rewards, the flags of the agents that have left, and its next frame."""
         for agent in result.rewards.keys() & self._places.keys():
             number, slot = self._places[agent]
             self._rows[number]["reward"][index, slot] = result.rewards[agent]
+            if result.raw:
+                self.raw_rewards[self.spaces.groups[number].name][index, slot] = result.raw[agent]
         for agent in self._live[index]:
             if agent not in result.live:
                 number, slot = self._places[agent]
@@ -212,9 +224,21 @@ class PettingZooEnvs(Envs):
     def access(self) -> Access:
         return LocalAccess(self.name, [env.env if isinstance(env, TupleAgents | Turns) else env for env in self.envs])
 
+    def reward_statistics(self) -> list[Statistics]:
+        return [statistics_of(env.env) for env in self.envs] if self.normalizes_rewards else []
+
+    def load_reward_statistics(self, statistics: list[Statistics]) -> None:
+        for env, own in zip(self.envs, statistics, strict=False):
+            load_statistics(env.env, own)
+
     def _close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def summed(totals: ByAgent, rewards: ByAgent) -> ByAgent:
+    """Return each agent's total with its reward added."""
+    return totals | {agent: totals.get(agent, 0.0) + reward for agent, reward in rewards.items()}
 
 
 def _state_parts(env: "ParallelEnv", name: str) -> tuple[Space, ...]:

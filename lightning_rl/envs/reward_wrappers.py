@@ -31,12 +31,15 @@ class _RawReward:
     """Sums the rewards that `inner` gives during one step of `outer`, which may be several, and puts them in `info`."""
 
     def __init__(self, outer: gym.Env, inner: gym.Env) -> None:
-        self.outer_step, self.inner_step, self.total = outer.step, inner.step, 0.0
+        self.outer_step, self.inner_step = outer.step, inner.step
+        self.total: float | np.ndarray = 0.0
         vars(outer)["step"], vars(inner)["step"] = self.report, self.record
 
     def record(self, action: object) -> Step:
         result = self.inner_step(action)
-        self.total += as_float(result[1])
+        reward: Any = result[1]
+        one_for_each = isinstance(reward, list | tuple) or (isinstance(reward, np.ndarray) and reward.size > 1)
+        self.total = self.total + (np.asarray(reward, np.float64) if one_for_each else as_float(reward))
         return result
 
     def report(self, action: object) -> Step:

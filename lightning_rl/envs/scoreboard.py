@@ -1,5 +1,6 @@
 """An episode's result for each side: its return, and whether it won."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ from lightning_rl.spaces import Spaces
 
 # Who played an agent in an episode. A substitute plays a side that the policy plays in other episodes.
 POLICY, FIXED, SUBSTITUTE = range(3)
+# Returns that differ by less are equal. The mean of three times 0.1 is not quite 0.1.
+ROUNDING = 1e-9
 
 
 class Scoreboard:
@@ -72,7 +75,8 @@ class Scoreboard:
                 metrics[f"return/{name}"] = mean
             if self.competitive and len(means) > 1:
                 best_other = max(other for side, other in means.items() if side != name)
-                result = {"win_rate": float(mean > best_other), "loss_rate": float(mean < best_other)}
+                lead = 0 if math.isclose(mean, best_other, rel_tol=ROUNDING, abs_tol=ROUNDING) else mean - best_other
+                result = {"win_rate": float(lead > 0), "loss_rate": float(lead < 0)}
                 metrics |= {f"{kind}/{name}": value for kind, value in result.items()}
                 metrics |= result if ours == [name] else {}
         own = np.array([returns[at] if players[at] == POLICY else np.nan for at in self._learners])

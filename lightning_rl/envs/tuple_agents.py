@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK
+from lightning_rl.envs.reward_wrappers import RAW_REWARD
 from lightning_rl.envs.simulators import mend_resets
 from lightning_rl.envs.step_limits import step_limit
 from lightning_rl.envs.wrappers import Info, MaskInInfo
@@ -52,9 +53,16 @@ class TupleAgents:
     """Shows such an env as a PettingZoo parallel env, whose agents are "agent_0", "agent_1" and so on.
 
     A reward or a flag is one for each agent, or one for all. An agent that has ended repeats its last action, unpaid.
+
+    Args:
+        wraps_rewards: Whether its `info` holds the rewards from beneath reward wrappers.
+
+    Attributes:
+        raw_rewards: Those of the last step, if it does.
     """
 
-    def __init__(self, env: Any, name: str) -> None:
+    def __init__(self, env: Any, name: str, wraps_rewards: bool = False) -> None:
+        self.wraps_rewards, self.raw_rewards = wraps_rewards, ByAgent()
         self.env: Any = MaskInInfo(env) if env.has_wrapper_attr("action_masks") else env
         self.name, self.max_cycles = name, step_limit(env)
         self.possible_agents = [f"agent_{number}" for number in range(len(env.action_space))]
@@ -89,6 +97,9 @@ class TupleAgents:
         observations, *results, info = self.env.step(tuple(self._actions[agent] for agent in self.possible_agents))
         rewards, terminations, truncations = map(self._numbers, results, ("rewards", "flags", "flags"))
         rewards = {agent: rewards[agent] for agent in self.agents}
+        if self.wraps_rewards:
+            raw = self._numbers(info[RAW_REWARD], "rewards")
+            self.raw_rewards = {agent: raw[agent] for agent in self.agents}
         self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])]
         return self._by_agent(observations, "observations"), rewards, terminations, truncations, self._infos(info)
 

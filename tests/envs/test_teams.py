@@ -56,6 +56,24 @@ def test_returns_and_win_rates_follow_each_episodes_result():
         assert episode.info == pytest.approx({name: float(value) for name, value in wanted.items()})
 
 
+def test_equal_returns_are_a_draw_between_teams_of_any_size():
+    class Even(Duel):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, dict.fromkeys(rewards, 0.1), *rest
+
+    with opened(partial(Even, red=3, blue=1), lineup=Lineup(TEAMS, {"blue": "random"})) as envs:
+        play(envs, 1)
+        assert [value for name, value in envs.finished[0].info.items() if "_rate" in name] == [0] * 6
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_narrowest_entry_says_who_plays_an_agent(order):
+    given = dict([("blue_1", "one"), ("blue", "team"), ("*", "all")][::order])
+    roles = Lineup(TEAMS, eval_fixed_agents=given).roles(Duel().possible_agents, "Duel")
+    assert roles.eval_fixed == {"red_0": "all", "red_1": "all", "blue_0": "team", "blue_1": "one"}
+
+
 @pytest.mark.parametrize(
     ("options", "monitor"),
     [
@@ -141,6 +159,35 @@ def test_the_others_play_on_when_the_learners_have_left():
     assert source.collect()["next", "worker", "reward"].ravel().tolist() == [1, 7]
     (episode,) = source.take_episodes()
     assert episode.info == {"return/worker_1": 4, "return/worker_2": 3} and asked[0].tolist() == [0, 1, 1]
+
+
+class Respawning(toys.Shifts):
+    """Worker 0 is terminated at step 1, and is back after step 2. All see the same, and end at step 3."""
+
+    possible_agents = ("worker_0", "worker_1")
+
+    def _show(self, agents):
+        return {agent: {"observation": np.float32([1]), "action_mask": np.ones(3, np.int8)} for agent in agents}
+
+    def step(self, actions):
+        self.steps += 1
+        self.agents = [["worker_1"], ["worker_0", "worker_1"], []][self.steps - 1]
+        ended = {agent: agent not in self.agents for agent in actions}
+        return self._show(self.possible_agents), dict.fromkeys(actions, 1.0), ended, {}, {}
+
+
+def test_a_learner_that_comes_back_while_the_others_play_starts_a_new_life():
+    data = collector(Respawning, num_envs=1, steps=2, lineup=Lineup(fixed_agents={"worker_1": "random"})).collect()
+    assert data["next", "done"].ravel().tolist() == [False, True]
+    assert data["next", "worker", "terminated"].all() and data["worker", "is_init"].all()
+
+
+def test_a_fixed_policy_that_comes_back_has_an_empty_memory():
+    policy = lrl.MAPPO(lrl.GRU(8)).build(lrl.RolloutDataModule(Respawning).spaces).policy()
+    starts = []
+    policy.actors[0].register_forward_pre_hook(lambda _, inputs: starts.append(inputs[0]["is_init"].item()))
+    collector(Respawning, num_envs=1, steps=3, lineup=Lineup(fixed_agents={"worker_0": policy})).collect()
+    assert starts == [True, True]
 
 
 def test_actor_processes_play_fixed_agents_and_report_win_rates():

@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import lightning_rl as lrl
+from lightning_rl.envs.lineup import Lineup
 from lightning_rl.envs.lookup import is_plain_id
 from lightning_rl.envs.tuple_agents import has_tuple_of_agents
 from tests import toys
@@ -55,6 +56,27 @@ def test_a_shared_reward_goes_to_every_agent():
 
     data = rollout(partial(Shared, lambda rewards: 4.0), steps=1)["next"]
     assert [group["reward"].unique().tolist() for name, group in data.items() if name != "done"] == [[4], [4]]
+
+
+@pytest.mark.parametrize("recipe", [{}, {"action_repeat": 2}, {"lineup": Lineup(fixed_agents={"agent_0": "random"})}])
+def test_returns_are_summed_beneath_reward_wrappers(recipe):
+    clip = {"ClipReward": {"min_reward": 0, "max_reward": 1}}
+    with opened(partial(Pair, lambda _: [3.0, 5.0]), wrappers=[clip], **recipe) as envs:
+        rewards = play(envs, 2)[envs.spaces.groups[-1].key("reward")]
+        first = envs.finished[0]
+    assert (rewards == 1).all()
+    assert [*first.info.values(), *first.returns] == [3, 10]
+
+
+def test_a_shared_reward_that_is_normalised_resumes_exactly():
+    class Shared(Pair):
+        n_agents = 2
+
+        def step(self, actions):
+            observations, reward, flags, *rest = super().step(actions)
+            return observations, reward, all(flags), *rest
+
+    assert resumes_exactly(partial(Shared, sum), wrappers=["NormalizeReward"])
 
 
 def test_masks_are_dealt_out():
