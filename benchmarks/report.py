@@ -64,6 +64,15 @@ PICTURES = {
         "walker-run": {"Recurrent DDPG, two actors": "ddpg/walker_run_r2d2"},
     },
 }
+# These are judged by other measures than the mean return.
+MEASURES = {
+    "sac/point_maze": ["success"],
+    "sac/point_maze_no_hindsight": ["success"],
+    "sac/point_maze_medium": ["success"],
+    "sac/point_maze_medium_no_hindsight": ["success"],
+    "mappo/tictactoe": ["loss_rate/player_1", "loss_rate/player_2"],
+    "qmix/foraging": ["team_return"],
+}
 HEADLINE = ("ppo/hopper", "ppo/walker2d", "ppo/halfcheetah", "ppo/humanoid", "mappo/simple_spread_continuous_gru")
 RACERS = {"run_sb3": "Stable-Baselines3", "threads": "Ours", "envpool": "Ours on envpool"}
 
@@ -95,6 +104,15 @@ def score_table(scores: dict[str, dict]) -> str:
         frames, mean = thousands(runs[0]["frames"]), number(statistics.mean(run["return"] for run in runs))
         rows.append([f"`{name}`", frames, mean, each, str(runs[0]["episodes"]), number(saved["random"])])
     return table(["Experiment", "Frames", "Return", "By seed", "Episodes", "Random policy"], rows)
+
+
+def measure_table(scores: dict[str, dict]) -> str:
+    rows = []
+    for name, measure in [(name, measure) for name, own in MEASURES.items() if name in scores for measure in own]:
+        runs = scores[name]["seeds"]
+        first, each = next(iter(runs.values())), ", ".join(f"{seed}: {run[measure]:.3f}" for seed, run in runs.items())
+        rows.append([f"`{name}`", thousands(first["frames"]), f"`{measure}`", each, str(first["episodes"])])
+    return table(["Experiment", "Frames", "Measure", "By seed", "Episodes"], rows)
 
 
 def rate(run: dict) -> float:
@@ -238,7 +256,8 @@ def main() -> None:
     fill(
         ROOT / "docs" / "results.md",
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
-        scores=score_table({name: saved for name, saved in scores.items() if name not in on_mujoco}),
+        scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
+        measures=measure_table(scores),
         speed=speed_table(speed),
         release=release_ratios(speed),
         simulator=simulator_share(speed["ppo_hopper"]),

@@ -38,7 +38,7 @@ def open_goals(
         live = isinstance(access, Attributes)
         if not isinstance(access, Attributes):
             access = cleanup.enter_context(closing(replace(recipe, stepping="sync").open(1, seed=0))).attributes
-        if access.envs.raw_reward is not None:
+        if access.envs.raw_rewards:
             raise UsageError(
                 f"hindsight_goals takes its rewards from compute_reward, which the reward wrappers around {recipe.name}"
                 " do not change. Remove them, and use the DataModule's reward_scale, reward_shift or reward_fn."

@@ -196,11 +196,6 @@ class Envs(ABC):
         self.info_report = InfoReport(keys, self.arrays, self.num_envs)
 
     @property
-    def raw_reward(self) -> Array | None:
-        """The first group's entry of `raw_rewards`, or None if there are no reward wrappers."""
-        return self.raw_rewards.get(self.spaces.groups[0].name)
-
-    @property
     def metric_names(self) -> list[str]:
         """All names that an episode's `info` may have."""
         return [*(x.name for x in self.info_report.metrics), *(self.scoreboard.names if self.scoreboard else ())]

@@ -113,7 +113,9 @@ class Spaces:
 
     def __str__(self) -> str:
         return "; ".join(
-            f"{group.name} x {len(group.agents)}: " * bool(group.agents)
+            f"{group.name} x {len(group.agents)}" * bool(group.agents)
+            + f" ({', '.join(group.agents)})" * bool(group.team)
+            + ": " * bool(group.agents)
             + f"observation {describe_parts(group.observation)}"
             + f" stacked {group.frame_stack} deep" * (group.frame_stack > 1)
             + f", action {group.action}"
