@@ -4,8 +4,8 @@
 
 A cell is one model on one log. Each of its seeds is trained through `sweep`, and its last weights play fresh episodes.
 A seed that has a result is skipped, and a run that was stopped is resumed. `--only` picks cells by their log or model,
-and `--seeds` with no seed prints the table as it stands. Further flags are laid over each cell's settings, for tuning.
-Seed 0 is for tuning and is never reported.
+and `--seeds` with no seed prints the table as it stands. Further flags, each as `--name value`, are laid over each cell's
+settings for tuning. Seed 0 is for tuning and is never reported.
 """
 
 import argparse
@@ -37,21 +37,25 @@ ASKED = (500, 1000, 1500, 2000, 2500, 3000, 3500)
 
 SHORT = "--model.batch_size 256 --model.schedule cosine --model.compile true --trainer.max_steps 10000"
 BC = f"--model BC {SHORT}"
-# Longer returns and faster targets, so that values travel far enough back in so few updates.
-REPLAY = f"{SHORT} --model.n_steps 5 --model.tau 0.02"
+# Long returns, fast targets and a high rate, so that the cost of a fall travels far back in so few updates.
+REPLAY = f"{SHORT} --model.gamma 0.999 --model.n_steps 25 --model.tau 0.05 --model.lr 3e-3"
 # BEST stands for the best return in the log.
 TRANSFORMER = f"{SMALL_TRANSFORMER} --model.target_returns [BEST] --trainer.max_steps 2000"
 DELAYED = f"{TRANSFORMER} --data.delayed_rewards true"
 EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED))}]"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cell:
     """A model on a log. Its results belong to these `flags`, so changing them starts the cell anew."""
 
     log: str
     model: str
     flags: str
+
+    def __post_init__(self) -> None:
+        words = self.flags.split()  # A later flag wins, and their order makes no new cell.
+        self.flags = " ".join(map(" ".join, sorted(dict(zip(words[::2], words[1::2], strict=True)).items())))
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the results of the seeds that are reported, in their order."""
