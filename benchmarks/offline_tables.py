@@ -4,8 +4,8 @@
 
 A cell is one model on one log. Each of its seeds is trained through `sweep`, and its last weights play fresh episodes.
 A seed that has a result is skipped, and a run that was stopped is resumed. `--only` picks cells by their log or model,
-and `--seeds` with no seed prints the table as it stands. Further flags, each as `--name value`, are laid over each cell's
-settings for tuning. Seed 0 is for tuning and is never reported.
+and `--seeds` with no seed prints the table as it stands. Further flags, each as `--name value`, are laid over
+each cell's settings for tuning. Seed 0 is for tuning and is never reported.
 """
 
 import argparse
