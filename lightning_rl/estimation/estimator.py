@@ -1,5 +1,6 @@
 """From a log and some policies to an estimate of each one's return, with its doubts."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -112,7 +113,11 @@ class Estimator:
         for name, policy in policies.items():
             check_judgeable(policy, name)
             if (words := words_of(policy.spaces)) and words != self.log.categories:
-                raise UsageError(f"{name} knows other words than the log was read with. Give it categories: {words}.")
+                lists = {column: list(each) for column, each in words.items()}
+                raise UsageError(
+                    f"{name} knows other words than the log was read with, or in another order. Estimate it alone, or "
+                    f"give the log categories: {lists}."
+                )
             check_fits(self.log, policy.spaces, name)
             check_columns(self.log, policy.spaces)
             first = first or policy.spaces
@@ -182,9 +187,11 @@ def estimate(
     if not named:
         raise UsageError("There is no policy to estimate. Give at least one.")
     opened = {name: _open(each, name) for name, each in named.items()}
-    log, first = as_log(data), next(iter(opened.values()))
-    if isinstance(first, Policy) and words_of(first.spaces):
-        log.adopt(first.spaces)  # Its words must have the codes that the policy learned.
+    log, worded = as_log(data), [x.spaces for x in opened.values() if isinstance(x, Policy) and words_of(x.spaces)]
+    # The log takes the codes that the policies learned, unless another policy counts on those that it has.
+    if len(worded) == len(opened):
+        log = copy.copy(log)
+        log.adopt(worded[0])
     estimator = Estimator(log, opened, horizon, seed)
     results = sorted((estimator(policy, name) for name, policy in opened.items()), key=lambda each: -each.value)
     for result in results:

@@ -9,6 +9,7 @@ import torch
 from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.container import Parts, Trajectories
 from lightning_rl.errors import UsageError
+from lightning_rl.labelled import by_name
 from lightning_rl.networks.encoder import Encoder, one_hot
 from lightning_rl.policy import Policy
 from lightning_rl.policy.acting import Acting
@@ -115,7 +116,17 @@ class Steps:
                 f"A function that is estimated takes a batch of observations and gives an action of {space} for each. "
                 f"For {count} it gave an array of shape {actions.shape}."
             )
+        if actions.dtype.kind in "OU":
+            actions = self._from_words(actions.reshape(count, -1))
         return actions.reshape(count, *space.shape)
+
+    def _from_words(self, cells: np.ndarray) -> np.ndarray:
+        names = self.data.action_names or ()
+        if len(names) != cells.shape[1]:
+            raise UsageError(
+                f"A function that is estimated gave {cells[0].tolist()}, but the log's actions are numbers."
+            )
+        return by_name(dict(zip(names, cells.T, strict=True)), names, (len(names),), self.data.categories, False)
 
 
 def _at_most(items: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
