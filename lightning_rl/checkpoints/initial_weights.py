@@ -135,6 +135,7 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         ("actions", old.action, new.action),
     ):
         then.check_order(now.columns, role, f"The data for the weights in {path}")
+        then.check_codes(now, "this run's env or log")
         if then.categories and now.categories and then.categories != now.categories:
             words = {name: list(each) for name, each in then.categories}
             raise UsageError(f"The weights in {path} learned other words. Give the data categories: {words}.")

@@ -30,6 +30,7 @@ def describe(report: Report) -> str:
     for side in ("inputs", "outputs"):
         lines += [f"{side}:", *(f"  {name}: {x['dtype']} {x['shape']}" for name, x in report[side].items())]
     lines += [f"{role} columns: {', '.join(names)}" for role, names in report.get("columns", {}).items()]
+    lines += [f"{name} words, from 0: {', '.join(words)}" for name, words in report.get("categories", {}).items()]
     if report["action_repeat"] > 1:
         lines.append(f"Hold each action for {report['action_repeat']} steps of the env.")
     return "\n".join(lines)

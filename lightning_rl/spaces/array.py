@@ -1,6 +1,7 @@
 """One array of an observation or an action."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lightning_rl.errors import UsageError
-from lightning_rl.labelled import by_name, in_words
+from lightning_rl.labelled import by_name, in_words, word_key
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
 Path = tuple[str | int, ...]
@@ -225,6 +226,17 @@ class Space:
                 f"{source}: its {role} are in another order than the model learned them in. "
                 f"Give columns: {{{role}: {list(self.columns)}}}."
             )
+
+    def check_codes(self, other: "Space", theirs: str) -> None:
+        """Warn where words whose order may be a guess stand for the plain numbers of `other`."""
+        for name, words in () if other.categories else self.categories:
+            if list(words) == sorted(words, key=word_key):
+                warnings.warn(
+                    f"The policy numbers the words of {name!r} alphabetically, as {list(words)}, and {theirs} has only "
+                    "numbers. If its order is another, the policy acts wrongly: train it again with categories that "
+                    "list the words in that order.",
+                    stacklevel=1,
+                )
 
     def pick(self, observation: Any) -> Any:
         """Return this part of a raw observation, or a raw action, with any labelled values in the right order."""

@@ -110,6 +110,9 @@ class Spaces:
         """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
         if _outline(self) != _outline(other) or any(map(_masks_differ, self.groups, other.groups)):
             raise UsageError(f"The spaces differ: {ours} has {self}, but {theirs} has {other}.")
+        for own, given in zip(self.groups, other.groups, strict=True):
+            own.observation[0].check_codes(given.observation[0], theirs)
+            own.action.check_codes(given.action, theirs)
 
     def __str__(self) -> str:
         return "; ".join(

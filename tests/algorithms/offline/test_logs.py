@@ -1,14 +1,17 @@
 """Training on logs with words and sites."""
 
 import json
+import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import lightning as L
 import numpy as np
 import pandas as pd
 import pytest
 
 import lightning_rl as lrl
+from lightning_rl.checkpoints.initial_weights import copy_weights
 from lightning_rl.cli import main
 from lightning_rl.errors import UsageError
 from lightning_rl.results.export import export_policy
@@ -68,6 +71,21 @@ def test_words_need_their_order_to_fit_an_env(valve):
         "Discrete(2, start=1)",
         [[1], [2]],
     )
+
+
+def test_a_policy_of_alphabetical_words_warns_in_an_env(valve, fit):
+    log = pd.DataFrame({"obs_0": 1.0, "obs_1": 2.0, "action": ["shut", "open"], "reward": 1, "episode": 0})
+    choosing = gym.wrappers.TransformAction(valve(discrete=True), lambda x: x + 1, gym.spaces.Discrete(2))
+    spaces = lrl.RolloutDataModule(lambda: choosing).spaces
+    fit(guessed := model(), log, 1).save_checkpoint("guessed.ckpt")
+    with pytest.warns(UserWarning, match=r"alphabetically, as \['open', 'shut'\]"):
+        guessed.spaces.check_fits(spaces, "the model", "the env")
+    with pytest.warns(UserWarning, match="alphabetically"):
+        copy_weights(model().build(spaces), "guessed.ckpt")
+    listed = lrl.TrajectoryDataModule(log, categories={"action": ["shut", "open"]}).spaces
+    with warnings.catch_warnings(action="error"):
+        listed.check_fits(spaces, "the model", "the env")
+        guessed.spaces.check_fits(guessed.spaces, "the model", "the log")
 
 
 def sites(data):
