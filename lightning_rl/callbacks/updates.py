@@ -43,8 +43,9 @@ class Updates(RunCallback):
     ) -> None:
         model, self._step = self.model, trainer.global_step
         graphs = model.updater.compiled
-        accumulates = trainer.accumulate_grad_batches > 1 and isinstance(graphs, CompiledUpdate)
-        if accumulates or (graphs is not None and graphs.slots.changed()):
+        if graphs is not None and graphs.slots.changed():
+            model.updater.go_eager("a callback has replaced some weights, as pruning does")
+        elif trainer.accumulate_grad_batches > 1 and isinstance(graphs, CompiledUpdate):
             self._start(trainer)
         names = model.optimizer_choice.add_thawed(trainer.optimizers[0], model.lr)
         if names and trainer.world_size > 1:

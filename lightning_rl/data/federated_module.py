@@ -205,6 +205,9 @@ class FederatedDataModule(RolloutDataModule):
         self._seed_variants()
         self._check_variants(stage)
 
+    def _check_instance(self, world: World) -> None:
+        """Look up no env here, as the first client may be left out or live on another host."""
+
     def _seed_variants(self) -> None:
         """Give each variant a seed that no other affects. The first client has the run's own, as a plain run has."""
         for number, data in enumerate(self.clients):

@@ -206,9 +206,12 @@ class RolloutDataModule(ExperienceDataModule):
 
     def join(self, world: World) -> None:
         super().join(world)
+        self._check_instance(world)
+        self.recipe = replace(self.recipe, device=world.device)
+
+    def _check_instance(self, world: World) -> None:
         if self.recipe.is_instance:
             check_one_instance(self.recipe.name, world, self.arguments)
-        self.recipe = replace(self.recipe, device=world.device)
 
     def __getstate__(self) -> State:
         if is_ready(self.recipe.env):

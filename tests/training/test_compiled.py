@@ -140,12 +140,14 @@ def test_a_users_actor_is_called_at_every_step(traced_only):
 
 
 @pytest.mark.parametrize("name", ["ppo", "td3"])
-def test_pruning_in_mid_run_reaches_the_graphs(name, traced_only):
-    models = []
-    for compile in (False, True):
-        models.append(MODELS[name][0](compile=compile))
-        pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
-        fit(models[-1], MODELS[name][1], callbacks=[pruning])
+def test_a_pruned_run_goes_on_eagerly(name, traced_only):
+    (make, env), models = MODELS[name], []
+    with pytest.warns(UserWarning, match="compile=True is ignored.*as pruning does"):
+        for compile in (False, True):
+            models.append(make(compile=compile))
+            pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
+            data = lrl.RolloutDataModule(env, 2, 48, seed=0, eval_episodes=1, frames_per_epoch=16)
+            trainer(callbacks=[pruning]).fit(models[-1], data)
     assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
 
 

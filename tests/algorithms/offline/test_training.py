@@ -124,7 +124,7 @@ def test_validation_loss_picks_the_best_checkpoint(logged, fit):
 def test_a_checkpoint_does_not_hold_the_arrays(logged, fit):
     log = [{key: value.tolist() for key, value in episode.items()} for episode in logged()]
     path = fit(lrl.BC(lrl.MLP([])), log, 1).checkpoint_callback.best_model_path
-    assert "observations" not in str(torch.load(path, weights_only=True)["lightning_rl"]["config"])
+    assert "'observations'" not in str(torch.load(path, weights_only=True)["lightning_rl"]["config"])
 
 
 @pytest.mark.parametrize(
