@@ -128,7 +128,8 @@ def start_up_section(results: dict) -> str:
     for name, label in WORKLOAD_NAMES.items():
         first, saved, eager = results[name].values()
         memory = [f"{run['peak_mb'] / eager['peak_mb']:.2f}" for run in (first, saved)]
-        rows.append([label, number(first["warm_up"]), number(saved["warm_up"]), str(eager["peak_mb"]), *memory])
+        later = number(saved["warm_up"]) if saved["warm_up"] >= 1 else "under 1"  # The method is no finer.
+        rows.append([label, number(first["warm_up"]), later, str(eager["peak_mb"]), *memory])
     header = ["Work", "First warm-up, s", "Later ones, s", "Eager peak, MB", "First run's, times", "Later runs', times"]
     seconds, ratio = results["policy"].values()
     policy = f"`load_policy` and a first action take {seconds} s, which is {ratio} times as long as `import torch`."
@@ -161,11 +162,15 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
 
 def release_ratios(speed: dict[str, list[dict]]) -> str:
     rows = [
-        [WORKLOAD_NAMES[name], spread([rate(x["release"]) / rate(x["run_rltools"]) for x in rounds])]
+        [
+            WORKLOAD_NAMES[name],
+            spread([rate(x["release"]) / rate(x["run_rltools"]) for x in rounds]),
+            number(statistics.median(x["release"]["peak_mb"] for x in rounds)),
+        ]
         for name, rounds in speed.items()
         if "release" in rounds[0]
     ]
-    return table(["Work", "Release 0.1, compiled, as a multiple of RLtools"], rows)
+    return table(["Work", "Release 0.1, compiled, as a multiple of RLtools", "Its peak memory, MB"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:

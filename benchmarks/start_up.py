@@ -38,7 +38,7 @@ def starts(name: str, cache: Path) -> dict[str, dict[str, float]]:
     """The warm-up is the time to the end of the first updates, less the time that as many later ones take."""
     shutil.rmtree(cache / "lightning_rl", ignore_errors=True)
     settings = WORKLOADS[name] | {"file": write_hopper_shaped_data(cache.parent / "log.npz")}
-    settings["frames"] = settings["warmup_frames"]
+    settings["frames"] = settings["warmup_frames"] - settings.get("random_frames", 0)
     runs = {
         side: run_own(settings, side != "eager", TORCHINDUCTOR_CACHE_DIR=str(cache))
         for side in ("first", "saved", "eager")
