@@ -27,6 +27,7 @@ C = TypeVar("C", bound="Configurable")
 class Configurable:
     """Remembers the arguments that it was built with, so a subclass needs no code to be saved and rebuilt."""
 
+    part_of_model = False  # Whether a checkpoint may name the class among a model's arguments.
     arguments: dict[str, Any]
     _defaults: dict[str, Any]
     _assigned: dict[str, object]  # The numbers that code outside the object has assigned to arguments' attributes.
@@ -114,6 +115,16 @@ def argument_defaults(cls: type) -> dict[str, Any]:
             if inspect.getfullargspec(vars(base)["__init__"]).varkw is None:
                 break
     return defaults
+
+
+def with_defaults(plain: Any) -> Any:
+    """Fill in the arguments that the descriptions within `plain` lack, as those saved before one was added do."""
+    if not isinstance(plain, dict):
+        return list(map(with_defaults, plain)) if isinstance(plain, list) else plain
+    plain = {key: with_defaults(item) for key, item in plain.items()}
+    if cls := find_class(str(plain.get("class_path")), Configurable) if "init_args" in plain else None:
+        plain["init_args"] = to_plain(argument_defaults(cls)) | plain["init_args"]
+    return plain
 
 
 def class_path(cls: type) -> str:

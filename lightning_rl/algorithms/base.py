@@ -30,7 +30,7 @@ from lightning_rl.callbacks.updates import Updates
 from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
-from lightning_rl.checkpoints.initial_weights import copy_weights
+from lightning_rl.checkpoints.initial_weights import Origin, copy_weights, learned_from_log
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
@@ -77,6 +77,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         data_module: The DataModule that it learns from, which the command line picks when none is named.
     """
 
+    part_of_model = True
     actors: Actors
     spaces: Spaces
     action_kinds: tuple[str, ...] = ("continuous", "discrete")
@@ -118,6 +119,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.weight_decay = check_number("weight_decay", weight_decay, 0)
         self.wants_compile, self.initial_weights = compile, initial_weights
         self.frames = self.updates = 0
+        self._origin = Origin()
         self.recorded: dict[str, Tensor] = {}
         self.carry: dict[str, Tensor] = {}
         self.settled: dict[str, int] = {}
@@ -269,11 +271,14 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
         """Take the actors' weights from another run, which may be of another algorithm or team, and others that fit."""
-        if fresh := copy_weights(self, checkpoint):
+        self._origin = copy_weights(self, checkpoint)
+        if fresh := self._origin.fresh:
             rank_zero_info(f"Took the weights in {checkpoint}, except for {', '.join(fresh)}, which start afresh.")
 
     def start_afresh(self) -> None:
         """Begin a new run with the present weights, or with `initial_weights`."""
+        if learned_from_log(self.updates, self.frames):
+            self._origin = Origin(from_log=True)
         self.frames = self.updates = 0
         self.carry, self.settled = {}, {}
         if self.initial_weights is not None:

@@ -18,11 +18,6 @@ WAITING_SHARE = 0.1
 MIDDLE_LEASH, PROBE = 0.05, 0.1
 
 
-def learned_from_log(updates: int, frames: int) -> bool:
-    """Whether weights with these counts were trained, but never in an env."""
-    return updates > 0 and frames == 0
-
-
 def leash(progress: float) -> float:
     """Return how far the critic may pull the actor from the replay's actions when this share has passed."""
     return MIDDLE_LEASH * max(progress, WAITING_SHARE) / (1 - progress)

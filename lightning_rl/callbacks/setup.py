@@ -95,6 +95,8 @@ def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> Non
             f"The model was built for {model.spaces}, but the data has {data.spaces}. "
             "Make a new model, and give it initial_weights to start from this one's checkpoint."
         )
+    else:
+        model.spaces.check_codes(data.spaces, "the data")
 
 
 def enter_training_mode(model: nn.Module) -> None:

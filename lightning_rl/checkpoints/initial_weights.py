@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
+from lightning_rl.datasets.fitting import words_of
 from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
@@ -20,8 +22,28 @@ if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
 
-def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) -> list[str]:
-    """Load the actors from a checkpoint, and each other network that fits whole. Return the names of those that don't.
+@dataclass(frozen=True)
+class Origin:
+    """What a run needs to know about the weights that it starts from.
+
+    Attributes:
+        from_log: Whether they were trained, but never in an env.
+        words: The words that they learned for each column of categories.
+        fresh: The networks that did not fit, and start afresh.
+    """
+
+    from_log: bool = False
+    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    fresh: Sequence[str] = ()
+
+
+def learned_from_log(updates: int, frames: int) -> bool:
+    """Whether weights with these counts were trained, but never in an env."""
+    return updates > 0 and frames == 0
+
+
+def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) -> Origin:
+    """Load the actors from a checkpoint, and each other network that fits whole.
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
 
@@ -31,10 +53,12 @@ def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) ->
     if isinstance(path, Mapping):
         for team, own in path.items():
             _copy_team(model, team, own)
-        return []
-    weights, fresh = _fitting_weights(model, read_checkpoint(path), path)
+        return Origin()
+    checkpoint = read_checkpoint(path)
+    weights, fresh = _fitting_weights(model, checkpoint, path)
     model.load_state_dict(weights)
-    return fresh
+    from_log = learned_from_log(*(int(checkpoint["state_dict"].get(name, 0)) for name in ("updates", "frames")))
+    return Origin(from_log, words_of(Spaces.from_dict(checkpoint[SECTION]["spaces"])), fresh)
 
 
 def _copy_team(model: "Algorithm", team: str, path: PathLike) -> None:

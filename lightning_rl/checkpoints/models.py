@@ -13,7 +13,6 @@ from lightning_rl.arguments import NOT_SAVED, Configurable, find_class, rebuild,
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
 from lightning_rl.data.base import limits_of
 from lightning_rl.errors import NotBuiltError, UsageError
-from lightning_rl.networks import Network
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
@@ -156,7 +155,7 @@ def _refuse_other_classes(plain: object) -> None:
     """Let a model's saved arguments name only its own kinds of parts. A DataModule imports what it is given."""
     if isinstance(plain, dict) and "class_path" in plain:
         named = find_class(plain["class_path"], Configurable)
-        if named and not (issubclass(named, Network) or _is_algorithm(named) or hasattr(named, "part_of_model")):
+        if named and not named.part_of_model:
             raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
     if isinstance(plain, dict | list):
         for part in plain.values() if isinstance(plain, dict) else plain:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_rl.arguments import argument_defaults, to_plain, unsaved
+from lightning_rl.arguments import argument_defaults, to_plain, unsaved, with_defaults
 from lightning_rl.checkpoints.format import SECTION, PathLike
 from lightning_rl.checkpoints.initial_weights import can_start_from
 from lightning_rl.data.base import ExperienceDataModule
@@ -72,7 +72,7 @@ def restore_own(own: State, model: "Algorithm", stream: Stream, replay_lost: boo
 def changed_arguments(model: "Algorithm", section: State) -> list[str]:
     """Return the names of the arguments that differ from the checkpoint's."""
     defaults = to_plain(argument_defaults(type(model)))
-    before, after = defaults | section["model"]["init_args"], defaults | model.describe()["init_args"]
+    before, after = (with_defaults(defaults | each["init_args"]) for each in (section["model"], model.describe()))
     return [name for name in after if before.get(name) != after[name] and not unsaved([before.get(name), after[name]])]
 
 

@@ -19,7 +19,15 @@ from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
 from lightning_rl.datasets.columns import listed
-from lightning_rl.datasets.fitting import bounded, check_columns, check_fits, infer_spaces, with_names, words_of
+from lightning_rl.datasets.fitting import (
+    bounded,
+    check_columns,
+    check_fits,
+    check_same_words,
+    infer_spaces,
+    with_names,
+    words_of,
+)
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
 from lightning_rl.datasets.reading import listed_paths, named_paths
@@ -237,8 +245,10 @@ class TrajectoryDataModule(ExperienceDataModule):
     def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
         if identity is not None and identity.get("as_released", not identity):
             self.read_as_released()
-        read = vars(self).get("trajectories")
-        if (words := words_of(spaces)) and (read is None or read.categories != words):
+        read, words = vars(self).get("trajectories"), words_of(spaces)
+        if words and self.eval_recipe is not None and self.options.categories:  # They are in the env's order.
+            check_same_words(self.trajectories, words, "the model, which would act wrongly in the eval_env")
+        if words and (read is None or read.categories != words):
             self._read_again(categories=words)
             vars(self).pop("spaces", None)
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()

@@ -1,7 +1,7 @@
 """The spaces of logged data, and whether it fits an env's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -188,11 +188,16 @@ def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: s
     return [f"{outside}, and are clipped."]
 
 
+def check_same_words(data: Trajectories, known: Mapping[str, Sequence[str]], owner: str) -> None:
+    """Refuse a log that numbers its words otherwise than `owner` does, if both have any."""
+    if known and data.categories and data.categories != known:
+        words = {name: list(each) for name, each in known.items()}
+        raise UsageError(f"{data.source}: its words are not those of {owner}. Give categories: {words}.")
+
+
 def _check_words(data: Trajectories, spaces: Spaces, env: str) -> None:
     if known := words_of(spaces):
-        if data.categories and data.categories != known:
-            words = {name: list(each) for name, each in known.items()}
-            raise UsageError(f"{data.source}: its words are not those of {env}. Give categories: {words}.")
+        check_same_words(data, known, env)
     elif data.guessed_order:
         name = data.guessed_order[0]
         raise UsageError(

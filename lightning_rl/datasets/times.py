@@ -57,7 +57,8 @@ class Clock:
                 index,
                 "is empty"
                 if pd.isna(cell)
-                else f"is {str(cell)[:40]!r}, not a time in the format {self.format}. Set time_format",
+                else f"is {str(cell)[:40]!r}, not a time in the format {self.format}. Set time_format, or write all "
+                "times in one format",
             )
         since = times if times.dtype.kind == "m" else pd.to_datetime(times, utc=True) - pd.Timestamp(0, tz="UTC")
         return since.dt.total_seconds().to_numpy(np.float64)

@@ -17,6 +17,8 @@ class Network(Configurable, ABC):
     checkpoints, so keep them to numbers, strings, lists and other networks.
     """
 
+    part_of_model = True
+
     @abstractmethod
     def build(self, input_size: int) -> nn.Module:
         """Return a new module from `[batch, input_size]` to `[batch, features]`, or a `Memory`."""

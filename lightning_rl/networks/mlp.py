@@ -58,8 +58,6 @@ class MLP(Network):
         if layer_norm and batch_norm:
             raise UsageError("An MLP takes layer_norm or batch_norm, not both. Turn one of them off.")
         self.layer_norm, self.batch_norm = layer_norm, batch_norm
-        if not batch_norm:  # A run is resumed only with the same arguments, and earlier ones did not have this.
-            self.arguments.pop("batch_norm", None)
         for name, known in ACTIVATIONS.items():
             if known is activation and "activation" in self.arguments:
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.

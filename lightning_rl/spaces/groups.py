@@ -110,6 +110,10 @@ class Spaces:
         """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
         if _outline(self) != _outline(other) or any(map(_masks_differ, self.groups, other.groups)):
             raise UsageError(f"The spaces differ: {ours} has {self}, but {theirs} has {other}.")
+        self.check_codes(other, theirs)
+
+    def check_codes(self, other: "Spaces", theirs: str) -> None:
+        """Warn where words whose order may be a guess stand for the plain numbers of `other`."""
         for own, given in zip(self.groups, other.groups, strict=True):
             own.observation[0].check_codes(given.observation[0], theirs)
             own.action.check_codes(given.action, theirs)

@@ -88,6 +88,43 @@ def test_a_policy_of_alphabetical_words_warns_in_an_env(valve, fit):
         guessed.spaces.check_fits(guessed.spaces, "the model", "the log")
 
 
+@pytest.fixture
+def worded(valve, fit):
+    """A log of words, an env of their numbers, and a policy that takes "open" for 0, saved as "words.ckpt"."""
+    log = pd.DataFrame({"obs_0": 1.0, "obs_1": 2.0, "action": ["shut", "open"], "reward": 1, "episode": 0})
+    trained = lrl.IQL(lrl.MLP([4]), lrl.MLP([4]))
+    fit(trained, log, 1).save_checkpoint("words.ckpt")
+    return (
+        log,
+        lambda: gym.wrappers.TransformAction(valve(discrete=True), lambda x: x + 1, gym.spaces.Discrete(2)),
+        trained,
+    )
+
+
+@pytest.mark.parametrize("from_file", [True, False])
+def test_demonstrations_must_number_their_words_as_the_weights_do(worded, from_file):
+    log, env, trained = worded
+
+    def go_on(words):
+        learner = lrl.IQL(lrl.MLP([4]), lrl.MLP([4]), initial_weights="words.ckpt") if from_file else trained
+        options = {"categories": {"action": words}}
+        data = lrl.RolloutDataModule(env, 1, 8, demonstrations=log, demonstration_options=options)
+        with pytest.warns(UserWarning, match="alphabetically"):
+            L.Trainer(**QUIET, enable_checkpointing=False).fit(learner, data)
+        return learner
+
+    with pytest.raises(UsageError, match=r"not those of the weights. Give categories: {'action': \['open', 'shut'\]}"):
+        go_on(["shut", "open"])
+    assert go_on(["open", "shut"]).frames == 8
+
+
+def test_a_model_is_not_tested_in_an_env_whose_words_have_another_order(worded):
+    log, env, trained = worded
+    data = lrl.TrajectoryDataModule(log, categories={"action": ["shut", "open"]}, eval_env=env)
+    with pytest.raises(UsageError, match="would act wrongly in the eval_env"):
+        L.Trainer(**QUIET).test(trained, data)
+
+
 def sites(data):
     return [{data.trajectories.groups[episode] for episode in side} for side in data.split]
 
