@@ -12,6 +12,7 @@ from lightning_rl.errors import NotCompilableError
 
 # From these sizes on, a product repays the call of an operator of our own.
 MANY_ROWS, MANY_MULTIPLICATIONS = 1024, 2**25
+NEGLIGIBLE = 1e-32
 
 
 def _lower_adamw(
@@ -31,9 +32,15 @@ def _lower_adamw(
     first_power, second_power = ((torch.stack(steps) * math.log(beta or 1e-30)).exp() for beta in (first, second))
     step_sizes, corrections = rate / (1 - first_power), (1 - second_power).rsqrt()
     for index, (weights, gradient) in enumerate(zip(parameters, gradients, strict=True)):
-        average, square = averages[index].lerp_(gradient, 1 - first), squares[index].lerp_(gradient**2, 1 - second)
+        average = averages[index].copy_(_flushed(averages[index].lerp(gradient, 1 - first)))
+        square = squares[index].copy_(_flushed(squares[index].lerp(gradient**2, 1 - second)))
         change = step_sizes[index] * average / (square.sqrt() * corrections[index] + settings["eps"])
         weights.copy_((weights * (1 - rate * decay) if decay else weights) - change)
+
+
+def _flushed(moment: Tensor) -> Tensor:
+    """A dead unit's moments would decay to subnormal numbers and stay there. Intel's processors are slow at those."""
+    return moment.masked_fill(moment.abs() < NEGLIGIBLE, 0.0)
 
 
 def _lower_addmm(bias: Tensor | None, rows: Tensor, weights: Tensor, **scales: float) -> object:
