@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import lightning_rl as lrl
 from lightning_rl.callbacks import updates
 from lightning_rl.data.compiled_acting import CompiledActing
-from lightning_rl.graphs import inductor
+from lightning_rl.graphs import inductor, lowering
 from lightning_rl.policy import DeterministicActor
 from tests.processes import on_ranks
 from tests.toys import Aim, Lamp, Match, Shifts, Team, same_weights, trainer
@@ -92,6 +92,14 @@ def test_every_algorithm_is_traced_to_its_eager_update(name, traced_only):
 )
 def test_the_trainers_settings_hold(kwargs, traced_only):
     assert_same_as_eager(*MODELS["ppo"], **kwargs)
+
+
+def test_a_dead_units_moments_fall_to_zero_and_never_become_subnormal():
+    average, square, gradient = torch.full((2,), 1e-30), torch.full((2,), 1e-30), torch.tensor([0.0, 1e-10])
+    settings = {"lr": 1e-3, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0, "eps": 1e-8, "amsgrad": 0, "maximize": 0}
+    for _ in range(30):  # Halved so often, 1e-30 would be a subnormal 1e-39.
+        lowering._lower_adamw([torch.ones(2)], [gradient], [average], [square], [], [torch.ones(())], **settings)
+    assert_close(torch.stack([average, square]), torch.tensor([[0, 1e-10], [0, 1e-20]]), atol=0, rtol=1e-5)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.format import FORMAT
+from lightning_rl.checkpoints.resume import changed_arguments
 from lightning_rl.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -45,3 +46,10 @@ def test_a_stopped_run_goes_on_from_its_checkpoint_alone(path, capfd, monkeypatc
     model = lrl.load_model(last)
     assert (model.frames, model.updates) == (72, {"PPO": 36, "DDPG": 28}[type(model).__name__])
     assert "refilled" not in capfd.readouterr().err
+
+
+def test_a_network_saved_before_it_gained_an_argument_counts_as_having_the_default():
+    saved = lrl.PPO(actor=lrl.MLP([8])).describe()
+    del saved["init_args"]["actor"]["init_args"]["batch_norm"]
+    assert changed_arguments(lrl.PPO(actor=lrl.MLP([8])), {"model": saved}) == []
+    assert changed_arguments(lrl.PPO(actor=lrl.MLP([8], batch_norm=True)), {"model": saved}) == ["actor"]
