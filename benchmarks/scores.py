@@ -18,10 +18,13 @@ from lightning_rl.cli.lightning_cli import flags_as_layers
 from lightning_rl.sweeps.plan import checksum
 
 RESULTS = Path(__file__).parent / "results" / "scores"
+BETA = ["--model.distribution", "beta"]
 FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
 # Experiments that are a recipe with flags on top.
 VARIANTS = {
-    "ppo/pendulum_beta": ("ppo/pendulum", ["--model.distribution", "beta"]),
+    "ppo/pendulum_beta": ("ppo/pendulum", BETA),
+    "ppo/hopper_beta": ("ppo/hopper", BETA),
+    "ppo/walker2d_beta": ("ppo/walker2d", BETA),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
     "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
     "sac/point_maze_medium_no_hindsight": ("sac/point_maze_medium", ["--model.hindsight_goals", "0"]),
