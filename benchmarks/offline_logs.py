@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.offline_scores import RESULTS, command
 
-LOGS = Path("runs/offline_logs")
+LOGS, SUMMARIES = Path("runs/offline_logs"), RESULTS / "offline_logs.json"
 LEAST_STEPS = 300_000
 # The medium policy is the first whose sampled episodes reach this return.
 MEDIUM_RETURN = 1400
@@ -85,7 +85,7 @@ def key_to_door(logs: Path) -> list[str]:
 
 def breakout(logs: Path) -> list[str]:
     """Record a DQN with little, some and much noise, so that the returns vary."""
-    settings = "--config dqn/minatar_breakout --data.total_frames 1.5e5"
+    settings = "--config dqn/minatar_breakout --data.total_frames 2e5"
     checkpoint = train(settings, logs / "breakout_behaviour") / "last.ckpt"
     for number, noise in enumerate((0.02, 0.2, 0.6)):
         collect_steps(checkpoint, logs / "breakout" / f"noise_{number}", 30_000, f"--noise {noise}", 100 * number)
@@ -97,14 +97,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--logs", type=Path, default=LOGS, help="where the logs go")
-    arguments, path = parser.parse_args(), RESULTS / "offline_logs.json"
+    arguments = parser.parse_args()
     for name in tasks[arguments.task](arguments.logs):
-        summary, saved = (
-            command("inspect", arguments.logs / name),
-            json.loads(path.read_text()) if path.exists() else {},
-        )
+        summary = command("inspect", arguments.logs / name)
+        saved = json.loads(SUMMARIES.read_text()) if SUMMARIES.exists() else {}
         saved[name] = {key: round(summary[key], 3) for key in ("episodes", "steps", "return_mean", "return_max")}
-        path.write_text(json.dumps(saved, indent=1) + "\n")
+        SUMMARIES.write_text(json.dumps(saved, indent=1) + "\n")
         print(name, saved[name])
 
 

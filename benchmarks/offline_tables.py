@@ -13,12 +13,12 @@ import functools
 import json
 import statistics
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import lightning_rl as lrl
-from benchmarks.offline_logs import LOGS
+from benchmarks.offline_logs import LOGS, SUMMARIES
 from benchmarks.offline_scores import SMALL_TRANSFORMER, command
 from benchmarks.report import table
 from benchmarks.stored_runs import RESULTS, StoredRuns
@@ -47,13 +47,18 @@ EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED)
 
 @dataclass
 class Cell:
-    """A model on a log. Its results belong to these `flags`, so changing them starts the cell anew."""
+    """A model on a log. Its results belong to these `flags` and to one recording, so changing either starts it anew.
+
+    A recording is known by its steps. Another processor rounds otherwise, and so trains and records another policy.
+    """
 
     log: str
     model: str
     flags: str
+    log_steps: int | None = field(init=False)
 
     def __post_init__(self) -> None:
+        self.log_steps = json.loads(SUMMARIES.read_text()).get(self.log, {}).get("steps")
         words = self.flags.split()  # A later flag wins, and their order makes no new cell.
         self.flags = " ".join(map(" ".join, sorted(dict(zip(words[::2], words[1::2], strict=True)).items())))
 

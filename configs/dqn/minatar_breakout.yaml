@@ -9,6 +9,8 @@ model:
     batch_size: 64
     updates_per_frame: 0.125
     prefill_frames: 5e3
+    epsilon_end: 0.02
+    epsilon_frames: 1e5
     target_interval: 250
     replay_size: 1e5
     compile: true
@@ -18,8 +20,8 @@ data:
     env: MinAtar/Breakout-v1
     num_envs: 16
     max_episode_steps: 2500
-    total_frames: 1.5e5
-    frames_per_epoch: 1.5e4
+    total_frames: 1e6
+    frames_per_epoch: 1e5
 trainer:
   accelerator: auto
   default_root_dir: runs/dqn/minatar_breakout
