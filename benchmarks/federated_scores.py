@@ -1,7 +1,7 @@
 """Federations against independent learners at the same frames per client, and against one learner on all their envs.
 
     python -m benchmarks.federated_scores gravities cause few_frames identical --seeds 1 2 3 4 5
-    python -m benchmarks.federated_scores halfcheetah --seeds 1 2 --modes federated independent
+    python -m benchmarks.federated_scores halfcheetah --seeds 1 2
 
 The last checkpoints play fresh episodes, the same in every mode. A seed that has a result is skipped, and a run that
 was stopped is resumed. Changing a mode's settings starts its results anew. Seeds 0 and 100 are for tuning.
@@ -55,12 +55,14 @@ IDENTICAL = {
     name: FEW_FRAMES | mode | {"data": FEW_FRAMES["data"] | SAME_ENVS | {"total_frames": 800 if mode is ALONE else 400}}
     for name, mode in (BASELINES | {"FedAvg": {"merge_rule": None}}).items()
 }
+# Of 0.5, 1 and 2 updates a frame, 1 served independent cheetahs best.
+CHEETAHS = BASELINES | {"independent": ALONE | {"algorithm": {"updates_per_frame": 1}}}
 SETTINGS = {
     "gravities": ("federated/pendulum", BASELINES | MERGES),
     "cause": ("federated/pendulum", CAUSES),
     "few_frames": ("federated/pendulum", {name: FEW_FRAMES | mode for name, mode in BASELINES.items()}),
     "identical": ("federated/pendulum", IDENTICAL),
-    "halfcheetah": ("federated/halfcheetah", BASELINES),
+    "halfcheetah": ("federated/halfcheetah", CHEETAHS),
 }
 GOOD_RETURN = -200
 EPISODES = {"Pendulum-v1": 50, "lightning_rl/HalfCheetahMass-v0": 10}
