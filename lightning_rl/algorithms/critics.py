@@ -21,7 +21,6 @@ from lightning_rl.policy import Actors
 from lightning_rl.spaces import Group
 
 if TYPE_CHECKING:
-    from lightning_rl.algorithms.action_values import ActionValueAlgorithm
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 
 WIDEST_HEAD = 128
@@ -142,7 +141,7 @@ class QCritic(nn.Module):
             return self(step, action, learn=False)
 
 
-def _as_value(model: "ActionValueAlgorithm", outputs: Tensor) -> Tensor:
+def _as_value(model: "OffPolicyAlgorithm", outputs: Tensor) -> Tensor:
     return outputs if model.value_head is None else model.value_head(outputs)
 
 
@@ -219,7 +218,7 @@ def add_critic_states(model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
                 data[critic.state_key], carry[name] = states[:, :-1], states[:, -1]
 
 
-def episode_q_values(model: "ActionValueAlgorithm", episode: TensorDict) -> list[Tensor]:
+def episode_q_values(model: "OffPolicyAlgorithm", episode: TensorDict) -> list[Tensor]:
     """Return the lowest of each group's critics' values: of an episode's actions, or else of the policy's."""
     observed = model.actors.encode(episode)
     for actor, inputs in zip(model.actors, observed, strict=True):

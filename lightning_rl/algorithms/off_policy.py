@@ -3,9 +3,9 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.action_values import ActionValueAlgorithm
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.critics import add_critic_states
+from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
+from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
 from lightning_rl.algorithms.samplers import (
     check_sizes,
@@ -26,6 +26,7 @@ from lightning_rl.algorithms.samplers import (
     save_samplers,
 )
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
+from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import normalized_score
@@ -35,8 +36,13 @@ from lightning_rl.datasets.fitting import check_same_words, words_of
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
-from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import Inputs, Scaling
+from lightning_rl.networks import MLP, Network
+from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
+from lightning_rl.networks.given import as_network
+from lightning_rl.networks.target import Target
+from lightning_rl.networks.tower import check_network
+from lightning_rl.optim.update import ParameterGroups
+from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
@@ -45,6 +51,7 @@ from lightning_rl.replay.log import LogSampler
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.sampler import Sampler
 from lightning_rl.replay.storage import PLACES, Place
+from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
 
@@ -53,9 +60,10 @@ ONLINE_ARGUMENTS = (
     *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage", "noise", "noise_std"),
     *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay"),
 )
+M = TypeVar("M", bound=nn.Module)
 
 
-class OffPolicyAlgorithm(ActionValueAlgorithm):
+class OffPolicyAlgorithm(Algorithm):
     """Trains on samples of a replay, a log or both. A subclass makes its networks and has a `group_loss`.
 
     Args:
@@ -87,7 +95,10 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
 
     Attributes:
+        targets: The `Target` networks by name. They move after each update.
         diverges_offline: Whether its targets value actions that a log may never have tried. It then warns on a log.
+        delays_actor: Whether the actor, and the targets with it, move only once in `actor_interval` updates.
+        value_head: What the outputs of categorical critics stand for, after `use_atoms`. Otherwise it is None.
     """
 
     off_policy = True
@@ -96,9 +107,14 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         *Algorithm.fixed_arguments,
         *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards", "atoms", "value_range"),
     )
-    diverges_offline = False
+    share_parameters, agent_ids = True, False
+    diverges_offline = delays_actor = _uses_networks = False
+    actor_interval: int
+    reward_unit: Tensor  # With `normalize_rewards`. It is 0 until training has begun.
     log_sampler: LogSampler | None = None
     _log_share = 0.0
+    targets: Any
+    critics: Any
     replay: Replay
 
     def __init__(
@@ -131,13 +147,15 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         hindsight_goals: int = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(tau, target_interval, observation_scaling, encoder, normalize_rewards, **kwargs)
+        super().__init__(**kwargs)
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.batch_size = optional(check_count, "batch_size", batch_size)
         self.updates_per_frame = check_positive("updates_per_frame", updates_per_frame)
         self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
         self.prefill_frames = None if prefill_frames is None else check_count("prefill_frames", prefill_frames, low=0)
         self.n_steps = check_count("n_steps", n_steps)
+        self.tau = check_positive("tau", tau, high=1)
+        self.target_interval = optional(check_count, "target_interval", target_interval)
         self.epsilon = Epsilon(epsilon_start, epsilon_end, epsilon_decay)
         self.epsilon_frames = optional(check_count, "epsilon_frames", epsilon_frames)
         self.replay_size = optional(check_count, "replay_size", replay_size)
@@ -148,10 +166,16 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         self.priority_alpha = check_number("priority_alpha", priority_alpha, 0, 1)
         self.priority_beta = check_number("priority_beta", priority_beta, 0, 1)
         self.priority_mix = check_number("priority_mix", priority_mix, 0, 1)
+        self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
+        self._encoder_network = None if encoder is None else as_network("encoder", encoder)
+        self.normalize_rewards = normalize_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
         self.hindsight_goals = check_count("hindsight_goals", hindsight_goals, low=0)
+        self.value_head: CategoricalHead | None = None
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
+        if target_interval is not None:
+            self.warn_unused(["tau"], "with a target_interval")
         if replay_storage != "memmap":
             self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
 
@@ -159,16 +183,127 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         """Leave the replay and the log out of a copy of the model."""
         return {name: value for name, value in super().__getstate__().items() if not isinstance(value, Sampler)}
 
-    # The loss.
+    # Networks.
+
+    def use_networks(
+        self, actor: Network | nn.Module | None, critic: Network | nn.Module | None, critic_lr: float | None
+    ) -> None:
+        """Keep the recipes as `actor_network` and `critic_network`, and give each kind its own parameter group."""
+        self.actor_network = check_network("actor", actor, MLP((128, 128)))
+        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.critic_lr, self._uses_networks = optional(check_positive, "critic_lr", critic_lr), True
+
+    def use_atoms(self, atoms: int | None, value_range: Sequence[float] | None) -> None:
+        """Make the critics categorical, unless `atoms` is None."""
+        self.value_head = categorical_head(atoms, value_range)
+        if self.value_head is not None and self.normalize_rewards:
+            raise UsageError("A categorical critic's atoms follow the rewards' scale. Leave normalize_rewards off.")
+
+    def parameter_groups(self) -> ParameterGroups:
+        if not self._uses_networks:
+            return super().parameter_groups()
+        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+
+    @property
+    def resting(self) -> tuple[str, ...]:
+        delayed = self.delays_actor and self.updates % self.actor_interval
+        return ("actor",) if delayed or self._handover_progress < WAITING_SHARE else ()
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        """The arguments that every `NetworkActor` of this model takes."""
+        options = {"scaling": self.scaling, "shared": self.share_parameters, "agent_ids": self.agent_ids}
+        return options if self._encoder_network is None else options | {"encoder": self._encoder_network}
+
+    def build(self, spaces: Spaces) -> Self:
+        super().build(spaces)
+        if not hasattr(self, "targets"):
+            self.targets = nn.ModuleDict()
+        if self.normalize_rewards:
+            self.register_buffer("reward_unit", torch.zeros(()))
+        if not any(group.action.continuous for group in spaces.groups):
+            self.warn_unused(("noise", "noise_std", "target_noise_std", "target_noise_clip"), "with discrete actions")
+        if trunks := self.actors.trunks():
+            self.targets["encoders"] = Target(nn.ModuleList(trunks))
+        elif self._encoder_network is not None:
+            raise UsageError(f"{type(self).__name__} does not use encoder. Make its actors with **self.actor_options.")
+        return self
+
+    def build_critics(self, spaces: Spaces, network: Network, count: int = 1, target_actors: bool = False) -> None:
+        """Make `count` action-value networks for each group, once the actors exist, and the `targets` for them."""
+        for group in spaces.groups:
+            require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
+        shared, outputs = self.share_parameters, 1 if self.value_head is None else self.value_head.count
+        self.critics = nn.ModuleList(
+            QCritics(QCritic(group, network, *sizes, shared, number, outputs) for number in range(count))
+            for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
+        )
+        self.targets = nn.ModuleDict({"critics": Target(self.critics)})
+        if target_actors:
+            self.targets["actors"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
+
+    @property
+    def q_critics(self) -> list[QCritics]:
+        """Each group's critics, if `build_critics` made them."""
+        critics = getattr(self, "critics", None)
+        return [each for each in critics if isinstance(each, QCritics)] if isinstance(critics, nn.ModuleList) else []
+
+    def target_of(self, network: M) -> M:
+        """Return the target network that trails `network`."""
+        for target in self.targets.values():
+            if (found := target.copy_of(network)) is not None:
+                return found
+        raise UsageError(f"This {type(network).__name__} has no target network. Add a Target of it to self.targets.")
+
+    def encode_as_target(self, data: TensorDict) -> list[Inputs]:
+        """Return each group's observations through the target network of its encoder."""
+        scaled = [actor.encoder.scale(actor.group.of(data)["observation"]) for actor in self.actors]
+        return [Inputs(trunk(x)[0]) for trunk, x in zip(self.targets["encoders"].network, scaled, strict=True)]
+
+    # What the critics see and learn from. A multi-agent variant changes these.
+
+    def critic_shapes(self, spaces: Spaces) -> list[tuple[InputShape, int]]:
+        """Return the shape of what each group's critic sees, and the length of the action that it values."""
+        return [(actor.encoder.shape, actor.group.action.width) for actor in self.actors]
+
+    def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
+        """Return what each group's critic sees, given what its actor does."""
+        return observed
+
+    def critic_action(self, index: int, own: Tensor, everyone: list[Tensor], data: TensorDict) -> Tensor:
+        """Return the action input of a group's critic, given each agent's `own` action and those of `everyone`."""
+        return own
+
+    def critic_history(self, data: TensorDict, seen: list[Inputs]) -> list[Inputs]:
+        """Return what each critic's memory takes in: what it sees, and the actions that were taken the step before."""
+        taken = [
+            action_codes(group.of(data)["previous_action"], group.action).masked_fill(group.of(data)["is_init"], 0.0)
+            for group in self.spaces.groups
+        ]
+        return [own.join(self.critic_action(index, taken[index], taken, data)) for index, own in enumerate(seen)]
+
+    def rewards(self, outcome: TensorDict) -> list[Tensor]:
+        """Return the rewards that each group learns from."""
+        return [group.of(outcome)["reward"] for group in self.spaces.groups]
+
+    def _unit_in_use(self) -> Tensor:
+        """Return `reward_unit`, or 1 until that has been set."""
+        return torch.where(self.reward_unit > 0, self.reward_unit, 1.0)
+
+    def in_critic_units(self, reward: Tensor) -> Tensor:
+        """Apply `normalize_rewards`, as `Transitions.reward` has it."""
+        return reward / self._unit_in_use() if self.normalize_rewards else reward
+
+    def in_rewards(self, value: Tensor) -> Tensor:
+        """Undo `in_critic_units`."""
+        return value * self._unit_in_use() if self.normalize_rewards else value
 
     @property
     def uses_next_action(self) -> bool:
         """Whether a batch's "next" has the "action" that was taken there, and "acted"."""
         return False
 
-    @property
-    def resting(self) -> tuple[str, ...]:
-        return ("actor",) if self._handover_progress < WAITING_SHARE else super().resting
+    # The loss.
 
     def group_loss(self, actor: Any, critics: Any, step: Transitions) -> Tensor:
         """Return the loss of one group of agents. `critics` is None for a model that has not called `build_critics`."""
@@ -204,6 +339,11 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
         if self.prioritized:
             each = [window_priority(value.detach() - target, mask, self.priority_mix) for value, target, mask in errors]
             self.record({"priority": (torch.stack(each).mean(0) + 1e-6) ** self.priority_alpha})
+
+    def episode_values(self, episode: TensorDict) -> list[Tensor]:
+        if not self.q_critics:
+            return super().episode_values(episode)
+        return [self.in_rewards(values) for values in episode_q_values(self, episode)]
 
     # The replay and the log.
 
@@ -376,6 +516,22 @@ class OffPolicyAlgorithm(ActionValueAlgorithm):
     def after_batch(self, batch: TensorDict) -> None:
         if "priority" in self.recorded:
             self.sampler.set_priorities(batch["index"], self.recorded["priority"])
+
+    def after_update(self) -> None:
+        if self.target_interval is not None:
+            if self.updates % self.target_interval == 0:
+                self.move_targets(1.0)
+        elif not self.delays_actor or (self.updates - 1) % self.actor_interval == 0:
+            self.move_targets(self.tau)
+
+    def move_targets(self, share: float) -> None:
+        """Move every target network by `share` of the way to the network that it trails."""
+        for target in self.targets.values():
+            target.follow(share)
+
+    def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
+        super().load_weights(checkpoint)
+        self.move_targets(1.0)
 
     def bulk_state(self) -> State | None:
         return save_samplers(self)
