@@ -34,8 +34,8 @@ WORKLOAD_NAMES = {
     "decision_transformer": "Decision Transformer (updates)",
 }
 MUJOCO = {
-    "Hopper-v5": {"PPO": "ppo/hopper"},
-    "Walker2d-v5": {"PPO": "ppo/walker2d"},
+    "Hopper-v5": {"PPO": "ppo/hopper", "PPO, Beta policy": "ppo/hopper_beta"},
+    "Walker2d-v5": {"PPO": "ppo/walker2d", "PPO, Beta policy": "ppo/walker2d_beta"},
     "HalfCheetah-v5": {name: f"{name.lower()}/halfcheetah" for name in ("PPO", "DDPG", "TD3", "SAC")},
     "Ant-v5": {"PPO": "ppo/ant"},
     "Swimmer-v5": {"PPO": "ppo/swimmer"},
@@ -260,7 +260,7 @@ def main() -> None:
     on_mujoco = [name for panel in MUJOCO.values() for name in panel.values()]
     fill(
         ROOT / "docs" / "results.md",
-        mujoco=score_table({name: scores[name] for name in on_mujoco}),
+        mujoco=score_table({name: scores[name] for name in on_mujoco if name in scores}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
         speed=speed_table(speed),

@@ -4,6 +4,7 @@ model:
   init_args:
     lr: 3e-4
     critic_lr: 1e-3
+    gamma: 0.996
     rollout_steps: 128
     batch_size: 64
     compile: true
