@@ -49,7 +49,7 @@ EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED)
 class Cell:
     """A model on a log. Its results belong to these `flags` and to one recording, so changing either starts it anew.
 
-    A recording is known by its steps. Another processor rounds otherwise, and so trains and records another policy.
+    A recording is known by its steps. One that is made on another machine or version can differ.
     """
 
     log: str

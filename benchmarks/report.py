@@ -260,7 +260,7 @@ def main() -> None:
     on_mujoco = [name for panel in MUJOCO.values() for name in panel.values()]
     fill(
         ROOT / "docs" / "results.md",
-        mujoco=score_table({name: scores[name] for name in on_mujoco if name in scores}),
+        mujoco=score_table({name: scores[name] for name in on_mujoco}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
         speed=speed_table(speed),
