@@ -1,30 +1,24 @@
 """The base of the algorithms that learn from a replay."""
 
+import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms import intake
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
-from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, add_critic_states, episode_q_values
+from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, episode_q_values
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
-from lightning_rl.algorithms.samplers import (
-    check_sizes,
-    load_samplers,
-    open_log,
-    open_replay,
-    sampler_of,
-    save_samplers,
-)
+from lightning_rl.algorithms.pacing import Pace, default_prefill
+from lightning_rl.algorithms.samplers import check_sizes, open_log, sampler_of, save_samplers
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
@@ -46,7 +40,6 @@ from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
-from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.replay.log import LogSampler
 from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.sampler import Sampler
@@ -56,10 +49,6 @@ from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
 
 DEFAULT_BATCH, DEFAULT_SEQUENCE_BATCH = 128, 32
-ONLINE_ARGUMENTS = (
-    *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage", "noise", "noise_std"),
-    *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay"),
-)
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -361,51 +350,20 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
         check_sizes(self, run)
         from_log, self._origin = self._origin.from_log, replace(self._origin, from_log=False)
-        if run.num_envs:
-            if from_log or learned_from_log(self.updates, self.frames):
-                self.settled["from_log"] = True
-            self._begin_online(run)
+        if not run.num_envs:
+            intake.begin_offline(self)
             return
-        vars(self).pop("replay", None)
-        self.warn_unused(ONLINE_ARGUMENTS, "while it learns from a log alone")
-        if self.diverges_offline:
-            safe = "IQL or TD3BC" if self.spaces.groups[0].action.continuous else "IQL"
-            rank_zero_warn(
-                f"{type(self).__name__} is known to diverge on a log alone: it values actions that the log never "
-                f"tried, and nothing corrects it. Watch whether train/q outgrows every possible return, or use {safe}."
-            )
-
-    def _begin_online(self, run: Run) -> None:
-        total = run.total or math.inf
-        if (self.prefill_frames or 0) >= total:
-            raise UsageError(
-                f"prefill_frames ({self.prefill_frames}) takes up the whole run of {total} frames. Lower it."
-            )
-        self.settled.setdefault("prefill_frames", _default_prefill(run))
-        self.settled.setdefault("epsilon_frames", max(1, (run.total or 50_000) // 5))
+        if from_log or learned_from_log(self.updates, self.frames):
+            self.settled["from_log"] = True
         self._explorers = [actor for actor in self.actors if hasattr(actor, "epsilon")]
-        if not self._explorers:
-            self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
-        self.settled["stored_frames"] = 0
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
-        self.replay = open_replay(self, run)
+        intake.begin_online(self, run)
 
     def adapt(self, split: TrainingSplit) -> None:
         """Learn from logged episodes, and take their statistics unless some came with saved weights."""
         check_same_words(split.data, words_of(self.spaces) or self._origin.words, "the weights")
-        self.log_sampler, self._log_share = open_log(self, split), split.share
-        for note in self.log_sampler.data.ending_notes:
-            rank_zero_info(f"{split.data.source}: {note}")
-        if self.normalize_rewards and self.reward_unit == 0:
-            self.reward_unit.fill_(split.reward_size() or 1.0)
-        if self.value_head is not None:
-            self.value_head.cover_log(split, self.gamma)
-        encoder = self.actors[0].encoder
-        if encoder.moments is not None and encoder.moments.count == 0:
-            for observation in self.log_sampler.every_observation(self.device):
-                encoder.update(observation)
-                if self.hindsight_goals:
-                    encoder.update(with_achieved_goals(observation))
+        intake.take_log(self, split)
+        self._log_share = split.share
 
     def use_goals(self, goals: Goals) -> None:
         """Take what the env would pay for other goals. The DataModule calls this if there are `hindsight_goals`."""
@@ -431,12 +389,8 @@ class OffPolicyAlgorithm(Algorithm):
             steps=self.rollout_steps or math.ceil(1 / (self.updates_per_frame * self.run.num_envs) - 1e-9)
         )
 
-    @property
-    def _prefill(self) -> int:
-        return self.settled["prefill_frames"] if self.prefill_frames is None else self.prefill_frames
-
     def before_rollout(self) -> None:
-        decayed = (self.frames - self._prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
+        decayed = (self.frames - intake.pace_of(self).prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
         epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
         if "from_log" in self.settled:  # The policy is better than chance, so it fills the replay itself.
             epsilon = self.epsilon.end
@@ -448,17 +402,11 @@ class OffPolicyAlgorithm(Algorithm):
         """The share of the handover that has passed. It is at least 1 in a run that has none."""
         if "from_log" not in self.settled or not (self.handover_updates and self._uses_networks and self.run.num_envs):
             return 1.0
-        return self._earned(self.frames - self._prefill) / self.handover_updates
+        return intake.pace_of(self).earned(self.frames) / self.handover_updates
 
     def observe(self, rollout: TensorDict) -> None:
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
-        if self.scaling == "running":
-            self.actors.update_statistics(rollout, self.run.world)
-            if self.hindsight_goals:
-                relabelled = {**rollout, "observation": with_achieved_goals(rollout["observation"])}
-                self.actors.update_statistics(relabelled, self.run.world)
-        if self._critics_remember:
-            add_critic_states(self, rollout)
+        intake.observe(self, rollout, self._critics_remember)
 
     @property
     def rollout_device(self) -> torch.device | None:
@@ -471,36 +419,19 @@ class OffPolicyAlgorithm(Algorithm):
             self.observe(sent := moved(rollout, self.device))
             if sent is not rollout:  # What the host already has does not come back.
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
-        if self.value_head is not None:
-            self.value_head.cover_rollout(self, rollout)
-        self.replay.extend(rollout)
-        before = self.settled["stored_frames"]
-        if self.normalize_rewards and not before:  # With no log it is 1, and stays so when one comes later.
-            self.reward_unit.copy_(self._unit_in_use())
-        after = self.settled["stored_frames"] = before + rollout.numel() * self.run.world.size
-        last = self.run.total is not None and self.frames >= self.run.total  # The run must end on a batch.
-        updates = int(max(self._earned(after - self._prefill) - self._earned(before - self._prefill), last))
+        before, after = intake.store(self, rollout)
+        last = self.run.total is not None and self.frames >= self.run.total
+        updates = intake.pace_of(self).between(before, after, last)
         if updates and self._explorers and self.epsilon.start + self.epsilon.end:
             self.tally.add({"train/epsilon": self._explorers[0].epsilon.clone()})
         return TensorDict({"updates": torch.tensor(updates)})
 
-    def _earned(self, frames: int) -> int:
-        """Return the batches that so many frames after the prefill, over all ranks, earn each rank."""
-        return math.floor(self.updates_per_frame / self.run.world.size * max(0, frames) + 1e-6)
-
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
         if (type(self).prepare, type(self).batches) != (OffPolicyAlgorithm.prepare, OffPolicyAlgorithm.batches):
             return None
-        frames = self.rollout_size().steps * run.num_envs * run.world.size
-        prefill = _default_prefill(run) if self.prefill_frames is None else self.prefill_frames
-
-        def batches_of(rollouts: int) -> int:
-            at_least = (
-                self._earned((rollouts - 1) * frames - prefill) + 1 if rollouts * frames >= (run.total or 0) else 0
-            )
-            return max(self._earned(rollouts * frames - prefill), at_least)
-
-        return batches_of
+        prefill = default_prefill(run.total) if self.prefill_frames is None else self.prefill_frames
+        pace = Pace(self.updates_per_frame, prefill, run.world.size, run.total)
+        return functools.partial(pace.planned, self.rollout_size().steps * run.num_envs * run.world.size)
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         sampler, beta = self.sampler, self.priority_beta + (1 - self.priority_beta) * self.run.progress
@@ -537,15 +468,4 @@ class OffPolicyAlgorithm(Algorithm):
         return save_samplers(self)
 
     def load_bulk_state(self, state: State | None) -> None:
-        if not load_samplers(self, state):
-            self.settled["stored_frames"] = 0
-            if self.run.world.rank == 0:
-                warnings.warn(
-                    "The replay that belongs to this checkpoint is missing, or is for other devices or envs. It is "
-                    f"refilled with {self._prefill} frames from the present policy before training goes on.",
-                    stacklevel=1,
-                )
-
-
-def _default_prefill(run: Run) -> int:
-    return int(min(1000, (run.total or math.inf) / 4))
+        intake.restore(self, state)
