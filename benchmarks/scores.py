@@ -20,15 +20,26 @@ from lightning_rl.sweeps.plan import checksum
 RESULTS = Path(__file__).parent / "results" / "scores"
 BETA = ["--model.distribution", "beta"]
 FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
+SHARED = ["--model.share_parameters", "true"]
 # Experiments that are a recipe with flags on top.
 VARIANTS = {
     "ppo/pendulum_beta": ("ppo/pendulum", BETA),
     "ppo/hopper_beta": ("ppo/hopper", BETA),
     "ppo/walker2d_beta": ("ppo/walker2d", BETA),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
+    "mappo/simple_spread_continuous_gru_shared": ("mappo/simple_spread_continuous_gru", SHARED),
+    "mappo/simple_spread_continuous_gru_shared_ids": (
+        "mappo/simple_spread_continuous_gru",
+        [*SHARED, "--model.agent_ids", "true"],
+    ),
     "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
     "sac/point_maze_medium_no_hindsight": ("sac/point_maze_medium", ["--model.hindsight_goals", "0"]),
 }
+# These train in a faster env with the same rules, and are then scored in their recipe's own.
+STAND_INS = dict.fromkeys(
+    (f"mappo/simple_spread_{kind}{memory}" for kind in ("continuous", "discrete") for memory in ("", "_gru")),
+    "benchmarks.batched_spread:BatchedSpread",
+)
 # These have short or noisy episodes, so 200 are played, and not 20.
 SHORT = ("spread", "speaker", "pendulum", "obstacle", "minatar", "reacher", "foraging", "maze", "doorkey", "tag")
 # Its score is a rate of a few in a hundred.
@@ -37,12 +48,12 @@ MANY_EPISODES = {"mappo/tictactoe": 2000}
 OTHER_METRICS = ("team_return", "is_success", "success", "win_rate", "loss_rate/player_1", "loss_rate/player_2")
 
 
-def random_return(run: dict, episodes: int) -> float:
+def played(run: dict, episodes: int, *flags: str) -> dict:
+    """Return what `lightning-rl evaluate` reports of a run's last checkpoint."""
     parser = argparse.ArgumentParser()
     evaluate.add_arguments(parser)
-    words = [f"{run['folder']}/checkpoints/last.ckpt", "--random", "--episodes", str(episodes)]
-    words += ["--config", f"{run['folder']}/config.yaml"]
-    return evaluate.run(parser.parse_args(words))["return"]
+    words = [f"{run['folder']}/checkpoints/last.ckpt", "--config", f"{run['folder']}/config.yaml"]
+    return evaluate.run(parser.parse_args([*words, "--episodes", str(episodes), *flags]))
 
 
 def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -> None:
@@ -50,6 +61,10 @@ def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -
     recipe, flags = VARIANTS.get(name, (name, []))
     config, episodes = read_config(recipe), 200 if any(task in recipe for task in SHORT) else 20
     episodes = MANY_EPISODES.get(recipe, episodes)
+    own_env: list[str] = []
+    if recipe in STAND_INS:
+        flags, own = [*flags, "--data.env", STAND_INS[recipe]], config["data"]["init_args"]
+        own_env = ["--env", own["env"], "--env_kwargs", json.dumps(own["env_kwargs"])]
     settings = {"recipe": recipe, "flags": flags, "model": config["model"], "data": config["data"]}
     path = results / f"{name.replace('/', '_').removesuffix('.yaml')}.json"
 
@@ -66,11 +81,12 @@ def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -
     saved = so_far()
     for run in group["runs"]:
         result = {"frames": run["frames"], "cpu_seconds": run["cpu_seconds"], "episodes": episodes}
-        result |= {key: run["metrics"][f"eval/{key}"] for key in ("return", "return_std", "length")}
-        result |= {key: run["metrics"][f"eval/{key}"] for key in OTHER_METRICS if f"eval/{key}" in run["metrics"]}
+        swept = {key.removeprefix("eval/"): value for key, value in run["metrics"].items()}
+        metrics = played(run, episodes, *own_env) if own_env else swept
+        result |= {key: metrics[key] for key in ("return", "return_std", "length", *OTHER_METRICS) if key in metrics}
         saved["seeds"][str(run["seed"])] = result | {"curve": {x: round(y, 2) for x, y in run["curve"].items()}}
     if "random" not in saved:
-        saved["random"] = random_return(group["runs"][0], episodes)
+        saved["random"] = played(group["runs"][0], episodes, "--random", *own_env)["return"]
     results.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(saved, indent=1) + "\n")
 

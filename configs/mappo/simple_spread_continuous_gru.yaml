@@ -8,12 +8,12 @@ model:
     sequence_length: 5
     share_parameters: false
     rewards: team
-    lr: 2e-3
+    lr: 3e-3
     gamma: 0.9
     gae_lambda: 0.8
     rollout_steps: 25
-    batch_size: 400
-    update_epochs: 6
+    batch_size: 1000
+    update_epochs: 5
     initial_std: 0.7
     compile: true
 data:
@@ -21,9 +21,9 @@ data:
   init_args:
     env: mpe2/simple_spread_v4
     env_kwargs: {continuous_actions: true}
-    num_envs: 64
-    total_frames: 4e5
-    frames_per_epoch: 4e4
+    num_envs: 200
+    total_frames: 2e6
+    frames_per_epoch: 2e5
     eval_episodes: 30
 trainer:
   accelerator: cpu

@@ -2,6 +2,7 @@
 model:
   class_path: XQC
   init_args:
+    atoms: 51
     schedule: linear
     prefill_frames: 5e3
     rollout_steps: 16
@@ -11,7 +12,7 @@ data:
   init_args:
     env: HalfCheetah-v5
     total_frames: 1e5
-    eval_episodes: 3
+    eval_episodes: 2
     frames_per_epoch: 1e4
 trainer:
   accelerator: auto

@@ -2,6 +2,8 @@
 model:
   class_path: XQC
   init_args:
+    critic: {class_path: MLP, init_args: {hidden_sizes: [128, 128], batch_norm: true}}
+    atoms: 51
     schedule: linear
     n_steps: 3
     prefill_frames: 5e3
@@ -12,7 +14,7 @@ data:
   init_args:
     env: Walker2d-v5
     total_frames: 1e5
-    eval_episodes: 3
+    eval_episodes: 2
     frames_per_epoch: 1e4
 trainer:
   accelerator: auto
