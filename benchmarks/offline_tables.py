@@ -40,7 +40,8 @@ BC = f"--model BC {SHORT}"
 # Long returns, fast targets and a high rate, so that the cost of a fall travels far back in so few updates.
 REPLAY = f"{SHORT} --model.gamma 0.999 --model.n_steps 25 --model.tau 0.05 --model.lr 3e-3"
 # BEST stands for the best return in the log.
-TRANSFORMER = f"{SMALL_TRANSFORMER} --model.target_returns [BEST] --trainer.max_steps 2000"
+SMALL = f"{SMALL_TRANSFORMER} --model.target_returns [BEST] --model.dropout 0 --model.lr 3e-3"
+TRANSFORMER = f"{SMALL} --model.context_length 4 --model.compile true --trainer.max_steps 10000"
 DELAYED = f"{TRANSFORMER} --data.delayed_rewards true"
 EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED))}]"
 
@@ -130,7 +131,7 @@ TABLES = {
         ("key_to_door",),
         {
             "BC": "--model BC --trainer.max_steps 2000",
-            "DT": f"{TRANSFORMER} --model.context_length 20 --model.hidden_size 32 --model.dropout 0 --model.lr 3e-3",
+            "DT": f"{SMALL} --model.context_length 20 --model.hidden_size 32 --trainer.max_steps 2000",
         },
         digits=2,
     ),

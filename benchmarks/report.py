@@ -34,9 +34,9 @@ WORKLOAD_NAMES = {
     "decision_transformer": "Decision Transformer (updates)",
 }
 MUJOCO = {
-    "Hopper-v5": {"PPO": "ppo/hopper", "PPO, Beta policy": "ppo/hopper_beta"},
-    "Walker2d-v5": {"PPO": "ppo/walker2d", "PPO, Beta policy": "ppo/walker2d_beta"},
-    "HalfCheetah-v5": {name: f"{name.lower()}/halfcheetah" for name in ("PPO", "DDPG", "TD3", "SAC")},
+    "Hopper-v5": {"PPO": "ppo/hopper", "PPO, Beta policy": "ppo/hopper_beta", "XQC": "xqc/hopper"},
+    "Walker2d-v5": {"PPO": "ppo/walker2d", "PPO, Beta policy": "ppo/walker2d_beta", "XQC": "xqc/walker2d"},
+    "HalfCheetah-v5": {name: f"{name.lower()}/halfcheetah" for name in ("PPO", "DDPG", "TD3", "SAC", "XQC")},
     "Ant-v5": {"PPO": "ppo/ant"},
     "Swimmer-v5": {"PPO": "ppo/swimmer"},
     "Reacher-v5": {"PPO": "ppo/reacher"},
@@ -78,10 +78,12 @@ RACERS = {"run_sb3": "Stable-Baselines3", "threads": "Ours", "envpool": "Ours on
 
 
 def read_scores() -> dict[str, dict]:
-    return {
-        path.stem.replace("_", "/", 1): json.loads(path.read_text())
-        for path in sorted((RESULTS / "scores").glob("*.json"))
-    }
+    scores = {}
+    for path in sorted((RESULTS / "scores").glob("*.json")):
+        saved = json.loads(path.read_text())
+        folder = Path(saved["settings"]["recipe"]).parent.name
+        scores[path.stem.replace(f"{folder}_", f"{folder}/", 1)] = saved
+    return scores
 
 
 def number(value: float) -> str:
@@ -89,7 +91,7 @@ def number(value: float) -> str:
 
 
 def thousands(frames: int) -> str:
-    return f"{frames / 1000:,.0f}k"
+    return f"{frames / 1000:,.0f}k" if frames else "offline"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

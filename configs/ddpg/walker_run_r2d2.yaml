@@ -19,7 +19,7 @@ model:
     noise_std: 0.3
     output_penalty: 1e-3
     updates_per_frame: 0.25
-    rollout_steps: 50
+    rollout_steps: 16
     prefill_frames: 4e3
     observation_scaling: running
     max_grad_norm: 40
@@ -30,6 +30,7 @@ data:
   init_args:
     env: dm_control/walker-run-v0
     action_repeat: 2
+    num_envs: 16
     num_workers: 2
     refresh_interval: 2
     total_frames: 2.5e5
