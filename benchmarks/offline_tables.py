@@ -43,7 +43,7 @@ REPLAY = f"{SHORT} --model.gamma 0.999 --model.n_steps 25 --model.tau 0.05 --mod
 SMALL = f"{SMALL_TRANSFORMER} --model.target_returns [BEST] --model.dropout 0 --model.lr 3e-3"
 TRANSFORMER = f"{SMALL} --model.context_length 4 --model.compile true --trainer.max_steps 10000"
 DELAYED = f"{TRANSFORMER} --data.delayed_rewards true"
-EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED))}]"
+EVERY_TARGET = f"{TRANSFORMER} --model.target_returns [{','.join(map(str, ASKED))}] --trainer.max_steps 5000"
 
 
 @dataclass
@@ -117,7 +117,7 @@ TABLES = {
         digits=1,
     ),
     "asked": Table(
-        HOPPER_LOGS[1:],
+        ("medium_expert",),
         {f"context {steps}": f"{EVERY_TARGET} --model.context_length {steps}" for steps in (1, 20)},
         f"target_{ASKED[-1]}/return",
     ),
@@ -136,7 +136,12 @@ TABLES = {
         digits=2,
     ),
     "pixels": Table(
-        ("breakout",), {"BC": "--model BC --model.actor CNN --trainer.max_steps 2000", "DT": TRANSFORMER}, digits=1
+        ("breakout",),
+        {
+            "BC": "--model BC --model.actor CNN --trainer.max_steps 3000",
+            "DT": f"{SMALL} --model.context_length 4 --trainer.max_steps 3000",
+        },
+        digits=1,
     ),
 }
 
