@@ -83,9 +83,10 @@ def hopper(bench: Bench) -> None:
         checkpoint = bench.fit("ppo", HALF_TRAINED_PPO, 0)
         command("collect --episodes 200 --stochastic", checkpoint, "--output", bench.source)
     best = round(command("inspect", bench.source)["return_max"])
-    for name, delayed in (("transformer_dense", "false"), ("transformer_delayed", "true")):
-        settings = f"{SMALL_TRANSFORMER} --data.eval_env Hopper-v5 --data.delayed_rewards {delayed}"
-        bench.score(name, f"{settings} --model.target_returns [{best}]", 2000, 40, [best])
+    settings = f"{SMALL_TRANSFORMER} --data.eval_env Hopper-v5 --model.target_returns [{best}]"
+    delayed = "--data.delayed_rewards true"
+    for name, rewards in {"dense": "", "delayed": delayed, "spread": f"{delayed} --model.spread_rewards true"}.items():
+        bench.score(f"transformer_{name}", f"{settings} {rewards}", 2000, 40, [best])
     bench.score("bc", "--model BC --data.eval_env Hopper-v5", 2000, 40)
 
 
