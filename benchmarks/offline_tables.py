@@ -112,6 +112,7 @@ TABLES = {
             "DT": TRANSFORMER,
             "DT delayed": DELAYED,
             "DT spread": f"{DELAYED} --model.spread_rewards true",
+            "DT one step": f"{TRANSFORMER} --model.context_length 1 --model.batch_size 512",
         },
         "normalized_score",
         digits=1,
@@ -123,7 +124,7 @@ TABLES = {
     ),
     "default_size": Table(
         ("medium_replay",),
-        {"DT": "--model DecisionTransformer --model.target_returns [BEST] --trainer.max_steps 15000"},
+        {"DT": "--model DecisionTransformer --model.target_returns [BEST] --trainer.max_steps 10000"},
         "normalized_score",
         digits=1,
     ),

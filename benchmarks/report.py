@@ -259,7 +259,7 @@ def fill(page: Path, **sections: str) -> None:
 def main() -> None:
     scores, speed = read_scores(), json.loads((RESULTS / "speed.json").read_text())
     replay = replay_table(json.loads((RESULTS / "replay_sampling.json").read_text()))
-    on_mujoco = [name for panel in MUJOCO.values() for name in panel.values()]
+    on_mujoco = [name for panel in MUJOCO.values() for name in panel.values() if name in scores]
     fill(
         ROOT / "docs" / "results.md",
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
