@@ -61,7 +61,11 @@ PICTURES = {
             "DDPG with an LSTM": "ddpg/pendulum_no_velocity",
             "DDPG without": "ddpg/pendulum_no_velocity_mlp",
         },
-        "walker-run": {"Recurrent DDPG, two actors": "ddpg/walker_run_r2d2"},
+        "walker-run": {
+            "DDPG with two LSTMs": "ddpg/walker_run_r2d2",
+            "An LSTM in the actor only": "ddpg/walker_run_r2d2_mlp_critic",
+            "No memory": "ddpg/walker_run_r2d2_mlp",
+        },
     },
 }
 # These are judged by other measures than the mean return.

@@ -20,6 +20,7 @@ from lightning_rl.sweeps.plan import checksum
 RESULTS = Path(__file__).parent / "results" / "scores"
 BETA = ["--model.distribution", "beta"]
 FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
+NORMALIZED_MLP = json.dumps({"class_path": "MLP", "init_args": {"hidden_sizes": [128, 128], "layer_norm": True}})
 SHARED = ["--model.share_parameters", "true"]
 # Experiments that are a recipe with flags on top.
 VARIANTS = {
@@ -27,6 +28,11 @@ VARIANTS = {
     "ppo/hopper_beta": ("ppo/hopper", BETA),
     "ppo/walker2d_beta": ("ppo/walker2d", BETA),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
+    "ddpg/walker_run_r2d2_mlp_critic": ("ddpg/walker_run_r2d2", ["--model.critic", NORMALIZED_MLP]),
+    "ddpg/walker_run_r2d2_mlp": (
+        "ddpg/walker_run_r2d2",
+        ["--model.actor", NORMALIZED_MLP, "--model.critic", NORMALIZED_MLP, "--model.batch_size", "128"],
+    ),
     "mappo/simple_spread_continuous_gru_shared": ("mappo/simple_spread_continuous_gru", SHARED),
     "mappo/simple_spread_continuous_gru_shared_ids": (
         "mappo/simple_spread_continuous_gru",

@@ -4,6 +4,7 @@ model:
   init_args:
     atoms: 51
     schedule: linear
+    updates_per_frame: 2
     prefill_frames: 5e3
     rollout_steps: 16
     compile: true
