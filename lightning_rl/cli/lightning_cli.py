@@ -127,7 +127,7 @@ class RunCLI(LightningCLI):
 
     def parsed(self) -> Settings:
         """Return every setting, with the defaults filled in."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         config["data"]["init_args"] |= to_plain(self.for_env)
         for key in OPTIMIZER_KINDS:
             if node := config.pop(key, None):
