@@ -203,6 +203,17 @@ MEMORY = {"actor": lrl.GRU(4)}
     case("with a target_interval", partial(train, lrl.SAC, tau=0.5), {"target_interval": 3}, {"target_interval": None}),
     case("unless replay_storage is", partial(train, lrl.SAC), {"replay_folder": "."}, {"replay_storage": "memmap"}),
     case("without a network that has memory", partial(train, lrl.SAC), {"burn_in": 1}, MEMORY),
+    case("its critic has memory", partial(train, lrl.SAC, **MEMORY), {"critic_memory_lr": 0.1}, {"critic": lrl.GRU(4)}),
+    case("its critic has memory", partial(train, lrl.TD3), {"critic_head": lrl.MLP([4])}, {"critic": lrl.GRU(4)}),
+    *(
+        case(
+            "critic_head must be an MLP",
+            partial(train, lrl.TD3, critic=lrl.GRU(4)),
+            {"critic_head": head},
+            {"critic_head": lrl.MLP([128, 128], layer_norm=True)},
+        )
+        for head in (lrl.GRU(4), lrl.CNN(), lrl.MLP, lrl.MLP([4], batch_norm=True))
+    ),
     case("without a network that has memory", train, {"sequence_length": 2}, MEMORY),
     case(
         "unless the policy is a Normal", train, {"initial_std": 0.5, "distribution": "beta"}, {"distribution": "auto"}

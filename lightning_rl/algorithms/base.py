@@ -74,6 +74,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         config: The command line's resolved config, if the run was started there.
         data_identity: What tells the data that it was last trained on from other data.
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
+        group_arguments: Arguments that add a parameter group unless they are None, and so cannot come or go either.
         data_module: The DataModule that it learns from, which the command line picks when none is named.
     """
 
@@ -93,6 +94,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     fixed_arguments: tuple[str, ...] = (
         *("actor", "critic", "distribution", "observation_scaling", "normalize_values", "encoder"),
     )
+    group_arguments: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

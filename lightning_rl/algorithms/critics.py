@@ -1,6 +1,6 @@
 """Value functions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
-from lightning_rl.networks import MLP, Network
+from lightning_rl.networks import CNN, MLP, Network
 from lightning_rl.networks.encoder import Inputs, InputShape, action_codes
 from lightning_rl.networks.given import with_fresh_weights
 from lightning_rl.networks.modes import frozen, is_frozen
@@ -79,6 +79,15 @@ class ValueCritic(nn.Module):
         return value, self.moments(target)
 
 
+def check_head(head: object) -> MLP | None:
+    """Return `critic_head` if it is None or fits. BatchNorm would count the padding of the windows."""
+    if head is None or (isinstance(head, MLP) and not isinstance(head, CNN) and not head.batch_norm):
+        return head
+    raise UsageError(
+        f"critic_head must be an MLP without batch_norm, such as MLP([128, 128], layer_norm=True), not {head!r}."
+    )
+
+
 class QCritic(nn.Module):
     """Q(s, a) for one group.
 
@@ -87,6 +96,7 @@ class QCritic(nn.Module):
 
     Args:
         outputs: 1 for a plain value, or the number of atoms of the model's `value_head`.
+        head: The layers after a memory. By default they are two, as wide as its outputs.
     """
 
     def __init__(
@@ -98,6 +108,7 @@ class QCritic(nn.Module):
         shared: bool,
         number: int,
         outputs: int = 1,
+        head: MLP | None = None,
     ) -> None:
         super().__init__()
         self.state_key = f"critic_{number}_state"
@@ -108,9 +119,8 @@ class QCritic(nn.Module):
             width = min(memory.state_size, WIDEST_HEAD)
             for member in [each for each in memory.modules() if isinstance(each, SharedTower)]:
                 member.set_head(width, gain=1.0)
-            tower = build_tower(
-                MLP((width, width)), InputShape(shape.vector + width + action_size), outputs, separate=separate
-            )
+            joined = InputShape(shape.vector + width + action_size)
+            tower = build_tower(head or MLP((width, width)), joined, outputs, separate=separate)
         self.tower: Tower = tower
         self.memory: Tower | None = memory
 
@@ -197,6 +207,12 @@ class QCritics(nn.ModuleList):
             logits.append(critic.tower(Inputs(torch.cat([now.vector, following.vector]), images))[0].chunk(2))
         taken, after = map(torch.stack, zip(*logits, strict=True))
         return taken, after
+
+
+def memory_weights(groups: Sequence[QCritics]) -> list[nn.Parameter]:
+    """Return the weights of the critics' memories, which is all that comes before the action joins."""
+    memories = [critic.memory for critics in groups for critic in critics if critic.memory is not None]
+    return [weights for memory in memories for weights in memory.parameters()]
 
 
 def add_critic_states(model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:

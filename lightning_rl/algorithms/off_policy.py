@@ -15,7 +15,14 @@ from torch import Tensor, nn
 from lightning_rl.algorithms import intake
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
-from lightning_rl.algorithms.critics import QCritic, QCritics, actor_critic_groups, episode_q_values
+from lightning_rl.algorithms.critics import (
+    QCritic,
+    QCritics,
+    actor_critic_groups,
+    check_head,
+    episode_q_values,
+    memory_weights,
+)
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
 from lightning_rl.algorithms.pacing import Pace, default_prefill
 from lightning_rl.algorithms.samplers import check_sizes, open_log, sampler_of, save_samplers
@@ -82,6 +89,8 @@ class OffPolicyAlgorithm(Algorithm):
         normalize_rewards: Whether the critics learn in units of the log's root mean square reward, whatever its scale.
         handover_updates: When weights from a log go on in an env, the actor is held back for this many updates.
         hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
+        critic_memory_lr: The learning rate of the memory in action-value critics; by default `critic_lr`.
+        critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
 
     Attributes:
         targets: The `Target` networks by name. They move after each update.
@@ -95,7 +104,9 @@ class OffPolicyAlgorithm(Algorithm):
     fixed_arguments = (
         *Algorithm.fixed_arguments,
         *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards", "atoms", "value_range"),
+        "critic_head",
     )
+    group_arguments = ("critic_memory_lr",)
     share_parameters, agent_ids = True, False
     diverges_offline = delays_actor = _uses_networks = False
     actor_interval: int
@@ -134,6 +145,8 @@ class OffPolicyAlgorithm(Algorithm):
         normalize_rewards: bool = False,
         handover_updates: int = 5000,
         hindsight_goals: int = 0,
+        critic_memory_lr: float | None = None,
+        critic_head: Network | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -160,6 +173,8 @@ class OffPolicyAlgorithm(Algorithm):
         self.normalize_rewards = normalize_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
         self.hindsight_goals = check_count("hindsight_goals", hindsight_goals, low=0)
+        self.critic_memory_lr = optional(check_positive, "critic_memory_lr", critic_memory_lr)
+        self.critic_head = check_head(critic_head)
         self.value_head: CategoricalHead | None = None
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
@@ -191,7 +206,11 @@ class OffPolicyAlgorithm(Algorithm):
     def parameter_groups(self) -> ParameterGroups:
         if not self._uses_networks:
             return super().parameter_groups()
-        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+        groups = actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+        if self.critic_memory_lr is None or not (remembering := memory_weights(self.q_critics)):
+            return groups
+        others = [weights for weights in self.critics.parameters() if weights not in set(remembering)]
+        return groups | {"critic": (others, self.critic_lr), "critic_memory": (remembering, self.critic_memory_lr)}
 
     @property
     def resting(self) -> tuple[str, ...]:
@@ -212,6 +231,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.register_buffer("reward_unit", torch.zeros(()))
         if not any(group.action.continuous for group in spaces.groups):
             self.warn_unused(("noise", "noise_std", "target_noise_std", "target_noise_clip"), "with discrete actions")
+        if not (self._uses_networks and memory_weights(self.q_critics)):
+            self.warn_unused(("critic_memory_lr", "critic_head"), "unless there is an actor and its critic has memory")
         if trunks := self.actors.trunks():
             self.targets["encoders"] = Target(nn.ModuleList(trunks))
         elif self._encoder_network is not None:
@@ -224,7 +245,7 @@ class OffPolicyAlgorithm(Algorithm):
             require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
         shared, outputs = self.share_parameters, 1 if self.value_head is None else self.value_head.count
         self.critics = nn.ModuleList(
-            QCritics(QCritic(group, network, *sizes, shared, number, outputs) for number in range(count))
+            QCritics(QCritic(group, network, *sizes, shared, n, outputs, self.critic_head) for n in range(count))
             for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
         )
         self.targets = nn.ModuleDict({"critics": Target(self.critics)})

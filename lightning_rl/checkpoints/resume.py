@@ -212,3 +212,7 @@ def check_same_model(model: "Algorithm", section: State, weights: Mapping[str, A
     fixed = [name for name in changed if name in model.fixed_arguments]
     if fixed or next(shapes) != next(shapes):
         raise _refusal(_cannot_change(fixed or changed), model, checkpoint)
+    for name in model.group_arguments:
+        if (saved["init_args"].get(name) is None) != (now["init_args"].get(name) is None):
+            cause = f"{name} cannot be turned on or off when a run is resumed, as it regroups the optimiser's state"
+            raise _refusal(cause, model, checkpoint)

@@ -17,7 +17,7 @@ from lightning_rl.foreign_names import argument_hint, our_settings
 
 Settings = dict[str, Any]
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
-NETWORK_KEYS = ("actor", "critic", "encoder", "before")
+NETWORK_KEYS = ("actor", "critic", "critic_head", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
 CLASS_KEYS = ("model", "data", "algorithm", "merge_rule", *NETWORK_KEYS)
 

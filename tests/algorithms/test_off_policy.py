@@ -187,6 +187,34 @@ def snapshots(model, steps):
     return seen
 
 
+@pytest.mark.parametrize("algorithm", [lrl.DDPG, lrl.SAC])
+@pytest.mark.parametrize(("given", "rate"), [(1e-4, 1e-4), (None, 1e-2)])
+def test_a_critics_memory_learns_at_its_own_rate(algorithm, given, rate):
+    """Adam's first step moves a weight by the learning rate."""
+    network = lrl.LSTM(8, before=lrl.MLP([8]))
+    model = algorithm(network, network, lr=1e-3, critic_lr=1e-2, critic_memory_lr=given, batch_size=8)
+    before, after = snapshots(model, 1)
+    rates = {"actors.0.tower": 1e-3}
+    for number in range(model.num_critics):
+        rates[f"critics.0.{number}.tower"] = 1e-2
+        rates |= {f"critics.0.{number}.memory.{part}": rate for part in ("body.before", "body.rnn", "head")}
+    for prefix, expected in rates.items():
+        moved = max((after[name] - before[name]).abs().max() for name in before if name.startswith(prefix))
+        assert moved.item() == pytest.approx(expected, rel=0.01), prefix
+
+
+def test_the_action_joins_a_critics_memory_in_its_head(tmp_path):
+    """With no hidden layer there, the value is linear in the action. A checkpoint brings the same head back."""
+    fitter = trainer(max_steps=3)
+    fitter.fit(lrl.TD3(critic=lrl.GRU(8), critic_head=LINEAR), lrl.RolloutDataModule(Aim, total_frames=400, seed=0))
+    fitter.save_checkpoint(tmp_path / "saved.ckpt")
+    for model, linear in ((lrl.load_model(tmp_path / "saved.ckpt"), True), (lrl.TD3(critic=lrl.GRU(8)), False)):
+        (step,) = model.transitions(first_batch(model, Aim))
+        low, middle, high = (model.critics[0](step, torch.full_like(step.action, x)) for x in (-1, 0, 1))
+        assert not torch.allclose(low, high)
+        assert torch.allclose(low + high, 2 * middle, atol=1e-5) == linear
+
+
 def moves(seen, prefix):
     parts = [
         {name: value for name, value in each.items() if name.startswith(prefix) and "epsilon" not in name}

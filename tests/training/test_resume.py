@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -136,6 +137,17 @@ def test_what_cannot_change_is_refused_by_name(before, after, env, message):
     fit(before(), root="run", max_steps=1)
     with pytest.raises(lrl.UsageError, match=message):
         fit(after(), data(env), LAST)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1e-5, None), (None, 1e-5)])
+def test_the_memorys_own_rate_can_change_but_cannot_come_or_go(before, after):
+    make = partial(replaying, lrl.TD3, critic=lrl.GRU(4))
+    fit(make(critic_memory_lr=before), root="run", max_steps=1)
+    with pytest.raises(lrl.UsageError, match=r"^critic_memory_lr cannot be turned on or off"):
+        fit(make(critic_memory_lr=after), ckpt_path=LAST)
+    fitter = fit(make(critic_memory_lr=before and 0.25), ckpt_path=LAST, max_steps=2)
+    rates = {group["name"]: group["lr"] for group in fitter.optimizers[0].param_groups}
+    assert rates.get("critic_memory") == (before and 0.25)
 
 
 def test_a_checkpoint_of_weights_alone_is_refused_with_the_way_out():

@@ -52,6 +52,8 @@ def test_resuming_refuses_other_layouts_and_refills_a_lost_client(tmp_path):
         fit(lrl.Federated(algorithm(), 3, private=["critics"]), ckpt_path=LAST)
     with pytest.raises(lrl.UsageError, match="replay_size cannot change"):
         fit(lrl.Federated(algorithm(replay_size=100), 3), ckpt_path=LAST)
+    with pytest.raises(lrl.UsageError, match="critic_memory_lr cannot be turned on"):
+        fit(lrl.Federated(algorithm(critic_memory_lr=1e-5), 3), ckpt_path=LAST)
     next(tmp_path.glob("run/checkpoints/*client_1.pt")).unlink()
     with pytest.raises(lrl.UsageError, match="client_1 is not beside"):
         fit(lrl.Federated(algorithm(), None), ckpt_path=LAST)
