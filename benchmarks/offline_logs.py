@@ -59,7 +59,7 @@ def collect_steps(checkpoint: Path, prefix: Path, steps: float, flags: str, firs
 
 
 def hopper(logs: Path) -> list[str]:
-    """Record a medium policy, every policy that led to it, and the medium log together with the last policy's."""
+    """Record a medium policy, every policy that led to it, and the medium log together with an expert's."""
     checkpoints, early = sorted(train(HOPPER_PPO, logs / "behaviour").glob("epoch*.ckpt")), []
     for checkpoint in checkpoints:
         early.append(checkpoint)
@@ -70,9 +70,11 @@ def hopper(logs: Path) -> list[str]:
     for number, checkpoint in enumerate(early, 1):  # Each gives an equal share of the steps, as it did in training.
         prefix = logs / "medium_replay" / checkpoint.stem
         collect_steps(checkpoint, prefix, LEAST_STEPS / len(early), "--stochastic", 100 * number)
-    shutil.copytree(logs / "medium", logs / "medium_expert", dirs_exist_ok=True)
-    collect_steps(checkpoints[-1], logs / "medium_expert" / "expert", LEAST_STEPS, "--stochastic", 50)
-    return ["medium", "medium_replay", "medium_expert"]
+    expert = train("--config ppo/hopper", logs / "expert_behaviour") / "last.ckpt"
+    collect_steps(expert, logs / "expert" / "expert", LEAST_STEPS, "--stochastic", 50)
+    for half in ("medium", "expert"):
+        shutil.copytree(logs / half, logs / "medium_expert", dirs_exist_ok=True)
+    return ["medium", "medium_replay", "expert", "medium_expert"]
 
 
 def key_to_door(logs: Path) -> list[str]:

@@ -112,7 +112,6 @@ TABLES = {
             "DT": TRANSFORMER,
             "DT delayed": DELAYED,
             "DT spread": f"{DELAYED} --model.spread_rewards true",
-            "DT one step": f"{TRANSFORMER} --model.context_length 1 --model.batch_size 512",
         },
         "normalized_score",
         digits=1,
