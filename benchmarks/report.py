@@ -121,6 +121,16 @@ def measure_table(scores: dict[str, dict]) -> str:
     return table(["Experiment", "Frames", "Measure", "By seed", "Episodes"], rows)
 
 
+def critics_table(results: dict[str, dict]) -> str:
+    rows = []
+    for name, seeds in results.items():
+        runs = [seeds[seed] for seed in sorted(seeds)]
+        returns = [run["return"][-1] for run in runs]
+        slopes = ", ".join(f"{run['slope'][-1]:.2f}" for run in runs)
+        rows.append([name, f"{statistics.mean(returns):.0f}", ", ".join(f"{x:.0f}" for x in returns), slopes])
+    return table(["Critic", "Return", "By seed", "Length of dQ/da, by seed"], rows)
+
+
 def rate(run: dict) -> float:
     return run["frames"] / run["seconds"]
 
@@ -269,6 +279,7 @@ def main() -> None:
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
+        critics=critics_table(json.loads((RESULTS / "plain_recurrent_ddpg.json").read_text())),
         speed=speed_table(speed),
         release=release_ratios(speed),
         simulator=simulator_share(speed["ppo_hopper"]),

@@ -21,6 +21,7 @@ RESULTS = Path(__file__).parent / "results" / "scores"
 BETA = ["--model.distribution", "beta"]
 FEED_FORWARD = ["--model.actor", "MLP", "--model.critic", "MLP"]
 NORMALIZED_MLP = json.dumps({"class_path": "MLP", "init_args": {"hidden_sizes": [128, 128], "layer_norm": True}})
+MLP_CRITIC = ["--model.critic", NORMALIZED_MLP, "--model.critic_head", "null", "--model.critic_memory_lr", "null"]
 SHARED = ["--model.share_parameters", "true"]
 # Experiments that are a recipe with flags on top.
 VARIANTS = {
@@ -28,16 +29,14 @@ VARIANTS = {
     "ppo/hopper_beta": ("ppo/hopper", BETA),
     "ppo/walker2d_beta": ("ppo/walker2d", BETA),
     "ddpg/pendulum_no_velocity_mlp": ("ddpg/pendulum_no_velocity", FEED_FORWARD),
-    "ddpg/walker_run_r2d2_mlp_critic": ("ddpg/walker_run_r2d2", ["--model.critic", NORMALIZED_MLP]),
+    "ddpg/pendulum_no_velocity_slow_memory": ("ddpg/pendulum_no_velocity", ["--model.critic_memory_lr", "4e-5"]),
+    "ddpg/walker_run_r2d2_mlp_critic": ("ddpg/walker_run_r2d2", MLP_CRITIC),
     "ddpg/walker_run_r2d2_mlp": (
         "ddpg/walker_run_r2d2",
-        ["--model.actor", NORMALIZED_MLP, "--model.critic", NORMALIZED_MLP, "--model.batch_size", "128"],
+        ["--model.actor", NORMALIZED_MLP, *MLP_CRITIC, "--model.batch_size", "128"],
     ),
     "mappo/simple_spread_continuous_gru_shared": ("mappo/simple_spread_continuous_gru", SHARED),
-    "mappo/simple_spread_continuous_gru_shared_ids": (
-        "mappo/simple_spread_continuous_gru",
-        [*SHARED, "--model.agent_ids", "true"],
-    ),
+    "mappo/simple_spread_discrete_gru_shared": ("mappo/simple_spread_discrete_gru", SHARED),
     "sac/point_maze_no_hindsight": ("sac/point_maze", ["--model.hindsight_goals", "0"]),
     "sac/point_maze_medium_no_hindsight": ("sac/point_maze_medium", ["--model.hindsight_goals", "0"]),
 }
@@ -84,15 +83,16 @@ def measure(name: str, seeds: list[int], jobs: int, runs: Path, results: Path) -
     (group,) = lrl.sweep(recipe, *layers, seeds=seeds, jobs=jobs, episodes=episodes, folder=folder)["groups"]
     if failed := [run["folder"] for run in group["runs"] if "score" not in run]:
         sys.exit(f"{', '.join(failed)} failed, and a score that left it out would be too kind.")
-    saved = so_far()
+    measured = {}
     for run in group["runs"]:
         result = {"frames": run["frames"], "cpu_seconds": run["cpu_seconds"], "episodes": episodes}
         swept = {key.removeprefix("eval/"): value for key, value in run["metrics"].items()}
         metrics = played(run, episodes, *own_env) if own_env else swept
         result |= {key: metrics[key] for key in ("return", "return_std", "length", *OTHER_METRICS) if key in metrics}
-        saved["seeds"][str(run["seed"])] = result | {"curve": {x: round(y, 2) for x, y in run["curve"].items()}}
-    if "random" not in saved:
-        saved["random"] = played(group["runs"][0], episodes, "--random", *own_env)["return"]
+        measured[str(run["seed"])] = result | {"curve": {x: round(y, 2) for x, y in run["curve"].items()}}
+    random = so_far().get("random") or played(group["runs"][0], episodes, "--random", *own_env)["return"]
+    saved = so_far() | {"random": random}  # Read last, since another command may have added a seed meanwhile.
+    saved["seeds"] = dict(sorted((saved["seeds"] | measured).items(), key=lambda seed: int(seed[0])))
     results.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(saved, indent=1) + "\n")
 

@@ -4,8 +4,10 @@ model:
   init_args:
     actor: {class_path: LSTM, init_args: {hidden_size: 64, before: {class_path: MLP, init_args: {hidden_sizes: [128], layer_norm: true}}}}
     critic: {class_path: LSTM, init_args: {hidden_size: 64, before: {class_path: MLP, init_args: {hidden_sizes: [128], layer_norm: true}}}}
+    critic_head: {class_path: MLP, init_args: {hidden_sizes: [128, 128], layer_norm: true}}
     lr: 1e-3
     critic_lr: 2e-3
+    critic_memory_lr: 4e-5
     schedule: linear
     burn_in: 1
     sequence_length: 2

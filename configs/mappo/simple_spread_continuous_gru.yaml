@@ -1,20 +1,21 @@
-# Three agents cover three landmarks. With weights of their own they soon settle on one each.
+# Three agents cover three landmarks.
 # Needs the multiagent extra.
 model:
   class_path: MAPPO
   init_args:
-    actor: {class_path: GRU, init_args: {hidden_size: 32}}
-    critic: {class_path: GRU, init_args: {hidden_size: 32, before: {class_path: MLP, init_args: {hidden_sizes: [64]}}}}
+    actor: {class_path: GRU, init_args: {hidden_size: 64, before: {class_path: MLP, init_args: {hidden_sizes: [128, 128], layer_norm: true}}}}
+    critic: {class_path: GRU, init_args: {hidden_size: 64, before: {class_path: MLP, init_args: {hidden_sizes: [128, 128], layer_norm: true}}}}
     sequence_length: 5
     share_parameters: false
     rewards: team
-    lr: 3e-3
+    lr: 2e-3
     gamma: 0.9
-    gae_lambda: 0.8
+    gae_lambda: 0.6
     rollout_steps: 25
     batch_size: 1000
-    update_epochs: 5
-    initial_std: 0.7
+    update_epochs: 4
+    initial_std: 1.2
+    entropy_weight: 0.015
     compile: true
 data:
   class_path: RolloutDataModule

@@ -6,6 +6,7 @@ model:
     atoms: 51
     schedule: linear
     n_steps: 3
+    updates_per_frame: 2
     prefill_frames: 5e3
     rollout_steps: 16
     compile: true
