@@ -34,6 +34,11 @@ def first_batch(model, env, **data_kwargs):
     return next(iter(data.batches(model if model.built else model.build(data.spaces))))
 
 
+def two_layers(width, frozen=()):
+    """Return two layers of the same shape, and freeze those whose numbers are given."""
+    return torch.nn.Sequential(*(torch.nn.Linear(width, width).requires_grad_(n not in frozen) for n in range(2)))
+
+
 def same_weights(one, other):
     """Whether two models or state dicts are equal bit for bit."""
     one, other = (x.state_dict() if isinstance(x, torch.nn.Module) else x for x in (one, other))

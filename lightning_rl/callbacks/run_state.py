@@ -30,6 +30,7 @@ class RunState(RunCallback):
         self._stream: Stream | None = None  # Kept here, as the DataModule forgets it at its next `setup`.
         self._checkpoint: State | None = None
         self._random_state: State | None = None
+        self._trained: list[str] = []  # Named at the start, as pruning renames weights.
         earlier = find_callback(trainer, RunState)
         self._earlier = earlier if earlier and earlier._stream and earlier.model is model else None
         self._earlier_optimizers = list(trainer.optimizers) if self._earlier else []
@@ -66,6 +67,7 @@ class RunState(RunCallback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         checkpoint, earlier, self._checkpoint, self._earlier = self._checkpoint, self._earlier, None, None
+        self._trained = resume.trained_weights(self.model, trainer.optimizers)
         if checkpoint is not None:
             self._open()
             resume.keep_new_settings(self.model, trainer.optimizers, checkpoint)
@@ -142,6 +144,7 @@ class RunState(RunCallback):
             section |= {
                 "attributes": self.data.world.gather(attributes),
                 "optimizers": resume.kinds_of(trainer.optimizers),
+                "trained": self._trained,
                 "chosen": self.model.optimizer_choice.describe(),
             }
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
 OPTIMIZER_SETTINGS = ("weight_decay", "fused", "foreach", "capturable")
+FROZEN = "Which weights are frozen"
 
 
 def gather_state(
@@ -76,7 +77,8 @@ def changed_arguments(model: "Algorithm", section: State) -> list[str]:
     return [name for name in after if before.get(name) != after[name] and not unsaved([before.get(name), after[name]])]
 
 
-def _cannot_change(names: Sequence[str]) -> str:
+def cannot_change(names: Sequence[str]) -> str:
+    """Say why a resume is refused."""
     return f"{', '.join(names) or 'The networks'} cannot change when a run is resumed, as its saved state depends on it"
 
 
@@ -92,10 +94,18 @@ def kinds_of(optimizers: Sequence[Optimizer]) -> list[str]:
     return [type(optimizer).__name__ for optimizer in optimizers]
 
 
+def trained_weights(model: "Algorithm", optimizers: Sequence[Optimizer]) -> list[str]:
+    """Name the weights in the order by which the optimisers number their saved state."""
+    names = {weights: name for name, weights in model.named_parameters()}
+    return [names.get(x, "") for optimizer in optimizers for group in optimizer.param_groups for x in group["params"]]
+
+
 def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], checkpoint: State) -> None:
     """Put the present run's optimiser settings into the checkpoint, which Lightning is about to load over them."""
     if (kinds := checkpoint[SECTION].get("optimizers", kinds_of(optimizers))) != kinds_of(optimizers):
-        raise _refusal(_cannot_change([f"The optimiser ({', '.join(kinds)})"]), model, checkpoint)
+        raise _refusal(cannot_change([f"The optimiser ({', '.join(kinds)})"]), model, checkpoint)
+    pairs = zip(checkpoint[SECTION].get("trained", ()), trained_weights(model, optimizers), strict=False)
+    moved = any(before != after for before, after in pairs)
     settings = {*OPTIMIZER_SETTINGS, *_changed_choice("optimizer", model, checkpoint)}
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         now, then = optimizer.param_groups, saved["param_groups"]
@@ -109,14 +119,16 @@ def keep_new_settings(model: "Algorithm", optimizers: Sequence[Optimizer], check
         # A fine-tuning callback adds its own further groups.
         compared = then[: len(now)] + [group for group in then[len(now) :] if "name" in group]
         if [len(group["params"]) for group in now] != [len(group["params"]) for group in compared]:
-            changed = changed_arguments(model, checkpoint[SECTION]) or ["Which weights are frozen"]
-            raise _refusal(_cannot_change(changed), model, checkpoint)
+            changed = changed_arguments(model, checkpoint[SECTION]) or [FROZEN]
+            raise _refusal(cannot_change(changed), model, checkpoint)
+        if moved:
+            raise _refusal(cannot_change([FROZEN]), model, checkpoint)
         for group, saved_group in zip(now, then, strict=False):
             saved_group.update({name: group[name] for name in settings if name in group})
     for config, state in zip(model.trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
         names = _changed_choice("lr_scheduler", model, checkpoint)
         if fixed := [f"lr_scheduler.{name}" for name in names if name not in state]:
-            raise _refusal(_cannot_change(fixed), model, checkpoint)
+            raise _refusal(cannot_change(fixed), model, checkpoint)
         state.update({name: getattr(config.scheduler, name) for name in names})
 
 
@@ -152,7 +164,7 @@ def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: S
         saved |= {"reward_fn": saved["reward_fn"] is not None} if "reward_fn" in saved else {}
     changed = changed_data(data, saved)
     if fixed := [f"data.{name}" for name in data.fixed_arguments if name in [x.split()[0] for x in changed]]:
-        raise _refusal(_cannot_change(fixed), model, checkpoint)
+        raise _refusal(cannot_change(fixed), model, checkpoint)
     check_same_model(model, section, checkpoint["state_dict"])
     check_whole_run(checkpoint, model.trainer.ckpt_path)
     if changed and data.world.rank == 0:
@@ -211,7 +223,7 @@ def check_same_model(model: "Algorithm", section: State, weights: Mapping[str, A
     shapes = ({name: x.shape for name, x in state.items() if not name.endswith(".cloned")} for state in states)
     fixed = [name for name in changed if name in model.fixed_arguments]
     if fixed or next(shapes) != next(shapes):
-        raise _refusal(_cannot_change(fixed or changed), model, checkpoint)
+        raise _refusal(cannot_change(fixed or changed), model, checkpoint)
     for name in model.group_arguments:
         if (saved["init_args"].get(name) is None) != (now["init_args"].get(name) is None):
             cause = f"{name} cannot be turned on or off when a run is resumed, as it regroups the optimiser's state"

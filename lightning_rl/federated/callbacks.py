@@ -72,6 +72,8 @@ class ClientStates(RunState):
             if number not in model.clients:
                 model.away |= {} if state is None else {name: copy.deepcopy(state)}  # The next save removes its file.
             elif state is not None:
+                if parts is None:
+                    model.clients[number].check_resumable(state)
                 model.clients[number].load_state_dict(state)
                 if number in model.roster.arrivals or was_unmerged:
                     model.catch_up(number)

@@ -55,6 +55,10 @@ class Client:
             self._random_state = global_state()
         self._scaler = None if trainer.scaler is None else torch.amp.GradScaler(model.device.type)
         self.optimizer = model.make_optimizer()
+        self._layout = {
+            "kind": type(self.optimizer).__name__,
+            "trained": resume.trained_weights(model, [self.optimizer]),
+        }
         self._schedule = ProgressLR(self.optimizer, lambda: model.schedule(model.run.progress))
         model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scaler=self._scaler)
         self.episodes: list[tuple[float, int]] = []
@@ -169,6 +173,7 @@ class Client:
         return {
             "weights": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict()["state"],
+            "optimizer_layout": self._layout,
             "scaler": {} if self._scaler is None else self._scaler.state_dict(),
             "settled": dict(self.model.settled),
             "replay": self.model.bulk_state(),
@@ -176,13 +181,28 @@ class Client:
             "reported": self._reported,
         }
 
+    def check_resumable(self, state: State) -> None:
+        """Refuse a saved state whose optimiser was of another class, or trained other weights."""
+        then = state.get("optimizer_layout", self._layout)
+        if then != self._layout:
+            other_kind = then["kind"] != self._layout["kind"]
+            cause = resume.cannot_change([f"The optimiser ({then['kind']})" if other_kind else resume.FROZEN])
+            raise UsageError(f"{cause}. Undo the change, or start a new run without ckpt_path.")
+
+    def _load_optimizer(self, saved: dict[int, State], layout: State) -> None:
+        """Give each weight its own saved state. A second `fit` may train other weights, or use another optimiser."""
+        if layout["kind"] == self._layout["kind"]:
+            by_name = {name: saved[number] for number, name in enumerate(layout["trained"]) if number in saved}
+            own = {number: by_name[name] for number, name in enumerate(self._layout["trained"]) if name in by_name}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": own})
+
     def load_state_dict(self, state: State) -> None:
         """Go on from `state_dict`. Rates and other settings stay as this run gives them."""
         model = self.model
         # The file is mapped into memory, and the next save removes it.
         kept = copy.deepcopy({name: state[name] for name in ("optimizer", "run")})
         model.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": kept["optimizer"]})
+        self._load_optimizer(kept["optimizer"], state.get("optimizer_layout", self._layout))
         if state["scaler"] and self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
         model.settled |= state["settled"]

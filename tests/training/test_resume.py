@@ -150,6 +150,17 @@ def test_the_memorys_own_rate_can_change_but_cannot_come_or_go(before, after):
     assert rates.get("critic_memory") == (before and 0.25)
 
 
+@pytest.mark.parametrize("frozen", [(), (1,), (0, 1)])
+def test_no_weight_gets_the_optimisers_state_of_another(frozen):
+    """Freezing the second layer in place of the first leaves the same number of weights, of the same shapes."""
+    fit(replaying(actor=toys.two_layers(3, frozen=(0,))), data("Pendulum-v1", env_kwargs={}), root="run", max_steps=1)
+    with pytest.raises(lrl.UsageError, match=r"^Which weights are frozen cannot change"):
+        fit(replaying(actor=toys.two_layers(3, frozen)), data("Pendulum-v1", env_kwargs={}), LAST)
+    model = replaying(actor=toys.two_layers(3, frozen=(0,)))
+    fit(model, data("Pendulum-v1", env_kwargs={}), LAST, max_steps=2)
+    assert model.updates == 2
+
+
 def test_a_checkpoint_of_weights_alone_is_refused_with_the_way_out():
     fit(ppo(), max_steps=1).save_checkpoint("weights.ckpt", weights_only=True)
     with pytest.raises(lrl.UsageError, match=r"weights only.*initial_weights"):

@@ -16,7 +16,7 @@ from lightning_rl.cli import main
 from lightning_rl.federated.returns import curve_svg, episodes_csv
 from lightning_rl.results.logs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, SHARED, BeforeMerge, algorithm, client_models, crash, fit, pendulums
-from tests.toys import Counting, same_weights, trainer
+from tests.toys import Counting, same_weights, trainer, two_layers
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,32 @@ def test_a_stopped_run_goes_on_exactly_from_its_last_merge(tmp_path, arguments, 
     for name in ("returns/client_0.csv", "returns/client_1.csv"):
         assert (tmp_path / "run" / name).read_text() == (tmp_path / "whole" / name).read_text()
     assert len(list(tmp_path.glob("run/checkpoints/*.pt"))) == 2
+
+
+def with_frozen(*frozen):
+    return lrl.Federated(algorithm(actor=two_layers(3, frozen)), 3)
+
+
+def test_resuming_refuses_to_give_a_clients_optimiser_another_ones_state():
+    fit(with_frozen(0), default_root_dir="run", max_steps=2)
+    for frozen in ((), (1,)):
+        with pytest.raises(lrl.UsageError, match=r"^Which weights are frozen cannot change"):
+            fit(with_frozen(*frozen), ckpt_path=LAST)
+    with pytest.raises(lrl.UsageError, match=r"^The optimiser \(AdamW\) cannot change"):
+        fit(with_frozen(0).use_optimizer(torch.optim.RMSprop), ckpt_path=LAST)
+    assert [x.updates for x in client_models(fit(with_frozen(0), ckpt_path=LAST))] == [12, 12]
+
+
+@pytest.mark.parametrize(("optimizer", "others"), [(None, 22), (torch.optim.RMSprop, 10)])
+def test_a_second_fit_keeps_each_weights_own_optimiser_state(optimizer, others):
+    """The first fit makes 12 updates with one layer frozen, and the second makes 10 with none."""
+    model, fitter = with_frozen(0), trainer()
+    fitter.fit(model, pendulums())
+    model.server.actors.requires_grad_()
+    fitter.fit(model.use_optimizer(optimizer), pendulums(total_frames=60))
+    for client in model.clients.values():
+        steps = [client.optimizer.state[weights]["step"] for weights in client.model.actors.parameters()]
+        assert steps == [10, 10] + [others] * 4
 
 
 def test_resuming_refuses_other_layouts_and_refills_a_lost_client(tmp_path):
