@@ -8,13 +8,13 @@ model:
     sequence_length: 5
     share_parameters: false
     rewards: team
-    lr: 2e-3
-    gamma: 0.8
-    gae_lambda: 0.6
+    lr: 3.5e-3
+    gamma: 0.85
+    gae_lambda: 0.45
     rollout_steps: 25
     batch_size: 1000
     update_epochs: 4
-    entropy_weight: 0.06
+    entropy_weight: 0.15
     compile: true
 data:
   class_path: RolloutDataModule
