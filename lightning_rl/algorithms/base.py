@@ -145,9 +145,8 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Return each group's parameters and rate. A group is clipped on its own. Those left out form one more."""
         return {"all": (self.parameters(), self.lr)}
 
-    @property
-    def resting(self) -> tuple[str, ...]:
-        """The parameter groups that sit the coming update out. Adam leaves them, and its own state, alone."""
+    def resting_groups(self) -> tuple[str, ...]:
+        """Return the parameter groups that sit the coming update out. Adam leaves them, and its own state, alone."""
         return ()
 
     def begin(self, run: Run) -> None:
@@ -205,6 +204,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Note metrics from `loss`. Those with a section, as "loss/actor" has, are averaged and logged."""
         suffix = f"/{group.name}" if group is not None and len(self.spaces.groups) > 1 else ""
         self.recorded.update({name + suffix: x.detach() if x.requires_grad else x for name, x in values.items()})
+
+    @property
+    def resting(self) -> tuple[str, ...]:
+        """The `resting_groups`. Each choice of them has its own graph, so a compiled `loss` may read this."""
+        return self.resting_groups()
 
     def without_training(self) -> AbstractContextManager[None]:
         """Return a context with no gradients, dropout or BatchNorm updates."""
@@ -308,6 +312,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None:
         """Clip each group's gradients, record their norms, and drop those of resting groups."""
         self.updater.clip(optimizer, check)
+
+    def begin_round(self) -> None:
+        """Get ready for a rollout, and for the hooks that come with it."""
 
     def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
         """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
