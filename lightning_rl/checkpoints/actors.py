@@ -60,7 +60,8 @@ def rebuild_actors(checkpoint: State) -> tuple[Actors, Spaces] | None:
 
 def _belongs_to(section: State) -> list[object]:
     """Another release may give the actors' arguments another meaning, and the model's description may be edited."""
-    return [lightning_rl.__version__, zlib.crc32(repr([section["model"], section["spaces"]]).encode())]
+    spaces = {name: value for name, value in section["spaces"].items() if name != "wrappers"}  # No actor reads them.
+    return [lightning_rl.__version__, zlib.crc32(repr([section["model"], spaces]).encode())]
 
 
 def _only_networks(plain: object) -> bool:

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 from lightning_rl.distributed import World
+from lightning_rl.errors import UsageError
+from lightning_rl.networks.base import Memory
+from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import SharedTower
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
@@ -15,6 +18,22 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 def batch_norms(network: nn.Module) -> list[BatchNorm]:
     """Return a network's BatchNorm layers."""
     return [layer for layer in network.modules() if isinstance(layer, BatchNorm)]
+
+
+def uses_batch_statistics(model: nn.Module) -> bool:
+    """Whether a BatchNorm layer normalises by the batch. A frozen one, and that of a target network, does not."""
+    trailing = {layer for target in model.modules() if isinstance(target, Target) for layer in target.modules()}
+    return any(layer.training or layer.running_mean is None for layer in batch_norms(model) if layer not in trailing)
+
+
+def refuse_batch_norm_with_memory(model: nn.Module) -> None:
+    """Refuse BatchNorm in any network of a model that has memory, as all of them learn from the same sequences."""
+    if uses_batch_statistics(model) and any(isinstance(layer, Memory) for layer in model.modules()):
+        raise UsageError(
+            f"BatchNorm would count the padding of the sequences that memory learns from. Give {type(model).__name__} "
+            "only networks without it, its critic too, such as MLP(layer_norm=True). Or freeze the BatchNorm layers, "
+            "or use the data's frame_stack in place of memory."
+        )
 
 
 @contextmanager

@@ -63,6 +63,12 @@ def read_masks(group: Group, observation: object, mask: object, size: int | None
     """Return the legal actions as `[envs, mask_size]`: from `mask`, or else a Dict observation's "action_mask"."""
     if mask is None and isinstance(observation, Mapping):
         mask = observation.get("action_mask")
+    if mask is None and group.masked:
+        raise UsageError(
+            f"The policy was trained with action masks, and {source} has none. Without one it takes actions that it "
+            'never learned about. Give the action_mask, as in action_mask=info["action_mask"], or all ones where '
+            "every action is legal."
+        )
     if size is None or mask is None:
         return np.tile(group.read_mask(mask, source), (size or 1, 1))
     wrong = UsageError(f"The action mask of {source} must have a row for each of the {size} observations.")

@@ -1,6 +1,6 @@
 """A trained policy as a user calls it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.acting import expand_settings
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.observations import Frames, batch_size, read_frames, read_masks
+from lightning_rl.policy.wrappers import apply_wrappers, name_wrapper
 from lightning_rl.spaces import Composite, Space, Spaces, group_name
 from lightning_rl.tensors import Tensors, nest
 
@@ -86,7 +87,8 @@ class Policy:
         Args:
             observation: As the env, or a vector env, returned it.
             reward: The last step's reward.
-            action_mask: Flags for the legal actions. By default, a Dict observation's "action_mask".
+            action_mask: Flags for the legal actions. By default, a Dict observation's "action_mask". A policy that was
+                trained with masks needs one.
             deterministic: Overrides the policy's own setting for this call.
         """
         explore = not (self.deterministic if deterministic is None else deterministic)
@@ -96,6 +98,19 @@ class Policy:
         if not all(isinstance(value, Mapping) for value in (observation, reward or {}, action_mask or {})):
             raise UsageError(f"This policy takes dicts over the live agents, of {', '.join(self.spaces.agents)}.")
         return self._act(observation, reward or {}, action_mask or {}, explore=explore)
+
+    @property
+    def wrappers(self) -> list[str]:
+        """The DataModule's `wrappers` in training, innermost first. The policy acts in an env that has them."""
+        return [name_wrapper(wrapper) for wrapper in self.spaces.wrappers]
+
+    def wrap(self, env: Any, *own: Callable[[Any], Any]) -> Any:
+        """Return a plain env inside the wrappers that the policy was trained under.
+
+        Args:
+            own: Those that are your own code or took code as an argument, in order. A policy holds only their names.
+        """
+        return apply_wrappers(env, self.spaces.wrappers, own)
 
     def as_module(self, env: "EnvBase | None" = None) -> "PolicyModule":
         """Return the policy as a `TensorDictModule`, for `env.rollout` and TorchRL's collectors.

@@ -1,7 +1,7 @@
 """Groups of agents, and all the spaces of a task."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -67,12 +67,14 @@ class Spaces:
         state: The parts of the global state of a multi-agent env, if it has one.
         action_repeat: How many of the env's steps each action is held for.
         turn_based: Whether the agents act one at a time. Each then keeps its memory through the others' turns.
+        wrappers: Those that the DataModule applied to the env, from `describe_wrappers`.
     """
 
     groups: tuple[Group, ...]
     state: tuple[Space, ...] = ()
     action_repeat: int = 1
     turn_based: bool = False
+    wrappers: tuple[Any, ...] = field(default=(), compare=False)
 
     @classmethod
     def single(cls, observation: Space | tuple[Space, ...], action: Space) -> "Spaces":
@@ -104,7 +106,8 @@ class Spaces:
             Group(**{**group, "observation": parts(group["observation"]), "action": from_fields(group["action"])})
             for group in plain["groups"]
         )
-        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False))
+        wrappers = tuple(plain.get("wrappers", ()))
+        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False), wrappers)
 
     def check_fits(self, other: "Spaces", ours: str, theirs: str) -> None:
         """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
