@@ -186,3 +186,31 @@ def set_collective_timeout(trainer: L.Trainer, seconds: float | None) -> None:
 def steps_between_saves(trainer: L.Trainer) -> list[int]:
     """Return the `every_n_train_steps` of each `ModelCheckpoint` that has one. It has no public attribute."""
     return [steps for each in trainer.checkpoint_callbacks if (steps := getattr(each, "_every_n_train_steps", 0))]
+
+
+def in_hook(model: L.LightningModule) -> bool:
+    """Return whether Lightning is running a hook of the model or of a callback, which its `log` needs."""
+    return model._current_fx_name is not None
+
+
+@contextlib.contextmanager
+def outside_hooks(model: L.LightningModule) -> Iterator[None]:
+    """Run a block as the loop between two hooks is run."""
+    hook = model._current_fx_name
+    model._current_fx_name = None
+    try:
+        yield
+    finally:
+        model._current_fx_name = hook
+
+
+def step_counters(trainer: L.Trainer) -> list[tuple[object, str]]:
+    """Return the objects and attributes that `global_step` is read from."""
+    loop = trainer.fit_loop.epoch_loop
+    progress = (loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization.optim_step_progress)
+    return [(steps.total, "completed") for steps in progress]
+
+
+def is_torch_compiled(model: L.LightningModule) -> bool:
+    """Return whether the Trainer was given `torch.compile(model)`, which it unwraps before any hook runs."""
+    return model._compiler_ctx is not None

@@ -139,7 +139,7 @@ class RunFiles(RunCallback):
             self._folder = RunFolder(self.trainer.default_root_dir, self.trainer.ckpt_path)
         except UsageError as error:
             return str(error)
-        return self._folder.path, self._folder.in_place
+        return Path(str(self._folder.path)), self._folder.in_place
 
     def _users_checkpoints(self) -> list[ModelCheckpoint]:
         found = self.trainer.checkpoint_callbacks

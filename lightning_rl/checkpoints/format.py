@@ -1,6 +1,5 @@
 """The checkpoint format, and reading it without running anything that the file names."""
 
-import os
 import pickle
 import zipfile
 import zlib
@@ -12,6 +11,8 @@ import torch
 from torch import nn
 
 from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location, PathLike
+from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
 FORMAT = 2
@@ -19,11 +20,10 @@ FORMAT = 2
 SECTION = "lightning_rl"
 COUNTERS = ("frames", "updates")
 
-PathLike = str | os.PathLike[str]
-
 
 def read_checkpoint(path: PathLike) -> State:
-    """Return a checkpoint's contents on the CPU, or say what is wrong with the file."""
+    """Return a checkpoint's contents on the CPU, or say what is wrong with the file. It may be a run's folder."""
+    path = find_checkpoint(path)
     checkpoint = read_tensors(path)
     section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
     if not isinstance(section, dict) or not isinstance(section.get("format"), int):
@@ -52,18 +52,23 @@ def _present_name(name: str, weights: Mapping[str, object]) -> str:
 
 def read_tensors(path: PathLike, mmap: bool = False) -> Any:
     """Open a file of `torch.save` that holds only tensors and primitives."""
-    if not Path(path).is_file():
+    if not Location(path).is_file():
         raise UsageError(f"There is no checkpoint file at {path}. A run keeps its own in checkpoints/.")
     try:
-        with Path(path).open("rb") as file:
-            start = file.read(2)
+        with Location(path).reading() as local:
+            return _load(local, path, mmap)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _load(local: Path, path: PathLike, mmap: bool) -> Any:
+    with local.open("rb") as file:
+        start = file.read(2)
     if start not in (b"PK", b"P", b""):
         raise UsageError(f"{path} is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
     try:
-        _check_sums(path)
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        _check_sums(local)
+        return torch.load(local, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} holds objects other than tensors and plain data, so it is not a lightning_rl checkpoint and was "
@@ -75,7 +80,7 @@ def read_tensors(path: PathLike, mmap: bool = False) -> Any:
         ) from None
 
 
-def _check_sums(path: PathLike) -> None:
+def _check_sums(path: Path) -> None:
     """Read each record to its end, which compares its checksum. `torch.load` would take changed bytes for weights."""
     with zipfile.ZipFile(path) as archive:
         for record in archive.infolist():

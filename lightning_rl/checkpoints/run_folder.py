@@ -1,23 +1,33 @@
 """The folder that a run writes to: choosing it, locking it, and its config.yaml."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, SoftFileLock, Timeout
 
 from lightning_rl.arguments import to_yaml
-from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location, PathLike
+from lightning_rl.locks import file_lock
+from lightning_rl.run_layout import (
+    BEST,
+    CHECKPOINTS,
+    CONFIG,
+    DEFAULT_FOLDER,
+    HEADER,
+    LAST,
+    LOCK,
+    has_foreign_config,
+    runs_in,
+    versions_in,
+)
 
-CONFIG, CHECKPOINTS, LAST, BEST, LOCK = "config.yaml", "checkpoints", "last.ckpt", "best.ckpt", ".lock"
-# The first line of a run's config. A file without it is somebody's own, and is never replaced.
-HEADER = "# The settings of this lightning-rl run.\n"
+__all__ = ["BEST", "CHECKPOINTS", "CONFIG", "LAST", "LOCK", "RunFolder"]
 
 
 class RunFolder:
-    """Takes a folder for a run, and keeps other processes out of it until `close`.
+    """Takes a folder for a run, and keeps other processes out of a local one until `close`.
 
     It is `root` itself, or `version_N` beneath if another run is there. With the working directory as the root it is
     `lightning_logs/version_N`. A run that is resumed from its last.ckpt stays where it was.
@@ -27,20 +37,15 @@ class RunFolder:
     """
 
     def __init__(self, root: PathLike, resumed_from: PathLike | None) -> None:
-        root = Path(root).resolve()
-        resumed = _resumed_folder(root, Path(resumed_from or "").resolve())
-        self.in_place = resumed is not None
+        root = Location(root).resolve()
         try:
-            self.path = resumed or _claim(root)
-            self._lock = FileLock(self.path / LOCK, blocking=False, thread_local=False)
-            self._lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"The run in {self.path} is still going. Stop it first, or choose another default_root_dir."
-            ) from None
+            resumed = _resumed_folder(root, Location(resumed_from or "").resolve())
+            self.in_place = resumed is not None
+            self.path = resumed or next(folder for folder in _candidates(root) if _claim(folder))
+            self._lock = _hold(self.path)
         except OSError as error:
             raise UsageError(
-                f"Cannot write to {error.filename}: {error.strerror}. Choose another default_root_dir."
+                f"Cannot write to {error.filename or root}: {error.strerror or error}. Choose another default_root_dir."
             ) from None
 
     def write_config(self, config: Mapping[str, object]) -> None:
@@ -49,35 +54,46 @@ class RunFolder:
 
     def close(self) -> None:
         """Let another process resume the run."""
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
 
 
-def _resumed_folder(root: Path, source: Path) -> Path | None:
-    if source.parts[-2:] != (CHECKPOINTS, LAST):
+def _resumed_folder(root: Location, source: Location) -> Location | None:
+    folder = source.parent.parent
+    if (source.parent.name, source.name) != (CHECKPOINTS, LAST) or has_foreign_config(folder):
         return None
-    config = source.parents[1] / CONFIG
-    if config.is_file() and HEADER.strip().encode() not in config.read_bytes():
-        return None
-    return source.parents[1] if root == Path.cwd() or source.is_relative_to(root) else None
+    return folder if root == Location(".") or source.is_within(root) else None
 
 
-def _claim(root: Path) -> Path:
-    """Take the first free folder. Creating its config file is atomic, so runs that start together get one each."""
-    candidates: Iterable[Path]
-    if root == Path.cwd():
-        candidates = (root / "lightning_logs" / f"version_{number}" for number in itertools.count())
+def _candidates(root: Location) -> Iterator[Location]:
+    """Yield the folders that a new run may take. It fills no gap, so that the highest number is the newest run."""
+    if root == Location("."):
+        root = root / DEFAULT_FOLDER
+        first = max(versions_in(root), default=-1) + 1
     else:
-        candidates = itertools.chain([root], (root / f"version_{number}" for number in itertools.count(1)))
-    for folder in candidates:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not any((folder / CHECKPOINTS).glob("*.ckpt")) and _create(folder / CONFIG):
-            break
-    return folder
+        if not runs_in(root):
+            yield root
+        first = max(versions_in(root), default=0) + 1
+    for number in itertools.count(first):
+        yield root / f"version_{number}"
 
 
-def _create(path: Path) -> bool:
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
+def _claim(folder: Location) -> bool:
+    """Take a folder if it is free. Creating its config file is atomic, so runs that start together get one each."""
+    if any(file.name.endswith(".ckpt") for file in (folder / CHECKPOINTS).children()):
         return False
-    return True
+    return (folder / CONFIG).create()
+
+
+def _hold(folder: Location) -> BaseFileLock | None:
+    if folder.local is None:
+        return None
+    lock = file_lock(folder.local / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        advice = "Stop it first, or choose another default_root_dir."
+        if isinstance(lock, SoftFileLock):
+            advice += f" If it was killed on another host, remove {lock.lock_file}."
+        raise UsageError(f"The run in {folder} is still going. {advice}") from None
+    return lock

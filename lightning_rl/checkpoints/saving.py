@@ -26,7 +26,7 @@ def write_atomically(contents: object, path: PathLike) -> None:
 
     Lightning goes through the system's temporary folder, which is not atomic across file systems.
     """
-    path = Path(path)
+    path = Path(str(path))
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
