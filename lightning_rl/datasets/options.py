@@ -40,6 +40,10 @@ class ReadOptions:
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
         as_released: Whether to form the episodes as version 0.1 did, which a run that it began needs to resume. Rows
             of totals then count as steps, and `episode_steps` cuts only a flat log that has no ids.
+        earlier: Whether to read by the rules from before logs were checked against themselves, which a run that began
+            under them needs to resume.
+        episodes_end: Whether no reward follows the end of any episode, whatever its flags say. False accepts that the
+            last steps of episodes that are cut off are left out, even if their rewards stand out.
         missing: What to do about a missing value: "drop" its row, repeat the "previous" value, or put in a number.
             A mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
         missing_values: Numbers or texts that stand for a missing value, such as -9999.
@@ -69,6 +73,8 @@ class ReadOptions:
     categories: Mapping[str, Sequence[str | int]] | None = None
     one_of_many: bool = False
     may_map: bool = False
+    earlier: bool = False
+    episodes_end: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):
@@ -77,6 +83,8 @@ class ReadOptions:
             if role not in ALIASES:
                 raise UsageError(f"columns takes {', '.join(ALIASES)}, not {role!r}.{suggestion(str(role), ALIASES)}")
         check_choice("decimal", self.decimal, (None, ".", ","))
+        check_choice("episodes_end", self.episodes_end, (None, True, False))
+        object.__setattr__(self, "earlier", self.earlier or self.as_released)
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:
             check_count("episode_steps", self.episode_steps)
