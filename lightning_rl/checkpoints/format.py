@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_rl.errors import UsageError
 from lightning_rl.locations import Location, PathLike
+from lightning_rl.policy.wrappers import wrappers_in_config
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
@@ -41,6 +42,7 @@ def read_checkpoint(path: PathLike) -> State:
         weights = checkpoint["state_dict"]
         checkpoint["state_dict"] = {_present_name(name, weights): value for name, value in weights.items()}
         section["activations"] = {_present_name(name, weights): x for name, x in section.get("activations", {}).items()}
+    section["spaces"].setdefault("wrappers", wrappers_in_config(section.get("config")))
     return checkpoint
 
 

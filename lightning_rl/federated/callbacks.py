@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import lightning as L
 import numpy as np
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -119,6 +120,11 @@ class ClientMetrics(Metrics):
             self.curve.append((self.stream.step, metrics["train/return"]))
             self._episode_metrics["train/return"] = metrics["train/return"]
         return metrics
+
+    def _stand_in_for_episodes(self) -> None:
+        """Give callbacks the lowest number until a client has reported a mean. Running episodes stay private."""
+        metrics = {"train/return": torch.finfo(torch.float32).min} | self._episode_metrics
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
