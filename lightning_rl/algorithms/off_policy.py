@@ -212,8 +212,7 @@ class OffPolicyAlgorithm(Algorithm):
         others = [weights for weights in self.critics.parameters() if weights not in set(remembering)]
         return groups | {"critic": (others, self.critic_lr), "critic_memory": (remembering, self.critic_memory_lr)}
 
-    @property
-    def resting(self) -> tuple[str, ...]:
+    def resting_groups(self) -> tuple[str, ...]:
         delayed = self.delays_actor and self.updates % self.actor_interval
         return ("actor",) if delayed or self._handover_progress < WAITING_SHARE else ()
 

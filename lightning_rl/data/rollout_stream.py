@@ -64,6 +64,7 @@ class RolloutStream(Stream):
         return self.learner.frames
 
     def _gather(self) -> TensorDict:
+        self.learner.begin_round()
         self.learner.before_rollout()
         if self.pool is not None:
             self.pool.update(self.learner.frames)

@@ -197,7 +197,9 @@ def _fits(trained: Group, wanted: Group) -> bool:
     """Whether the agent's spaces have all that an actor reads, which may have been trained with parts dropped."""
     paths = [part.path for part in trained.observation]
     shown = tuple(part for part in wanted.observation if part.path in paths)
-    offered = replace(wanted, observation=shown, agents=trained.agents, frame_stack=trained.frame_stack)
+    offered = replace(
+        wanted, observation=shown, agents=trained.agents, frame_stack=trained.frame_stack, masked=trained.masked
+    )
     try:
         Spaces((trained,)).check_fits(Spaces((offered,)), "", "")
     except UsageError:

@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -31,6 +31,7 @@ from lightning_rl.errors import (
     check_count,
     import_extra,
 )
+from lightning_rl.policy.wrappers import describe_wrappers
 from lightning_rl.seeding import isolated
 
 Stepping = Literal["sync", "threads", "subprocess", "envpool"]
@@ -157,6 +158,7 @@ class EnvRecipe:
                 maker.dropped.check_all_met(self.name)
                 self._check_agents(envs)
                 envs.info_keys = self.info_keys
+                envs.spaces = replace(envs.spaces, wrappers=describe_wrappers(self.wrappers))
                 envs.early_limit = (
                     EarlyLimit(self.max_episode_steps // self.action_repeat) if self.max_episode_steps else None
                 )
