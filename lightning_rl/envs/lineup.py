@@ -4,12 +4,30 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from lightning_rl.errors import UsageError, check_count, check_number, suggestion
+from lightning_rl.locations import Location
+from lightning_rl.run_layout import find_checkpoint, runs_in
 
 # A function from an observation to an action, its import path, a `Policy`, a checkpoint's path, or "random".
 PlayerLike = str | os.PathLike[str] | Callable[..., Any]
+RANDOM = "random"
+
+
+def is_checkpoint(player: object) -> bool:
+    """Whether a fixed agent is given as a file or a run's folder, and not as a function's import path."""
+    if not isinstance(player, str) or player == RANDOM:
+        return isinstance(player, os.PathLike)
+    return player.endswith(".ckpt") or "/" in player or Path(player).is_file() or bool(runs_in(Location(player)))
+
+
+def _pinned(player: Any) -> PlayerLike:
+    """Replace a run's folder by its checkpoint. The run that is about to start may become that folder's newest."""
+    if is_checkpoint(player) and Location(player).children():
+        return find_checkpoint(player)
+    return player
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,7 @@ class Lineup:
                     f"{name} must give a function, a checkpoint or 'random' for each agent or team, as "
                     f"{{'prey': 'random'}}, not {given!r}."
                 )
+            object.__setattr__(self, name, {key: _pinned(player) for key, player in given.items()})
 
     @property
     def has_other_players(self) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.episodes import Snapshot
-from lightning_rl.envs.lineup import PlayerLike
+from lightning_rl.envs.lineup import RANDOM, PlayerLike
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs, Result, summed
-from lightning_rl.envs.players import RANDOM, NetworkPlayer, Player, Turn, open_players
+from lightning_rl.envs.players import NetworkPlayer, Player, Turn, open_players
 from lightning_rl.envs.saved_values import from_saved, to_saved
 from lightning_rl.envs.scoreboard import FIXED, POLICY, SUBSTITUTE
 from lightning_rl.envs.wrappers import as_float, own_copy

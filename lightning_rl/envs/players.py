@@ -1,10 +1,8 @@
 """What acts for the agents that are not learning in an episode: a function, or a policy's networks."""
 
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import gymnasium as gym
@@ -13,7 +11,7 @@ import torch
 
 import lightning_rl
 from lightning_rl.envs.gym_spaces import MASK
-from lightning_rl.envs.lineup import PlayerLike
+from lightning_rl.envs.lineup import RANDOM, PlayerLike, is_checkpoint
 from lightning_rl.envs.lookup import find_function
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating
@@ -23,8 +21,6 @@ from lightning_rl.policy.observations import read_frames, read_masks
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.tensors import Arrays, as_arrays, as_tensors, move, nest
-
-RANDOM = "random"
 
 
 @dataclass(frozen=True)
@@ -138,13 +134,6 @@ def _inputs(actor: Actor, turn: Turn) -> Arrays:
     if group.action.choices:
         inputs[MASK,] = read_masks(group, turn.observation, turn.mask, None, source)
     return memory | inputs | {("previous_reward",): np.zeros((1, 1), np.float32)}
-
-
-def is_checkpoint(player: object) -> bool:
-    """Whether a fixed agent is given as a file, and not as a function's import path."""
-    return isinstance(player, os.PathLike) or (
-        isinstance(player, str) and (player.endswith(".ckpt") or "/" in player or Path(player).is_file())
-    )
 
 
 def open_players(

@@ -38,7 +38,8 @@ class Replay(RowSampler):
         self._envs = np.arange(num_envs)[:, None]
         self._heads = np.full(num_envs, -1)
         # Starts this close after the head would look back at rows that have been overwritten.
-        self._margin = np.arange(1, self._stack + window.burn_in + bool(window.length) + 1) - 1
+        self.look_back = self._stack + window.burn_in + bool(window.length)
+        self._margin = np.arange(self.look_back)
 
     def extend(self, rollout: TensorDict) -> None:
         """Add a rollout of `[envs, time]`."""
