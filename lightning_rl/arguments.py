@@ -20,6 +20,8 @@ from lightning_rl.foreign_names import argument_hint
 
 # Stands in a description for a function, class or object that plain data cannot hold.
 NOT_SAVED = "not_saved"
+# What that marker names in place of a token or a password.
+SECRET = "a secret"
 
 C = TypeVar("C", bound="Configurable")
 
@@ -139,7 +141,12 @@ def is_for_env(argument: object) -> bool:
 
 
 def to_plain(value: object) -> Any:
-    """Return `value` as primitives, lists and dicts, with a `NOT_SAVED` marker for whatever has no such form."""
+    """Return `value` as primitives, lists and dicts, with a `NOT_SAVED` marker for a secret or any other object."""
+    return hide_secrets(to_plain_with_secrets(value))
+
+
+def to_plain_with_secrets(value: object) -> Any:
+    """Like `to_plain`, for settings that are handed to a run and not written anywhere."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -149,10 +156,68 @@ def to_plain(value: object) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+        return [to_plain_with_secrets(item) for item in value]
     if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        return {key: map_env_values(_tag, item) if is_for_env(key) else to_plain(item) for key, item in value.items()}
+        return {
+            key: map_env_values(_tag, item) if is_for_env(key) else to_plain_with_secrets(item)
+            for key, item in value.items()
+        }
     return _not_saved(value)
+
+
+_SECRET_WORDS = re.compile(
+    r"\b(token|secrets?|passwords?|passwd|pwd|passphrase|credentials?|authorization|bearer|auth$"
+    r"|(api|access|auth) ?(key|token)s?|(private|license|licence|ssh|signing|encryption|account) ?keys?)\b"
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/@:\s]*:[^/\s]+@")
+# The arguments whose keys name columns, agents, teams or classes, and so say nothing of their values.
+_KEYED_BY_NAMES = ("categories", "teams", "fixed_agents", "eval_fixed_agents", "initial_weights", "wrappers")
+
+
+def names_a_secret(name: object) -> bool:
+    """Whether a whole word marks a name as a secret's, as in `api_token`, `dbPassword` or `X-API-Key`."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name).rpartition(".")[2])
+    return bool(_SECRET_WORDS.search(" ".join(words).lower()))
+
+
+def map_secrets(convert: Callable[[Any], object], value: Any, name: str = "", secret: bool = False) -> Any:
+    """Convert each secret within `value`: text at or beneath a secret's name, and a URL with a password.
+
+    Args:
+        name: The key that `value` stands under.
+        secret: Whether a name above `value` is a secret's.
+    """
+    if isinstance(value, str | bytes):
+        hidden = secret or _URL_WITH_PASSWORD.search(str(value))
+        return convert(value) if value and hidden else value
+    if type(value) in (list, tuple):
+        return type(value)(map_secrets(convert, item, name, secret) for item in value)
+    if not isinstance(value, Mapping) or NOT_SAVED in value or value.get("python_type") == "ndarray":
+        return value
+    if value.get("python_type") in ("dict", "OrderedDict"):
+        pairs = [[key, _map_entry(convert, key, item, name, secret)] for key, item in untag(dict(value)).items()]
+        return {**value, "value": pairs}
+    return {key: _map_entry(convert, key, item, name, secret) for key, item in value.items()}
+
+
+def _map_entry(convert: Callable[[Any], object], key: object, item: object, owner: str, secret: bool) -> object:
+    if key in ("class_path", "python_type"):
+        return item
+    if owner.rpartition(".")[2] in _KEYED_BY_NAMES:
+        return map_secrets(convert, item, "", secret)
+    return map_secrets(convert, item, str(key), secret or names_a_secret(key))
+
+
+def hide_secrets(value: object) -> Any:
+    """Return `value` with a `NOT_SAVED` marker in place of each secret."""
+    return map_secrets(lambda _: {NOT_SAVED: SECRET}, value)
+
+
+def secrets_in(value: object) -> list[str]:
+    """Return the texts that `hide_secrets` would remove."""
+    found: list[str] = []
+    map_secrets(found.append, value)
+    return found
 
 
 def _not_saved(value: object) -> dict[str, str]:
@@ -201,7 +266,7 @@ def _tag(value: Any) -> Any:
     for name, (cls, simplify, _) in _TAGGED_TYPES.items():
         if type(value) is cls:
             return {"python_type": name, "value": _tag(simplify(value))}
-    return _not_saved(value) if isinstance(value, list | tuple) else to_plain(value)
+    return _not_saved(value) if isinstance(value, list | tuple) else to_plain_with_secrets(value)
 
 
 def untag(mapping: dict[Any, Any]) -> Any:

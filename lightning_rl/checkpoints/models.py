@@ -1,7 +1,7 @@
 """A model's part of a checkpoint: its description and its counters, and rebuilding it from them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning as L
@@ -9,7 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl import internals
-from lightning_rl.arguments import NOT_SAVED, Configurable, find_class, rebuild, unsaved
+from lightning_rl.arguments import (
+    NOT_SAVED,
+    SECRET,
+    Configurable,
+    find_class,
+    hide_secrets,
+    rebuild,
+    secrets_in,
+    to_plain,
+    unsaved,
+)
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
 from lightning_rl.data.base import limits_of
 from lightning_rl.errors import NotBuiltError, UsageError
@@ -49,6 +59,37 @@ def describe_in(checkpoint: State, model: "Algorithm") -> None:
         section["data"] = model.trainer.datamodule.identity() if known is None else known
         section["config"] = model.run_config(model.trainer)
     checkpoint["state_dict"].update(counters_of(model))  # A callback may have put an averaged copy's weights there.
+    for key in (L.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, L.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
+        if secrets_in(checkpoint.get(key)):  # A subclass has called `save_hyperparameters`.
+            checkpoint[key] = hide_secrets(checkpoint[key])
+
+
+def add_hyperparameters(owner: L.LightningModule | L.LightningDataModule, described: Mapping[str, object]) -> None:
+    """Put described arguments into `hparams`. A secret that a subclass has put there stays, for its own code to use."""
+    kept = {name for name, value in owner.hparams.items() if secrets_in({name: value})}
+    owner.save_hyperparameters({name: value for name, value in described.items() if name not in kept})
+
+
+def check_secrets_given(section: State, data: Configurable) -> None:
+    """Refuse to resume in the same env without a secret that the run was given, as the env may have a default."""
+    saved = section.get("config", {}).get("data", {}).get("init_args", {})
+    now = data.describe()["init_args"]
+    if any(saved.get(name) != now.get(name) for name in ("env", "eval_env")):
+        return
+    given = {key for key, _ in _entries(now)}
+    for key, value in _entries(saved):
+        if value == {NOT_SAVED: SECRET} and key not in given:
+            raise UsageError(f"The run had {key}, a secret that no checkpoint holds. Give it to the DataModule again.")
+
+
+def _entries(plain: object) -> Iterator[tuple[str, object]]:
+    """Yield the keys and values of all mappings within a description."""
+    if isinstance(plain, dict):
+        yield from plain.items()
+        yield from _entries(list(plain.values()))
+    elif isinstance(plain, list):
+        for item in plain:
+            yield from _entries(item)
 
 
 def counters_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -102,6 +143,7 @@ def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, objec
         model.build(Spaces.from_dict(section["spaces"]))
     model.data_identity = section.get("data", {})
     model.read_description(section)
+    _restore_hyperparameters(model, checkpoint, arguments)
     prefix = f"{part}." if part else ""
     weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
     try:
@@ -110,6 +152,13 @@ def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, objec
         cause = str(error).splitlines()[1].strip()
         raise UsageError(f"The saved weights do not fit these arguments: {cause}") from None
     return model
+
+
+def _restore_hyperparameters(model: "Algorithm", checkpoint: State, arguments: Mapping[str, object]) -> None:
+    """Give the model the saved `hparams`, but for the arguments that were given anew."""
+    saved = checkpoint.get(model.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    anew = {name: value for name, value in arguments.items() if name not in model.hparams}
+    add_hyperparameters(model, {name: x for name, x in saved.items() if name not in arguments} | to_plain(anew))
 
 
 def check_shapes(checkpoint: State, described: Mapping[str, Any] | None = None) -> None:
