@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.arguments import Configurable
+from lightning_rl.arguments import Configurable, hide_secrets
 from lightning_rl.callbacks import setup
 from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.callbacks.epochs import Epochs
@@ -35,9 +35,20 @@ from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.data.learner import RolloutSize, Run
-from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_number, check_positive, optional
-from lightning_rl.networks.modes import evaluating
-from lightning_rl.optim.metrics import Tally
+from lightning_rl.errors import (
+    NotBuiltError,
+    NotCompilableError,
+    RunError,
+    UsageError,
+    check_number,
+    check_positive,
+    optional,
+)
+from lightning_rl.graphs.work import doubt_graphs
+from lightning_rl.networks.batch_norm import refuse_batch_norm_with_memory
+from lightning_rl.networks.modes import TRACING, evaluating
+from lightning_rl.optim import hooks
+from lightning_rl.optim.metrics import Tally, as_metric
 from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
 from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
 from lightning_rl.optim.update import ParameterGroups, Update
@@ -76,6 +87,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
         group_arguments: Arguments that add a parameter group unless they are None, and so cannot come or go either.
         data_module: The DataModule that it learns from, which the command line picks when none is named.
+        compile_safe: Declares that the class's hooks change nothing but tensors, and those in place.
     """
 
     part_of_model = True
@@ -85,6 +97,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     mixed_actions = False  # Whether it takes a Dict or Tuple action that has parts of both kinds.
     multi_agent = False
     off_policy = False
+    compile_safe = False
     default_num_envs = 1
     adam_eps = 1e-8
     data_module = "RolloutDataModule"
@@ -119,7 +132,8 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             self.warn_unused(("lr_milestones", "lr_factor"), "unless schedule is 'step'")
         self.max_grad_norm = optional(check_positive, "max_grad_norm", max_grad_norm)
         self.weight_decay = check_number("weight_decay", weight_decay, 0)
-        self.wants_compile, self.initial_weights = compile, initial_weights
+        self.compile_asked = compile
+        self.initial_weights = initial_weights
         self.frames = self.updates = 0
         self._origin = Origin()
         self.recorded: dict[str, Tensor] = {}
@@ -151,6 +165,8 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def begin(self, run: Run) -> None:
         """Start training: `run` says how many envs there are. Refuse here what cannot work."""
+        if self.frames == self.updates == 0:  # A stored run still resumes.
+            refuse_batch_norm_with_memory(self)
         self.run = run
 
     def rollout_size(self) -> RolloutSize:
@@ -200,14 +216,31 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     # What an algorithm can call.
 
-    def record(self, values: Mapping[str, Tensor], group: Group | None = None) -> None:
-        """Note metrics from `loss`. Those with a section, as "loss/actor" has, are averaged and logged."""
+    def record(self, values: Mapping[str, Tensor | float], group: Group | None = None) -> None:
+        """Note metrics, which are averaged until the next log. An array is logged only if its name has a section."""
         suffix = f"/{group.name}" if group is not None and len(self.spaces.groups) > 1 else ""
-        self.recorded.update({name + suffix: x.detach() if x.requires_grad else x for name, x in values.items()})
+        noted = {name + suffix: as_metric(value) for name, value in values.items()}
+        self.recorded.update(noted)
+        if not TRACING.get():
+            self.tally.add(noted)
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Log as Lightning does. Where it has no hook running, as in `prepare`, this is `record`."""
+        if TRACING.get():
+            raise NotCompilableError("loss calls self.log; use self.record")
+        if internals.in_hook(self):
+            super().log(name, value, *args, **kwargs)
+        elif kwargs.get("reduce_fx", "mean") == "mean":
+            self.record({name: as_metric(value).float().mean()})
+        else:
+            raise UsageError(f"Outside Lightning's own hooks, {name!r} can only be averaged. Leave reduce_fx out.")
 
     @property
     def resting(self) -> tuple[str, ...]:
         """The `resting_groups`. Each choice of them has its own graph, so a compiled `loss` may read this."""
+        graphs = self.updater.compiled
+        if graphs is not None and graphs.resting is not None:
+            return graphs.resting
         return self.resting_groups()
 
     def without_training(self) -> AbstractContextManager[None]:
@@ -265,6 +298,23 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise NotBuiltError
         return Policy(self.actors, self.spaces, deterministic, self.device)
 
+    def forward(self, *args: object, **kwargs: object) -> Any:
+        """Refuse a call. A policy has memory and takes the env's own observations, so it is an object of its own."""
+        raise UsageError(
+            f"{type(self).__name__} is not called itself. For actions, use policy = model.policy() and then "
+            "policy(observation). For ONNX or torch.export, run lightning-rl export on its checkpoint."
+        )
+
+    def to_onnx(self, *args: Any, **kwargs: Any) -> Any:
+        if type(self).forward is Algorithm.forward:
+            self.forward()
+        return super().to_onnx(*args, **kwargs)
+
+    def to_torchscript(self, *args: Any, **kwargs: Any) -> Any:
+        if type(self).forward is Algorithm.forward:
+            self.forward()
+        return super().to_torchscript(*args, **kwargs)
+
     def value_of(
         self, observations: object, actions: object = None, action_mask: object = None, state: object = None
     ) -> Any:
@@ -313,12 +363,20 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Clip each group's gradients, record their norms, and drop those of resting groups."""
         self.updater.clip(optimizer, check)
 
+    @property
+    def wants_compile(self) -> bool:
+        """Whether graphs are asked for and can be kept true. In a user's own loop anything may change at any time."""
+        trainer = internals.trainer_of(self)
+        in_trainer = trainer is not None and trainer.state.status == "running"
+        return self.compile_asked and in_trainer and not hooks.at_every_update(self)
+
     def begin_round(self) -> None:
-        """Get ready for a rollout, and for the hooks that come with it."""
+        """Have the graphs checked after the hooks that come with a rollout, if those may change the model."""
+        if self.compile_asked and hooks.undeclared([self], hooks.ROLLOUT_HOOKS):
+            doubt_graphs()
 
     def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
         """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
-        self.tally.add(self.recorded)
         self.after_batch(batch)
         if updated:
             self.updates += 1
@@ -391,19 +449,33 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def validation_figures(self, data: ExperienceDataModule) -> dict[str, float]:
         """Return all that a validation logs."""
         metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_recipe else {}
-        recorded = dict(self.recorded)
+        training = self.recorded, self.tally
+        self.recorded, self.tally = {}, Tally()  # What held-out batches record is dropped.
         if losses := [self.loss(held_out) for held_out in data.validation_batches(self)]:
             metrics["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
-        self.recorded = recorded
+        self.recorded, self.tally = training
         return metrics
 
     def validation_step(self, batch: Tensor) -> None:
         trainer = self.trainer
         if trainer.state.fn != "fit":
             self._take_initial_weights()
-            self.log_dict(self.validation_figures(trainer.datamodule), batch_size=1)
+            self._log_outside_training(self.validation_figures(trainer.datamodule))
         elif not trainer.sanity_checking and (metrics := find_callback(trainer, Metrics)):
             metrics.publish(self.validation_figures(trainer.datamodule))
+
+    def _log_outside_training(self, figures: dict[str, float]) -> None:
+        """Give the figures of `validate` or `test` to its caller, and to the loggers under tags that no curve has."""
+        self.log_dict(figures, batch_size=1, sync_dist=True, reduce_fx="max")  # All ranks have the same.
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn != "fit":
+            self.on_test_end()
+
+    def on_test_end(self) -> None:
+        if recorded := self.tally.take():
+            for logger in self.trainer.loggers:
+                logger.log_metrics(recorded, step=self.frames or self.updates)
 
     def test_step(self, batch: Tensor) -> None:
         self.validation_step(batch)
@@ -426,6 +498,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             with isolated():
                 description["init_args"] |= {"lr": float(self.lr)} if self.is_rebuilt_by("lr", float(self.lr)) else {}
         return description
+
+    @property
+    def hparams_initial(self) -> Any:
+        """The hyperparameters that loggers get, without any secrets that a subclass has saved among them."""
+        return hide_secrets(super().hparams_initial)
 
     def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""

@@ -1,6 +1,7 @@
 """Logging a run's metrics against frames."""
 
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import lightning as L
@@ -10,6 +11,7 @@ from lightning_rl import internals
 from lightning_rl.arguments import argument_defaults
 from lightning_rl.callbacks.base import RunCallback
 from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.models import add_hyperparameters
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.envs.base import Episode
 from lightning_rl.optim.metrics import learning_rates, mean_metrics
@@ -29,6 +31,7 @@ class Metrics(RunCallback):
         super().__init__(trainer, model)
         self._seconds = 0.0
         self._episode_metrics: dict[str, float] = {}
+        self._last_names: set[str] = set()
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         self._seconds = checkpoint[SECTION].get("seconds", 0.0)
@@ -39,11 +42,11 @@ class Metrics(RunCallback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         own = self.model.describe()["init_args"]
-        self.model.save_hyperparameters(own)
+        add_hyperparameters(self.model, own)
         data = self.data.describe()["init_args"] | {"seed": self.data.run_seed}
         # Lightning refuses a name that the model and the data both have.
         taken = {*self.model.hparams, *argument_defaults(type(self.model))}
-        self.data.save_hyperparameters({name: value for name, value in data.items() if name not in taken})
+        add_hyperparameters(self.data, {name: value for name, value in data.items() if name not in taken})
         internals.set_log_step(trainer, self.stream.step, due=False)
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -53,6 +56,15 @@ class Metrics(RunCallback):
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         internals.set_log_step(trainer, self.stream.step, due=False)
+        self._log_recorded()
+
+    def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._log_recorded()
+
+    def _log_recorded(self) -> None:
+        """Log what hooks have recorded since the last log, unless that log already has a point of its name."""
+        if metrics := mean_metrics(self.data.world.gather(self.model.tally.take(later=self._last_names))):
+            self.publish(metrics)
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, batch_idx: int
@@ -78,6 +90,13 @@ class Metrics(RunCallback):
         self.flush()
         self._stand_in_for_episodes()
 
+    def on_exception(self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException) -> None:
+        """Mark the curves of a run that failed, so that `plot` does not take its last score for a result."""
+        if self.fitting and isinstance(exception, Exception) and self.data.stream is not None:
+            for logger in trainer.loggers:
+                with suppress(OSError):  # The disk may be full.
+                    logger.log_metrics({"run/failed": 1.0}, step=self.stream.step)
+
     @property
     def due(self) -> bool:
         """Whether enough updates and frames have passed since the last log."""
@@ -88,6 +107,7 @@ class Metrics(RunCallback):
     def flush(self) -> None:
         """Write out all metrics so far, so that a killed run's curves reach its last checkpoint."""
         self._log()
+        self._log_recorded()
         for logger in self.trainer.loggers:
             logger.save()
 
@@ -125,6 +145,7 @@ class Metrics(RunCallback):
         metrics["time/seconds"] = self._seconds
         metrics[f"time/{stream.unit}_per_second"] = (stream.position - position) / max(self._seconds - seconds, 1e-9)
         self._logged = (stream.position, model.updates, self._seconds)
+        self._last_names = set(metrics)
         self.publish(metrics)
 
     def _stand_in_for_episodes(self) -> None:

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.compile import to_uncompiled
 from torch import nn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
 from lightning_rl.callbacks.files import RunCheckpoint
+from lightning_rl.callbacks.graph_checks import GraphChecks
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
@@ -31,17 +35,41 @@ def attach(trainer: L.Trainer, model: "Algorithm") -> None:
     data, fitting = getattr(trainer, "datamodule", None), trainer.state.fn == "fit"
     if not isinstance(data, ExperienceDataModule):
         raise UsageError(f"{type(model).__name__} learns from a {model.data_module}. Pass one as the data.")
+    _check_strategy(trainer, model)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        owner = getattr(getattr(callback, "record", model.record), "__self__", None)
+        if isinstance(owner, L.LightningModule):  # So the callback has no `record` of its own.
+            callback.record = model.record  # As Lightning gives each callback the model's `log`.
     trainer.strategy.checkpoint_io = RunIO(trainer, trainer.strategy.checkpoint_io)
     if fitting:
         data.check_serves(model)
         _check_settings(trainer)
         internals.plan_limits(trainer)
-        internals.set_callbacks(trainer, model.run_callbacks(trainer), _users_callbacks(trainer, model, data))
+        ours = [*model.run_callbacks(trainer), GraphChecks(trainer, model)]
+        internals.set_callbacks(trainer, ours, _users_callbacks(trainer, model, data))
+
+
+def _check_strategy(trainer: L.Trainer, model: "Algorithm") -> None:
+    if internals.is_torch_compiled(model):
+        to_uncompiled(model)  # Lightning has changed the model itself, so the advice would not work otherwise.
+        raise UsageError(
+            f"torch.compile cannot wrap {type(model).__name__}. Pass the model itself, made with compile=True."
+        )
+    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+        raise UsageError(
+            f"{type(trainer.strategy).__name__} divides the weights among the ranks, but each rank acts with all of "
+            "them. Use strategy='ddp'."
+        )
 
 
 def _check_settings(trainer: L.Trainer) -> None:
     if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
         raise UsageError(f"precision={trainer.precision!r} is not supported. Use 32, 'bf16-mixed' or '16-mixed'.")
+    if trainer.overfit_batches:
+        raise UsageError(
+            "overfit_batches cannot repeat batches, since each is made from new experience. Leave it out. For a short "
+            "trial, use fast_dev_run or max_steps."
+        )
     for name in ("val_check_interval", "limit_train_batches"):
         if isinstance(share := getattr(trainer, name), float) and 0 < share < 1:
             raise UsageError(f"{name} cannot be a share of an epoch. Give a number of batches, or a shorter epoch.")
@@ -97,6 +125,7 @@ def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> Non
         )
     else:
         model.spaces.check_codes(data.spaces, "the data")
+        model.spaces = replace(model.spaces, wrappers=data.spaces.wrappers)
 
 
 def enter_training_mode(model: nn.Module) -> None:

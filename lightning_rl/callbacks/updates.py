@@ -14,6 +14,7 @@ from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
 from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.errors import RunError
+from lightning_rl.optim import hooks
 from lightning_rl.optim.compiled import CompiledUpdate
 from lightning_rl.optim.schedules import ProgressLR
 from lightning_rl.released import is_ours
@@ -29,7 +30,8 @@ class Updates(RunCallback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._start(trainer)
-        self._goes_on = self.model.wants_compile
+        watched = hooks.overridden(hooks.called_by_trainer(self.model), (*hooks.BATCH_HOOKS, *hooks.GRADIENT_HOOKS))
+        self._goes_on = self.model.compile_asked and not watched
         ddp = trainer.strategy.model
         if isinstance(ddp, DistributedDataParallel) and not _has_foreign_buffers(self.model):
             ddp.broadcast_buffers = False  # The library keeps its own buffers equal on all ranks.
@@ -42,10 +44,10 @@ class Updates(RunCallback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: TensorDict, batch_idx: int
     ) -> None:
         model, self._step = self.model, trainer.global_step
-        graphs = model.updater.compiled
-        if graphs is not None and graphs.slots.changed():
-            model.updater.go_eager("a callback has replaced some weights, as pruning does")
-        elif trainer.accumulate_grad_batches > 1 and isinstance(graphs, CompiledUpdate):
+        begins_to_accumulate = trainer.accumulate_grad_batches > 1 and isinstance(
+            model.updater.compiled, CompiledUpdate
+        )
+        if begins_to_accumulate or trainer.optimizers[0] is not model.updater.optimizer:
             self._start(trainer)
         names = model.optimizer_choice.add_thawed(trainer.optimizers[0], model.lr)
         if names and trainer.world_size > 1:
@@ -64,7 +66,8 @@ class Updates(RunCallback):
         self.model.finish_training_step(batch, trainer.global_step > self._step)
         if self._goes_on and (room := self._room(trainer)):
             self._goes_on = not self.data.world.total(self.model.updater.compiled is None)
-            self._make_further_updates(trainer, room * self._goes_on)
+            with internals.outside_hooks(self.model):
+                self._make_further_updates(trainer, room * self._goes_on)
 
     def _make_further_updates(self, trainer: L.Trainer, room: int) -> None:
         """Update until Lightning must have its turn. New rounds may start, unless it is time to log or evaluate."""
@@ -91,7 +94,6 @@ class Updates(RunCallback):
         configs = trainer.lr_scheduler_configs
         if (
             trainer.accumulate_grad_batches > 1
-            or not is_ours(trainer.lightning_module.training_step)
             or isinstance(trainer.limit_train_batches, int)
             or isinstance(trainer.val_check_interval, int)
             or any(each.interval == "step" and not isinstance(each.scheduler, ProgressLR) for each in configs)

@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_rl.arguments import Configurable, argument_defaults, to_plain, unsaved
+from lightning_rl.arguments import Configurable, argument_defaults, hide_secrets, to_plain, unsaved
 from lightning_rl.data.checksums import VERSION, contents
 from lightning_rl.data.env_control import EnvControl, set_all
 from lightning_rl.data.evaluation import metric_names, play, shares, warn_of_missing_infos
@@ -141,6 +141,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         plain = to_plain(chosen)
         opaque = {name: value for name, value in chosen.items() if unsaved(plain[name])}
         return plain | {f"the checksum of {name} {VERSION}": contents(value) for name, value in opaque.items()}
+
+    @property
+    def hparams_initial(self) -> Any:
+        """The hyperparameters that loggers get, without any secrets that a subclass has saved among them."""
+        return hide_secrets(super().hparams_initial)
 
     def check_serves(self, learner: Learner) -> None:
         """Refuse an algorithm that learns from another kind of DataModule. A replay algorithm learns from any."""

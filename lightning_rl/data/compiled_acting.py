@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.graphs.constants import Constants, Slots
-from lightning_rl.graphs.work import as_graph
+from lightning_rl.graphs.work import CheckedGraph
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.acting import Acting
 from lightning_rl.policy.actors import Actor
@@ -25,31 +24,36 @@ class CompiledActing:
     """
 
     def __init__(self, acting: Acting, seen: Arrays, precision: Callable[[], AbstractContextManager[object]]) -> None:
-        actors, views, keys = acting.actors, as_tensors(seen), list[Key]()
-        layers = list(actors.modules())
+        self._acting = acting
+        self._precision = precision
+        self._views = as_tensors(seen)
+        self._tree = nest(self._views)
+        self._keys: list[Key] = []
+        self._explorers = [actor for actor in acting.actors if isinstance(actor, EpsilonActor)]
+        self._graph: CheckedGraph | None = CheckedGraph(self._step, self._inputs())
+
+    def _inputs(self) -> list[Tensor]:
+        return [*self._views.values(), *map(torch.Tensor.contiguous, self._acting.memory.values())]
+
+    def _step(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Do eagerly what the graph does. Return the new memory, and then the actions before any is made random."""
+        acting = self._acting
+        layers = list(acting.actors.modules())
         own = all(is_ours(type(x)) and not any(map(callable, vars(x).values())) for x in layers if isinstance(x, Actor))
         if not own or acting.device.type != "cpu":
             raise NotCompilableError("only the library's own actors are compiled, and only on a CPU")
-
-        def step(inputs: list[Tensor]) -> list[Tensor]:
-            with precision():
-                outputs = actors(dict(zip([*views, *acting.memory], inputs, strict=True)) | acting.settings, True)
-            memory = [outputs.pop(key).contiguous() for key in acting.memory]
-            keys[:] = outputs
-            return [*memory, *outputs.values()]
-
-        self._acting, self._keys, self._seen, self._tree = acting, keys, list(views.values()), nest(views)
-        self._constants, self._slots = Constants(layers, ignored=["training"]), Slots(actors)
-        self._explorers = [actor for actor in actors if isinstance(actor, EpsilonActor)]
+        step = dict(zip([*self._views, *acting.memory], inputs, strict=True)) | acting.settings
         for explorer in self._explorers:
             explorer.randomized_later = True
         try:
-            with evaluating(layers):
-                state: list[Tensor] = [*actors.parameters(), *actors.buffers()]
-                self._graph = as_graph(step, state, [*self._seen, *acting.memory.values()])
+            with evaluating(layers), self._precision():
+                outputs = acting.actors(step, True)
         finally:
             for explorer in self._explorers:
                 del explorer.randomized_later
+        memory = [outputs.pop(key).contiguous() for key in acting.memory]
+        self._keys = list(outputs)
+        return [*memory, *outputs.values()]
 
     def ready(self) -> bool:
         """Prepare for a rollout, and return whether the graph would take its steps as the actors do.
@@ -57,14 +61,20 @@ class CompiledActing:
         It would not once a callback has lowered `noise_std` or pruned the actors. Nor would it while one of several
         groups acts at random, since the draws would come in another order.
         """
+        if self._graph is not None and self._graph.in_doubt:
+            try:
+                self._graph.check(self._inputs())
+            except NotCompilableError:
+                self._graph = None
         self._random = [actor for actor in self._explorers if actor.epsilon.item() > 0]
         in_order = not self._random or len(self._keys) == 1
-        return in_order and not (self._constants.changed() or self._slots.changed())
+        return in_order and self._graph is not None
 
     def __call__(self) -> Arrays:
         """Return each group's action for what is in `seen` now."""
         memory = self._acting.memory
-        outputs = self._graph([*self._seen, *map(torch.Tensor.contiguous, memory.values())])
+        assert self._graph is not None
+        outputs = self._graph(self._inputs())
         if memory:
             self._acting.memory = dict(zip(memory, outputs, strict=False))
         actions = outputs[len(memory) :]

@@ -1,14 +1,21 @@
 """Telling what graph a function would give, without tracing it."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_rl.errors import NotCompilableError
+from lightning_rl.seeding import isolated
 
 
 @dataclass(eq=False)
@@ -18,41 +25,69 @@ class Fingerprint:
     Attributes:
         checksum: Of every operation, with its shapes, its numbers and the sources of its tensors. So it covers whatever
             shapes the graph, be it an argument, a user's code, a global variable or a file.
-        outside: The tensors that the work used, but neither was given nor made.
+        state: The tensors that the work used, but neither was given nor made: weights, buffers and any others.
     """
 
     checksum: str
-    outside: list[Tensor]
+    state: list[Tensor]
 
     def matches(self, other: "Fingerprint") -> bool:
         """Whether the two runs did the same with the same tensors."""
-        return self.checksum == other.checksum and list(map(id, self.outside)) == list(map(id, other.outside))
+        return self.checksum == other.checksum and list(map(id, self.state)) == list(map(id, other.state))
 
 
 def fingerprint(work: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Fingerprint:
-    """Run `work` eagerly, and note what it does with `inputs`."""
+    """Run `work` eagerly, note what it does with `inputs`, and undo its effect on tensors and the random streams."""
     recorder = _Recorder()
     recorder.note(list(inputs), made=True)
-    with recorder:
-        outputs = work()
-    recorder.note(outputs)
-    return Fingerprint(hashlib.sha256(repr(recorder.notes).encode()).hexdigest(), recorder.outside)
+    with undone([]) as saved:
+        draws = _draws_outside_torch()
+        recorder.saved = saved
+        with recorder:
+            outputs = work()
+        if _draws_outside_torch() != draws:
+            raise NotCompilableError("it draws from numpy or random; draw from torch")
+        recorder.note(outputs)
+    state = [tensor for tensor, _ in saved]
+    first_at: dict[int, int] = {}  # A graph takes its inputs to lie apart, so tying two of them makes other work.
+    ties = [first_at.setdefault(tensor.data_ptr(), place) for place, tensor in enumerate(state)]
+    return Fingerprint(hashlib.sha256(repr((recorder.notes, ties)).encode()).hexdigest(), state)
+
+
+@contextmanager
+def undone(state: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Run a block that leaves no trace on `state` or on the random streams. It may add tensors and their values."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in state]
+    try:
+        with isolated():
+            yield saved
+    finally:
+        for tensor, values in reversed(saved):
+            if not torch.equal(tensor, values):  # One that is only read may not be writable.
+                tensor.detach().copy_(values)
+
+
+def _draws_outside_torch() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class _Recorder(TorchDispatchMode):
+    saved: list[tuple[Tensor, Tensor]]
+
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[object] = []
-        self.outside: list[Tensor] = []
         self._numbers = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
         if op is torch.ops.aten.lift_fresh.default:  # A constant, as from `torch.tensor`.
-            self.notes.append(result.tolist())
-        elif op.namespace != "profiler":
+            self.notes.append(args[0].tolist())
+        else:
             self.note([str(op), args, [*(kwargs or {}).items()]])
-        self.note(None if op.namespace == "profiler" else result, made=True)
+        result = op(*args, **kwargs or {})
+        self.note(result, made=True)
         return result
 
     def note(self, value: object, made: bool = False) -> None:
@@ -64,7 +99,8 @@ class _Recorder(TorchDispatchMode):
         elif not isinstance(value, Tensor):
             self.notes.append(value)
         elif made or value not in self._numbers:
-            self.outside += [] if made else [value]
+            if not made:
+                self.saved.append((value, value.detach().clone()))
             first = self._numbers.setdefault(value, len(self.notes))
             self.notes.append((first, value.shape, value.stride(), value.dtype, value.device))
         else:

@@ -2,15 +2,14 @@
 
 import hashlib
 import os
-import platform
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from lightning_rl.graphs.inductor import Graph, load
+from lightning_rl.locks import file_lock
 
 
 def folder() -> Path:
@@ -33,7 +32,7 @@ def saved_or_built(checksum: str, build: Callable[[Path], Graph]) -> Graph:
     """Do as `saved` does, or let `build` write the graph to a file. Runs that start together build it once."""
     entry = _entry(checksum)
     entry.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry / "lock"):
+    with file_lock(entry / "lock"):
         if (graph := saved(checksum)) is not None:
             return graph
         draft = entry / "draft.pt2"
@@ -53,11 +52,16 @@ def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:32]
 
 
+def _processor() -> list[object]:
+    """Return what the processor can do. A graph is built with all of it, and would crash on one that has less."""
+    return [(name, has) for name, has in sorted(torch.cpu.get_capabilities().items()) if not name.startswith("num_")]
+
+
 def _compiler() -> list[object]:
     """Return all that decides what is made of a traced graph."""
     variables = [name for name in sorted(os.environ) if name.startswith(("TORCHINDUCTOR_", "AOT_INDUCTOR_"))]
     return [
-        (torch.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()),
+        (torch.__version__, torch.backends.cpu.get_cpu_capability(), _processor()),
         (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),
         [(name, os.environ[name]) for name in variables if "DIR" not in name],
         [_digest(Path(__file__).with_name(name).read_bytes()) for name in ("inductor.py", "lowering.py")],

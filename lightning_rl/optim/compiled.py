@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,46 +13,49 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightning_rl import internals
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.graphs.constants import Constants, Slots
-from lightning_rl.graphs.inductor import Graph
-from lightning_rl.graphs.work import as_graph, undone
+from lightning_rl.graphs.hidden import hidden
+from lightning_rl.graphs.work import CheckedGraph
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
 MOST_GRAPHS = 6
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-# The optimiser's settings that a graph holds as constants.
+# The optimiser's settings that a graph holds as constants. A scheduler may change them after any update.
 ADAM_SETTINGS = ("betas", "eps", "weight_decay")
 _TRAINED, _LAYOUT = attrgetter("requires_grad"), attrgetter("shape", "dtype")
 
 
 @dataclass
 class _Graph:
-    run: Graph
+    """A graph, with the names of the metrics that it gives, and then the weights whose gradients it gives."""
+
+    run: CheckedGraph
     recorded: list[str]
     differentiated: list[Tensor]
-    constants: Constants
 
 
 class _Graphs(ABC):
-    """Runs `_work` as a graph. There is one for each shape of batch and set of resting groups or frozen weights."""
+    """Runs `_work` as a graph. There is one for each shape of batch and set of resting groups or frozen weights.
+
+    Attributes:
+        resting: The resting groups of the work that is being recorded, if any is.
+    """
 
     def __init__(self, model: "Algorithm") -> None:
         self.model = model
+        self.resting: tuple[str, ...] | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._weights = list(model.parameters())
-        self.slots = Slots(model)
 
     @abstractmethod
     def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
         """Do eagerly what the graph will do. Return any weights' gradients that it is to give, after the metrics."""
 
-    def _state(self) -> list[Tensor]:
-        """Return all tensors, beside the batch, that the work reads or changes."""
-        return [*self.model.parameters(), *self.model.buffers()]
+    def _prepare(self) -> None:  # noqa: B027
+        """Make the tensors that the work would otherwise make for itself, before each time that it is recorded."""
 
     def _graph_for(self, batch: TensorDict) -> tuple[_Graph, list[Tensor]]:
         """Return the batch's graph and its inputs. Nothing has changed if `NotCompilableError` is raised."""
@@ -63,38 +65,40 @@ class _Graphs(ABC):
         graph = self._graphs.get(key)
         if graph is None:
             graph = self._graphs[key] = self._compile(flat, batch.shape)
-        if graph.constants.changed():
-            with self._probing():
-                name = graph.constants.first_read(partial(self.model.loss, batch))
-            if name is not None:
-                raise NotCompilableError(f"loss reads {name}, which changes; hand it over in the batch or a buffer")
+        elif graph.run.in_doubt:
+            graph.run.check(inputs)
         return graph, inputs
-
-    @contextmanager
-    def _probing(self) -> Iterator[None]:
-        """Run a block that leaves no trace. `resting` may follow the update count, as each value has its own graph."""
-        cls = type(self.model)
-        self.model.__class__ = type("Probed", (cls,), {"resting": self.model.resting})
-        try:
-            with undone(self._state()):
-                yield
-        finally:
-            self.model.__class__ = cls
 
     def _compile(self, flat: Tensors, shape: torch.Size) -> _Graph:
         if len(self._graphs) == MOST_GRAPHS:
             raise NotCompilableError("its batches keep changing shape")
-        model, differentiated = self.model, list[Tensor]()
-        constants = Constants([*model.modules(), model.run])
+        keys = list(flat)
+        recorded: list[str] = []
+        differentiated: list[Tensor] = []
 
         def work(inputs: list[Tensor]) -> list[Tensor]:
-            gradients = self._work(to_tensordict(dict(zip(flat, inputs, strict=True)), shape))
+            with self._without_counters():
+                gradients = self._work(to_tensordict(dict(zip(keys, inputs, strict=True)), shape))
+            recorded[:] = self.model.recorded
             differentiated[:] = gradients
-            return [*model.recorded.values(), *gradients.values()]
+            return [*self.model.recorded.values(), *gradients.values()]
 
-        run = as_graph(work, self._state(), list(flat.values()))
-        constants.accept_modes()
-        return _Graph(run, list(model.recorded), differentiated, constants)
+        return _Graph(CheckedGraph(work, list(flat.values()), self._prepare), recorded, differentiated)
+
+    @contextmanager
+    def _without_counters(self) -> Iterator[None]:
+        """Hide what changes between two updates with no hook's doing, and so between two checks of a graph."""
+        model = self.model
+        counters: list[tuple[object, str, str]] = [(model, name, f"self.{name}") for name in ("frames", "updates")]
+        counters += [(model.run, name, f"self.run.{name}") for name in ("progress", "rng")]
+        if (trainer := internals.trainer_of(model)) is not None:
+            counters += [(owner, name, "global_step") for owner, name in internals.step_counters(trainer)]
+        self.resting = model.resting
+        try:
+            with hidden(counters):
+                yield
+        finally:
+            self.resting = None
 
 
 class CompiledUpdate(_Graphs):
@@ -114,40 +118,40 @@ class CompiledUpdate(_Graphs):
         if settings[: len(self._settings)] != self._settings:
             raise NotCompilableError("the optimiser's betas, eps or weight decay change")
         self._settings = settings
-        graph, inputs = self._graph_for(batch)
         if (rates := [group["lr"] for group in groups]) != self._rate_values:
-            for tensor, rate in zip(self._rates, rates, strict=True):
+            self._rates += [torch.zeros((), device=self.model.device) for _ in groups[len(self._rates) :]]
+            for tensor, rate in zip(self._rates, rates, strict=False):
                 tensor.fill_(rate)
-            self._rate_values = rates
-        recorded = dict(zip(graph.recorded, graph.run(inputs), strict=True))
+            self._rate_values = [float(rate) for rate in rates]
+        graph, inputs = self._graph_for(batch)
+        results = graph.run(inputs)
+        recorded = dict(zip(graph.recorded, results, strict=True))
         return recorded["loss/total"], recorded
 
     def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group.update(lr=rate, fused=True)
-        self.update(batch)
-        return {}
-
-    def _state(self) -> list[Tensor]:
-        """Add the learning rates and Adam's state, which is made here if it has not yet stepped."""
-        state, groups = super()._state(), self.optimizer.param_groups
-        self._rates += [torch.zeros((), device=self.model.device) for _ in groups[len(self._rates) :]]
-        for weights in (weights for group in groups for weights in group["params"]):
-            if not (own := self.optimizer.state[weights]):
-                own["step"] = weights.new_zeros(())
-                own["exp_avg"], own["exp_avg_sq"] = torch.zeros_like(weights), torch.zeros_like(weights)
-            state += [own[name] for name in ADAM_STATE]
-        return state + self._rates
-
-    def _compile(self, flat: Tensors, shape: torch.Size) -> _Graph:
-        settings = [dict(group) for group in self.optimizer.param_groups]
+        """Update with the rates as tensors, so that a schedule needs no new graph."""
+        groups = self.optimizer.param_groups
+        settings = [dict(group) for group in groups]
         self.optimizer.zero_grad()
         try:
-            return super()._compile(flat, shape)
+            for group, rate in zip(groups, self._rates, strict=False):
+                group.update(lr=rate, fused=True)
+            self.update(batch)
         finally:
             self.optimizer.zero_grad()
-            for group, own in zip(self.optimizer.param_groups, settings, strict=True):
+            for group, own in zip(groups, settings, strict=True):
                 group.update(own)
+        return {}
+
+    def _prepare(self) -> None:
+        """Make Adam's state where it has none, as the first step of a fused one would."""
+        for group in self.optimizer.param_groups:
+            for weights in group["params"]:
+                if not (own := self.optimizer.state[weights]):
+                    own["step"] = weights.new_zeros(())
+                    own["exp_avg"] = torch.zeros_like(weights)
+                    own["exp_avg_sq"] = torch.zeros_like(weights)
+                own["step"] = own["step"].to(weights.device, torch.float32)  # An unfused AdamW counts on the CPU.
 
 
 class CompiledGradients(_Graphs):
@@ -171,11 +175,10 @@ class CompiledGradients(_Graphs):
         gradients = results[len(recorded) :]
         return _KnownGradients.apply(recorded["loss/total"], self._scale, gradients, *graph.differentiated), recorded
 
-    def _state(self) -> list[Tensor]:
-        return [*super()._state(), self._scale]
-
     def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
         trained = [weights for weights in self.model.parameters() if weights.requires_grad]
+        if any(weights._backward_hooks for weights in trained):
+            raise NotCompilableError("a weight has a hook, which would be given its gradient twice")
         with torch.enable_grad():
             with self.model.precision():
                 loss = self.loss(batch)

@@ -1,7 +1,7 @@
 """Metrics from many updates, reduced when they are logged."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -14,6 +14,13 @@ GRAD_NORM = "grad_norm/"
 PERCENTILES = (50, 90, 99)
 
 
+def as_metric(value: Tensor | float) -> Tensor:
+    """Return a value to record, as a tensor that keeps no graph of gradients alive."""
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float32)
+    return value.detach() if value.requires_grad else value
+
+
 class Tally:
     """Collects scalar tensors without waiting for the device. `self.log` would cost more than a small update."""
 
@@ -21,15 +28,20 @@ class Tally:
         self._values: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, values: Mapping[str, Tensor]) -> None:
-        """Keep the entries whose names have a section, as "loss/actor" does."""
+        """Keep the single numbers, and any other entries whose names have a section, as "loss/actor" does."""
         for name, value in values.items():
-            if "/" in name:
+            if "/" in name or not value.ndim:
                 self._values[name].append(value)
 
-    def take(self) -> dict[str, float]:
-        """Return each metric's mean since the last call, or a gradient norm's percentiles, and the loss's deviation."""
+    def take(self, later: Container[str] = ()) -> dict[str, float]:
+        """Return each metric's mean since the last call, or a gradient norm's percentiles, and the loss's deviation.
+
+        Args:
+            later: The names that are left for another call.
+        """
         metrics = {}
-        for name, stacked in move({name: torch.stack(x).float() for name, x in self._values.items()}, "cpu").items():
+        taken = {name: _joined(self._values.pop(name)) for name in list(self._values) if name not in later}
+        for name, stacked in move(taken, "cpu").items():
             if not name.startswith(GRAD_NORM):
                 metrics[name] = stacked.mean().item()
                 if name == "loss/total":
@@ -37,8 +49,13 @@ class Tally:
             elif len(finite := stacked[stacked.isfinite()]):  # 16-bit training overflows on purpose.
                 quantiles = finite.quantile(torch.tensor(PERCENTILES) / 100).tolist()
                 metrics |= {f"{name}_p{percent}": value for percent, value in zip(PERCENTILES, quantiles, strict=True)}
-        self._values.clear()
         return metrics
+
+
+def _joined(values: list[Tensor]) -> Tensor:
+    if any(value.ndim for value in values):
+        return torch.cat([value.flatten() for value in values]).float()
+    return torch.stack(values).float()
 
 
 def mean_metrics(each: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks.modes import TRACING, full_precision
+from lightning_rl.optim import hooks
 from lightning_rl.optim.clipping import clip
 from lightning_rl.optim.compiled import CompiledGradients, CompiledUpdate
 from lightning_rl.optim.metrics import GRAD_NORM
@@ -51,9 +52,16 @@ class Update:
     ) -> None:
         """Begin a run with this optimiser, and with a graph if that is wanted."""
         self.optimizer, self._ranks, self.compiled = optimizer, ranks, None
-        if not self.model.wants_compile:
+        if not self.model.compile_asked:
             return
-        if ranks > 1 or accumulates or scaler is not None or type(optimizer) is not torch.optim.AdamW:
+        if unsafe := hooks.at_every_update(self.model):
+            self.go_eager(
+                f"{unsafe[0]} may change the model at any update. If it changes nothing but tensors, and those in "
+                "place, set compile_safe = True in its class"
+            )
+            return
+        hooked = hooks.overridden(hooks.called_by_trainer(self.model), hooks.GRADIENT_HOOKS)
+        if ranks > 1 or accumulates or hooked or scaler is not None or type(optimizer) is not torch.optim.AdamW:
             self.compiled = CompiledGradients(self.model, self._eager_loss, scaler)
         else:
             self.compiled = CompiledUpdate(self.model, optimizer, partial(self.run_in_steps, step=True))
@@ -76,7 +84,7 @@ class Update:
     def _eager_loss(self, batch: TensorDict) -> Tensor:
         self.model.recorded = {}
         loss = self.model.loss(batch)
-        self.model.recorded["loss/total"] = loss.detach()
+        self.model.record({"loss/total": loss})
         return loss
 
     def _through_graph(self, batch: TensorDict) -> Tensor | None:
@@ -84,10 +92,12 @@ class Update:
         assert self.compiled is not None
         try:
             with full_precision(self.model.device):  # The graph holds its own casts.
-                loss, self.model.recorded = self.compiled(batch)
+                loss, recorded = self.compiled(batch)
         except NotCompilableError as reason:
             self.go_eager(str(reason))
             return None
+        self.model.recorded = recorded
+        self.model.tally.add(recorded)
         return loss
 
     def clip(self, optimizer: Optimizer, check: bool) -> None:
@@ -104,7 +114,8 @@ class Update:
                 for weights in group["params"]:
                     weights.grad = None  # Adam would move on a zero gradient.
             elif trained := [weights for weights in group["params"] if weights.grad is not None]:
-                norm = model.recorded[GRAD_NORM + name] = clip(trained, *clipping)
+                norm = clip(trained, *clipping)
+                model.record({GRAD_NORM + name: norm})
                 if check and norm.is_cpu and not TRACING.get():  # A device would stall, so it is checked at a log.
                     model.check_finite(norm.item())
 

@@ -2,7 +2,7 @@ import csv
 import math
 import signal
 import warnings
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.callbacks import updates
+from lightning_rl.callbacks.epochs import Epochs
 from lightning_rl.data.compiled_acting import CompiledActing
 from lightning_rl.graphs import inductor, lowering
 from lightning_rl.policy import DeterministicActor
@@ -150,7 +151,7 @@ def test_a_users_actor_is_called_at_every_step(traced_only):
 @pytest.mark.parametrize("name", ["ppo", "td3"])
 def test_a_pruned_run_goes_on_eagerly(name, traced_only):
     (make, env), models = MODELS[name], []
-    with pytest.warns(UserWarning, match="compile=True is ignored.*as pruning does"):
+    with pytest.warns(UserWarning, match="compile=True is ignored.*its work has changed"):
         for compile in (False, True):
             models.append(make(compile=compile))
             pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
@@ -225,7 +226,7 @@ def count_collectives():
                 marks.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
                 finish()
 
-            model.after_update = mark
+            model.after_update, model.compile_safe = mark, True
             fitter = trainer(devices=2, log_every_n_steps=10**6, limit_val_batches=0)
             fitter.fit(model, lrl.RolloutDataModule(AIM, 2, 384, seed=0, frames_per_epoch=384))
             counts[name, compile] = (marks[-1] - marks[2]) / (len(marks) - 3)
@@ -247,10 +248,17 @@ def test_checkpoints_fall_on_their_steps_and_resume_exactly(tmp_path, traced_onl
 
 
 class Interrupted(lrl.DDPG):
+    compile_safe = True
+
     def after_update(self):
         super().after_update()
         if self.updates == 5:
             signal.raise_signal(signal.SIGTERM)
+
+
+def noting_steps(ends, hook=Epochs.on_train_batch_end):
+    """A callback of a user's would get a step for each update."""
+    return wraps(hook)(lambda self, trainer, *rest: ends.append(trainer.global_step) or hook(self, trainer, *rest))
 
 
 def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only, monkeypatch):
@@ -258,9 +266,9 @@ def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path
     logs, steps = [], []
     for compile in (False, True):
         logger, ends = CSVLogger(tmp_path / str(compile)), []
-        counter = LambdaCallback(on_train_batch_end=lambda trainer, *_, ends=ends: ends.append(trainer.global_step))
+        monkeypatch.setattr(Epochs, "on_train_batch_end", noting_steps(ends))
         model = lrl.DDPG(NET, NET, batch_size=8, updates_per_frame=0.5, schedule="linear", compile=compile)
-        fit(model, AIM, logger=logger, log_every_n_steps=3, callbacks=[counter])
+        fit(model, AIM, logger=logger, log_every_n_steps=3)
         with Path(logger.log_dir, "metrics.csv").open() as file:
             logs.append([(row["step"], row["lr/actor"]) for row in csv.DictReader(file)])
         steps.append(ends)
@@ -270,8 +278,7 @@ def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path
 
 def test_a_slow_step_lets_callbacks_have_their_turn(traced_only, monkeypatch):
     monkeypatch.setattr(updates, "LONGEST_STEP", -1)
-    stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
-    assert fit(MODELS["ppo"][0](compile=True), AIM, callbacks=[stop]).global_step == 1
+    assert fit(MODELS["ppo"][0](compile=True), AIM, max_time={"microseconds": 1}).global_step == 1
 
 
 def test_epochs_end_as_eager_ones_do_where_a_rollout_earns_no_update(traced_only):
@@ -319,6 +326,8 @@ class Progressing(lrl.DQN):
 
 
 class AnnealingByBuffer(lrl.DQN):
+    compile_safe = True
+
     def build_networks(self, spaces):
         super().build_networks(spaces)
         self.register_buffer("divisor", torch.ones(()))
@@ -349,8 +358,8 @@ def no_compiler(*args):
         (Annealing, {"accumulate_grad_batches": 2}, "loss reads self.updates"),
         (Branching, {}, "value out of a tracing tensor"),
         (Annealing, {}, "loss reads self.updates"),
-        (Fading, {}, "loss reads Fade.share"),
-        (Progressing, {}, "loss reads Run.progress"),
+        (Fading, {}, "Fading.after_update may change"),
+        (Progressing, {}, "loss reads self.run.progress"),
         (lrl.DQN, {}, "compiler"),
     ],
 )

@@ -8,7 +8,7 @@ import lightning_rl as lrl
 from lightning_rl.errors import NotCompilableError
 from lightning_rl.graphs import inductor, saved
 from lightning_rl.graphs.fingerprint import fingerprint
-from lightning_rl.graphs.work import as_graph
+from lightning_rl.graphs.work import CheckedGraph
 from tests import runs, toys
 from tests.training.test_compiled import MODELS, as_traced, fit
 
@@ -52,6 +52,14 @@ def test_an_algorithms_graphs_have_the_same_names_whatever_the_seed(name, monkey
     assert names[0] == names[1] and len(set(names[0])) >= 2
 
 
+def test_processors_with_other_instructions_do_not_share_a_graph(monkeypatch):
+    built, own = [], dict(torch.cpu.get_capabilities())
+    for other in ({}, {"num_logical_cores": 999}, {"avx512_bf16": not own.get("avx512_bf16")}):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda other=other: own | other)
+        saved.saved_or_built("work", built.append)
+    assert built[0] == built[1] != built[2]
+
+
 def test_a_fingerprint_follows_operations_numbers_sources_and_shapes_but_not_the_inputs_values():
     def of(work, size=2):
         inputs = list(torch.randn(2, size))
@@ -74,7 +82,7 @@ def test_a_fingerprint_follows_operations_numbers_sources_and_shapes_but_not_the
 
 def test_a_graph_follows_a_tensor_that_the_work_was_not_given_and_serves_another_in_its_place():
     def scaling_by(factor):
-        return as_graph(lambda inputs: [inputs[0] * factor], [], [torch.zeros(2)])
+        return CheckedGraph(lambda inputs: [inputs[0] * factor], [torch.zeros(2)])
 
     first, second = torch.tensor([1.0, 2.0]), torch.tensor([5.0, 6.0])
     graphs = [scaling_by(first), scaling_by(second)]
@@ -95,9 +103,9 @@ def test_work_may_fill_a_cache_in_its_first_run_but_not_keep_changing(monkeypatc
         kept[0] = (kept[0] + inputs[0]) / 2
         return kept
 
-    assert as_graph(caching, [], [torch.zeros(2)])([torch.ones(2)])[0].tolist() == [1, 2]
+    assert CheckedGraph(caching, [torch.zeros(2)])([torch.ones(2)])[0].tolist() == [1, 2]
     with pytest.raises(NotCompilableError, match="differs from one call to the next"):
-        as_graph(averaging, [], [torch.zeros(2)])
+        CheckedGraph(averaging, [torch.zeros(2)])
 
 
 def test_a_graph_with_an_operator_of_our_own_gives_a_large_product_and_its_gradients():
@@ -109,6 +117,6 @@ def test_a_graph_with_an_operator_of_our_own_gives_a_large_product_and_its_gradi
             return [outputs.detach(), *torch.autograd.grad(outputs.square().mean(), list(layer.parameters()))]
 
     rows = torch.randn(1024, 256)
-    assert_close(as_graph(work, list(layer.parameters()), [torch.zeros(1024, 256)])([rows]), work([rows]))
+    assert_close(CheckedGraph(work, [torch.zeros(1024, 256)])([rows]), work([rows]))
     if torch.backends.mkl.is_available():
         assert inductor.trace(lambda: work([rows]), [*layer.parameters(), rows]).code.count("lightning_rl.linear") == 2
