@@ -60,6 +60,7 @@ class Metrics(RunCallback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._log_recorded()
+        self.model.tally.take()  # The rest came after the last point of its curve, and belongs to no later run.
 
     def _log_recorded(self) -> None:
         """Log what hooks have recorded since the last log, unless that log already has a point of its name."""
