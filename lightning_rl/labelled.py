@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,8 +47,9 @@ def by_name(
             return by_name(given.to_numpy(), columns, shape, categories, one_hot) if categories else given
         raise UsageError(f"The input lacks {', '.join(missing)}. It needs {', '.join(columns)}.")
     values = []
+    counts = Counter(names)
     for name in columns:
-        if names.count(name) > 1:
+        if counts[name] > 1:
             raise UsageError(f"The input has more than one column called {name!r}. Keep one of them.")
         if categories and name in categories:
             values.append(_codes(given[labels[name]], name, categories[name], one_hot))
@@ -120,4 +122,4 @@ def _codes(cells: object, name: str, words: Sequence[str], one_hot: bool) -> np.
 
     texts = np.asarray(cells, object)
     indices = np.array([index_of(as_word(cell)) for cell in texts.flat], np.int64).reshape(texts.shape)
-    return np.eye(len(words))[indices] if one_hot else indices
+    return (indices[..., None] == np.arange(len(words))).astype(np.float64) if one_hot else indices

@@ -1,16 +1,17 @@
-"""Columns of words. In an observation each becomes a one-hot code, and in an action an index."""
+"""Columns of words, which are held as indices."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lightning_rl.datasets.boundaries import similar_spellings
-from lightning_rl.datasets.cells import BadCell, blanks, labels, number
+from lightning_rl.datasets.cells import BadCell, blanks, labels, number, short_labels
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.storage import by_blocks
 from lightning_rl.labelled import as_word, word_key
 
 if TYPE_CHECKING:
@@ -42,17 +43,18 @@ class Words:
         self._known, self._most = tuple(dict.fromkeys(map(as_word, known or ()))), most
         self._spellings: list[Counter[str]] = [Counter({word: 1}) for word in self._known]
         self._codes = {word_key(word): code for code, word in enumerate(self._known)}
+        self._listed = {word: code for code, word in enumerate(self._known)}
 
     def codes(self, column: "Series", blank: np.ndarray) -> np.ndarray:
         """Return the code of each cell, or NaN where it is `blank`."""
         import pandas as pd
 
-        text = labels(column)
+        text = short_labels(column)
         text[blank] = None
         cells, words = pd.factorize(text)
         codes = []
         for word, count in zip(words, np.bincount(cells[~blank]).tolist(), strict=True):
-            code = self._known.index(word) if word in self._known else self._codes.get(word_key(word))
+            code = self._listed[word] if word in self._listed else self._codes.get(word_key(word))
             if code is None:
                 if self._known or len(self._codes) == self._most:
                     too_many = f"and the column has more than {self._most} different words, too many for categories"
@@ -74,23 +76,26 @@ class Words:
 
     def notes(self, name: str) -> list[str]:
         """Say how the column is read."""
-        merged = [spelling for each in self._spellings for spelling in each if spelling not in self.words]
+        words = dict.fromkeys(self.words)
+        merged = [spelling for each in self._spellings for spelling in each if spelling not in words]
         also = f" These are taken for other spellings of them: {listed(merged)}." * bool(merged)
-        similar = similar_spellings(self.words, "words", "categories")
-        return [f"{name!r} is read as the categories {listed(self.words)}.{also}", *similar]
+        similar = similar_spellings(words, "words", "categories")
+        return [f"{name!r} is read as the categories {listed(list(words))}.{also}", *similar]
 
-    def encode(self, codes: np.ndarray, one_hot: bool) -> np.ndarray:
-        """Turn `[rows]` codes into `[rows, 1]` places in `words`, or into one-hot codes. NaN stays NaN."""
-        words = self.words
-        places = np.array([words.index(word) for word in self._by_code()], int)
-        table = np.eye(len(places))[places] if one_hot else places[:, None]
-        table = np.vstack([table, np.full(table.shape[1], np.nan)]).astype(np.float32)
-        return table[np.nan_to_num(codes, nan=-1).astype(int)]
+    def places(self) -> np.ndarray:
+        """Return where the word of each code stands in `words`, and after those a NaN."""
+        places = {word: place for place, word in enumerate(self.words)}
+        return np.array([*map(places.get, self._by_code()), np.nan], np.float32)
 
 
-def encode(block: np.ndarray, columns: Sequence[tuple[int, Words | None]], one_hot: bool) -> np.ndarray:
-    """Encode the words in rows of columns that lie side by side, each given as its width and its words."""
-    pieces = np.split(block, np.cumsum([width for width, _ in columns])[:-1], axis=1)
-    return np.hstack(
-        [x if words is None else words.encode(x[:, 0], one_hot) for x, (_, words) in zip(pieces, columns, strict=True)]
-    )
+def renumbered(array: np.ndarray, columns: Mapping[int, Words]) -> np.ndarray:
+    """Turn the codes in some elements of the rows into places in their `words`. NaN stays NaN."""
+    places = {element: words.places() for element, words in columns.items()}
+
+    def renumber(block: np.ndarray) -> np.ndarray:
+        block = block.copy()
+        for element, table in places.items():
+            block[:, element] = table[np.nan_to_num(block[:, element], nan=-1).astype(int)]
+        return block
+
+    return by_blocks(renumber, array)

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from pandas import Series
 
 DECIMAL_WITHIN = 2000  # The rows that settle the decimal mark.
+MOST_DEPTH = 16  # Of lists and dicts in a cell.
+LONGEST_LABEL = 1000  # The characters of an id or a word.
+GLANCED = 100  # The characters that show whether a cell is a time or the label of a total.
+_SETTLING_LEAD = 20
 
 _TRUE = ("true", "t", "yes", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "ja", "oui")
 _FALSE = ("false", "f", "no", "n", "falsch", "faux", "falso", "onwaar", "nein", "non")
@@ -62,13 +66,19 @@ def number(cell: str, decimal: str) -> float | None:
 def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     """Return the mark that explains most cells. With `semicolons` between cells, "1.234" is as doubtful as "1,234"."""
     votes, doubtful = {".": 0, ",": 0}, ""
-    for cell in dict.fromkeys(cell.strip() for cell in cells if isinstance(cell, str)):
+    seen = set()
+    for cell in (cell.strip() for cell in cells if isinstance(cell, str)):
+        if cell in seen or ("." not in cell and "," not in cell):
+            continue
+        seen.add(cell)
         if _EITHER_WAY.fullmatch(cell):
             doubtful = doubtful or cell
         elif plain := _PLAIN.fullmatch(cell):
             votes[plain[1]] += 1
         elif len(fitting := [mark for mark in votes if number(cell, mark) is not None]) == 1:
             votes[fitting[0]] += 1
+        if abs(votes["."] - votes[","]) == _SETTLING_LEAD:
+            break
     if doubtful and not any(votes.values()) and ("," in doubtful or semicolons):
         raise Unreadable(f"{doubtful!r} may have a decimal mark or a thousands mark. Set decimal to '.' or ','")
     return max(votes, key=votes.__getitem__)
@@ -76,14 +86,38 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
 
 def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.ndarray:
     """Flag the cells that are empty, that say so as in "NaN" or "N/A", or that are among the `missing_values`."""
-    if _holds_arrays(column):
-        return column.isna().to_numpy()
-    if column.dtype.kind not in "OU":
+    if column.dtype.kind not in "OU" or _holds_arrays(column):
+        blank = np.asarray(column.array.isna(), bool)
         sentinels = [value for value in missing_values if not isinstance(value, str)]
-        return (column.isna() | column.isin(sentinels) if sentinels else column.isna()).to_numpy(bool)
+        return blank | column.isin(sentinels).to_numpy(bool) if sentinels and column.dtype.kind not in "OU" else blank
     marks = {*_BLANKS, *(as_word(value).casefold() for value in missing_values)}
-    codes, cells = column.factorize()
+    codes, cells = _distinct(column)
     return np.array([*(as_word(cell).casefold() in marks for cell in cells), True])[codes]
+
+
+def _distinct(column: "Series") -> tuple[np.ndarray, Iterable[object]]:
+    """Return the different cells, and each cell's place among them, which is -1 for an empty one."""
+    try:
+        return column.factorize()
+    except TypeError:  # A list or a dict has no hash.
+        return column.map(str, na_action="ignore").factorize()
+
+
+def is_too_deep(cell: object, depth: int = 0) -> bool:
+    """Whether the lists and dicts in a cell are nested beyond the limit."""
+    if not isinstance(cell, list | tuple | Mapping):
+        return False
+    parts = cell.values() if isinstance(cell, Mapping) else cell
+    return depth == MOST_DEPTH or any(is_too_deep(part, depth + 1) for part in parts)
+
+
+def glance(column: "Series") -> "Series":
+    """Return the start of each cell as text."""
+    import pandas as pd
+
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype == object:  # Many cells may share one long text.
+        column = column.map(lambda cell: str(cell)[:GLANCED], na_action="ignore")
+    return column.astype("string").str.slice(0, GLANCED)
 
 
 def first_cell(column: "Series") -> object:
@@ -104,7 +138,7 @@ def numbers(column: "Series", decimal: str, blank: np.ndarray | None = None, all
         allowed: Whether a missing cell gives NaN, and is not refused.
     """
     blank = blanks(column) if blank is None else blank
-    first = column.iloc[int(blank.argmin())]
+    first = column.iloc[int(blank.argmin())] if column.dtype.kind in "OU" else None
     if _holds_arrays(column) or (isinstance(first, str) and first.lstrip().startswith("[")):
         values = _vectors(column, blank)
         wrong = np.isinf(values) if allowed else ~np.isfinite(values)
@@ -162,19 +196,30 @@ def _nested(cell: object) -> object:
 
 def flags(column: "Series", decimal: str) -> np.ndarray:
     """Return a column of truth values. An empty cell is false."""
-    empty = column.isna().to_numpy() if column.dtype.kind not in "OU" or _holds_arrays(column) else labels(column) == ""
+    empty = blanks(column) if column.dtype.kind not in "OU" or _holds_arrays(column) else labels(column) == ""
     values = np.nan_to_num(numbers(column, decimal, empty, allowed=True))
-    wrong = ~np.isin(values, (0, 1)).reshape(len(values), -1).all(axis=1)
+    wrong = ((values != 0) & (values != 1)).reshape(len(values), -1).any(axis=1)
     if wrong.any():
         index = int(wrong.argmax())
-        raise BadCell(index, f"is {as_word(column.iloc[index])!r}, not true or false")
+        raise BadCell(index, f"is {as_word(column.iloc[index])[:40]!r}, not true or false")
     return values != 0
 
 
 def labels(column: "Series") -> np.ndarray:
     """Return a column as text. An empty cell is ""."""
-    codes, cells = column.factorize()
+    codes, cells = _distinct(column)
     return np.array([*map(as_word, cells), ""], object)[codes]
+
+
+def short_labels(column: "Series") -> np.ndarray:
+    """Return a column of ids or words as text."""
+    codes, cells = _distinct(column)
+    texts = [*map(as_word, cells), ""]
+    for code, text in enumerate(texts):
+        if len(text) > LONGEST_LABEL:
+            cause = f"has {len(text):,} characters, but an id or a word may have {LONGEST_LABEL:,}"
+            raise BadCell(int((codes == code).argmax()), cause)
+    return np.array(texts, object)[codes]
 
 
 def _as_text(cell: object, decimal: str) -> str:
@@ -184,7 +229,8 @@ def _as_text(cell: object, decimal: str) -> str:
 def _listed(row: int, cell: str) -> list[float]:
     try:
         if cell.rstrip().endswith("]"):
-            return [float(item) for item in re.findall(r"[^\s,;\[\]]+", cell)]
+            items = cell.lower().replace("true", "1").replace("false", "0")
+            return [float(item) for item in re.findall(r"[^\s,;\[\]]+", items)]
     except ValueError:
         pass
     raise BadCell(row, f"is {cell[:40]!r}, not a list of numbers")

@@ -1,6 +1,7 @@
 """Which key or column of a log plays which role."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from lightning_rl.datasets.container import Unreadable
@@ -9,6 +10,11 @@ from lightning_rl.errors import suggestion
 Roles = dict[str, list[str]]
 Columns = Mapping[str, str | Sequence[str]]
 
+_MASK_NAMES = (
+    *("action_mask", "action_masks", "legal_actions_mask", "legal_actions", "avail_actions", "available_actions"),
+    *("obs_action_mask", "observation_action_mask", "observations_action_mask", "info_action_mask"),
+    *("infos_action_mask", "mask"),
+)
 ALIASES = {
     "observations": ("observations", "observation", "obs", "states", "state", "s", "o"),
     "actions": ("actions", "action", "acts", "act", "a"),
@@ -31,15 +37,31 @@ ALIASES = {
         "new_obs",
         "new_state",
     ),
+    "action_mask": _MASK_NAMES,
+    "next_action_mask": tuple(f"next_{name}" for name in _MASK_NAMES),
     "group": (),
 }
 END_FLAGS = ("terminals", "timeouts", "dones")
 FLAGS = (*END_FLAGS, "episode_starts")
 MARKERS = (*FLAGS, "episode", "step")
 VECTORS = ("observations", "actions", "next_observations")
+MASKS = ("action_mask", "next_action_mask")
+
+MOST_COLUMNS = 20_000  # That are read.
 
 # Words that make `action_...` or `obs_...` something about the action or observation instead of a part of it.
-_NOT_A_PART = re.compile(r"next|prev|last|prob|logp|logit|mask|value|space|name|label|noise|mean|std")
+_NOT_A_PART = re.compile(
+    r"\b(next|prev(ious)?|last|is pad(ded|ding)?|(log)?prob(a?s?|abilit(y|ies))|(log)?(std|stdd?ev)s?|masked"
+    r"|(log ?p|logit|mask|q?value|space|name|label|noise|mean)s?)\b"
+)
+# What did so anywhere in a name, when the runs of earlier releases were stored.
+_EARLIER_NOT_A_PART = re.compile(r"next|prev|last|prob|logp|logit|mask|value|space|name|label|noise|mean|std")
+# A dash after a letter only joins, and the dots in "f.1.2" only divide.
+_NUMBER = re.compile(r"(?:(?<![^\W_])-)?(?:(?<![.\d])\d+\.\d+(?![.\d])|\d+)")
+
+
+class MissingRoles(Unreadable):
+    """The names do not show which column or key plays a role."""
 
 
 def plain(name: str) -> str:
@@ -47,45 +69,99 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def match_columns(names: Iterable[str], given: Columns | None, noun: str) -> Roles:
+def match_columns(names: Iterable[str], given: Columns | None, noun: str, earlier: bool = False) -> Roles:
     """Return the names that play each role: those `given`, and a guess for the others. Absent roles are left out.
 
     Args:
         noun: "column" or "key", for messages.
+        earlier: Whether to choose and order the names as a run that an earlier release stored had them.
     """
-    names = list(names)
-    roles = {role: _named(names, wanted, noun) for role, wanted in (given or {}).items()}
-    free = [name for name in names if not any(name in taken for role, taken in roles.items() if role != "group")]
+    given = given or {}
+    every = dict.fromkeys(names)
+    roles = {role: _named(every, wanted, noun, earlier) for role, wanted in given.items()}
+    taken = {name for role, found in roles.items() if role != "group" for name in found}
+    free = {name: plain(name) for name in every if name not in taken}
+    doubts = []
     for role in ALIASES:
-        if role not in roles:
-            roles[role] = _guess(role, free, noun)
-    for role in ("observations", "actions", "rewards"):
-        if not roles[role] and (role != "rewards" or role not in (given or {})):
-            none = ", or give {rewards: []} if there are none" * (role == "rewards")
-            raise Unreadable(
-                f"no {noun} for the {role} among {listed(names)}. Name it with columns: {{{role}: NAME}}{none}"
-            )
+        if role in given:
+            continue
+        families = _families(role, free, earlier)
+        roles[role] = [name for family in families for name in family]
+        if len(families) > 1 and role in ("observations", "actions"):
+            firsts = listed([family[0] for family in families])
+            doubts.append(f"{firsts} could each be the {role}. Choose the {noun}s with columns: {{{role}: [NAMES]}}")
+    several = (*VECTORS, *MASKS, *END_FLAGS, "group", *{"episode", "step"} & given.keys())
     for role, found in roles.items():
-        several = (*VECTORS, *END_FLAGS, "group", *{"episode", "step"} & (given or {}).keys())
         if len(found) > 1 and role not in several:
-            raise Unreadable(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
-    if "next_observations" not in (given or {}):
+            doubts.append(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
+    if faults := [*_lacking(roles, given, list(every), noun), *doubts]:
+        raise MissingRoles(". ".join(faults))
+    if "next_observations" not in given:
         roles["next_observations"] = _next_of(roles["observations"], free) or roles["next_observations"]
+    if "next_action_mask" not in given and not earlier:
+        roles["next_action_mask"] = _next_of(roles["action_mask"], free) or roles["next_action_mask"]
+    if (count := sum(map(len, roles.values()))) > MOST_COLUMNS:
+        raise Unreadable(
+            f"{count:,} {noun}s would be read, over the limit of {MOST_COLUMNS:,}. Name fewer with columns, or put "
+            f"the numbers of one vector into one {noun}"
+        )
     return {role: found for role, found in roles.items() if found}
 
 
-def _next_of(observations: list[str], names: list[str]) -> list[str]:
+def _lacking(roles: Roles, given: Columns, names: list[str], noun: str) -> list[str]:
+    """Return the sentences that ask for all the roles which no name plays."""
+    needed = ["observations", "actions"]
+    if "rewards" not in given:
+        needed.append("rewards")
+    lacking = [role for role in needed if not roles[role]]
+    if not lacking:
+        return []
+    others = "".join(f", nor for the {role}" for role in lacking[1:])
+    wanted = ", ".join(f"{role}: NAME" for role in lacking)
+    sentences = [f"no {noun} for the {lacking[0]} among {listed(names)}{others}", f"Give columns: {{{wanted}}}"]
+    if "rewards" in lacking:
+        sentences.append("If there are no rewards, give {rewards: []}")
+    if not any(roles[role] for role in (*MARKERS, "next_observations")):
+        sentences.append(
+            "If it holds several episodes, also name their ids, end flags or timestamps with {episode: NAME}, "
+            "{dones: NAME} or {step: NAME}, or set episode_steps"
+        )
+    return sentences
+
+
+def _next_of(observations: list[str], free: Mapping[str, str]) -> list[str]:
     """Return the name that adds "next" to each of the observations', in their order, or none if one lacks it."""
-    by_rest = {plain(name).replace("next", "", 1): name for name in names if "next" in plain(name)}
-    found = [by_rest[plain(name)] for name in observations if plain(name) in by_rest]
+    by_rest = {bare.replace("next", "", 1): name for name, bare in free.items() if "next" in bare}
+    found = [by_rest[bare] for bare in map(plain, observations) if bare in by_rest]
     return found if len(set(found)) == len(observations) else []
 
 
-def format_columns(names: Sequence[str]) -> Columns:
+def in_numeric_order(names: Sequence[str]) -> list[str]:
+    """Sort the names that differ only in their numbers, among the places that they have. Others keep their places."""
+    series = defaultdict(list)
+    for place, name in enumerate(names):
+        series[without_numbers(name)].append(place)
+    ordered = list(names)
+    for places in series.values():
+        members = sorted((names[place] for place in places), key=lambda name: list(map(float, _NUMBER.findall(name))))
+        for place, name in zip(places, members, strict=True):
+            ordered[place] = name
+    return ordered
+
+
+def without_numbers(name: str) -> tuple[str, ...]:
+    """Return what stands before, between and after the numbers in a name."""
+    return tuple(map(plain, _NUMBER.split(name)))
+
+
+def format_columns(names: Sequence[str], earlier: bool = False) -> Columns:
     """Return the roles that LeRobot or RLlib give these columns, if one of them wrote the table."""
     if {"episode_index", "frame_index", "action"} <= set(names):
-        # Its cameras are videos or encoded images.
-        seen = [name for name in names if name.startswith("observation.") and not name.startswith("observation.image")]
+        seen = [name for name in names if name.startswith("observation.")]
+        if earlier:
+            seen = [name for name in seen if not name.startswith("observation.image")]
+        else:
+            seen = in_numeric_order([name for name in seen if not _is_camera_or_padding(name)])
         roles = {"observations": seen, "actions": ["action"], "rewards": ["next.reward"], "dones": ["next.done"]}
         roles |= {"episode": ["episode_index"], "step": ["frame_index"]}
     elif {"eps_id", "obs", "actions"} <= set(names):
@@ -95,8 +171,16 @@ def format_columns(names: Sequence[str]) -> Columns:
     else:
         return {}
     found = {role: wanted for role, wanted in roles.items() if seen and set(wanted) <= set(names)}
-    lacks_rewards = "frame_index" in names and "rewards" not in found and not _guess("rewards", list(names), "column")
-    return found | ({"rewards": []} if found and lacks_rewards else {})
+    if found and "frame_index" in names and "rewards" not in found:
+        guessed = _families("rewards", {name: plain(name) for name in names}, earlier)
+        return found if guessed else found | {"rewards": []}
+    return found
+
+
+def _is_camera_or_padding(name: str) -> bool:
+    """LeRobot's cameras are videos or encoded images."""
+    words = _words(name)
+    return words[1:2] in (["image"], ["images"]) or words[-2:] == ["is", "pad"]
 
 
 def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
@@ -106,10 +190,13 @@ def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
 
 def count_known(names: Sequence[str], given: Columns | None) -> int:
     """Count the names that look like a header's."""
-    patterns = [_pattern(name) for wanted in (given or {}).values() for name in _as_list(wanted)]
+    wanted = {_spaced(name) for each in (given or {}).values() for name in as_list(each)}
+    patterns = [_pattern(name) for name in wanted if "*" in name]
     words = {plain(alias) for aliases in ALIASES.values() for alias in aliases}
     return sum(
-        plain(name).rstrip("0123456789") in words or any(pattern.fullmatch(_spaced(name)) for pattern in patterns)
+        plain(name).rstrip("0123456789") in words
+        or _spaced(name) in wanted
+        or any(pattern.fullmatch(_spaced(name)) for pattern in patterns)
         for name in names
     )
 
@@ -119,7 +206,7 @@ def listed(names: Sequence[object], most: int = 12) -> str:
     return ", ".join(repr(str(name)[:40]) for name in names[:most]) + ", ..." * (len(names) > most) or "nothing"
 
 
-def _as_list(wanted: object) -> list[str]:
+def as_list(wanted: object) -> list[str]:
     """Return names as text. YAML reads a column called 3 as a number, and an empty value as None."""
     return [str(name) for name in (wanted if isinstance(wanted, list | tuple) else [wanted]) if name is not None]
 
@@ -132,44 +219,79 @@ def _pattern(wanted: str) -> re.Pattern[str]:
     return re.compile(".*".join(map(re.escape, _spaced(wanted).split("*"))))
 
 
-def _named(names: list[str], wanted: str | Sequence[str], noun: str) -> list[str]:
+def _words(name: str) -> list[str]:
+    """Split a name at its punctuation, its digits and the capitals of camel case."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, earlier: bool) -> list[str]:
+    """Return the names that the user gave, in that order. Those that one pattern finds are in numeric order."""
+    spellings = defaultdict(list)
+    for name in names:
+        spellings[_spaced(name)].append(name)
     found = []
-    for one in _as_list(wanted):
-        matches = [one] if one in names else [name for name in names if _pattern(one).fullmatch(_spaced(name))]
+    for one in as_list(wanted):
+        if one in names:
+            matches = [one]
+        elif "*" in one:
+            pattern = _pattern(one)
+            matches = [name for name in names if pattern.fullmatch(_spaced(name))]
+        else:
+            matches = spellings[_spaced(one)]
         if not matches:
-            raise Unreadable(f"no {noun} {one!r} among {listed(names)}.{suggestion(one, names)}")
-        found += matches
+            raise MissingRoles(f"no {noun} {one!r} among {listed(list(names))}.{suggestion(one, names)}")
+        found += matches if earlier else in_numeric_order(matches)
     return found
 
 
-def _guess(role: str, names: list[str], noun: str) -> list[str]:
+def _families(role: str, free: Mapping[str, str], earlier: bool) -> list[list[str]]:
+    """Return the names that each alias of a role finds. `free` holds each name's plain form."""
+    if role in MASKS:
+        return [] if earlier else _mask_family(role, free)
     # A single letter counts only where no longer name does.
     for aliases in ([a for a in ALIASES[role] if len(a) > 1], [a for a in ALIASES[role] if len(a) == 1]):
-        families = [family for alias in aliases if (family := _family(alias, names, role in VECTORS))]
-        if len(families) > 1 and role in ("observations", "actions"):
-            firsts = listed([family[0] for family in families])
-            raise Unreadable(f"{firsts} could each be the {role}. Choose the {noun}s with columns: {{{role}: [NAMES]}}")
-        if families:
-            return [name for family in families for name in family]
+        if families := [family for alias in aliases if (family := _family(alias, free, role in VECTORS, earlier))]:
+            return families
     return []
 
 
-def _family(alias: str, names: list[str], vector: bool) -> list[str]:
+def _mask_family(role: str, free: Mapping[str, str]) -> list[list[str]]:
+    """A "mask" that is not numbered is something else, such as 1 - done."""
+    for alias in ALIASES[role]:
+        family = _family(alias, free, vector=True, earlier=False)
+        if alias in ("mask", "next_mask"):
+            family = [name for name in family if free[name].removeprefix(plain(alias)).isdecimal()]
+        if family:
+            return [family]
+    return []
+
+
+def _family(alias: str, free: Mapping[str, str], vector: bool, earlier: bool) -> list[str]:
     """Return the names that are `alias` itself or, for a vector, its numbered or named elements."""
     stem = plain(alias)
-    whole = [name for name in names if plain(name) == stem]
-    if not vector:
+    endings = {name: bare.removeprefix(stem) for name, bare in free.items() if bare.startswith(stem)}
+    whole = [name for name, ending in endings.items() if not ending]
+    if not vector or not endings:
         return whole
-    numbered = [name for name in names if re.fullmatch(rf"{stem}\d+", plain(name))]
-    numbered.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
-    if whole and not numbered:
-        return whole
-    named = [
-        name
-        for name in names
-        if len(alias) > 1
-        and name not in numbered
-        and (match := re.fullmatch(rf"{alias}[\W_]+(\w.*)", name.strip().casefold()))
-        and not _NOT_A_PART.search(match[1])
-    ]
-    return whole + numbered + named
+    numbered = [name for name, ending in endings.items() if ending.isdecimal()]
+    if earlier:
+        numbered.sort(key=lambda name: list(map(float, re.findall(r"\d+", name))))
+    else:
+        numbered.sort(key=lambda name: list(map(float, _NUMBER.findall(name))))
+    if len(alias) == 1 or (whole and not numbered):
+        return whole + numbered
+    start = re.compile(r"\s*" + alias.replace("_", r"[\W_]") + r"[\W_]+(?=\w)", re.IGNORECASE)
+    others = (name for name, ending in endings.items() if not ending.isdecimal())
+    rests = {name: name[match.end() :] for name in others if (match := start.match(name))}
+    if earlier:
+        return whole + numbered + [name for name in rests if not _EARLIER_NOT_A_PART.search(rests[name].casefold())]
+    known = set(endings.values())
+    named = [name for name, rest in rests.items() if _is_part(rest, known)]
+    return whole + numbered + in_numeric_order(named)
+
+
+def _is_part(rest: str, known: set[str]) -> bool:
+    """Whether what follows the alias in a name is a part's. "xnext" is not, if "x" is among those `known`."""
+    if _NOT_A_PART.search(" ".join(_words(rest))):
+        return False
+    return "next" not in plain(rest) or plain(rest).replace("next", "", 1) not in known

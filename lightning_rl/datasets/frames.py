@@ -2,26 +2,32 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lightning_rl.datasets.boundaries import Markers, form_episodes
-from lightning_rl.datasets.cells import DECIMAL_WITHIN, BadCell, decimal_mark
-from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, listed, plain
+from lightning_rl.datasets.cells import DECIMAL_WITHIN, GLANCED, BadCell, decimal_mark
+from lightning_rl.datasets.choice import Chosen, ColumnChoice
+from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, listed, plain, without_numbers
 from lightning_rl.datasets.container import Parts, Trajectories, Unreadable
 from lightning_rl.datasets.ids import Ids
 from lightning_rl.datasets.options import MEASURED, ReadOptions
 from lightning_rl.datasets.parsing import Parser
-from lightning_rl.datasets.rows import BadRow, EmptyTable, Table, locate_row, row_name, table_roles, tidied
+from lightning_rl.datasets.rows import BadRow, EmptyTable, Table, about, locate_row, row_name
 from lightning_rl.datasets.storage import Growing, take
 from lightning_rl.datasets.times import TIME_NAMES, holds_times
-from lightning_rl.datasets.totals import ends_in_sums, labelled_totals
+from lightning_rl.datasets.totals import ends_in_sums, labelled_totals, may_hold_totals
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+JOINED_CELLS = 2**19  # Small tables are parsed together, up to this many cells.
+_UNITS_WITHIN = 4
+_STARTS_AS_NUMBER = re.compile(r"[\[(\s+\-\N{MINUS SIGN}]*[.,]?\d")
 
 
 def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
@@ -30,16 +36,36 @@ def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
     for table in tables:
         try:
             steps.add(table)
-        except Unreadable as error:
+        except EmptyTable:
             if not table.name:
                 raise
-            if not isinstance(error, EmptyTable):
-                raise Unreadable(f"{table.name}: {error}") from None
             empty.append(table.name)
-    if not steps.last_rows:
-        raise Unreadable("it holds no steps")
     data = steps.finish()
     return replace(data, notes=data.notes + [f"These have no rows: {listed(empty)}."] * bool(empty))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some rows of a table.
+
+    Attributes:
+        roles: The table's own names for the columns.
+        form: What another piece must share to be parsed with this one.
+        above: The table's row just above them, if it has one.
+        below: That just below them.
+    """
+
+    table: Table
+    frame: "DataFrame"
+    roles: Roles
+    decimal: str
+    form: object
+    above: "DataFrame | None"
+    below: "DataFrame | None"
+
+    def place(self, position: int) -> str:
+        """Name a row, for a note."""
+        return row_name(self.frame, position) + f" of {self.table.name}" * bool(self.table.name)
 
 
 class _Steps:
@@ -50,100 +76,158 @@ class _Steps:
         self.arrays: dict[str, Growing] = defaultdict(Growing)
         self.last_rows: dict[int, str] = {}
         self.formats: dict[str, None] = {}
-        self.unused: dict[str, None] = {}
+        self.doubts: dict[str, None] = {}
         self.totals: list[str] = []
         self.notes: list[str] = []
+        self._waiting: list[_Piece] = []
+        self._waiting_cells = 0
+        self._flagged = 0  # The rows of the current table that have an end flag, or a start flag if there are none.
 
     def add(self, table: Table) -> None:
         """Take in a table's rows."""
-        roles, decimal, flagged, last = None, table.decimal or self.options.decimal, 0, ""
-        try:
-            for frame, neighbours in _with_neighbours(tidied(frame, table) for frame in table.frames()):
-                roles = self._roles(frame, table)
-                if not self.options.as_released and (totals := labelled_totals(frame, roles, neighbours)).any():
-                    self.totals += [_place(table, frame, position) for position in np.flatnonzero(totals).tolist()]
-                    frame = frame[~totals]
-                if frame.empty:
-                    continue
-                if not self.arrays:
-                    self.parser, self.ids = Parser(frame, self.roles, self.options), Ids(self.roles)
-                decimal = decimal or _decimal_mark(frame, roles)
-                try:
-                    arrays, ids = self.parser.parse(frame, roles, decimal)
-                except BadCell as bad:
-                    raise Unreadable(f"{locate_row(frame, roles, bad.index, flagged)}: {bad.cause}") from None
-                for role, values in arrays.items():
-                    self.arrays[role].add(values)
-                self.ids.add(table.name, ids, len(frame))
-                self.options.check_size(sum(self.arrays[role].nbytes for role in MEASURED if role in arrays))
-                counted = arrays.keys() & END_FLAGS or arrays.keys() & FLAGS
-                flagged += int(np.logical_or.reduce([arrays[role] for role in counted]).sum())
-                last = _place(table, frame, -1)
-        except BadRow as bad:
-            frame = tidied(bad.frame, table)
-            roles = roles or table_roles(list(frame.columns), self.options)
-            raise Unreadable(f"{locate_row(frame, roles, len(frame) - 1, flagged)}: {bad.cause}") from None
-        if not last:
-            raise EmptyTable("it has a header but no steps")
-        self.last_rows[self.arrays["actions"].rows - 1] = last
-        self.formats[table.format] = None
-
-    def _roles(self, frame: "DataFrame", table: Table) -> Roles:
-        """Return a frame's own names for the columns of each role, in the order of the first table."""
-        names = list(frame.columns)
         if not self.arrays:
-            self.roles, self.first = table_roles(names, self.options), table.name
-            self._consider_times(frame)
-            roles = self.roles
-        else:
-            own = {plain(name): name for name in names} | {name: name for name in names}
-            roles = {role: [own.get(x, own.get(plain(x), "")) for x in each] for role, each in self.roles.items()}
-            pairs = [pair for role in roles for pair in zip(self.roles[role], roles[role], strict=True)]
-            if lacking := [first for first, name in pairs if names.count(name) != 1]:
-                raise Unreadable(
-                    f"{row_name(frame, 0)}: it needs one column for each of {listed(lacking)}, as in "
-                    f"{self.first or 'the rows above'}. To leave files out, name the others by a pattern"
-                )
-        self.unused |= dict.fromkeys(x for x in names if x and not any(x in used for used in roles.values()))
+            self.choice = ColumnChoice(self.options)
+            self.first = table.name
+        for piece in self._pieces(table):
+            whole = piece.above is None and piece.below is None
+            if self._waiting and (not whole or piece.form != self._waiting[0].form):
+                self._parse_waiting()
+            self._waiting.append(piece)
+            self._waiting_cells += piece.frame.size
+            if not whole or not self.arrays or self._waiting_cells > JOINED_CELLS:
+                self._parse_waiting()
+        self.formats[table.format] = None
+        self.doubts[table.doubt] = None
+
+    def _pieces(self, table: Table) -> Iterator[_Piece]:
+        """Yield a table's rows, each with the columns that its first rows had."""
+        roles: Roles = {}
+        decimal = table.decimal or self.options.decimal
+        frames = (_with_constants(frame, table) for frame in table.frames(partial(self._choose, table)))
+        try:
+            for frame, above, below in _with_neighbours(frames):
+                if above is not None:
+                    frame = _with_columns(frame, roles)
+                elif not self.arrays:
+                    self._consider_times(frame)
+                roles = self._roles(frame)
+                ids = {*roles.get("group", ()), *roles.get("episode", ())}
+                types = list(frame.dtypes.items())
+                texts = [name for name, dtype in types if dtype.kind in "OU" and name not in ids]
+                decimal = decimal or _decimal_mark(frame, roles, texts)
+                form = [(name, "number" if x.kind in "if" and name not in ids else x) for name, x in types]
+                yield _Piece(table, frame, roles, decimal, (decimal, form), above, below)
+            if not roles:
+                raise EmptyTable("it has a header but no steps")
+        except BadRow as bad:
+            frame = _with_constants(bad.frame, table)
+            own = {role: list(filter(None, names)) for role, names in self.choice.own_roles(frame.columns).items()}
+            place = locate_row(frame, own, len(frame) - 1, self._flagged if roles else 0)
+            raise about(Unreadable(f"{place}: {bad.cause}"), table.name, table.doubt) from None
+        except Unreadable as error:
+            raise about(error, table.name, table.doubt) from None
+
+    def _choose(self, table: Table, names: Sequence[str]) -> Chosen:
+        return self.choice.choose([*names, *(name for name in table.constants if name not in names)])
+
+    def _roles(self, frame: "DataFrame") -> Roles:
+        """Return a frame's own names for the columns of each role, in the order of the first table."""
+        roles = self.choice.own_roles(frame.columns.tolist())
+        pairs = (pair for role in roles for pair in zip(self.choice.roles[role], roles[role], strict=True))
+        if lacking := [first for first, name in pairs if not name]:
+            raise Unreadable(
+                f"{row_name(frame, 0)}: it needs one column for each of {listed(lacking)}, as in "
+                f"{self.first or 'the rows above'}. To leave files out, name the others by a pattern"
+            )
         return roles
 
     def _consider_times(self, frame: "DataFrame") -> None:
         """Take timestamps for the steps if nothing else divides the rows, and otherwise only point them out."""
-        if "step" in self.roles or "step" in (self.options.columns or {}):
+        roles = self.choice.roles
+        if "step" in roles or "step" in (self.options.columns or {}):
             return
-        free = [name for name in frame.columns if not any(name in used for used in self.roles.values())]
+        used = {name for names in roles.values() for name in names}
+        free = [name for name in frame.columns if name not in used]
         times = [x for time in TIME_NAMES for x in free if plain(x) == time and free.count(x) == 1]
         if times := [name for name in times if holds_times(frame[name])]:
-            if self.roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
+            if roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
                 self.notes = [f"To sort by time and end episodes at gaps, give columns: {{step: {times[0]}}}."]
             elif plain(times[0]) != "date" or frame[times[0]].is_unique:
-                self.roles["step"] = times[:1]
+                self.choice.take_as_step(times[0])
+
+    def _parse_waiting(self) -> None:
+        """Add the rows of one piece, or of several whole tables of the same form."""
+        pieces = self._waiting
+        self._waiting = []
+        self._waiting_cells = 0
+        first = pieces[0]
+        frame = _joined(pieces)
+        if not self.options.as_released and may_hold_totals(frame, first.roles):
+            pieces = [self._without_totals(piece) for piece in pieces]
+            frame = _joined(pieces)
+        if first.above is None:
+            self._flagged = 0
+        ends = np.cumsum([len(piece.frame) for piece in pieces]).tolist()
+        try:
+            if not self.arrays:
+                self.parser = Parser(frame, self.choice.roles, self.options)
+                self.ids = Ids(self.choice.roles)
+            arrays, ids = self.parser.parse(frame, first.roles, first.decimal)
+        except BadCell as bad:
+            number = int(np.searchsorted(ends, bad.index, side="right"))
+            piece = pieces[number]
+            position = bad.index - ends[number] + len(piece.frame)
+            place = locate_row(piece.frame, piece.roles, position, self._flagged)
+            cause = _about_units(piece, position) or f"{place}: {bad.cause}"
+            raise about(Unreadable(cause), piece.table.name, piece.table.doubt) from None
+        except Unreadable as error:
+            raise about(error, first.table.name, first.table.doubt) from None
+        for piece, end in zip(pieces, ends, strict=True):
+            rows = len(piece.frame)
+            self.ids.add(piece.table.name, [column[end - rows : end] for column in ids], rows)
+            if piece.below is None:
+                self.last_rows[self.arrays["actions"].rows + end - 1] = piece.place(-1)
+        for role, values in arrays.items():
+            self.arrays[role].add(values)
+        self.options.check_size(sum(self.arrays[role].nbytes for role in (*MEASURED, "action_mask") if role in arrays))
+        counted = arrays.keys() & END_FLAGS or arrays.keys() & FLAGS
+        self._flagged += int(np.logical_or.reduce([arrays[role] for role in counted]).sum())
+
+    def _without_totals(self, piece: _Piece) -> _Piece:
+        totals = labelled_totals(piece.frame, piece.roles, piece.above, piece.below)
+        self.totals += map(piece.place, np.flatnonzero(totals).tolist())
+        return replace(piece, frame=piece.frame[~totals]) if totals.any() else piece
 
     def finish(self) -> Trajectories:
         """Return the episodes."""
+        if self._waiting:
+            self._parse_waiting()
+        if not self.arrays:
+            raise Unreadable("it holds no steps")
         arrays, kept = {role: array.finish() for role, array in self.arrays.items()}, None
         if summed := [] if self.options.as_released else self._sums(arrays):
             kept = np.delete(np.arange(len(arrays["actions"])), summed)
             arrays = {role: take(values, kept) for role, values in arrays.items()}
-        arrays = self.parser.encoded(arrays)
+        arrays = self.parser.finished(arrays)
         notes: list[str] = []
         flags = {role: arrays[role] for role in FLAGS if role in arrays}
         markers = self.ids.mark(Markers(flags, arrays.get("step"), timed=self.parser.clock is not None), notes, kept)
         data = Trajectories(
-            {(): arrays["observations"]},
+            _parts(arrays, "observations", "action_mask"),
             arrays["actions"],
             arrays.get("rewards"),
             np.array([len(arrays["actions"])]),
             format=", ".join(self.formats),
-            observation_names=tuple(self.roles["observations"]),
-            action_names=tuple(self.roles["actions"]),
+            observation_names=tuple(self.choice.roles["observations"]),
+            action_names=tuple(self.choice.roles["actions"]),
             categories=self.parser.categories,
             guessed_order=tuple(x for x in self.parser.words if not (self.options.categories or {}).get(x)),
             widths=self.parser.widths,
         )
-        following: Parts | None = {(): arrays["next_observations"]} if "next_observations" in arrays else None
+        following = _parts(arrays, "next_observations", "next_action_mask") if "next_observations" in arrays else None
         data = form_episodes(data, following, markers, self.options)
-        return replace(data, notes=[*notes, *data.notes, *self._column_notes(), *self.parser.notes, *self._totals()])
+        notes += [*data.notes, *self._column_notes(), *self.parser.notes, *self._doubts(data), *self._totals()]
+        return replace(data, notes=notes)
 
     def _sums(self, arrays: dict[str, np.ndarray]) -> list[int]:
         """Return the tables' last rows that hold the sums of the rows above them."""
@@ -159,39 +243,92 @@ class _Steps:
         places = ", ".join(self.totals[:12]) + ", ..." * (len(self.totals) > 12)
         return [f"These rows sum up others, and are left out: {places}."] * bool(places)
 
+    def _doubts(self, data: Trajectories) -> list[str]:
+        """Doubt the encoding, if it decides the names or the words that a policy will know."""
+        texts = [*data.widths, *(word for words in data.categories.values() for word in words)]
+        if all(map(str.isascii, texts)):
+            return []
+        return [f"{doubt}." for doubt in self.doubts if doubt]
+
     def _column_notes(self) -> list[str]:
         notes = []
         for role in ("observations", "actions"):
-            names, guessed = self.roles[role], role not in (self.options.columns or {})
-            if guessed and len(names) > 1 and not all(re.search(r"\d", name) for name in names):
-                notes.append(f"The {role} have no numbers in their names, and are in this order: {listed(names)}.")
-        if self.unused:
-            notes.append(f"These columns are not used: {listed(list(self.unused))}.")
+            names, guessed = self.choice.roles[role], role not in (self.options.columns or {})
+            series = set(map(without_numbers, names))
+            if guessed and len(series) > 1:
+                numbered = all(len(texts) > 1 for texts in series)
+                why = "are not one numbered series" if numbered else "have no numbers in their names"
+                notes.append(f"The {role} {why}, and are in this order: {listed(names)}.")
+        if self.choice.unused:
+            notes.append(f"These columns are not used: {listed(self.choice.unused)}.")
         return notes + self.notes
 
 
-def _with_neighbours(frames: Iterator["DataFrame"]) -> Iterator[tuple["DataFrame", list["DataFrame"]]]:
-    """Yield each frame with the row above it and the row below it, which are empty at the table's ends."""
+def _with_neighbours(
+    frames: Iterator["DataFrame"],
+) -> Iterator[tuple["DataFrame", "DataFrame | None", "DataFrame | None"]]:
+    """Yield each frame that has rows, with the rows just above and below it, which are None at the table's ends."""
     above = current = None
     try:
-        for frame in frames:
-            if current is not None and len(frame):
-                yield current, [current.head(0) if above is None else above, frame.head(1)]
+        for frame in filter(len, frames):
+            if current is not None:
+                yield current, above, frame.head(1)
                 above = current.tail(1)
-            current = frame if current is None or len(frame) else current
+            current = frame
     except BadRow:
         if current is not None:  # Its faults come first, and its flags count.
-            yield current, [current.head(0) if above is None else above, current.tail(1)]
+            yield current, above, current.tail(1)
         raise
     if current is not None:
-        yield current, [current.head(0) if above is None else above, current.head(0)]
+        yield current, above, None
 
 
-def _place(table: Table, frame: "DataFrame", position: int) -> str:
-    return row_name(frame, position) + f" of {table.name}" * bool(table.name)
+def _with_constants(frame: "DataFrame", table: Table) -> "DataFrame":
+    added = {name: value for name, value in table.constants.items() if name not in frame.columns}
+    return frame.assign(**added) if added else frame
 
 
-def _decimal_mark(frame: "DataFrame", roles: Roles) -> str:
-    numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
-    text = [name for name in numeric if frame[name].dtype.kind in "OU"]
-    return decimal_mark(cell for name in text for cell in frame[name].head(DECIMAL_WITHIN))
+def _with_columns(frame: "DataFrame", roles: Roles) -> "DataFrame":
+    """Add the columns that no row of a frame has a key for."""
+    import pandas as pd
+
+    lacking = dict.fromkeys(name for names in roles.values() for name in names if name not in frame.columns)
+    return pd.concat([frame, pd.DataFrame(np.nan, frame.index, list(lacking))], axis="columns") if lacking else frame
+
+
+def _joined(pieces: list[_Piece]) -> "DataFrame":
+    import pandas as pd
+
+    return pd.concat([piece.frame for piece in pieces]) if len(pieces) > 1 else pieces[0].frame
+
+
+def _parts(arrays: dict[str, np.ndarray], observations: str, mask: str) -> Parts:
+    parts: Parts = {(): arrays[observations]}
+    if mask in arrays:
+        parts["action_mask",] = arrays[mask]
+    return parts
+
+
+def _decimal_mark(frame: "DataFrame", roles: Roles, texts: list[str]) -> str:
+    used = {name for names in roles.values() for name in names}
+    return decimal_mark(cell for name in texts if name in used for cell in frame[name].head(DECIMAL_WITHIN))
+
+
+def _about_units(piece: _Piece, position: int) -> str:
+    """Return the message for a bad cell in the rows at the top of a table, if they have text in place of numbers."""
+    if piece.above is not None or position >= _UNITS_WITHIN:
+        return ""
+    names = list(dict.fromkeys(name for role in MEASURED for name in piece.roles.get(role, ())))
+    cells = piece.frame[names].head(_UNITS_WITHIN + 1).to_numpy(object).tolist()
+    counts = [sum(bool(_STARTS_AS_NUMBER.match(str(cell)[:GLANCED])) for cell in row) for row in cells]
+    rows = next((row for row, count in enumerate(counts) if 2 * count > max(counts)), 0)
+    texts = [cell for cell in cells[position] if isinstance(cell, str) and cell]
+    if position >= rows or not texts:
+        return ""
+    way = f"table.iloc[{rows}:]"
+    if piece.table.call_without:
+        way = piece.table.call_without(piece.frame.index[:rows].tolist())
+    return (
+        f"{row_name(piece.frame, position)} holds {listed(texts, 4)} where the rows below have numbers, as a row of "
+        f"units does. Delete it, or pass this as the source: {way}"
+    )

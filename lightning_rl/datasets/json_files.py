@@ -1,19 +1,22 @@
 """JSON lines, where each line is a step, an episode or a batch of RLlib's, and JSON files that hold one value."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.datasets.choice import Choose
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.episodic import from_episodes
-from lightning_rl.datasets.layout import find_encoding
 from lightning_rl.datasets.objects import from_object, is_step
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.rllib import batch_frame, is_batch, unpack_cells
+from lightning_rl.datasets.records import Cells, from_cells, from_records
+from lightning_rl.datasets.rllib import PACKED_COLUMNS, batch_columns, is_batch, unpacked
 from lightning_rl.datasets.rows import Table
+from lightning_rl.datasets.text_files import TextFile
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,30 +24,31 @@ if TYPE_CHECKING:
 CHUNK_CHARACTERS = 2**22
 
 
-def is_json(path: Path, options: ReadOptions) -> bool:
+def is_json(file: TextFile) -> bool:
     """Whether a text file starts with an object, or with a list of objects or lists."""
-    with path.open(encoding=find_encoding(path, options), errors="replace") as file:
-        start = "".join(file.read(200).split())
+    with file.open() as text:
+        start = "".join(text.read(200).split()).lstrip("\ufeff")
     # A file that is named as JSON, and has a comment above it, gets JSON's error.
-    return start.startswith(('{"', "[{", "[[")) or (path.suffix.lower().startswith(".json") and '{"' in start)
+    return start.startswith(('{"', "[{", "[[")) or (file.path.suffix.lower().startswith(".json") and '{"' in start)
 
 
-def read_json(path: Path, options: ReadOptions) -> Trajectories | Table:
+def read_json(file: TextFile, options: ReadOptions) -> Trajectories | Table:
     """Read a file, or describe it if its lines are rows."""
-    encoding = find_encoding(path, options)
-    with path.open(encoding=encoding, errors="replace") as file:
-        lines = list(islice(filter(str.strip, file), 2))
-    if not (lines[0].lstrip().startswith("{") and lines[0].rstrip().endswith("}")):
-        options.check_size(path.stat().st_size)
-        return replace(from_object(_parsed(path.read_text(encoding, "replace"), 1), options), format="JSON")
-    first = next(iter(next(_chunks(path, encoding)).values()))
+    with file.open() as text:
+        lines = list(islice(((line, each) for line, each in enumerate(text, 1) if each.strip()), 2))
+    line, start = lines[0]
+    if not (start.lstrip("\ufeff \t").startswith("{") and start.rstrip().endswith("}")):
+        options.check_size(file.path.stat().st_size)
+        with file.open() as text:
+            return replace(from_object(_parsed(text.read(), 1), options), format="JSON")
+    first = _parsed(start, line)
     if is_batch(first):
-        return Table("RLlib JSON", lambda: _batches(path, encoding, options))
+        return Table("RLlib JSON", partial(_batches, file, options))
     if is_step(first, options):
-        return Table("JSON lines", lambda: _steps(path, encoding, options))
+        return Table("JSON lines", partial(_steps, file, options))
     if len(lines) == 1:
         return replace(from_object(first, replace(options, one_of_many=True)), format="JSON")
-    episodes = (record for records in _chunks(path, encoding) for record in records.values())
+    episodes = (record for records in _chunks(file) for record in records.values())
     return replace(from_episodes(episodes, options), format="JSON lines")
 
 
@@ -57,11 +61,11 @@ def _parsed(text: str, line: int) -> Any:
         raise Unreadable(f"line {line}: the JSON is nested too deeply, or has too long a number") from None
 
 
-def _chunks(path: Path, encoding: str) -> Iterator[dict[int, dict[str, Any]]]:
+def _chunks(file: TextFile) -> Iterator[dict[int, dict[str, Any]]]:
     """Yield the objects of some lines at a time, by their numbers."""
     records, size = {}, 0
-    with path.open(encoding=encoding, errors="replace") as file:
-        for line, text in enumerate(file, 1):
+    with file.open() as lines:
+        for line, text in enumerate(lines, 1):
             if text.strip(" \t\n\x1a"):
                 records[line] = _parsed(text, line)
                 if not isinstance(records[line], dict):
@@ -73,24 +77,27 @@ def _chunks(path: Path, encoding: str) -> Iterator[dict[int, dict[str, Any]]]:
         yield records
 
 
-def _steps(path: Path, encoding: str, options: ReadOptions) -> Iterator["DataFrame"]:
+def _steps(file: TextFile, options: ReadOptions, choose: Choose) -> Iterator["DataFrame"]:
+    for records in _chunks(file):
+        for record in records.values():
+            for name in record.keys() & PACKED_COLUMNS:
+                record[name] = unpacked(record[name], options)
+        yield from from_records(records, "line", choose)
+
+
+def _batches(file: TextFile, options: ReadOptions, choose: Choose) -> Iterator["DataFrame"]:
     import pandas as pd
 
-    names: dict[str, None] = {}
-    for records in _chunks(path, encoding):
-        frame = pd.DataFrame(list(records.values()), pd.Index(list(records), name="line"))
-        names |= dict.fromkeys(frame.columns)
-        yield unpack_cells(frame.reindex(columns=list(names)), options)
-
-
-def _batches(path: Path, encoding: str, options: ReadOptions) -> Iterator["DataFrame"]:
-    import pandas as pd
-
-    for records in _chunks(path, encoding):
-        frames = {}
+    for records in _chunks(file):
+        columns: dict[str, Cells] = defaultdict(dict)
+        lines: list[int] = []
         for line, record in records.items():
             try:
-                frames[line] = batch_frame(record, options)
+                batch = batch_columns(record, options)
             except Unreadable as error:
                 raise Unreadable(f"line {line}: {error}") from None
-        yield pd.concat(frames, names=["line"]).droplevel(1)
+            for name, cells in batch.items():
+                columns[name].update(enumerate(cells, len(lines)))
+            lines += [line] * len(batch["actions"])
+        if lines:
+            yield from from_cells(columns, pd.Index(lines, name="line"), choose)

@@ -1,122 +1,153 @@
-"""How a CSV file is written: its encoding, separator, header row and decimal mark."""
+"""How a CSV file is written: its separator, header row and decimal mark."""
 
-import codecs
 import csv
-import io
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from lightning_rl.datasets.cells import DECIMAL_WITHIN, decimal_mark, number
-from lightning_rl.datasets.columns import Roles, count_known
+from lightning_rl.datasets.choice import table_roles
+from lightning_rl.datasets.columns import count_known
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.rows import EmptyTable, table_roles
-from lightning_rl.datasets.sources import partition_columns
-from lightning_rl.errors import import_extra
+from lightning_rl.datasets.rows import EmptyTable
+from lightning_rl.datasets.text_files import NOT_A_LOG, TextFile
 
-NOT_A_LOG = "it is not a pickle, npz, HDF5, Parquet, JSON or torch file, nor a CSV table with a header row"
+LONGEST_CELL = 10**7  # In characters. It bounds what a quote that is never closed takes in.
 
-_SAMPLE_BYTES = 2**20
+_SAMPLE_CHARACTERS, _FEWEST_SAMPLED_LINES = 2**20, 5
 _HEADER_WITHIN = 50
 _SEPARATORS = ",;\t| "
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Header:
+    """The row of names.
+
+    Attributes:
+        line: The line on which it ends, from 1.
+        text: That line as it is written.
+        names: The `cells` up to the last that is not empty.
+        numeric: The places of the columns that may show the decimal mark.
+        as_written: The places of the ids and the listed words, which must not be turned into numbers.
+    """
+
+    separator: str
+    line: int
+    text: str
+    cells: list[str]
+    names: list[str]
+    numeric: list[int]
+    as_written: list[int]
 
 
 @dataclass(frozen=True)
 class TableLayout:
-    """What reading the rows needs. `header_line` counts from 1."""
+    """What reading the rows needs."""
 
-    encoding: str
-    separator: str
+    file: TextFile
+    header: Header
     decimal: str
-    header: list[str]
-    header_line: int
-    roles: Roles
-    categories: list[str]
 
-    @property
-    def names(self) -> list[str]:
-        """The header up to its last name."""
-        return self.header[: max(index for index, name in enumerate(self.header) if name) + 1]
+    def call_without(self, lines: list[int]) -> str:
+        """Return the call of pandas that reads the file without its titles and those lines."""
+        skipped = [*range(self.header.line - 1), *(line - 1 for line in lines)]
+        return _pandas_call(self.file, self.header.separator, f"decimal={self.decimal!r}, skiprows={skipped}")
 
 
-def find_layout(path: Path, options: ReadOptions) -> TableLayout:
-    """Work out the layout from the start of the file."""
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    encoding = find_encoding(path, options)
-    lines = io.StringIO(sample.decode(encoding, errors="replace"), newline="").readlines()
-    if len(sample) == _SAMPLE_BYTES:
-        lines = lines[:-1]
-    if not any(line.strip() for line in lines):
-        raise EmptyTable("the file is empty")
+class LayoutFinder:
+    """Works out each file's layout from its start. A file with the header of the one before needs no search for it."""
 
-    separator, header_line, header = _header(lines, options)
-    constants = [name for name in partition_columns(path) if name not in header and options.one_of_many]
-    roles = table_roles([*header, *constants], options, f"line {header_line}")
-    numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
-    used = [header.index(name) for name in numeric if name in header]
-    rows = islice(csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True), DECIMAL_WITHIN)
-    cells = (row[index] for row in rows for index in used if index < len(row))
-    decimal = options.decimal or decimal_mark(cells, semicolons=separator == ";")
-    return TableLayout(encoding, separator, decimal, header, header_line, roles, list(options.categories or ()))
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._last: Header | None = None
+
+    def find(self, file: TextFile, constants: Sequence[str]) -> TableLayout:
+        """`constants` names the columns that the file's folders give it."""
+        with file.open() as text:
+            lines = text.readlines(_SAMPLE_CHARACTERS)
+            lines += islice(text, _FEWEST_SAMPLED_LINES)
+        if not any(map(str.strip, lines)):
+            raise EmptyTable("the file is empty")
+        with long_cells():
+            header = self._last
+            if header is None or lines[header.line - 1 : header.line] != [header.text]:
+                header = self._last = self._header(file, lines, constants)
+            rows = islice(_rows(lines[header.line :], header.separator), DECIMAL_WITHIN)
+            cells = (row[place] for row, _ in rows for place in header.numeric if place < len(row))
+            decimal = self._options.decimal or decimal_mark(cells, semicolons=header.separator == ";")
+        return TableLayout(file, header, decimal)
+
+    def _header(self, file: TextFile, lines: list[str], constants: Sequence[str]) -> Header:
+        separator, line, cells = _find_header(file, lines, self._options)
+        roles = table_roles([*cells, *(name for name in constants if name not in cells)], self._options, f"line {line}")
+        places = {name: place for place, name in enumerate(cells)}
+        ids = [*roles.get("episode", ()), *roles.get("group", ())]
+        numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
+        return Header(
+            separator,
+            line,
+            lines[line - 1],
+            cells,
+            names=cells[: max(place for name, place in places.items() if name) + 1],
+            numeric=[places[name] for name in numeric if name in places],
+            as_written=[places[name] for name in (*ids, *(self._options.categories or ())) if name in places],
+        )
 
 
-def find_encoding(path: Path, options: ReadOptions) -> str:
-    """Unicode is recognised by its form first, since a detector takes some valid UTF-8 for a code page."""
-    if options.encoding:
-        return options.encoding
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if sample.startswith(mark):
-            return encoding
-    if sample[:200].count(0) > 4:
-        even, odd = sample[0:200:2].count(0), sample[1:200:2].count(0)
-        if min(even, odd) * 4 > max(even, odd):
-            raise Unreadable(NOT_A_LOG)
-        return "utf-16-le" if odd > even else "utf-16-be"
+@contextmanager
+def long_cells() -> Iterator[None]:
+    """Within this, the csv module reads cells of up to `LONGEST_CELL` characters."""
+    limit = csv.field_size_limit(LONGEST_CELL)
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample)
-    except UnicodeDecodeError:
-        # A lone sign such as the degree's says nothing to a detector. Only whole words in another script do.
-        if not re.search(rb"[\x80-\xff]{3}", sample):
-            return "cp1252"
-        text = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-        matches = import_extra("charset_normalizer", "offline").from_bytes(text)
-        plausible = [name for match in matches for name in match.could_be_from_charset if not name.startswith("utf")]
-        return "cp1252" if "cp1252" in plausible or not plausible else plausible[0]
-    return "utf-8"
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _header(lines: list[str], options: ReadOptions) -> tuple[str, int, list[str]]:
+def _rows(lines: list[str], separator: str) -> Iterator[tuple[list[str], int]]:
+    """Yield each row and the line on which it ends, up to one that cannot be read. That is reported with the steps."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):
+        yield from ((row, reader.line_num) for row in reader)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_PLAIN_NUMBER.fullmatch(cell)) or number(cell, ".") is not None or number(cell, ",") is not None
+
+
+def _find_header(file: TextFile, lines: list[str], options: ReadOptions) -> tuple[str, int, list[str]]:
     """Find the separator and the row of names: the one with most known names, among those above a row of numbers."""
     candidates = []
+    most_numbers = {}
     for separator in _SEPARATORS:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [([cell.strip() for cell in row], reader.line_num) for row in islice(reader, _HEADER_WITHIN)]
-        except csv.Error:
-            continue
-        counts = [
-            sum(number(cell, ".") is not None or number(cell, ",") is not None for cell in row) for row, _ in rows
-        ]
+        rows = [(list(map(str.strip, row)), line) for row, line in islice(_rows(lines, separator), _HEADER_WITHIN)]
+        counts = [sum(map(_is_number, row)) for row, _ in rows]
+        most_numbers[separator] = max(counts, default=0)
         for index, (row, line) in enumerate(rows):
             names = sum(map(bool, row)) - counts[index]
             if names >= 2 and not any(separator == " " and mark in "".join(row) for mark in ";\t|"):
                 known = count_known(row, options.columns)
                 above_numbers = any(count >= 2 for count in counts[index + 1 :])
-                if known >= 2 or (above_numbers and names > counts[index]):
+                unlike_steps = counts[index] < min(names, max(counts))
+                if known >= 2 or (above_numbers and unlike_steps):
                     candidates.append(((above_numbers, separator != " ", known, names), separator, line, row))
-    if not candidates:
+    if candidates:
+        return max(candidates, key=lambda candidate: candidate[0])[1:]
+    # A comma between numbers may be a decimal mark, so it is the last choice.
+    separator = next((each for each in ";\t|, " if most_numbers[each] >= 2), None)
+    if separator is None:
         raise Unreadable(NOT_A_LOG)
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+    raise Unreadable(
+        "it has no header row. Add a line of names, or pass this as the source and give the columns by their "
+        "numbers, as in columns: {observations: [0, 1], actions: 2, rewards: 3, dones: 4}: "
+        + _pandas_call(file, separator, "header=None")
+    )
+
+
+def _pandas_call(file: TextFile, separator: str, arguments: str) -> str:
+    written = r"r'\s+'" if separator == " " else repr(separator)
+    return f"pandas.read_csv({str(file.path)!r}, sep={written}, encoding={file.encoding!r}, {arguments})"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.flat import from_flat
 from lightning_rl.datasets.frames import from_tables
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.records import from_records
 from lightning_rl.datasets.rows import Table
 
 _TUPLE_SIZES = range(4, 8)
@@ -54,9 +56,8 @@ def _with_next(source: Mapping[str, Any]) -> Mapping[str, object]:
     outcome = {
         name if name in ("reward", "done", "terminated", "truncated") else f"next_{name}": after[name] for name in after
     }
-    return {
-        name: value for name, value in source.items() if name != "next" and not str(name).startswith("action_")
-    } | outcome
+    about_actions = {name for name in source if str(name).startswith("action_")} - {"action_mask"}
+    return {name: value for name, value in source.items() if name != "next" and name not in about_actions} | outcome
 
 
 def _is_numbers(value: object) -> bool:
@@ -75,7 +76,8 @@ def is_step(item: object, options: ReadOptions) -> bool:
         return isinstance(item, list | tuple) and len(item) in _TUPLE_SIZES
     names = [name for name in item if isinstance(name, str)]
     try:
-        roles = match_columns(names, options.with_columns(format_columns(names)).columns, "key")
+        given = options.with_columns(format_columns(names, options.earlier)).columns
+        roles = match_columns(names, given, "key", options.earlier)
     except Unreadable:
         return not all(map(_is_list, item.values())) and not any(map(_is_matrix, item.values()))
     seen, action, reward, after = (item[roles[role][0]] if role in roles else None for role in _PARTS)
@@ -96,36 +98,42 @@ def _is_matrix(value: Any) -> bool:
 
 
 def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOptions) -> Trajectories:
-    import pandas as pd
-
     steps, notes = [_fields(step) for step in steps], []
     options.check_size(declared_size(steps))
     named = isinstance(steps[0], Mapping)
     for index, step in enumerate(steps):
         if not (isinstance(step, Mapping) if named else isinstance(step, list | tuple) and len(step) == len(steps[0])):
             raise Unreadable(f"transition {index} is not laid out like the first")
-    rows = [step if named else dict(zip(map(str, range(len(step))), step, strict=True)) for step in steps]
-    columns = {name: [_plain(row.get(name)) for row in rows] for name in dict.fromkeys(chain(*rows))}
+    pairs = (step.items() if named else enumerate(step) for step in steps)
+    rows = [{str(name): _plain(value) for name, value in each} for each in pairs]
     if not named:
-        options = options.with_columns(_by_position(columns, options.columns or {}))
+        options = options.with_columns(_by_position(_columns(rows), options.columns or {}))
         places = ", ".join(f"{role}: {names}" for role, names in (options.columns or {}).items() if names != [])
         notes.append(f"The parts of each transition are taken to be {{{places}}}. If not, give columns in that form.")
     if ids is not None:
-        columns["episode"], options = ids.tolist(), options.with_columns({"episode": "episode"})
-    roles = match_columns(map(str, columns), options.columns, "key")
-    following = columns[roles["next_observations"][0]] if "next_observations" in roles else []
-    if any(cell is None for cell in following) and not roles.keys() & {"terminals", "dones"}:
-        columns["terminals"] = [cell is None for cell in following]
-        options = replace(options, columns={**(options.columns or {}), "terminals": "terminals"})
-    seen, action = (columns[roles[role][0]][0] for role in _PARTS[:2])
-    if (isinstance(seen, Mapping) or has_parts(action)) and not named:
-        data = from_flat(columns, options)
+        options = options.with_columns({"episode": "episode"})
+        for row, episode in zip(rows, ids.tolist(), strict=True):
+            row["episode"] = episode
+    roles = match_columns(chain(*rows), options.columns, "key", options.earlier)
+    if "next_observations" in roles and not roles.keys() & {"terminals", "dones"}:
+        ends = [row.get(roles["next_observations"][0]) is None for row in rows]
+        if any(ends):
+            options = replace(options, columns={**(options.columns or {}), "terminals": "terminals"})
+            for row, end in zip(rows, ends, strict=True):
+                row["terminals"] = end
+    seen, action = (rows[0].get(roles[role][0]) for role in _PARTS[:2])
+    if not named and (isinstance(seen, Mapping) or has_parts(action)):
+        data = from_flat(_columns(rows), options)
     else:
-        frame = pd.DataFrame(columns).rename_axis("transition")
-        data = from_tables([Table("", lambda: iter([frame]))], options)
+        data = from_tables([Table("", partial(from_records, dict(enumerate(rows)), "transition"))], options)
         if not named and not data.categories:  # Places are no names.
             data = replace(data, observation_names=None, action_names=None)
     return replace(data, format="transitions", notes=notes + data.notes)
+
+
+def _columns(rows: list[dict[str, object]]) -> dict[str, list[Any]]:
+    """Return rows that all have the same keys by those keys."""
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def _plain(value: Any) -> object:

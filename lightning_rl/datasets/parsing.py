@@ -1,13 +1,25 @@
 """The cells of a table's rows as one array for each role."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.categories import MOST_GUESSED, MOST_NAMED, Words, encode, holds_words
-from lightning_rl.datasets.cells import BadCell, blanks, flags, labels, numbers
-from lightning_rl.datasets.columns import FLAGS, VECTORS, Roles, listed
+from lightning_rl.datasets.categories import MOST_GUESSED, MOST_NAMED, Words, holds_words, renumbered
+from lightning_rl.datasets.cells import (
+    MOST_DEPTH,
+    BadCell,
+    blanks,
+    first_cell,
+    flags,
+    glance,
+    is_too_deep,
+    numbers,
+    short_labels,
+)
+from lightning_rl.datasets.columns import FLAGS, MASKS, VECTORS, Roles, listed, plain
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.missing import ADVICE, blanked
 from lightning_rl.datasets.options import ReadOptions
@@ -18,6 +30,9 @@ from lightning_rl.errors import suggestion
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
+
+# The roles that hold what a step led to, each with the role whose columns it repeats.
+_BEFORE = {"next_observations": "observations", "next_action_mask": "action_mask"}
 
 
 class Parser:
@@ -47,14 +62,14 @@ class Parser:
         """
         columns: dict[str, list[np.ndarray]] = {role: [] for role in roles}
         faults = []
-        for role in sorted(columns, key=lambda role: role == "next_observations"):
-            firsts = self.roles["observations" if role == "next_observations" else role]
+        for role in sorted(columns, key=lambda role: role in _BEFORE):
+            firsts = self.roles[_BEFORE.get(role, role)]
             cells = [_as_one(frame, roles[role])] if role == "step" else [frame[name] for name in roles[role]]
             for column, first in zip(cells, firsts, strict=False):
                 try:
                     columns[role].append(self._column(column, role, first, decimal))
                 except BadCell as bad:
-                    if role == "next_observations":
+                    if role == "next_observations" and self.options.earlier:
                         self._has_next = False
                     else:
                         faults.append(BadCell(bad.index, f"{column.name!r} {bad.cause}{self._advice(bad, role)}"))
@@ -66,12 +81,17 @@ class Parser:
         return {role: _join(values, role) for role, values in columns.items()}, ids
 
     def _column(self, column: "Series", role: str, name: str, decimal: str) -> np.ndarray:
+        first = first_cell(column)
+        if isinstance(first, Mapping) or is_too_deep(first):
+            raise BadCell(int(column.notna().argmax()), f"is nested beyond the limit of {MOST_DEPTH} lists and dicts")
         if role in ("episode", "group"):
-            if not (ids := labels(column)).all():
+            if not (ids := short_labels(column)).all():
                 raise BadCell(int((ids == "").argmax()), "is empty")
             return ids
         if role in FLAGS:
             return flags(column, decimal)
+        if role in MASKS:
+            return self._shaped(flags(column, decimal), name, blanks(column), False)
         if role == "step":
             return self.clock.seconds(column) if self.clock else _single(numbers(column, decimal))
         blank = blanks(column, self.options.missing_values)
@@ -84,34 +104,63 @@ class Parser:
             values = blanked(numbers(column, decimal, blank, allowed), self.options)
         if role == "rewards":
             return _single(values)
-        shape = self._shapes.setdefault(name, values.shape[1:])
-        if values.shape[1:] != shape:
-            if not blank.all():
-                raise BadCell(0, f"has the shape {values.shape[1:]}, but the rows before have {shape}")
-            values = np.full((len(values), *shape), np.nan)
+        values = self._shaped(values, name, blank, np.nan)
         if role != "next_observations":
             self.precision.add(name, values)
         return values
+
+    def _shaped(self, values: np.ndarray, name: str, blank: np.ndarray, filler: float) -> np.ndarray:
+        """Return cells in the shape that their column had at first. Those that are all `blank` do not show it."""
+        shape = self._shapes.setdefault(name, values.shape[1:])
+        if values.shape[1:] == shape:
+            return values
+        if not blank.all():
+            raise BadCell(0, f"has the shape {values.shape[1:]}, but the rows before have {shape}")
+        return np.full((len(values), *shape), filler)
 
     @staticmethod
     def _advice(bad: BadCell, role: str) -> str:
         if role == "step":
             return ". If it holds no step numbers, ignore it with columns: {step: []}"
+        if role in (*MASKS, "next_observations"):
+            return f". To leave the column out, give columns: {{{role}: []}}"
         if bad.missing and role not in FLAGS:
             return f". {ADVICE}"
         if bad.word and role in VECTORS:
             return ". Add it to missing_values, or if the column holds words, give categories: {NAME: []}"
         return ""
 
-    def encoded(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Return the arrays of all the frames with their words in the final codes."""
+    def finished(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the arrays of all the frames, with the words in their final order, and the masks in that order too."""
         arrays = {role: values for role, values in arrays.items() if self._has_next or role != "next_observations"}
         for role in arrays.keys() & VECTORS:
-            names = self.roles["actions" if role == "actions" else "observations"]
-            if any(name in self.words for name in names):
-                layout = [(math.prod(self._shapes[name]), self.words.get(name)) for name in names]
-                arrays[role] = by_blocks(lambda x: encode(x, layout, role != "actions"), arrays[role])  # noqa: B023
+            names = self.roles[_BEFORE.get(role, role)]
+            ends = np.cumsum([math.prod(self._shapes[name]) for name in names]).tolist()
+            worded = {end - 1: self.words[name] for name, end in zip(names, ends, strict=True) if name in self.words}
+            if worded:
+                arrays[role] = renumbered(arrays[role], worded)
+        for role in arrays.keys() & MASKS:
+            if order := self._mask_order():
+                arrays[role] = by_blocks(partial(np.take, indices=order, axis=1), arrays[role])
         return arrays
+
+    def _mask_order(self) -> list[int]:
+        """Return the mask's column for each word of the actions, if its columns are named after them."""
+        names = [plain(name) for name in self.roles["action_mask"]]
+        worded = [name for name in self.roles["actions"] if name in self.words]
+        order = []
+        for word in (plain(word) for name in worded for word in self.words[name].words):
+            named = [name for name in names if name.endswith(word)]
+            order += [names.index(min(named, key=len))] if named else [-1]
+        if sorted(order) == list(range(len(names))):
+            return order
+        for name in worded:
+            if not (self.options.categories or {}).get(name):
+                raise Unreadable(
+                    f"{name!r} holds words, and the mask does not show which of its places is which. List all the "
+                    f"words in the mask's order, as in categories: {{{name!r}: {list(self.words[name].words)}}}"
+                )
+        return []
 
     @property
     def categories(self) -> dict[str, tuple[str, ...]]:
@@ -121,7 +170,8 @@ class Parser:
     @property
     def widths(self) -> dict[str, int]:
         """The numbers in a cell of each column of the observations and actions."""
-        return {name: math.prod(shape) for name, shape in self._shapes.items()}
+        masks = set(self.roles.get("action_mask", ())) - set(self.roles["observations"])
+        return {name: math.prod(shape) for name, shape in self._shapes.items() if name not in masks}
 
     @property
     def notes(self) -> list[str]:
@@ -133,7 +183,7 @@ def _as_one(frame: "DataFrame", names: list[str]) -> "Series":
     """Return the column of steps. A date and a time of day may have one each."""
     if len(names) == 1:
         return frame[names[0]]
-    date, *rest = (frame[name].astype("string") for name in names)
+    date, *rest = (glance(frame[name]) for name in names)
     return date.str.cat(rest, sep=" ").rename(" ".join(names))
 
 
@@ -146,6 +196,8 @@ def _single(values: np.ndarray) -> np.ndarray:
 def _join(columns: list[np.ndarray], role: str) -> np.ndarray:
     if role in FLAGS:
         return np.logical_or.reduce([_single(column) for column in columns])
+    if role in MASKS:
+        return np.concatenate([column.reshape(len(column), -1) for column in columns], axis=1)
     if role == "step":
         return columns[0]
     # A file does not say whether numbers are integers, so a table's types decide nothing. Only images keep theirs.

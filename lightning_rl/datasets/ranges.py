@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import blocks, extremes
 from lightning_rl.datasets.container import Trajectories, part_name
+from lightning_rl.datasets.one_hot import stored
 
 _MOST_ELEMENTS = 1024  # A larger part, such as an image, has one range.
 _INTEGER_LIMITS = (-(2**31), 2**31, 2**32, -32768, -32767, 32767, 65535, -3276.8, 3276.7, 6553.5)
@@ -18,7 +19,8 @@ def column_ranges(data: Trajectories) -> list[dict[str, Any]]:
     """Describe each column as JSON values: its "name", "role", and "min", "max" and "sentinels" or its "words"."""
     described = []
     for role, whole, array, columns in _arrays(data):
-        if array[0].size > _MOST_ELEMENTS or array.ndim > 2:
+        worded = any(name in data.categories for name, _ in columns)
+        if (array[0].size > _MOST_ELEMENTS and not worded) or array.ndim > 2:
             described.append(
                 {"name": whole, "role": role, "min": _plain(array.min()), "max": _plain(array.max()), "sentinels": []}
             )
@@ -28,7 +30,7 @@ def column_ranges(data: Trajectories) -> list[dict[str, Any]]:
         for name, width in columns:
             if name in data.categories:
                 described.append({"name": name, "role": role, "words": list(data.categories[name])})
-                place += len(data.categories[name]) if role == "observations" else 1
+                place += 1
                 continue
             for element in range(width):
                 low, high = _plain(lows[place]), _plain(highs[place])
@@ -51,14 +53,18 @@ def sentinel_notes(ranges: Sequence[dict[str, Any]]) -> list[str]:
 
 def _arrays(data: Trajectories) -> Iterator[tuple[str, str, np.ndarray, list[tuple[str, int]]]]:
     """Yield each array with its role, its name, and the name and width of each column in it."""
-    arrays = [("observations", part_name(path), x, data.observation_names) for path, x in data.observations.items()]
+    arrays = [
+        ("observations", part_name(path), stored(part), None if path else data.observation_names)
+        for path, part in data.observations.items()
+    ]
     parts = {".".join(map(str, ("actions", *path))): math.prod(shape) for path, (shape, _) in data.action_parts.items()}
     arrays.append(("actions", "actions", data.actions, data.action_names or tuple(parts)))
     if data.rewards is not None:
         arrays.append(("rewards", "rewards", data.rewards, None))
+    widths = data.widths | parts
     for role, whole, array, names in arrays:
-        columns = [(name, (data.widths | parts).get(name, 1)) for name in names or ()]
-        known = columns and (data.widths or parts or len(columns) == array[0].size)
+        columns = [(name, widths.get(name, 1)) for name in names or ()]
+        known = columns and (widths or len(columns) == array[0].size)
         yield role, whole, array, columns if known else [(whole, array[0].size)]
 
 

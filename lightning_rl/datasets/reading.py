@@ -1,8 +1,8 @@
 """One entry point for every source, told apart by content."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -10,22 +10,27 @@ from pathlib import Path
 import numpy as np
 
 from lightning_rl.datasets.cache import read_or_map
+from lightning_rl.datasets.cells import MOST_DEPTH
 from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.compressed import refuse_compressed
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.frames import from_tables
 from lightning_rl.datasets.hdf5 import read_hdf5
 from lightning_rl.datasets.joining import concatenate
 from lightning_rl.datasets.json_files import is_json, read_json
+from lightning_rl.datasets.layout import LayoutFinder
 from lightning_rl.datasets.minari_sets import cached_folder, data_folder, is_minari_id, read_minari
 from lightning_rl.datasets.missing import settle_missing, with_blanks
 from lightning_rl.datasets.npz import read_npz
 from lightning_rl.datasets.objects import from_object
+from lightning_rl.datasets.one_hot import with_codes, with_one_hot
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.parquet import parquet_table
 from lightning_rl.datasets.pickles import read_pickle
-from lightning_rl.datasets.rows import EmptyTable, Table, in_memory
+from lightning_rl.datasets.rows import EmptyTable, Table, about, in_memory
 from lightning_rl.datasets.sources import SUFFIXES, find_files, holds_many, is_pattern, partition_columns
 from lightning_rl.datasets.table import csv_table
+from lightning_rl.datasets.text_files import text_file
 from lightning_rl.datasets.torch_files import is_torch_file, load_tensors
 from lightning_rl.errors import UsageError
 
@@ -42,7 +47,6 @@ _PICKLE = (
     b"ccollections\n",
 )
 _OTHER_FORMATS = {
-    (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"): "it is compressed. Unpack it first",
     (b"\x93NUMPY",): "it holds one array. Save observations, actions, rewards and end flags with numpy.savez",
     (b"\xd0\xcf\x11\xe0",): "it is an Excel workbook. Save it as CSV",
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data. Run: git lfs pull",
@@ -61,7 +65,9 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
     try:
         # A number too large for float32 becomes infinite, and is refused with its place.
         with np.errstate(over="ignore"):
-            return replace(_read(source, options), source=name)
+            return replace(with_one_hot(_read(source, options)), source=name)
+    except RecursionError:
+        raise UsageError(f"{name}: it is nested beyond the limit of {MOST_DEPTH} lists and dicts.") from None
     except (Unreadable, OSError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
         raise UsageError(f"{name}: {cause}{'.' * (cause[-1] not in '.?')}") from None
@@ -114,15 +120,28 @@ def _name(source: object) -> str:
     return source.source if isinstance(source, Trajectories) else "the arrays"
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """A file or an object, and the columns that its folders give it if it is a table."""
+
+    source: object
+    constants: Mapping[str, str] = field(default_factory=dict)
+
+
 def _read(source: object, options: ReadOptions) -> Trajectories:
     items, notes = _items(source), list[str]()
     many = items[0] is not source or (_is_path(source) and holds_many(str(source)))
-    pieces: dict[str, object] = {}
+    pieces: dict[str, _Piece] = {}
     for index, item in enumerate(items):
+        if not _is_path(item):
+            pieces[f"table {index}"] = _Piece(item)
+            continue
         try:
-            pieces |= {str(x): x for x in find_files(str(item), notes)} if _is_path(item) else {f"table {index}": item}
+            found = find_files(str(item), notes, options.earlier)
         except Unreadable as error:
             raise Unreadable(f"{item}: {error}" if len(items) > 1 else error) from None
+        for file in found:
+            pieces[str(file)] = _Piece(file, partition_columns(file, str(item), options) if many else {})
     read = partial(_read_pieces, pieces, notes)
     options = replace(options, one_of_many=many)
     if not (paths := named_paths(source)):
@@ -132,16 +151,17 @@ def _read(source: object, options: ReadOptions) -> Trajectories:
     return read_or_map([str(Path(path).expanduser().absolute()) for path in paths], files, options, read)
 
 
-def _read_pieces(pieces: dict[str, object], notes: list[str], options: ReadOptions) -> Trajectories:
+def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptions) -> Trajectories:
     """Read files and objects by their names. The tables among them are read as one, after the others."""
 
     empty: list[str] = []
 
     def logs() -> Iterator[Trajectories]:
         tables = []
+        layouts = LayoutFinder(options)
         for name, piece in pieces.items():
             try:
-                opened = _open(piece, options)
+                opened = _open(piece, options, layouts)
             except Unreadable as error:
                 if not options.one_of_many:
                     raise
@@ -150,8 +170,7 @@ def _read_pieces(pieces: dict[str, object], notes: list[str], options: ReadOptio
                 empty.append(name)
                 continue
             if isinstance(opened, Table):
-                constants = partition_columns(piece) if isinstance(piece, Path) and options.one_of_many else {}
-                tables.append(replace(opened, name=name * options.one_of_many, constants=constants))
+                tables.append(replace(opened, name=name * options.one_of_many, constants=piece.constants))
             else:
                 yield replace(with_blanks(options.cut(opened), options), source=name)
         if tables:
@@ -165,15 +184,16 @@ def _read_pieces(pieces: dict[str, object], notes: list[str], options: ReadOptio
     return replace(data, notes=notes + [f"These files are empty: {listed(empty)}."] * bool(empty) + data.notes)
 
 
-def _open(source: object, options: ReadOptions) -> Trajectories | Table:
+def _open(piece: _Piece, options: ReadOptions, layouts: LayoutFinder) -> Trajectories | Table:
+    source = piece.source
     if isinstance(source, Trajectories):
-        return source
+        return with_codes(source)
     if isinstance(source, Path):
-        return _open_file(source, options)
+        return _open_binary(source, options) or _open_text(source, list(piece.constants), options, layouts)
     return in_memory(source, options) if _is_table(source) else replace(from_object(source, options), format="arrays")
 
 
-def _open_file(path: Path, options: ReadOptions) -> Trajectories | Table:
+def _open_binary(path: Path, options: ReadOptions) -> Trajectories | Table | None:
     if folder := data_folder(path):
         return read_minari(folder, options)
     with path.open("rb") as file:
@@ -190,7 +210,17 @@ def _open_file(path: Path, options: ReadOptions) -> Trajectories | Table:
     for signatures, advice in _OTHER_FORMATS.items():
         if head.startswith(signatures):
             raise Unreadable(advice)
-    return read_json(path, options) if is_json(path, options) else csv_table(path, options)
+    refuse_compressed(path, head)
+    return None
+
+
+def _open_text(path: Path, constants: list[str], options: ReadOptions, layouts: LayoutFinder) -> Trajectories | Table:
+    file = text_file(path, options)
+    try:
+        opened = read_json(file, options) if is_json(file) else csv_table(layouts.find(file, constants))
+    except Unreadable as error:
+        raise about(error, "", file.doubt) from None
+    return replace(opened, doubt=file.doubt) if isinstance(opened, Table) else opened
 
 
 def _read_loaded(

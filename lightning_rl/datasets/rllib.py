@@ -2,16 +2,14 @@
 
 import base64
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning_rl.datasets.columns import count_known, format_columns
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.pickles import loads_plain
-from lightning_rl.datasets.rows import as_frame
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
+PACKED_COLUMNS = ("obs", "new_obs", "actions")  # Those whose cells may be packed in a table of steps.
 _PACKED = "BCJNG"  # How an LZ4 frame starts in base64.
 _PIECE = 2**16
 
@@ -21,35 +19,32 @@ def is_batch(record: Mapping[str, Any]) -> bool:
     return record.get("type") in ("SampleBatch", "MultiAgentBatch")
 
 
-def batch_frame(batch: Mapping[str, Any], options: ReadOptions) -> "DataFrame":
-    """Return a batch with a row for each step."""
+def batch_columns(batch: Mapping[str, Any], options: ReadOptions) -> dict[str, Any]:
+    """Return the entries of a batch that have a row for each step. One that can play no role is not unpacked."""
     if batch.get("type") == "MultiAgentBatch":
         policies = batch.get("policy_batches")
         if not isinstance(policies, dict) or len(policies) != 1:
             raise Unreadable("it is a batch of several policies, and a log holds one agent's episodes")
         [batch] = policies.values()
-    columns = {name: _unpacked(value, options) for name, value in batch.items() if name != "infos"}
+    columns = {name: value for name, value in batch.items() if name != "infos"}
+    for name, value in columns.items():
+        if _is_packed(value) and count_known([name], options.with_columns(format_columns(list(columns))).columns):
+            columns[name] = unpacked(value, options)
     steps = {name: len(x) for name, x in columns.items() if isinstance(x, list) or getattr(x, "shape", ()) != ()}
     if "actions" not in steps:
         raise Unreadable("the batch has no list of actions")
     for name in columns.keys() & {"obs", "new_obs", "rewards", "eps_id"}:
         if steps.get(name) != steps["actions"]:
             raise Unreadable(f"{name!r} is not a list with a row for each of the {steps['actions']} actions")
-    return as_frame({name: columns[name] for name, count in steps.items() if count == steps["actions"]})
-
-
-def unpack_cells(frame: "DataFrame", options: ReadOptions) -> "DataFrame":
-    """Return a table of steps with its packed cells as arrays."""
-    packed = [name for name in ("obs", "new_obs", "actions") if name in frame and _is_packed(frame[name].iloc[0])]
-    return frame.assign(**{name: [_unpacked(cell, options) for cell in frame[name]] for name in packed})
+    return {name: columns[name] for name, count in steps.items() if count == steps["actions"]}
 
 
 def _is_packed(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_PACKED)
 
 
-def _unpacked(value: Any, options: ReadOptions) -> Any:
-    """Undo base64, LZ4 and pickle. The pickle is opened as safely as a file is."""
+def unpacked(value: Any, options: ReadOptions) -> Any:
+    """Undo base64, LZ4 and pickle, if the value is packed. The pickle is opened as safely as a file is."""
     import pyarrow as pa
 
     if not _is_packed(value):

@@ -1,16 +1,16 @@
-"""Tables as they come from a library: a few DataFrames of rows each, made plain before their cells are read."""
+"""Tables as they come from a library: a few DataFrames of rows each, with only the columns that are chosen."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lightning_rl.datasets.actions import by_key, has_parts
-from lightning_rl.datasets.cells import first_cell, labels, number
-from lightning_rl.datasets.columns import ALIASES, END_FLAGS, Roles, format_columns, listed, match_columns, plain
+from lightning_rl.datasets.cells import labels, number
+from lightning_rl.datasets.choice import Choose
+from lightning_rl.datasets.columns import END_FLAGS, Roles
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.records import from_frame
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,17 +21,21 @@ class Table:
     """A file or a DataFrame with one row per step.
 
     Attributes:
-        frames: Yields the rows in order. Messages name a row by its index, as in "line 7".
+        frames: Yields the rows that are not empty, in order. Messages name a row by its index, as in "line 7".
         name: What messages and episodes call it, if it is one of several.
         decimal: The decimal mark of cells that are text, if it is known.
         constants: Columns that have one value in the whole table, and that the frames lack.
+        doubt: What to add to a message in which letters may be wrong.
+        call_without: Gives the call of pandas that reads the file without some lines.
     """
 
     format: str
-    frames: Callable[[], Iterator["DataFrame"]]
+    frames: Callable[[Choose], Iterator["DataFrame"]]
     name: str = ""
     decimal: str | None = None
     constants: Mapping[str, str] = field(default_factory=dict)
+    doubt: str = ""
+    call_without: Callable[[list[int]], str] | None = None
 
 
 class EmptyTable(Unreadable):
@@ -58,7 +62,8 @@ def in_memory(table: Any, options: ReadOptions) -> Table:
         index = index.rename(columns={0: "timestamp"} if isinstance(table.index, pd.DatetimeIndex) else {})
         named = [name for name in index.columns if isinstance(name, str) and name not in table.columns]
         table = table.assign(**{name: index[name].array for name in named}) if named else table
-    return Table("arrays", lambda: iter([table]))
+    empty = table.isna().to_numpy().all(axis=1)
+    return Table("arrays", partial(from_frame, table[~empty] if empty.any() else table))
 
 
 def as_frame(columns: Mapping[str, Any]) -> "DataFrame":
@@ -68,43 +73,12 @@ def as_frame(columns: Mapping[str, Any]) -> "DataFrame":
     return pd.DataFrame({name: list(x) if getattr(x, "ndim", 1) > 1 else x for name, x in columns.items()})
 
 
-def tidied(frame: "DataFrame", table: Table) -> "DataFrame":
-    """Return the rows that are not empty, with the table's constants, and with a column for each key of a dict."""
-    import pandas as pd
-
-    frame = frame.set_axis([str(name).strip() for name in frame.columns], axis="columns")
-    if (empty := frame.isna().to_numpy().all(axis=1)).any():
-        frame = frame[~empty]
-    columns = [column for _, column in frame.items()]
-    if any(nested := [_is_nested(x.name, first_cell(x)) for x in columns]):
-        for place in np.flatnonzero(nested):
-            cells = map(by_key, columns[place]) if _is_action(columns[place].name) else columns[place]
-            cells = [cell if isinstance(cell, dict) else {} for cell in cells]
-            columns[place] = pd.json_normalize(cells).add_prefix(f"{columns[place].name}.").set_axis(frame.index)
-        frame = pd.concat(columns, axis="columns")
-    constants = {name: value for name, value in table.constants.items() if name not in frame.columns}
-    return frame.assign(**constants) if constants else frame
-
-
-def _is_nested(name: str, cell: object) -> bool:
-    return has_parts(cell) if _is_action(name) else isinstance(cell, Mapping)
-
-
-def _is_action(name: str) -> bool:
-    return plain(name) in ALIASES["actions"]
-
-
-def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
-    """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
-    roles = match_columns(
-        dict.fromkeys(filter(None, names)), options.with_columns(format_columns(names)).columns, "column"
-    )
-    following = roles.get("next_observations", ())
-    if len(following) != len(roles["observations"]) or any(names.count(name) > 1 for name in following):
-        roles.pop("next_observations", None)
-    if repeated := [name for used in roles.values() for name in used if names.count(name) > 1]:
-        raise Unreadable(f"{place}: more than one column is called {listed(repeated)}")
-    return roles
+def about(error: Unreadable, name: str, doubt: str) -> Unreadable:
+    """Return an error that names its table, and that doubts the encoding if it shows more than ASCII."""
+    cause = str(error)
+    if doubt and not cause.isascii():
+        cause = f"{cause.removesuffix('.')}. {doubt}".replace("?. ", "? ")
+    return type(error)(f"{name}: {cause}" if name else cause)
 
 
 def row_name(frame: "DataFrame", position: int) -> str:

@@ -2,17 +2,22 @@
 
 import glob
 import re
+from collections import deque
+from itertools import takewhile
 from pathlib import Path
 
-from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.columns import as_list, listed, plain
+from lightning_rl.datasets.compressed import COMPRESSED_SUFFIXES
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.minari_sets import cached_folder, data_folder, download, is_minari_id
+from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import suggestion
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".pkl", ".pickle", ".npz", ".h5", ".hdf5")
 # Beside other logs, these are more likely to be notes, settings and weights.
 _DOUBTFUL_SUFFIXES = ((".pt", ".pth"), (".json",), (".txt", ".log", ".dat"))
 SUFFIXES = (*_LOG_SUFFIXES, *(suffix for kind in _DOUBTFUL_SUFFIXES for suffix in kind))
+_WILDCARD = re.compile(r"[*?[]")
 
 
 def fetch(name: str) -> None:
@@ -23,7 +28,7 @@ def fetch(name: str) -> None:
 
 def is_pattern(name: str) -> bool:
     """Whether `name` is a glob, and not the name of something that is there."""
-    return bool(re.search(r"[*?[]", name)) and not Path(name).expanduser().exists()
+    return bool(_WILDCARD.search(name)) and not Path(name).expanduser().exists()
 
 
 def holds_many(name: str) -> bool:
@@ -32,33 +37,89 @@ def holds_many(name: str) -> bool:
     return is_pattern(name) or (path.is_dir() and not data_folder(path))
 
 
-def find_files(name: str, notes: list[str]) -> list[Path]:
-    """Return the files and Minari folders that `name` stands for, in the order of their names, with 2 before 10."""
+def find_files(name: str, notes: list[str], earlier: bool = False) -> list[Path]:
+    """Return the files and Minari folders that `name` stands for, in the order of their names, with 2 before 10.
+
+    Args:
+        earlier: Whether to leave out what a run that an earlier release stored did not read.
+    """
     path = Path(name).expanduser()
     if is_pattern(name):
-        matches = _in_order([Path(match) for match in glob.glob(str(path), recursive=True)])  # noqa: PTH207
-        if not (matches := [match for match in matches if not _is_hidden(match.name)]):
+        if not earlier:
+            # A pattern finds nothing behind a link that leads nowhere, so the links are looked for by themselves.
+            for folder in filter(is_pattern, map(str, path.parents)):
+                for match in _matches(folder):
+                    _check_link(match)
+        if not (matches := _matches(str(path))):
             raise Unreadable("no file matches this pattern")
-        return list(dict.fromkeys(file for match in matches for file in find_files(str(match), notes)))
+        files = list(dict.fromkeys(file for match in matches for file in find_files(str(match), notes, earlier)))
+        return files if earlier else _each_once(files)
     if not path.exists():
+        _check_link(path)
         fetch(name)
         if is_minari_id(name) and cached_folder(name).is_dir():
             return [cached_folder(name)]
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         raise Unreadable(f"there is no such file or folder.{suggestion(path.name, neighbours)}")
-    return _in_folder(path, notes) if holds_many(name) else [path]
+    return _in_folder(path, notes, earlier) if holds_many(name) else [path]
 
 
-def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
+def _matches(pattern: str) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    return _in_order([match for match in matches if not _is_hidden(match.name)])
+
+
+def _in_folder(folder: Path, notes: list[str], earlier: bool) -> list[Path]:
     if (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir():
         folder = folder / "data"  # LeRobot's.
-    files = [x for x in folder.rglob("*") if x.is_file() and not any(map(_is_hidden, x.relative_to(folder).parts))]
-    for suffixes in (_LOG_SUFFIXES, *_DOUBTFUL_SUFFIXES):
-        if logs := {file for file in files if file.suffix.lower() in suffixes}:
-            if others := _in_order([file.relative_to(folder) for file in files if file not in logs]):
+    files = _walk(folder, follow_links=not earlier)
+    suffixes = {file: file.suffix.lower() for file in files}
+    for file, suffix in suffixes.items():
+        # A compressed log counts as one, and so is refused, unless it also lies there unpacked.
+        if suffix in COMPRESSED_SUFFIXES and file.with_suffix("") not in suffixes and not earlier:
+            suffixes[file] = file.with_suffix("").suffix.lower()
+    for kind in (_LOG_SUFFIXES, *_DOUBTFUL_SUFFIXES):
+        if logs := [file for file in files if suffixes[file] in kind]:
+            if others := _in_order([file.relative_to(folder) for file in files if suffixes[file] not in kind]):
                 notes.append(f"These files are not read: {listed(others)}.")
-            return _in_order(list(logs))
+            return _in_order(logs) if earlier else _each_once(_in_order(logs))
     raise Unreadable(f"it is a folder, but not a Minari dataset, and none of its files ends in {', '.join(SUFFIXES)}")
+
+
+def _walk(top: Path, follow_links: bool) -> list[Path]:
+    """Return the files at every depth that are not hidden. A folder is entered once, and by a link only if need be."""
+    files = []
+    entered = set()
+    waiting = deque([top])
+    while waiting:
+        folder = waiting.popleft()
+        if folder.resolve() in entered:
+            continue
+        entered.add(folder.resolve())
+        for path in sorted(path for path in folder.iterdir() if not _is_hidden(path.name)):
+            if path.is_file():
+                files.append(path)
+            elif path.is_dir() and not path.is_symlink():
+                waiting.appendleft(path)
+            elif follow_links and path.is_symlink():
+                _check_link(path)
+                waiting.append(path)
+    return files
+
+
+def _check_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise Unreadable(f"{path} is a link to {path.readlink()}, which is not there. Mend the link, or remove it")
+
+
+def _each_once(files: list[Path]) -> list[Path]:
+    """Leave out the links to files that are there anyway, such as "latest.csv", and second ways into a folder."""
+    folders = {folder: folder.resolve() for folder in {file.parent for file in files}}
+    by_place: dict[Path, Path] = {}
+    for file in sorted(files, key=lambda file: len(file.parts)):
+        by_place.setdefault(folders[file.parent] / file.name, file)
+    kept = {file for file in by_place.values() if not (file.is_symlink() and file.resolve() in by_place)}
+    return [file for file in files if file in kept]
 
 
 def _is_hidden(name: str) -> bool:
@@ -70,6 +131,19 @@ def _in_order(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(path)), path))
 
 
-def partition_columns(path: Path) -> dict[str, str]:
-    """Return the columns that a partitioned table keeps in the names of its folders, as in "site=north"."""
-    return dict(part.split("=", 1) for part in path.parent.parts if re.fullmatch(r"\w+=.+", part))
+def partition_columns(file: Path, source: str, options: ReadOptions) -> dict[str, str]:
+    """Return the columns that a partitioned table keeps in the names of its folders, as in "site=north".
+
+    Args:
+        source: The folder or the pattern that led to the file. A folder above that counts only if `columns` names it.
+    """
+    above = Path(source).expanduser().parts
+    if is_pattern(source):
+        above = tuple(takewhile(lambda part: not _WILDCARD.search(part), above))
+    named = {plain(name) for names in (options.columns or {}).values() for name in as_list(names)}
+    columns = {}
+    for depth, folder in enumerate(file.parent.parts):
+        found = re.fullmatch(r"(\w+)=(.+)", folder)
+        if found and (depth >= len(above) or plain(found[1]) in named or options.earlier):
+            columns[found[1]] = found[2]
+    return columns

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.cells import BadCell, numbers
+from lightning_rl.datasets.cells import GLANCED, BadCell, glance, numbers
 from lightning_rl.datasets.columns import plain
 from lightning_rl.datasets.container import Unreadable
 
@@ -25,7 +25,7 @@ def holds_times(column: "Series", unix: bool = True) -> bool:
     cells = column.head(_SAMPLED).dropna()
     if column.dtype.kind in "iuf":
         return unix and plain(str(column.name)) in TIME_NAMES and len(cells) > 0 and bool(cells.min() > _UNIX_FROM)
-    return column.dtype.kind in "mM" or any(_DATE.search(str(cell)) for cell in cells.head(1))
+    return column.dtype.kind in "mM" or any(_DATE.search(str(cell)[:GLANCED]) for cell in cells.head(1))
 
 
 class Clock:
@@ -41,10 +41,10 @@ class Clock:
         if column.dtype.kind in "iuf" and not self.format:
             # Unix times from 1973 on show by their size whether they count seconds, or thousandths of them, and so on.
             counts = numbers(column, ".")
-            return counts / 1000 ** (np.log10(max(counts[0] / _UNIX_FROM, 1)) // 3)
+            return counts / 1000 ** (np.log10(np.maximum(counts / _UNIX_FROM, 1)) // 3)
         times = column
         if column.dtype.kind not in "mM":
-            text = column.astype("string").str.strip()
+            text = glance(column).str.strip()
             self.format = self.format or _only_format(text.dropna())
             try:
                 times = _parse(text, self.format)

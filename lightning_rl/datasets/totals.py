@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl.datasets.cells import first_cell, labels
+from lightning_rl.datasets.cells import first_cell, glance, labels
 from lightning_rl.datasets.columns import Roles
 
 if TYPE_CHECKING:
@@ -22,38 +22,52 @@ _FEWEST_SUMMED_ROWS = 5
 _FIRST_LOOK = 1000
 
 
-def labelled_totals(frame: "DataFrame", roles: Roles, neighbours: Sequence["DataFrame"]) -> np.ndarray:
+def may_hold_totals(frame: "DataFrame", roles: Roles) -> bool:
+    """A quick look at the rows of one table or of many, which spares nearly all of them `labelled_totals`."""
+    if (column := _first_id(frame, roles)) is not None:
+        ids = set(labels(column)) - {""}
+        if any(map(_SUMMARY_WORD.search, ids)) or len({bool(re.search(r"\d", label)) for label in ids}) > 1:
+            return True
+    return _first_is_worded(frame, roles)
+
+
+def labelled_totals(
+    frame: "DataFrame", roles: Roles, above: "DataFrame | None", below: "DataFrame | None"
+) -> np.ndarray:
     """Flag the rows whose label, in the ids or in the first column, marks them as a total or a mean.
 
     Args:
-        neighbours: The table's rows just above and just below the frame.
+        above: The table's row just above the frame, if it has one.
+        below: That just below it.
     """
-    above, below = neighbours
     totals = np.zeros(len(frame), bool)
-    if frame.empty:
-        return totals
 
     def strays(place: int, ids: bool) -> np.ndarray:
-        column = np.concatenate(
-            [labels(rows.iloc[:, place]) for rows in (above, frame, below) if place < rows.shape[1]]
-        )
-        return _stray_labels(column, ids)[len(above) :][: len(frame)]
+        parts = [rows for rows in (above, frame, below) if rows is not None and place < rows.shape[1]]
+        column = np.concatenate([labels(rows.iloc[:, place]) for rows in parts])
+        start = int(parts[0] is above)
+        return _stray_labels(column, ids)[start : start + len(frame)]
 
-    if names := [*roles.get("group", ()), *roles.get("episode", ())]:
-        totals |= strays(list(frame.columns).index(names[0]), ids=True)
-    first = frame.iloc[:, 0]
-    used = any(first.name in names for role, names in roles.items() if role != "step")
-    if not used and _may_be_worded(first):
+    if (column := _first_id(frame, roles)) is not None:
+        totals |= strays(list(frame.columns).index(column.name), ids=True)
+    if _first_is_worded(frame, roles):
         totals |= strays(0, ids=False)
     return totals & (2 * totals.sum() <= len(frame))
 
 
-def _may_be_worded(column: "Series") -> bool:
-    """A quick look, which spares a column of a million timestamps the rest."""
-    if not isinstance(first_cell(column), str):
+def _first_id(frame: "DataFrame", roles: Roles) -> "Series | None":
+    names = [*roles.get("group", ()), *roles.get("episode", ())]
+    return frame[names[0]] if names else None
+
+
+def _first_is_worded(frame: "DataFrame", roles: Roles) -> bool:
+    """Whether the first column is unused or holds the steps, and has a word such as "Total" anywhere."""
+    column = frame.iloc[:, 0]
+    used = any(column.name in names for role, names in roles.items() if role != "step")
+    if used or not isinstance(first_cell(column), str):
         return False
     anywhere = _SUMMARY_WORD.pattern.replace(r"\b", "").replace("(", "(?:")
-    return bool(column.astype("string[pyarrow]").str.contains(anywhere, case=False).any())
+    return bool(glance(column).astype("string[pyarrow]").str.contains(anywhere, case=False).any())
 
 
 def _stray_labels(column: np.ndarray, ids: bool) -> np.ndarray:
@@ -79,12 +93,17 @@ def _stray_labels(column: np.ndarray, ids: bool) -> np.ndarray:
 def ends_in_sums(arrays: Sequence[np.ndarray]) -> bool:
     """Whether the last row holds the sum of those above in two columns or more, where no step is as large."""
 
-    def is_summed(values: np.ndarray) -> bool:
-        above, last = values[:-1], float(values[-1])
-        if abs(last) <= np.abs(above[:_FIRST_LOOK]).max(initial=0):
-            return False
-        if np.count_nonzero(above) < _FEWEST_SUMMED_ROWS or abs(last) <= np.abs(above).max():
-            return False
-        return bool(np.isclose(last, above.sum(dtype=np.float64), rtol=1e-3))
+    def summed(array: np.ndarray) -> int:
+        above = array[:-1].reshape(len(array) - 1, -1)
+        last = array[-1].reshape(-1).astype(np.float64)
+        large = np.abs(last) > np.abs(above[:_FIRST_LOOK]).max(axis=0)
+        return sum(_is_sum(last[place], above[:, place]) for place in np.flatnonzero(large))
 
-    return sum(is_summed(column) for array in arrays if array.ndim <= 2 for column in np.atleast_2d(array.T)) >= 2
+    return len(arrays[0]) > _FEWEST_SUMMED_ROWS and sum(summed(array) for array in arrays if array.ndim <= 2) >= 2
+
+
+def _is_sum(last: float, above: np.ndarray) -> bool:
+    total = above.sum(dtype=np.float64)
+    if not abs(last - total) <= 1e-3 * abs(total):
+        return False
+    return bool(np.count_nonzero(above) >= _FEWEST_SUMMED_ROWS and abs(last) > np.abs(above).max())

@@ -93,7 +93,6 @@ def test_named_columns(saved, refusal):
         ("Température", "cp1252"),
         ("T °C", "cp1252"),
         ("m³/h", "cp1252"),
-        ("速度の合計", "cp932"),
         ("\N{MINUS SIGN}x", "utf-8"),
         ("✅✅", "utf-8"),
     ],
@@ -103,9 +102,24 @@ def test_a_name_is_decoded_among_many_numbers(name, encoding, saved):
     assert read_trajectories(path, ReadOptions({"observations": name})).observation_names == (name,)
 
 
-def test_an_encoding_that_cannot_be_recognised_can_be_named(saved):
-    path = saved("Tělo,action,reward,done\n1.5,0,1,1\n", "cp1250")
-    assert read_trajectories(path, ReadOptions({"observations": "Tělo"}, encoding="cp1250")).steps == 1
+@pytest.mark.parametrize(("name", "encoding"), [("Tělo", "cp1250"), ("Скорость", "cp1251"), ("速度の合計", "cp932")])
+def test_other_code_pages_need_to_be_named(name, encoding, saved, refusal):
+    path = saved(f"{name},action,reward,done\n1.5,0,1,1\n", encoding)
+    assert "set encoding" in refusal(path, columns={"observations": name})
+    assert read_trajectories(path, ReadOptions({"observations": name}, encoding=encoding)).observation_names == (name,)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_words_whose_first_accent_comes_late(encoding, saved):
+    rows = f"aus,0,1,0,{'x' * 1000}\n" * 1100 + "Größe,0,1,0,x\nGrüße,0,1,1,x\n"
+    data = read_trajectories(saved("obs,action,reward,done,remark\n" + rows, encoding))
+    assert data.categories == {"obs": ("aus", "Größe", "Grüße")}
+
+
+def test_bytes_that_break_the_encoding_are_not_replaced(saved, refusal):
+    path = saved("obs,action,reward,done\n" + "é,0,1,0\n" + "e,0,1,0\n" * 10_000)
+    path.write_bytes(path.read_bytes() + "è,0,1,1\n".encode("cp1252"))
+    assert "not all of it is text in utf_8" in refusal(path)
 
 
 @pytest.mark.parametrize("size", [1, 40, 200])

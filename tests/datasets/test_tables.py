@@ -152,8 +152,8 @@ def test_the_names_of_the_columns_are_kept_in_the_order_used(read):
     data = read(lines)
     assert (data.observation_names, data.action_names) == (("obs_2", "obs_10"), ("action",))
     data = read(lines, columns={"observations": ["t", "obs*"], "step": "t"})
-    assert data.observation_names == ("t", "obs_10", "obs_2")
-    assert data.observations[()].tolist() == [[0, 1, 2]]
+    assert data.observation_names == ("t", "obs_2", "obs_10")
+    assert data.observations[()].tolist() == [[0, 2, 1]]
 
 
 def test_images_in_a_data_frame_keep_their_shape_and_type():
