@@ -1,7 +1,7 @@
 """Observations that hold the index of each word, and give its one-hot code for the rows that are asked for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from lightning_rl.datasets.container import Parts, Trajectories
+from lightning_rl.datasets.storage import by_blocks, join, on_disk, row_blocks
+
+LARGEST_EXPANDED = 2**24  # In elements. Up to this the codes are expanded once, which makes batches quicker.
 
 
 class OneHot(NDArrayOperatorsMixin):
@@ -27,7 +30,6 @@ class OneHot(NDArrayOperatorsMixin):
         widths = np.maximum(counts, 1)
         self.shape = (len(codes), int(widths.sum()))
         self.size = math.prod(self.shape)
-        self.base = codes.base
         self.nbytes = codes.nbytes
         self._starts = np.cumsum(widths) - widths
         self._is_word = np.array(counts) > 0
@@ -60,25 +62,44 @@ class OneHot(NDArrayOperatorsMixin):
 
 
 def stored(array: Any) -> np.ndarray:
-    """Return an array as it is held, with one element for each column of words."""
+    """Return an array as it is held: a `OneHot` has one element for each column of words."""
     return array.codes if isinstance(array, OneHot) else array
 
 
 def with_one_hot(data: Trajectories) -> Trajectories:
     """Return episodes that were just read, whose observations hold the indices of words, as networks see them."""
+
+    def expanded(codes: np.ndarray, counts: list[int]) -> Any:
+        array = OneHot(codes, counts)
+        if array.size > LARGEST_EXPANDED:
+            return array
+        with on_disk(data.folder and data.folder.parent):
+            return join(row_blocks(array))
+
+    return _converted(data, expanded)
+
+
+def with_codes(data: Trajectories) -> Trajectories:
+    """Undo `with_one_hot`."""
+    return _converted(data, _as_codes)
+
+
+def _as_codes(array: Any, counts: list[int]) -> np.ndarray:
+    """Return observations with one element for each column of words, which holds the word's index."""
+    if isinstance(array, OneHot):
+        return array.codes
+    widths = np.maximum(counts, 1)
+    weights = np.concatenate([np.arange(count) if count else [1] for count in counts], dtype=np.float32)
+    return by_blocks(lambda block: np.add.reduceat(block * weights, np.cumsum(widths) - widths, axis=1), array)
+
+
+def _converted(data: Trajectories, convert: Callable[[Any, list[int]], Any]) -> Trajectories:
     names = data.observation_names or ()
     if data.categories.keys().isdisjoint(names):
         return data
     counts = np.repeat([len(data.categories.get(x, ())) for x in names], [data.widths[x] for x in names]).tolist()
 
-    def wrapped(parts: Parts) -> dict[Any, Any]:
-        return {path: part if path else OneHot(part, counts) for path, part in parts.items()}
+    def each(parts: Parts) -> Parts:
+        return {path: part if path else convert(part, counts) for path, part in parts.items()}
 
-    return replace(data, observations=wrapped(data.observations), jump_observations=wrapped(data.jump_observations))
-
-
-def with_codes(data: Trajectories) -> Trajectories:
-    """Undo `with_one_hot`."""
-    observations = {path: stored(part) for path, part in data.observations.items()}
-    jump_observations = {path: stored(part) for path, part in data.jump_observations.items()}
-    return replace(data, observations=observations, jump_observations=jump_observations)
+    return replace(data, observations=each(data.observations), jump_observations=each(data.jump_observations))

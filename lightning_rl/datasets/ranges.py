@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import blocks, extremes
 from lightning_rl.datasets.container import Trajectories, part_name
-from lightning_rl.datasets.one_hot import stored
+from lightning_rl.datasets.one_hot import with_codes
 
 _MOST_ELEMENTS = 1024  # A larger part, such as an image, has one range.
 _INTEGER_LIMITS = (-(2**31), 2**31, 2**32, -32768, -32767, 32767, 65535, -3276.8, 3276.7, 6553.5)
@@ -18,7 +18,7 @@ _INTEGER_LIMITS = (-(2**31), 2**31, 2**32, -32768, -32767, 32767, 65535, -3276.8
 def column_ranges(data: Trajectories) -> list[dict[str, Any]]:
     """Describe each column as JSON values: its "name", "role", and "min", "max" and "sentinels" or its "words"."""
     described = []
-    for role, whole, array, columns in _arrays(data):
+    for role, whole, array, columns in _arrays(with_codes(data)):
         worded = any(name in data.categories for name, _ in columns)
         if (array[0].size > _MOST_ELEMENTS and not worded) or array.ndim > 2:
             described.append(
@@ -54,7 +54,7 @@ def sentinel_notes(ranges: Sequence[dict[str, Any]]) -> list[str]:
 def _arrays(data: Trajectories) -> Iterator[tuple[str, str, np.ndarray, list[tuple[str, int]]]]:
     """Yield each array with its role, its name, and the name and width of each column in it."""
     arrays = [
-        ("observations", part_name(path), stored(part), None if path else data.observation_names)
+        ("observations", part_name(path), part, None if path else data.observation_names)
         for path, part in data.observations.items()
     ]
     parts = {".".join(map(str, ("actions", *path))): math.prod(shape) for path, (shape, _) in data.action_parts.items()}
