@@ -16,8 +16,9 @@ from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
 from lightning_rl.optim.schedules import ScheduleName
 from lightning_rl.policy.actors import Actors, StochasticActor
-from lightning_rl.policy.history import HistoryActor
+from lightning_rl.policy.history import HistoryActor, WindowActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
 
 RECURRENT_CONTEXT = 20
 
@@ -28,7 +29,7 @@ class BC(OfflineAlgorithm):
     Args:
         actor: The policy's network; two ReLU layers of 256 by default. A `GRU` or an `LSTM` gives it memory.
         context_length: The observations that a feed-forward actor sees side by side, by default 1. With memory, the
-            steps of each training sequence, by default 20.
+            observations that it reads one after another, in training and in acting, by default 20.
         observation_scaling: By the training episodes' statistics ("running"), by the space's "bounds", or "none".
         batch_size: Windows per update and device.
         lr: Adam's learning rate.
@@ -55,7 +56,7 @@ class BC(OfflineAlgorithm):
 
     def build_networks(self, spaces: Spaces) -> None:
         group = spaces.groups[0]
-        actor = StochasticActor(group, self.network, scaling=self.scaling)
+        actor: StochasticActor = WindowActor(group, self.network, self._context or RECURRENT_CONTEXT, self.scaling)
         self.recurrent = actor.tower.state_size > 0
         self.context_length = self._context or (RECURRENT_CONTEXT if self.recurrent else 1)
         if self.context_length > 1 and not self.recurrent:
@@ -69,6 +70,21 @@ class BC(OfflineAlgorithm):
         """The one `StochasticActor`."""
         return self.actors[0]
 
+    @property
+    def _acts_on_whole_episodes(self) -> bool:
+        return self.recurrent and self.actor.length is None
+
+    def description(self) -> State:
+        return super().description() | {"acts_on_windows": not self._acts_on_whole_episodes}
+
+    def read_description(self, description: State) -> None:
+        """Let a stored actor with memory that acted on whole episodes go on doing so."""
+        if self.recurrent:
+            self.actor.set_length(self.context_length if description.get("acts_on_windows") else None)
+
+    def _has_stock_policy(self) -> bool:
+        return super()._has_stock_policy() and not self._acts_on_whole_episodes
+
     def adapt(self, split: TrainingSplit) -> None:
         encoder = self.actor.encoder
         if encoder.moments is not None and encoder.moments.count == 0:
@@ -77,12 +93,12 @@ class BC(OfflineAlgorithm):
 
     def _steps(self, windows: TensorDict) -> dict[str, Any]:
         """Return the steps to predict, as the actor takes them: all with memory, and otherwise each window's last."""
-        steps = {key: windows[key] for key in ("observation", "action", "mask")}
+        steps = {key: windows[key] for key in ("observation", "action", "mask", "action_mask") if key in windows}
         if self.recurrent:
             state = windows["mask"].new_zeros(len(windows), 1, self.actor.tower.state_size).float()
             return steps | {"actor_state": state, "is_init": windows["timestep"] == 0}
         if self.context_length > 1:
-            last = {key: steps[key][:, -1] for key in ("action", "mask")}
+            last = {key: values[:, -1] for key, values in steps.items() if key != "observation"}
             return last | {"observation": self.actor.stack(steps["observation"])}
         return steps
 

@@ -96,7 +96,7 @@ def log_probs(model: "Algorithm", episode: TensorDict) -> list[Tensor]:
         space, data = actor.group.action, actor.group.of(episode)
         if "action" not in data:
             raise UsageError("log_prob_of needs the actions.")
-        outputs = actor.tower.run_episode(actor.encoder(data["observation"]), data["is_init"])
+        outputs = actor.episode_outputs(actor.encoder(data["observation"]), data["is_init"])
         stretch = 0.0 if space.reals is None else float(np.log(space.reals.scaling[1]).sum())
         answers.append(actor.distribution_of(outputs, data).log_prob(data["action"]) - stretch)
     return answers

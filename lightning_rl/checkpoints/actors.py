@@ -18,15 +18,13 @@ from lightning_rl.networks import Network
 from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy import Actors, DeterministicActor, GreedyActor, SquashedActor, StochasticActor
 from lightning_rl.policy.decision import DecisionActor
-from lightning_rl.policy.history import HistoryActor
+from lightning_rl.policy.history import HistoryActor, WindowActor
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 
-KINDS: dict[str, type] = {
-    cls.__name__: cls
-    for cls in (StochasticActor, DeterministicActor, GreedyActor, SquashedActor, HistoryActor, DecisionActor)
-}
+_ACTORS = (StochasticActor, DeterministicActor, GreedyActor, SquashedActor, HistoryActor, WindowActor, DecisionActor)
+KINDS: dict[str, type] = {cls.__name__: cls for cls in _ACTORS}
 # Building may allocate this many numbers beyond a few times those that the checkpoint holds.
 SPARE_NUMBERS = 2**24
 

@@ -111,6 +111,10 @@ class NetworkActor(Actor):
         """Return the policy at every step of a batch, given its encoded observations."""
         return self.distribution_of(self.tower.run(inputs, batch, "actor_state"), batch)
 
+    def episode_outputs(self, inputs: Inputs, is_init: Tensor) -> Tensor:
+        """Return the network's outputs while it acts through episodes of `[batch, time]`, from their starts."""
+        return self.tower.run_episode(inputs, is_init)
+
     def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
         """Return the policy that the network's outputs stand for."""
         raise UsageError("This model's policy is deterministic, so its actions have no log-probability.")

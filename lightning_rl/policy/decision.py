@@ -73,7 +73,8 @@ class DecisionActor(Actor):
         tokens = torch.stack([returns, states, self._action_token(window["action"], time)], 2)
         real = window["mask"].expand(-1, -1, 3)
         # No prediction may see the last action, so its token is left out.
-        return self._policy(self.transformer(tokens.flatten(1, 2)[:, :-1], real.flatten(1)[:, :-1], STATES), None)
+        features = self.transformer(tokens.flatten(1, 2)[:, :-1], real.flatten(1)[:, :-1], STATES)
+        return self._policy(features, window.get("action_mask", None))
 
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
         received = torch.where(self.delayed, 0.0, step["previous_reward"])
