@@ -31,14 +31,14 @@ from lightning_rl.networks.mlp import ACTIVATIONS
 from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
-from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy, as_vectors
+from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy, as_vectors, nearby_returns
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import as_tensors
 
 # A target that is out of reach from more than this share of the log's starts is warned of before training.
 MOST_OUT_OF_REACH = 0.25
-MOST_KEPT_STARTS = 500
+MOST_COMPARED_STARTS = 500
 
 
 class DecisionTransformer(OfflineAlgorithm):
@@ -154,9 +154,14 @@ class DecisionTransformer(OfflineAlgorithm):
             returns_to_go = self.relabel(split).returns_to_go[rows_of(data, split.episodes)]
             usual = np.sqrt(np.square(returns_to_go, dtype=np.float64).mean())
             actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
-        self.reachable = _reachable(split)
+        self._judge_targets(split)
+
+    def _judge_targets(self, split: TrainingSplit) -> None:
+        starts, returns = _starts_and_returns(split)
+        self.reachable = Reachable.fit(starts, returns)
+        _, limits = nearby_returns(starts, returns)
         for target in self.target_returns[: None if self._asked else 1]:
-            if (share := self.reachable.share_beyond(target)) > MOST_OUT_OF_REACH:
+            if (share := (target > limits).float().mean().item()) > MOST_OUT_OF_REACH:
                 rank_zero_warn(
                     f"From {share:.0%} of the log's starts, the target return {target:.4g} is far beyond what episodes "
                     "with a similar start achieved. The policy may then do worse than the log, however low its loss. "
@@ -172,7 +177,7 @@ class DecisionTransformer(OfflineAlgorithm):
         return TargetCheckingPolicy(self.reachable, self.actors, self.spaces, deterministic, self.device)
 
     def description(self) -> State:
-        return super().description() | ({"reachable": vars(self.reachable)} if self.reachable else {})
+        return super().description() | ({"reachable_returns": vars(self.reachable)} if self.reachable else {})
 
     def read_description(self, description: State) -> None:
         """Take back what `description` added."""
@@ -190,11 +195,11 @@ class DecisionTransformer(OfflineAlgorithm):
         return metrics
 
 
-def _reachable(split: TrainingSplit) -> Reachable:
+def _starts_and_returns(split: TrainingSplit) -> tuple[Tensor, Tensor]:
     """Take episodes that are spread evenly over the order of their returns, with the best among them."""
     data = split.data
     ranked = split.episodes[np.argsort(-data.returns[split.episodes], kind="stable")]
-    episodes = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), MOST_KEPT_STARTS)).round().astype(int)]
+    episodes = ranked[np.linspace(0, len(ranked) - 1, min(len(ranked), MOST_COMPARED_STARTS)).round().astype(int)]
     lengths = data.lengths[episodes]
     first = Windows(data, episodes, split.group, 1, returns=False)[np.cumsum(lengths) - lengths]
-    return Reachable(as_vectors(as_tensors(first), split.group), torch.tensor(data.returns[episodes]).float())
+    return as_vectors(as_tensors(first), split.group), torch.tensor(data.returns[episodes]).float()

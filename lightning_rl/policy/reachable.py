@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rl.functional.regression import ridge
 from lightning_rl.policy.policy import Policy
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import Key, Tensors
@@ -16,36 +17,54 @@ MOST_NUMBERS = 256
 SIMILAR_SHARE, FEWEST_SIMILAR = 0.2, 5
 
 
+def nearby_returns(starts: Tensor, returns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return, for each logged episode, the best return from similar starts, and the limit of what is not far beyond it.
+
+    Far means by more than the deviation of those returns.
+    """
+    scaled = starts / starts.std(0, correction=0).clamp_min(1e-6)
+    count = min(len(returns), max(FEWEST_SIMILAR, round(SIMILAR_SHARE * len(returns))))
+    distances = torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist")
+    similar = distances <= distances.kthvalue(count, keepdim=True).values  # Equal starts all count.
+    nearby = torch.where(similar, returns, torch.nan)
+    best = nearby.nan_to_num(-torch.inf).amax(1)
+    deviation = (nearby - nearby.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+    return best, best + deviation + 0.05 * best.abs()
+
+
 @dataclass(frozen=True, eq=False)
 class Reachable:
-    """The first observations, as vectors, and the returns of some logged episodes. A checkpoint holds them."""
+    """The best return from a start, as a linear function of it. A checkpoint holds this, and no start of the log.
 
-    starts: Tensor
-    returns: Tensor
+    Attributes:
+        margin: No logged start's limit lies further above the function.
+    """
+
+    slopes: Tensor
+    intercept: float
+    margin: float
+
+    @classmethod
+    def fit(cls, starts: Tensor, returns: Tensor) -> "Reachable":
+        """Summarise the first observations, as vectors, and the returns of some episodes."""
+        best, limits = nearby_returns(starts, returns)
+        starts = starts.double()
+        scale = starts.std(0, correction=0).clamp_min(1e-6)
+        slopes = ridge((starts - starts.mean(0)) / scale, best - best.mean()) / scale
+        intercept = (best - starts @ slopes).mean()
+        return cls(slopes, intercept.item(), (limits - starts @ slopes - intercept).max().item())
 
     @classmethod
     def saved_in(cls, description: Mapping[str, Any]) -> "Reachable | None":
-        """Return those of a model's description, if it has any."""
-        saved = description.get("reachable")
-        return saved and cls(saved["starts"], saved["returns"])
+        """Return that of a model's description, if it has one. An earlier release saved the starts themselves."""
+        if saved := description.get("reachable"):
+            return cls.fit(saved["starts"], saved["returns"])
+        saved = description.get("reachable_returns")
+        return cls(**saved) if saved else None
 
-    def beyond(self, starts: Tensor, targets: Tensor | float) -> tuple[Tensor, Tensor]:
-        """Return whether each target is far beyond the best return from similar starts, and that return.
-
-        Far means by more than the deviation of those returns.
-        """
-        scale = self.starts.std(0, correction=0).clamp_min(1e-6)
-        count = min(len(self.returns), max(FEWEST_SIMILAR, round(SIMILAR_SHARE * len(self.returns))))
-        distances = torch.cdist(starts / scale, self.starts / scale, compute_mode="donot_use_mm_for_euclid_dist")
-        similar = distances <= distances.kthvalue(count, keepdim=True).values  # Equal starts all count.
-        returns = torch.where(similar, self.returns, torch.nan)
-        best = returns.nan_to_num(-torch.inf).amax(1)
-        deviation = (returns - returns.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
-        return targets > best + deviation + 0.05 * best.abs(), best
-
-    def share_beyond(self, target: float) -> float:
-        """Return the share of the logged starts from which `target` is far beyond reach."""
-        return self.beyond(self.starts, target)[0].float().mean().item()
+    def best(self, starts: Tensor) -> Tensor:
+        """Return about the best return from each start."""
+        return starts.double() @ self.slopes + self.intercept
 
 
 def as_vectors(entries: Mapping[Key, Tensor], group: Group) -> Tensor:
@@ -67,12 +86,13 @@ class TargetCheckingPolicy(Policy):
         if self._reachable is not None and starting.any():
             here = {key: values.cpu()[starting] for key, values in inputs.items()}
             targets = here["target_return",][:, 0]
-            far, best = self._reachable.beyond(as_vectors(here, self.spaces.groups[0]), targets)
+            best = self._reachable.best(as_vectors(here, self.spaces.groups[0]))
+            far = targets > best + self._reachable.margin
             if far.any():
                 self._reachable = None
                 warnings.warn(
-                    f"The target return {targets[far][0]:.4g} is far beyond {best[far][0]:.4g}, the best that logged "
-                    "episodes with a similar start achieved. The policy may do worse than with a lower target.",
+                    f"The target return {targets[far][0]:.4g} is far beyond {best[far][0]:.4g}, about the best that "
+                    "logged episodes with a similar start achieved. The policy may do worse than with a lower target.",
                     stacklevel=1,
                 )
         return inputs

@@ -137,7 +137,7 @@ def test_a_target_beyond_what_similar_starts_achieved_is_warned_of(small_transfo
         fit(model, log(lambda number, _: number % 4), 1)  # Here the start does not decide the return.
         model.policy()([0.0])
     policy.reset()
-    with pytest.warns(UserWarning, match=r"is far beyond [4-6]\.\d+, the best"):
+    with pytest.warns(UserWarning, match=r"is far beyond 3\.\d+, about the best"):
         policy([0.0])
 
 
