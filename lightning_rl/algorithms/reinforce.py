@@ -13,7 +13,8 @@ from lightning_rl.errors import UsageError, check_choice, check_count, check_num
 from lightning_rl.functional.losses import masked_mean, standardize
 from lightning_rl.functional.returns import discounted_returns
 from lightning_rl.memory import require_episodes
-from lightning_rl.networks import MLP, Network
+from lightning_rl.networks import MLP, Memory, Network
+from lightning_rl.networks.batch_norm import uses_batch_statistics
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
 from lightning_rl.optim.update import ParameterGroups
@@ -107,7 +108,10 @@ class REINFORCE(Algorithm):
                 returns = discounted_returns(outcome["reward"] + rest, outcome["done"], self.gamma)
                 rollout["advantage"] = returns - value
                 _, rollout["value_target"] = self.critic.to_own_units(value, returns, mask, self.run.world)
-        return rollout.exclude("next")
+        steps = rollout.exclude("next")
+        if uses_batch_statistics(self) and not any(isinstance(layer, Memory) for layer in self.modules()):
+            return steps[mask[..., 0]].unsqueeze(0)  # BatchNorm would count the padding of the shorter episodes.
+        return steps
 
     def loss(self, batch: TensorDict) -> Tensor:
         (actor,), (inputs,), mask = self.actors, self.actors.encode(batch), batch["mask"]

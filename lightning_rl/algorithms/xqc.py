@@ -12,7 +12,7 @@ from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_count
-from lightning_rl.networks import MLP, Memory, Network
+from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.batch_norm import (
     average_statistics,
     batch_norms,
@@ -74,11 +74,6 @@ class XQC(OffPolicyAlgorithm):
 
     def build_networks(self, spaces: Spaces) -> None:
         soft.build_networks(self, spaces)
-        if batch_norms(self) and any(isinstance(layer, Memory) for layer in self.modules()):
-            raise UsageError(
-                "BatchNorm would count the padding of the windows that memory learns from. Give XQC both an actor and "
-                "a critic without it, such as MLP(layer_norm=True), or use the data's frame_stack in place of memory."
-            )
         if batch_norms(self) and self.batch_size == 1:
             raise UsageError("BatchNorm needs several samples, so batch_size cannot be 1. Use 32 or more.")
         self._actor_layers, self._critic_layers = normalized_layers(self.actors), normalized_layers(self.critics)
