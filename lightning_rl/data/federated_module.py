@@ -13,13 +13,14 @@ from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
-from lightning_rl.envs.base import Episode
 from lightning_rl.envs.lookup import EnvLike, is_ready
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 
 VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out", "best_metric")
+# No mean leaves a client that covers fewer episodes. Of two, the mean and the deviation would give away both returns.
+FEWEST_EPISODES = 3
 
 
 def client_name(number: int) -> str:
@@ -39,8 +40,6 @@ class Federation(Protocol):
 
     def all_done(self) -> bool: ...
 
-    def running_episodes(self) -> list[Episode]: ...
-
 
 class FederationStream(Stream):
     """Each round lets clients train on their own streams. Its one batch says who did, for the merge."""
@@ -56,9 +55,6 @@ class FederationStream(Stream):
     @property
     def finished(self) -> bool:
         return self.federation.all_done()
-
-    def running_episodes(self) -> list[Episode]:
-        return self.federation.running_episodes()
 
     def _gather(self) -> TensorDict:
         return self.federation.train_clients()
@@ -88,7 +84,7 @@ class FederatedDataModule(RolloutDataModule):
     """Gives each client of `Federated` its own envs. A process makes only those of its own clients.
 
     It takes all arguments of `RolloutDataModule`, and they apply to each client: `total_frames`, `frames_per_epoch`,
-    `num_envs` and `eval_episodes` count for one.
+    `num_envs` and `eval_episodes` count for one. An evaluation plays at least 3 episodes, so that none can be told.
 
     Args:
         env: The env of all clients, or a list with each client's.
@@ -179,6 +175,8 @@ class FederatedDataModule(RolloutDataModule):
     def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, object]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
         shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
+        if shared.get("eval_episodes") in range(1, FEWEST_EPISODES):
+            shared["eval_episodes"] = FEWEST_EPISODES
         return RolloutDataModule(env, **shared)
 
     @property

@@ -14,6 +14,7 @@ from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.callbacks.setup import enter_training_mode
 from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION, activations
+from lightning_rl.data.federated_module import FEWEST_EPISODES
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits
 from lightning_rl.errors import RunError, UsageError
@@ -152,12 +153,16 @@ class Client:
         return self._learned() | {"run": None}
 
     def take_metrics(self, with_replay: bool = False) -> dict[str, float]:
-        """Return the means since the last call. They are all that is told of its training."""
+        """Return the means since the last call. They are all that is told of its training.
+
+        Episodes wait until there are several, and each counts in one mean only.
+        """
         metrics = self.model.tally.take() | learning_rates(self.optimizer)
         if with_replay and isinstance(self.model, OffPolicyAlgorithm):
             metrics["train/replay_size"] = self.model.replay.filled
-        fresh, self._reported = self.episodes[self._reported :], len(self.episodes)
-        if fresh:
+        fresh = self.episodes[self._reported :]
+        if len(fresh) >= FEWEST_EPISODES:
+            self._reported = len(self.episodes)
             metrics["train/return"], metrics["train/length"] = torch.tensor(fresh).mean(0).tolist()
         return metrics
 

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import lightning as L
@@ -28,14 +27,14 @@ from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.stream import Limits
-from lightning_rl.envs.base import Episode
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
 from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client
 from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
 from lightning_rl.federated.roster import DONE, Roster
-from lightning_rl.federated.scoring import load_client_models, score_federation
+from lightning_rl.federated.scoring import load_client_models, on_device, score_federation
 from lightning_rl.federated.sharing import Parts, pool_statistics
+from lightning_rl.locations import Location
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy import Policy
 from lightning_rl.seeding import derive_seed
@@ -171,7 +170,7 @@ class Federated(Algorithm):
     def _built_server(self) -> Algorithm:
         if not self.built:
             raise NotBuiltError
-        return self.server.to(self.device)
+        return on_device(self.server, self.device)
 
     def require_policy(self) -> None:
         """Refuse to go on if a part of the policy is private, since the server's copy of that was never trained."""
@@ -182,7 +181,7 @@ class Federated(Algorithm):
     def policy(self, deterministic: bool = True) -> Policy:
         """Return the server's policy."""
         self.require_policy()
-        return self.server.to(self.device).policy(deterministic)
+        return self.server.policy(deterministic)
 
     def _has_stock_policy(self) -> bool:
         return super()._has_stock_policy() and self.server._has_stock_policy() and self.shares_policy
@@ -297,10 +296,6 @@ class Federated(Algorithm):
         """Whether every client has reached the end of its run."""
         return self.roster.all_done
 
-    def running_episodes(self) -> list[Episode]:
-        """Return the episodes in progress of this process's clients."""
-        return [episode for client in self.clients.values() for episode in client.stream.running_episodes()]
-
     # A round.
 
     @property
@@ -382,7 +377,7 @@ class Federated(Algorithm):
         self._take_initial_weights()
         if (player := self.players.get(self.data.client_of(batch))) is None:
             self.require_policy()
-        return self.data.play_episode(self if player is None else player.to(self.device), batch)
+        return self.data.play_episode(self if player is None else on_device(player, self.device), batch)
 
     # The Trainer's hooks.
 
@@ -413,7 +408,7 @@ class Federated(Algorithm):
         super().on_load_checkpoint(checkpoint)
         self.client_models, self.away = {}, {}
         if not fitting and self.personal:
-            self.client_models = load_client_models(self, Path(self.trainer.ckpt_path or ""))
+            self.client_models = load_client_models(self, Location(self.trainer.ckpt_path or ""))
         elif fitting and section["run"]:
             saved = section["model"]["init_args"]
             inner = {"model": saved["algorithm"], "spaces": section["spaces"]}

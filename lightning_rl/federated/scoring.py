@@ -2,21 +2,27 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.federated.callbacks import client_file
+from lightning_rl.locations import Location
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.optim.metrics import mean_metrics
 
 if TYPE_CHECKING:
     from lightning_rl.federated.module import Federated
+
+
+def on_device(model: Algorithm, device: torch.device) -> Algorithm:
+    """Move a model unless it is there. On CUDA, any `to` packs a GRU's weights anew, from under a compiled graph."""
+    return model if model.device == device else model.to(device)
 
 
 def score_federation(model: "Federated", data: FederatedDataModule) -> dict[str, float]:
@@ -31,7 +37,7 @@ def score_federation(model: "Federated", data: FederatedDataModule) -> dict[str,
     scores = {}
     for number in numbers:
         with model.clients[number].noting_failure() if may_drop else nullcontext():
-            player = model.players[number].to(model.device) if own_policies else model.server
+            player = on_device(model.players[number], model.device) if own_policies else model.server
             scores[number] = player.score(data.clients[number])
     if may_drop:
         model.drop_failed()
@@ -63,7 +69,7 @@ def _score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict
     return {"held_out_return": float(np.mean(returns))} | variants
 
 
-def load_client_models(model: "Federated", checkpoint: Path) -> dict[int, Algorithm]:
+def load_client_models(model: "Federated", checkpoint: Location) -> dict[int, Algorithm]:
     """Return this process's clients as they were saved with a checkpoint, as far as their files are there."""
     found = {}
     for number in model.data.own:

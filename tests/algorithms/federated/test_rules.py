@@ -124,7 +124,7 @@ def test_the_server_is_kept_every_so_many_merges(tmp_path):
 @pytest.mark.parametrize("wanted", [False, True])
 def test_each_clients_metrics_can_be_logged(tmp_path, wanted):
     inner = algorithm(epsilon_start=0.9, epsilon_end=0.1, epsilon_frames=8)
-    fit(lrl.Federated(inner, 3, log_clients=wanted), default_root_dir="run")
+    fit(lrl.Federated(inner, 3, log_clients=wanted), pendulums(max_episode_steps=4), default_root_dir="run")
     logged = {name: curve[40] for name, curve in read_scalars(list(tmp_path.glob(f"run/{EVENT_FILES}"))).items()}
     assert ("loss/critic/client_1" in logged) == ("train/replay_size/client_1" in logged) == wanted
     if wanted:

@@ -98,18 +98,18 @@ def drawn_points(picture):
 
 
 def test_returns_are_logged_and_saved(tmp_path):
-    lengths = [{"length": 2}, {"length": 6}]
+    lengths = [{"length": 2}, {"length": 4}]
     data = lrl.FederatedDataModule(Counting, lengths, held_out_env_kwargs=[{"length": 1}, {"length": 5}], **SHARED)
     model = fit(lrl.Federated(algorithm(lrl.DQN), 3), data, default_root_dir="run")
     logged = {name: curve[40] for name, curve in read_scalars(list(tmp_path.glob(f"run/{EVENT_FILES}"))).items()}
     expected = {
-        f"{part}/return{x}": v for part in ("train", "eval") for x, v in [("", 4), ("/client_0", 2), ("/client_1", 6)]
+        f"{part}/return{x}": v for part in ("train", "eval") for x, v in [("", 3), ("/client_0", 2), ("/client_1", 4)]
     }
     expected |= {f"eval/held_out_return{x}": v for x, v in [("", 3), ("/variant_0", 1), ("/variant_1", 5)]}
-    assert logged.items() >= (expected | {"eval/return_std": 2, "eval/length": 4}).items()
+    assert logged.items() >= (expected | {"eval/return_std": 1, "eval/length": 3}).items()
     assert "loss/critic" in logged
     table = np.loadtxt("run/returns/client_1.csv", delimiter=",", skiprows=1)
-    assert table.tolist() == [[frames, 6, 6] for frames in range(6, 40, 6)]
+    assert table.tolist() == [[frames, 4, 4] for frames in range(4, 41, 4)]
     assert len(drawn_points(ElementTree.parse("run/returns.svg"))) == 2
     assert trainer().validate(model, data, verbose=False)[0]["eval/held_out_return"] == 3
 
