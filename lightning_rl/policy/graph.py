@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.errors import UsageError
 from lightning_rl.policy.actors import Actor
 from lightning_rl.policy.units import EnvUnits
 from lightning_rl.spaces import Space
-from lightning_rl.tensors import Tensors, nest
+from lightning_rl.tensors import Key, Tensors, nest
 
 
 class GroupGraph(nn.Module):
@@ -26,42 +25,39 @@ class GroupGraph(nn.Module):
         self.sizes = [*self.memory.values(), *((group.frame_stack - 1) * part.size for part in self.stacked)]
         self.in_env_units = EnvUnits(group.action)
 
-    def examples(self, batch_size: int) -> dict[str, Tensor]:
-        """Return a valid first input, by name."""
+    def examples(self, batch_size: int) -> Tensors:
+        """Return a valid first input."""
         leading = (batch_size, *self.group.agent_shape)
-        names = [part_name(leaf, "action") for leaf in self.group.action.leaves] + ["action_mask"] * self.group.masked
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise UsageError(f"Two of the graph's tensors would be called {twice[0]!r}. Rename a part of the action.")
-        inputs = {part_name(part): _lowest(part, leading) for part in self.group.observation}
+        inputs = {part_key(part): _lowest(part, leading) for part in self.group.observation}
         if self.group.masked:
-            inputs["action_mask"] = torch.ones(*leading, self.group.action.mask_size, dtype=torch.bool)
+            inputs["action_mask",] = torch.ones(*leading, self.group.action.mask_size, dtype=torch.bool)
         if self.actor.settings:
-            inputs["previous_reward"] = torch.zeros(*leading, 1)
-        inputs |= {name: torch.full((*leading, 1), float(value)) for name, value in self.actor.settings.items()}
+            inputs["previous_reward",] = torch.zeros(*leading, 1)
+        inputs |= {(name,): torch.full((*leading, 1), float(value)) for name, value in self.actor.settings.items()}
         if self.sizes:
-            inputs["is_init"] = torch.ones(*leading, 1, dtype=torch.bool)
-            inputs["state"] = torch.zeros(*leading, sum(self.sizes))
+            inputs["is_init",] = torch.ones(*leading, 1, dtype=torch.bool)
+            inputs["state",] = torch.zeros(*leading, sum(self.sizes))
         return inputs
 
-    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def forward(self, inputs: Tensors) -> Tensors:
         """Return the action, with an output for each of its arrays, and the "next_state" if there is a state."""
         action, state = self.decide(inputs)
-        names = [part_name(leaf, "action") for leaf in self.group.action.leaves]
-        outputs = dict(zip(names, self.in_env_units.by_leaf(action), strict=True))
-        return outputs if state is None else outputs | {"next_state": state}
+        keys = [part_key(leaf, "action") for leaf in self.group.action.leaves]
+        outputs = dict(zip(keys, self.in_env_units.by_leaf(action), strict=True))
+        return outputs if state is None else outputs | {("next_state",): state}
 
-    def decide(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+    def decide(self, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
         """Return the action in policy units, and the next state."""
         first = self.group.observation[0]
-        leading = inputs[part_name(first)].shape[: 1 + len(self.group.agent_shape)]
-        step: Tensors = {(name,): value for name, value in inputs.items() if not name.startswith("observation")}
+        leading = inputs[part_key(first)].shape[: 1 + len(self.group.agent_shape)]
+        step = {key: value for key, value in inputs.items() if key[0] != "observation"}
         step.setdefault(("is_init",), torch.zeros(*leading, 1, dtype=torch.bool))
         step["noise",] = torch.zeros(())
-        held = list(inputs["state"].split(self.sizes, -1)) if self.sizes else []
+        held = list(inputs["state",].split(self.sizes, -1)) if self.sizes else []
         step |= {(name,): held.pop(0) for name in self.memory}
         frames = []
         for part in self.group.observation:
-            values = inputs[part_name(part)]
+            values = inputs[part_key(part)]
             if self.stacked:
                 newest = values.reshape(*leading, part.size).float()
                 older = torch.where(
@@ -81,6 +77,6 @@ def _lowest(part: Space, leading: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(values.reshape(part.shape).astype(part.stored_dtype)).expand(*leading, *part.shape).clone()
 
 
-def part_name(part: Space, root: str = "observation") -> str:
-    """Return the name of the input that takes a part of the observation, or of the output with a part of the action."""
-    return "_".join(map(str, (root, *part.path)))
+def part_key(part: Space, root: str = "observation") -> Key:
+    """Return the key of the input that takes a part of the observation, or of the output with a part of the action."""
+    return (root, *map(str, part.path))

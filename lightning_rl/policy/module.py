@@ -15,8 +15,9 @@ from lightning_rl.networks.encoder import one_hot
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.actors import Actors
-from lightning_rl.policy.graph import GroupGraph, part_name
+from lightning_rl.policy.graph import GroupGraph, part_key
 from lightning_rl.spaces import Composite, Group, Space
+from lightning_rl.spaces.legality import is_legal
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, move
 
@@ -40,7 +41,7 @@ def as_key(key: str | Key) -> Key:
 
 def _action_key(group: Group, leaf: Space) -> Key:
     """Return where a part of the action is written, unless an env's spec says otherwise."""
-    return group.key("action", *map(str, leaf.path))
+    return group.key(*part_key(leaf, "action"))
 
 
 def _keys_for(group: Group, leaf: Space, keys: list[Key]) -> list[Key]:
@@ -112,17 +113,15 @@ class PolicyModule(TensorDictModule):
         batch = tensordict.batch_size
         earlier = self._last[0].get("next", None) if self._last and self._last[0].batch_size == batch else None
         self._recover_memory(tensordict, earlier)
-        for graph in self.module:
+        inputs = {graph: self._inputs(graph, tensordict, earlier) for graph in self.module}
+        may_repeat = self._may_repeat(inputs)
+        for graph, given in inputs.items():
             group, device = graph.group, graph.in_env_units.low.device
-            leading, key = (batch.numel(), *group.agent_shape), group.key(MEMORY)
-            given = self._observed(group, tensordict, leading)
-            if remembers := bool(graph.sizes) or self.repeat > 1:
-                given |= self._remembered(graph, tensordict, earlier, leading)
             with full_precision(device):
-                action, state = self._act(graph, move(given, device))
+                action, state = self._act(graph, move(given | may_repeat, device))
             home = next(iter(given.values())).device
-            if remembers:
-                tensordict.set(key, state.to(home).view(*batch, *group.agent_shape, -1))
+            if state is not None:
+                tensordict.set(group.key(MEMORY), state.to(home).view(*batch, *group.agent_shape, -1))
             for leaf, values in zip(group.action.leaves, graph.in_env_units.by_leaf(action), strict=True):
                 self._write_action(_action_key(group, leaf), leaf, values.to(home), tensordict)
         if tensordict.device is None and len({x.device for x in tensordict.values(True, True)}) == 1:
@@ -138,7 +137,25 @@ class PolicyModule(TensorDictModule):
         if not (_jumped(tensordict, earlier) & ~earlier["done"].reshape(-1)).any():
             tensordict.update(self._last[0].select(*self._remembering))
 
-    def _observed(self, group: Group, tensordict: TensorDictBase, leading: tuple[int, ...]) -> dict[str, Tensor]:
+    def _inputs(self, graph: GroupGraph, tensordict: TensorDictBase, earlier: TensorDictBase | None) -> Tensors:
+        leading = (tensordict.batch_size.numel(), *graph.group.agent_shape)
+        inputs = self._observed(graph.group, tensordict, leading)
+        if graph.sizes or self.repeat > 1:
+            inputs |= self._remembered(graph, tensordict, earlier, leading)
+        return inputs
+
+    def _may_repeat(self, inputs: dict[GroupGraph, Tensors]) -> Tensors:
+        """Return "may_repeat": for each env, whether the actions that all its agents hold are still legal."""
+        legal = []
+        for graph, given in inputs.items():
+            if self.repeat > 1 and ("action_mask",) in given:
+                space = graph.group.action
+                held = given["state",][..., -space.size :].cpu().numpy()
+                flags = is_legal(space, held, given["action_mask",].cpu().numpy())
+                legal.append(torch.from_numpy(flags).reshape(len(held), -1))
+        return {("may_repeat",): torch.cat(legal, 1).all(1)} if legal else {}
+
+    def _observed(self, group: Group, tensordict: TensorDictBase, leading: tuple[int, ...]) -> Tensors:
         place = tuple(group.name.split(".")) if group.name else ()
         found = {
             as_key(key)[len(place) :]: x
@@ -159,14 +176,21 @@ class PolicyModule(TensorDictModule):
                 values = torch.stack([x.argmax(-1) for x in values.long().split(part.choices, -1)], -1)
             elif count != part.size:
                 raise UsageError(f"{group.key(*key)} has shape {tuple(values.shape)}, but the policy learned {part}.")
-            inputs[part_name(part)] = values.reshape((*leading, *part.shape))
+            inputs[part_key(part)] = values.reshape((*leading, *part.shape))
         if not group.action.continuous and ("action_mask",) in found:
-            inputs["action_mask"] = found["action_mask",].reshape(*leading, -1)
+            inputs["action_mask",] = found["action_mask",].reshape(*leading, -1).bool()
+        elif group.masked:
+            raise UsageError(
+                f"The policy was trained with action masks, and the TensorDict has no {group.key('action_mask')}. "
+                "Without one it takes actions that it never learned about. To take it from a Gymnasium env's info, "
+                'first call env.set_info_dict_reader(default_info_dict_reader(["action_mask"], '
+                f"[Binary({group.action.mask_size})])), with those two from torchrl.envs and torchrl.data."
+            )
         return inputs
 
     def _remembered(
         self, graph: GroupGraph, tensordict: TensorDictBase, earlier: TensorDictBase | None, leading: tuple[int, ...]
-    ) -> dict[str, Tensor]:
+    ) -> Tensors:
         """Return "state", "is_init", "previous_reward" and the actor's settings."""
         group, like = graph.group, next(iter(tensordict.values(True, True)))
         state = tensordict.get(group.key(MEMORY), None)
@@ -189,21 +213,24 @@ class PolicyModule(TensorDictModule):
             fix = "Append torchrl.envs.InitTracker() to the env." if is_init is None else "Keep it on the env's device."
             raise UsageError(f"The policy has memory, and cannot see what its last step led to. {fix}")
         reward = torch.zeros_like(is_init, dtype=torch.float32) if reward is None else reward.float()
-        settings = {name: self.settings[group.key(name)].expand(*leading, 1) for name in graph.actor.settings}
+        settings = {(name,): self.settings[group.key(name)].expand(*leading, 1) for name in graph.actor.settings}
         return {
-            "state": state.reshape(*leading, -1),
-            "is_init": is_init,
-            "previous_reward": reward * ~is_init,
+            ("state",): state.reshape(*leading, -1),
+            ("is_init",): is_init,
+            ("previous_reward",): reward * ~is_init,
         } | settings
 
-    def _act(self, graph: GroupGraph, inputs: dict[str, Tensor]) -> tuple[Tensor, Any]:
+    def _act(self, graph: GroupGraph, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
         """Return the action in policy units, and all that is to be remembered."""
         if self.repeat == 1:
             return graph.decide(inputs)
         sizes = [sum(graph.sizes), 1, 1, graph.group.action.size]
-        state, calls, reward, held = inputs["state"].masked_fill(inputs["is_init"], 0.0).split(sizes, -1)
-        reward, due = reward + inputs["previous_reward"], calls % self.repeat == 0
-        action, after = graph.decide(inputs | {"state": state, "previous_reward": reward})
+        state, calls, reward, held = inputs["state",].masked_fill(inputs["is_init",], 0.0).split(sizes, -1)
+        if ("may_repeat",) in inputs:
+            calls = calls * inputs["may_repeat",].view(-1, *[1] * (calls.ndim - 1))
+        reward = reward + inputs["previous_reward",]
+        due = calls == 0
+        action, after = graph.decide(inputs | {("state",): state, ("previous_reward",): reward})
         held = torch.where(due, action.float(), held)
         state = state if after is None else torch.where(due, after, state)
         return held, torch.cat([state, (calls + 1) % self.repeat, reward * ~due, held], -1)

@@ -16,7 +16,8 @@ from lightning_rl.policy.acting import expand_settings
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.observations import Frames, batch_size, read_frames, read_masks
 from lightning_rl.policy.wrappers import apply_wrappers, name_wrapper
-from lightning_rl.spaces import Composite, Space, Spaces, group_name
+from lightning_rl.spaces import Composite, Group, Space, Spaces, group_name
+from lightning_rl.spaces.legality import is_legal
 from lightning_rl.tensors import Tensors, nest
 
 if TYPE_CHECKING:
@@ -131,7 +132,13 @@ class Policy:
         size = batch_size(self._actor_of(first).group, observations[first], self._announced_envs)
         self._resize(size or 1)
         present = {name: self._agents.get(name) or self._new_agent(name, size or 1) for name in observations}
+        same_agents = present.keys() == self._agents.keys()
         self._agents = self._agents | present if self.spaces.turn_based else present
+        if self.spaces.action_repeat > 1:
+            legal = [self._may_repeat(name, observations[name], masks.get(name), size) for name in present]
+            ended = ~(np.all(legal, 0) & same_agents)
+            for agent in present.values():  # As in training, all choose again when one cannot go on.
+                agent.calls[ended] += -agent.calls[ended] % self.spaces.action_repeat
         deciding: dict[Actor, dict[Hashable, Tensors]] = {}
         for name, agent in present.items():
             if rewards.get(name) is not None:
@@ -160,6 +167,16 @@ class Policy:
         """Return the envs in which an agent chooses now, and does not repeat its action."""
         return agent.calls % self.spaces.action_repeat == 0
 
+    def _may_repeat(self, name: Hashable, observation: object, mask: object, size: int | None) -> np.ndarray:
+        """Return the envs in which an agent has no action that has become illegal."""
+        agent = self._agents[name]
+        group = agent.actor.group
+        if group.action.continuous:
+            return np.ones(len(agent.calls), bool)
+        masks = read_masks(group, observation, mask, size, _source(group, name))
+        is_new = agent.calls == 0
+        return is_new | is_legal(group.action, group.action.from_env(agent.action) * ~is_new[:, None], masks)
+
     def _new_agent(self, name: Hashable, envs: int) -> _Agent:
         actor = self._actor_of(name)
         action = np.zeros((envs, *actor.group.action.shape), actor.group.action.dtype)
@@ -181,7 +198,7 @@ class Policy:
     def _inputs(self, name: Hashable, observation: object, mask: object, size: int | None) -> Tensors:
         agent = self._agents[name]
         group, is_init, repeating = agent.actor.group, agent.calls == 0, ~self._due(agent)
-        source = f"agent {name!r}" if group.agents else "the policy's caller"
+        source = _source(group, name)
         frames = read_frames(group, observation, size, source, agent.frames, is_init)
         for part, earlier in agent.frames.items():
             frames[part][repeating] = earlier[repeating]
@@ -215,6 +232,10 @@ class Policy:
                 flags = torch.tensor(due, device=self.device)
                 own = {key: _where(flags, values, agent.memory[key]) for key, values in own.items()}
             agent.memory = own
+
+
+def _source(group: Group, name: Hashable) -> str:
+    return f"agent {name!r}" if group.agents else "the policy's caller"
 
 
 def _as_returned(agent: _Agent, size: int | None) -> Any:

@@ -4,16 +4,18 @@ import json
 import logging
 import warnings
 from dataclasses import replace
-from pathlib import Path
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, import_extra
+from lightning_rl.locations import Location, PathLike
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.graph import GroupGraph
+from lightning_rl.tensors import Key, Tensors
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
@@ -29,11 +31,11 @@ class AgentGraph(nn.Module):
         self.graph, self.slot = GroupGraph(actor), actor.group.agents.index(agent)
         self.group = replace(actor.group, name="", agents=())
 
-    def examples(self, batch_size: int) -> dict[str, Tensor]:
-        """Return a valid first input, by name."""
+    def examples(self, batch_size: int) -> Tensors:
+        """Return a valid first input."""
         return {name: values[:, self.slot].clone() for name, values in self.graph.examples(batch_size).items()}
 
-    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def forward(self, inputs: Tensors) -> Tensors:
         count = len(self.graph.group.agents)  # Agents do not see each other, so this one's inputs fill every place.
         outputs = self.graph({name: torch.stack([values] * count, 1) for name, values in inputs.items()})
         return {name: values[:, self.slot] for name, values in outputs.items()}
@@ -56,29 +58,39 @@ class PolicyGraph(nn.Module):
         ]
         self.graphs: Any = nn.ModuleList(graphs)
         self.examples = [graph.examples(batch_size) for graph in graphs]
-        self.own_names = [list(each) for each in self.examples]
+        self.own_keys = [list(each) for each in self.examples]
         self.eval()
 
-    def named(self, each: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Join the groups' tensors under the graph's names."""
-        pairs = zip(self.graphs, each, strict=True)
-        return {"_".join(graph.group.key(name)): value for graph, own in pairs for name, value in own.items()}
+    def interface(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return a valid first input and its output, by name. No name stands for two tensors."""
+        inputs = self._joined(self.examples)
+        outputs = self._joined(self.by_group(*(value for _, value in inputs)))
+        taken: dict[str, Key] = {}
+        for key, _ in (*inputs, *outputs):
+            name = "_".join(key)
+            if name in taken:
+                raise UsageError(
+                    f"Two of the graph's tensors would be called {name!r}: {taken[name]} and {key}. Rename one of "
+                    "those parts in the env, and train again."
+                )
+            taken[name] = key
+        return {"_".join(key): x for key, x in inputs}, {"_".join(key): x for key, x in outputs}
 
-    def by_group(self, *inputs: Tensor) -> list[dict[str, Tensor]]:
+    def _joined(self, each: list[Tensors]) -> list[tuple[Key, Tensor]]:
+        pairs = zip(self.graphs, each, strict=True)
+        return [((*graph.group.key(), *key), value) for graph, own in pairs for key, value in own.items()]
+
+    def by_group(self, *inputs: Tensor) -> list[Tensors]:
         """Return each group's outputs."""
         values = iter(inputs)
-        return [
-            graph({name: next(values) for name in names})
-            for graph, names in zip(self.graphs, self.own_names, strict=True)
-        ]
+        pairs = zip(self.graphs, self.own_keys, strict=True)
+        return [graph({key: next(values) for key in keys}) for graph, keys in pairs]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(value for own in self.by_group(*inputs) for value in own.values())
 
 
-def export_policy(
-    model: "Algorithm", path: str | Path, batch_size: int = 1, agent: str | None = None
-) -> dict[str, Any]:
+def export_policy(model: "Algorithm", path: PathLike, batch_size: int = 1, agent: str | None = None) -> dict[str, Any]:
     """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
 
     The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
@@ -86,27 +98,29 @@ def export_policy(
     Args:
         agent: With many agents, the one to export. Its inputs and outputs then have no agent axis.
     """
-    path = Path(path)
-    if path.suffix not in (".onnx", ".pt2"):
+    path = Location(path)
+    suffix = PurePath(path.name).suffix
+    if suffix not in (".onnx", ".pt2"):
         raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
-    if path.suffix == ".onnx":
+    if suffix == ".onnx":
         import_extra("onnxscript", "export")
         asks_for_torchvision = logging.getLogger("torch.onnx._internal.exporter._registration")
         asks_for_torchvision.setLevel(logging.ERROR)
     if agent is not None and agent not in model.spaces.agents:
         known = ", ".join(model.spaces.agents) or "one agent, so leave agent out"
         raise UsageError(f"The model has no agent {agent!r}. It has {known}.")
-    actors = model.policy().actors
-    graph = PolicyGraph(actors, batch_size, agent)
-    inputs = graph.named(graph.examples)
-    outputs = graph.named(graph.by_group(*inputs.values()))
+    policy = model.policy()
+    graph = PolicyGraph(policy.actors, batch_size, agent)
+    inputs, outputs = graph.interface()
     interface = {
         "inputs": _describe(inputs),
         "outputs": _describe(outputs),
         "agents": {group.name: list(group.agents) for group in model.spaces.groups if group.agents and not agent},
-        "defaults": {name: value for actor in actors for name, value in actor.settings.items()},
+        "defaults": {name: value for actor in policy.actors for name, value in actor.settings.items()},
         "action_repeat": model.spaces.action_repeat,
     }
+    if policy.wrappers:
+        interface["wrappers"] = policy.wrappers
     if agent is not None:
         interface["agent"] = agent
     group = model.spaces.groups[0]
@@ -124,15 +138,15 @@ def export_policy(
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # It would put this machine's paths in the file.
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.suffix == ".pt2":
-                torch.export.save(program, path, extra_files={"lightning_rl": json.dumps(interface)})
-            else:
-                onnx: Any = torch.onnx.export(
-                    program, input_names=list(inputs), output_names=list(outputs), verbose=False
-                )
-                onnx.model.metadata_props["lightning_rl"] = json.dumps(interface)
-                onnx.save(path, external_data=False)
+            with path.replacing() as draft, draft.open("wb") as file:
+                if suffix == ".pt2":
+                    torch.export.save(program, file, extra_files={"lightning_rl": json.dumps(interface)})
+                else:
+                    onnx: Any = torch.onnx.export(
+                        program, input_names=list(inputs), output_names=list(outputs), verbose=False
+                    )
+                    onnx.model.metadata_props["lightning_rl"] = json.dumps(interface)
+                    file.write(onnx.model_proto.SerializeToString())
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     return {"path": str(path), **interface}

@@ -109,10 +109,26 @@ class Spaces:
         wrappers = tuple(plain.get("wrappers", ()))
         return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False), wrappers)
 
+    def check_names(self) -> None:
+        """Refuse two parts of an observation or a state that a rollout would store under one key."""
+        for parts in (*(group.observation for group in self.groups), self.state):
+            paths: dict[str, object] = {}
+            for part in parts:
+                if paths.setdefault(part.name, part.path) != part.path:
+                    raise UsageError(
+                        f"The parts {paths[part.name]} and {part.path} would both be stored as {part.name!r}. "
+                        "Rename one of them."
+                    )
+
     def check_fits(self, other: "Spaces", ours: str, theirs: str) -> None:
         """Refuse `other` unless an actor built for these spaces acts rightly there. Team sizes may differ."""
         if _outline(self) != _outline(other) or any(map(_masks_differ, self.groups, other.groups)):
             raise UsageError(f"The spaces differ: {ours} has {self}, but {theirs} has {other}.")
+        if any(own.masked and not given.masked for own, given in zip(self.groups, other.groups, strict=True)):
+            raise UsageError(
+                f"There are action masks in {ours}, but {theirs} gives no action_mask. Without one the policy takes "
+                "actions that it never learned about. Give one there, with all ones if every action is legal."
+            )
         self.check_codes(other, theirs)
 
     def check_codes(self, other: "Spaces", theirs: str) -> None:
