@@ -194,10 +194,14 @@ def map_secrets(convert: Callable[[Any], object], value: Any, name: str = "", se
         return type(value)(map_secrets(convert, item, name, secret) for item in value)
     if not isinstance(value, Mapping) or NOT_SAVED in value or value.get("python_type") == "ndarray":
         return value
-    if value.get("python_type") in ("dict", "OrderedDict"):
-        pairs = [[key, _map_entry(convert, key, item, name, secret)] for key, item in untag(dict(value)).items()]
+    if value.get("python_type") in ("dict", "OrderedDict") and _are_pairs(value.get("value")):
+        pairs = [[key, _map_entry(convert, key, item, name, secret)] for key, item in value["value"]]
         return {**value, "value": pairs}
     return {key: _map_entry(convert, key, item, name, secret) for key, item in value.items()}
+
+
+def _are_pairs(items: object) -> bool:
+    return isinstance(items, list) and all(isinstance(item, list) and len(item) == 2 for item in items)
 
 
 def _map_entry(convert: Callable[[Any], object], key: object, item: object, owner: str, secret: bool) -> object:

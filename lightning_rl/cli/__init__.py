@@ -32,6 +32,8 @@ COMMANDS = {
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The only argument of a command whose real ones are in the environment variable of this name.
+HIDDEN_ARGUMENTS = "LIGHTNING_RL_ARGUMENTS"
 
 Report = dict[str, Any]
 
@@ -55,16 +57,48 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
-        if error.errno not in DISK_FULL:
+        if error.errno in DISK_FULL:
+            print(f"error: Could not write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
+            return 1
+        if not (variable := _variable_behind(error.filename)):
             raise
-        print(f"error: Could not write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
-        return 1
+        print(
+            f"error: Cannot use {error.filename}: {error.strerror}. Set {variable} to another folder.", file=sys.stderr
+        )
+        return 2
     except KeyboardInterrupt:
         return 130
     return 0
 
 
+def _variable_behind(filename: object) -> str | None:
+    """Return the environment variable that names the cache folder in which, or on the way to which, a file lies."""
+    if not isinstance(filename, str | os.PathLike):
+        return None
+    path = Path(filename).absolute()
+    for name, value in os.environ.items():
+        folder = Path(value).absolute()
+        if "CACHE" in name and value and (path.is_relative_to(folder) or folder.is_relative_to(path)):
+            return name
+    return None
+
+
+@contextmanager
+def hidden_arguments(words: Sequence[str]) -> Iterator[None]:
+    """Move the command's arguments from `sys.argv` to the environment, where the ranks that it starts find them."""
+    shown = sys.argv
+    os.environ[HIDDEN_ARGUMENTS] = json.dumps(words)
+    sys.argv = [shown[0], HIDDEN_ARGUMENTS]
+    try:
+        yield
+    finally:
+        sys.argv = shown
+        os.environ.pop(HIDDEN_ARGUMENTS, None)
+
+
 def _run(argv: list[str]) -> None:
+    if argv == [HIDDEN_ARGUMENTS]:
+        argv = json.loads(os.environ.get(HIDDEN_ARGUMENTS, "[]"))
     if not argv or argv[0] in ("-h", "--help", "--version"):
         listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
         usage = f"usage: lightning-rl COMMAND ...\n\n{listing}\n\nEach command has its own --help."
@@ -80,7 +114,9 @@ def _run(argv: list[str]) -> None:
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
     )
     # argparse takes -1e-3 for a flag, unless a space leads it.
-    args, extra = parser.parse_known_args([re.sub(r"^(?=-[\d.]+[eE][-+]?\d+$)", " ", word) for word in rest])
+    spaced = {word: f" {word}" for word in rest if re.fullmatch(r"-[\d.]+[eE][-+]?\d+", word)}
+    args, extra = parser.parse_known_args([spaced.get(word, word) for word in rest])
+    extra = [word[1:] if word in spaced.values() else word for word in extra]
     if extra and "settings" not in args:
         flags = re.findall(r"--\w+", parser.format_help())
         raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")

@@ -1,7 +1,6 @@
 """Reading YAML as people write and save it."""
 
 import argparse
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.text import decode
 
 # The limits of a file or a flag's value. Aliases count as what they stand for.
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2_000_000, 50_000, 50
@@ -17,6 +17,8 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2_000_000, 50_000, 50
 # YAML 1.1 takes 3e-4 and 1e6 for text, but 12:30 and 0420 for numbers in base 60 and base 8.
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
 _OTHER_BASE = re.compile(r"[-+]?(\d[\d_]*(:\d\d?)++(\.[\d_]*)?|0[\d_]+)$")
+# What YAML would take for a comment, an anchor, or the start of a block or a document.
+_MARKUP = re.compile(r"(^|\s)#|^[&|>]|^---")
 
 
 class _Refused(yaml.MarkedYAMLError):
@@ -57,7 +59,22 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
-def _load(text: str) -> Any:
+class _NamesLoader(_Loader):
+    """Takes each single value for text, unless it matches `numbers`."""
+
+    numbers = re.compile("(?!)")
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is yaml.ScalarNode and not self.numbers.fullmatch(value):
+            return "tag:yaml.org,2002:str"
+        return super().resolve(kind, value, implicit)
+
+
+class _NamesAndNumbersLoader(_NamesLoader):
+    numbers = re.compile("0|-?[1-9][0-9]*")
+
+
+def _load(text: str, loader: type[_Loader] = _Loader) -> Any:
     """Read YAML, having first measured it as a stream of events, which builds nothing and needs no recursion."""
     values = size = depth = 0
     too_deep = f"lists and mappings are nested more than {MAX_DEPTH} deep"
@@ -73,7 +90,7 @@ def _load(text: str) -> Any:
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first.
             raise _Refused(too_deep, error.problem_mark) from None
         raise
-    return yaml.load(text, _Loader)
+    return yaml.load(text, loader)
 
 
 def _expand_aliases(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
@@ -97,21 +114,35 @@ def _expand_aliases(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
         yield from expanded[start:]
 
 
-def parse_value(text: str) -> Any:
-    """Read a flag's value as YAML. `1e6` is an integer, and what is not YAML stays text."""
+def parse_value(text: str, loader: type[_Loader] = _Loader) -> Any:
+    """Read a flag's value as YAML. `1e6` is an integer. Bare text stays as typed, as does what is not YAML."""
+    is_bare = "\n" not in text and not text.lstrip().startswith(("'", '"', "[", "{"))
+    if not text.strip() or (is_bare and _MARKUP.search(text)):
+        return text
     try:
-        return _load(text) if text.strip() else text
+        value = _load(text, loader)
     except _Refused as error:
         raise UsageError(f"Cannot read the value {text[:40]!r}: {error.problem}.") from None
     except (yaml.YAMLError, UnicodeError):
         return text
+    return text if is_bare and isinstance(value, str) else value
 
 
-def parse_mapping(text: str) -> dict[str, Any]:
+def parse_names(text: str, numbers: bool = True) -> Any:
+    """Read a flag's list or mapping of names, such as `[1e3, no]`. With `numbers`, one such as `7` is an integer."""
+    return parse_value(text, _NamesAndNumbersLoader if numbers else _NamesLoader)
+
+
+def parse_mapping(text: str, loader: type[_Loader] = _Loader) -> dict[str, Any]:
     """Read a flag's value as keyword arguments."""
-    if not isinstance(value := parse_value(text), dict):
+    if not isinstance(value := parse_value(text, loader), dict):
         raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {text[:40]!r}")
     return value
+
+
+def parse_mapping_of_names(text: str) -> dict[str, Any]:
+    """Read a flag's mapping whose keys and values are names or paths."""
+    return parse_mapping(text, _NamesLoader)
 
 
 def recipes_folder() -> Path:
@@ -151,10 +182,9 @@ def _read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     try:
-        # YAML marks its encoding as JSON does. A statistical detector takes maps and banners for other encodings.
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", "surrogateescape")
+        text = decode(raw)
+    except UnicodeError as error:
+        raise UsageError(f"{path} cannot be read as text: {error}. Save it with the encoding UTF-8.") from None
     # Editors and web pages leave these behind: an end-of-file mark, tabs on empty lines, and no-break spaces.
     text = re.sub(r"(?<![^\r\n]) *+\t[ \t]*+(?![^\r\n])", "", text.rstrip("\x1a\0"))
     return re.sub(r"""("[^"\r\n]*"|'[^'\r\n]*')|\u00a0""", lambda found: found[1] or " ", text)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_mapping
+from lightning_rl.cli.config_files import parse_mapping_of_names
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -19,7 +19,7 @@ from lightning_rl.errors import UsageError, check_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", nargs="?", help="best.ckpt or last.ckpt of a run")
+    parser.add_argument("checkpoint", nargs="?", help="a run's folder, or one of its checkpoints")
     parser.add_argument("--episodes", type=int, help="how many to play (default: 20, or 1 when watching)")
     parser.add_argument("--seed", type=int, default=0, help="picks the episodes; none of them was seen in training")
     parser.add_argument(
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--info_keys", nargs="+", default=[], help="further entries of info: KEY, KEY:sum or KEY:mean")
     parser.add_argument(
-        "--fixed_agents", type=parse_mapping, help="who plays in the policy's place, as '{player_2: random}'"
+        "--fixed_agents", type=parse_mapping_of_names, help="who plays in the policy's place, as '{player_2: random}'"
     )
     watching = parser.add_mutually_exclusive_group()
     watching.add_argument("--video", metavar="FILE", help="film the episodes to an .mp4 or a .gif; needs no screen")

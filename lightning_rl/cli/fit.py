@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-c", "--config", action="append", default=[], help="a YAML file, or a recipe such as ppo/hopper"
     )
-    parser.add_argument("--ckpt_path", help="a checkpoint to resume from; it brings the run's settings")
+    parser.add_argument("--ckpt_path", help="a run's folder or a checkpoint to resume; it brings the run's settings")
     parser.add_argument("--print_config", action="store_true", help="print all settings as YAML, and do not train")
     parser.set_defaults(settings=[])
 

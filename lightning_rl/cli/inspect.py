@@ -1,7 +1,6 @@
 """`lightning-rl inspect`."""
 
 import argparse
-import shlex
 import zipfile
 from pathlib import Path
 
@@ -10,12 +9,15 @@ from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
-from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location
+from lightning_rl.run_layout import find_checkpoint, runs_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "target", metavar="PATH_OR_ENV", help="logged episodes, a checkpoint, or an env id or import path"
+        "target",
+        metavar="PATH_OR_ENV",
+        help="logged episodes, a checkpoint or a run's folder, or an env id or import path",
     )
     parser.add_argument("more", nargs="*", default=[], metavar="PATH", help="further logs, read with the first")
     parser.add_argument(
@@ -29,19 +31,22 @@ def run(args: argparse.Namespace) -> Report:
     path = Path(args.target).expanduser()
     if args.more:
         return inspect_data(args)
-    if _is_checkpoint(path):
-        from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
-
-        return inspect_checkpoint(path)
+    if "://" in args.target or _is_checkpoint(path):
+        return _inspect_checkpoint(args.target)
     if not (names_dataset(args.target) or args.target.endswith(("/", "\\"))):
         from lightning_rl.cli.inspect_env import inspect_env, is_env
 
         if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
             return inspect_env(args.target, args.env_kwargs, args.drop_observations)
-    for checkpoint in (*sorted(path.glob("checkpoints/*.ckpt")), *sorted(path.glob("*.ckpt"))):
-        words = shlex.join(["lightning-rl", "inspect", str(checkpoint)])
-        raise UsageError(f"{path} is a run's folder. Name a checkpoint in it: {words}")
+    if runs_in(Location(path)) or any(path.glob("*.ckpt")):
+        return _inspect_checkpoint(args.target)
     return inspect_data(args)
+
+
+def _inspect_checkpoint(target: str) -> Report:
+    from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
+
+    return inspect_checkpoint(find_checkpoint(target))
 
 
 def _is_checkpoint(path: Path) -> bool:

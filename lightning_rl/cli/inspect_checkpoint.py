@@ -1,21 +1,19 @@
 """`lightning-rl inspect CKPT`. It builds no model, so it also describes a checkpoint of code that is not at hand."""
 
-from pathlib import Path
-
 from lightning_rl.arguments import NOT_SAVED, to_plain
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
 from lightning_rl.cli import Report
 from lightning_rl.spaces import Spaces
 
 
-def inspect_checkpoint(path: Path) -> Report:
+def inspect_checkpoint(path: str) -> Report:
     """Return a checkpoint's algorithm, data, spaces and progress."""
     checkpoint = read_checkpoint(path)
     section = checkpoint[SECTION]
     spaces = Spaces.from_dict(section["spaces"])
     group = spaces.groups[0]
     return {
-        "checkpoint": str(path),
+        "checkpoint": path,
         "model": to_plain(section["model"]),
         "data": to_plain(section.get("config", {}).get("data")),
         "spaces": str(spaces),

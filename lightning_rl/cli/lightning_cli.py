@@ -1,5 +1,6 @@
 """The `LightningCLI` behind `fit`."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -7,7 +8,7 @@ import re
 import sys
 import warnings
 from argparse import ArgumentError
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import lightning as L
@@ -21,17 +22,39 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lightning_rl.federated.module  # noqa: F401  (so that the parser knows the classes by their bare names)
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import is_for_env, map_env_values, to_plain, to_yaml, unsaved
+from lightning_rl.arguments import (
+    SECRET,
+    hide_secrets,
+    is_for_env,
+    map_env_values,
+    secrets_in,
+    to_plain,
+    to_yaml,
+    unsaved,
+)
 from lightning_rl.callbacks.files import RunCheckpoint
 from lightning_rl.callbacks.progress import RunProgressBar
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.models import check_shapes
-from lightning_rl.cli.config_files import parse_value
+from lightning_rl.cli import hidden_arguments
+from lightning_rl.cli.config_files import parse_names
+from lightning_rl.cli.names import disguise, holds_names, read_flag, reveal
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS, check_values
 from lightning_rl.cli.saved_settings import find_missing, saved_settings
-from lightning_rl.cli.settings import Settings, build_value, check_keys, check_trainer_keys, find, gather, split_flags
+from lightning_rl.cli.settings import (
+    Settings,
+    build_value,
+    check_keys,
+    check_trainer_keys,
+    find,
+    gather,
+    read_flags,
+    split_flags,
+    type_at,
+)
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
+from lightning_rl.run_layout import find_checkpoint
 
 T = TypeVar("T")
 
@@ -51,8 +74,8 @@ KIND_NAMES = {
 class RunCLI(LightningCLI):
     """Checks the merged settings against the classes' types, and makes the model, the data and the Trainer.
 
-    The parser reads any text under `dict[str, Any]` as YAML once more, so that "0420" becomes 420. It is therefore
-    shown only the outline of the env's arguments, and the values go straight to the DataModule.
+    The parser reads text as YAML once more, so that "0420" becomes 420. It is therefore shown paths and names in
+    disguise, and only the outline of the env's arguments, whose values go straight to the DataModule.
     """
 
     def __init__(self, settings: Settings, flags: Sequence[tuple[str, str]] = (), print_config: bool = False) -> None:
@@ -74,7 +97,7 @@ class RunCLI(LightningCLI):
             load_from_checkpoint_support=False,
             trainer_defaults={"enable_model_summary": False},
             parser_kwargs={"exit_on_error": False, "prog": "lightning-rl fit"},
-            args=[f"--config={to_yaml(shown)}", *(f"--{key}={_respell(text)}" for key, text in flags)],
+            args=[f"--config={to_yaml(_disguised(shown, shown))}", *_for_parser(settings, flags)],
             run=False,
         )
 
@@ -91,13 +114,12 @@ class RunCLI(LightningCLI):
                 if isinstance(value, LightningEnum):  # Timer's default is one, which the parser cannot write as YAML.
                     callback[key] = value.value
         if self.print_config:
-            print(to_yaml(self.parsed()), end="")
+            print(to_yaml(hide_secrets(self.parsed())), end="")
             sys.exit(0)
 
     def instantiate_classes(self) -> None:
-        self.config_init = self.parser.instantiate(
-            self.config, instantiators=[(self._make_data, ExperienceDataModule, True)]
-        )
+        self.config_init = self.parser.instantiate(self.config, instantiators=[(self._make, object, True)])
+        self.config_init.trainer = Namespace(**reveal(dict(vars(self.config_init.trainer))))
         self.model, self.datamodule = self.config_init.model, self.config_init.data
         factories = {
             key: functools.partial(find(node["class_path"]), **self._written(key, self.config_init[key]))
@@ -109,12 +131,15 @@ class RunCLI(LightningCLI):
             self.model.use_optimizer(**factories)
         self.trainer = self.instantiate_trainer(callbacks=self._callbacks())
 
-    def _make_data(self, cls: type[ExperienceDataModule], **arguments: Any) -> ExperienceDataModule:
-        return cls(**arguments | {key: map_env_values(build_value, value) for key, value in self.for_env.items()})
+    def _make(self, cls: type[T], /, *positional: Any, **arguments: Any) -> T:
+        arguments = reveal(arguments)
+        if issubclass(cls, ExperienceDataModule):
+            arguments |= {key: map_env_values(build_value, value) for key, value in self.for_env.items()}
+        return cls(*positional, **arguments)
 
     def _written(self, key: str, parsed: Settings) -> Settings:
         """Return the parsed values of just those arguments that the user wrote, so that the model decides the rest."""
-        return {name: parsed["init_args"][name] for name in self.settings[key]["init_args"]}
+        return {name: reveal(parsed["init_args"][name]) for name in self.settings[key]["init_args"]}
 
     def _callbacks(self) -> list[L.Callback]:
         """Return the user's callbacks, and the run's progress bar unless they chose another or none."""
@@ -127,7 +152,7 @@ class RunCLI(LightningCLI):
 
     def parsed(self) -> Settings:
         """Return every setting, with the defaults filled in."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        config = reveal(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
         config["data"]["init_args"] |= to_plain(self.for_env)
         for key in OPTIMIZER_KINDS:
             if node := config.pop(key, None):
@@ -135,10 +160,11 @@ class RunCLI(LightningCLI):
         return config
 
     def resolved(self) -> Settings:
-        """Return every setting, with the library's classes under their public names."""
+        """Return every setting, with the library's classes under their public names, and no secret."""
         described = {"model": self.model.describe(), "data": self.datamodule.describe()}
         described["data"]["init_args"] |= to_plain(self.for_env)  # What a class_path made is saved as that path.
-        return self.parsed() | {key: value for key, value in described.items() if not unsaved(value)}
+        whole = {key: value for key, value in described.items() if set(unsaved(value)) <= {SECRET}}
+        return hide_secrets(self.parsed()) | whole
 
 
 def _as_list(callbacks: T | list[T] | None) -> list[T]:
@@ -154,15 +180,49 @@ def _outline(value: object) -> object:
     return {} if isinstance(value, dict) else value
 
 
-def _respell(text: str) -> str:
-    """Write a flag's value so that the parser reads it as we do, with `1e6` as an integer."""
-    value = parse_value(text)
-    return text if isinstance(value, str) else to_yaml(value).removesuffix("...\n").strip()
+def _disguised(value: Any, settings: Settings, path: tuple[object, ...] = ()) -> Any:
+    """Return the part of the settings at `path`, with all text in disguise that is not meant as a number."""
+    if isinstance(value, dict):
+        return {key: _disguised(item, settings, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_disguised(item, settings, (*path, index)) for index, item in enumerate(value)]
+    if not isinstance(value, str) or disguise(value) == value or path[-1] == "class_path":
+        return value
+    annotation = type_at(settings, path)
+    return disguise(value) if annotation is Any or holds_names(annotation) else value
+
+
+def _for_parser(settings: Settings, flags: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Write the flags in the parser's own syntax so that it reads them as we do, with `1e6` as an integer."""
+    trainer = dict(settings.get("trainer") or {})
+    for key, text in flags:
+        path = key.removesuffix(".class_path").rstrip("+").split(".")
+        annotation = type_at({"trainer": trainer}, path)
+        value = read_flag(path[-1], text, annotation)
+        if len(path) == 2:  # It chooses the class that the following flags are for.
+            trainer[path[1]] = {"class_path": value} if isinstance(value, str) else value
+            value = value if isinstance(value, str) else _disguised(value, {"trainer": trainer}, tuple(path))
+        elif isinstance(value, str) and (annotation is Any or holds_names(annotation)):
+            value = disguise(value)
+        written = value if isinstance(value, str) else to_yaml(value).removesuffix("...\n").strip()
+        yield f"--{key}={written}"
 
 
 def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool) -> Settings | None:
     """Train, and return the report on rank 0."""
-    return train(*prepare(files, ckpt_path, words, print_config))
+    cli, resumed = prepare(files, ckpt_path, words, print_config)
+    with secrets_off_the_command_line(files, ckpt_path, words):
+        return train(cli, resumed)
+
+
+def secrets_off_the_command_line(
+    files: Sequence[str], ckpt_path: str | None, words: Sequence[str]
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `sys.argv`, which trackers record, holds no secret of this `fit`."""
+    if not secrets_in([{key: parse_names(text)} for key, text in split_flags(words)]):
+        return contextlib.nullcontext()
+    resuming = [f"--ckpt_path={ckpt_path}"] if ckpt_path else []
+    return hidden_arguments(["fit", *(f"--config={file}" for file in files), *resuming, *words])
 
 
 def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
@@ -181,7 +241,7 @@ def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple
 def flags_as_layers(files: Sequence[str], words: Sequence[str]) -> list[Settings]:
     """Return what the flags lay over the config files, with the parser's own syntax spelled out."""
     own, passed = _sort_flags(words)
-    layers = [{key: parse_value(text)} for key, text in own]
+    layers = read_flags(gather({}, files, ()), own)
     if passed:  # The parser wants a whole run, though only its Trainer is read.
         stand_in = [("model", "PPO"), ("data.env", "CartPole-v1")]
         settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), stand_in)
@@ -199,6 +259,7 @@ def prepare(
     own, passed = _sort_flags(words)
     settings = gather({}, files, own)
     if ckpt_path := ckpt_path or settings.get("ckpt_path"):
+        ckpt_path = find_checkpoint(str(ckpt_path), resuming=True)
         checkpoint = read_checkpoint(ckpt_path)
         saved = saved_settings(checkpoint)
         settings = gather(saved, files, own)
@@ -249,7 +310,7 @@ def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_con
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, UsageError):
             cause = cause.__cause__
-        raise cause or UsageError(_shorten(str(error))) from None
+        raise cause or UsageError(_shorten(reveal(str(error)))) from None
 
 
 def _shorten(message: str) -> str:
@@ -263,7 +324,8 @@ def _shorten(message: str) -> str:
         expected = re.findall(r"Expected an? (?:<class ')?([^>\n]+?)(?:'>|\. Got|$)", message[: got.end()], re.M)
         words = [KIND_NAMES.get(kind, kind.replace("typing.Literal", "one of ")) for kind in expected]
         if kinds := " or ".join(dict.fromkeys(filter(None, words))):
-            return f"{key} must be {kinds}, not {got[1]!r}."
+            hint = " In a config file, put it in quotes." if "text" in words else ""
+            return f"{key} must be {kinds}, not {got[1]!r}.{hint}"
     return " ".join(message.split())[:300]
 
 

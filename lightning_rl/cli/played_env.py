@@ -2,17 +2,19 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from lightning_rl.arguments import argument_defaults, is_for_env, map_env_values
+from lightning_rl.arguments import NOT_SAVED, SECRET, argument_defaults, is_for_env, map_env_values, unsaved
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli.saved_settings import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
 from lightning_rl.envs.lookup import find_env, is_plain_id
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError
+
+LOG_KEYS = ("source", "validation_source", "demonstrations")
 
 
 def played_env(
@@ -42,7 +44,7 @@ def played_env(
         for name, value in data["init_args"].items()
         if name not in (*CALLED_KEYS, "eval_episodes")
         and not name.startswith("held_out")
-        and (name == env_key or is_for_env(name) or name in PLAYER_KEYS or not any(find_missing(value)))
+        and (name == env_key or is_for_env(name) or name in PLAYER_KEYS or not _can_do_without(name, value))
     }
     if env:
         arguments[env_key] = env
@@ -63,7 +65,26 @@ def played_env(
     data["init_args"] = required | arguments
     resolve_classes(data, "data")
     recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
-    return replace(recipe, kwargs={**recipe.kwargs, **map_env_values(build_value, env_kwargs)})
+    kwargs = _with_given(recipe.kwargs, map_env_values(build_value, env_kwargs))
+    if missing := list(find_missing(kwargs, ("data", "env_kwargs"))):
+        _refuse(missing)
+    return replace(recipe, kwargs=kwargs)
+
+
+def _can_do_without(name: str, value: object) -> bool:
+    """Whether an argument is missing, and cannot be what the env needs. A DataModule's own secret may be."""
+    missing = list(find_missing(value))
+    return bool(missing) and (name in LOG_KEYS or not any(each.is_secret for each in missing))
+
+
+def _with_given(saved: Mapping[str, object], given: Settings) -> Settings:
+    """Lay `--env_kwargs` over the run's. A mapping that lacks only its secrets keeps its other entries."""
+    merged = {**saved, **given}
+    for name, value in given.items():
+        own = saved.get(name)
+        if isinstance(own, dict) and isinstance(value, dict) and NOT_SAVED not in own and SECRET in unsaved(own):
+            merged[name] = _with_given(own, value)
+    return merged
 
 
 def _settle_players(arguments: Settings) -> None:
@@ -89,6 +110,13 @@ def _emptied(name: str, value: object) -> object:
 
 
 def _refuse(missing: Sequence[Missing]) -> NoReturn:
+    for secret in (each for each in missing if each.is_secret):
+        _, argument, *inside = (name for name in secret.path if not isinstance(name, int))
+        value = "..."
+        for name in reversed(inside):
+            value = f"{{{name}: {value}}}"
+        flag = f" with --env_kwargs '{value}', or" if str(argument).endswith("env_kwargs") else ""
+        raise UsageError(f"{secret.cause} Give it again{flag} in a --config file.")
     if all(each.key.endswith("env") for each in missing):
         advice = "name the env with --env, as module:Class, module:function or module:Id-v0"
     else:

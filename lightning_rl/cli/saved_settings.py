@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning_rl
-from lightning_rl.arguments import NOT_SAVED, is_for_env, unsaved
+from lightning_rl.arguments import NOT_SAVED, SECRET, is_for_env, unsaved
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.cli.settings import CLASS_KEYS, Settings
+from lightning_rl.envs.lineup import is_checkpoint
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
 from lightning_rl.state import State
 
@@ -24,7 +25,7 @@ STOCK_CLASSES = [
 CALLED_KEYS = ("reward_fn", "collector")
 # The arguments that give each fixed agent's player, and the players that import nothing outside this library.
 PLAYER_KEYS = ("fixed_agents", "eval_fixed_agents")
-STOCK_PLAYERS = re.compile(r"random|lightning_rl\.envs\.shipped\.tag_prey:flee|.*\.ckpt")
+STOCK_PLAYERS = ("random", "lightning_rl.envs.shipped.tag_prey:flee")
 STOCK_COLLECTORS = re.compile(r"torchrl\.collectors\.(MultiSync|MultiAsync|Async)?Collector")
 # The Trainer's arguments that take a class. Given as text, anything but a plain word would be imported.
 TRAINER_CLASS_KEYS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
@@ -75,9 +76,9 @@ def _screen_argument(key: str, value: object) -> object:
     if key in PLAYER_KEYS:
         if not (isinstance(value, dict) and _is_data(list(value))):
             return Withheld(value)
-        return {
-            name: x if STOCK_PLAYERS.fullmatch(str(x)) and _is_data(x) else Withheld(x) for name, x in value.items()
-        }
+        return {name: x if _is_stock_player(x) else Withheld(x) for name, x in value.items()}
+    if key == "initial_weights" and "://" in str(value):
+        return Withheld(value)
     if key == "collector" and isinstance(value, str) and STOCK_COLLECTORS.fullmatch(value):
         return value
     items = value if isinstance(value, list | tuple) else [value]
@@ -90,6 +91,13 @@ def _screen_argument(key: str, value: object) -> object:
     else:
         safe = key not in CALLED_KEYS and (key != "activation" or str(value).isidentifier()) and not is_for_env(key)
     return value if safe and _is_data(value) else Withheld(value)
+
+
+def _is_stock_player(player: object) -> bool:
+    """Whether it is one of the library's, or a checkpoint on this machine."""
+    if not isinstance(player, str) or not _is_data(player) or "://" in player:
+        return False
+    return player in STOCK_PLAYERS or is_checkpoint(player)
 
 
 def _screen_for_env(value: object) -> object:
@@ -159,6 +167,11 @@ class Missing:
         return ".".join(map(str, names))
 
     @property
+    def is_secret(self) -> bool:
+        """Whether it is a token or a password, which no file of a run holds."""
+        return self.from_script and self.name == SECRET
+
+    @property
     def in_config(self) -> bool:
         """Whether the run's config can supply it. An id alone does not say which module registers the env."""
         bare_id = self.key.endswith("env") and re.fullmatch(r"[\w/-]+", self.name)
@@ -167,6 +180,11 @@ class Missing:
     @property
     def cause(self) -> str:
         """Why the run's own value cannot be used."""
+        if self.is_secret:
+            name = ".".join(name for name in self.path if isinstance(name, str))
+            return f"The run's {name} is a secret, which its files do not hold."
+        if "://" in self.name:
+            return f"The run's {self.key} is at a URL ({self.name}), which a checkpoint may not fetch."
         if self.from_script:
             return f"The run's script gave {self.name} in {self.key}, which a file cannot hold."
         return f"The run's {self.key} is code outside this library ({self.name}), which a checkpoint may not import."
@@ -174,6 +192,9 @@ class Missing:
     @property
     def advice(self) -> str:
         """How to give the setting to `fit`."""
+        if self.is_secret:
+            flag = "" if self.path[0] == "trainer" else f" with --{self.key}, or"
+            return f"Give it again{flag} in a --config file."
         if self.in_config:
             return "Pass the run's own config with --config."
         if not self.from_script:

@@ -1,5 +1,6 @@
 """One set of settings from a checkpoint, config files and flags, with mistyped keys named."""
 
+import contextlib
 import inspect
 import pkgutil
 from collections.abc import Collection, Container, Iterable, Sequence
@@ -9,8 +10,9 @@ import lightning as L
 from torch import nn
 
 import lightning_rl
-from lightning_rl.arguments import NOT_SAVED, Configurable, argument_defaults, class_path, untag
+from lightning_rl.arguments import NOT_SAVED, SECRET, Configurable, argument_defaults, class_path, untag
 from lightning_rl.cli.config_files import MAX_DEPTH, parse_value, read_config
+from lightning_rl.cli.names import argument_type, item_type, read_flag
 from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import argument_hint, our_settings
@@ -20,6 +22,15 @@ TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ck
 NETWORK_KEYS = ("actor", "critic", "critic_head", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
 CLASS_KEYS = ("model", "data", "algorithm", "merge_rule", *NETWORK_KEYS)
+# The classes whose arguments a setting holds, where it names no class.
+USUAL_CLASSES = {
+    "trainer": ("lightning.Trainer",),
+    "model": ("Algorithm",),
+    "data": ("TrajectoryDataModule", "FederatedDataModule"),
+    "demonstration_options": ("TrajectoryDataModule",),
+}
+# Where the classes are that the Trainer's settings take by their bare names.
+LIGHTNING_MODULES = ("callbacks", "loggers", "plugins", "profilers", "strategies")
 
 
 def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
@@ -38,7 +49,52 @@ def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
 
 def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]]) -> Settings:
     """Lay config files and then flags over `base`."""
-    return overlay(base, [*map(read_config, files), *({key: parse_value(text)} for key, text in flags)])
+    base = overlay(base, map(read_config, files))
+    return overlay(base, read_flags(base, flags))
+
+
+def read_flags(base: Settings, flags: Iterable[tuple[str, str]]) -> list[Settings]:
+    """Return a layer for each flag, whose text is read as the class in `base` or in the flags takes that setting."""
+    flags = list(flags)
+    choosing = (*CLASS_KEYS, *OPTIMIZER_KINDS, "class_path")
+    chosen = overlay(base, ({key: parse_value(text)} for key, text in flags if key.rpartition(".")[2] in choosing))
+    return [{key: read_flag(key.rpartition(".")[2], text, type_at(chosen, key.split(".")))} for key, text in flags]
+
+
+def type_at(settings: Settings, path: Sequence[object]) -> Any:
+    """Return the annotation of the setting that these keys and indices lead to, or `Any` if it is not known."""
+    node: Any = settings
+    annotation: Any = Any
+    owner = None
+    for key in (key for key in path if key != "init_args"):
+        if isinstance(node, list) and isinstance(key, int):
+            node = node[key]
+            annotation = item_type(annotation)
+            continue
+        if isinstance(node, list) and node:  # As in --trainer.callbacks.monitor, which is for the last callback.
+            node = node[-1]
+        if classes := _classes_of(node, str(owner)):
+            found = [argument_type(cls, str(key)) for cls in classes]
+            annotation = next((each for each in found if each is not Any), Any)
+        else:
+            annotation = item_type(annotation)
+        node = (node.get("init_args") or node) if isinstance(node, dict) else None
+        node = node.get(key) if isinstance(node, dict) else None
+        owner = key
+    return annotation
+
+
+def _classes_of(node: object, key: str) -> list[type]:
+    """Return the classes whose arguments the setting `key` may hold. A wrong name is left for others to refuse."""
+    path = node.get("class_path") if isinstance(node, dict) else None
+    names = USUAL_CLASSES.get(key, ())
+    if isinstance(path, str):
+        names = (path, *(f"lightning.pytorch.{module}:{path}" for module in LIGHTNING_MODULES if path.isidentifier()))
+    found = []
+    for name in names:
+        with contextlib.suppress(UsageError):
+            found.append(find(name, key))
+    return [cls for cls in found if isinstance(cls, type)]
 
 
 def overlay(base: Settings, layers: Iterable[Settings]) -> Settings:
@@ -89,6 +145,8 @@ def _as_arguments(node: Settings) -> Settings:
 
 
 def _merge(old: Any, new: Any, key: str = "") -> Any:
+    if new == {NOT_SAVED: SECRET} and isinstance(old, str):
+        return old
     if not all(isinstance(node, dict) and not {NOT_SAVED, "python_type"} & node.keys() for node in (old, new)):
         return new
     if "class_path" in old and "class_path" in new and _short(old["class_path"]) != _short(new["class_path"]):

@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 
 from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_value
 from lightning_rl.cli.plot import aligned, describe_estimate, number
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import FOREIGN
@@ -46,20 +45,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report | None:
     from lightning_rl.sweeps.processes import start_server
 
-    grid = {key: [parse_value(text) for text in texts] for key, *texts in args.grid}
-    if len(grid) < len(args.grid):
+    if len({key for key, *_ in args.grid}) < len(args.grid):
         raise UsageError("--grid names a key twice. Give all of a key's values after one --grid.")
     _check_words(args.settings)
     if not args.print_config:
         start_server()  # It imports the library while this process does.
 
     from lightning_rl.cli.lightning_cli import fit, flags_as_layers
+    from lightning_rl.cli.settings import gather, overlay
     from lightning_rl.sweeps.api import sweep
 
     if args.print_config:
         return fit(args.config, None, args.settings, print_config=True)
     layers = flags_as_layers(args.config, args.settings)
+    settings = overlay(gather({}, args.config, ()), layers)
+    grid = {key: [_grid_value(settings, key, text) for text in texts] for key, *texts in args.grid}
     return sweep(*args.config, *layers, grid=grid, **{name: getattr(args, name) for name in OPTIONS})
+
+
+def _grid_value(settings: dict[str, object], key: str, text: str) -> object:
+    from lightning_rl.cli.settings import read_flags
+
+    return text if key == "config" else read_flags(settings, [(key, text)])[0][key]
 
 
 def _check_words(words: list[str]) -> None:

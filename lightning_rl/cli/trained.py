@@ -42,21 +42,22 @@ def actor_settings(args: argparse.Namespace) -> dict[str, float]:
 
 def open_model(args: argparse.Namespace) -> Any:
     """Return the model in `args.checkpoint`. `--config` supplies the classes and objects that the file cannot."""
+    from lightning_rl.algorithms.base import Algorithm
     from lightning_rl.arguments import unsaved
     from lightning_rl.checkpoints.format import SECTION, read_checkpoint
     from lightning_rl.cli.saved_settings import find_missing
     from lightning_rl.cli.settings import build_value, gather, resolve_classes
     from lightning_rl.federated.module import Federated
-    from lightning_rl.loading import load_model
 
     given = {}
     if model := gather({}, args.config, ()).get("model"):
         for missing in find_missing(model, ("model",)):
-            raise UsageError(f"{missing.cause} In the --config file, give {missing.key} by its class_path.")
+            form = "" if missing.is_secret else " by its class_path"
+            raise UsageError(f"{missing.cause} In the --config file, give {missing.key}{form}.")
         resolve_classes(model, "model")
         saved = read_checkpoint(args.checkpoint)[SECTION]["model"]["init_args"]
         given = {name: build_value(value) for name, value in model["init_args"].items() if unsaved(saved.get(name))}
-    loaded = load_model(args.checkpoint, **given)
+    loaded = Algorithm.load_from_checkpoint(args.checkpoint, **given)
     if isinstance(loaded, Federated):
         loaded.require_policy()
     return loaded

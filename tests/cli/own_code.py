@@ -1,5 +1,7 @@
 """What a user's config or command may name."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import pandas as pd
 from torch import nn
@@ -56,3 +58,24 @@ class Encoded(lrl.PPO):
 class Activated(runs.OwnNetwork):
     def __init__(self, layer: nn.Module):
         super().__init__()
+
+
+TOKEN = "hunter2-4711"
+
+
+class Guarded(toys.Counting):
+    """Pays only whoever has the token, which it also takes inside `login`."""
+
+    def __init__(self, api_token=None, login=None, **others):
+        super().__init__()
+        self.known = api_token == TOKEN or login == {"user": "ann", "password": TOKEN}
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * self.known, *rest
+
+
+def files_with_token():
+    """Checkpoints are zip files without compression, so their text can be searched too."""
+    paths = list(Path().rglob("*"))
+    return [path for path in paths if TOKEN in str(path) or (path.is_file() and TOKEN.encode() in path.read_bytes())]

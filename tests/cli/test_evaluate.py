@@ -1,4 +1,3 @@
-import shlex
 import shutil
 from pathlib import Path
 
@@ -59,8 +58,7 @@ def test_inspect_describes_a_checkpoint_under_any_name(command, last):
 @pytest.mark.parametrize("name", ["my run", "my run/", "my run/checkpoints"])
 def test_inspect_leads_from_a_runs_folder_to_its_checkpoint(command, last, name):
     Path("run").rename("my run")
-    advice = command.refusal("inspect", name).partition(": lightning-rl ")[2]
-    assert command.report(*shlex.split(advice))["model"]["class_path"] == "lightning_rl.PPO"
+    assert command.report("inspect", name)["checkpoint"] == "my run/checkpoints/best.ckpt"
 
 
 @pytest.mark.parametrize("name", ["logs", "logs/", "absent/"])
