@@ -1,19 +1,25 @@
 """Every place where Lightning has no hook for what a run needs. `tests/training/test_internals.py` tests each one."""
 
 import contextlib
+import math
+import os
 import subprocess
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 from weakref import WeakKeyDictionary
 
 import lightning as L
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector
 from torch.distributed import distributed_c10d
 
@@ -59,8 +65,26 @@ def expect_batches(trainer: L.Trainer, most: float) -> None:
     """Tell the bar how long an epoch can be, and validate after whichever batch is marked as its last."""
     if not isinstance(trainer.limit_train_batches, int):
         trainer.fit_loop.max_batches = most
-    if isinstance(trainer.val_check_interval, float) and trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
+    if trainer._val_check_time_interval is None and isinstance(trainer.val_check_interval, float):  # type: ignore[attr-defined]
         trainer.val_check_batch = float("inf")
+
+
+class ValidationClock:
+    """Makes all ranks follow the first one's clock for a `val_check_interval` in time. Each would go by its own."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self._since = time.monotonic()
+
+    def agree(self) -> None:
+        """Settle whether a validation follows the present batch. Every rank calls this."""
+        trainer = self.trainer
+        if trainer._val_check_time_interval is None or trainer.world_size == 1:
+            return
+        if math.isfinite(trainer._last_val_time):  # Lightning has set it, at the start or after a validation.
+            self._since = trainer._last_val_time
+        due = trainer.strategy.broadcast(time.monotonic() - self._since >= trainer._val_check_time_interval)
+        trainer._last_val_time = -math.inf if due else math.inf
 
 
 def mark_last_batch(trainer: L.Trainer, step_schedulers: bool = False) -> None:
@@ -112,10 +136,32 @@ def epochs_done(trainer: L.Trainer) -> int:
 
 class _LogsWhenTold(_LoggerConnector):
     due = False
+    evaluation: tuple[dict[str, str], int] | None = None
 
     @property
     def should_update_logs(self) -> bool:
         return self.due or self.trainer.should_stop if self.trainer.training else super().should_update_logs
+
+    def log_eval_end_metrics(self, metrics: dict[str, Any]) -> None:
+        if self.evaluation is None:
+            super().log_eval_end_metrics(metrics)
+            return
+        tags, step = self.evaluation
+        self.evaluation = None
+        self.log_metrics({tags.get(name, name): value for name, value in metrics.items()}, step)
+
+
+def _own_logging(trainer: L.Trainer) -> _LogsWhenTold:
+    if not isinstance(trainer._logger_connector, _LogsWhenTold):
+        connector = _LogsWhenTold(trainer)
+        vars(connector).update(vars(trainer._logger_connector))
+        trainer._logger_connector = connector
+    return trainer._logger_connector
+
+
+def tag_evaluation(trainer: L.Trainer, tags: dict[str, str], step: int) -> None:
+    """Give the loggers some metrics of the present `test` or `validate` under other names than its caller gets."""
+    _own_logging(trainer).evaluation = (tags, step)
 
 
 def set_log_step(trainer: L.Trainer, step: int, due: bool) -> None:
@@ -123,9 +169,8 @@ def set_log_step(trainer: L.Trainer, step: int, due: bool) -> None:
 
     Lightning has one counter for both, but the axis counts frames and `log_every_n_steps` counts updates.
     """
-    if not isinstance(trainer._logger_connector, _LogsWhenTold):
-        trainer._logger_connector = _LogsWhenTold(trainer)
-    trainer._logger_connector.due, trainer.fit_loop.epoch_loop._batches_that_stepped = due, step
+    _own_logging(trainer).due = due
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
 def hold_default_logger(trainer: L.Trainer, known: TensorBoardLogger | None) -> TensorBoardLogger | None:
@@ -134,21 +179,124 @@ def hold_default_logger(trainer: L.Trainer, known: TensorBoardLogger | None) -> 
     Lightning opens it before it tells anyone whether the run is resumed, which decides the folder.
     """
     logger = trainer.logger
-    if type(logger) is not TensorBoardLogger or len(trainer.loggers) > 1:
+    if not isinstance(logger, TensorBoardLogger) or len(trainer.loggers) > 1:
         return None
     default = TensorBoardLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
-    if logger is not known and vars(logger) != vars(default):
+    if logger is not known and not has_settings_of(logger, default):
         return None
     logger._experiment = DummyLogger().experiment  # type: ignore[assignment]
     return logger
 
 
-def place_logger(logger: TensorBoardLogger, folder: Path | None, purge_step: int | None = None) -> None:
+def has_settings_of(given: object, default: object) -> bool:
+    """Whether a logger or a callback is as `default` is. Its file system differs in each process and thread."""
+
+    def settings(each: object) -> dict[str, object]:
+        return {name: value for name, value in vars(each).items() if name != "_fs" and not callable(value)}
+
+    return type(given) is type(default) and settings(given) == settings(default)
+
+
+class _LiteralLogger(TensorBoardLogger):
+    @property
+    def log_dir(self) -> str:
+        version = self.version if isinstance(self.version, str) else f"version_{self.version}"
+        return os.path.join(self.root_dir, version)  # noqa: PTH118
+
+
+def logger_for(trainer: L.Trainer, logger: TensorBoardLogger, folder: str | None) -> TensorBoardLogger:
+    """Return the default logger, after replacing it if it would take a `$` in its folder's name for a variable."""
+    name = folder or trainer.default_root_dir
+    if os.path.expandvars(name) != name:
+        trainer.logger = logger = _LiteralLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
+    return logger
+
+
+def place_logger(logger: TensorBoardLogger, folder: str | None, purge_step: int | None = None) -> None:
     """Let a held logger write: straight into `folder`, or where it would have."""
     logger._experiment = None
     if folder is not None:
         logger._root_dir, logger._name, logger._version, logger._default_hp_metric = str(folder), "", "", False
+        logger._fs = get_filesystem(folder)
         logger._kwargs = {"purge_step": purge_step}
+
+
+def note_folder(trainer: L.Trainer, folder: str) -> None:
+    """Keep the run's folder in the Trainer's `state`, the one object that comes back whole from a spawned process."""
+    vars(trainer.state)["run_folder"] = folder
+
+
+def noted_folder(trainer: L.Trainer) -> str | None:
+    """Return the folder of the Trainer's last run, in whichever process that was."""
+    return vars(trainer.state).get("run_folder")
+
+
+class KnowsItsLast(ModelCheckpoint):
+    """Answers `ckpt_path="last"` with a whole URL. Lightning's own search drops the protocol."""
+
+    def _find_last_checkpoints(self, trainer: L.Trainer) -> set[str]:
+        return {os.path.join(self.dirpath or "", f"{self.CHECKPOINT_NAME_LAST}{self.FILE_EXTENSION}")}  # noqa: PTH118
+
+
+class CheckpointHooks(Protocol):
+    """What `hook_checkpoints` calls, on every rank."""
+
+    def requeued_checkpoint(self) -> str | None:
+        """Return what a SLURM job that is given no `ckpt_path` goes on from."""
+
+    def choose_checkpoint(self, path: Any) -> str:
+        """Return the file that a `ckpt_path` stands for."""
+
+    def before_restore(self, checkpoint: dict[str, Any]) -> None:
+        """See a checkpoint after the model's `on_load_checkpoint`, before its weights are loaded."""
+
+    def after_dump(self, checkpoint: dict[str, Any]) -> None:
+        """See a checkpoint after all `on_save_checkpoint` hooks, before it is written."""
+
+
+class _HookedCheckpoints(_CheckpointConnector):
+    hooks: CheckpointHooks
+
+    @property
+    def _hpc_resume_path(self) -> str | None:
+        return self.hooks.requeued_checkpoint()
+
+    def _select_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
+        if ckpt_path == "hpc":  # Asked for by name, it may be another job's.
+            ckpt_path = self._hpc_resume_path or super()._hpc_resume_path or ckpt_path
+        chosen = super()._select_ckpt_path(state_fn, ckpt_path, model_provided, model_connected)
+        return chosen and self.hooks.choose_checkpoint(chosen)
+
+    def restore_model(self) -> None:
+        if checkpoint := self._loaded_checkpoint:
+            call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
+            self.hooks.before_restore(checkpoint)
+            self.trainer.strategy.load_model_state_dict(checkpoint, self.trainer.lightning_module.strict_loading)
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().dump_checkpoint(weights_only)
+        self.hooks.after_dump(checkpoint)
+        return checkpoint
+
+
+def hook_checkpoints(trainer: L.Trainer, hooks: CheckpointHooks) -> None:
+    """Take part in choosing, loading and saving checkpoints. A subclass may override the model's own hooks for that."""
+    connector = _HookedCheckpoints(trainer)
+    vars(connector).update(vars(trainer._checkpoint_connector), hooks=hooks)
+    trainer._checkpoint_connector = connector
+
+
+def after_writes(plugin: CheckpointIO, action: Callable[[], None]) -> None:
+    """Run `action` once the plugin has written all that it was given, unless that fails. It offers no callback."""
+
+    def run_if_written() -> None:
+        if plugin._error is None:  # type: ignore[attr-defined]
+            action()
+
+    if isinstance(plugin, AsyncCheckpointIO) and plugin._executor is not None:
+        plugin._executor.submit(run_if_written)
+    else:
+        action()
 
 
 def take_early_sigterm(trainer: L.Trainer) -> bool:

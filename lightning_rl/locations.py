@@ -122,6 +122,9 @@ class Location:
 
     def remove(self) -> None:
         """Remove the file, if it is there."""
+        if self.local is not None:
+            self.local.unlink(missing_ok=True)
+            return
         system, path = self._system()
         with contextlib.suppress(FileNotFoundError):
             system.rm_file(path)

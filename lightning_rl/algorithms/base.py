@@ -31,7 +31,6 @@ from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import Origin, copy_weights, learned_from_log
-from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.evaluation import summarize
 from lightning_rl.data.learner import RolloutSize, Run
@@ -466,6 +465,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def _log_outside_training(self, figures: dict[str, float]) -> None:
         """Give the figures of `validate` or `test` to its caller, and to the loggers under tags that no curve has."""
+        stage = "test" if self.trainer.testing else "validate"
+        tags = {name: f"{stage}/{name.removeprefix('eval/')}" for name in figures}
+        internals.tag_evaluation(self.trainer, tags, step=self.frames or self.updates)
         self.log_dict(figures, batch_size=1, sync_dist=True, reduce_fx="max")  # All ranks have the same.
 
     def on_validation_end(self) -> None:
@@ -522,10 +524,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def on_save_checkpoint(self, checkpoint: State) -> None:
         models.describe_in(checkpoint, self)
-        if isinstance(io := self.trainer.strategy.checkpoint_io, RunIO):
-            io.join(checkpoint)
 
-    def on_load_checkpoint(self, checkpoint: State) -> None:
+    def accept_checkpoint(self, checkpoint: State) -> None:
+        """Refuse a checkpoint that the Trainer is about to load, unless it fits. This follows `on_load_checkpoint`."""
         resume.check_checkpoint(self, checkpoint)
 
     @classmethod

@@ -1,7 +1,6 @@
 """Starting a run, and saving and restoring all of it that Lightning does not."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lightning as L
@@ -9,12 +8,14 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
-from lightning_rl.checkpoints import resume
+from lightning_rl.checkpoints import changes, resume
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.io import RunIO
-from lightning_rl.checkpoints.saving import read_bulk
+from lightning_rl.checkpoints.saving import read_part, saved_parts
 from lightning_rl.data.base import limits_of
 from lightning_rl.data.stream import Stream
+from lightning_rl.distributed import World
+from lightning_rl.locations import Location
 from lightning_rl.seeding import global_state, restore_globals
 from lightning_rl.state import State
 
@@ -23,7 +24,11 @@ if TYPE_CHECKING:
 
 
 class RunState(RunCallback):
-    """Opens the stream of batches: afresh, from a checkpoint, or from where this Trainer's last `fit` ended."""
+    """Opens the stream of batches: afresh, from a checkpoint, or from where this Trainer's last `fit` ended.
+
+    Attributes:
+        unused_save: The token of the save that the run was resumed from, if it could not take in all of its parts.
+    """
 
     def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
         super().__init__(trainer, model)
@@ -31,6 +36,8 @@ class RunState(RunCallback):
         self._checkpoint: State | None = None
         self._random_state: State | None = None
         self._trained: list[str] = []  # Named at the start, as pruning renames weights.
+        self._scoring: State = {}  # Also taken at the start, as a fixed agent's file may be replaced.
+        self.unused_save: str | None = None
         earlier = find_callback(trainer, RunState)
         self._earlier = earlier if earlier and earlier._stream and earlier.model is model else None
         self._earlier_optimizers = list(trainer.optimizers) if self._earlier else []
@@ -88,6 +95,7 @@ class RunState(RunCallback):
     def _open(self) -> None:
         self._stream = self.data.start(self.model, limits_of(self.trainer))
         self.model.data_identity = self.data.identity()
+        self._scoring = changes.scoring_of(self.data)
 
     def _start_afresh(self) -> None:
         if self.model.updates:
@@ -119,12 +127,36 @@ class RunState(RunCallback):
         """Go on from a checkpoint's section, and from `parts` if they are not in files beside it."""
         model, world = self.model, self.data.world
         model.settled |= section["settled"]
-        owner = f"rank{world.rank}"
-        bulk = read_bulk(section, self.trainer.ckpt_path or "", world.rank) if parts is None else parts.get(owner)
-        lost = bool(world.total(bulk is None and model.bulk_state() is not None))
-        model.load_bulk_state(bulk)
+        if parts is None:
+            found = self._load_replay(section)
+        else:
+            found = bool(parts)
+            resume.load_replay(model, list(parts.values()), World())
+        lost = bool(world.total(not found and model.bulk_state() is not None))
         if (own := resume.own_state(section["run"], self.stream)) is not None:
             self._random_state = resume.restore_own(own, model, self.stream, lost)
+
+    def _load_replay(self, section: State) -> bool:
+        """Load this rank's replay from the files beside the checkpoint, and return whether there was any."""
+        world, saved_ranks = self.data.world, len(section["run"]["ranks"])
+        files = saved_parts(section, self.trainer.ckpt_path or "")
+        same_ranks = saved_ranks == world.size
+        owners = [f"rank{rank}" for rank in ([world.rank] if same_ranks else range(saved_ranks))]
+        states = {owner: read_part(files, owner) for owner in owners}
+        found = [state for state in states.values() if state is not None]
+        whole = resume.load_replay(self.model, found, World() if same_ranks else world)
+        unread = any(states.get(file.owner, {}) is None for file in files)
+        self._keep_save(section, unread or not whole)
+        return bool(found)
+
+    def _keep_save(self, section: State, partly_unused: bool) -> None:
+        """See that the next save removes no experience that this run has not taken in. Every rank calls this."""
+        if self.data.world.total(partly_unused):
+            self.unused_save = section["replay"]
+            rank_zero_info(
+                f"The run cannot take in all the experience that was saved with {self.trainer.ckpt_path}. Before that "
+                f"file is replaced, it is kept with its experience as kept-{self.unused_save}.ckpt."
+            )
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._random_state is not None:
@@ -145,6 +177,7 @@ class RunState(RunCallback):
                 "attributes": self.data.world.gather(attributes),
                 "optimizers": resume.kinds_of(trainer.optimizers),
                 "trained": self._trained,
+                "scoring": self._scoring,
                 "chosen": self.model.optimizer_choice.describe(),
             }
 
@@ -158,5 +191,5 @@ class RunState(RunCallback):
         bulk = self.model.bulk_state()
         return None if bulk is None else {f"rank{self.data.world.rank}": bulk}
 
-    def after_save(self, path: Path) -> None:
+    def after_save(self, path: Location) -> None:
         """Write whatever else goes with a checkpoint. Every rank calls this."""

@@ -14,9 +14,8 @@ from torch import nn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
-from lightning_rl.callbacks.files import RunCheckpoint
+from lightning_rl.callbacks.files import RunCheckpoint, take_over_files
 from lightning_rl.callbacks.graph_checks import GraphChecks
-from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import Target
@@ -40,7 +39,7 @@ def attach(trainer: L.Trainer, model: "Algorithm") -> None:
         owner = getattr(getattr(callback, "record", model.record), "__self__", None)
         if isinstance(owner, L.LightningModule):  # So the callback has no `record` of its own.
             callback.record = model.record  # As Lightning gives each callback the model's `log`.
-    trainer.strategy.checkpoint_io = RunIO(trainer, trainer.strategy.checkpoint_io)
+    take_over_files(trainer)
     if fitting:
         data.check_serves(model)
         _check_settings(trainer)
@@ -71,12 +70,10 @@ def _check_settings(trainer: L.Trainer) -> None:
             "trial, use fast_dev_run or max_steps."
         )
     for name in ("val_check_interval", "limit_train_batches"):
-        if isinstance(share := getattr(trainer, name), float) and 0 < share < 1:
+        if isinstance(share := getattr(trainer, name, None), float) and 0 < share < 1:
             raise UsageError(f"{name} cannot be a share of an epoch. Give a number of batches, or a shorter epoch.")
     if find_callback(trainer, BatchSizeFinder):
         raise UsageError("BatchSizeFinder would change what is learned. Remove it, and set the model's batch_size.")
-    if "://" in trainer.default_root_dir:
-        raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
 
 
 def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> tuple[str, str] | None:
@@ -99,10 +96,7 @@ def _users_callbacks(trainer: L.Trainer, model: "Algorithm", data: ExperienceDat
 
 
 def _is_default(callback: L.Callback) -> bool:
-    def settings(checkpoint: L.Callback) -> dict[str, object]:
-        return {name: value for name, value in vars(checkpoint).items() if not callable(value)}
-
-    return type(callback) is ModelCheckpoint and settings(callback) == settings(ModelCheckpoint())
+    return internals.has_settings_of(callback, ModelCheckpoint())
 
 
 def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:

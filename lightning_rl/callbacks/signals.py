@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
-from lightning_rl.callbacks.files import RunCheckpoint, resume_advice
+from lightning_rl.callbacks.files import RunCheckpoint, RunFiles, resume_advice
 from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.errors import ActorDiedError, RunError
 
@@ -89,6 +89,8 @@ class Signals(RunCallback):
             return
         number = max(world.gather(received))
         self._save()
+        if number != signal.SIGINT:
+            the_callback(trainer, RunFiles).await_restart()
         place = f"{self.stream.position} {self.stream.unit}"
         rank_zero_info(f"Stopped by {signal.Signals(number).name} at {place}. {resume_advice(trainer)}")
         if number in internals.requeue_signals(trainer) and callable(handler := self._previous.get(number)):

@@ -1,20 +1,25 @@
 """The `CheckpointIO` plugin, through which Lightning writes and reads a run's checkpoints."""
 
-import warnings
+import contextlib
+import uuid
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Protocol, cast
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 
-from lightning_rl.checkpoints.format import SECTION, PathLike, read_checkpoint
+from lightning_rl import internals
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.models import describe_in
-from lightning_rl.checkpoints.saving import remove_parts, save_with_parts, write_atomically
+from lightning_rl.checkpoints.requeue import Job
+from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, set_aside, write_atomically
 from lightning_rl.data.base import world_of
 from lightning_rl.distributed import World
-from lightning_rl.errors import RunError
+from lightning_rl.errors import RunError, UsageError
+from lightning_rl.locations import Location, PathLike
+from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
 if TYPE_CHECKING:
@@ -22,22 +27,31 @@ if TYPE_CHECKING:
 
 
 class HasParts(Protocol):
-    """A run with state that is too large, or too private, for the checkpoint itself."""
+    """A run with state that is too large, or too private, for the checkpoint itself.
+
+    Attributes:
+        unused_save: The token of the save that it was resumed from, if it could not take in all of its parts.
+    """
+
+    unused_save: str | None
 
     def parts(self) -> Mapping[str, State] | None:
         """Return this rank's state, by the name of its owner."""
 
-    def after_save(self, path: Path) -> None:
+    def after_save(self, path: Location) -> None:
         """Write whatever else goes with a checkpoint. Every rank calls this."""
 
 
 class RunIO(CheckpointIO):
     """Saves atomically, with each rank's replay in a file beside the checkpoint, and opens only plain data.
 
-    Lightning calls a plugin on rank 0 alone. The other ranks take part through `join`, from the last hook of the save.
+    Lightning calls a plugin on rank 0 alone. The other ranks take part through `after_dump`.
 
     Args:
         given: The Trainer's plugin. One of the user's own goes on writing and reading the checkpoint itself.
+
+    Attributes:
+        job: The SLURM job that this `fit` belongs to, if there is one.
     """
 
     def __init__(self, trainer: L.Trainer, given: CheckpointIO) -> None:
@@ -45,64 +59,140 @@ class RunIO(CheckpointIO):
         self.trainer = trainer
         self.given: CheckpointIO = given.given if isinstance(given, RunIO) else given
         self.run: HasParts | None = given.run if isinstance(given, RunIO) else None
+        self.job = Job.of(trainer)
         self._users_own = type(self.given) is not TorchCheckpointIO
         self._world = World()
+        self._still_needed: dict[Location, list[Part]] = {}
 
-    def join(self, checkpoint: State) -> None:
-        """Take part in the save that is under way. Every rank calls this."""
+    @property
+    def _model(self) -> "Algorithm":
+        return cast("Algorithm", self.trainer.lightning_module)
+
+    # What `internals.hook_checkpoints` calls, on every rank.
+
+    def requeued_checkpoint(self) -> str | None:
+        """Return what a SLURM job that is started again goes on from."""
+        return self.job and self.job.newest_save
+
+    def choose_checkpoint(self, path: PathLike) -> str:
+        """Return the file that a `ckpt_path` stands for."""
+        return find_checkpoint(path, resuming=self.trainer.state.fn == "fit")
+
+    def before_restore(self, checkpoint: State) -> None:
+        """Let the model check a checkpoint, whether or not a subclass has its own `on_load_checkpoint`."""
+        self._model.accept_checkpoint(checkpoint)
+
+    def after_dump(self, checkpoint: State) -> None:
+        """Complete a checkpoint, and take part in the save that follows."""
+        if "format" not in checkpoint.get(SECTION, ()):  # A subclass has its own `on_save_checkpoint`.
+            describe_in(checkpoint, self._model)
+        if self.job is not None:
+            checkpoint[SECTION]["job"] = self.job.key
         self._world = world_of(self.trainer) if torch.distributed.is_initialized() else World()
         if self._world.rank > 0:
             self._save(checkpoint, None)
 
-    def save_checkpoint(self, checkpoint: State, path: PathLike, storage_options: object = None) -> None:
-        if "state_dict" not in checkpoint:  # Bare weights, on their way home from a spawned process.
-            self.given.save_checkpoint(checkpoint, Path(path), storage_options)
-            return
-        if "format" not in checkpoint.get(SECTION, ()):  # A subclass has its own `on_save_checkpoint`.
-            describe_in(checkpoint, cast("Algorithm", self.trainer.lightning_module))
-        self._save(checkpoint, Path(path), storage_options)
+    # The plugin.
 
-    def _save(self, checkpoint: State, given_path: Path | None, storage_options: object = None) -> None:
-        world, self._world = self._world, World()
+    def save_checkpoint(self, checkpoint: State, path: PathLike, storage_options: object = None) -> None:
+        if "state_dict" in checkpoint:
+            self._save(checkpoint, Location(path), storage_options)
+            return
+        # Bare weights, on their way home from a spawned process that is about to end.
+        self.given.save_checkpoint(checkpoint, str(path), storage_options)
+        self.given.teardown()
+
+    def _save(self, checkpoint: State, given_path: Location | None, storage_options: object = None) -> None:
+        world = self._world
+        self._world = World()
         finite = all(weights.isfinite().all() for weights in checkpoint["state_dict"].values())
-        path, finite, resumable = world.gather((given_path, finite, self._is_for_resuming(checkpoint, given_path)))[0]
+        own = (given_path, finite, self._is_for_resuming(checkpoint, given_path), uuid.uuid4().hex[:12])
+        path, finite, resumable, token = world.gather(own)[0]
         assert path is not None
         if not finite:
             raise RunError(f"The weights are no longer finite, so {path} was not written. Try a lower lr.")
-
-        def write() -> None:
-            if self._users_own:
-                self.given.save_checkpoint(checkpoint, str(path), storage_options)
-            else:
-                write_atomically(checkpoint, path)
-
         run = self.run if resumable else None
-        parts = run.parts() if run else None
-        if parts is not None and world.size < self.trainer.world_size and torch.distributed.is_initialized():
-            warnings.warn(
-                f"Only the first device's replay is saved, as {type(self.trainer.lightning_module).__name__} overrides "
-                "on_save_checkpoint. Call super().on_save_checkpoint(checkpoint) at its end.",
-                stacklevel=1,
-            )
-        save_with_parts(checkpoint, path, world, parts, write)
+        states = run.parts() if run else None
+        parts = {Part.beside(path, token, owner): state for owner, state in (states or {}).items()}
+        if states is not None:
+            checkpoint[SECTION]["replay"] = token
+
+        def write_parts() -> None:
+            for part, state in parts.items():
+                write_atomically(state, part.file)
+
+        def write_checkpoint() -> None:
+            if world.rank == 0:
+                self._replace(checkpoint, path, token, storage_options)
+
+        try:
+            on_every_rank(world, write_parts)
+            on_every_rank(world, write_checkpoint)
+        except RunError:
+            for part in parts:
+                with contextlib.suppress(OSError):
+                    part.file.remove()
+            raise
+        if world.size > 1:
+            self._tidy_other_hosts(world, path, token)
         if run is not None and world.size == self.trainer.world_size:
             run.after_save(path)
 
-    def _is_for_resuming(self, checkpoint: State, path: Path | None) -> bool:
+    def _is_for_resuming(self, checkpoint: State, path: Location | None) -> bool:
         """Whether the replay goes with it. A callback may rank many checkpoints, and those stay small."""
         ranked = [
-            Path(each)
+            Location(each)
             for callback in self.trainer.checkpoint_callbacks
             for each in (*getattr(callback, "best_k_models", ()), getattr(callback, "best_model_path", ""))
         ]
         return bool(checkpoint[SECTION].get("run")) and path not in ranked
 
+    def _replace(self, checkpoint: State, path: Location, token: str, storage_options: object) -> None:
+        """Write the checkpoint, and once it is whole remove the parts of the saves before it."""
+        unused = self.run and self.run.unused_save
+        if unused and any(part.token == unused for part in parts_beside(path)):
+            set_aside(path, unused)
+        earlier = [part for part in parts_beside(path) if part.token != token]
+        if self._users_own:
+            self.given.save_checkpoint(checkpoint, str(path), storage_options)
+        else:
+            write_atomically(checkpoint, path)
+        internals.after_writes(self.given, partial(self._remove_parts, path, earlier))
+
+    def _remove_parts(self, path: Location, parts: list[Part]) -> None:
+        """Spare those that the file at `path` records: a user's plugin may return before it has written."""
+        recorded = None
+        if self._users_own and parts:
+            with contextlib.suppress(UsageError):  # It may also have a place or a format of its own.
+                recorded = read_checkpoint(path)[SECTION].get("replay")
+        self._still_needed[path] = [part for part in parts if part.token == recorded]
+        for part in parts:
+            if part.token != recorded:
+                part.file.remove()
+
+    def _tidy_other_hosts(self, world: World, path: Location, token: str) -> None:
+        """Where hosts share no disk, each removes the parts of the saves that rank 0 has given up."""
+        found = parts_beside(path)
+        kept = {token, self.run and self.run.unused_save, *world.gather([part.token for part in found])[0]}
+        for part in found:
+            if part.token not in kept:
+                part.file.remove()
+
     def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> State:
         return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        self.given.remove_checkpoint(str(path))
-        remove_parts(Path(path))
+        internals.after_writes(self.given, partial(self._remove, Location(path), parts_beside(Location(path))))
+
+    def _remove(self, path: Location, parts: list[Part]) -> None:
+        if self._users_own:
+            self.given.remove_checkpoint(str(path))
+        else:
+            path.remove()
+        for part in parts:
+            part.file.remove()
 
     def teardown(self) -> None:
         self.given.teardown()
+        for path, parts in list(self._still_needed.items()):
+            self._remove_parts(path, parts)

@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_rl.arguments import argument_defaults, to_plain, unsaved, with_defaults
+from lightning_rl.arguments import argument_defaults, hide_secrets, to_plain, unsaved, with_defaults
+from lightning_rl.checkpoints import changes
 from lightning_rl.checkpoints.format import SECTION, PathLike
 from lightning_rl.checkpoints.initial_weights import can_start_from
+from lightning_rl.checkpoints.models import check_secrets_given
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.stream import Stream
+from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
 from lightning_rl.optim.optimizers import OTHER
+from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.dealing import deal
 from lightning_rl.seeding import global_state, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
@@ -51,11 +56,31 @@ def own_state(saved: State, stream: Stream) -> State | None:
     if run.world.rank == 0:
         warnings.warn(
             f"The run had (devices, num_envs, seed) = {then} and now has {now}. Weights, optimiser, normalisers and "
-            "schedules go on exactly. Episodes and random streams start afresh, and a rollout in progress is dropped, "
-            "as is the replay of a device that is gone.",
+            "schedules go on exactly. Episodes and random streams start afresh, and a rollout in progress is dropped.",
             stacklevel=1,
         )
     return None
+
+
+def load_replay(model: "Algorithm", states: Sequence[State], world: World) -> bool:
+    """Give the model this rank's share of some saved `bulk_state`s, and return whether every saved step found a place.
+
+    Each rank of `world` is given the same `states`. Their episodes are dealt out again unless one fits as it is.
+    """
+    state = states[world.rank % len(states)] if states else None
+    replay: Replay | None = getattr(model, "replay", None)
+    if state is None or "heads" not in state or replay is None:
+        model.load_bulk_state(state)
+        return state is None or "heads" not in state
+    dropped = 0
+    if (len(states), world.size, len(state["heads"])) != (1, 1, replay.num_envs):
+        dealt, dropped = deal(states, replay, world)
+        state = state | dealt
+        if max(state["heads"]) < 0:  # There were fewer episodes and steps than ranks.
+            model.load_bulk_state(None)
+            return not dropped
+    model.load_bulk_state(state)
+    return replay.fits(state) and not dropped
 
 
 def restore_own(own: State, model: "Algorithm", stream: Stream, replay_lost: bool = False) -> State:
@@ -151,12 +176,14 @@ def take_over_state(optimizers: Sequence[Optimizer], earlier: Sequence[Optimizer
 def changed_data(data: ExperienceDataModule, saved: State) -> list[str]:
     """Return the names of the entries of `data.identity()` that differ from the saved ones."""
     now = data.identity()
+    saved = hide_secrets(saved)
     return [name for name in now if name in saved and saved[name] != now[name]]
 
 
 def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: State) -> None:
-    """Refuse to resume with an argument that the saved state depends on. Warn of other changes to the data."""
+    """Refuse to resume with an argument that the saved state depends on. Name other changes to the data."""
     section = checkpoint[SECTION]
+    check_secrets_given(section, data)
     saved = section.get("data")
     if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
         given = section.get("config", {}).get("data", {}).get("init_args", {})
@@ -167,14 +194,14 @@ def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: S
         raise _refusal(cannot_change(fixed), model, checkpoint)
     check_same_model(model, section, checkpoint["state_dict"])
     check_whole_run(checkpoint, model.trainer.ckpt_path)
-    if changed and data.world.rank == 0:
-        now = data.identity()
-        warnings.warn(
-            "The data is not what this run was trained on so far: "
-            + "; ".join(f"{name} was {str(saved[name])[:80]} and is now {str(now[name])[:80]}" for name in changed)
-            + ". Training goes on with the new data.",
-            stacklevel=1,
-        )
+    if differences := changes.describe_changes(data, saved, section.get("scoring", {})):
+        changes.forget_best_scores(checkpoint)
+        if data.world.rank == 0:
+            warnings.warn(
+                f"The data is not what this run was trained on so far: {'; '.join(differences)}. Training goes on "
+                "with the new data, and the best score starts again.",
+                stacklevel=1,
+            )
 
 
 def forget_foreign_paths(checkpoint: State) -> None:
@@ -202,6 +229,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
             model.build(data.spaces)
     if trainer.state.fn == "fit":
         check_same_run(model, data, checkpoint)
+    model.read_description(section)
 
 
 def check_whole_run(checkpoint: State, path: PathLike | None) -> None:

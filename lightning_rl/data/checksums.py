@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_rl.arguments import to_plain
+from lightning_rl.arguments import hide_secrets, to_plain
 
 # Part of a checksum's name. Bytecode differs between versions, and entries that only one side has are not compared.
 VERSION = f"on Python {sys.version_info.minor}"
@@ -35,7 +35,7 @@ def contents(value: object, depth: int = 0) -> int:
     elif inspect.ismethod(value):
         inner = [value.__func__, value.__self__]
     elif isinstance(value, Mapping):
-        inner = [*value.items()]
+        inner = [*hide_secrets(value).items()]
     elif isinstance(value, list | tuple):
         inner = [*value]
     elif hasattr(value, "to_numpy") and hasattr(value, "columns"):

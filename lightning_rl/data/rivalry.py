@@ -1,6 +1,7 @@
 """Noticing agents that play against each other in a run that treats them as one side."""
 
 import warnings
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,24 +14,36 @@ OPPOSED, FEWEST_EPISODES, MOST_EPISODES = -0.8, 30, 500
 
 
 class Rivalry:
-    """Warns, once, if the returns of a run's first episodes sum to 0 or move against each other."""
+    """Watches whether the returns of a run's latest episodes have a fixed sum or move against each other."""
 
     def __init__(self, spaces: Spaces, env_name: str) -> None:
-        self.spaces, self.env_name = spaces, env_name
-        self._returns: list[np.ndarray] = []
-        self._watching = len(spaces.agents) > 1
+        self.spaces = spaces
+        self.env_name = env_name
+        self._returns: deque[np.ndarray] = deque(maxlen=MOST_EPISODES)
+        self._warned = False
 
     def note(self, episodes: Sequence[Episode]) -> None:
         """Take in training episodes that have ended."""
-        if self._watching:  # In an episode against the pool, only one side's return is known.
-            episodes = [episode for episode in episodes if "win_rate" not in episode.info]
-        if not (self._watching and episodes):
+        if len(self.spaces.agents) < 2:
             return
-        self._returns += [np.nan_to_num(episode.returns) for episode in episodes[:MOST_EPISODES]]
-        pair = opposed_pair(np.stack(self._returns))
-        self._watching = pair is None and len(self._returns) < MOST_EPISODES
-        if pair is None:
-            return
+        # In an episode against the pool, only one side's return is known.
+        returns = [episode.returns for episode in episodes[-MOST_EPISODES:] if "win_rate" not in episode.info]
+        self._returns.extend(returns)
+        if returns and not self._warned and (pair := self._pair()) is not None:
+            self._warn(pair)
+
+    def opposed(self) -> bool | None:
+        """Whether the mean over all agents cannot judge the policy, or None while there are too few episodes to say."""
+        if self._returns and self._pair() is not None:
+            return True
+        informative = len(self._returns) >= FEWEST_EPISODES and np.ptp(np.nan_to_num(self._returns)) > 0
+        return False if informative else None
+
+    def _pair(self) -> tuple[int, int] | None:
+        return opposed_pair(np.nan_to_num(self._returns))
+
+    def _warn(self, pair: tuple[int, int]) -> None:
+        self._warned = True
         one, other = (self.spaces.agents[place] for place in pair)
         if self.spaces.turn_based:
             advice = "To measure it against something fixed, give eval_fixed_agents={'*': 'random'}."
@@ -41,7 +54,7 @@ class Rivalry:
             )
         warnings.warn(
             f"The rewards of {one!r} and {other!r} in {self.env_name} look opposed, so eval/return, which is the mean "
-            f"over all agents, cannot tell how good the policy is or pick best.ckpt. {advice}",
+            f"over all agents, cannot tell how good the policy is, and best.ckpt is the latest. {advice}",
             stacklevel=1,
         )
 
@@ -58,4 +71,5 @@ def opposed_pair(returns: np.ndarray) -> tuple[int, int] | None:
     scores = (returns - returns.mean(0)) / np.maximum(returns.std(0), 1e-6)
     correlations = scores.T @ scores / len(returns)
     first, second = sorted(divmod(int(correlations.argmin()), len(correlations)))
-    return (first, second) if correlations.min() < OPPOSED else None
+    fixed_sum = returns.sum(1).std() < 1e-5 * returns.std(0).max()  # As when one of several players wins a point.
+    return (first, second) if fixed_sum or correlations.min() < OPPOSED else None

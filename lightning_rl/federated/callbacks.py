@@ -5,7 +5,6 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lightning as L
@@ -21,13 +20,14 @@ from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.callbacks.run_state import RunState
 from lightning_rl.callbacks.signals import Signals
 from lightning_rl.checkpoints.format import SECTION
-from lightning_rl.checkpoints.run_folder import BEST, LAST
-from lightning_rl.checkpoints.saving import on_every_rank, read_part, write_atomically
+from lightning_rl.checkpoints.saving import on_every_rank, read_part, saved_parts, write_atomically
 from lightning_rl.data.federated_module import client_name
 from lightning_rl.errors import UsageError
 from lightning_rl.federated.client import small_checkpoint
 from lightning_rl.federated.returns import curve_svg, episodes_csv
+from lightning_rl.locations import Location
 from lightning_rl.optim.metrics import mean_metrics
+from lightning_rl.run_layout import BEST, LAST
 from lightning_rl.state import State
 
 if TYPE_CHECKING:
@@ -38,10 +38,10 @@ WORK_PER_SAVE = 10
 CLIENT_FOLDERS = {LAST: "clients", BEST: "best_clients"}
 
 
-def client_file(checkpoint: Path, name: str) -> Path | None:
+def client_file(checkpoint: Location, name: str) -> Location | None:
     """Return where a client's checkpoint lies that goes with the server's last.ckpt or best.ckpt."""
     folder = CLIENT_FOLDERS.get(checkpoint.name)
-    return None if folder is None else checkpoint.with_name(folder) / f"{name}.ckpt"
+    return None if folder is None else checkpoint.parent / folder / f"{name}.ckpt"
 
 
 class ClientStates(RunState):
@@ -58,7 +58,7 @@ class ClientStates(RunState):
         the_callback(self.trainer, ClientFiles).note_save()
         return self.model.away | {client.name: client.state_dict() for client in self.model.clients.values()}
 
-    def after_save(self, path: Path) -> None:
+    def after_save(self, path: Location) -> None:
         the_callback(self.trainer, ClientFiles).after_save(path)
 
     def _restore(self, section: State, parts: Mapping[str, State] | None = None) -> None:
@@ -66,10 +66,14 @@ class ClientStates(RunState):
         if len(set(world.gather((section.get("replay"), section.get("step"))))) > 1:
             raise UsageError(f"The hosts have different files at {path}. Copy the first host's to the others.")
         model, lost = self.model, []
+        files = saved_parts(section, path) if parts is None else []
+        taken = []
         was_unmerged = not model.roster.merges and model.merge_interval is not None
         for number in model.data.dealt:
             name = client_name(number)
-            state = read_part(section, path, name) if parts is None else parts.get(name)
+            state = read_part(files, name) if parts is None else parts.get(name)
+            if state is not None:
+                taken.append(name)
             if number not in model.clients:
                 model.away |= {} if state is None else {name: copy.deepcopy(state)}  # The next save removes its file.
             elif state is not None:
@@ -89,6 +93,8 @@ class ClientStates(RunState):
                     "with a new optimiser, and the replay is refilled.",
                     stacklevel=1,
                 )
+        all_taken = {name for rank in world.gather(taken) for name in rank}
+        self._keep_save(section, any(file.owner not in all_taken for file in files))
         self.model.count_progress()
 
 
@@ -156,20 +162,20 @@ class ClientFiles(RunCallback):
         if checkpoint is None:
             return
         if model.keep_interval and batch["merges"] and model.roster.merges % model.keep_interval == 0:
-            on_every_rank(self.data.world, lambda: self._keep_server(Path(checkpoint.last_model_path)))
+            on_every_rank(self.data.world, lambda: self._keep_server(Location(checkpoint.last_model_path)))
         if not trainer.is_last_batch and self._save_is_due():
             checkpoint.save_last_now(trainer)
 
-    def _keep_server(self, last: Path) -> None:
+    def _keep_server(self, last: Location) -> None:
         if self.trainer.is_global_zero and last.name:
-            file = last.with_name("merges") / f"merge_{self.model.roster.merges:06}.ckpt"
+            file = last.parent / "merges" / f"merge_{self.model.roster.merges:06}.ckpt"
             write_atomically(small_checkpoint(self.model, self.model.data), file)
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         ours = find_callback(trainer, RunCheckpoint)
         if ours is not None and ours.best_model_score is not self._best_score and self.model.personal:
             self._best_score = ours.best_model_score
-            on_every_rank(self.data.world, lambda: self._write_clients(Path(ours.best_model_path)))
+            on_every_rank(self.data.world, lambda: self._write_clients(Location(ours.best_model_path)))
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         checkpoint = find_callback(trainer, RunCheckpoint)
@@ -186,18 +192,18 @@ class ClientFiles(RunCallback):
         """Start timing a save."""
         self._save_started = time.monotonic()
 
-    def after_save(self, path: Path) -> None:
+    def after_save(self, path: Location) -> None:
         """Write the clients' files, if `path` is last.ckpt."""
         checkpoint = find_callback(self.trainer, RunCheckpoint)
-        if checkpoint is not None and path == Path(checkpoint.last_model_path):
+        if checkpoint is not None and path == Location(checkpoint.last_model_path):
             on_every_rank(self.data.world, lambda: self._write_last(path))
             self._next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - self._save_started)
 
-    def _write_last(self, path: Path) -> None:
+    def _write_last(self, path: Location) -> None:
         self._write_clients(path)
         self._write_returns()
 
-    def _write_clients(self, beside: Path) -> None:
+    def _write_clients(self, beside: Location) -> None:
         for client in self.model.clients.values():
             if (file := client_file(beside, client.name)) is not None:
                 write_atomically(client.checkpoint(), file)

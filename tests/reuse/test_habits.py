@@ -64,6 +64,16 @@ def test_a_callback_can_record_in_any_hook():
     assert fitter.logger.curve("own/test") == {72: 5}
 
 
+def test_a_test_or_a_validation_after_a_fit_leaves_its_curve_alone():
+    fitter = fit(ppo(), logger=ListLogger())
+    rows = len(fitter.logger.rows)
+    (tested,) = fitter.test(fitter.model, data(), verbose=False)
+    (validated,) = fitter.validate(fitter.model, data(), verbose=False)
+    assert not [name for _, metrics in fitter.logger.rows[rows:] for name in metrics if name.startswith("eval/")]
+    assert fitter.logger.curve("test/return") == {72: pytest.approx(tested["eval/return"])}
+    assert fitter.logger.curve("validate/return") == {72: pytest.approx(validated["eval/return"])}
+
+
 def warnings_of_a_test():
     with warnings.catch_warnings(record=True, action="always") as caught:
         (scores,) = toys.trainer(devices=2).test(ppo(), data(), verbose=False)

@@ -28,6 +28,29 @@ def test_a_script_that_is_run_twice_loads_its_second_run(root):
     assert toys.same_weights(started.actors, second.actors)
 
 
+@pytest.mark.parametrize("ckpt_path", ["run", "last"])
+def test_the_newest_run_is_resumed_in_its_own_folder(ckpt_path):
+    short_run(0.1)
+    short_run(0.2)
+    fitter = fit(ppo(lr=0.2), ckpt_path=ckpt_path, root="run")
+    assert [lrl.load_model(path).frames for path in sorted(Path("run").rglob("last.ckpt"))] == [24, 72]
+    fitter.test(ppo(), data(), ckpt_path="run", verbose=False)
+    assert fitter.ckpt_path == "run/version_1/checkpoints/best.ckpt"
+
+
+@pytest.mark.parametrize("name", ["a$HOME", "b_${HOME}/c", "logs #2", "d~/~", "e::[1]"])
+def test_a_name_is_taken_as_typed(name):
+    if "::" in name:  # Lightning's own logger and callback refuse it in a root.
+        fit(ppo(), max_steps=1).save_checkpoint(f"{name}/mine.ckpt")
+        assert lrl.load_model(f"{name}/mine.ckpt").updates == 1
+        return
+    fitter = fit(ppo(), data(total_frames=24), root=name, logger=True)
+    fitter.test(fitter.model, data(), verbose=False)
+    files = [path for path in Path().rglob("*") if path.is_file()]
+    assert {path.parent for path in files} == {Path(name), Path(name, "checkpoints")}
+    assert Path(name, "hparams.yaml") in files and Path(fitter.log_dir) == Path(name).resolve()
+
+
 def test_the_newest_run_has_the_highest_number_also_after_others_were_removed():
     short_run(0.1)
     for number in (2, 10):

@@ -102,8 +102,8 @@ def test_the_curves_go_on_in_the_same_folder_without_what_came_after_the_checkpo
 
 
 def test_the_best_checkpoint_outlasts_a_resume():
-    fit(ppo(), data(toys.Counting, env_kwargs={"length": 9}), root="run", max_epochs=1)
-    fit(ppo(), data(toys.Counting, env_kwargs={"length": 5}), LAST, root="run")
+    fit(ppo(), data(toys.Counting), root="run", max_epochs=1)
+    fit(ppo(), data(toys.Counting), LAST, root="run")
     assert (lrl.load_model(BEST).frames, lrl.load_model(LAST).frames) == (24, 72)
 
 
@@ -179,11 +179,11 @@ def resume_on(devices, root, total_frames):
 def test_resuming_on_more_and_then_fewer_devices_works_and_says_what_is_not_exact():
     stopped(replaying(schedule="linear"))  # At 32 frames and 6 updates.
     statuses, (first, second) = on_ranks(resume_on, 2, "run", 96)
-    assert statuses == [0, 0] and first[:2] == second[:2] == ((6, 64), True) and second[2] == []
-    assert "refilled" in first[2][0] and "(1, 2, 0) and now has (2, 2, 0)" in first[2][1]
+    assert statuses == [0, 0] and first[:2] == second[:2] == ((6, 48), True) and second[2] == []
+    assert len(first[2]) == 1 and "(1, 2, 0) and now has (2, 2, 0)" in first[2][0]
     assert len(list(LAST.parent.glob("last.replay-*"))) == 2
     start, saved, (said,) = resume_on(1, "run", 120)
-    assert (start, saved) == ((18, 104), True) and "start afresh" in said
+    assert (start, saved) == ((22, 104), True) and "start afresh" in said
     assert len(list(LAST.parent.glob("last.replay-*"))) == 1
 
 

@@ -1,7 +1,12 @@
 """A run never writes over another run's files."""
 
+import errno
+import fcntl
+import os
 import shutil
+import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +14,7 @@ import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_rl as lrl
+from lightning_rl.checkpoints.run_folder import RunFolder
 from tests import toys
 from tests.processes import in_child
 from tests.runs import BEST, LAST, At, data, fit, ppo, replaying
@@ -91,6 +97,36 @@ def test_a_run_that_is_still_going_can_be_resumed_only_under_another_root():
     statuses = []
     fit(ppo(), root="run", callbacks=[At(1, 0, lambda: statuses.append(in_child(resume_too)[0]))])
     assert statuses == [0]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_flock_still_holds_one_run_in_a_folder(number, monkeypatch):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    def resume_meanwhile():
+        with pytest.raises(lrl.UsageError, match=r"still going.*remove .*run/\.lock\.holder"):
+            RunFolder("run", LAST)
+
+    fit(ppo(), root="run", max_epochs=1)
+    monkeypatch.setattr("fcntl.flock", flock)
+    fit(ppo(), ckpt_path=LAST, root="run", max_epochs=2, callbacks=[At(1, 0, resume_meanwhile)])
+    fit(ppo(), ckpt_path=LAST, root="run")
+    assert lrl.load_model(LAST).frames == 72
+
+
+def without_flock(ckpt_path, callbacks):
+    fcntl.flock = Mock(side_effect=OSError(errno.ENOLCK, "No locks available"))
+    fit(ppo(), ckpt_path=ckpt_path, root="run", callbacks=callbacks)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_without_flock_a_killed_run_is_resumed():
+    assert in_child(without_flock, None, [At(1, 1, kill)])[0] == -signal.SIGKILL
+    assert in_child(without_flock, LAST, [])[0] == 0 and lrl.load_model(LAST).frames == 72
 
 
 def test_a_root_that_cannot_be_made_is_named():

@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import signal
-import warnings
 from pathlib import Path
 
 import lightning as L
@@ -91,23 +90,25 @@ def test_one_ranks_full_disk_stops_both_with_the_cause():
     assert names() == ["last.ckpt", f"last.replay-{token}.rank0.pt", f"last.replay-{token}.rank1.pt"]
 
 
-def save_from_an_own_hook():
+def save_and_resume_with_own_hooks():
     class Forgetful(lrl.DDPG):
         def on_save_checkpoint(self, checkpoint):
-            if calls_super:
-                super().on_save_checkpoint(checkpoint)
+            checkpoint["mine"] = 1
 
-    found = []
-    for calls_super in (False, True):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            fit(Forgetful(**replaying().arguments), root=str(calls_super), devices=2, max_epochs=1)
-        warned = any("Call super().on_save_checkpoint(checkpoint)" in str(each.message) for each in caught)
-        found.append((warned, len(list(Path(str(calls_super)).rglob("last.replay-*")))))
-    return found
+        def on_load_checkpoint(self, checkpoint):
+            self.mine = checkpoint["mine"]
+
+    whole, first, resumed, reshaped = (Forgetful(**replaying().arguments) for _ in range(4))
+    fit(whole, devices=2)
+    fit(first, root="run", devices=2, max_epochs=1)
+    fit(resumed, ckpt_path=LAST, devices=2)
+    with pytest.raises(lrl.UsageError, match="reward_scale cannot change"):
+        fit(reshaped, data(reward_scale=2.0), LAST, devices=2)
+    return len(list(LAST.parent.glob("last.replay-*"))), resumed.mine, toys.same_weights(resumed, whole)
 
 
-def test_a_hook_that_keeps_the_other_ranks_from_saving_their_replay_is_named_with_the_fix():
-    assert on_ranks(save_from_an_own_hook) == ([0, 0], [[(True, 1), (False, 2)], [(False, 1), (False, 2)]])
+def test_a_subclass_whose_checkpoint_hooks_do_not_call_super_saves_every_replay_and_is_still_checked():
+    assert on_ranks(save_and_resume_with_own_hooks) == ([0, 0], [(2, 1, True)] * 2)
 
 
 def test_state_that_could_not_be_opened_again_fails_the_save():
