@@ -166,6 +166,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Start training: `run` says how many envs there are. Refuse here what cannot work."""
         if self.frames == self.updates == 0:  # A stored run still resumes.
             refuse_batch_norm_with_memory(self)
+            self.spaces.check_names()
         self.run = run
 
     def rollout_size(self) -> RolloutSize:

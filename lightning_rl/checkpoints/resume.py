@@ -224,7 +224,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
     data, section = trainer.datamodule, checkpoint[SECTION]
     spaces = Spaces.from_dict(section["spaces"])
     data.adopt(spaces, section.get("data", {}))
-    if data.spaces == spaces != model.spaces:  # A log's spaces would now be inferred otherwise.
+    if data.spaces == spaces and data.spaces.to_dict() != model.spaces.to_dict():  # A new run reads the log otherwise.
         with isolated():
             model.build(data.spaces)
     if trainer.state.fn == "fit":

@@ -19,10 +19,12 @@ pytestmark = pytest.mark.filterwarnings("error:The replay", "ignore:The run had"
 MEMORY = {"actor": lrl.GRU(4), "sequence_length": 3, "burn_in": 2}
 
 
-def items(replay, skip=()):
+def items(replay):
     """Everything that the replay can give, each item as the bytes of all its entries."""
     batch = replay.items_at(np.flatnonzero(replay._starts))
-    columns = [x for key, x in sorted(batch.items()) if key[0] not in ("index", *skip)]
+    if ("window", "is_init") in batch:  # No action comes before an episode's first step, and none is read there.
+        batch["window", "previous_action"].masked_fill_(batch["window", "is_init"], 0)
+    columns = [x for _, x in sorted(batch.items())]
     return Counter(b"".join(x.numpy().tobytes() for x in item) for item in zip(*columns, strict=True))
 
 
@@ -108,12 +110,12 @@ def test_steps_that_find_no_room_are_the_oldest_and_their_save_is_kept():
     assert toys.same_weights(again, whole)
 
 
-@pytest.mark.filterwarnings("ignore:The replay")
 def test_a_replay_that_could_not_be_read_is_not_removed():
     fit(replaying(), root="run", max_epochs=1)
     (file,) = LAST.parent.glob("*.pt")
     damaged = file.read_bytes()[:-9]
     file.write_bytes(damaged)
-    fit(replaying(), ckpt_path=LAST, root="run")
+    with pytest.warns(UserWarning, match="refilled"):
+        fit(replaying(), ckpt_path=LAST, root="run")
     (kept,) = LAST.parent.glob("kept-*.pt")
     assert kept.read_bytes() == damaged and torch.load(next(LAST.parent.glob("kept-*.ckpt")))["global_step"] == 4
