@@ -12,6 +12,7 @@ from lightning_rl.algorithms.pacing import Pace, default_prefill
 from lightning_rl.algorithms.samplers import load_samplers, open_log, open_replay
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.datasets.needs import require_order
 from lightning_rl.errors import UsageError
 from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.state import State
@@ -58,6 +59,14 @@ def begin_offline(model: "OffPolicyAlgorithm") -> None:
 
 def take_log(model: "OffPolicyAlgorithm", split: TrainingSplit) -> None:
     """Open logged episodes for sampling, and take their statistics unless some came with saved weights."""
+    data = split.data
+    if model.hindsight_goals:
+        require_order(data, "hindsight_goals")
+    if model.diverges_offline and split.group.masked and data.checked and data.masks is None:
+        raise UsageError(
+            f"{data.source}: it has no masks, but the env does, so {type(model).__name__} would bootstrap from illegal "
+            "actions. Log them as action_mask, as collect does, or use IQL, which values only the logged actions."
+        )
     model.log_sampler = open_log(model, split)
     for note in model.log_sampler.data.ending_notes:
         rank_zero_info(f"{split.data.source}: {note}")

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", nargs="+", required=True, metavar="LOGS", help="logged episodes, as fit reads them")
     parser.add_argument("--horizon", type=int, help="the most steps of an episode (default: the log's longest)")
     parser.add_argument("--seed", type=int, default=0, help="decides the fits")
+    parser.add_argument("--clip_actions", action="store_true", help="accept actions mostly outside a policy's bounds")
     add_model_arguments(parser)
     add_reading_arguments(parser)
 

@@ -17,6 +17,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--columns", type=parse_value, help="columns that cannot be guessed, as '{actions: [a, b]}'")
     group.add_argument("--decimal", choices=".,", metavar="MARK", help="a CSV file's decimal mark: . or ,")
     group.add_argument("--episode_steps", type=parse_value, help="the time limit of a log that does not flag it")
+    group.add_argument("--episodes_end", type=parse_value, help="true if no reward follows the end of any episode")
     group.add_argument(
         "--max_gigabytes", type=float, default=MAX_GIGABYTES, help="refuse larger arrays (default: %(default)g)"
     )

@@ -25,13 +25,18 @@ class Demonstrations:
             raise UsageError(f"demonstration_options must be a dict such as {{top_fraction: 0.5}}, not {options!r}.")
         self.log = TrajectoryDataModule(source, **{"validation_fraction": 0.0, **(options or {})})
 
+    def adopt(self, fingerprint: Mapping[str, object] | None) -> None:
+        """Read the log as did the stored run whose demonstrations had this fingerprint."""
+        if fingerprint is not None and "checked" not in fingerprint:
+            self.log.read_as_earlier()
+
     def for_env(self, spaces: Spaces, name: str, shape_rewards: Callable[[Any], Any] | None) -> TrainingSplit:
         """Refuse episodes that cannot be of this env, and give them the rewards that training sees there."""
         data, group = self.log.trajectories, spaces.groups[0]
         first = group.observation[0]
         stacked = first.path in data.observations and data.observations[first.path][0].size > first.size
         logged = spaces if stacked else replace(spaces, groups=(replace(group, frame_stack=1),))
-        for note in check_fits(data, logged, name):
+        for note in check_fits(data, logged, name, self.log.options.clip_actions):
             rank_zero_info(f"{data.source}: {note}")
         if shape_rewards is not None and data.rewards is not None:
             data = replace(data, rewards=np.asarray(shape_rewards(data.rewards), np.float32))

@@ -8,7 +8,7 @@ import torch
 
 from lightning_rl.data.evaluation import LONGEST_UNLIMITED_EPISODE, in_env_units, shares
 from lightning_rl.datasets.arrays import as_mapping
-from lightning_rl.datasets.container import PartPath
+from lightning_rl.datasets.container import MASK, PartPath
 from lightning_rl.datasets.writing import RecordedEpisode
 from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.base import Envs
@@ -88,6 +88,8 @@ def as_arrays_by_role(episode: RecordedEpisode) -> dict[str, Any]:
     observations = nest({("observations", *map(str, path)): part for path, part in episode.observations.items()})
     terminated, truncated = episode.flags()
     steps = {"rewards": episode.rewards, "terminated": terminated, "truncated": truncated}
+    if episode.masks is not None:
+        steps["action_mask"] = episode.masks
     return observations | {"actions": as_mapping(episode.actions)} | steps
 
 
@@ -134,14 +136,17 @@ class _Recorder:
         frames = (*self.frames, self._final)
         observations = {path: np.stack([frame[path] for frame in frames]) for path in self._final}
         actions = self.group.action.structured(np.stack(self.actions))
-        episode = RecordedEpisode(observations, actions, np.array(self.rewards), bool(self._terminated))
+        masks = observations.pop(MASK) if self.group.masked else None
+        episode = RecordedEpisode(observations, actions, np.array(self.rewards), bool(self._terminated), masks)
         self.frames, self.actions, self.rewards = [], [], []
         return episode
 
     def _frame(self, arrays: Arrays) -> dict[PartPath, np.ndarray]:
-        """Copy the newest frame."""
+        """Copy the newest frame, and its mask."""
         parts = {}
         for part in self.group.observation:
             values = arrays[self.group.key("observation", part.name)][self.place]
             parts[part.path] = np.array(values[-1] if self.group.frame_stack > 1 else values, part.dtype)
+        if self.group.masked:
+            parts[MASK] = np.array(arrays[self.group.key("action_mask")][self.place], bool)
         return parts

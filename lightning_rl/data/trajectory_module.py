@@ -25,9 +25,12 @@ from lightning_rl.datasets.fitting import (
     check_fits,
     check_same_words,
     infer_spaces,
+    whole_number_notes,
     with_names,
     words_of,
 )
+from lightning_rl.datasets.masks import check_masks
+from lightning_rl.datasets.needs import require_episodes
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
 from lightning_rl.datasets.reading import listed_paths, named_paths
@@ -36,7 +39,7 @@ from lightning_rl.datasets.sources import fetch
 from lightning_rl.datasets.summary import reading_notes
 from lightning_rl.datasets.windows import Windows
 from lightning_rl.envs.recipe import EnvRecipe
-from lightning_rl.errors import UsageError, check_count, check_number, check_positive, optional
+from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.spaces import Spaces
 
 # The command line tries these in order, and would take a list of files for one text.
@@ -76,8 +79,8 @@ class TrajectoryDataModule(ExperienceDataModule):
             Walker2d and HalfCheetah, or those in a Minari dataset.
         discrete_actions: Whether the actions are choices, where there is no env to say and the guess is wrong.
         columns: For each role that cannot be guessed ("observations", "actions", "rewards", "episode", "step",
-            "terminals", "timeouts", "dones", "episode_starts", "next_observations", "group"), its columns or keys.
-            `*` matches any text.
+            "terminals", "timeouts", "dones", "episode_starts", "next_observations", "action_mask",
+            "next_action_mask", "group"), its columns or keys. `*` matches any text.
         decimal: A CSV file's decimal mark, where its numbers do not show it.
         episode_steps: The time limit of a log that does not flag it. Longer episodes are cut there.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
@@ -95,9 +98,17 @@ class TrajectoryDataModule(ExperienceDataModule):
         best_metric: With an `eval_env`, the evaluation's metric that picks best.ckpt. By default the return.
         best_mode: Whether its "max" or its "min" is best.
         drop_observations: The parts of the `eval_env`'s observation to leave out.
+        episodes_end: True says that the task is over at the end of every episode, whatever the flags say. False lets
+            values be learned without the last steps of episodes that are cut off, even if their rewards stand out.
+        clip_actions: Whether actions that lie mostly outside the env's bounds are clipped, and not refused.
+        scoring_half: Validate, and estimate the return, on one half of the episodes that would serve. A search chooses
+            its winner on the "first" and reports it on the "second".
     """
 
-    noted_arguments = ("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards")
+    noted_arguments = (
+        *("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards"),
+        *("episodes_end", "scoring_half"),
+    )
 
     def __init__(
         self,
@@ -132,6 +143,9 @@ class TrajectoryDataModule(ExperienceDataModule):
         best_metric: str | None = None,
         best_mode: Literal["max", "min"] = "max",
         drop_observations: Sequence[str] = (),
+        episodes_end: bool | None = None,
+        clip_actions: bool = False,
+        scoring_half: Literal["first", "second"] | None = None,
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
         recipe = (
@@ -156,6 +170,8 @@ class TrajectoryDataModule(ExperienceDataModule):
             encoding=encoding,
             cache_dir=cache_dir,
             categories=categories,
+            episodes_end=episodes_end,
+            clip_actions=clip_actions,
         )
         self.validation_groups = [validation_groups] if isinstance(validation_groups, str | int) else validation_groups
         if sum(map(bool, (validation_fraction, self.validation_groups, validation_source is not None))) > 1:
@@ -172,7 +188,10 @@ class TrajectoryDataModule(ExperienceDataModule):
         if reference_returns is not None and not (len(reference_returns) == 2 and np.diff(reference_returns) > 0):
             raise UsageError(f"reference_returns must be a low and a higher return, not {reference_returns!r}.")
         self._reference_returns = reference_returns
+        self.scoring_half = check_choice("scoring_half", scoring_half, (None, "first", "second"))
         self._trained_on = False
+        self._many_choices = True
+        self._objection: UsageError | None = None
 
     @functools.cached_property
     def trajectories(self) -> Trajectories:
@@ -183,17 +202,30 @@ class TrajectoryDataModule(ExperienceDataModule):
     def validation(self) -> tuple[Trajectories, np.ndarray]:
         """The log that holds the validation episodes, and their indices in it."""
         if self.validation_source is None:
-            return self.trajectories, self.split[1]
+            return self.trajectories, self.scored(self.split[1])
         options = dataclasses.replace(self.options, categories=self.trajectories.categories)
         data = self._read(self.validation_source, options)
-        self._report(data, check_fits(data, self.spaces, "the training data"))
+        self._check_fits(data, self.spaces, "the training data")
         check_columns(data, self.spaces)
-        return data, np.arange(data.episodes)
+        return data, self.scored(np.arange(data.episodes))
+
+    def scored(self, episodes: np.ndarray) -> np.ndarray:
+        """Return those of `episodes` that are in the `scoring_half`, or all."""
+        if self.scoring_half is None or not len(episodes):
+            return episodes
+        first, second = split_episodes(episodes, 0.5, self.split_seed)
+        return first if self.scoring_half == "first" else second
+
+    def _check_fits(self, data: Trajectories, spaces: Spaces, owner: str) -> None:
+        self._report(data, check_fits(data, spaces, owner, self.options.clip_actions))
 
     def _read(self, source: object, options: ReadOptions) -> Trajectories:
         data = read_trajectories(source, options)
         self._report(data, [*reading_notes(data), *sentinel_notes(column_ranges(data))])
-        return data.delayed() if self.delayed_rewards else data
+        if not self.delayed_rewards:
+            return data
+        require_episodes(data, "delayed_rewards")
+        return data.delayed()
 
     @functools.cached_property
     def split(self) -> tuple[np.ndarray, np.ndarray]:
@@ -220,19 +252,29 @@ class TrajectoryDataModule(ExperienceDataModule):
         if not self.options.as_released:
             self._read_again(as_released=True)
 
+    def read_as_earlier(self) -> None:
+        """Read the log unchecked, so that a run which began that way resumes on the same episodes."""
+        self._objection = None
+        if not self.options.earlier:
+            self._read_again(earlier=True)
+
     def _read_again(self, **options: Any) -> None:
         self.options = dataclasses.replace(self.options, **options)
-        for cached in ("trajectories", "split", "validation", "_fingerprint"):
+        for cached in ("trajectories", "split", "validation", "_fingerprint", "spaces"):
             vars(self).pop(cached, None)
 
     @functools.cached_property
     def spaces(self) -> Spaces:
         data = self.trajectories
         if self.eval_recipe is None:
-            return with_names(infer_spaces(data, self.discrete_actions), data)
+            spaces = with_names(infer_spaces(data, self.discrete_actions, self._many_choices), data)
+            check_masks(data, spaces.groups[0], "the logged actions")
+            if self.discrete_actions is None:
+                self._report(data, whole_number_notes(data, spaces.groups[0].action))
+            return spaces
         envs = self.eval_recipe.open(1, seed=0)
         envs.close()
-        self._report(data, check_fits(data, envs.spaces, self.eval_recipe.name))
+        self._check_fits(data, envs.spaces, self.eval_recipe.name)
         return with_names(bounded(envs.spaces, data), data, words=False)
 
     @functools.cached_property
@@ -245,18 +287,61 @@ class TrajectoryDataModule(ExperienceDataModule):
     def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
         if identity is not None and identity.get("as_released", not identity):
             self.read_as_released()
+        if identity is not None and (self.options.as_released or ("steps" in identity and "checked" not in identity)):
+            self.read_as_earlier()
+        self._raise_objection()
+        self._take_columns(spaces)
         read, words = vars(self).get("trajectories"), words_of(spaces)
         if words and self.eval_recipe is not None and self.options.categories:  # They are in the env's order.
             check_same_words(self.trajectories, words, "the model, which would act wrongly in the eval_env")
         if words and (read is None or read.categories != words):
             self._read_again(categories=words)
-            vars(self).pop("spaces", None)
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()
-        if self.eval_recipe is None and spaces != self.spaces:
-            self._report(self.trajectories, check_fits(self.trajectories, spaces, "the model"))
-            self.spaces = spaces
         if self.eval_recipe is None:
+            if spaces != vars(self).get("spaces"):
+                self._check_fits(self.trajectories, spaces, "the model")
             check_columns(self.trajectories, spaces)
+            self.spaces = spaces
+
+    def _take_columns(self, spaces: Spaces) -> None:
+        """Read the columns that a model learned from, in its order, unless the user has listed others."""
+        group = spaces.groups[0]
+        for role, known in (("observations", group.observation[0].columns), ("actions", group.action.columns)):
+            read = getattr(self.trajectories, f"{role[:-1]}_names") or ()
+            given = (self.options.columns or {}).get(role, "*")
+            if known and read != known and set(known) <= set(read) and "*" in "".join(map(str, np.ravel(given))):
+                self._read_again(columns={**(self.options.columns or {}), role: list(known)})
+
+    def check_serves(self, learner: Learner) -> None:
+        super().check_serves(learner)
+        if self._many_choices != ("discrete" in getattr(learner, "action_kinds", ("discrete",))):
+            self._many_choices = not self._many_choices
+            vars(self).pop("spaces", None)
+        self._read_for_any_run()
+
+    def setup(self, stage: str) -> None:
+        self._read_for_any_run()
+        super().setup(stage)
+
+    def _read_for_any_run(self) -> None:
+        """Hold back a refusal that a stored run is spared. Its checkpoint is loaded only after the model is built."""
+        try:
+            _ = self.spaces, self.split
+        except UsageError as objection:
+            if self.options.earlier:
+                raise
+            self._objection = objection
+            self._read_again(earlier=True)
+            try:
+                _ = self.spaces, self.split
+            except UsageError:
+                self._raise_objection()
+
+    def _raise_objection(self) -> None:
+        objection, self._objection = self._objection, None
+        if objection is not None:
+            self._read_again(earlier=False)
+            raise objection from None
 
     @property
     def reference_returns(self) -> Sequence[float] | None:
@@ -296,6 +381,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         return plan_run(*self._size(limits), 1, lambda updates: updates * limits.accumulate, limits)
 
     def open_stream(self, learner: Any, limits: Limits) -> Stream:
+        self._raise_objection()
         total, epoch_length = self._size(limits)
         run = Run(self.run_seed, self.world, total=total)
         learner.begin(run)
@@ -311,6 +397,7 @@ class TrajectoryDataModule(ExperienceDataModule):
 
         `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
         """
+        self._raise_objection()
         testing = self._episodes_for == "test"
         data, unseen = self.validation
         if testing and not self._trained_on:

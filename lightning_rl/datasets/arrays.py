@@ -122,6 +122,30 @@ def blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         yield start, array[start : start + rows].reshape(-1, size)
 
 
+def row_hashes(*arrays: np.ndarray, elements: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Return a number for each row of some arrays, which is the same where those `elements` of the rows are."""
+    hashes = np.zeros(len(arrays[0]), np.uint64)
+    for seed, array in enumerate(arrays):
+        for start, block in blocks(array):
+            bits = (block[:, elements].astype(np.float32) + np.float32(0)).view(np.uint32)  # The sum turns -0 into 0.
+            factors = np.random.default_rng(seed).integers(2**64, size=bits.shape[1], dtype=np.uint64)
+            hashes[start : start + len(block)] += (bits * factors).sum(axis=1)
+    return hashes
+
+
+def column_widths(source: Mapping[str, Any], names: Sequence[str]) -> dict[str, int]:
+    """Return the numbers in a row of each of several arrays that are joined, without loading them."""
+    if len(names) < 2:
+        return {}
+    return {name: _row_size(source[name]) for name in names}
+
+
+def _row_size(value: Any) -> int:
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object):
+        return int(np.size(next(iter(value))))
+    return math.prod(value.shape[1:])
+
+
 def extremes(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the lowest and the highest value of each element of a row."""
     pairs = [(columns.min(axis=1), columns.max(axis=1)) for columns in (x.T.copy() for _, x in blocks(array))]

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_rl.datasets.columns import END_FLAGS
 from lightning_rl.datasets.container import Parts, Trajectories, Unreadable, part_labels
-from lightning_rl.datasets.endings import endings_of, jumps, kept_apart
+from lightning_rl.datasets.endings import endings_of, ends_within, jumps, kept_apart
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import by_blocks, take
 
@@ -21,6 +21,7 @@ NO_MARKERS = (
 )
 _GAP = 1.5  # In usual intervals.
 _SAMPLED_INTERVALS = 2**20
+_MOST_SINGLE = 0.1  # The share of unflagged resets that may come one step after another.
 
 
 @dataclass(frozen=True)
@@ -78,19 +79,27 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
 
     id_ends = np.ones(steps.steps, bool)
     id_ends[:-1] = markers.ids is not None and markers.ids[1:] != markers.ids[:-1]
-    last = _last_rows(markers, id_ends, options, notes)
+    unjoined = None if following is None else jumps(steps.observations, following)
+    if not options.earlier:
+        id_ends[:-1] &= ~_goes_on(markers, unjoined)
+    last = _last_rows(markers, id_ends, options)
+    if markers.whole and not options.earlier and (order is None or following is not None):
+        last |= ends_within(markers.flags, last, False if unjoined is None else unjoined)
+    gap_rows = np.zeros(0, np.int64)
+    if markers.steps is not None:
+        gap_rows = find_gaps(markers, markers.steps, last, options, notes)
+    if markers.timed or options.max_gap is not None:  # These gaps end episodes. The others break them.
+        last[gap_rows] = True
     if unmarked or (markers.flags.keys() == {"terminals"} and not markers.whole and markers.steps is None):
-        last |= _resets(steps.observations, following, markers, options, notes)
+        last |= _resets(unjoined, markers, options, notes)
     last_rows, ends = np.flatnonzero(last), markers.ends
-    data = replace(steps, lengths=np.diff(last_rows, prepend=-1), notes=notes)
+    data = replace(steps, lengths=np.diff(last_rows, prepend=-1), notes=notes, gap_rows=gap_rows)
     if markers.ids is not None:
         data = _named(data, markers, markers.ids[last_rows])
     if ends is not None:
-        if len(inside := np.flatnonzero(ends & ~last)):
+        if order is not None and following is None and len(inside := np.flatnonzero(ends & ~last)):
             label = (data.labels or ())[int(data.episode_of(inside[0]))]
-            if order is not None:
-                raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
-            notes.append(f"Episode {label} has an end flag before its last row. The ids decide where episodes end.")
+            raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
         data = replace(data, last_unfinished=bool(not ends[-1] and (markers.ids is None or ends.any())))
 
     data = options.cut(data)
@@ -120,7 +129,18 @@ def _named(data: Trajectories, markers: Markers, ids: np.ndarray) -> Trajectorie
     return replace(data, labels=part_labels(markers.names, parts), groups=groups)
 
 
-def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions, notes: list[str]) -> np.ndarray:
+def _goes_on(markers: Markers, unjoined: np.ndarray | None) -> np.ndarray | np.bool_:
+    """Flag the rows whose episode goes on in the next file, if they end one: no flag is set, and the next row joins."""
+    ends = markers.ends
+    flags_all_ends = markers.flags.keys() & {"timeouts", "dones"} and ends is not None and ends.any()
+    if ends is None or not flags_all_ends or markers.whole or markers.timed or markers.groups is not None:
+        return np.False_
+    if unjoined is not None:
+        return ~(ends | unjoined)[:-1]
+    return np.False_ if markers.steps is None else ~ends[:-1] & (np.diff(markers.steps) == 1)
+
+
+def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions) -> np.ndarray:
     """Flag the last row of each episode, given the last row of each id."""
     last, steps = id_ends.copy(), markers.steps
     # Ids that outlast the time limit name something that holds many episodes, such as a site.
@@ -138,8 +158,6 @@ def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions, note
         row = repeated.argmax()
         advice = ". If the rows are of several sites, name them with columns: {episode: NAME}" * (not markers.whole)
         raise Unreadable(f"episode {markers.names[markers.ids[row]]}: {markers.show(steps[row])} occurs twice{advice}")
-    if markers.whole or markers.timed or options.max_gap is not None:
-        last[:-1] |= _gaps(markers, steps, last, options, notes)
     return last
 
 
@@ -156,46 +174,46 @@ def _restarts(markers: Markers, steps: np.ndarray, last: np.ndarray) -> np.ndarr
     return falls
 
 
-def _gaps(
+def find_gaps(
     markers: Markers, steps: np.ndarray, last: np.ndarray, options: ReadOptions, notes: list[str]
-) -> np.ndarray | bool:
-    """Flag the rows after which a gap ends the episode. A gap in step numbers does so only if `max_gap` is set."""
+) -> np.ndarray:
+    """Return the rows within episodes after which the step numbers or the times skip some."""
     sample = np.arange(0, len(steps) - 1, len(steps) // _SAMPLED_INTERVALS + 1)
     sample = sample[~last[sample]]
-    if not len(sample):
-        return False
-    usual = np.quantile(steps[sample + 1] - steps[sample], 0.5, method="lower")
+    if not len(sample) or (options.earlier and not markers.timed and options.max_gap is None):
+        return sample[:0]
+    intervals = steps[sample + 1] - steps[sample]
+    # A count shows its stride even where most of its steps are missing.
+    counted = not markers.timed and not (intervals % 1).any()
+    usual = np.quantile(intervals, 0.1 if counted else 0.5, method="lower")
     longest = _GAP * usual if options.max_gap is None else options.longest_gap
-    gaps = by_blocks(lambda before, after: after - before > longest, steps[:-1], steps[1:]) & ~last[:-1]
-    if not gaps.any():
-        return False
-    row = gaps.argmax()
-    if markers.ids is not None and not markers.timed and options.max_gap is None:
+    gaps = np.flatnonzero(by_blocks(lambda before, after: after - before > longest, steps[:-1], steps[1:]) & ~last[:-1])
+    if len(gaps):
+        place = markers.show(steps[gaps[0]])
+        size = timedelta(seconds=float(longest)) if place.startswith("the time") else f"{longest:g}"
         notes.append(
-            f"Episode {markers.names[markers.ids[row]]} lacks the step after {steps[row]:.15g}; gaps in all: "
-            f"{gaps.sum()}. Set max_gap to end episodes there."
+            f"Episodes end at gaps of more than {size}, of which there are {len(gaps)}. The first follows {place}. "
+            "max_gap sets that limit."
         )
-        return False
-    size = timedelta(seconds=float(longest)) if markers.show(steps[row]).startswith("the time") else f"{longest:g}"
-    notes.append(
-        f"Episodes end at gaps of more than {size}, of which there are {gaps.sum()}. The first follows "
-        f"{markers.show(steps[row])}. max_gap sets that limit."
-    )
     return gaps
 
 
-def _resets(
-    observations: Parts, following: Parts | None, markers: Markers, options: ReadOptions, notes: list[str]
-) -> np.ndarray | bool:
+def _resets(unjoined: np.ndarray | None, markers: Markers, options: ReadOptions, notes: list[str]) -> np.ndarray | bool:
     """Find the resets of a log that flags no time limits: rows whose next observation is not the next row's."""
-    if following is not None and (markers.flags or not options.as_released):
-        found = jumps(observations, following)
-        if found.mean() < 0.5 or not (markers.flags or options.episode_steps):
+    if unjoined is not None and (markers.flags or not options.as_released):
+        if options.earlier:
+            are_resets = unjoined.mean() < 0.5 or not (markers.flags or options.episode_steps)
+        else:  # Time limits do not come a step apart, as the breaks in a shuffled log do.
+            unflagged = unjoined if markers.ends is None else unjoined & ~markers.ends
+            are_resets = (unflagged[1:] & unflagged[:-1]).sum() <= max(_MOST_SINGLE * unflagged.sum(), 1)
+        if not are_resets and not options.earlier:
+            return False
+        if are_resets:
             lacking, also = ("timeouts", "also ") if markers.flags else ("end flags", "")
             notes.append(
                 f"There are no {lacking}, so episodes {also}end where the next observation is not the next row."
             )
-            return found
+            return unjoined
     if markers.flags and options.episode_steps is None and not options.one_of_many:
         notes.append(
             "There are no timeouts: episodes that reached a time limit run together. If so, set episode_steps."

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions, TooLargeForMemory, is_large
 from lightning_rl.datasets.storage import on_disk
+from lightning_rl.locks import file_lock
 from lightning_rl.spaces import Spaces
 
-_FORMAT = 1  # Raise it when a source would be read differently, so that older conversions are made again.
+_FORMAT = 2  # Raise it when a source would be read differently, so that older conversions are made again.
 _INDEX = "index.json"
 
 
@@ -31,8 +31,9 @@ def read_or_map(
             conversion, which is replaced when `files` change.
     """
     root = options.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lightning_rl", "logs")
-    what = repr((sources, replace(options, cache_dir=None, max_gigabytes=1)))
-    folder = Path(root).expanduser() / f"{files[0].stem[:40]}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
+    what = repr((sources, replace(options, cache_dir=None, max_gigabytes=1, clip_actions=False)))
+    name = f"{files[0].stem[:40]}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
+    folder = Path(os.path.expanduser(root), name)  # noqa: PTH111 - pathlib's raises where there is no such home.
     stats = [file.stat() for file in files]
     stamp = [_FORMAT, *([str(x.resolve()), y.st_size, y.st_mtime_ns] for x, y in zip(files, stats, strict=True))]
     if options.cache_dir is None and _index(folder, stamp) is None and not is_large(sum(x.st_size for x in stats)):
@@ -42,7 +43,7 @@ def read_or_map(
             pass
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with file_lock(Path(f"{folder}.lock")):
             if _index(folder, stamp) is None:
                 shutil.rmtree(folder, ignore_errors=True)
                 with on_disk(folder.parent):

@@ -18,6 +18,8 @@ PartPath = tuple[str | int, ...]
 Parts = dict[PartPath, np.ndarray]
 ActionParts = dict[PartPath, tuple[tuple[int, ...], bool]]
 
+# The part of an observation that flags the legal actions. Networks are not shown it.
+MASK = ("action_mask",)
 _CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
 
 
@@ -40,7 +42,8 @@ class Trajectories:
     `terminated` has one flag for each episode. `ending_notes` says what was assumed, for the user to read.
 
     Attributes:
-        observations: Each part of the observation by its `Space.path`. A plain array has the one path `()`.
+        observations: Each part of the observation by its `Space.path`. A plain array has the one path `()`. Beside
+            them may be `MASK`.
         actions: In the log's own units. The parts of a Dict or Tuple action lie flat, side by side.
         rewards: `[steps]`, or None if the log has none.
         lengths: The steps of each episode, `[episodes]`.
@@ -55,15 +58,20 @@ class Trajectories:
         action_names: The same for the action.
         endings: The `Ending` of each episode. None stands for `UNKNOWN` throughout.
         jump_rows: In rising order, the rows whose next observation is logged and is not in the row below: the last
-            ones of episodes, and any others at which the log does not join up.
+            ones of episodes, and any others at which the two differ.
         jump_observations: The next observations of those rows, by part.
         groups: The group of each episode, such as its site, if the log has a column for that.
         categories: The words of each column of text. In the observation such a column is a one-hot code over them,
             and in the action it is an index into them.
         guessed_order: The columns whose words are in alphabetical order, since nobody gave another.
-        widths: The numbers in one cell of each column of a table.
+        widths: The numbers in one cell of each of the named columns.
         action_parts: The shape of each such part, by its path, and whether it holds integers.
         folder: Where the arrays are mapped from, if they are not in memory.
+        gap_rows: The rows after which the step numbers skip some. The check cuts episodes there, and empties this.
+        checked: Whether the log was checked against itself, which it is unless an earlier run needs it as it was.
+        breaks: How often the check cut an episode, since the row below was not the next step.
+        shuffled: Whether that was so often that the rows are single transitions.
+        ends_settled: Whether the user said if episodes end for good.
     """
 
     observations: Parts
@@ -90,6 +98,16 @@ class Trajectories:
     widths: dict[str, int] = field(default_factory=dict)
     folder: Path | None = None
     action_parts: ActionParts = field(default_factory=dict)
+    gap_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    checked: bool = False
+    breaks: int = 0
+    shuffled: bool = False
+    ends_settled: bool = False
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """The legal actions at each step, if the log has them."""
+        return self.observations.get(MASK)
 
     @property
     def episodes(self) -> int:
@@ -120,6 +138,11 @@ class Trajectories:
     def has_final_observation(self) -> np.ndarray:
         """Whether the log holds the observation that followed each episode's last action."""
         return np.isin(self.last_rows, self.jump_rows)
+
+    @cached_property
+    def usable_lengths(self) -> np.ndarray:
+        """How many of each episode's steps are transitions: all, if it is known what the last one led to."""
+        return self.lengths - ~(self.terminated | self.has_final_observation)
 
     def episode_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the index of each row's episode."""
@@ -167,7 +190,7 @@ class Trajectories:
         if limited := np.count_nonzero(self._done_at_limit):
             notes.append(
                 f"{limited} episodes are done after {self.lengths.max()} steps, which is taken to be a time limit. "
-                "If those are terminal states, name the flag with columns: {terminals: NAME}."
+                "If those are terminal states, set episodes_end=True."
             )
         if lacking := np.count_nonzero(~(self.terminated | self.has_final_observation)):
             notes.append(f"{lacking} episodes are cut off with no final observation, so their last steps are not used.")
@@ -218,6 +241,27 @@ class Trajectories:
         endings[done] = np.where(lengths[done] == limit, Ending.CUT, Ending.TERMINAL)
         return replace(self, lengths=lengths, labels=labels, last_unfinished=unfinished, endings=endings, groups=groups)
 
+    def cut_after(self, rows: np.ndarray) -> "Trajectories":
+        """Return the same steps, with episodes also cut off after those rows."""
+        last_rows = np.union1d(self.last_rows, rows)
+        episodes = self.episode_of(last_rows)
+        endings = np.minimum(self.known_endings[episodes], np.int8(Ending.CUT))
+        endings[self.is_terminal(last_rows)] = Ending.TERMINAL
+        return replace(
+            self,
+            lengths=np.diff(last_rows, prepend=-1),
+            endings=endings,
+            labels=part_labels(self.labels or range(self.episodes), np.bincount(episodes)),
+            groups=self.groups and [self.groups[episode] for episode in episodes],
+        )
+
+    def with_jumps(self, places: np.ndarray) -> "Trajectories":
+        """Return the log with only those of its `jump_rows`."""
+        if len(places) == len(self.jump_rows):
+            return self
+        observations = {path: take(part, places) for path, part in self.jump_observations.items()}
+        return replace(self, jump_rows=self.jump_rows[places], jump_observations=observations)
+
     def at(self, rows: np.ndarray) -> "Trajectories":
         """Return the observations, actions and rewards of those rows. All that describes episodes is left as it is."""
         observations = {path: take(part, rows) for path, part in self.observations.items()}
@@ -236,6 +280,7 @@ class Trajectories:
             **{part_name(path): _checksum(part) for path, part in self.observations.items()},
             "actions": _checksum(self.actions),
             "rewards": "none" if self.rewards is None else _checksum(self.rewards),
+            **({"checked": True} if self.checked else {}),
         }
 
     def locate(self, row: int) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_parts, blocks, declared_size
-from lightning_rl.datasets.columns import Roles
-from lightning_rl.datasets.container import Ending, Parts, Unreadable
+from lightning_rl.datasets.arrays import as_parts, blocks, count_rows, declared_size
+from lightning_rl.datasets.columns import END_FLAGS, Roles
+from lightning_rl.datasets.container import MASK, Ending, Parts, Unreadable
+from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.storage import take
 
 
@@ -32,24 +33,52 @@ def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts)
     except Unreadable:
         return None
     shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
-    return following if shapes[0] == shapes[1] else None
+    if shapes[0] != shapes[1]:
+        return None
+    masks = as_masks(source, roles.get("next_action_mask", ()) if "action_mask" in roles else ())
+    if masks and masks[MASK].shape != (count_rows(following), *as_masks(source, roles["action_mask"])[MASK].shape[1:]):
+        raise Unreadable("its next masks have another shape than its masks")
+    return following | masks
+
+
+def ends_within(flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | bool) -> np.ndarray:
+    """Flag the rows at which an end flag is set, given each flag by its role and the `last` row of each recording.
+
+    A `done` that comes on and stays on to the last row marks one end, as robots' logs do after a success.
+    """
+    ends = np.zeros(len(last), bool)
+    for role, values in flags.items():
+        if role in END_FLAGS:
+            ends |= values
+    if "dones" not in flags or not (ends & ~last).any():
+        return ends
+    held = flags["dones"] & ~(unjoined & ~last)
+    for role in flags.keys() & {"terminals", "timeouts"}:
+        held &= last | ~flags[role]
+    rows = np.arange(len(last))
+    recording = np.cumsum(last) - last
+    latest_unheld = np.full(recording[-1] + 1, -1)
+    latest_unheld[recording[~held]] = rows[~held]
+    after = latest_unheld[recording]
+    return ends & (last | (rows <= after) | (after < 0) | flags["dones"][after])
 
 
 def jumps(observations: Parts, following: Parts) -> np.ndarray:
     """Flag the rows whose next observation is not the observation of the row below. The last row has none below."""
     found = np.zeros(len(next(iter(observations.values()))), bool)
-    for path, part in observations.items():
-        for (start, after), (_, expected) in zip(blocks(part[1:]), blocks(following[path][:-1]), strict=True):
+    for path in following.keys() - {MASK}:
+        pairs = zip(blocks(observations[path][1:]), blocks(following[path][:-1]), strict=True)
+        for (start, after), (_, expected) in pairs:
             found[start : start + len(after)] |= ((after != expected) & ~np.isnan(after)).any(axis=1)
     return found
 
 
 def kept_apart(observations: Parts, following: Parts, lengths: np.ndarray) -> tuple[np.ndarray, Parts]:
-    """Return the rows that end an episode or jump, and their next observations. One with a gap in it is left out."""
+    """Return the rows that end an episode or jump, and their next observations. An unknown mask is all false."""
     keep = jumps(observations, following)
     keep[np.cumsum(lengths) - 1] = True
-    for part in following.values():
-        for start, block in blocks(part) if part.dtype.kind == "f" else ():
-            keep[start : start + len(block)] &= np.isfinite(block).all(axis=1)
     rows = np.flatnonzero(keep)
-    return rows, {path: take(part, rows) for path, part in following.items()}
+    parts = {path: take(part, rows) for path, part in following.items()}
+    if MASK in observations:
+        parts.setdefault(MASK, np.zeros((len(rows), *observations[MASK].shape[1:]), bool))
+    return rows, parts

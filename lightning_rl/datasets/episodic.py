@@ -2,14 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from lightning_rl.datasets.actions import as_actions, describe_actions
-from lightning_rl.datasets.arrays import as_column, as_parts, check_rows, declared_size
+from lightning_rl.datasets.arrays import as_column, as_parts, check_rows, column_widths, count_rows, declared_size
+from lightning_rl.datasets.boundaries import Markers, find_gaps
 from lightning_rl.datasets.columns import END_FLAGS, Roles, joined_names, listed, match_columns
-from lightning_rl.datasets.container import ActionParts, PartPath, Parts, Trajectories, Unreadable, part_name
-from lightning_rl.datasets.endings import endings_of, kept_apart, logged_next
+from lightning_rl.datasets.container import (
+    MASK,
+    ActionParts,
+    PartPath,
+    Parts,
+    Trajectories,
+    Unreadable,
+    part_labels,
+    part_name,
+)
+from lightning_rl.datasets.endings import endings_of, ends_within, jumps, kept_apart, logged_next
+from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
 from lightning_rl.datasets.storage import Growing, on_disk
@@ -28,16 +41,19 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
     action_parts: ActionParts = {}
     lengths, endings, groups, empty = [], [], [], []
     roles_by_keys: dict[tuple[str, ...], Roles] = {}
-    seen: dict[str, None] = {}
+    seen: dict[str, int] = {}
+    widths: dict[str, int] = {}
+    numbers = Growing()
     for index, episode in enumerate(episodes):
         try:
             if not isinstance(episode, Mapping):
                 raise Unreadable(f"it is a {type(episode).__name__}, not a dict of arrays")
             # Keys are joined in the order in which they first appeared, whatever their order in this episode.
-            seen |= dict.fromkeys(key for key in episode if isinstance(key, str))
-            keys = tuple(key for key in seen if key in episode)
+            keys = tuple(
+                sorted((x for x in episode if isinstance(x, str)), key=lambda x: seen.setdefault(x, len(seen)))
+            )
             if keys not in roles_by_keys:
-                roles_by_keys[keys] = match_columns(keys, options.columns, "key")
+                roles_by_keys[keys] = match_columns(keys, options.columns, "key", options.earlier)
             roles = roles_by_keys[keys]
             size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
             options.check_size(size)
@@ -54,19 +70,29 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         except Unreadable as error:
             raise Unreadable(f"episode {index}: {error}") from None
         first = first or arrays
+        widths = widths or column_widths(episode, roles["observations"]) | column_widths(episode, roles["actions"])
         action_parts = {
             x: (shape, whole and action_parts.get(x, own_parts[x])[1]) for x, (shape, whole) in own_parts.items()
         }
         labels.append(index)
-        lengths.append(steps)
-        endings.append(_ending(episode, roles))
+        observations = {path[1:]: part for path, part in arrays.items() if path[0] == "observations"}
+        flags = _flags(episode, roles, steps)
+        last = np.arange(steps) == steps - 1
+        if not options.earlier and any(values[:-1].any() for values in flags.values()):
+            last |= ends_within(flags, last, following is not None and jumps(observations, following))
+        last_rows = np.flatnonzero(last)
+        lengths.append(np.diff(last_rows, prepend=-1))
+        endings.append(endings_of({role: values[last] for role, values in flags.items()}, len(last_rows)))
+        numbers.add(_step_numbers(episode, roles, steps))
         groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
         precision.add_source(episode, roles)
         if following is not None:
+            if options.episode_steps and not options.earlier:
+                last |= (
+                    np.arange(steps) - np.repeat(last_rows - lengths[-1], lengths[-1])
+                ) % options.episode_steps == 0
             with on_disk(None):
-                rows, parts = kept_apart(
-                    {x: arrays["observations", *x] for x in following}, following, np.array([steps])
-                )
+                rows, parts = kept_apart(observations, following, np.diff(np.flatnonzero(last), prepend=-1))
             jump_rows.add(joined[_ACTIONS].rows + rows)
             for path, part in parts.items():
                 jump_parts[path].add(part)
@@ -77,30 +103,56 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
     arrays = {path: joined[path].finish() for path in first}
     actions, rewards = arrays.pop(_ACTIONS), arrays.pop(_REWARDS, None)
     notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
-    return Trajectories(
+    counts = np.array([len(each) for each in lengths])
+    data = Trajectories(
         {path[1:]: part for path, part in arrays.items()},
         actions,
         rewards,
-        np.array(lengths),
-        labels=labels,
+        np.concatenate(lengths),
+        labels=part_labels(labels, counts),
         notes=[*notes, *precision.notes],
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
         endings=np.concatenate(endings),
         jump_rows=jump_rows.finish().astype(np.int64, copy=False),
         jump_observations={path: part.finish() for path, part in jump_parts.items()},
-        groups=groups if "group" in roles else None,
+        groups=np.repeat(groups, counts).tolist() if "group" in roles else None,
+        widths=widths,
         action_parts=action_parts,
     )
+    return _with_gaps(data, numbers.finish(), options)
 
 
-def _ending(episode: Mapping[str, object], roles: Roles) -> np.ndarray:
-    flags = {
-        role: np.array([any(np.ravel(np.asarray(episode[name]))[-1] == 1 for name in roles[role])])
-        for role in END_FLAGS
-        if role in roles
-    }
-    return endings_of(flags, 1)
+def _with_gaps(data: Trajectories, numbers: np.ndarray, options: ReadOptions) -> Trajectories:
+    """Note where the step numbers skip some, if each episode has them."""
+    if options.earlier or len(numbers) < data.steps:
+        return data
+    last = np.zeros(data.steps, bool)
+    last[data.last_rows] = True
+    notes = list(data.notes)
+    gap_rows = find_gaps(Markers({}), numbers, last, options, notes)
+    data = replace(data, notes=notes, gap_rows=gap_rows)
+    return data.cut_after(gap_rows) if options.max_gap is not None and len(gap_rows) else data
+
+
+def _flags(episode: Mapping[str, object], roles: Roles, steps: int) -> dict[str, np.ndarray]:
+    """Return each kind of end flag at each step. One value for the whole episode is that of its last step."""
+    flags = {role: np.zeros(steps, bool) for role in END_FLAGS if role in roles}
+    for role, flagged in flags.items():
+        for name in roles[role]:
+            values = np.atleast_1d(np.asarray(episode[name]))
+            flagged[-len(values) :] |= values.reshape(len(values), -1)[:, -1] == 1
+    return flags
+
+
+def _step_numbers(episode: Mapping[str, object], roles: Roles, steps: int) -> np.ndarray:
+    """Return the number of each step, or none unless the episode has a rising one for each."""
+    if "step" in roles and count_rows(episode[roles["step"][0]]) in (steps, steps + 1):
+        with suppress(ValueError, TypeError, Unreadable):
+            numbers = np.asarray(episode[roles["step"][0]], np.float64)[:steps].reshape(steps)
+            if (np.diff(numbers) > 0).all():
+                return numbers
+    return np.zeros(0)
 
 
 def _load(episode: Mapping[str, object], roles: Roles, actions: np.ndarray) -> tuple[_Episode, Parts | None]:
@@ -110,15 +162,20 @@ def _load(episode: Mapping[str, object], roles: Roles, actions: np.ndarray) -> t
     if "rewards" in roles:
         arrays[_REWARDS] = as_column(episode[roles["rewards"][0]], "rewards").astype(np.float32, copy=False)
     parts = as_parts(episode, roles["observations"])
-    for path, part in parts.items():
+    masks = as_masks(episode, roles.get("action_mask", ()))
+    for path, part in (parts | masks).items():
         arrays["observations", *path] = part[:-1] if len(part) == steps + 1 else part
     # A flag may also be one value for the whole episode.
     flags = {name: np.asarray(episode[name]) for role in END_FLAGS for name in roles.get(role, ())}
     flags = {name: values for name, values in flags.items() if values.ndim}
     check_rows({_name(path): array for path, array in arrays.items()} | flags, steps, "actions")
     if all(len(part) == steps + 1 for part in parts.values()):
-        return arrays, {path: part[1:] for path, part in parts.items()}
-    return arrays, logged_next(episode, roles, parts)
+        following: Parts | None = {path: part[1:] for path, part in parts.items()}
+    else:
+        following = logged_next(episode, roles, parts)
+    if following is not None and masks and len(masks[MASK]) == steps + 1:
+        following[MASK] = masks[MASK][1:]
+    return arrays, following
 
 
 def _name(path: PartPath) -> str:

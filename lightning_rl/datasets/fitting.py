@@ -8,36 +8,48 @@ import numpy as np
 
 from lightning_rl.datasets.actions import LoggedActions, positional_note
 from lightning_rl.datasets.arrays import blocks, extremes
-from lightning_rl.datasets.container import Trajectories, part_name
+from lightning_rl.datasets.container import MASK, Trajectories, part_name
+from lightning_rl.datasets.masks import check_masks
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Composite, Group, Kind, Space, Spaces, from_leaves
+from lightning_rl.spaces.array import mostly_outside
 
 # Whole numbers are taken for choices up to this many values: as integers, and when stored as floats or in a table.
-_MOST_INTEGER_CHOICES, _MOST_FLOAT_CHOICES = 4096, 32
-# Noise pushes many logged actions past the bounds. A share above this means other units.
-_MOST_OUTSIDE = 0.75
-# Networks are not shown this part of an observation.
-_MASK = ("action_mask",)
+_MOST_INTEGER_CHOICES = 4096
+_MOST_FLOAT_CHOICES = 256
+# Beyond these few, floats are choices only if the log has enough steps for each. Otherwise they are rounded.
+FEW_CHOICES = 32
+_STEPS_FOR_A_CHOICE = 10
+_SAMPLED_ELEMENTS = 2**18
 
 
-def infer_spaces(data: Trajectories, discrete: bool | None = None) -> Spaces:
+def infer_spaces(data: Trajectories, discrete: bool | None = None, many_choices: bool = True) -> Spaces:
     """Return the spaces that the source declares, or else those that its values suggest.
 
     Args:
         discrete: Whether the actions are choices, in place of the guess.
+        many_choices: Whether floats may be guessed to be more than `FEW_CHOICES` choices.
     """
     if data.spaces is not None and discrete in (None, not data.spaces.groups[0].action.continuous):
-        return bounded(data.spaces, data)
+        return _with_masks(bounded(data.spaces, data), data)
+    action = _action_space(data, data.discrete if discrete is None else discrete, many_choices)
     parts = []
     for path, part in data.observations.items():
         low, high = {"uint8": (0, 255), "bool": (0, 1)}.get(part.dtype.name, (-np.inf, np.inf))
         dtype = part.dtype if high < np.inf else np.float32
-        parts.append(Space.of("box", part.shape[1:] or (1,), dtype, low, high, path))
-    action = _action_space(data, data.discrete if discrete is None else discrete)
-    return Spaces.single(tuple(part for part in parts if action.continuous or part.path != _MASK), action)
+        if path != MASK or (action.continuous and () not in data.observations):
+            parts.append(Space.of("box", part.shape[1:] or (1,), dtype, low, high, path))
+    return _with_masks(Spaces.single(tuple(parts), action), data)
 
 
-def _action_space(data: Trajectories, discrete: bool | None) -> Space:
+def _with_masks(spaces: Spaces, data: Trajectories) -> Spaces:
+    group = spaces.groups[0]
+    if data.checked and data.masks is not None and group.action.choices:
+        return replace(spaces, groups=(replace(group, masked=True),))
+    return spaces
+
+
+def _action_space(data: Trajectories, discrete: bool | None, many_choices: bool) -> Space:
     if data.action_parts:
         return from_leaves(_part_spaces(data, discrete))
     actions = data.actions
@@ -51,19 +63,67 @@ def _action_space(data: Trajectories, discrete: bool | None) -> Space:
             raise UsageError(f"{data.source}: its actions hold words, so each must be one choice, and not continuous.")
         discrete, counts = True, np.array([len(each) for each in words])
         low, high = np.where(counts, 0, low), np.where(counts, counts - 1, high)
+    flags = data.masks[0].size if data.checked and data.masks is not None else 0
     if discrete is None:
-        most = _MOST_FLOAT_CHOICES if actions.dtype.kind == "f" else _MOST_INTEGER_CHOICES
-        discrete = fractional is None and bool(0 < (high - np.minimum(low, 0)).max() < most)
-    if not discrete:
-        shape = data.actions.shape[1:] or (1,)
-        return Space.box(shape, low.reshape(shape), high.reshape(shape))
+        span = (high - np.minimum(low, 0)).max()
+        if fractional is not None or not (flags or 0 < span < _most_choices(data, many_choices)):
+            return _box(data, actions, actions.shape[1:] or (1,), rounded=True)
+    elif not discrete:
+        return _box(data, actions, actions.shape[1:] or (1,), rounded=False)
     if fractional is not None:
         raise UsageError(f"{data.source}: {data.locate(fractional)}: the action is not whole, so it is no choice.")
     # A source that declares choices counts them from 0. Elsewhere, values below the logged ones may not be allowed.
     first = np.minimum(low, 0) if data.discrete else low
+    if flags and not any(words) and flags != (high - first + 1).sum():  # The masks know of choices never made.
+        first = np.minimum(low, 0)
+        if len(low) == 1:
+            high = np.maximum(high, first + flags - 1)
     if len(low) == 1:
         return Space.discrete(int(high[0] - first[0]) + 1, int(first[0]))
     return Space.of("multi_discrete", low.shape, np.int64, first, high)
+
+
+def _most_choices(data: Trajectories, many_choices: bool) -> int:
+    if data.actions.dtype.kind != "f":
+        return _MOST_INTEGER_CHOICES
+    if not (many_choices and data.checked):
+        return FEW_CHOICES
+    return int(np.clip(data.steps // _STEPS_FOR_A_CHOICE, FEW_CHOICES, _MOST_FLOAT_CHOICES))
+
+
+def _box(data: Trajectories, actions: np.ndarray, shape: tuple[int, ...], rounded: bool) -> Space:
+    """Describe real numbers by their logged range. If `rounded`, those that are always whole stay so."""
+    low, high = extremes(actions)
+    space = Space.box(shape, low.reshape(shape), high.reshape(shape))
+    if not data.checked:
+        return space
+    sample = actions[np.random.default_rng(0).permutation(len(actions))[: _SAMPLED_ELEMENTS // space.size + 1]]
+    deciles = np.quantile(sample.reshape(len(sample), -1).astype(np.float64), np.arange(1, 10) / 10, axis=0)
+    space = replace(space, deciles=tuple(map(tuple, deciles.tolist())))
+    if not rounded:
+        return space
+    whole = np.logical_and.reduce([(block % 1 == 0).all(axis=0) for _, block in blocks(actions)])
+    return replace(space, whole=tuple(np.flatnonzero(whole & (low < high)).tolist()))
+
+
+def whole_number_notes(data: Trajectories, action: Space) -> list[str]:
+    """Say what was made of whole numbers among the actions, where the source does not say what they are."""
+    if data.spaces is not None or data.discrete or data.masks is not None or action.categories:
+        return []
+    if action.continuous and not any(leaf.whole for leaf in action.leaves):
+        return []
+    if not action.continuous:
+        return [
+            f"Its actions are whole numbers, and are taken to be the choices of {action}. If any number between them "
+            "would do, set discrete_actions=False."
+        ]
+    which = (
+        f"The elements {list(action.whole)} of its actions" if 0 < len(action.whole) < action.size else "Its actions"
+    )
+    return [
+        f"{which} are whole numbers, so the policy rounds its own. If any number between them would do, set "
+        "discrete_actions=False."
+    ]
 
 
 def _part_spaces(data: Trajectories, discrete: bool | None) -> list[Space]:
@@ -71,11 +131,13 @@ def _part_spaces(data: Trajectories, discrete: bool | None) -> list[Space]:
     found, start = [], 0
     for path, (shape, whole) in data.action_parts.items():
         values = data.actions[:, start : (start := start + math.prod(shape))]
-        own = replace(data, actions=values.astype(np.int64) if whole else values, action_parts={})
-        flat = _action_space(own, False if discrete is None and not whole else discrete)
+        own = replace(data, observations={}, actions=values.astype(np.int64) if whole else values, action_parts={})
+        flat = _action_space(own, False if discrete is None and not whole else discrete, many_choices=True)
         low, high = (bound.reshape(shape) for bound in flat.bounds)
         kind: Kind = "box" if flat.continuous else "multi_discrete" if shape else "discrete"
-        found.append(Space.of(kind, shape, flat.dtype, low, high, path))
+        found.append(
+            replace(Space.of(kind, shape, flat.dtype, low, high, path), whole=flat.whole, deciles=flat.deciles)
+        )
     return found
 
 
@@ -83,11 +145,11 @@ def _words_and_numbers(data: Trajectories) -> Space:
     """Describe a table's actions as a Dict of its columns, in which those with words are the choices."""
     parts, start = [], 0
     for name in data.action_names or ():
+        width = data.widths.get(name, 1)
         if words := data.categories.get(name):
             part = replace(Space.discrete(len(words)), columns=(name,), categories=((name, words),))
         else:
-            low, high = extremes(data.actions[:, start : start + data.widths.get(name, 1)])
-            part = Space.box(low.shape, low, high) if len(low) > 1 else Space.box((), low[0], high[0])
+            part = _box(data, data.actions[:, start : start + width], (width,) if width > 1 else (), rounded=True)
         parts.append(replace(part, path=(name,)))
         start += part.size
     return Composite.join("dict", parts)
@@ -115,7 +177,9 @@ def with_names(spaces: Spaces, data: Trajectories, words: bool = True) -> Spaces
     """Give the observation and the action the names of the columns that they were read from, and their `words`."""
 
     def named(space: Space, names: tuple[str, ...] | None) -> Space:
-        return replace(space, columns=names or (), categories=_categories(data, names) if words else ())
+        categories = _categories(data, names) if words else ()
+        guessed = tuple(name for name, _ in categories if name in data.guessed_order)
+        return replace(space, columns=names or (), categories=categories, guessed_order=guessed)
 
     group = spaces.groups[0]
     if data.observation_names and len(group.observation) == 1 and not group.observation[0].path:
@@ -143,14 +207,18 @@ def check_columns(data: Trajectories, spaces: Spaces) -> None:
     group.action.check_order(data.action_names, "actions", data.source)
 
 
-def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
-    """Refuse data that cannot have come from an env with these spaces. Return notes on what only nearly fits."""
+def check_fits(data: Trajectories, spaces: Spaces, env: str, clip: bool = False) -> list[str]:
+    """Refuse data that cannot have come from an env with these spaces. Return notes on what only nearly fits.
+
+    Args:
+        clip: Whether to accept actions that lie mostly outside the bounds.
+    """
     if spaces.multi_agent:
         raise UsageError(f"{data.source}: it logs one agent, but {env} has several.")
     _check_words(data, spaces, env)
     group = spaces.groups[0]
     paths = [part.path for part in group.observation]
-    if {*data.observations, _MASK} != {*paths, _MASK}:
+    if {*data.observations, MASK} != {*paths, MASK}:
         ours, theirs = (", ".join(map(part_name, names)) for names in (data.observations, paths))
         raise UsageError(f"{data.source}: every episode has {ours}, but {env} has {theirs}.")
     for part in group.observation:
@@ -161,7 +229,8 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str) -> list[str]:
     for leaf in action.leaves:
         values, name = LoggedActions(data, action).of_leaf(leaf), ".".join(map(str, ("actions", *leaf.path)))
         _check_array(data, name, values, leaf, (leaf.size,) if leaf.path else leaf.shape, env)
-        notes += _clipping_note(data, values, leaf, env)
+        notes += _clipping_note(data, values, leaf, env, clip)
+    check_masks(data, group, env)
     return notes
 
 
@@ -176,15 +245,20 @@ def _check_array(
         )
 
 
-def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: str) -> list[str]:
+def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: str, clip: bool) -> list[str]:
     if (row := _first_outside(actions, space)) is None:
         return []
     low, high = space.bounds
     share = sum(((block < low) | (block > high)).sum() for _, block in blocks(actions)) / actions.size
     part = f" of {space.name!r}" if space.path else ""
     outside = f"{share:.1%} of the action values{part} lie outside {space} of {env}"
-    if share > _MOST_OUTSIDE:
-        raise UsageError(f"{data.source}: from {data.locate(row)}: {outside}. Convert them to its units.")
+    shares = np.sum([space.outside(block).sum(axis=0) for _, block in blocks(actions)], axis=0) / len(actions)
+    if data.checked and not clip and mostly_outside(shares):
+        worst = f", and {shares.max():.1%} of element {shares.argmax()}" * (space.size > 1)
+        raise UsageError(
+            f"{data.source}: from {data.locate(row)}: {outside}{worst}. Convert them to its units. If they are in "
+            "those, and are meant to be clipped, set clip_actions=True."
+        )
     return [f"{outside}, and are clipped."]
 
 

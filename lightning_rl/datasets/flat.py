@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.datasets.actions import as_actions, nested_actions
-from lightning_rl.datasets.arrays import as_column, as_parts, count_rows, declared_size
+from lightning_rl.datasets.arrays import as_column, as_parts, column_widths, count_rows, declared_size
 from lightning_rl.datasets.boundaries import Markers, form_episodes
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.endings import logged_next
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.ids import Ids
+from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
 from lightning_rl.datasets.storage import BLOCK_ELEMENTS, by_blocks, is_on_disk, join, row_blocks
@@ -21,7 +22,7 @@ from lightning_rl.datasets.storage import BLOCK_ELEMENTS, by_blocks, is_on_disk,
 
 def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectories:
     """Read named arrays of equal length. Those with no role are never loaded."""
-    roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key")
+    roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key", options.earlier)
     if options.one_of_many and _is_one_episode(source, roles):
         return from_episodes([source], options)
     counted = [name for role, names in roles.items() if role != "next_observations" for name in names]
@@ -34,6 +35,8 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         for name in roles.get(role, ())
     }
     flags = {role: _flags(columns, roles[role]) for role in FLAGS if role in roles}
+    following = logged_next(source, roles, observations)
+    observations |= as_masks(source, roles.get("action_mask", ()))
     parts = {part_name(path): part for path, part in observations.items()}
     _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), flags)
     rewards, steps = (columns[roles[role][0]] if role in roles else None for role in ("rewards", "step"))
@@ -58,9 +61,10 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         np.array([len(actions)]),
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
+        widths=column_widths(source, roles["observations"]) | column_widths(source, roles["actions"]),
         action_parts=action_parts,
     )
-    data = form_episodes(data, logged_next(source, roles, observations), markers, options)
+    data = form_episodes(data, following, markers, options)
     precision = Precision()
     precision.add_source(source, roles)
     return replace(data, notes=[*notes, *data.notes, *precision.notes])

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
 from lightning_rl.datasets.arrays import as_column, declared_size
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.endings import endings_of
@@ -58,13 +60,17 @@ def _read_robomimic(file: "File", options: ReadOptions) -> Trajectories:
     def episode(name: str) -> dict[str, object]:
         demo = file["data"][name]
         groups = [group for group in ("obs", "next_obs") if chosen and group in demo]
-        return {**demo, **{f"{group}/{key}": part for group in groups for key, part in demo[group].items()}}
+        parts = {f"{group}/{key}": part for group in groups for key, part in demo[group].items()}
+        # "dones" marks every step that led to a success, and the demonstration goes on past those.
+        done = {"dones": np.ravel(demo["dones"])[-1]} if getattr(demo.get("dones"), "size", 0) else {}
+        return {**demo, **parts, **done}
 
     # "states" are the simulator's, and stand in only where no observations were extracted from them.
     columns = {"observations": "obs" if "obs" in first else "states", "actions": "actions"}
     options = options.with_columns({"rewards": "rewards" if "rewards" in first else [], **columns})
     data = from_episodes(map(episode, names), options)
-    return replace(data, format="robomimic hdf5", labels=[names[int(str(index))] for index in data.labels or ()])
+    labels = [re.sub(r"^\d+", lambda index: names[int(index[0])], str(label)) for label in data.labels or ()]
+    return replace(data, format="robomimic hdf5", labels=labels)
 
 
 def _scalar(file: "File", name: str, kind: Callable[[float], T]) -> T | None:

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lightning_rl.datasets.actions import describe_actions
 from lightning_rl.datasets.columns import listed
-from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
+from lightning_rl.datasets.container import MASK, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import Growing
 
@@ -22,12 +24,17 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
     groups: list[str] = []
     notes: dict[str, list[str]] = defaultdict(list)
     formats: dict[str, None] = {}
-    first = None
+    first = before = None
+    unended = []  # The episodes that go on in the next log.
     for log in logs:
         first = first or log
         _check_alike(log, first)
+        if before is not None and not (options.earlier or options.episode_steps) and _goes_on(before, log):
+            unended.append(len(labels) - 1)
+        before = log
         own: dict[Any, Any] = {
             "jump_rows": log.jump_rows + arrays["actions"].rows,
+            "gap_rows": log.gap_rows + arrays["actions"].rows,
             **{name: getattr(log, name) for name in ("actions", "rewards", "lengths")},
             "endings": log.known_endings,
             **{("observations", path): part for path, part in log.observations.items()},
@@ -46,18 +53,34 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
         first = replace(first, **differing)
     assert first is not None
     joined: dict[object, Any] = {name: array.finish() for name, array in arrays.items()}
-    return replace(
+    data = replace(
         first,
         observations={path: joined["observations", path] for path in first.observations},
         jump_observations={path: joined["jumps", path] for path in first.observations},
         rewards=joined.get("rewards"),
-        **{name: joined[name] for name in ("actions", "lengths", "endings", "jump_rows")},
+        **{name: joined[name] for name in ("actions", "lengths", "endings", "jump_rows", "gap_rows")},
         format=", ".join(formats),
         labels=labels,
         groups=groups if len(groups) == len(labels) else None,
         notes=[f"In {listed(sources, 2)}: {note}" for note, sources in list(notes.items())[:_MOST_NOTES]],
         last_unfinished=log.last_unfinished,
     )
+    ended = np.delete(np.arange(data.episodes), unended)
+    return replace(
+        data,
+        lengths=np.diff(data.last_rows[ended], prepend=-1),
+        endings=data.known_endings[ended],
+        labels=[labels[episode] for episode in ended],
+        groups=data.groups and [groups[episode] for episode in ended],
+    )
+
+
+def _goes_on(before: Trajectories, after: Trajectories) -> bool:
+    """Whether one log's last episode has no end flag, and led to the first observation of the next log."""
+    if not (before.last_unfinished and before.has_final_observation[-1]):
+        return False
+    paths = after.observations.keys() - {MASK}
+    return all(np.array_equal(before.jump_observations[path][-1], after.observations[path][0]) for path in paths)
 
 
 def _check_alike(log: Trajectories, first: Trajectories) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_rl.datasets.arrays import blocks
 from lightning_rl.datasets.container import Ending, Trajectories, Unreadable, part_labels, part_name
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.storage import Growing, by_blocks, row_blocks, take
+from lightning_rl.datasets.storage import Growing, by_blocks, row_blocks
 
 ADVICE = "To go on, set missing to 'drop', 'previous' or a number"
 
@@ -55,15 +55,20 @@ def blanked(array: np.ndarray, options: ReadOptions) -> np.ndarray:
 
 
 def with_blanks(data: Trajectories, options: ReadOptions) -> Trajectories:
-    """Return episodes that did not come from a table with NaN for each of the `missing_values`."""
-    if not options.missing_numbers or data.widths:
+    """Return episodes with NaN for each of the `missing_values`. Those with words came from a table, and have them."""
+    if not options.missing_numbers or data.categories:
         return data
-    if data.jump_observations:
-        known = ~_incomplete([blanked(part, options) for part in data.jump_observations.values()])
-        data = _with_jumps(data, np.flatnonzero(known), data.jump_rows[known])
+    data = replace(data, jump_observations={path: blanked(x, options) for path, x in data.jump_observations.items()})
     observations = {path: blanked(part, options) for path, part in data.observations.items()}
     rewards = None if data.rewards is None else blanked(data.rewards, options)
     return replace(data, observations=observations, actions=blanked(data.actions, options), rewards=rewards)
+
+
+def without_incomplete_jumps(data: Trajectories) -> Trajectories:
+    """Leave out the next observations that have a gap in them."""
+    if not len(data.jump_rows):
+        return data
+    return data.with_jumps(np.flatnonzero(~_incomplete(list(data.jump_observations.values()))))
 
 
 def _count_missing(data: Trajectories, name: str, array: np.ndarray, allowed: bool) -> int:
@@ -96,16 +101,10 @@ def _carried_forward(array: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def _incomplete(arrays: list[Any]) -> np.ndarray:
-    def has_nan(block: np.ndarray) -> np.ndarray:
-        return np.isnan(block).any(axis=tuple(range(1, block.ndim)))
+    def has_gap(block: np.ndarray) -> np.ndarray:
+        return ~np.isfinite(block).all(axis=tuple(range(1, block.ndim)))
 
-    return np.logical_or.reduce([by_blocks(has_nan, array) for array in arrays])
-
-
-def _with_jumps(data: Trajectories, kept: np.ndarray, rows: np.ndarray) -> Trajectories:
-    return replace(
-        data, jump_rows=rows, jump_observations={x: take(y, kept) for x, y in data.jump_observations.items()}
-    )
+    return np.logical_or.reduce([by_blocks(has_gap, array) for array in arrays])
 
 
 def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
@@ -118,11 +117,11 @@ def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
     episodes = data.episode_of(ends)
     endings = np.minimum(data.known_endings[episodes], np.int8(Ending.CUT))
     endings[data.is_terminal(ends)] = Ending.TERMINAL
-    jumps = np.flatnonzero(~dropped[data.jump_rows])
-    rows = data.jump_rows[jumps]
+    kept = data.with_jumps(np.flatnonzero(~dropped[data.jump_rows])).at(np.flatnonzero(~dropped))
     note = f"{len(holes)} rows with missing values are left out and end their episodes, from {data.locate(holes[0])}."
     return replace(
-        _with_jumps(data, jumps, rows - np.searchsorted(holes, rows)).at(np.flatnonzero(~dropped)),
+        kept,
+        jump_rows=kept.jump_rows - np.searchsorted(holes, kept.jump_rows),
         lengths=np.diff(ends - np.searchsorted(holes, ends), prepend=-1),
         endings=endings,
         labels=part_labels(data.labels or range(data.episodes), np.bincount(episodes, minlength=data.episodes)),

@@ -44,6 +44,7 @@ class ReadOptions:
             under them needs to resume.
         episodes_end: Whether no reward follows the end of any episode, whatever its flags say. False accepts that the
             last steps of episodes that are cut off are left out, even if their rewards stand out.
+        clip_actions: Whether actions that lie mostly outside an env's bounds are clipped, and not refused.
         missing: What to do about a missing value: "drop" its row, repeat the "previous" value, or put in a number.
             A mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
         missing_values: Numbers or texts that stand for a missing value, such as -9999.
@@ -75,6 +76,7 @@ class ReadOptions:
     may_map: bool = False
     earlier: bool = False
     episodes_end: bool | None = None
+    clip_actions: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_rl.datasets.cache import read_or_map
 from lightning_rl.datasets.cells import MOST_DEPTH
+from lightning_rl.datasets.checks import read_checked
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.compressed import refuse_compressed
 from lightning_rl.datasets.container import Trajectories, Unreadable
@@ -20,7 +21,7 @@ from lightning_rl.datasets.joining import concatenate
 from lightning_rl.datasets.json_files import is_json, read_json
 from lightning_rl.datasets.layout import LayoutFinder
 from lightning_rl.datasets.minari_sets import cached_folder, data_folder, is_minari_id, read_minari
-from lightning_rl.datasets.missing import settle_missing, with_blanks
+from lightning_rl.datasets.missing import with_blanks
 from lightning_rl.datasets.npz import read_npz
 from lightning_rl.datasets.objects import from_object
 from lightning_rl.datasets.one_hot import with_codes, with_one_hot
@@ -142,7 +143,7 @@ def _read(source: object, options: ReadOptions) -> Trajectories:
             raise Unreadable(f"{item}: {error}" if len(items) > 1 else error) from None
         for file in found:
             pieces[str(file)] = _Piece(file, partition_columns(file, str(item), options) if many else {})
-    read = partial(_read_pieces, pieces, notes)
+    read = partial(read_checked, partial(_read_pieces, pieces, notes))
     options = replace(options, one_of_many=many)
     if not (paths := named_paths(source)):
         return read(options)
@@ -180,7 +181,7 @@ def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptio
     first = list(islice(each, 2))
     if not first:
         raise Unreadable("its files are empty")
-    data = settle_missing(first[0] if len(first) == 1 else concatenate(chain(first, each), options), options)
+    data = first[0] if len(first) == 1 else concatenate(chain(first, each), options)
     return replace(data, notes=notes + [f"These files are empty: {listed(empty)}."] * bool(empty) + data.notes)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import Trajectories
+from lightning_rl.datasets.needs import require_episodes
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.labelled import as_word
 
@@ -19,6 +20,7 @@ def best_episodes(data: Trajectories, fraction: float, among: np.ndarray | None 
     episodes = np.arange(data.episodes) if among is None else among
     if fraction >= 1:
         return episodes
+    require_episodes(data, "top_fraction")
     ranked = episodes[np.argsort(-data.returns[episodes], kind="stable")]
     steps = np.cumsum(data.lengths[ranked])
     count = np.searchsorted(steps, fraction * steps[-1] + 1e-6, side="right")

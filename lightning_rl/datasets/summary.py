@@ -8,8 +8,9 @@ import numpy as np
 
 from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.arrays import extremes
-from lightning_rl.datasets.container import Trajectories, part_name
-from lightning_rl.datasets.fitting import infer_spaces
+from lightning_rl.datasets.container import MASK, Trajectories, part_name
+from lightning_rl.datasets.fitting import FEW_CHOICES, infer_spaces, whole_number_notes
+from lightning_rl.datasets.one_hot import stored
 from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
 from lightning_rl.spaces import describe_parts
 
@@ -22,6 +23,8 @@ def summarize_data(data: Trajectories) -> dict[str, Any]:
     group = infer_spaces(data).groups[0]
     shapes = {part.name: list(part.shape) for part in group.observation}
     ranges = column_ranges(data)
+    few = 0 < max(group.action.choices, default=0) <= FEW_CHOICES
+    whole = [] if few or data.actions.dtype.kind != "f" else whole_number_notes(data, group.action)
     return {
         "source": data.source,
         "format": data.format,
@@ -34,6 +37,7 @@ def summarize_data(data: Trajectories) -> dict[str, Any]:
         "observation_shape": shapes.get("", shapes),
         "action_space": str(group.action),
         "action_shape": list(group.action.shape),
+        "action_masks": group.masked,
         "action_min": float(data.actions.min()),
         "action_max": float(data.actions.max()),
         "last_episode_unfinished": data.last_unfinished,
@@ -41,7 +45,7 @@ def summarize_data(data: Trajectories) -> dict[str, Any]:
         "final_observations": int(data.has_final_observation.sum()),
         "groups": dict(Counter(data.groups or ())),
         "columns": ranges,
-        "warnings": [*reading_notes(data), *sentinel_notes(ranges), *_oddities(data)],
+        "warnings": [*reading_notes(data), *sentinel_notes(ranges), *whole, *_oddities(data)],
     }
 
 
@@ -53,6 +57,7 @@ def format_summary(summary: dict[str, Any]) -> str:
             return "none"
         return ", ".join(f"{key} {summary[f'{name}_{key}']:.6g}" for key in ("mean", "std", *_QUANTILES))
 
+    action = summary["action_space"] + (" with masks" if summary["action_masks"] else "")
     rows = [
         ("format", summary["format"]),
         *([("env", summary["env"])] if summary["env"] else []),
@@ -70,7 +75,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         ("return", spread("return")),
         ("length", spread("length")),
         ("observation", summary["observation_space"]),
-        ("action", f"{summary['action_space']}, logged from {summary['action_min']:g} to {summary['action_max']:g}"),
+        ("action", f"{action}, logged from {summary['action_min']:g} to {summary['action_max']:g}"),
         *(("" if index else "columns", line) for index, line in enumerate(_column_lines(summary["columns"]))),
         *(("warning", warning) for warning in summary["warnings"]),
     ]
@@ -116,9 +121,11 @@ def _oddities(data: Trajectories) -> list[str]:
         found.append("Every episode has the same return, so a target return has nothing to choose between.")
     if data.episodes == 1:
         found.append("There is one episode, so none can be held out for validation.")
-    if (single := int((data.lengths == 1).sum())) > max(data.episodes / 10, 1):
+    if not data.shuffled and (single := int((data.lengths == 1).sum())) > max(data.episodes / 10, 1):
         found.append(f"{single} of {data.episodes} episodes have one step. Check the end flags.")
-    arrays = {part_name(path): part for path, part in data.observations.items()} | {"actions": data.actions}
+    arrays = {part_name(path): stored(part) for path, part in data.observations.items() if path != MASK} | {
+        "actions": data.actions
+    }
     for name, array in arrays.items():
         if array.ndim <= 2 and data.steps > 1:
             constant = np.flatnonzero(np.equal(*extremes(array))).tolist()

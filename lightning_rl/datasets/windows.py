@@ -3,8 +3,9 @@
 import numpy as np
 
 from lightning_rl.datasets.actions import LoggedActions
-from lightning_rl.datasets.container import Trajectories
+from lightning_rl.datasets.container import MASK, Trajectories
 from lightning_rl.datasets.fitting import logged_shape
+from lightning_rl.datasets.needs import require_episodes, require_order
 from lightning_rl.spaces import Group
 
 WindowArrays = dict[tuple[str, ...], np.ndarray]
@@ -18,6 +19,10 @@ class Windows:
     """
 
     def __init__(self, data: Trajectories, episodes: np.ndarray, group: Group, length: int, returns: bool) -> None:
+        if returns:
+            require_episodes(data, "learning from returns")
+        if length > 1:
+            require_order(data, "a policy with memory or a context_length")
         self.data, self.group, self.returns = data, group, returns
         self._actions = LoggedActions(data, group.action)
         self._starts, self._lengths = data.starts[episodes], data.lengths[episodes]
@@ -45,6 +50,8 @@ class Windows:
                 .reshape(rows.shape + logged_shape(self.group, part))
             )
             window[self.group.key("observation", part.name)] = values.astype(part.stored_dtype, copy=False)
+        if self.group.masked and self.data.checked and self.data.masks is not None:
+            window[MASK] = self.data.masks.take(rows, axis=0).reshape(*rows.shape, -1) != 0
         if self.returns:
             window["return_to_go",] = self.data.returns_to_go.take(rows)[..., None]
         return window

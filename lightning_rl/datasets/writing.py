@@ -29,12 +29,14 @@ class RecordedEpisode:
         observations: Each part by its path, with one more row than there are actions.
         actions: An array, or the dicts and tuples of arrays that the action space has.
         terminated: Whether the task ended it, rather than a time limit.
+        masks: The legal actions at each of the observations, if the env gives them.
     """
 
     observations: dict[PartPath, np.ndarray]
     actions: Any
     rewards: np.ndarray
     terminated: bool
+    masks: np.ndarray | None = None
 
     def flags(self) -> tuple[np.ndarray, np.ndarray]:
         """Return `terminated` and `truncated` for each step."""
@@ -52,6 +54,8 @@ def write_pickle(path: Path, episodes: Sequence[RecordedEpisode]) -> None:
             "rewards": episode.rewards,
             "terminals": episode.flags()[0],
             "timeouts": episode.flags()[1],
+            **({} if episode.masks is None else {"action_mask": episode.masks[:-1]}),
+            **({} if episode.masks is None else {"next_action_mask": episode.masks[1:]}),
         }
         for episode in episodes
     ]
@@ -77,7 +81,7 @@ def write_minari(
             rewards=episode.rewards,
             terminations=episode.flags()[0],
             truncations=episode.flags()[1],
-            infos={},
+            infos={} if episode.masks is None else {"action_mask": episode.masks},
         )
         for episode in episodes
     ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import lightning as L
+import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_rl.callbacks.base import find_callback
@@ -37,7 +38,10 @@ class EstimateReturn(L.Callback):
         if self.source is None and not isinstance(trainer.datamodule, TrajectoryDataModule):
             raise UsageError("EstimateReturn needs a log, and this run has an env. Give it one as its source.")
         data = trainer.datamodule if self.source is None else as_log(self.source)
-        self._estimator = Estimator(data, {type(model).__name__: model.policy()}, self.horizon)
+        episodes = np.arange(data.trajectories.episodes)
+        if isinstance(trainer.datamodule, TrajectoryDataModule):
+            episodes = trainer.datamodule.scored(episodes)
+        self._estimator = Estimator(data, {type(model).__name__: model.policy()}, self.horizon, episodes=episodes)
         return self._estimator
 
     def on_validation_epoch_end(self, trainer: L.Trainer, pl_module: Any) -> None:

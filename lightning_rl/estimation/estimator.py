@@ -85,14 +85,22 @@ class Estimator:
 
     Args:
         policies: Some that it will judge, by name. They are checked before any work is done.
+        episodes: The indices of the episodes to estimate from, if not all.
     """
 
     def __init__(
-        self, data: TrajectoryDataModule, policies: Mapping[str, object], horizon: int | None = None, seed: int = 0
+        self,
+        data: TrajectoryDataModule,
+        policies: Mapping[str, object],
+        horizon: int | None = None,
+        seed: int = 0,
+        episodes: np.ndarray | None = None,
     ) -> None:
         if data.delayed_rewards:
             raise UsageError("The estimate needs each reward at its own step. Give it the log without delayed_rewards.")
         self.log = log = data.trajectories
+        self._episodes = np.arange(log.episodes) if episodes is None else episodes
+        self._clip_actions = data.options.clip_actions
         self.horizon = int(log.lengths.max()) if horizon is None else check_count("horizon", horizon)
         if self.horizon > LONGEST_HORIZON:
             raise UsageError(
@@ -101,12 +109,15 @@ class Estimator:
         spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)}) or data.spaces
         rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
         self.steps = Steps(log, spaces.groups[0], rng)
+        if not all(np.isin(self._episodes, sampled).any() for sampled in (self.steps.episodes, self.steps.started)):
+            raise UsageError(f"{log.source}: it has too few episodes to estimate from half of them. Log more.")
         self._coverage = Coverage(self.steps, rng)
         with isolated(seed), torch.inference_mode(False), torch.enable_grad():
             self._fits = [FittedQ(self.steps, self._resample(rng)) for _ in range(FITS)]
         assert log.rewards is not None
         totals = np.concatenate([[0.0], np.cumsum(log.rewards, dtype=np.float64)])
-        self._returns = totals[log.starts + np.minimum(log.lengths, self.horizon)] - totals[log.starts]
+        starts = log.starts[self._episodes]
+        self._returns = totals[starts + np.minimum(log.lengths[self._episodes], self.horizon)] - totals[starts]
 
     def _common_spaces(self, policies: Mapping[str, Policy]) -> Spaces | None:
         first: Spaces | None = None
@@ -118,7 +129,12 @@ class Estimator:
                     f"{name} knows other words than the log was read with, or in another order. Estimate it alone, or "
                     f"give the log categories: {lists}."
                 )
-            check_fits(self.log, policy.spaces, name)
+            if policy.spaces.groups[0].masked and self.log.masks is None:
+                raise UsageError(
+                    f"{name} chooses among the legal actions, and {self.log.source} does not say which those were. "
+                    "Log the masks as action_mask, as collect does."
+                )
+            check_fits(self.log, policy.spaces, name, self._clip_actions)
             check_columns(self.log, policy.spaces)
             first = first or policy.spaces
             if first.groups[0].action.choices != policy.spaces.groups[0].action.choices:
@@ -128,7 +144,7 @@ class Estimator:
     def _resample(self, rng: np.random.Generator) -> np.ndarray:
         """Return how often each episode counts in one fit: a bootstrap that has transitions and starts."""
         while True:
-            weights = np.bincount(rng.integers(self.log.episodes, size=self.log.episodes), minlength=self.log.episodes)
+            weights = np.bincount(rng.choice(self._episodes, len(self._episodes)), minlength=self.log.episodes)
             if weights[self.steps.episodes].any() and weights[self.steps.started].any():
                 return weights
 
@@ -150,8 +166,8 @@ class Estimator:
             "estimate is a guess. Log some of its actions, or keep it closer to the log.": uncovered > MOST_UNCOVERED,
             "The interval is wider than the spread of the logged returns, so it tells little. More episodes would "
             "narrow it.": margin > np.ptp(self._returns) / 2 + 1e-3 * np.abs(self._returns).max(),
-            f"The log has only {log.episodes} episodes, too few for an interval. If they are long recordings, cut them "
-            "with episode_steps.": log.episodes < FEWEST_EPISODES,
+            f"The log has only {len(self._episodes)} episodes, too few for an interval. If they are long "
+            "recordings, cut them with episode_steps.": len(self._episodes) < FEWEST_EPISODES,
             f"No logged episode is longer than {log.lengths.max()} steps, so the rest of the horizon is "
             "extrapolated.": self.horizon > log.lengths.max() and not log.terminated.all(),
             f"The observation has {dimensions} numbers. In so many dimensions even the nearest logged steps are far "
@@ -187,17 +203,23 @@ def estimate(
     if not named:
         raise UsageError("There is no policy to estimate. Give at least one.")
     opened = {name: _open(each, name) for name, each in named.items()}
-    log, worded = as_log(data), [x.spaces for x in opened.values() if isinstance(x, Policy) and words_of(x.spaces)]
-    # The log takes the codes that the policies learned, unless another policy counts on those that it has.
-    if len(worded) == len(opened):
+    log = as_log(data)
+    labelled = [x.spaces for x in opened.values() if isinstance(x, Policy) and _is_labelled(x.spaces)]
+    # The log takes the columns and codes that the policies learned, unless another policy counts on those that it has.
+    if len(labelled) == len(opened):
         log = copy.copy(log)
-        log.adopt(worded[0])
+        log.adopt(labelled[0])
     estimator = Estimator(log, opened, horizon, seed)
     results = sorted((estimator(policy, name) for name, policy in opened.items()), key=lambda each: -each.value)
     for result in results:
         for doubt in result.warnings:
             warnings.warn(f"Do not trust the estimate for {result.name}. {doubt}", stacklevel=2)
     return results if several else results[0]
+
+
+def _is_labelled(spaces: Spaces) -> bool:
+    group = spaces.groups[0]
+    return bool(group.observation[0].columns or group.action.columns or words_of(spaces))
 
 
 def _by_name(policies: Sequence[Judged]) -> dict[str, Judged]:

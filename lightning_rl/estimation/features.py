@@ -11,19 +11,20 @@ WIDTH, UPDATES, BATCH, LR = 64, 800, 256, 1e-2
 
 
 class Outcomes:
-    """A small network that predicts a step's next observation, its reward, and whether it is terminal.
+    """A small network that predicts a step's next observation, its reward, and whether the log stops there.
 
     Args:
         weights: How often each transition counts.
     """
 
     def __init__(self, steps: Steps, weights: np.ndarray) -> None:
-        inputs, going = torch.from_numpy(np.hstack([steps.states, steps.actions])), torch.from_numpy(~steps.terminal)
+        inputs = torch.from_numpy(np.hstack([steps.states, steps.actions]))
+        going = torch.from_numpy(~(steps.terminal | steps.open_ended))
         targets = torch.from_numpy(np.column_stack([steps.places[: len(steps)] - steps.states, steps.rewards]))
         self._deviation, self._mean = torch.std_mean(targets, 0, correction=0)
         targets = (targets - self._mean) / self._deviation.clamp_min(1e-12)
         counts = torch.ones_like(targets)
-        counts[~going, :-1] = 0.0  # What follows a terminal state is often not logged, and never matters.
+        counts[~going, :-1] = 0.0  # What follows is not logged, or never matters.
         self._terminates = not going.all()
         sizes = (inputs.shape[1], WIDTH, WIDTH, targets.shape[1] + 1)
         first, second, head = map(nn.Linear, sizes, sizes[1:])

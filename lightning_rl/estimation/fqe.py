@@ -16,6 +16,8 @@ from lightning_rl.estimation.features import Outcomes
 from lightning_rl.estimation.steps import BLOCK, Steps
 
 NEIGHBOURS, RIDGE = 8, 0.02
+# Where less than this share of the neighbours say what followed, logged episodes end, and so does the policy's.
+LEAST_KNOWN = 0.25
 
 
 def search_slack(dimensions: int) -> float:
@@ -78,8 +80,10 @@ class FittedQ:
         # The neighbours lead to the same place, but may pay otherwise. So they only correct the predicted reward.
         rewards = (rewards + fit @ (self._in_cell @ self._surprises)).clip(steps.rewards.min(), steps.rewards.max())
         gains = np.column_stack([rewards, *(each[places] for each in others)])
-        onward = self._in_cell @ sparse.diags_array((~steps.terminal[self._rows]).astype(np.float64))
+        known = ~steps.open_ended[self._rows]
+        onward = self._in_cell @ sparse.diags_array((known & ~steps.terminal[self._rows]).astype(np.float64))
+        known_share = (fit @ (self._in_cell @ known.astype(np.float64))).clip(LEAST_KNOWN)[:, None]
         values = np.zeros_like(gains)
         for _ in range(horizon):
-            values = gains + fit @ (onward @ values[:moves])
+            values = gains + fit @ (onward @ values[:moves]) / known_share
         return np.average(values[moves:], 0, self._start_weights)

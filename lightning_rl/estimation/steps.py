@@ -1,19 +1,21 @@
 """A log's transitions as plain matrices, and the actions that a policy would take along them."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_rl.datasets.actions import LoggedActions
-from lightning_rl.datasets.container import Parts, Trajectories
+from lightning_rl.datasets.container import MASK, Parts, Trajectories
+from lightning_rl.datasets.needs import require_episodes, require_rewards
 from lightning_rl.errors import UsageError
 from lightning_rl.labelled import by_name
 from lightning_rl.networks.encoder import Encoder, one_hot
 from lightning_rl.policy import Policy
 from lightning_rl.policy.acting import Acting
-from lightning_rl.replay.log import MASK, require_transitions
 from lightning_rl.spaces import Composite, Group, Space
 from lightning_rl.tensors import Arrays, as_tensors, nest
 
@@ -23,18 +25,20 @@ LARGEST_OBSERVATION, BLOCK = 256, 8192
 
 
 class Steps:
-    """A sample of a log's transitions. Its *places* are where each of them led, and then the starts of episodes.
+    """A sample of a log's steps. Its *places* are where each of them led, and then the starts of episodes.
 
     Attributes:
         states: The standardised observation of each transition.
         actions: Continuous ones with the log's range as [-1, 1], and discrete ones as one-hot codes.
         places: The standardised observation at each place.
         episodes: The episode of each transition.
+        open_ended: Whether the log lacks what followed each. Its reward counts, and its place means nothing.
         started: The episode of each start.
     """
 
     def __init__(self, data: Trajectories, group: Group, rng: np.random.Generator) -> None:
-        require_transitions(data)
+        rewards = require_rewards(data)
+        require_episodes(data, "the estimate")
         if (
             any(part.is_image for part in group.observation)
             or sum(x.size for x in group.observation) > LARGEST_OBSERVATION
@@ -48,13 +52,11 @@ class Steps:
                 f"{data.source}: the estimate cannot compare actions with both continuous and discrete parts, such as "
                 f"{group.action}. Evaluate the policy in an env."
             )
-        assert data.rewards is not None
-        rows, self.started = (
-            _at_most(data.transition_rows(), MOST_STEPS, rng),
-            _at_most(np.arange(data.episodes), MOST_STARTS, rng),
-        )
+        rows = _at_most(data.steps, MOST_STEPS, rng)
+        self.started = _at_most(data.episodes, MOST_STARTS, rng)
         self.data, self.group, self.episodes = data, group, data.episode_of(rows)
-        self.rewards, self.terminal = data.rewards[rows].astype(np.float32), data.is_terminal(rows)
+        self.rewards, self.terminal = rewards[rows].astype(np.float32), data.is_terminal(rows)
+        self.open_ended = rows - data.starts[self.episodes] == data.usable_lengths[self.episodes]
         following, first = data.next_observations(rows), data.starts[self.started]
         self._observed = {path: np.concatenate([following[path], x[first]]) for path, x in data.observations.items()}
         states = self._vectors({path: part[rows] for path, part in data.observations.items()})
@@ -108,10 +110,12 @@ class Steps:
         """Put the parts of Dict and Tuple actions side by side."""
         return np.asarray(self.group.action.pick(actions) if isinstance(self.group.action, Composite) else actions)
 
-    def _call(self, function: Callable[[Any], Any], parts: Parts) -> np.ndarray:
+    def _call(self, function: Callable[..., Any], parts: Parts) -> np.ndarray:
         space, count = self.group.action, len(next(iter(parts.values())))
-        given = nest({("all", *map(str, path)): part.copy() for path, part in parts.items()})["all"]
-        if (actions := self._flat(function(given))).size != count * space.size:
+        shown = {(): parts[()]} if () in parts else parts
+        given = nest({("all", *map(str, path)): part.copy() for path, part in shown.items()})["all"]
+        masks = {"action_mask": parts[MASK] != 0} if MASK in parts and _takes_mask(function) else {}
+        if (actions := self._flat(function(given, **masks))).size != count * space.size:
             raise UsageError(
                 f"A function that is estimated takes a batch of observations and gives an action of {space} for each. "
                 f"For {count} it gave an array of shape {actions.shape}."
@@ -129,5 +133,11 @@ class Steps:
         return by_name(dict(zip(names, cells.T, strict=True)), names, (len(names),), self.data.categories, False)
 
 
-def _at_most(items: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    return items if len(items) <= count else np.sort(rng.choice(items, count, replace=False))
+def _takes_mask(function: Callable[..., Any]) -> bool:
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        return "action_mask" in inspect.signature(function).parameters
+    return False
+
+
+def _at_most(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.arange(total) if total <= count else np.sort(rng.choice(total, count, replace=False))

@@ -13,12 +13,14 @@ class EnvUnits(nn.Module):
     high: Tensor
     centre: Tensor
     half_width: Tensor
+    whole: Tensor
 
     def __init__(self, space: Space) -> None:
         super().__init__()
         self.space = space
         for name, values in zip(("low", "high", "centre", "half_width"), (*space.bounds, *space.scaling), strict=True):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+        self.register_buffer("whole", torch.tensor([element in space.whole for element in range(space.size)]))
         self.leaves = nn.ModuleList(map(EnvUnits, space.leaves)) if isinstance(space, Composite) else None
 
     def by_leaf(self, action: Tensor) -> list[Tensor]:
@@ -34,6 +36,8 @@ class EnvUnits(nn.Module):
             return torch.cat([x.reshape(*action.shape[:-1], -1).float() for x in self.by_leaf(action)], -1)
         if self.space.continuous:
             action = (self.centre + self.half_width * action).maximum(self.low).minimum(self.high)
+            if self.space.whole:
+                action = torch.where(self.whole, action.round(), action)
             action = action if self.space.dtype.startswith("float") else action.round().long()
         else:
             action = action.long() + self.low.long()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_rl.datasets.actions import LoggedActions
-from lightning_rl.datasets.container import Parts, Trajectories
-from lightning_rl.errors import UsageError
+from lightning_rl.datasets.container import MASK, Parts, Trajectories
+from lightning_rl.datasets.needs import require_order, require_transitions
 from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Window
@@ -18,24 +18,7 @@ from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, move, nest
 
-MASK = ("action_mask",)
 BLOCK_BYTES = 2**22
-
-
-def usable_lengths(data: Trajectories) -> np.ndarray:
-    """Return how many of each episode's steps are transitions: all, if it is known what the last one led to."""
-    return data.lengths - ~(data.terminated | data.has_final_observation)
-
-
-def require_transitions(data: Trajectories, episodes: np.ndarray | slice = slice(None)) -> None:
-    """Refuse episodes from which no value can be learned."""
-    if data.rewards is None:
-        raise UsageError(f"{data.source}: it has no rewards, so no values can be learned from it. It suits BC.")
-    if not usable_lengths(data)[episodes].any():
-        raise UsageError(
-            f"{data.source}: its episodes have one step each, and it does not say what followed. Add next "
-            "observations, or a `terminated` flag if each episode really ends there."
-        )
 
 
 class LogSampler(RowSampler):
@@ -60,7 +43,7 @@ class LogSampler(RowSampler):
         require_transitions(data, episodes)
         assert data.rewards is not None
         self.data, self._rewards, self._layout = data, data.rewards, replay_layout(spaces, dict(memories or {}))
-        self._episodes, self._lengths = episodes, usable_lengths(data)[episodes]
+        self._episodes, self._lengths = episodes, data.usable_lengths[episodes]
         finals = np.cumsum(self._lengths + 1) - 1
         super().__init__(spaces, int(finals[-1]) + 1, window, prioritized, self._layout)
         self.filled, self._finals, group = self.size, finals, self.groups[0]
@@ -72,13 +55,22 @@ class LogSampler(RowSampler):
         if self._tree is not None:
             self._tree.set(np.arange(self.size), self._starts.astype(np.float64))
         self._paths = {group.key("observation", part.name): part.path for part in group.observation}
-        if MASK in data.observations and not group.action.continuous:
+        # A policy that will act without masks must learn about every action.
+        if data.masks is not None and not group.action.continuous and (group.masked or not data.checked):
             self._paths[MASK], self._layout[MASK] = MASK, ((group.action.mask_size,), np.dtype(bool))
             self._observed = list(dict.fromkeys([*self._observed, MASK]))
         if data.observations[group.observation[0].path][0].size > group.observation[0].size:  # It logs whole stacks.
             for key in self._paths.keys() - {MASK}:
                 self._layout[key] = ((self._stack, *self._layout[key][0]), self._layout[key][1])
             self._stack = 1
+        for user, wanted in (
+            ("n_steps above 1", window.n_steps > 1),
+            ("a network with memory", window.length > 0),
+            ("critic_penalty", window.next_action),
+            ("frame_stack", self._stack > 1),
+        ):
+            if wanted:
+                require_order(data, user)
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's episode, and the log's row of its step. A final observation has the last step's."""

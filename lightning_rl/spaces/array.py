@@ -34,6 +34,9 @@ class Space:
         columns: The names of the table's columns that it was read from, in their order.
         categories: The words of each of those columns that holds them. In an observation a word is a one-hot code,
             and in an action it is an index.
+        guessed_order: Those columns whose words nobody put in order, or None if that was not recorded.
+        whole: The elements of a Box of floats that take only whole numbers.
+        deciles: For a Box whose bounds are those of a log's actions, a row for each of their nine deciles.
     """
 
     kind: Kind
@@ -44,6 +47,9 @@ class Space:
     path: Path = ()
     columns: tuple[str, ...] = field(default=(), compare=False)
     categories: tuple[tuple[str, tuple[str, ...]], ...] = field(default=(), compare=False)
+    guessed_order: tuple[str, ...] | None = field(default=None, compare=False)
+    whole: tuple[int, ...] = ()
+    deciles: tuple[tuple[float, ...], ...] = field(default=(), compare=False)
 
     @classmethod
     def of(
@@ -177,6 +183,8 @@ class Space:
             actions = np.minimum(np.maximum(centre + half_width * actions, low), high)
             if not self.dtype.startswith("float"):
                 actions = np.rint(actions)
+            elif self.whole:
+                actions[..., self.whole] = np.rint(actions[..., self.whole])
         elif any(self.low):
             actions = actions + low
         return actions.astype(self.dtype).reshape(actions.shape[:-1] + self.shape)
@@ -188,6 +196,12 @@ class Space:
             centre, half_width = self.scaling
             return ((actions - centre) / half_width).astype(np.float32)
         return (actions - self.bounds[0]).astype(np.int64)
+
+    def outside(self, actions: np.ndarray) -> np.ndarray:
+        """Flag the elements of `[..., size]` actions in the env's units that pass the bounds by more than rounding."""
+        low, high = self.bounds
+        slack = 1e-3 * self.scaling[1]
+        return (actions < low - slack) | (actions > high + slack)
 
     def restate(self, actions: np.ndarray, other: "Space") -> np.ndarray:
         """Turn actions in the policy units of `other`, which may have other bounds or another order, into ours."""
@@ -228,9 +242,23 @@ class Space:
             )
 
     def check_codes(self, other: "Space", theirs: str) -> None:
-        """Warn where words whose order may be a guess stand for the plain numbers of `other`."""
+        """Refuse an `other` whose numbers may mean something else than those of the log that this is the space of."""
+        for leaf, bounds in zip(self.leaves, other.leaves, strict=False):
+            alike = bounds.continuous and (bounds.path, bounds.size) == (leaf.path, leaf.size)
+            from_log_to_env = alike and leaf.deciles and not bounds.deciles
+            if from_log_to_env and mostly_outside(bounds.outside(np.array(leaf.deciles)).mean(0)):
+                raise UsageError(
+                    f"The policy learned from actions in {leaf}, which lie mostly outside {bounds} of {theirs}. Give "
+                    "the env the log's units with wrappers such as RescaleAction. If the env is meant to clip them, "
+                    "train with it as the eval_env and clip_actions=True."
+                )
         for name, words in () if other.categories else self.categories:
-            if list(words) == sorted(words, key=word_key):
+            if name in (self.guessed_order or ()):
+                raise UsageError(
+                    f"The policy numbers the words of {name!r} alphabetically, and {theirs} has only numbers. Train it "
+                    f"again with the words in the order of those, as in categories: {{{name!r}: {list(words)}}}."
+                )
+            if self.guessed_order is None and list(words) == sorted(words, key=word_key):
                 warnings.warn(
                     f"The policy numbers the words of {name!r} alphabetically, as {list(words)}, and {theirs} has only "
                     "numbers. If its order is another, the policy acts wrongly: train it again with categories that "
@@ -289,6 +317,11 @@ class Space:
         if self.kind == "multi_binary":
             return f"MultiBinary({self.size})"
         return f"Box({_show(self.low)}, {_show(self.high)}, {self.shape}, {self.dtype})"
+
+
+def mostly_outside(shares: np.ndarray) -> bool:
+    """Whether actions are in other units, given each element's share outside the bounds. Noise leaves many there."""
+    return bool(shares.mean() > 0.5 or shares.max() > 0.9)
 
 
 def _show(bound: tuple[float, ...]) -> str:

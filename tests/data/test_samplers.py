@@ -32,7 +32,7 @@ def episode(first, length, terminated=False, final=True):
 
 def log_of(episodes, window, spaces=SPACES, chosen=None, **arguments):
     data = read_trajectories(episodes)
-    return LogSampler(spaces, data, np.arange(len(episodes)) if chosen is None else chosen, window, **arguments)
+    return LogSampler(spaces, data, np.arange(data.episodes) if chosen is None else chosen, window, **arguments)
 
 
 def replay_of(episodes, window, spaces=SPACES, memories=None, prioritized=False):
@@ -109,6 +109,7 @@ def test_logged_action_masks_reach_the_batch():
     masks = np.array([[1, 0], [0, 1]], bool)
     own = episode(0, 1) | {"observations": {"x": np.zeros((2, 1)), "action_mask": masks}, "actions": np.array([0])}
     spaces = Spaces.single(replace(Space.box((1,)), path=("x",)), Space.discrete(2))
+    spaces = replace(spaces, groups=(replace(spaces.groups[0], masked=True),))
     batch = log_of([own], Window(0.5), spaces).sample(1, np.random.default_rng(0))
     assert [batch["action_mask"][0].tolist(), batch["next", "action_mask"][0].tolist()] == masks.tolist()
 

@@ -71,7 +71,8 @@ def test_cutting_ends_only_the_last_part_in_a_terminal_state(log):
     np.testing.assert_array_equal(data.next_observations(ROWS)[()], log.flat["next_observations"])
     data = read_trajectories(log.episodes, ReadOptions(episode_steps=2))
     assert data.terminated.tolist() == [False, True, False, False, True]
-    assert data.transition_rows().tolist() == [0, 2, 3, 4, 6, 7]
+    assert data.transition_rows().tolist() == ROWS.tolist()
+    np.testing.assert_array_equal(data.next_observations(ROWS)[()], log.flat["next_observations"])
 
 
 def test_d3rlpy_and_imitation_flags(log, tmp_path):

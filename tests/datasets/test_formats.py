@@ -100,6 +100,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_format(log):
         changed[4] += 1
         other = read_trajectories(log.flat | {key: changed}).fingerprint()
         assert [name for name in fingerprint if fingerprint[name] != other[name]] == [key]
+    del log.flat["next_observations"]
     moved_end = read_trajectories(log.flat | {"timeouts": np.arange(8) == 4}).fingerprint()
     assert [name for name in fingerprint if fingerprint[name] != moved_end[name]] == ["lengths"]
 
@@ -216,7 +217,7 @@ def test_pickle_npz_and_csv_need_neither_torch_nor_the_extra(log, tmp_path):
     save_hdf5(tmp_path / "a.h5", log.flat)
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "lightning", "h5py", "minari", "charset_normalizer"]))
+sys.modules.update(dict.fromkeys(["torch", "lightning", "h5py", "minari"]))
 from lightning_rl.datasets import read_trajectories
 from lightning_rl.datasets.summary import summarize_data
 for name in sys.argv[1:]:

@@ -73,16 +73,16 @@ def test_words_need_their_order_to_fit_an_env(valve):
     )
 
 
-def test_a_policy_of_alphabetical_words_warns_in_an_env(valve, fit):
+def test_a_policy_of_alphabetical_words_is_refused_in_an_env(valve, fit):
     log = pd.DataFrame({"obs_0": 1.0, "obs_1": 2.0, "action": ["shut", "open"], "reward": 1, "episode": 0})
     choosing = gym.wrappers.TransformAction(valve(discrete=True), lambda x: x + 1, gym.spaces.Discrete(2))
     spaces = lrl.RolloutDataModule(lambda: choosing).spaces
     fit(guessed := model(), log, 1).save_checkpoint("guessed.ckpt")
-    with pytest.warns(UserWarning, match=r"alphabetically, as \['open', 'shut'\]"):
+    with pytest.raises(UsageError, match=r"alphabetically.*categories: {'action': \['open', 'shut'\]}"):
         guessed.spaces.check_fits(spaces, "the model", "the env")
-    with pytest.warns(UserWarning, match="alphabetically"):
+    with pytest.raises(UsageError, match="alphabetically"):
         copy_weights(model().build(spaces), "guessed.ckpt")
-    listed = lrl.TrajectoryDataModule(log, categories={"action": ["shut", "open"]}).spaces
+    listed = lrl.TrajectoryDataModule(log, categories={"action": ["open", "shut"]}).spaces
     with warnings.catch_warnings(action="error"):
         listed.check_fits(spaces, "the model", "the env")
         guessed.spaces.check_fits(guessed.spaces, "the model", "the log")
@@ -93,7 +93,7 @@ def worded(valve, fit):
     """A log of words, an env of their numbers, and a policy that takes "open" for 0, saved as "words.ckpt"."""
     log = pd.DataFrame({"obs_0": 1.0, "obs_1": 2.0, "action": ["shut", "open"], "reward": 1, "episode": 0})
     trained = lrl.IQL(lrl.MLP([4]), lrl.MLP([4]))
-    fit(trained, log, 1).save_checkpoint("words.ckpt")
+    fit(trained, log, 1, {"categories": {"action": ["open", "shut"]}}).save_checkpoint("words.ckpt")
     return (
         log,
         lambda: gym.wrappers.TransformAction(valve(discrete=True), lambda x: x + 1, gym.spaces.Discrete(2)),
@@ -109,8 +109,7 @@ def test_demonstrations_must_number_their_words_as_the_weights_do(worded, from_f
         learner = lrl.IQL(lrl.MLP([4]), lrl.MLP([4]), initial_weights="words.ckpt") if from_file else trained
         options = {"categories": {"action": words}}
         data = lrl.RolloutDataModule(env, 1, 8, demonstrations=log, demonstration_options=options)
-        with pytest.warns(UserWarning, match="alphabetically"):
-            L.Trainer(**QUIET, enable_checkpointing=False).fit(learner, data)
+        L.Trainer(**QUIET, enable_checkpointing=False).fit(learner, data)
         return learner
 
     with pytest.raises(UsageError, match=r"not those of the weights. Give categories: {'action': \['open', 'shut'\]}"):
