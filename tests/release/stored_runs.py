@@ -1,17 +1,18 @@
-"""The runs that release 0.1 stopped and stored. These definitions belong to the stored files, and never change."""
+"""The runs that the releases stopped and stored. These definitions belong to the stored files, and never change."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 import lightning_rl as lrl
 from tests import runs, toys
 
-FOLDER = Path(__file__).parents[1] / "fixtures/release_0_1/stopped"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 AIM, MATCH = functools.partial(toys.Aim, length=7), functools.partial(toys.Match, length=7)
 AIMING_TEAM, MATCHING_TEAM = (functools.partial(toys.Team, env) for env in (AIM, MATCH))
 # The rates are high, so that a resume that goes wrong ends far from the right policy.
@@ -39,14 +40,50 @@ def federation(env):
     return lrl.FederatedDataModule([env] * 2, num_envs=2, total_frames=48, frames_per_epoch=24, eval_episodes=1, seed=0)
 
 
-def logged(env):
+def episodes():
     """Six episodes in the spaces of `toys.Aim`, made without random numbers."""
     waves = np.sin(np.arange(6 * 8 * 5, dtype=np.float64) ** 2).astype(np.float32).reshape(6, 8, 5)
-    episodes = [
+    return [
         {"observations": wave[:, :2], "actions": wave[:7, 2:4] * [1.5, 0.04] + [4, -0.05], "rewards": wave[:7, 4]}
         for wave in waves
     ]
-    return lrl.TrajectoryDataModule(episodes, env, updates_per_epoch=5, eval_episodes=1, seed=0)
+
+
+def logged(env):
+    return lrl.TrajectoryDataModule(episodes(), env, updates_per_epoch=5, eval_episodes=1, seed=0)
+
+
+def demonstrated(env):
+    sizes = {"num_envs": 2, "total_frames": 72, "frames_per_epoch": 24, "eval_episodes": 1}
+    return lrl.RolloutDataModule(env, demonstrations=episodes(), seed=0, **sizes)
+
+
+class Reach(gym.Env):
+    """Moves along a line for seven steps, and is paid minus its distance from a goal."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), gym.spaces.Box(-9, 9, (1,))))
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = np.float32(self.np_random.uniform(-2, 2, (2, 1)))
+        self.steps = 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.place, self.steps = self.place + action, self.steps + 1
+        reward = self.compute_reward(self.place, self.goal, {})
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, reward, False, self.steps == 7, {}
+
+
+def from_a_log():
+    """A model that has learned from a log, and now goes on in an env."""
+    if not Path("offline.ckpt").exists():
+        runs.fit(lrl.TD3BC(mlp(), mlp(), batch_size=4), logged(AIM), max_steps=3).save_checkpoint("offline.ckpt")
+    return lrl.TD3(mlp(), mlp(), initial_weights="offline.ckpt", handover_updates=60, **REPLAY)
 
 
 @dataclass(frozen=True)
@@ -78,6 +115,31 @@ RUNS = {
     "Federated": Run(lambda: lrl.Federated(lrl.DDPG(mlp(), mlp(), **CLIENT), 2), AIM, federation),
     "Federated-images": Run(lambda: lrl.Federated(lrl.DQN(cnn(), **CLIENT), 2), toys.Lamp, federation, discrete=True),
 }
+FIRST_RELEASE = list(RUNS)
+LOGGED = {"lr": 1e-2, "batch_size": 4}
+RUNS |= {
+    "XQC": Run(lambda: lrl.XQC(*[lrl.MLP([8], batch_norm=True)] * 2, atoms=11, **REPLAY), AIM),
+    "DQN-categorical": Run(lambda: lrl.DQN(mlp(), atoms=11, **REPLAY), MATCH, discrete=True),
+    "QMIX": Run(lambda: lrl.QMIX(mlp(), **REPLAY), MATCHING_TEAM, discrete=True),
+    "IQL-prioritized": Run(lambda: lrl.IQL(mlp(), mlp(), prioritized=True, **LOGGED), AIM, logged, {"max_steps": 15}),
+    "TD3BC": Run(lambda: lrl.TD3BC(mlp(), mlp(), **LOGGED), AIM, logged, {"max_steps": 15}),
+    "SAC-hindsight": Run(lambda: lrl.SAC(mlp(), mlp(), hindsight_goals=2, **REPLAY), Reach),
+    "SAC-demonstrations": Run(
+        lambda: lrl.SAC(mlp(), mlp(), prioritized=True, ou_theta=0.3, **REPLAY), AIM, demonstrated
+    ),
+    "TD3-handover": Run(from_a_log, AIM),
+    "Federated-private": Run(
+        lambda: lrl.Federated(lrl.PPO(mlp(), mlp(), **ON_POLICY), 4, private=["critics"], merge_rule=lrl.FisherAvg()),
+        AIM,
+        federation,
+    ),
+}
+# The checkpoint format of each release, and its runs.
+STORED = {1: FIRST_RELEASE, 2: list(RUNS)}
+
+
+def folder(release):
+    return FIXTURES / f"release_{release}/stopped"
 
 
 def numbers(action):

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import inspect
 import pkgutil
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from lightning_rl.policy import Actors, StochasticActor
 from tests import runs, toys
 from tests.release.stored_runs import logged
 
-SNAPSHOT = Path(__file__).parents[1] / "fixtures/release_0_1/surface.json"
+SNAPSHOT = Path(__file__).parents[1] / "fixtures/release_2/surface.json"
 REQUIRED = "<required>"
 Parameter = inspect.Parameter
 
@@ -124,40 +125,27 @@ class _Offline(_Least, lrl.OfflineAlgorithm):
 
 
 class _OffPolicy(_Least, lrl.OffPolicyAlgorithm):
-    def before_rollout(self):
-        """Its actors have no epsilon to set."""
-
-    def move_targets(self, share):
-        """It has no targets."""
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.build_critics(spaces, lrl.MLP([4]))
 
 
 def examples():
-    """Return an instance of each base class by name. Under "NAME in a run" a model has also been trained."""
-    found = {"Network": runs.OwnNetwork()}
+    """Return an instance of each class whose members the manual names. The models have been trained."""
+    found = {"Network": runs.OwnNetwork(), "RolloutDataModule": runs.data(), "TrajectoryDataModule": logged(toys.Aim)}
     models = {"Algorithm": _OnPolicy, "OffPolicyAlgorithm": _OffPolicy, "OfflineAlgorithm": _Offline}
     for name, cls in models.items():
-        data = logged(toys.Aim) if cls is _Offline else runs.data()
-        found[name] = cls().build(data.spaces)
-        runs.fit(found.setdefault(f"{name} in a run", cls()), data, max_steps=1)
+        found[name] = cls()
+        runs.fit(found[name], logged(toys.Aim) if cls is _Offline else runs.data(), max_steps=1)
     return found | {"Policy": found["Algorithm"].policy()}
 
 
-def attributes(instance):
-    """Return the public attributes that an instance has been given, other than Lightning's and torch's."""
-    names = {*vars(instance), *vars(instance).get("_modules", ())}
-    if isinstance(instance, L.LightningModule):
-        names -= set(dir(L.LightningModule()))
-    return {name for name in names if not name.startswith("_")}
-
-
-def members(cls, instance, package="lightning_rl"):
-    """Describe the public members that the classes of `package` give `cls`. An empty description asks for existence."""
-    own = [base for base in cls.__mro__ if base.__module__.startswith(package)]
-    foreign = {name for base in cls.__mro__ if base not in own for name in vars(base)}
-    found = {name: {} for name in attributes(instance)}
-    for name in {name for base in own for name in vars(base) if not name.startswith("_") or name == "__call__"}:
-        member = inspect.getattr_static(cls, name)
-        if name in foreign or isinstance(member, property):
+def members(cls, instance, names):
+    """Describe some members of an instance. An empty description asks for existence."""
+    found = {}
+    for name in names:
+        member = inspect.getattr_static(cls, name, None)
+        if member is None or isinstance(member, property | cached_property):
             found[name] = {}
         elif isinstance(member, classmethod | staticmethod):
             found[name] = {"class_method": arguments(getattr(cls, name))}
@@ -165,7 +153,7 @@ def members(cls, instance, package="lightning_rl"):
             found[name] = {"method": arguments(member.__get__(instance))}
         else:
             found[name] = {"value": plain(member)}
-    return dict(sorted(found.items()))
+    return found
 
 
 def broken_member(cls, instance, name, old):
@@ -180,8 +168,7 @@ def broken_member(cls, instance, name, old):
             yield "it is no longer a method"
     elif "value" in old:
         value = plain(getattr(cls, name, REQUIRED))
-        grown = name == "fixed_arguments" and set(old["value"]) <= set(value)
-        if not grown and not same(old["value"], value):
+        if not same(old["value"], value):
             yield f"it was {old['value']!r} and is {value!r}"
     elif not hasattr(L.LightningModule, name) and inspect.ismethod(getattr(instance, name, None)):
         yield "it has become a method"

@@ -1,4 +1,4 @@
-"""Runs that release 0.1 stopped still load, act as they did, and resume to the policy that the release reached."""
+"""Runs that a release stopped still load, act as they did, and resume to the policy that the release reached."""
 
 import json
 import re
@@ -10,12 +10,12 @@ import pytest
 
 import lightning_rl as lrl
 from tests import runs
-from tests.release.stored_runs import FOLDER, RUNS, behaviour, behaviours, counts
+from tests.release.stored_runs import RUNS, STORED, behaviour, behaviours, counts, folder
 
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+EXPECTED = {release: json.loads((folder(release) / "expected.json").read_text()) for release in STORED}
 # The warning about a target return speaks of "episodes with a similar start", and of nothing that was stored.
 LOST_STATE = re.compile("replay|episodes(?! with a similar start)|refilled|afresh|missing|The run had", re.I)
-every_run = pytest.mark.parametrize("name", RUNS)
+every_run = pytest.mark.parametrize(("release", "name"), [(x, name) for x, names in STORED.items() for name in names])
 
 
 def assert_close(found, expected, tolerance):
@@ -27,18 +27,18 @@ def assert_close(found, expected, tolerance):
 
 
 @every_run
-def test_a_stopped_run_loads_and_acts_as_it_did(name):
-    shutil.copytree(FOLDER / name, "run")
+def test_a_stopped_run_loads_and_acts_as_it_did(release, name):
+    shutil.copytree(folder(release) / name, "run")
     model = lrl.load_model(runs.LAST)
     assert type(model) is getattr(lrl, name.partition("-")[0])
-    assert counts(model) == EXPECTED[name]["stopped counts"]
-    assert_close(behaviours(RUNS[name]), EXPECTED[name]["stopped"], 1e-5)
+    assert counts(model) == EXPECTED[release][name]["stopped counts"]
+    assert_close(behaviours(RUNS[name]), EXPECTED[release][name]["stopped"], 1e-5)
 
 
 @every_run
-def test_a_stopped_run_resumes_to_the_same_policy(name):
-    run, expected = RUNS[name], EXPECTED[name]
-    shutil.copytree(FOLDER / name, "run")
+def test_a_stopped_run_resumes_to_the_same_policy(release, name):
+    run, expected = RUNS[name], EXPECTED[release][name]
+    shutil.copytree(folder(release) / name, "run")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         model, trainer = run.fit(ckpt_path=runs.LAST)
@@ -49,8 +49,8 @@ def test_a_stopped_run_resumes_to_the_same_policy(name):
 
 
 @every_run
-def test_the_rest_of_a_run_changes_its_policy_by_far_more_than_the_tolerance(name):
-    expected = EXPECTED[name]
+def test_the_rest_of_a_run_changes_its_policy_by_far_more_than_the_tolerance(release, name):
+    expected = EXPECTED[release][name]
     assert 0 < expected["stopped counts"]["updates"] < expected["final counts"]["updates"]
     with pytest.raises(AssertionError):
         assert_close(expected["stopped"], expected["final"], 3e-3)

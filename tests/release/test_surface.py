@@ -1,4 +1,4 @@
-"""The names, arguments, members, config keys and flags of release 0.1 are all still there. They may only grow."""
+"""The names, arguments, members, config keys and flags that the released manual shows are all still there."""
 
 import argparse
 import importlib
@@ -11,9 +11,12 @@ import yaml
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
+from lightning_rl.envs.lookup import TORCHRL_ENVS
 from tests.release import surface
 
 RELEASE = json.loads(surface.SNAPSHOT.read_text())
+# The breaks that CHANGELOG.md gives an upgrade step for.
+DROPPED = []
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 
 
@@ -22,20 +25,14 @@ def examples():
     return surface.examples()
 
 
-@pytest.mark.parametrize("package", RELEASE["exported"])
-def test_a_package_exports_what_it_did(package):
-    assert set(RELEASE["exported"][package]) <= set(importlib.import_module(package).__all__)
-
-
 def test_every_name_imports_and_takes_the_arguments_that_it_did():
-    """A second path to the same object is stored as the first path."""
-    names = {path: RELEASE["names"][old] if isinstance(old, str) else old for path, old in RELEASE["names"].items()}
-    assert [f"{path}: {fault}" for path, old in names.items() for fault in surface.broken_name(path, old)] == []
+    faults = [f"{path}: {fault}" for path, old in RELEASE["names"].items() for fault in surface.broken_name(path, old)]
+    assert faults == DROPPED
 
 
 @pytest.mark.parametrize("owner", OWNERS)
 def test_a_base_class_has_the_members_that_it_had(owner, examples):
-    cls, members = getattr(lrl, owner.split()[0]), RELEASE[f"members of {owner}"]
+    cls, members = getattr(lrl, owner), RELEASE[f"members of {owner}"]
     faults = {name: list(surface.broken_member(cls, examples[owner], name, old)) for name, old in members.items()}
     assert {name: each for name, each in faults.items() if each} == {}
 
@@ -64,7 +61,7 @@ def test_the_recipes_and_envs_keep_their_names():
     importlib.import_module("lightning_rl.envs.shipped")
     recipes = Path(__file__).parents[2] / "configs"
     assert [name for name in RELEASE["shipped"]["recipes"] if not (recipes / f"{name}.yaml").is_file()] == []
-    assert set(RELEASE["shipped"]["envs"]) <= set(gym.registry)
+    assert set(RELEASE["shipped"]["envs"]) <= {*gym.registry, *TORCHRL_ENVS}
 
 
 # The rest shows that the comparisons above allow growth and catch breaks.
@@ -137,7 +134,7 @@ def test_changes_to_members_are_told_apart():
 
         def load(self, path): ...
 
-    members = surface.members(Old, Old(), package=__name__)
+    members = surface.members(Old, Old(), ["act", "count", "limit", "load", "ready"])
 
     def broken(cls):
         return [name for name, old in members.items() if any(surface.broken_member(cls, cls(), name, old))]
