@@ -22,6 +22,7 @@ class Epochs(RunCallback):
         super().__init__(trainer, model)
         self._plan: Plan | None = None
         self._ending = ExitStack()
+        self._clock = internals.ValidationClock(trainer)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self.fitting and (plan := self.data.plan(self.model, limits_of(trainer))) is not None:
@@ -48,6 +49,7 @@ class Epochs(RunCallback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
+        self._clock.agree()
         stream, limits = self.stream, limits_of(trainer)
         stream.look_ahead()
         if epoch_over := stream.epoch_over:

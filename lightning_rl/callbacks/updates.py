@@ -95,7 +95,7 @@ class Updates(RunCallback):
         if (
             trainer.accumulate_grad_batches > 1
             or isinstance(trainer.limit_train_batches, int)
-            or isinstance(trainer.val_check_interval, int)
+            or isinstance(getattr(trainer, "val_check_interval", None), int)  # An interval in time leaves it unset.
             or any(each.interval == "step" and not isinstance(each.scheduler, ProgressLR) for each in configs)
             or find_callback(trainer, WeightAveraging)
         ):
