@@ -46,7 +46,9 @@ def _encoding(raw: bytes) -> str:
         allowed += ["cp1252"]
     # The library rates a reading by how much it looks like prose, which numbers and signs do not. So it is asked only
     # which readings are valid, and the right one is that with the fewest characters beyond plain ASCII.
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=allowed, threshold=math.inf, steps=1, chunk_size=32, preemptive_behaviour=False
+    )
     if not readings:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
     best = min(readings, key=lambda reading: len(_PLAIN.sub("", str(reading))))

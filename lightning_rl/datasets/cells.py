@@ -105,6 +105,8 @@ def _distinct(column: "Series") -> tuple[np.ndarray, Iterable[object]]:
 
 def is_too_deep(cell: object, depth: int = 0) -> bool:
     """Whether the lists and dicts in a cell are nested beyond the limit."""
+    if isinstance(cell, np.ndarray) and cell.dtype == object:  # Arrow's lists of lists.
+        cell = cell.tolist()
     if not isinstance(cell, list | tuple | Mapping):
         return False
     parts = cell.values() if isinstance(cell, Mapping) else cell

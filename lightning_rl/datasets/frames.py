@@ -25,7 +25,7 @@ from lightning_rl.datasets.totals import ends_in_sums, labelled_totals, may_hold
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-JOINED_CELLS = 2**19  # Small tables are parsed together, up to this many cells.
+_MOST_JOINED, _SMALL_CELLS = 200, 2**15  # So many tables that are so small are parsed together.
 _UNITS_WITHIN = 4
 _STARTS_AS_NUMBER = re.compile(r"[\[(\s+\-\N{MINUS SIGN}]*[.,]?\d")
 
@@ -80,7 +80,6 @@ class _Steps:
         self.totals: list[str] = []
         self.notes: list[str] = []
         self._waiting: list[_Piece] = []
-        self._waiting_cells = 0
         self._flagged = 0  # The rows of the current table that have an end flag, or a start flag if there are none.
 
     def add(self, table: Table) -> None:
@@ -89,12 +88,11 @@ class _Steps:
             self.choice = ColumnChoice(self.options)
             self.first = table.name
         for piece in self._pieces(table):
-            whole = piece.above is None and piece.below is None
-            if self._waiting and (not whole or piece.form != self._waiting[0].form):
+            small = piece.above is None and piece.below is None and piece.frame.size <= _SMALL_CELLS
+            if self._waiting and (not small or piece.form != self._waiting[0].form):
                 self._parse_waiting()
             self._waiting.append(piece)
-            self._waiting_cells += piece.frame.size
-            if not whole or not self.arrays or self._waiting_cells > JOINED_CELLS:
+            if not small or not self.arrays or len(self._waiting) == _MOST_JOINED:
                 self._parse_waiting()
         self.formats[table.format] = None
         self.doubts[table.doubt] = None
@@ -112,7 +110,7 @@ class _Steps:
                     self._consider_times(frame)
                 roles = self._roles(frame)
                 ids = {*roles.get("group", ()), *roles.get("episode", ())}
-                types = list(frame.dtypes.items())
+                types = list(zip(frame.columns, frame.dtypes.tolist(), strict=True))
                 texts = [name for name, dtype in types if dtype.kind in "OU" and name not in ids]
                 decimal = decimal or _decimal_mark(frame, roles, texts)
                 form = [(name, "number" if x.kind in "if" and name not in ids else x) for name, x in types]
@@ -159,7 +157,6 @@ class _Steps:
         """Add the rows of one piece, or of several whole tables of the same form."""
         pieces = self._waiting
         self._waiting = []
-        self._waiting_cells = 0
         first = pieces[0]
         frame = _joined(pieces)
         if not self.options.as_released and may_hold_totals(frame, first.roles):

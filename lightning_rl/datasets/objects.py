@@ -99,7 +99,6 @@ def _is_matrix(value: Any) -> bool:
 
 def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOptions) -> Trajectories:
     steps, notes = [_fields(step) for step in steps], []
-    options.check_size(declared_size(steps))
     named = isinstance(steps[0], Mapping)
     for index, step in enumerate(steps):
         if not (isinstance(step, Mapping) if named else isinstance(step, list | tuple) and len(step) == len(steps[0])):
@@ -107,6 +106,7 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
     pairs = (step.items() if named else enumerate(step) for step in steps)
     rows = [{str(name): _plain(value) for name, value in each} for each in pairs]
     if not named:
+        options.check_size(declared_size(steps))
         options = options.with_columns(_by_position(_columns(rows), options.columns or {}))
         places = ", ".join(f"{role}: {names}" for role, names in (options.columns or {}).items() if names != [])
         notes.append(f"The parts of each transition are taken to be {{{places}}}. If not, give columns in that form.")
@@ -115,6 +115,7 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
         for row, episode in zip(rows, ids.tolist(), strict=True):
             row["episode"] = episode
     roles = match_columns(chain(*rows), options.columns, "key", options.earlier)
+    options.check_size(len(rows) * sum(declared_size(rows[0].get(name)) for name in chain(*roles.values())))
     if "next_observations" in roles and not roles.keys() & {"terminals", "dones"}:
         ends = [row.get(roles["next_observations"][0]) is None for row in rows]
         if any(ends):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.datasets.cells import GLANCED, first_cell
-from lightning_rl.datasets.choice import Choose, Chosen
+from lightning_rl.datasets.choice import Choose
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.records import from_frame, is_action, is_nested, split
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
 
 BATCH_VALUES = 2**22
-_BATCH_CHARACTERS = 2**26
-_SAMPLED_ROWS = 16
+_BATCH_CHARACTERS = 2**25
+_FEW_ROWS, _SAMPLED_ROWS = 4096, 16
 _INDEX = "__index_level_0__"  # What pandas calls an index that has no name.
 
 
@@ -29,12 +29,12 @@ def parquet_table(path: Path, options: ReadOptions) -> Table:
     return Table("Parquet", partial(_frames, path, options))
 
 
-def _frames(path: Path, options: ReadOptions, choose: Choose) -> Iterator["DataFrame"]:
+def _frames(location: Path, options: ReadOptions, choose: Choose) -> Iterator["DataFrame"]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(location) as file:
             metadata = file.metadata
             sources = _sources(file, options)
             chosen = choose([name for name, _ in sources])
@@ -43,32 +43,38 @@ def _frames(path: Path, options: ReadOptions, choose: Choose) -> Iterator["DataF
         glanced = {path for name, path in sources if name in chosen.glanced and not pa.types.is_nested(kinds[path])}
         paths = list(dict.fromkeys(path for name, path in sources if name in chosen.used or path in glanced))
         read, others = _column_chunks(metadata, set(paths))
-        # A text that is stored once for many rows stays so until the rows are few enough.
-        texts = {chunk.path_in_schema for chunk in read if chunk.physical_type == "BYTE_ARRAY"}
-        texts -= {chunk.path_in_schema for chunk in read if any("DELTA" in name for name in chunk.encodings)}
         options.check_size(max((chunk.num_values for chunk in read), default=0))
-        values = sum(max(chunk.num_values, chunk.total_uncompressed_size // 8) for chunk in read)
         never_empty = any(chunk.is_stats_set and chunk.statistics.null_count == 0 for chunk in others)
         renamed = {path: name for name, path in sources if path == _INDEX}
-        with pq.ParquetFile(
-            path, metadata=metadata, read_dictionary=list(texts & set(paths)), buffer_size=2**20, pre_buffer=False
-        ) as file:
-            start = 0
-            for batch in file.iter_batches(max(1, BATCH_VALUES * metadata.num_rows // max(values, 1)), columns=paths):
-                for frame in _as_frames(batch, paths, glanced, options):
-                    frame.index += start
-                    start += len(frame)
-                    if not never_empty:
-                        frame = frame.dropna(how="all")
-                    yield from from_frame(frame.rename(columns=renamed), partial(_choose_again, chosen))
+        start = 0
+        for batch in _batches(location, metadata, paths, read):
+            for frame in _as_frames(batch, paths, glanced, options):
+                frame.index += start
+                start += len(frame)
+                if not never_empty:
+                    frame = frame.dropna(how="all")
+                yield from from_frame(frame.rename(columns=renamed), lambda names: chosen)
     except MemoryError:
         raise Unreadable("the cells of its columns are too large for this machine's memory") from None
     except (pa.ArrowException, OSError) as error:
         raise Unreadable(f"the Parquet file is cut off or damaged ({error})") from None
 
 
-def _choose_again(chosen: Chosen, names: object) -> Chosen:
-    return chosen
+def _batches(file: Path, metadata: Any, paths: list[str], chunks: list[Any]) -> Iterator["pa.RecordBatch"]:
+    """Yield those columns. A text may be stored once for many rows, and then either stays so or comes in few rows."""
+    import pyarrow.parquet as pq
+
+    texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
+    deltas = {chunk.path_in_schema for chunk in chunks if any("DELTA" in name for name in chunk.encodings)}
+    shared = (texts - deltas) & set(paths)
+    values = sum(max(chunk.num_values, chunk.total_uncompressed_size // 8) for chunk in chunks)
+    rows = max(1, BATCH_VALUES * metadata.num_rows // max(values, 1))
+    if texts - shared:
+        rows = min(rows, _FEW_ROWS)
+    with pq.ParquetFile(
+        file, metadata=metadata, read_dictionary=list(shared), buffer_size=2**20, pre_buffer=False
+    ) as opened:
+        yield from opened.iter_batches(rows, columns=paths)
 
 
 def _leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, "pa.Field"]]:
@@ -134,8 +140,11 @@ def _as_frames(
     columns = dict(_arrays(batch.schema.names, batch.columns, set(paths)))
     characters = 1
     for path, column in columns.items():
-        if pa.types.is_dictionary(column.type) and _is_text(column.type.value_type):
-            texts = pc.utf8_slice_codeunits(column.dictionary, 0, GLANCED) if path in glanced else column.dictionary
+        if pa.types.is_dictionary(column.type):  # Parquet gives only texts and bytes in this way.
+            texts = column.dictionary
+            if path in glanced:
+                cut = pc.utf8_slice_codeunits if _is_text(texts.type) else pc.binary_slice
+                texts = cut(texts, 0, GLANCED)
             columns[path] = pa.DictionaryArray.from_arrays(column.indices, texts)
             characters += pc.max(pc.binary_length(texts)).as_py() or 0
     size = max(1, _BATCH_CHARACTERS // characters)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_rl.datasets.actions import by_key, has_parts
 from lightning_rl.datasets.cells import MOST_DEPTH, first_cell, is_too_deep
@@ -14,11 +14,27 @@ if TYPE_CHECKING:
 
 # The cells that a column has, by the places of their rows. Its size is that of the source, however many keys there are.
 Cells = dict[int, Any]
-# A name with its cells, or with its place in a DataFrame.
-Column = tuple[str, Cells | int]
 
 FRAME_CELLS = 2**22
 LONGEST_NAME = 500
+
+
+class Part(NamedTuple):
+    """What lies at a path of keys in the cells of a column of dicts."""
+
+    cells: Cells
+    path: tuple[object, ...]
+
+    def get(self, row: int) -> object:
+        """Return a row's value, or None if it has none."""
+        cell = self.cells.get(row)
+        for key in self.path:
+            cell = cell.get(key) if isinstance(cell, dict | Mapping) else None
+        return cell
+
+
+# A name with its cells, or with its place in a DataFrame.
+Column = tuple[str, Cells | Part | int]
 
 
 def from_records(records: Mapping[int, Mapping[Any, Any]], unit: str, choose: Choose) -> Iterator["DataFrame"]:
@@ -88,25 +104,26 @@ def is_nested(name: str, first: object) -> bool:
     return isinstance(first, Mapping)
 
 
-def split(name: str, cells: Iterable[tuple[int, Any]]) -> dict[str, Cells]:
+def split(name: str, cells: Iterable[tuple[int, Any]]) -> dict[str, Part]:
     """Return a column for each key of the cells, such as "obs.speed". A dict beyond the limits stays one cell."""
-    columns: dict[str, Cells] = defaultdict(dict)
+    dicts = {row: by_key(cell) for row, cell in cells} if is_action(name) else dict(cells)
+    parts: dict[str, Part] = {}
+    last: dict[str, object] = {}  # Many rows may share one large dict.
 
-    def add(name: str, cell: object, row: int, depth: int) -> None:
-        if not isinstance(cell, Mapping) or depth == MOST_DEPTH or len(name) > LONGEST_NAME:
-            columns[name][row] = cell
-            return
-        # A cell's own values come before those of the dicts in it.
-        keys = cell if depth else sorted(cell, key=lambda key: isinstance(cell[key], Mapping))
-        for key in keys:
-            add(f"{name}.{key}", cell[key], row, depth + 1)
+    def add(name: str, cell: object, path: tuple[object, ...]) -> None:
+        if not isinstance(cell, dict | Mapping) or len(path) == MOST_DEPTH or len(name) > LONGEST_NAME:
+            if path and name not in parts:
+                parts[name] = Part(dicts, path)
+        elif last.get(name) is not cell:
+            last[name] = cell
+            # A cell's own values come before those of the dicts in it.
+            keys = cell if path else sorted(cell, key=lambda key: isinstance(cell[key], dict | Mapping))
+            for key in keys:
+                add(f"{name}.{key}", cell[key], (*path, key))
 
-    action = is_action(name)
-    for row, cell in cells:
-        parts = by_key(cell) if action else cell
-        if isinstance(parts, Mapping):
-            add(name, parts, row, 0)
-    return columns
+    for cell in dicts.values():
+        add(name, cell, ())
+    return parts
 
 
 def _is_empty(cell: object) -> bool:

@@ -101,7 +101,7 @@ def _load(text: str, lines: Sequence[int], layout: TableLayout, places: list[int
     """Read some columns of rows that start on `lines`. Ids, words and other text stay as they are written."""
     import pandas as pd
 
-    names = [layout.header.names[place] for place in places]
+    names = pd.Index([layout.header.names[place] for place in places], object)
     index = pd.Index(lines, name="line")
     if index.empty:
         return pd.DataFrame(columns=names, index=index)
