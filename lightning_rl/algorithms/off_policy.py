@@ -25,7 +25,15 @@ from lightning_rl.algorithms.critics import (
 )
 from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
 from lightning_rl.algorithms.pacing import Pace, default_prefill
-from lightning_rl.algorithms.samplers import check_sizes, open_log, sampler_of, save_samplers
+from lightning_rl.algorithms.samplers import (
+    check_sizes,
+    note_log,
+    note_rollout,
+    open_log,
+    open_replay,
+    sampler_of,
+    save_samplers,
+)
 from lightning_rl.algorithms.transitions import SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
@@ -388,6 +396,11 @@ class OffPolicyAlgorithm(Algorithm):
     def use_goals(self, goals: Goals) -> None:
         """Take what the env would pay for other goals. The DataModule calls this if there are `hindsight_goals`."""
         self.run.goals = goals
+        if self.run.num_envs and goals.infos.entries:
+            del self.replay  # It is still empty, and may take much of a device's memory.
+            self.replay = open_replay(self, self.run, goals.infos.entries)
+        if self.log_sampler is not None:
+            note_log(self, self.log_sampler, goals)
         if self.value_head is not None:
             self.value_head.cover_return(goals.return_at_goal(self.gamma))
 
@@ -439,6 +452,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.observe(sent := moved(rollout, self.device))
             if sent is not rollout:  # What the host already has does not come back.
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
+        if self.run.goals is not None:
+            note_rollout(self, rollout, self.run.goals)
         before, after = intake.store(self, rollout)
         last = self.run.total is not None and self.frames >= self.run.total
         updates = intake.pace_of(self).between(before, after, last)

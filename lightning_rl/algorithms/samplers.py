@@ -1,19 +1,23 @@
 """What a replay algorithm samples from: making it out of the arguments, and saving it."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
+from tensordict import TensorDict
 
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.container import Ending
+from lightning_rl.envs.goal_infos import InfoEntry
+from lightning_rl.envs.goals import Endings, Goals
 from lightning_rl.errors import UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.replay.buffer import Replay
-from lightning_rl.replay.hindsight import Hindsight
+from lightning_rl.replay.hindsight import Hindsight, steps_of, stored_steps
 from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.log import LogSampler
 from lightning_rl.replay.mixture import Mixture
@@ -50,10 +54,11 @@ def check_sizes(model: "OffPolicyAlgorithm", run: Run) -> None:
         require_memory(count * rows * size, f"{name}={count:,}", f"Lower {name}.")
 
 
-def open_replay(model: "OffPolicyAlgorithm", run: Run) -> Replay:
-    """Return an empty replay for this rank's envs."""
-    layout = replay_layout(model.spaces, model.memories())
-    size = model.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // row_bytes(layout))
+def open_replay(model: "OffPolicyAlgorithm", run: Run, infos: Sequence[InfoEntry] = ()) -> Replay:
+    """Return an empty replay for this rank's envs, with room for some entries of `info`."""
+    layout = replay_layout(model.spaces, model.memories(), infos)
+    step_bytes = row_bytes(replay_layout(model.spaces, model.memories()))  # A saved replay may hold other `infos`.
+    size = model.replay_size or min(DEFAULT_REPLAY_STEPS, DEFAULT_REPLAY_BYTES // step_bytes)
     if size < (least := 2 * (model.rollout_size().steps + _reach(model)) * run.num_envs):
         raise UsageError(
             f"A replay of {size} steps is too small for these rollouts. Set replay_size to at least {least}."
@@ -75,6 +80,30 @@ def open_log(model: "OffPolicyAlgorithm", split: TrainingSplit) -> LogSampler:
     return LogSampler(model.spaces, data, split.episodes, _window(model), model.memories(), model.prioritized)
 
 
+def note_log(model: "OffPolicyAlgorithm", log: LogSampler, goals: Goals) -> None:
+    """Learn from a log which goals end an episode. Before any update, refuse one that cannot be relabelled."""
+    is_new = model.updates == 0
+    if is_new and goals.infos.read:
+        raise UsageError(
+            f"{log.data.source}: the goal reward of {goals.name} reads {', '.join(goals.infos.read)} from info, which "
+            "a log does not hold. Let it use the two goals alone, or set hindsight_goals to 0."
+        )
+    for steps in stored_steps(log, goals) if is_new or goals.learns_endings else ():
+        if is_new:
+            goals.require_rewards(steps, str(log.data.source))
+        goals.note_endings(steps)
+
+
+def note_rollout(model: "OffPolicyAlgorithm", rollout: TensorDict, goals: Goals) -> None:
+    """Do as `note_log` does, for a rollout."""
+    is_new = model.updates == 0
+    if is_new or goals.learns_endings:
+        steps = steps_of(rollout, goals)
+        if is_new:
+            goals.require_rewards(steps, goals.name)
+        goals.note_endings(steps)
+
+
 def with_hindsight(model: "OffPolicyAlgorithm", sampler: RowSampler) -> Sampler:
     """Return a sampler that relabels the goals of this one, if the model asks for that."""
     if not model.hindsight_goals:
@@ -94,6 +123,8 @@ def sampler_of(model: "OffPolicyAlgorithm", log_share: float) -> Sampler:
 def save_samplers(model: "OffPolicyAlgorithm") -> State | None:
     """Return the replay, and the log's priorities."""
     state = model.replay.state_dict() if model.run.num_envs else {}
+    if state and model.run.goals is not None:
+        state["endings"] = asdict(model.run.goals.endings)
     priorities = model.log_sampler and model.log_sampler.state_dict()
     return (state | {"log": priorities} if priorities else state) or None
 
@@ -107,4 +138,15 @@ def load_samplers(model: "OffPolicyAlgorithm", state: State | None) -> bool:
     found = state is not None and model.replay.fits(state)
     if state is not None and found:
         model.replay.load_state_dict(state)
+        if model.run.goals is not None:
+            _load_endings(model.run.goals, model.replay, state)
     return not model.run.world.total(not found)
+
+
+def _load_endings(goals: Goals, replay: Replay, state: State) -> None:
+    """Take back what was known of the endings, or learn it from a replay that was saved or dealt out without it."""
+    if "endings" in state:
+        goals.endings = Endings(**state["endings"])
+    elif goals.learns_endings:
+        for steps in stored_steps(replay, goals):
+            goals.note_endings(steps)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from lightning_rl.arguments import secrets_in
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.saved_values import from_saved, to_saved
 from lightning_rl.errors import UsageError
@@ -48,7 +49,7 @@ class EnvControl:
             access.set_attr(name, dealt(own, access.count))
         if not own:
             raise UsageError(f"set_attr got no value for {name!r}. To give every env an empty list, pass [[]].")
-        if not all(map(to_saved, own)):
+        if not _can_be_saved(name, own):
             warnings.warn(
                 f"A checkpoint cannot hold this value of {name!r}, so set it again on a resume.", stacklevel=1
             )
@@ -65,13 +66,16 @@ class EnvControl:
 
     def state_dict(self) -> State:
         """Return the values that a checkpoint can hold."""
-        saved = {name: [to_saved(value) for value in own] for name, own in self.values.items()}
-        return {name: own for name, own in saved.items() if all(own)}
+        return {name: list(map(to_saved, own)) for name, own in self.values.items() if _can_be_saved(name, own)}
 
     def load_state_dict(self, state: State) -> None:
         """Take saved values, in place of any that were set before under their names."""
         self.values |= {name: [from_saved(value) for value in own] for name, own in state.items()}
         self._restored |= state.keys()
+
+
+def _can_be_saved(name: str, values: list[Any]) -> bool:
+    return all(map(to_saved, values)) and not secrets_in({name: values})
 
 
 def _check_length(name: str, values: list[Any], count: int, one_for_each: bool) -> None:

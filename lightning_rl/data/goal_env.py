@@ -8,14 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_rl.data.env_control import Values
+from lightning_rl.data.env_control import Values, set_all
 from lightning_rl.envs.access import Access, LocalAccess, WorkerAccess
 from lightning_rl.envs.attributes import Attributes
-from lightning_rl.envs.goals import METHODS, Goals, goal_parts
+from lightning_rl.envs.goal_infos import GoalInfos, InfoTrial
+from lightning_rl.envs.goals import METHODS, GoalMethod, Goals, goal_parts, show_info
+from lightning_rl.envs.infos import SUCCESS, info_metrics
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.errors import UsageError
+from lightning_rl.policy.acting import Acting
+from lightning_rl.policy.actors import Actors, RandomActor
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
+
+# So many steps are taken to see the `info` of an env whose goal reward reads it.
+TRIAL_STEPS = 20
 
 
 def open_goals(
@@ -25,6 +32,7 @@ def open_goals(
     attributes: Values,
     cleanup: ExitStack,
     shape_rewards: Callable[[np.ndarray], np.ndarray] | None = None,
+    infos: GoalInfos | None = None,
 ) -> Goals:
     """Ask the first of some envs. If it lives in another process, one more is made here, which is never stepped.
 
@@ -32,27 +40,51 @@ def open_goals(
         access: The way to those envs.
         attributes: What `set_attr` has given them, which stays up to date. The extra env follows it.
         cleanup: Closes the extra env.
+        infos: What `find_goal_infos` gave for them.
     """
     goal_parts(spaces)  # Before any env is made.
     with isolated():
-        live = isinstance(access, Attributes)
-        if not isinstance(access, Attributes):
-            access = cleanup.enter_context(closing(replace(recipe, stepping="sync").open(1, seed=0))).attributes
-        if access.envs.raw_rewards:
-            raise UsageError(
-                f"hindsight_goals takes its rewards from compute_reward, which the reward wrappers around {recipe.name}"
-                " do not change. Remove them, and use the DataModule's reward_scale, reward_shift or reward_fn."
-            )
-        first = access.envs.access()
-        if isinstance(first, LocalAccess):
-            first = LocalAccess(first.name, first.envs[:1])
-        elif isinstance(first, WorkerAccess) and not recipe.is_instance:
-            env = cleanup.enter_context(closing(first.vector.env_fns[0]()))
-            env.reset(seed=0)
-            first, live = LocalAccess(first.name, [env]), False
-        asked = _FirstEnv(first, {} if live else attributes)
-        methods = {name: functools.partial(asked.call, name) for name in METHODS if asked.has(name)}
-        return Goals(recipe.name, spaces, methods, shape_rewards)
+        infos = find_goal_infos(recipe, spaces, attributes) if infos is None else infos
+        return Goals(recipe.name, spaces, _methods(recipe, access, attributes, cleanup), infos, shape_rewards)
+
+
+def find_goal_infos(recipe: EnvRecipe, spaces: Spaces, attributes: Values) -> GoalInfos:
+    """Return the entries of `info` to store: `info_keys`, and those that an env's goal methods read in a trial."""
+    achieved = goal_parts(spaces)[0]
+    with isolated(0), ExitStack() as cleanup:
+        envs = cleanup.enter_context(closing(replace(recipe, stepping="sync").open(1, seed=0)))
+        set_all(envs.attributes, attributes)
+        trial = InfoTrial(
+            functools.partial(show_info, _methods(recipe, envs.attributes, attributes, cleanup), achieved)
+        )
+        if trial.read:
+            acting = Acting(Actors(map(RandomActor, envs.spaces.groups)), envs.num_envs, "cpu", explore=True)
+            envs.start(0)
+            envs.watch_steps(trial.note)
+            cleanup.callback(envs.watch_steps, None)
+            for _ in range(TRIAL_STEPS):
+                envs.step(acting(envs.seen))
+    return trial.result([metric.key for metric in info_metrics(recipe.info_keys) if metric.key != SUCCESS])
+
+
+def _methods(recipe: EnvRecipe, access: Access, attributes: Values, cleanup: ExitStack) -> dict[str, GoalMethod]:
+    live = isinstance(access, Attributes)
+    if not isinstance(access, Attributes):
+        access = cleanup.enter_context(closing(replace(recipe, stepping="sync").open(1, seed=0))).attributes
+    if access.envs.raw_rewards or access.envs.reward_wrappers:
+        raise UsageError(
+            f"hindsight_goals takes its rewards from compute_reward, which the reward wrappers around {recipe.name}"
+            " do not change. Remove them, and use the DataModule's reward_scale, reward_shift or reward_fn."
+        )
+    first = access.envs.access()
+    if isinstance(first, LocalAccess):
+        first = LocalAccess(first.name, first.envs[:1])
+    elif isinstance(first, WorkerAccess) and not recipe.is_instance:
+        env = cleanup.enter_context(closing(first.vector.env_fns[0]()))
+        env.reset(seed=0)
+        first, live = LocalAccess(first.name, [env]), False
+    asked = _FirstEnv(first, {} if live else attributes)
+    return {name: functools.partial(asked.call, name) for name in METHODS if asked.has(name)}
 
 
 class _FirstEnv:

@@ -61,7 +61,8 @@ class InstanceCollector(TightCollector):
             return "the episodes of its envs do not end together"
         if envs.lengths.any() and envs.step_limit is None and envs.episode_counts[0] <= 1:
             return "its episode has no step limit, and none has ended yet"
-        while envs.lengths.any() and len(self._held) < (envs.step_limit or LONGEST_UNLIMITED_EPISODE):
+        longest = (envs.step_limit or LONGEST_UNLIMITED_EPISODE) * envs.spaces.action_repeat  # A repeat may stop early.
+        while envs.lengths.any() and len(self._held) < longest:
             self._held.append(self._collect(1))
         return "its episode has not ended" if envs.lengths.any() else ""
 

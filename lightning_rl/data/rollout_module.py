@@ -10,7 +10,7 @@ from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl
-from lightning_rl.data.goal_env import open_goals
+from lightning_rl.data.goal_env import find_goal_infos, open_goals
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
 from lightning_rl.data.one_instance import InstanceCollector, check_one_instance
 from lightning_rl.data.plan import Plan, plan_run
@@ -21,6 +21,7 @@ from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.base import Episode
+from lightning_rl.envs.goal_infos import GoalInfos
 from lightning_rl.envs.goals import Goals
 from lightning_rl.envs.infos import as_info_keys
 from lightning_rl.envs.lineup import Lineup
@@ -156,6 +157,7 @@ class RolloutDataModule(ExperienceDataModule):
         if not opponent_pool:
             self.warn_unused(("opponent_share", "opponent_interval"), "without an opponent_pool")
         self.training_envs = EnvControl(self._reach_training)
+        self._goal_infos: GoalInfos | None = None
         self.num_envs = optional(check_count, "num_envs", num_envs)
         self.total_frames = optional(check_count, "total_frames", total_frames)
         self.frames_per_epoch = optional(check_count, "frames_per_epoch", frames_per_epoch)
@@ -179,6 +181,10 @@ class RolloutDataModule(ExperienceDataModule):
         if self.demonstrations is not None:  # A checkpoint names the log, and must not hold it.
             description["init_args"]["demonstrations"] = self.demonstrations.log.describe()["init_args"]["source"]
         return description
+
+    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+        if self.demonstrations is not None and identity is not None:
+            self.demonstrations.adopt(identity.get("demonstrations"))
 
     def prepare_data(self) -> None:
         if self.demonstrations is not None:
@@ -273,7 +279,12 @@ class RolloutDataModule(ExperienceDataModule):
         run, epoch_length = self._size(learner, limits)
         logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.recipe.name, self.reward_fn)
         frames_per_step = run.num_envs * run.world.size
-        opener = EnvOpener(self.recipe, run.num_envs, dict(self.training_envs.values), self.reward_fn, frames_per_step)
+        attributes = dict(self.training_envs.values)
+        relabels = getattr(learner, "hindsight_goals", 0)
+        self._goal_infos = find_goal_infos(self.recipe, self.spaces, attributes) if relabels else None
+        opener = EnvOpener(
+            self.recipe, run.num_envs, attributes, self.reward_fn, frames_per_step, goal_infos=self._goal_infos
+        )
         collector = open_collector(
             opener, self._probed, learner, run, self.collector, self.num_workers, self.refresh_interval
         )
@@ -288,7 +299,8 @@ class RolloutDataModule(ExperienceDataModule):
     def goals(self) -> Goals:
         access = self._reach_training(needed=True)
         assert access is not None
-        return open_goals(self.recipe, self.spaces, access, self.training_envs.values, self._cleanup, self.reward_fn)
+        attributes = self.training_envs.values
+        return open_goals(self.recipe, self.spaces, access, attributes, self._cleanup, self.reward_fn, self._goal_infos)
 
     def _reach_training(self, needed: bool) -> Access | None:
         if self.recipe.is_instance:

@@ -21,7 +21,7 @@ from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.sequencing import Sequencer
 from lightning_rl.data.workers import first_line
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.as_torchrl import EPISODE, PLACE, EnvMaker, episode_of, key_in_next
+from lightning_rl.envs.as_torchrl import ENDINGS, EPISODE, PLACE, EnvMaker, episode_of, key_in_next
 from lightning_rl.envs.base import Envs, Episode
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.remote_access import reach
@@ -30,6 +30,7 @@ from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.actors import Actors
 from lightning_rl.seeding import derive_seed, isolated
+from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, as_arrays, flatten, move, to_tensordict
 
@@ -43,6 +44,10 @@ TAKEN_OVER = {
     "set_truncated": "Values already bootstrap at the end of a rollout.",
     "split_trajs": "The algorithm cuts rollouts into sequences itself.",
 }
+# Names that TorchRL gives a meaning at any depth of a step, and those that stand beside the groups at its top.
+TORCHRL_NAMES = {"shape", "device", "dtype", "space", "_reset", "_step"}
+TAKEN_FOR_PARTS = {*TORCHRL_NAMES, *ENDINGS, "reward"}
+TAKEN_FOR_GROUPS = {*TORCHRL_NAMES, *PLACE, *EPISODE, *VERSION, "terminated"}
 STOCK = functools.partial(Collector, use_buffers=False, track_traj_ids=False, auto_register_policy_transforms=False)
 
 
@@ -98,6 +103,7 @@ class TorchRLCollector:
         self.refresh_interval = refresh_interval if learner.off_policy else 1
         self._class = factory.func if isinstance(factory, functools.partial) else factory
         self._refuse_if_stale(self._class)
+        _refuse_taken_names(probe.spaces)
         run.num_envs = share * max(1, workers)
         learner.begin(run)
         self._make_policy(probe, in_processes=bool(workers) or _is_a(self._class, MultiCollector))
@@ -290,6 +296,16 @@ class TorchRLCollector:
             if maker.local is not None:
                 maker.local.envs.close()
         self._folder.cleanup()
+
+
+def _refuse_taken_names(spaces: Spaces) -> None:
+    for name in TAKEN_FOR_GROUPS & {group.name for group in spaces.groups}:
+        raise UsageError(f"TorchRL's collectors cannot hold a group called {name!r}. Give it another name with teams.")
+    parts = [*spaces.state, *(part for group in spaces.groups for part in group.observation)]
+    for name in TAKEN_FOR_PARTS & {part.name for part in parts}:
+        raise UsageError(
+            f"TorchRL's collectors cannot hold a part of an observation called {name!r}. Rename it in the env."
+        )
 
 
 def _refuse_options(collector: object) -> None:

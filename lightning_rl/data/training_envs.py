@@ -13,6 +13,7 @@ from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.one_instance import InstanceCollector
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.base import Envs
+from lightning_rl.envs.goal_infos import GoalInfos
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe
 from lightning_rl.envs.sizes import check_num_envs
@@ -31,6 +32,7 @@ class EnvOpener:
         attributes: What `set_attr` has been given.
         frames_per_step: The frames that the whole run gains while these envs take a step.
         actors: The policy, for envs in which it meets itself.
+        goal_infos: For `hindsight_goals`, the entries of `info` that go into rollouts.
     """
 
     recipe: EnvRecipe
@@ -39,6 +41,7 @@ class EnvOpener:
     reward_fn: Callable[[Array], Array] | None = None
     frames_per_step: int = 0
     actors: Actors | None = None
+    goal_infos: GoalInfos | None = None
 
     def __call__(self, process: int, seed: int) -> Envs:
         envs = self.recipe.open(self.num_envs, seed, functools.partial(self._set_up, process))
@@ -53,6 +56,9 @@ class EnvOpener:
             raise UsageError(f"num_envs is {self.num_envs}, but {envs.name} is {size}. Leave num_envs out.")
         envs.reward_fn, envs.frames_per_step = self.reward_fn, self.frames_per_step or self.num_envs
         set_all(envs.attributes, self.attributes, process)
+        envs.watch_steps(None)  # A ready env may have served another run.
+        if self.goal_infos is not None:
+            self.goal_infos.attach(envs)
         if self.actors is not None:
             envs.play_as(self.actors, explore=True, training=True)
 
@@ -99,6 +105,8 @@ def open_collector(
             raise UsageError(f"num_envs ({run.num_envs}) must be a multiple of num_workers ({workers}).")
         check_num_envs(run.num_envs, probe.spaces)
         check_num_envs(workers, processes=True)
+    if opener.goal_infos is not None:
+        probe = replace(probe, outcome=(*probe.outcome, *opener.goal_infos.keys))
     share = run.num_envs // max(1, workers)
     return TorchRLCollector(
         factory, replace(opener, num_envs=share), probe, learner, run, share, workers, refresh_interval

@@ -59,7 +59,9 @@ class AsTorchRLEnv(EnvBase):
         self._not_ended["terminated",] = self._not_ended["done",]
         self._no_episodes = torch.zeros(envs.num_envs, 2 + max(1, len(envs.spaces.agents)) + len(envs.metric_names))
         self._no_episodes = self._no_episodes.to(self.device)
-        self._valued = {key_in_next(key)[1:]: values for key, values in outcome.items() if key[-1] == "mask"}
+        only_results = outcome.keys() - envs.seen.keys() - self._not_ended.keys()
+        further = [key for key in outcome if key[-1] == "mask" or (key in only_results and key[-1] != "reward")]
+        self._further = {key_in_next(key)[1:]: outcome[key] for key in further}  # The specs must cover these too.
         self._describe({key: values for key, values in outcome.items() if key[-1] == "reward"})
 
     def _describe(self, rewards: Tensors) -> None:
@@ -88,7 +90,7 @@ class AsTorchRLEnv(EnvBase):
 
     def _observe(self) -> Tensors:
         place = move({PLACE: torch.tensor([self.envs.seed, self.steps]).repeat(self.envs.num_envs, 1)}, self.device)
-        fixed = self._not_ended | self._valued | {EPISODE: self._no_episodes}
+        fixed = self._not_ended | self._further | {EPISODE: self._no_episodes}
         return self._tensors(self.envs.seen) | self.memory | fixed | place
 
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: object) -> TensorDict:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 DONE, IS_INIT = ("done",), ("is_init",)
 EVERY_ENV = slice(None)
+# Keys that stand beside the groups in a rollout or a batch.
+RESERVED = {"next", "state", "is_init", "done", "mask", "window", "weight", "index", "steps_ahead", "leash"}
 
 
 class Envs(ABC):
@@ -50,22 +52,23 @@ class Envs(ABC):
         early_limit: Watches for a shorter limit than the user asked for, if they asked for one.
         attributes: Reaches the envs' attributes and methods.
         gaps: Whether an agent can be absent at a step. Then "mask" says who is there.
-        raw_rewards: Under reward wrappers, each group's last reward from beneath them, which returns are summed from.
+        raw_rewards: Where wrappers shape rewards, each group's last reward without that. Returns are summed from it.
+        reward_wrappers: The names of the task's own Gymnasium reward wrappers, or of TorchRL's shaping transforms.
         normalizes_rewards: Whether a wrapper scales rewards by running statistics. These differ from env to env, so
             the agents are then shown the raw reward as the previous one.
-        normalizes_observations: Whether a wrapper does so to observations.
+        faults: Why a new run must not train in these envs, each with its fix.
     """
 
     # Whether an episode follows from its seed and its actions, so that it can be played again.
     replayable = True
-    normalizes_rewards = normalizes_observations = False
+    normalizes_rewards = False
+    reward_wrappers: tuple[str, ...] = ()
     steps_as_a_batch = False  # Whether `_step` gets Dict and Tuple actions as flat rows, and not as one object each.
     keeps_its_size = False  # Whether the env came as a batch whose size cannot be chosen.
     first_number = 0  # Where ranks share episodes out, the number of the first env among those of all ranks.
     borrowed = False  # Whether the env is an instance of the user's.
     plays_itself = False  # Whether the policy's own weights act inside the env, and so must be in its process.
     scoreboard: "Scoreboard | None" = None
-    normalizer = "NormalizeObservation"  # What such a wrapper is called in this kind of env.
 
     def __init__(
         self,
@@ -82,6 +85,9 @@ class Envs(ABC):
         self.gaps = gaps or spaces.multi_agent
         self.cut_at: int | None = None  # A step limit that this class applies, for envs that cannot.
         self.early_limit: EarlyLimit | None = None
+        self.faults: list[str] = []
+        self._watcher: Callable[[Envs], None] | None = None
+        self._watched_keys: list[Key] = []
         self.info_keys = ()
         self.attributes, self._finite = Attributes(self), FiniteChecks(self)
         self.reward_fn: Callable[[Array], Array] | None = None
@@ -177,6 +183,28 @@ class Envs(ABC):
     def replaying(self, state: State) -> AbstractContextManager[None]:
         """Return the context in which episodes are played again, given an earlier `own_state`."""
         return nullcontext()
+
+    def info(self, index: int, key: str) -> object:
+        """Return an entry of one env's last `info`, or None. Dots lead into nested dicts."""
+        return self._info(index, key) if self._may_have_info(key) else None
+
+    def lacks_final_observation(self) -> bool:
+        """Whether an episode has just ended with no final observation, so that the one before stands in."""
+        return False
+
+    def watch_steps(
+        self, watcher: Callable[["Envs"], None] | None, shapes: Mapping[Key, tuple[int, ...]] | None = None
+    ) -> None:
+        """Call `watcher` after each step and before any reset, in place of an earlier one.
+
+        Args:
+            shapes: Further entries of `outcome`, which it writes.
+        """
+        for key in self._watched_keys:
+            del self.outcome[key]
+        self._watcher = watcher
+        self._watched_keys = list(shapes or {})
+        self.outcome |= {key: self._zeros((), shape, np.float32) for key, shape in (shapes or {}).items()}
 
     def _info_column(self, key: str) -> Array:
         """Return each env's number under a key of the last step's `info`, or NaN."""
@@ -300,6 +328,8 @@ class Envs(ABC):
             done[:] = ~self.arrays.xp.concatenate([self.seen[group.key("mask")] for group in groups], 1).any((1, 2))
         if self.device is not None:
             done = self._finite.read(done)
+        if self._watcher is not None:
+            self._watcher(self)
         if np.count_nonzero(done):
             self._finish(np.flatnonzero(done), active)
 
@@ -328,7 +358,7 @@ class Envs(ABC):
             self._finite.check(group.key("reward"), reward)
         cut = None
         if self.cut_at is not None:
-            cut = self.arrays.of((self.lengths >= self.cut_at).reshape(-1, *[1] * (reward.ndim - 1)))
+            cut = self.arrays.of((self._elapsed() >= self.cut_at).reshape(-1, *[1] * (reward.ndim - 1)))
             truncated |= cut
         self.arrays.xp.logical_or(terminated, truncated, out=done)
         if not self.gaps:
@@ -346,6 +376,10 @@ class Envs(ABC):
             self.seen[group.key("is_init")][:] = joined
             for key in self._stacks.keys() & {group.key("observation", part.name) for part in group.observation}:
                 self.arrays.put(self.seen[key], joined[..., 0], self._as_stack(key))
+
+    def _elapsed(self) -> np.ndarray:
+        """Return how much of the step limit each episode has used."""
+        return self.lengths
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
         if self.early_limit is not None and self.device is None:

@@ -113,7 +113,7 @@ class BatchMaker:
         if env.has_wrapper_attr("action_masks"):
             env = gym_wrappers.MaskInInfo(env)
         if recipe.action_repeat > 1:
-            env = gym_wrappers.ActionRepeat(env, recipe.action_repeat, totalled_keys(recipe.info_keys))
+            env = gym_wrappers.ActionRepeat(env, recipe.action_repeat, self.name, totalled_keys(recipe.info_keys))
         return env
 
     def _gymnasium(self, first: gym.Env) -> Envs:
@@ -150,22 +150,18 @@ class BatchMaker:
 
     def _torchrl(self, first: "EnvBase") -> Envs:
         from lightning_rl.envs.torchrl_envs import TorchRLEnvs, in_series
-        from lightning_rl.envs.torchrl_transforms import normalizes_observations, warn_of_transforms
 
         self._refuse("a TorchRL env", "stepping", "action_repeat")
-        recipe, normalizes = self.recipe, normalizes_observations(first)
+        recipe = self.recipe
         if recipe.lineup.has_other_players:
             raise UsageError(
                 f"fixed_agents, eval_fixed_agents and opponent_pool need a PettingZoo env or a Tuple of agents, and "
                 f"{self.name} is a TorchRL env. Script those agents in the env, or freeze their group's actor."
             )
-        if self.num_envs == 1:  # As when the env is first looked at.
-            warn_of_transforms(first, None if self.is_instance else recipe.make, self.name)
+        first_look = self.num_envs == 1 and not self.is_instance
         members = [] if first.batch_size else self._copies(first)
         batch = in_series(members) if members else first
-        envs = TorchRLEnvs(recipe, batch, self.dropped, members)
-        envs.normalizes_observations = normalizes
-        return envs
+        return TorchRLEnvs(recipe, batch, self.dropped, members, recipe.make if first_look else None)
 
 
 def usable_cores(at_most: int) -> int:

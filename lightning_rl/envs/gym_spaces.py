@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from gymnasium import spaces as gym_spaces
 
 from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Composite, Group, Path, Space
+from lightning_rl.spaces.legality import is_legal
 
 MASK = "action_mask"
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
@@ -44,11 +46,12 @@ def observation_parts(space: object, source: str, path: tuple[str | int, ...] = 
     return (part,)
 
 
-def _action_space(space: object, source: str, path: Path = ()) -> Space:
+def describe_action(space: object, source: str, path: Path = ()) -> Space:
+    """Return an action space as plain data."""
     if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) and len(space):
         named = isinstance(space, gym_spaces.Dict)
         children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
-        parts = [_action_space(child, source, (*path, key)) for key, child in children]
+        parts = [describe_action(child, source, (*path, key)) for key, child in children]
         return Composite.join("dict" if named else "tuple", parts, path)
     if (action := _array_space(space, path)) is None:
         _refuse_old_space(space, source)
@@ -63,7 +66,7 @@ def _action_space(space: object, source: str, path: Path = ()) -> Space:
 
 def describe_agent(observation_space: object, action_space: object, mask_in_info: bool, source: str) -> Group:
     """Describe one agent. A Dict observation's "action_mask" is taken as the mask, and is not shown to the networks."""
-    action = _action_space(action_space, source)
+    action = describe_action(action_space, source)
     parts = observation_parts(observation_space, source)
     if action.continuous:
         return Group(parts, action)
@@ -71,11 +74,24 @@ def describe_agent(observation_space: object, action_space: object, mask_in_info
     return Group(shown or parts, action, masked=mask_in_info or shown != parts)
 
 
-def find_mask(group: Group, observation: object, info: object, source: str) -> object:
+def raw_mask(observation: object, info: object) -> object:
     """Return the mask in an observation or its `info`, or None."""
     if isinstance(observation, Mapping) and MASK in observation:
         return observation[MASK]
-    mask = info.get(MASK) if isinstance(info, Mapping) else None
+    return info.get(MASK) if isinstance(info, Mapping) else None
+
+
+def find_mask(group: Group, observation: object, info: object, source: str) -> object:
+    """Do as `raw_mask` does, and refuse a mask that the group was not described with."""
+    mask = raw_mask(observation, info)
     if mask is not None and not group.masked and not group.action.continuous:
         raise UsageError(f"{source} gives an action mask in step() but not in reset(). Return one from both.")
     return mask
+
+
+def forbids(mask: object, action: object, space: Space, source: str) -> bool:
+    """Whether a raw mask rules out an action, given as the env takes it."""
+    if space.continuous:
+        return False
+    chosen = space.from_env(np.asarray(space.pick(action))).ravel()
+    return not is_legal(space, chosen, space.mask_flags(mask, source))

@@ -1,7 +1,6 @@
 """Gymnasium's vector envs, and envpool's."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -18,21 +17,30 @@ from torch import Tensor
 
 from lightning_rl.envs.access import Access, LocalAccess, WorkerAccess
 from lightning_rl.envs.arrays import Array, as_numpy
-from lightning_rl.envs.base import Envs
+from lightning_rl.envs.base import DONE, Envs
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_envs import check_reset
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.infos import as_number, locate
 from lightning_rl.envs.members import GET_STATISTICS, LOAD_STATISTICS, Findings, prepare_members
-from lightning_rl.envs.reward_wrappers import RawVectorRewards, Statistics, load_statistics, statistics_of
+from lightning_rl.envs.reward_wrappers import (
+    RawVectorRewards,
+    Statistics,
+    load_statistics,
+    statistics_of,
+    task_wrappers,
+)
 from lightning_rl.envs.subprocesses import EnvProcesses, Workers
 from lightning_rl.envs.worker_signals import OutlastOnArrival
-from lightning_rl.envs.wrappers import Info, normalizes_observations
+from lightning_rl.envs.wrappers import Info, drifting_observations, normalizes_observations
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.spaces import Spaces, mask_row
 from lightning_rl.tensors import Key
 
-DECLARE_MODE = 'Give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}'
+DECLARE_MODE = (
+    'Give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP} if it resets in the step that '
+    "ends an episode, as most simulators do, or NEXT_STEP if the step after that only resets it."
+)
 
 
 def _final_observations(infos: Info) -> Any:
@@ -43,6 +51,15 @@ def _final_observations(infos: Info) -> Any:
 def is_envpool(env: VectorEnv) -> bool:
     """Whether `env` is one of envpool's, with no wrapper around it."""
     return type(env).__name__.endswith("EnvPool")
+
+
+def _declared_mode(env: VectorEnv) -> AutoresetMode | None:
+    """Return when an env says that it resets. Its attribute comes first, since envs of one class share metadata."""
+    inner = env.unwrapped
+    mode = env.metadata.get("autoreset_mode")
+    if mode == inner.metadata.get("autoreset_mode"):
+        mode = getattr(inner, "autoreset_mode", mode)
+    return None if mode is None else AutoresetMode(mode)
 
 
 def _device_of(observations: object) -> torch.device | None:
@@ -56,7 +73,8 @@ class GymVectorEnvs(Envs):
     """A vector env in any autoreset mode. No transition ever runs from one episode into the next.
 
     Gymnasium's own vector envs and envpool can reset single envs, and are asked to. Any other that resets on the next
-    step spends that step on it, and the row is masked.
+    step spends that step on it, and the row is masked. If one resets in the same step and gives no final observation,
+    the one before stands in.
 
     Args:
         findings: What preparing the envs inside found, if they have been prepared.
@@ -99,7 +117,6 @@ class GymVectorEnvs(Envs):
                 self._workers.vector.set_attr("lightning_rl_signals", OutlastOnArrival())
         self._raw = RawVectorRewards.of(env, self._members.wraps_rewards)
         self.normalizes_rewards = self._members.normalizes_rewards or bool(statistics_of(env))
-        self.normalizes_observations = self._members.normalizes_observations or normalizes_observations(env)
 
     def _first_reset(self) -> object:
         return self.env.reset(seed=0)
@@ -108,18 +125,12 @@ class GymVectorEnvs(Envs):
         self, step_limit: int | None, frame_stack: int, action_repeat: int, device: torch.device | None
     ) -> None:
         env, name = self.env, self.name
-        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        if plain := type(env) in (SyncVectorEnv, AsyncVectorEnv, EnvProcesses):
-            self.mode = env.autoreset_mode  # type: ignore[attr-defined]  # Envs of one class share their metadata.
+        declared = _declared_mode(env)
+        self._is_declared = declared is not None
+        self.mode = declared or AutoresetMode.NEXT_STEP
+        plain = type(env) in (SyncVectorEnv, AsyncVectorEnv, EnvProcesses)
         if self.mode == AutoresetMode.NEXT_STEP and (plain or is_envpool(env)):
             self.mode = AutoresetMode.DISABLED
-        if self.mode == AutoresetMode.NEXT_STEP and device is not None and "autoreset_mode" not in env.metadata:
-            warnings.warn(
-                f"{name} does not say when it resets, so the step after an ending is taken to do only that. If it "
-                f"resets in the step that ends an episode, as most simulators do, training is wrong. {DECLARE_MODE}, "
-                "or NEXT_STEP.",
-                stacklevel=1,
-            )
         self.replayable = self.mode == AutoresetMode.DISABLED and not is_envpool(env)
         observed = self._dropped.kept(env.single_observation_space, name)
         group = describe_agent(observed, env.single_action_space, MASK in self._infos, name)
@@ -127,6 +138,11 @@ class GymVectorEnvs(Envs):
         spaces = Spaces((self.group,), action_repeat=action_repeat)
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, spaces, env.num_envs, limit, self.mode == AutoresetMode.NEXT_STEP, device)
+        if not self._is_declared:
+            self.faults.append(f"{name} does not say when it resets. {DECLARE_MODE}")
+        if self._members.normalizes_observations or normalizes_observations(env):
+            self.faults.append(drifting_observations("NormalizeObservation", name))
+        self.reward_wrappers = self._members.task_wrappers + task_wrappers(env)
         self._present = np.ones(self.num_envs, bool)  # False where the coming step only resets the env.
         self._latest: tuple[object, Info] = (None, {})
         if self._raw is not None:
@@ -193,15 +209,34 @@ class GymVectorEnvs(Envs):
         for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             self.outcome[name,][:, 0] = self.arrays.of(values)
         self._latest = (observations, self._infos)
-        self._write(observations, self._infos, self.everyone)
-        if self.mode != AutoresetMode.SAME_STEP or (finals := _final_observations(self._infos)) is None:
-            return
+        if not self._is_declared:
+            self._check_resets_on_next_step()
+        if self.mode == AutoresetMode.SAME_STEP:
+            self._write_same_step(observations)
+        else:
+            self._write(observations, self._infos, self.everyone)
+
+    def _check_resets_on_next_step(self) -> None:
+        """Refuse an env that a trained policy is let into unchecked, once it shows that it resets in the same step."""
+        paid = as_numpy(self.raw_rewards.get(self.group.name, self.outcome["reward",]))[~self._present]
+        if paid.any() or _final_observations(self._infos) is not None:
+            raise UsageError(f"{self.name} resets in the step that ends an episode, and must say so. {DECLARE_MODE}")
+
+    def _write_same_step(self, observations: object) -> None:
+        """Write a step's observations. For the envs that ended, those are already the next episode's."""
         ended = (self.outcome["terminated",] | self.outcome["truncated",])[:, 0]
+        if self.device is None:
+            self._write(observations, self._infos, np.flatnonzero(~ended))
+        else:
+            self._write_tensors(observations, self._infos, ~ended)
+        finals = _final_observations(self._infos)
+        if finals is None:
+            return
         if self.device is not None and not isinstance(finals, np.ndarray | list):
             self._write_tensors(finals, self._infos.get("final_info", {}), ended)
         else:  # Gymnasium's own form, with an object for each env that ended.
             for index in np.flatnonzero(ended.tolist()).tolist():
-                self._write_final(index, finals[index])
+                self._write_final(index, mask_row(finals, index) if isinstance(finals, Mapping) else finals[index])
 
     def _send(self, actions: Array) -> tuple[Any, ...]:
         """Step the env. One that returns tensors gets tensors, unless its first step shows that it wants arrays."""
@@ -226,12 +261,8 @@ class GymVectorEnvs(Envs):
             self.frame[key][index] = self.arrays.of(own)
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
-        if self.mode == AutoresetMode.SAME_STEP and _final_observations(self._infos) is None:
-            raise UsageError(f"{self.name} resets in the same step, so it must put info['final_obs'] at each ending.")
         if self.mode != AutoresetMode.NEXT_STEP:
             return super()._finish(ended, active)
-        if _final_observations(self._infos) is not None and "autoreset_mode" not in self.env.metadata:
-            raise UsageError(f"{self.name} resets in the step that ends an episode, and must say so. {DECLARE_MODE}.")
         present = self._present
         real, resetting = ended[present[ended]], ended[~present[ended]]
         self.record(np.intersect1d(real, active))
@@ -239,6 +270,10 @@ class GymVectorEnvs(Envs):
         present[real], present[resetting] = False, True
         self.frame["mask",][:, 0] = self.seen["mask",][:, 0] = self.arrays.of(present)
         return None
+
+    def lacks_final_observation(self) -> bool:
+        hidden = self.mode == AutoresetMode.SAME_STEP and _final_observations(self._infos) is None
+        return hidden and bool(self.outcome[DONE].any())
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
         if self.mode == AutoresetMode.DISABLED:
@@ -249,15 +284,15 @@ class GymVectorEnvs(Envs):
 
     def _info(self, index: int, key: str) -> object:
         infos: Mapping[str, Any] = self._infos
-        if self.mode == AutoresetMode.SAME_STEP:  # Beside "final_info", the entries are the next episode's.
+        ended = infos.get("_final_info")
+        goes_on = isinstance(ended, np.ndarray) and not ended[index]
+        if self.mode == AutoresetMode.SAME_STEP and not goes_on:  # Beside "final_info" is the next episode's.
             infos = infos.get("final_info", {} if key == MASK else infos)
         infos, key = locate(infos, key)
         if key not in infos:
             return None
-        if isinstance(infos[key], int | float) or getattr(infos[key], "ndim", None) == 0:  # One for all envs.
+        if isinstance(infos[key], int | float | Mapping) or getattr(infos[key], "ndim", None) == 0:  # For all envs.
             return infos[key]
-        if isinstance(infos[key], Mapping):
-            return None
         value, given = infos[key][index], infos[f"_{key}"][index] if f"_{key}" in infos else True
         return torch.where(given, value.float(), np.nan) if isinstance(given, Tensor) else value if given else None
 

@@ -46,6 +46,7 @@ class History:
             ),
             "seen": {key: torch.tensor(as_numpy(values)) for key, values in envs.seen.items()},
             "reward_statistics": envs.reward_statistics(),
+            "reward_wrappers": list(envs.reward_wrappers),
             "attributes": list(envs.attributes.changes),
             "own": envs.own_state(),
         }
@@ -106,6 +107,7 @@ class History:
         envs = self.envs
         # A state with no reward statistics summed its returns above any reward wrappers, so they cannot be compared.
         comparable = "reward_statistics" in state or not envs.raw_rewards
+        comparable &= state.get("reward_wrappers", []) == list(envs.reward_wrappers)
         returns = zip(envs.returns, state["returns"], strict=True) if comparable else ()
         return (
             envs.lengths.tolist() == state["lengths"]

@@ -39,6 +39,7 @@ class Game:
         latest: The newest observation, flags and `info` of each agent, and the rewards since the learners last acted.
         script: What the agents in `cast` have done, in order.
         left: The agents that have left since the learners last acted, and the flag that each left with.
+        farewells: For the learners among those, their entries of the frame and the state as they left.
     """
 
     cast: Cast
@@ -47,7 +48,7 @@ class Game:
     memories: dict[str, Arrays] = field(default_factory=dict)
     script: list[object] = field(default_factory=list)
     left: dict[Hashable, str] = field(default_factory=dict)
-    steps: int = 0
+    farewells: dict[Hashable, Arrays] = field(default_factory=dict)
 
     def own(self, agents: Sequence[Hashable]) -> list[Hashable]:
         """Return those of `agents` that learn from this episode."""
@@ -63,7 +64,7 @@ class Game:
         for known, new in zip(self.latest[:4], result[:4], strict=True):
             known.update(new)
         rewards, raw = summed(self.latest.rewards, result.rewards), summed(self.latest.raw, result.raw)
-        self.latest, self.steps = self.latest._replace(rewards=rewards, live=result.live, raw=raw), self.steps + 1
+        self.latest = self.latest._replace(rewards=rewards, live=result.live, raw=raw)
         for agent in result.live:
             self.returns.setdefault(agent, 0.0)
         for agent, reward in (result.raw or result.rewards).items():
@@ -141,13 +142,43 @@ class MatchEnvs(PettingZooEnvs):
 
     def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
         self._clear_results()
+        for game in self._games.values():
+            game.farewells.clear()
         self._advance(active.tolist(), {index: self._chosen(index, actions) for index in active.tolist()})
         for index in active.tolist():
             left = self._games[index].left
-            for agent in left.keys() & self._live[index]:  # It may have come back while the others played on.
-                number, slot = self._places[agent]
-                self._rows[number][left[agent]][index, slot] = True
+            endings = {agent: left[agent] for agent in self._live[index] if agent in left}
             self._conclude(index, self._seen_by_learners(index))
+            for agent, ending in endings.items():  # It may have come back, and left again, while the others played on.
+                number, slot = self._places[agent]
+                for flag in ("terminated", "truncated"):
+                    self._rows[number][flag][index, slot] = flag == ending
+
+    def _note_farewells(self, index: int) -> None:
+        """Keep what the learners that have just left saw last, which the others' further moves would overwrite."""
+        game = self._games[index]
+        for agent in self._live[index]:
+            if agent not in game.left or agent in game.farewells:
+                continue
+            number, slot = self._places[agent]
+            group = self.spaces.groups[number]
+            self._write_agent(index, agent, game.latest.observations[agent], game.latest.infos.get(agent))
+            self._write_state(index)
+            own = [key for key in self.frame if key[0] == group.name and key != group.key("mask")]
+            state = [part.key("state") for part in self.spaces.state]
+            game.farewells[agent] = {key: self.frame[key][index, slot].copy() for key in own}
+            game.farewells[agent] |= {key: self.frame[key][index].copy() for key in state}
+
+    def _push_frames(self) -> None:
+        """Let a step end for each learner where it left, and not in a later life."""
+        super()._push_frames()
+        for index, game in self._games.items():
+            for agent, entries in game.farewells.items():
+                slot = self._places[agent][1]
+                for key, values in entries.items():
+                    place = (index,) if key[0] == "state" else (index, slot)
+                    newest = (*place, -1) if key in self._stacks else place
+                    self.outcome[key][newest] = values
 
     def _seen_by_learners(self, index: int) -> Result:
         game = self._games[index]
@@ -173,12 +204,13 @@ class MatchEnvs(PettingZooEnvs):
                 actions = {agent: own[agent] if agent in own else others[agent] for agent in self._movers(index)}
                 game = self._games[index]
                 game.add(self._play(index, actions, game.latest.live, list(own)))
+                self._note_farewells(index)
         if any(self._games[index].own(self._games[index].latest.live) for index in indices):
             raise RunError(f"A learning agent of {self.name} has had no turn for {LONGEST_WAIT} moves. Mend the env.")
 
     def _others_are_due(self, index: int) -> bool:
         game, movers = self._games[index], self._movers(index)
-        cut = self.cut_at is not None and not self.spaces.turn_based and game.steps >= self.cut_at
+        cut = self.cut_at is not None and not self.spaces.turn_based and self._elapsed()[index] >= self.cut_at
         return bool(movers) and not game.own(movers) and not cut
 
     def _others_actions(self, indices: list[int]) -> dict[int, dict[Hashable, Any]]:

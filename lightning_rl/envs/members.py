@@ -9,7 +9,13 @@ from dataclasses import dataclass
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, report_raw_reward, statistics_of
+from lightning_rl.envs.reward_wrappers import (
+    Statistics,
+    load_statistics,
+    report_raw_reward,
+    statistics_of,
+    task_wrappers,
+)
 from lightning_rl.envs.simulators import mend_resets
 from lightning_rl.envs.wrappers import copy_repeated_actions, normalizes_observations
 
@@ -27,6 +33,7 @@ class Findings:
     wraps_rewards: bool = False
     normalizes_rewards: bool = False
     normalizes_observations: bool = False
+    task_wrappers: tuple[str, ...] = ()
 
     def __or__(self, other: "Findings") -> "Findings":
         return Findings(
@@ -41,7 +48,11 @@ def prepare(env: gym.Env, index: int = 0) -> Findings:
         setattr(env, GET_STATISTICS, functools.partial(statistics_of, env))
         setattr(env, LOAD_STATISTICS, functools.partial(_load_own, env, index))
     return Findings(
-        mended or repeats or wraps_rewards, wraps_rewards, bool(statistics_of(env)), normalizes_observations(env)
+        mended or repeats or wraps_rewards,
+        wraps_rewards,
+        bool(statistics_of(env)),
+        normalizes_observations(env),
+        task_wrappers(env),
     )
 
 

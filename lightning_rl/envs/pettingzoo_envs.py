@@ -1,5 +1,6 @@
 """PettingZoo parallel envs."""
 
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -8,11 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lightning_rl.envs.access import Access, LocalAccess
-from lightning_rl.envs.base import Envs
+from lightning_rl.envs.base import RESERVED, Envs
 from lightning_rl.envs.dropping import DroppedParts
-from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask, observation_parts
+from lightning_rl.envs.gym_spaces import (
+    MASK,
+    describe_action,
+    describe_agent,
+    find_mask,
+    forbids,
+    observation_parts,
+    raw_mask,
+)
 from lightning_rl.envs.infos import as_number, find
-from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, statistics_of
+from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, statistics_of, task_wrappers
 from lightning_rl.envs.scoreboard import Scoreboard
 from lightning_rl.envs.tuple_agents import TupleAgents
 from lightning_rl.envs.turns import ByAgent, Turns
@@ -24,9 +33,6 @@ if TYPE_CHECKING:
     from pettingzoo import ParallelEnv
 
     from lightning_rl.envs.recipe import EnvRecipe
-
-# Keys that stand beside the groups in a rollout or a batch.
-RESERVED = {"next", "state", "is_init", "done", "window", "weight", "index", "steps_ahead"}
 
 
 class Result(NamedTuple):
@@ -62,6 +68,8 @@ class PettingZooEnvs(Envs):
         spaces = Spaces(groups, _state_parts(envs[0], name), repeat, turn_based=isinstance(envs[0], Turns))
         super().__init__(name, spaces, len(envs), limit)
         self.cut_at, lineup = cut_at, recipe.lineup
+        if isinstance(envs[0], TupleAgents):
+            self.reward_wrappers = task_wrappers(envs[0].env)
         if isinstance(envs[0], TupleAgents) and envs[0].wraps_rewards:
             self._keep_raw_rewards()
             self.normalizes_rewards = bool(statistics_of(envs[0].env))
@@ -81,6 +89,8 @@ class PettingZooEnvs(Envs):
         ]
         self._live: list[list[Hashable]] = [[] for _ in envs]
         self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
+        self._env_steps = np.zeros(len(envs), np.int64)  # In each episode, where a frame may be several.
+        self._action_space = functools.cache(lambda agent: describe_action(envs[0].action_space(agent), name))
         self._parting_infos: list[dict[Hashable, dict[str, object]]] = [{} for _ in envs]
 
     def _describe(self, agent: Hashable) -> Group:
@@ -127,11 +137,14 @@ class PettingZooEnvs(Envs):
         for agent in dict.fromkeys([*live, *self._live[index]]):
             if agent in observations:
                 self._write_agent(index, agent, observations[agent], infos.get(agent))
+        self._write_state(index)
+        self._live[index], self._infos[index] = live, infos
+
+    def _write_state(self, index: int) -> None:
         if self.spaces.state:
             state = self.envs[index].state()
             for part in self.spaces.state:
                 self.frame[part.key("state")][index] = part.read(state, f"{self.name}.state()")
-        self._live[index], self._infos[index] = live, infos
 
     def _write_agent(self, index: int, agent: Hashable, observation: object, info: object) -> None:
         number, slot = self._places[agent]
@@ -152,6 +165,7 @@ class PettingZooEnvs(Envs):
             values[index] = 0
         observations, infos = self.envs[index].reset(seed=seed)
         self._live[index], self._parting_infos[index] = [], {}
+        self._env_steps[index] = 0
         if not self.envs[index].agents:
             raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
         return observations, infos, list(self.envs[index].agents)
@@ -173,12 +187,16 @@ class PettingZooEnvs(Envs):
         return {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in self._live[index]}
 
     def _play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
-        """Step one env, and hold the actions for `action_repeat` steps unless the live agents change from `before`."""
+        """Step one env, and hold the actions for `action_repeat` steps.
+
+        They are let go when the live agents change from `before`, or a mask forbids any of them.
+        """
         env, repeat, totals = self.envs[index], self.spaces.action_repeat, dict[Hashable, Any]()
         raw: ByAgent = {}
         for _ in range(repeat):
             sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
             observations, rewards, terminations, truncations, infos = env.step(sent)
+            self._env_steps[index] += 1
             totals = rewards if repeat == 1 else summed(totals, rewards)
             if self.raw_rewards:
                 raw = summed(raw, env.raw_rewards)
@@ -186,9 +204,22 @@ class PettingZooEnvs(Envs):
                 values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
                 self.info_report.add(key, as_number(values or find(infos, key)), rows=index)
             live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
-            if live != before:
+            if live != before or (repeat > 1 and self._any_forbidden(chosen, observations, infos)):
                 break
+        if live and live != before and not self.spaces.turn_based:
+            # An agent that has ended and is still listed may have been reset already, and show its new life.
+            observations = {x: seen for x, seen in observations.items() if x in live or x not in env.agents}
         return Result(observations, terminations, truncations, infos, totals, live, raw)
+
+    def _any_forbidden(self, chosen: ByAgent, observations: ByAgent, infos: ByAgent) -> bool:
+        for agent, action in chosen.items():
+            mask = raw_mask(observations.get(agent), infos.get(agent))
+            if mask is not None and forbids(mask, action, self._action_space(agent), f"agent {agent!r} in {self.name}"):
+                return True
+        return False
+
+    def _elapsed(self) -> np.ndarray:
+        return self.lengths if self.spaces.turn_based else self._env_steps // self.spaces.action_repeat
 
     def _conclude(self, index: int, result: Result) -> None:
         """Write one env's rewards, the flags of the agents that have left, and its next frame."""

@@ -20,6 +20,7 @@ from lightning_rl.envs.early_limits import EarlyLimit
 from lightning_rl.envs.lineup import Lineup
 from lightning_rl.envs.lookup import EnvLike, WrapperLike, env_name, find_env, find_wrapper, is_ready
 from lightning_rl.envs.old_api import explain_old_api
+from lightning_rl.envs.reward_wrappers import IS_GIVEN
 from lightning_rl.envs.step_limits import lift_max_cycles, limit_steps
 from lightning_rl.envs.subprocesses import safe_to_fork
 from lightning_rl.errors import (
@@ -100,7 +101,7 @@ class EnvRecipe:
         try:
             if isinstance(found, str):
                 _import_simulator(found)
-                env = gym.make(found, **{"disable_env_checker": True, **kwargs})
+                env = _make_registered(found, kwargs)
             elif is_ready(env := found):
                 if kwargs:
                     raise UsageError(
@@ -112,7 +113,9 @@ class EnvRecipe:
             if self.max_episode_steps:
                 env = _with_step_limit(env, self.max_episode_steps)
             for wrapper in self.wrappers:
+                _mark_layers(env, given=False)
                 env = gym_wrappers.apply_wrapper(find_wrapper(wrapper), env, self.name)
+                _mark_layers(env, given=True)
         except gym.error.DependencyNotInstalled as error:
             raise MissingExtraError(f"{self.name} cannot be made: {error}") from None
         except (TypeError, gym.error.Error, ImportError) as error:
@@ -179,15 +182,10 @@ class EnvRecipe:
                 raise UsageError(f"{name} is for envs with many agents, and {self.name} has one. Leave it out.")
 
     def _check_wrappers(self, envs: Envs) -> None:
-        if not envs.normalizes_observations:
-            return
-        message = (
-            f"{envs.normalizer} gathers statistics in each copy of {self.name}, so evaluation and a saved policy "
-            "see other observations than training. Remove it, and give the algorithm observation_scaling='running'."
-        )
-        if not self.already_trained:
-            raise RefusedWrapperError(message)
-        warnings.warn(message, stacklevel=1)
+        for fault in envs.faults:
+            if not self.already_trained:
+                raise RefusedWrapperError(fault)
+            warnings.warn(fault, stacklevel=1)
 
 
 def _with_step_limit(env: object, steps: int) -> object:
@@ -203,6 +201,19 @@ def _with_step_limit(env: object, steps: int) -> object:
     return env
 
 
+def _mark_layers(env: Any, given: bool) -> None:
+    """Note on each wrapper or transform that has no such note yet whether it was given in `wrappers`."""
+    layers: Sequence[object] = ()
+    if isinstance(env, gym.Env | VectorEnv):
+        layers = gym_wrappers.layers(env)[:-1]
+    elif "EnvBase" in kinds_of(env):
+        from lightning_rl.envs.torchrl_transforms import transforms_of
+
+        layers = transforms_of(env)
+    for layer in layers:
+        vars(layer).setdefault(IS_GIVEN, given)
+
+
 def _check_new(env: object) -> None:
     """Refuse a factory that hands out one env twice. Evaluation would reset it in the middle of a training episode."""
     if hasattr(env, "step"):
@@ -213,6 +224,13 @@ def _check_new(env: object) -> None:
                 "It must make a new one at each call. If there is only one, pass the env itself."
             )
         _MADE[id(inner)] = inner
+
+
+def _make_registered(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
+    try:
+        return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+    except TypeError as error:  # Gymnasium raises it again with all the arguments in its message, secrets too.
+        raise error.__context__ or error from None
 
 
 def _import_simulator(env_id: str) -> None:

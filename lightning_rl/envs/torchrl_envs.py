@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
@@ -17,7 +17,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import (
-    AutoResetEnv,
     EnvBase,
     GymWrapper,
     ParallelEnv,
@@ -30,13 +29,21 @@ from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.libs.vmas import VmasWrapper
 
 from lightning_rl.envs.access import Access, LocalAccess
-from lightning_rl.envs.base import Envs
+from lightning_rl.envs.base import DONE, RESERVED, Envs
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.lineup import Roles
 from lightning_rl.envs.scoreboard import Scoreboard
 from lightning_rl.envs.step_limits import lift_max_cycles, lift_time_limits
 from lightning_rl.envs.torchrl_actions import group_action_keys
-from lightning_rl.envs.torchrl_transforms import transforms_of
+from lightning_rl.envs.torchrl_rewards import RawRewards, normalizes_rewards, shaping_transforms
+from lightning_rl.envs.torchrl_transforms import (
+    base_of,
+    has_auto_reset,
+    hides_final_observation,
+    members_of,
+    transform_faults,
+    transforms_of,
+)
 from lightning_rl.envs.worker_signals import requeue_signals_blocked
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
@@ -53,17 +60,26 @@ class TorchRLEnvs(Envs):
 
     Args:
         members: The envs that the batch is made of, if it was put together here.
+        make_another: Makes one more copy of the env, whose transforms should be the same.
     """
 
-    replayable, normalizer, steps_as_a_batch = False, "VecNorm", True
+    replayable = False
+    steps_as_a_batch = True
 
-    def __init__(self, recipe: "EnvRecipe", env: EnvBase, dropped: DroppedParts, members: Sequence[EnvBase]) -> None:
+    def __init__(
+        self,
+        recipe: "EnvRecipe",
+        env: EnvBase,
+        dropped: DroppedParts,
+        members: Sequence[EnvBase],
+        make_another: Callable[[], EnvBase] | None = None,
+    ) -> None:
         name, frame_stack = recipe.name, recipe.frame_stack
         if len(env.batch_size) != 1:
             raise UsageError(f"{name} has the batch size {tuple(env.batch_size)}. Give it one batch axis, or none.")
         self.env, self._dropped, self._members = env, dropped, members
         cut_at = _take_over_vmas_limit(env, recipe.max_episode_steps)
-        named = None if isinstance(env, BatchedEnvBase) else getattr(env, "group_map", None)
+        named = None if isinstance(base_of(env), BatchedEnvBase) else getattr(env, "group_map", None)
         self._group_map = named if isinstance(named, dict) else {}
         self._action_parts = group_action_keys(env)
         self._action_keys = list(self._action_parts)
@@ -71,6 +87,8 @@ class TorchRLEnvs(Envs):
         groups = tuple(replace(self._describe(key, name), frame_stack=frame_stack) for key in self._action_keys)
         if len(groups) > 1 and not all(group.agents for group in groups):
             raise UsageError(f"{name} has actions both for agents and for itself: {env.action_keys}. Keep one kind.")
+        for taken in RESERVED & {group.name for group in groups}:
+            raise UsageError(f"{name} has a group called {taken!r}, which is a key of a batch. Rename the group.")
         state: tuple[Space, ...] = ()
         if groups[0].agents and "state" in env.full_observation_spec.keys(leaves_only=True):
             state = (_space(env.full_observation_spec["state"], 1, name),)
@@ -83,14 +101,33 @@ class TorchRLEnvs(Envs):
         self.cut_at = cut_at
         self._data: TensorDictBase = None
         self._last: TensorDictBase = None
-        self._in_processes = isinstance(_base(env), ParallelEnv)
+        self._in_processes = isinstance(base_of(env), ParallelEnv)
         self._processes: set[BaseProcess] = set()
         self._vmas_state = list(_shared_vmas_state())
         self._set_seed = self._simulating()(env.set_seed)
-        if isinstance(_base(env), VmasWrapper):  # Whoever seeds this env means this batch's random state.
+        if isinstance(base_of(env), VmasWrapper):  # Whoever seeds this env means this batch's random state.
             vars(env)["set_seed"] = self._set_seed
         # For each of `info_keys` and each group, every agent's value at the last step at which it acted.
         self._agent_infos: dict[tuple[str, str], Tensor] = {}
+        self._raw: RawRewards | None = None
+        self._read_transforms(make_another)
+
+    def _read_transforms(self, make_another: Callable[[], EnvBase] | None) -> None:
+        members = members_of(self.env)
+        envs = [self.env, *members]
+        self.faults += transform_faults(envs, make_another, self.name)
+        self._auto_resets = has_auto_reset(envs)
+        self._hides_final = hides_final_observation(envs)
+        if self._in_processes and shaping_transforms(members) and not base_of(self.env).is_closed:
+            self.faults.append(
+                f"The processes of {self.name} clip or normalise rewards and have started, so returns would be logged "
+                "as shaped. Put that transform around the ParallelEnv, or hand the env over before its first reset."
+            )
+        elif shaping := shaping_transforms(envs):
+            self._raw = RawRewards(self.env, members)
+            self._keep_raw_rewards()
+            self.normalizes_rewards = normalizes_rewards(envs)
+            self.reward_wrappers = tuple(dict.fromkeys(type(each).__name__ for each in shaping))
 
     @contextmanager
     def _simulating(self) -> Iterator[None]:
@@ -162,6 +199,8 @@ class TorchRLEnvs(Envs):
         chosen = self.flags(indices)
         if len(indices) == self.num_envs:
             with self._simulating():
+                if self._auto_resets:  # After an ending, its first reset shows the episode that it had begun by itself.
+                    self.env.reset()
                 self._data = self.env.reset()
         else:
             for key, spec in zip(self.env.reset_keys, self._done_specs(), strict=True):
@@ -181,7 +220,16 @@ class TorchRLEnvs(Envs):
         return [self.env.full_done_spec[(*as_key(key)[:-1], "done")] for key in self.env.reset_keys]
 
     def _restart(self, ended: np.ndarray, active: np.ndarray) -> None:
+        cut_alone = self.cut_at is not None and len(ended) < self.num_envs
+        if self._auto_resets and cut_alone and not self._read((), "done", (self.num_envs, 1))[ended].all():
+            raise UsageError(
+                f"max_episode_steps cannot end an episode of {self.name}, which was made with auto_reset=True and "
+                "ignores a reset of some of its envs. Leave it out, and set the limit in the env."
+            )
         self.reset(ended)
+
+    def lacks_final_observation(self) -> bool:
+        return self._hides_final and bool(self.outcome[DONE].any())
 
     def _step(self, actions: list[Tensor], active: np.ndarray) -> None:
         for keys, group, action in zip(self._action_parts.values(), self.spaces.groups, actions, strict=True):
@@ -190,6 +238,7 @@ class TorchRLEnvs(Envs):
                 self._data[key] = for_spec(values, leaf, spec, spec.shape)
         with self._simulating():
             stepped = self.env.step(self._data)
+            raw = None if self._raw is None else self._raw.take(stepped)
         self._last = stepped["next"]
         self._data = self.env.step_mdp(stepped)
         over = self._read((), "done", (self.num_envs, 1, 1), optional=True)
@@ -197,23 +246,28 @@ class TorchRLEnvs(Envs):
             place = key[:-1] if group.agents else ()
             reward, terminated, truncated = (self.outcome[group.key(n)] for n in ("reward", "terminated", "truncated"))
             reward[:] = self._read(place, "reward", reward.shape)
+            if raw is not None:
+                self.raw_rewards[group.name][:] = self._read(place, "reward", reward.shape, source=raw)
             terminated[:] = self._read(place, "terminated", reward.shape)
             truncated[:] = self._read(place, "truncated", reward.shape, optional=True)
             truncated |= self._read(place, "done", reward.shape) & ~terminated
             if group.agents:
                 self.frame[group.key("mask")][:] = self.seen[group.key("mask")]
                 self._note_infos(group, place)
-        # An env that resets itself shows NaN for its final observation, so the one before stands in.
-        self._write(self._last, ~over[:, 0, 0] if isinstance(self.env, AutoResetEnv) else None)
+        # Where there is no final observation, the one before stands in.
+        self._write(self._last, ~over[:, 0, 0] if self._hides_final else None)
         for group in self.spaces.groups:
             if group.agents:
                 terminated, truncated = self.outcome[group.key("terminated")], self.outcome[group.key("truncated")]
                 truncated |= over & ~terminated
                 self.frame[group.key("mask")] &= ~(terminated | truncated)
 
-    def _read(self, place: Key, name: str, shape: tuple[int, ...], optional: bool = False) -> Tensor:
-        """Return a group's entry of the last step, or else the env's, ready to broadcast to `shape`."""
-        values = self._last.get((*place, name), self._last.get(name, None))
+    def _read(
+        self, place: Key, name: str, shape: tuple[int, ...], optional: bool = False, source: TensorDictBase = None
+    ) -> Tensor:
+        """Return a group's entry of the last step or of `source`, or else the env's, ready to broadcast to `shape`."""
+        source = self._last if source is None else source
+        values = source.get((*place, name), source.get(name, None))
         if values is None and not optional:
             raise UsageError(f"{self.name} gives no {name!r}, in the agents' group or at the top level.")
         array = self.arrays.zeros((self.num_envs,), bool) if values is None else self.arrays.of(values)
@@ -322,10 +376,6 @@ def _space(spec: TensorSpec, axes: int, name: str) -> Space:
     return Space.box(shape, 0, 255, dtype) if dtype == "uint8" else Space.box(shape, dtype=dtype)
 
 
-def _base(env: EnvBase) -> EnvBase:
-    return _base(env.base_env) if isinstance(env, TransformedEnv) else env
-
-
 def _device_of(env: EnvBase) -> torch.device:
     return torch.device(env.device or next(iter(env.full_action_spec.values(True, True))).device or "cpu")
 
@@ -338,11 +388,13 @@ def _shared_vmas_state() -> list[object]:
 
 def lift_step_limit(env: EnvBase, steps: int) -> None:
     """Let no `StepCounter`, nor a Gymnasium or PettingZoo env inside, end an episode before `steps`."""
+    for member in members_of(env) if isinstance(base_of(env), SerialEnv) else ():
+        lift_step_limit(member, steps)
     for transform in transforms_of(env):
         if isinstance(transform, StepCounter) and transform.max_steps is not None:
             transform.max_steps = max(transform.max_steps, steps)
     # TorchRL's wrappers have no public name for the env that they wrap.
-    if isinstance(base := _base(env), GymWrapper) and isinstance(base._env, gym.Env):
+    if isinstance(base := base_of(env), GymWrapper) and isinstance(base._env, gym.Env):
         lift_time_limits(base._env, steps * base.frame_skip)
     elif isinstance(base, PettingZooWrapper):
         lift_max_cycles(base._env, steps)
@@ -350,7 +402,7 @@ def lift_step_limit(env: EnvBase, steps: int) -> None:
 
 def _take_over_vmas_limit(env: EnvBase, cut_at: int | None) -> int | None:
     """VMAS reports its time limit as a termination, so the limit is lifted there and applied here."""
-    base = _base(env)
+    base = base_of(env)
     if not isinstance(base, VmasWrapper):
         return cut_at
     own, base._env.max_steps = base._env.max_steps, None

@@ -1,46 +1,126 @@
-"""TorchRL transforms under which a policy would quietly learn or act wrongly."""
+"""What a TorchRL env's transforms do, also those inside a `SerialEnv` or a `ParallelEnv`."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torchrl.envs import ActionMask, EnvBase, ObservationNorm, Transform, VecNorm, VecNormV2
+from torch.nn.parameter import is_lazy
+from torchrl.envs import (
+    ActionMask,
+    AutoResetTransform,
+    Compose,
+    EnvBase,
+    ObservationNorm,
+    ParallelEnv,
+    SerialEnv,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+    VecNorm,
+    VecNormV2,
+)
 
+from lightning_rl.envs.wrappers import drifting_observations
 from lightning_rl.policy.module import as_key
 
 
+def base_of(env: EnvBase) -> EnvBase:
+    """Return the env beneath all transforms."""
+    return base_of(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
 def transforms_of(env: EnvBase) -> list[Transform]:
-    """Return an env's transforms, but not those of the envs inside a `SerialEnv` or a `ParallelEnv`."""
-    return [x for x in env.modules() if isinstance(x, Transform)]
+    """Return an env's transforms in the order that a step's result meets them, without those of its members."""
+    if not isinstance(env, TransformedEnv):
+        return []
+    return transforms_of(env.base_env) + _flattened(env.transform)
 
 
-def normalizes_observations(env: EnvBase) -> bool:
-    """Whether a transform scales observations by statistics that it goes on gathering."""
-    gathering = [x for x in transforms_of(env) if isinstance(x, VecNorm | VecNormV2) and not x.frozen]
-    return any(as_key(key)[-1] != "reward" for transform in gathering for key in transform.in_keys)
+def _flattened(transform: Transform) -> list[Transform]:
+    if isinstance(transform, Compose):
+        return [inner for each in transform for inner in _flattened(each)]
+    return [transform]
 
 
-def warn_of_transforms(env: EnvBase, make: Callable[[], EnvBase] | None, name: str) -> None:
-    """Warn of a mask that would be missed, and of a scaling that differs from copy to copy."""
-    for transform in transforms_of(env):
-        if isinstance(transform, ActionMask) and (key := as_key(transform.in_keys[1]))[-1] != "action_mask":
-            warnings.warn(
-                f"The mask {key[-1]!r} of {name} is only observed, so illegal actions will be taken. Call it "
-                "'action_mask', as torchrl.envs.RenameTransform can.",
-                stacklevel=1,
-            )
-    if make is not None and (own := _scalings(env)):
+def members_of(env: EnvBase) -> list[EnvBase]:
+    """Return the envs that a batch is made of. For those in other processes, a closed copy of each sort stands in."""
+    batch = base_of(env)
+    if isinstance(batch, SerialEnv):
+        if batch.is_closed:
+            batch.start()
+        return batch._envs
+    if not isinstance(batch, ParallelEnv):
+        return []
+    makers = zip(batch.create_env_fn, batch.create_env_kwargs, strict=True)
+    sorts = {(id(make), repr(kwargs)): (make, kwargs) for make, kwargs in makers}
+    copies = [make(**kwargs) for make, kwargs in sorts.values()]
+    for copy in copies:
+        copy.close(raise_if_closed=False)
+    return copies
+
+
+def has_auto_reset(envs: Sequence[EnvBase]) -> bool:
+    """Whether any of the envs was made with `auto_reset=True`."""
+    return any(isinstance(transform, AutoResetTransform) for env in envs for transform in transforms_of(env))
+
+
+def hides_final_observation(envs: Sequence[EnvBase]) -> bool:
+    """Whether any of the envs resets itself, and ends an episode with NaN or with the next one's observation."""
+    for env in envs:
+        if vars(env).get("_torchrl_native_autoreset"):
+            return True
+        for transform in transforms_of(env):
+            if isinstance(transform, VecGymEnvTransform) and transform.final_name not in base_of(env).observation_spec:
+                return True
+    return has_auto_reset(envs)
+
+
+def is_gathering(transform: Transform) -> bool:
+    """Whether a transform scales by statistics that it goes on gathering."""
+    return isinstance(transform, VecNorm | VecNormV2) and not transform.frozen
+
+
+def transform_faults(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None, name: str) -> list[str]:
+    """Return what would make a policy learn or act wrongly, given a batch and its members.
+
+    Args:
+        make: Makes another copy of the env, to compare with.
+    """
+    faults = []
+    for env in envs:
+        for transform in transforms_of(env):
+            if is_gathering(transform) and not set(transform.in_keys) <= set(env.reward_keys):
+                faults.append(drifting_observations("VecNorm", name))
+            if isinstance(transform, ActionMask) and (key := as_key(transform.in_keys[1])[-1]) != "action_mask":
+                faults.append(
+                    f"The mask {key!r} of {name} would only be observed, and illegal actions taken. Call it "
+                    "'action_mask', as torchrl.envs.RenameTransform can."
+                )
+    if _scalings_differ(envs, make):
+        faults.append(
+            f"ObservationNorm has other statistics in each copy of {name}, so evaluation and a saved policy see other "
+            "observations than training. Give it a fixed loc and scale, or remove it and give the algorithm "
+            "observation_scaling='running'."
+        )
+    return list(dict.fromkeys(faults))
+
+
+def _scalings_differ(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None) -> bool:
+    if not any(map(_scalings, envs)):
+        return False
+    if make is not None:
         other = make()
+        envs = [*envs, other, *members_of(other)]
         other.close(raise_if_closed=False)
-        if not all(map(torch.equal, own, _scalings(other))):
-            warnings.warn(
-                f"ObservationNorm has other statistics in each copy of {name}, so evaluation and a saved policy see "
-                "other observations than training. Give it a fixed loc and scale, or remove it and give the algorithm "
-                "observation_scaling='running'.",
-                stacklevel=1,
-            )
+    first_of_size: dict[torch.Size, list[Tensor]] = {}  # Members are compared with members, and batches with batches.
+    for env in envs:
+        if own := _scalings(env):
+            first = first_of_size.setdefault(env.batch_size, own)
+            if not all(torch.equal(one.cpu(), two.cpu()) for one, two in zip(first, own, strict=False)):
+                return True
+    return False
 
 
 def _scalings(env: EnvBase) -> list[Tensor]:
-    return [x for each in transforms_of(env) if isinstance(each, ObservationNorm) for x in (each.loc, each.scale)]
+    scalers = [each for each in transforms_of(env) if isinstance(each, ObservationNorm)]
+    return [values for each in scalers for values in (each.loc, each.scale) if not is_lazy(values)]

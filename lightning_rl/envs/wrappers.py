@@ -16,7 +16,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
 from gymnasium.wrappers import vector as vector_wrappers
 
-from lightning_rl.envs.gym_spaces import MASK, observation_parts
+from lightning_rl.envs.gym_spaces import MASK, describe_action, forbids, observation_parts, raw_mask
 from lightning_rl.envs.infos import as_number, find, held_step_keys
 from lightning_rl.envs.old_api import refuse_old_env
 from lightning_rl.envs.sizes import check_frame_stack
@@ -72,6 +72,14 @@ def normalizes_observations(env: Layer) -> bool:
     return any(isinstance(layer, kinds) and layer.update_running_mean for layer in layers(env))
 
 
+def drifting_observations(normalizer: str, name: str) -> str:
+    """Say why a normaliser that still gathers statistics is refused."""
+    return (
+        f"{normalizer} gathers statistics in each copy of {name}, so evaluation and a saved policy see other "
+        "observations than training. Remove it, and give the algorithm observation_scaling='running'."
+    )
+
+
 def own_copy(action: Action) -> Action:
     """Return an action that the env may change in place without harm."""
     if isinstance(action, np.ndarray):
@@ -92,11 +100,17 @@ def copy_repeated_actions(env: gym.Env) -> bool:
 
 
 class ActionRepeat(gym.Wrapper):
-    """Holds each action for several steps and sums their rewards, and their entries of `info` under `totalled`."""
+    """Holds each action for several steps, or until a mask forbids it.
 
-    def __init__(self, env: gym.Env, repeat: int, totalled: Sequence[str] = ()) -> None:
+    It sums the steps' rewards, and their entries of `info` under `totalled`.
+    """
+
+    def __init__(self, env: gym.Env, repeat: int, name: str, totalled: Sequence[str] = ()) -> None:
         super().__init__(env)
-        self._repeat, self._totalled = repeat, totalled
+        self._repeat = repeat
+        self._name = name
+        self._totalled = totalled
+        self._actions = describe_action(env.action_space, name)
 
     def step(self, action: object) -> Step:
         total, sums = 0.0, dict[str, float]()
@@ -107,7 +121,8 @@ class ActionRepeat(gym.Wrapper):
                 if math.isfinite(value := as_number(find(info, key))):
                     for name, added in zip(held_step_keys(key), (value, 1.0), strict=True):
                         sums[name] = sums.get(name, 0.0) + added
-            if terminated or truncated:
+            mask = raw_mask(observation, info)
+            if terminated or truncated or (mask is not None and forbids(mask, action, self._actions, self._name)):
                 break
         return observation, total, terminated, truncated, {**info, **sums} if sums else info
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightning_rl.envs.goal_infos import KEY_PREFIX
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Window
 from lightning_rl.spaces import Spaces
@@ -35,6 +36,7 @@ class Replay(RowSampler):
         self.device = self._rows[self._observed[0]].device
         # On the CPU, numpy's indexing has less overhead than torch's.
         self._views = as_arrays(self._rows) if self.device.type == "cpu" else {}
+        self._infos = [key for key in self._rows if key[0].startswith(KEY_PREFIX)]
         self._envs = np.arange(num_envs)[:, None]
         self._heads = np.full(num_envs, -1)
         # Starts this close after the head would look back at rows that have been overwritten.
@@ -50,6 +52,8 @@ class Replay(RowSampler):
             flags = as_arrays({key: values for key, values in flat.items() if key[-1] in FLAGS})
             flat = move(flat, self.device)
         is_init, time = flags["is_init",][..., 0], np.arange(rollout.shape[1])
+        if self.groups[0].agents:
+            is_init = is_init | self._all_are_new(flags)
         if self._heads[0] < 0:
             is_init = is_init | (time == 0)
         times = self._heads[:, None] + is_init.cumsum(1) + time
@@ -71,6 +75,7 @@ class Replay(RowSampler):
 
     def _write(self, flat: dict[Key, Any], rows: np.ndarray, after: np.ndarray) -> None:
         final = {key: flat["next", *key] for key in self._observed}
+        flat |= {key: flat["next", *key] for key in self._infos}
         for group in self.groups:
             mask = flat["next", *group.key("mask")] if group.agents else ~flat["next", "terminated"]
             flat[group.key("reward")], flat[group.key("continues")] = flat["next", *group.key("reward")], mask
@@ -81,6 +86,11 @@ class Replay(RowSampler):
             index = where if self._views else send(where, self.device)
             for key, values in entries.items():
                 storage[key][index] = values[:, :, -1] if self._stack > 1 and key[0] == "observation" else values
+
+    def _all_are_new(self, flat: Arrays) -> np.ndarray:
+        """Return the steps at which every agent starts a life. What the step before led to needs a row of its own."""
+        going_on = [(flat[group.key("mask")] & ~flat[group.key("is_init")]).any((2, 3)) for group in self.groups]
+        return ~np.any(going_on, 0)
 
     def _anyone_ended(self, flat: Arrays) -> np.ndarray:
         ended = flat["next", "done"][..., 0]
@@ -126,16 +136,18 @@ class Replay(RowSampler):
         }
 
     def fits(self, state: State) -> bool:
-        """Whether `state` is of a replay laid out like this one."""
+        """Whether `state` is of a replay laid out like this one. It may hold other entries of `info`."""
         same = (state.get("size"), len(state.get("heads", ()))) == (self.size, self.num_envs)
-        return same and state["rows"].keys() == self._rows.keys() and state["arrays"].keys() == self._arrays().keys()
+        if not same or state["arrays"].keys() != self._arrays().keys():
+            return False
+        return all(key[0].startswith(KEY_PREFIX) for key in state["rows"].keys() ^ self._rows.keys())
 
     def load_state_dict(self, state: State) -> None:
         """Take back a saved replay. This one must be empty."""
         self._heads = np.array(state["heads"])
         self.filled = filled = len(state["arrays"]["acted"])
         for key, rows in self._rows.items():
-            rows[:filled] = state["rows"][key]
+            rows[:filled] = state["rows"].get(key, np.nan)
         for name, array in self._arrays().items():
             array[:filled] = state["arrays"][name].numpy()
         self._load_priority_state(state)

@@ -1,7 +1,10 @@
 """The entries of one stored step, with their shapes and types."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from lightning_rl.envs.goal_infos import InfoEntry
 from lightning_rl.replay.storage import Layout
 from lightning_rl.spaces import Spaces
 from lightning_rl.tensors import Key
@@ -24,9 +27,10 @@ def observed_layout(spaces: Spaces) -> Layout:
     return layout
 
 
-def replay_layout(spaces: Spaces, memories: dict[Key, tuple[int, ...]]) -> Layout:
-    """Return all entries of a row, given the keys and shapes of the recurrent states."""
+def replay_layout(spaces: Spaces, memories: dict[Key, tuple[int, ...]], infos: Sequence[InfoEntry] = ()) -> Layout:
+    """Return all entries of a row, given the keys and shapes of the recurrent states, and what is kept of `info`."""
     layout = observed_layout(spaces) | {key: (shape, FLOAT) for key, shape in memories.items()}
+    layout |= {entry.key: ((entry.size,), FLOAT) for entry in infos}
     for group in spaces.groups:
         agents = group.agent_shape
         layout[group.key("action")] = ((*agents, group.action.size), group.action.policy_dtype)

@@ -357,7 +357,7 @@ def show_a_number(self):
         (Walk, {"drop_observations": ["achieved_goal"]}, "needs a Dict observation with the arrays"),
         (like_walk(observation_space=OTHER_GOALS, _show=show_a_number), {}, "Give the two the same space"),
         (like_walk(compute_reward=unwritten, **PAYS_ITSELF), {}, r"needs compute_reward\(.*which Odd lacks"),
-        (like_walk(compute_reward=needs_info, **PAYS_ITSELF), {}, r"empty info.*KeyError\('cost'\)"),
+        (like_walk(compute_reward=needs_info, **PAYS_ITSELF), {}, r"KeyError\('cost'\).*Return in info"),
         (like_walk(compute_reward=lambda *_: [0, 0], **PAYS_ITSELF), {}, "must return one number"),
         (Walk, {"action_repeat": 2}, "Set action_repeat to 1"),
         (
@@ -387,12 +387,14 @@ def test_other_refusals():
             runs.fit(lrl.IQL(hindsight_goals=4), data, max_steps=1)
 
 
-def test_rewards_that_compute_reward_does_not_explain_are_warned_of_once():
+def test_rewards_that_compute_reward_does_not_explain_are_refused_before_any_update():
     def step(self, action):
         seen, reward, *rest = Walk.step(self, action)
         return seen, reward - 0.1, *rest
 
-    with pytest.warns(UserWarning, match=r"was paid -\d\.1, but compute_reward gives -?\d for its goals") as caught:
+    with pytest.raises(lrl.UsageError, match=r"was paid -\d\.1, but compute_reward gives -?\d for its goals"):
         after(model := sac(), like_walk(step=step))
-        draw(model)
-    assert sum("was paid" in str(each.message) for each in caught) == 1
+    assert model.updates == 0
+    dearer = [episode | {"rewards": episode["rewards"] - 0.1} for episode in walks(4)]
+    with pytest.raises(lrl.UsageError, match=r"was paid -\d\.1"):
+        after(sac(), Walk, demonstrations=dearer)

@@ -156,10 +156,7 @@ class Simulator(TensorCounting):
 
 
 def test_a_simulator_has_to_say_that_it_resets_in_the_same_step():
-    with (
-        pytest.warns(UserWarning, match="does not say when it resets"),
-        pytest.raises(lrl.UsageError, match="SAME_STEP"),
-    ):
+    with pytest.raises(lrl.UsageError, match=r"does not say when it resets.*SAME_STEP"):
         rollouts(Simulator, env_kwargs={"declared": False})
     data, episodes = rollouts(Simulator, info_keys=["count", "gravity"])
     assert_close(data, rollouts(TensorCounting)[0])
@@ -195,7 +192,7 @@ def test_an_env_that_resets_itself_gives_its_last_observation_again_as_the_final
     assert_close(data["next", "observation"][:, :4], data["observation",][:, [1, 2, 3, 3]])
 
 
-def test_transforms_that_would_mislead_get_a_warning_until_they_are_mended():
+def test_transforms_that_would_mislead_are_refused_until_they_are_mended():
     def scaled(num_envs, device, **fixed):
         env = BatchedPendulum(num_envs, device).append_transform(ObservationNorm(in_keys=["observation"], **fixed))
         if not fixed:
@@ -208,9 +205,9 @@ def test_transforms_that_would_mislead_get_a_warning_until_they_are_mended():
         env = env if name == "ok" else env.append_transform(RenameTransform([("runner", "ok")], [key]))
         return env.append_transform(ActionMask(("runner", "action"), key))
 
-    for make, words in ((scaled, "other statistics in each copy"), (partial(masked, name="ok"), "only observed")):
-        with pytest.warns(UserWarning, match=words):
-            assert not lrl.RolloutDataModule(make).spaces.groups[0].masked
+    for make, words in ((scaled, "other statistics in each copy"), (partial(masked, name="ok"), "only be observed")):
+        with pytest.raises(lrl.UsageError, match=words):
+            rollouts(make)
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert lrl.RolloutDataModule(partial(masked, name="action_mask")).spaces.groups[0].masked
         assert lrl.RolloutDataModule(partial(scaled, loc=1.0, scale=2.0)).spaces

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FilterObservation, TimeLimit
 from torchrl.data import NonTensor
 from torchrl.envs import ExcludeTransform, GymEnv, SerialEnv
@@ -82,11 +82,6 @@ class EarlyMask(LateMask):
         return super().reset(**kwargs)[0], {"action_mask": [1, 1]}
 
 
-class NoFinalObservation(VectorWrapper):
-    def step(self, actions):
-        return *self.env.step(actions)[:4], {}
-
-
 def same_step():
     return SyncVectorEnv([Counting], autoreset_mode=AutoresetMode.SAME_STEP)
 
@@ -151,7 +146,6 @@ FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
             {"wrappers": [{"TransformAction": {"func": lambda a: {"a": a}, "action_space": spaces.Discrete(2)}}]},
         ),
         ({"env": LateMask}, "Return one from both", {"env": EarlyMask}),
-        ({"env": lambda: NoFinalObservation(same_step())}, r"put info\['final_obs'\]", {"env": same_step}),
         (
             {"env": same_step, "max_episode_steps": 2},
             "Leave it out, and set it up in the env",
