@@ -23,7 +23,7 @@ class MissingExtraError(UsageError, ImportError):
 
 
 class RefusedWrapperError(UsageError):
-    """An env has a wrapper that only a policy which was already trained with it may keep."""
+    """An env has a wrapper, or another fault, that only a policy which was already trained with it may keep."""
 
 
 class NotCompilableError(Exception):

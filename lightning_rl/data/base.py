@@ -114,6 +114,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self._episodes_for = "evaluation"
         self._refusal: RefusedWrapperError | None = None
         self._eval_envs: dict[int, Envs] = {}
+        self._reward_wrappers: tuple[str, ...] = ()
         self._cleanup = ExitStack()
 
     @property
@@ -140,6 +141,8 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         chosen = {x: arguments[x] for x in (*self.fixed_arguments, *self.noted_arguments) if x in arguments}
         plain = to_plain(chosen)
         opaque = {name: value for name, value in chosen.items() if unsaved(plain[name])}
+        if self._reward_wrappers:  # What a return counts depends on them.
+            plain["reward_wrappers"] = list(self._reward_wrappers)
         return plain | {f"the checksum of {name} {VERSION}": contents(value) for name, value in opaque.items()}
 
     @property
@@ -305,6 +308,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
                 self.eval_envs(1)
         with closing(self._eval_envs.pop(1)) as envs:
             known = [f"eval/{name}" for name in (*metric_names(envs), "normalized_score")]
+            self._reward_wrappers = envs.reward_wrappers
         if self.best_metric and self.best_metric not in known:
             raise UsageError(
                 f"best_metric is {self.best_metric!r}, which an evaluation does not log."
