@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import lightning as L
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -173,7 +173,7 @@ def set_log_step(trainer: L.Trainer, step: int, due: bool) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
-def hold_default_logger(trainer: L.Trainer, known: TensorBoardLogger | None) -> TensorBoardLogger | None:
+def hold_default_logger(trainer: L.Trainer) -> TensorBoardLogger | None:
     """Keep the logger that `Trainer(logger=True)` made from writing until `place_logger`, and return it.
 
     Lightning opens it before it tells anyone whether the run is resumed, which decides the folder.
@@ -181,20 +181,25 @@ def hold_default_logger(trainer: L.Trainer, known: TensorBoardLogger | None) -> 
     logger = trainer.logger
     if not isinstance(logger, TensorBoardLogger) or len(trainer.loggers) > 1:
         return None
-    default = TensorBoardLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
-    if logger is not known and not has_settings_of(logger, default):
+    if not is_default(logger, TensorBoardLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())):
         return None
     logger._experiment = DummyLogger().experiment  # type: ignore[assignment]
     return logger
 
 
-def has_settings_of(given: object, default: object) -> bool:
-    """Whether a logger or a callback is as `default` is. Its file system differs in each process and thread."""
+_DEFAULTS: WeakSet[object] = WeakSet()
+
+
+def is_default(given: object, default: object) -> bool:
+    """Whether a logger or a callback is as `default` is, or was so when first asked about: using it changes it."""
 
     def settings(each: object) -> dict[str, object]:
+        # The file system is another one in each process and thread.
         return {name: value for name, value in vars(each).items() if name != "_fs" and not callable(value)}
 
-    return type(given) is type(default) and settings(given) == settings(default)
+    if type(given) is type(default) and settings(given) == settings(default):
+        _DEFAULTS.add(given)
+    return any(given is each for each in _DEFAULTS)
 
 
 class _LiteralLogger(TensorBoardLogger):
@@ -204,21 +209,24 @@ class _LiteralLogger(TensorBoardLogger):
         return os.path.join(self.root_dir, version)  # noqa: PTH118
 
 
-def logger_for(trainer: L.Trainer, logger: TensorBoardLogger, folder: str | None) -> TensorBoardLogger:
-    """Return the default logger, after replacing it if it would take a `$` in its folder's name for a variable."""
+def place_logger(
+    trainer: L.Trainer, logger: TensorBoardLogger, folder: str | None, purge_step: int | None = None
+) -> TensorBoardLogger:
+    """Let a held logger write: straight into `folder`, or where it would have.
+
+    Return it, or what takes its place if it would read a `$` in the folder's name as a variable.
+    """
     name = folder or trainer.default_root_dir
     if os.path.expandvars(name) != name:
-        trainer.logger = logger = _LiteralLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
-    return logger
-
-
-def place_logger(logger: TensorBoardLogger, folder: str | None, purge_step: int | None = None) -> None:
-    """Let a held logger write: straight into `folder`, or where it would have."""
+        logger = _LiteralLogger(trainer.default_root_dir, version=SLURMEnvironment.job_id())
+        _DEFAULTS.add(logger)
+        trainer.logger = logger
     logger._experiment = None
     if folder is not None:
-        logger._root_dir, logger._name, logger._version, logger._default_hp_metric = str(folder), "", "", False
+        logger._root_dir, logger._name, logger._version, logger._default_hp_metric = folder, "", "", False
         logger._fs = get_filesystem(folder)
         logger._kwargs = {"purge_step": purge_step}
+    return logger
 
 
 def note_folder(trainer: L.Trainer, folder: str) -> None:

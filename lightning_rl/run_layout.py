@@ -39,14 +39,16 @@ def find_checkpoint(path: PathLike, resuming: bool = False) -> str:
 
 def runs_in(root: Location) -> list[Location]:
     """Return the folders of the runs that had `root` as their `default_root_dir`, in the order of their starts."""
-    folders = [root, *versions_in(root).values(), *versions_in(root / DEFAULT_FOLDER).values()]
-    return [folder for folder in folders if _holds_a_run(folder)]
+    own = [root] if _holds_a_run(root) else []
+    own += numbered_runs(root).values()
+    by_default = list(numbered_runs(root / DEFAULT_FOLDER).values())
+    return own + by_default if root == Location(".") else by_default + own
 
 
-def versions_in(folder: Location) -> dict[int, Location]:
-    """Return each `version_N` in a folder by its number, in their order."""
-    numbered = {child.name: child for child in folder.children() if re.fullmatch("version_[0-9]+", child.name)}
-    found = {int(name.removeprefix("version_")): child for name, child in numbered.items()}
+def numbered_runs(folder: Location) -> dict[int, Location]:
+    """Return each `version_N` in a folder that holds a run, by its number and in their order."""
+    versions = [child for child in folder.children() if re.fullmatch("version_[0-9]+", child.name)]
+    found = {int(child.name.removeprefix("version_")): child for child in versions if _holds_a_run(child)}
     return dict(sorted(found.items()))
 
 

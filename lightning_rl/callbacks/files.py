@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
+from lightning_rl.checkpoints.changes import NEW_SCORE
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.checkpoints.requeue import Job
@@ -32,12 +32,17 @@ def take_over_files(trainer: L.Trainer) -> None:
     if trainer.state.fn == "fit" or find_callback(trainer, RunFiles):
         return
     folder = internals.noted_folder(trainer)
-    if (logger := internals.hold_default_logger(trainer, None)) is not None:
-        internals.place_logger(internals.logger_for(trainer, logger, folder), folder)
-    if folder is not None:
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-                callback.dirpath = str(Location(folder) / CHECKPOINTS)
+    if (logger := internals.hold_default_logger(trainer)) is not None:
+        internals.place_logger(trainer, logger, folder)
+    for callback in trainer.checkpoint_callbacks:
+        is_default(callback)  # Asked now, so that a later `fit` still knows.
+        if folder is not None and isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = str(Location(folder) / CHECKPOINTS)
+
+
+def is_default(callback: L.Callback) -> bool:
+    """Whether it is the Trainer's own `ModelCheckpoint`, or one that cannot be told from it."""
+    return internals.is_default(callback, ModelCheckpoint())
 
 
 class RunCheckpoint(internals.KnowsItsLast):
@@ -140,20 +145,23 @@ class RunFiles(RunCallback):
         self._folder: RunFolder | None = None
         self._homeless: list[ModelCheckpoint] = []
         self._job: Job | None = getattr(trainer.strategy.checkpoint_io, "job", None)
-        earlier = find_callback(trainer, RunFiles)
-        self._logger: TensorBoardLogger | None = internals.hold_default_logger(
-            trainer, earlier._logger if earlier else None
-        )
+        self._logger = internals.hold_default_logger(trainer)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         self._homeless = [each for each in self._users_checkpoints() if each.dirpath is None]
         if not self.fitting and self._logger is not None and self.path is None:  # The fit before never started.
-            self._logger = internals.logger_for(trainer, self._logger, None)
-            internals.place_logger(self._logger, None)
+            self._logger = internals.place_logger(trainer, self._logger, None)
 
     def on_load_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         if self.fitting and checkpoint[SECTION]["run"] is not None:
             self._open(checkpoint[SECTION]["step"])
+            if checkpoint[SECTION].get(NEW_SCORE):
+                self._keep_best(checkpoint[SECTION]["step"])
+
+    def _keep_best(self, step: int) -> None:
+        """Copy best.ckpt, which the next evaluation replaces whatever it scores."""
+        if self._folder is not None and (best := self._folder.path / CHECKPOINTS / BEST).is_file():
+            best.copy_to(best.parent / f"best-until-{step}.ckpt")
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._open(0)
@@ -195,9 +203,8 @@ class RunFiles(RunCallback):
         if self.path != Location(trainer.default_root_dir):
             rank_zero_info(f"The run's folder is {self.path}.")
         if self._logger is not None:
-            self._logger = internals.logger_for(trainer, self._logger, str(self.path))
             # The purge hides what a killed run logged after its last checkpoint.
-            internals.place_logger(self._logger, str(self.path), purge_step=step + 1 if step else None)
+            self._logger = internals.place_logger(trainer, self._logger, str(self.path), step + 1 if step else None)
         if checkpoint is not None:
             checkpoint.place(self.path / CHECKPOINTS, in_place)
             self._share_folder(checkpoint, self.path / CHECKPOINTS)

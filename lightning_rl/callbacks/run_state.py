@@ -135,6 +135,8 @@ class RunState(RunCallback):
         lost = bool(world.total(not found and model.bulk_state() is not None))
         if (own := resume.own_state(section["run"], self.stream)) is not None:
             self._random_state = resume.restore_own(own, model, self.stream, lost)
+        elif (pool := getattr(self.stream, "pool", None)) is not None:  # It is the same on all ranks.
+            pool.load_state_dict(section["run"]["ranks"][0]["stream"]["pool"])
 
     def _load_replay(self, section: State) -> bool:
         """Load this rank's replay from the files beside the checkpoint, and return whether there was any."""

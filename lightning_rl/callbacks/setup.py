@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_rl import internals
 from lightning_rl.callbacks.base import RunCallback, find_callback
-from lightning_rl.callbacks.files import RunCheckpoint, take_over_files
+from lightning_rl.callbacks.files import RunCheckpoint, is_default, take_over_files
 from lightning_rl.callbacks.graph_checks import GraphChecks
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
@@ -90,13 +90,9 @@ def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataM
 def _users_callbacks(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> Sequence[L.Callback]:
     """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
     given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or _is_default(each))]
+    kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or is_default(each))]
     monitor, mode = choose_monitor(trainer, model, data) or (None, "max")
     return [*kept, RunCheckpoint(trainer, monitor, mode)] if trainer.checkpoint_callbacks else kept
-
-
-def _is_default(callback: L.Callback) -> bool:
-    return internals.has_settings_of(callback, ModelCheckpoint())
 
 
 def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:

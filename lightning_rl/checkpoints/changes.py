@@ -22,6 +22,8 @@ SCORING_ARGUMENTS = (
 )
 # Entries of `identity` that are absent where the data has no such thing.
 OPTIONAL = ("demonstrations", "reward_wrappers")
+# Marks a loaded checkpoint whose best scores have been taken out.
+NEW_SCORE = "new_score"
 
 
 def scoring_of(data: ExperienceDataModule) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def describe_changes(data: ExperienceDataModule, identity: State, scoring: State
 
 def forget_best_scores(checkpoint: State) -> None:
     """Take the scores to beat out of the saved states of `ModelCheckpoint` and `EarlyStopping`."""
-    checkpoint[SECTION].pop("episode_metrics", None)
+    checkpoint[SECTION][NEW_SCORE] = True
     states = checkpoint["callbacks"]
     for name, state in list(states.items()):
         if not isinstance(state, dict):

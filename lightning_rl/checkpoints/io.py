@@ -14,7 +14,7 @@ from lightning_rl import internals
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.models import describe_in
 from lightning_rl.checkpoints.requeue import Job
-from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, set_aside, write_atomically
+from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, remove_parts, set_aside, write_atomically
 from lightning_rl.data.base import world_of
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
@@ -129,9 +129,9 @@ class RunIO(CheckpointIO):
             on_every_rank(world, write_parts)
             on_every_rank(world, write_checkpoint)
         except RunError:
-            for part in parts:
-                with contextlib.suppress(OSError):
-                    part.file.remove()
+            with contextlib.suppress(OSError):  # An upload may also fail after it has arrived.
+                if _recorded_token(path) != token:
+                    remove_parts(parts)
             raise
         if world.size > 1:
             self._tidy_other_hosts(world, path, token)
@@ -157,26 +157,19 @@ class RunIO(CheckpointIO):
             self.given.save_checkpoint(checkpoint, str(path), storage_options)
         else:
             write_atomically(checkpoint, path)
-        internals.after_writes(self.given, partial(self._remove_parts, path, earlier))
+        internals.after_writes(self.given, partial(self._remove_replaced, path, earlier))
 
-    def _remove_parts(self, path: Location, parts: list[Part]) -> None:
+    def _remove_replaced(self, path: Location, parts: list[Part]) -> None:
         """Spare those that the file at `path` records: a user's plugin may return before it has written."""
-        recorded = None
-        if self._users_own and parts:
-            with contextlib.suppress(UsageError):  # It may also have a place or a format of its own.
-                recorded = read_checkpoint(path)[SECTION].get("replay")
+        recorded = _recorded_token(path) if self._users_own and parts else None
         self._still_needed[path] = [part for part in parts if part.token == recorded]
-        for part in parts:
-            if part.token != recorded:
-                part.file.remove()
+        remove_parts(part for part in parts if part.token != recorded)
 
     def _tidy_other_hosts(self, world: World, path: Location, token: str) -> None:
         """Where hosts share no disk, each removes the parts of the saves that rank 0 has given up."""
         found = parts_beside(path)
         kept = {token, self.run and self.run.unused_save, *world.gather([part.token for part in found])[0]}
-        for part in found:
-            if part.token not in kept:
-                part.file.remove()
+        remove_parts(part for part in found if part.token not in kept)
 
     def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> State:
         return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
@@ -189,10 +182,17 @@ class RunIO(CheckpointIO):
             self.given.remove_checkpoint(str(path))
         else:
             path.remove()
-        for part in parts:
-            part.file.remove()
+        remove_parts(parts)
 
     def teardown(self) -> None:
         self.given.teardown()
         for path, parts in list(self._still_needed.items()):
-            self._remove_parts(path, parts)
+            self._remove_replaced(path, parts)
+
+
+def _recorded_token(path: Location) -> str | None:
+    """Return the token of the parts that the file records. A user's plugin may have a place or a format of its own."""
+    try:
+        return read_checkpoint(path)[SECTION].get("replay")
+    except UsageError:
+        return None

@@ -19,8 +19,7 @@ from lightning_rl.run_layout import (
     LAST,
     LOCK,
     has_foreign_config,
-    runs_in,
-    versions_in,
+    numbered_runs,
 )
 
 __all__ = ["BEST", "CHECKPOINTS", "CONFIG", "LAST", "LOCK", "RunFolder"]
@@ -69,11 +68,11 @@ def _candidates(root: Location) -> Iterator[Location]:
     """Yield the folders that a new run may take. It fills no gap, so that the highest number is the newest run."""
     if root == Location("."):
         root = root / DEFAULT_FOLDER
-        first = max(versions_in(root), default=-1) + 1
+        first = max(numbered_runs(root), default=-1) + 1
     else:
-        if not runs_in(root):
+        first = max(numbered_runs(root), default=0) + 1
+        if first == 1:
             yield root
-        first = max(versions_in(root), default=0) + 1
     for number in itertools.count(first):
         yield root / f"version_{number}"
 

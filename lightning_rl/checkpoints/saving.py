@@ -7,7 +7,7 @@ written first, under a new token that the checkpoint then records, and the old o
 import contextlib
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -103,6 +103,12 @@ def read_part(parts: list[Part], owner: str) -> State | None:
             with contextlib.suppress(UsageError):
                 return read_tensors(part.file, mmap=True)
     return None
+
+
+def remove_parts(parts: Iterable[Part]) -> None:
+    """Remove their files."""
+    for part in parts:
+        part.file.remove()
 
 
 def set_aside(checkpoint: Location, token: str) -> None:

@@ -46,6 +46,7 @@ def test_a_changed_env_starts_the_best_score_again_for_every_callback(name):
     with pytest.warns(UserWarning, match=rf"{name} was {{'length': 9}} and is now {{'length': 5}}.*best score"):
         fit(ppo(), data(toys.Counting, **{name: {"length": 5}}), LAST, root="run", callbacks=[theirs, stopping])
     assert (lrl.load_model(BEST).frames, theirs.best_model_score, stopping.best_score) == (48, 5, 5)
+    assert lrl.load_model(BEST.with_name("best-until-24.ckpt")).frames == 24
 
 
 @pytest.mark.filterwarnings("error:The data is not")

@@ -14,6 +14,7 @@ from lightning_rl.replay.dealing import deal
 from tests import toys
 from tests.algorithms.federated import tiny
 from tests.runs import LAST, Watch, data, fit, replaying
+from tests.training.test_changed_runs import TEAMS, duel, mappo
 
 pytestmark = pytest.mark.filterwarnings("error:The replay", "ignore:The run had")
 MEMORY = {"actor": lrl.GRU(4), "sequence_length": 3, "burn_in": 2}
@@ -119,3 +120,13 @@ def test_a_replay_that_could_not_be_read_is_not_removed():
         fit(replaying(), ckpt_path=LAST, root="run")
     (kept,) = LAST.parent.glob("kept-*.pt")
     assert kept.read_bytes() == damaged and torch.load(next(LAST.parent.glob("kept-*.ckpt")))["global_step"] == 4
+
+
+def test_the_pool_of_opponents_outlasts_another_number_of_envs():
+    def run(ckpt_path, **options):
+        module = duel(teams=TEAMS, opponent_pool=3, opponent_interval=24, **options)
+        fit(mappo(), module, ckpt_path, root="run")
+        return module.stream.pool.versions
+
+    (first,) = run(None, total_frames=24)
+    assert toys.same_weights(run(LAST, total_frames=36, num_envs=3)[0], first)

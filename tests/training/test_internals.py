@@ -97,12 +97,12 @@ def test_set_log_step(due):
 
 def test_only_the_default_logger_is_held_and_placed():
     theirs = toys.trainer(default_root_dir="run", logger=TensorBoardLogger("run", default_hp_metric=False))
-    assert internals.hold_default_logger(theirs, None) is None
+    assert internals.hold_default_logger(theirs) is None
     trainer = toys.trainer(default_root_dir="run")
-    logger = internals.hold_default_logger(trainer, None)
+    logger = internals.hold_default_logger(trainer)
     logger.log_metrics({"early": 1.0}, 0)
     assert trainer.loggers == [logger] and not Path("run").exists()
-    internals.place_logger(logger, Path("elsewhere"))
+    internals.place_logger(trainer, logger, "elsewhere")
     logger.log_metrics({"late": 1.0}, 0)
     assert list(Path("elsewhere").glob("events.*"))
 

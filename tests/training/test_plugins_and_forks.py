@@ -115,6 +115,14 @@ def test_a_trainer_that_was_made_in_another_thread_writes_the_usual_files():
     assert sorted(path for path in Path("run").rglob("*") if path.parent != Path("run")) == [BEST, LAST]
 
 
+def test_a_trainer_that_validates_first_writes_the_usual_files():
+    model, fitter = ppo(), toys.trainer(default_root_dir="run", callbacks=[Falling()])
+    fitter.validate(model, data(), verbose=False)
+    fitter.fit(model, data())
+    fitter.test(model, data(), ckpt_path="best", verbose=False)
+    assert model.frames == 24 and list(Path("run").glob("events.*"))
+
+
 def validate_by_the_clock(devices):
     """An hour passes at the 5th update on the first rank, and at the 9th on the others."""
     real, hours = time.monotonic, []

@@ -12,6 +12,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.run_folder import RunFolder
@@ -60,6 +61,12 @@ def test_with_no_root_runs_are_numbered_and_resume_in_place():
     plain_fit(ppo(), max_epochs=1)
     plain_fit(ppo(), "lightning_logs/version_0/checkpoints/last.ckpt")
     assert [lrl.load_model(path).frames for path in sorted(Path().rglob("last.ckpt"))] == [72, 24]
+
+
+def test_with_no_root_a_run_shares_the_folder_of_a_logger_that_numbers_its_own():
+    for _ in range(2):
+        fit(ppo(), logger=TensorBoardLogger("."), enable_checkpointing=True, max_steps=1)
+    assert [path.parent.name for path in sorted(Path().rglob("config.yaml"))] == ["version_0", "version_1"]
 
 
 @pytest.mark.filterwarnings("error:The replay")
