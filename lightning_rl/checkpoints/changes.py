@@ -4,13 +4,14 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import torch
 
 from lightning_rl.arguments import argument_defaults, hide_secrets, to_plain, unsaved
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.envs.lookup import find_function, is_ready
+from lightning_rl.envs.lookup import EnvLike, find_env, find_function, is_ready
 from lightning_rl.envs.players import RANDOM, is_checkpoint
 from lightning_rl.policy import Policy
 from lightning_rl.state import State
@@ -27,7 +28,7 @@ NEW_SCORE = "new_score"
 
 
 def scoring_of(data: ExperienceDataModule) -> dict[str, Any]:
-    """Return what a score depends on beyond `data.identity()`: the evaluation env, and how the fixed agents play."""
+    """Return what a score depends on beyond `data.identity()`: the envs' code, evaluation, and the fixed agents."""
     arguments = argument_defaults(type(data)) | data.arguments
     chosen = {name: arguments[name] for name in SCORING_ARGUMENTS if name in arguments}
     found = to_plain(chosen)
@@ -35,10 +36,23 @@ def scoring_of(data: ExperienceDataModule) -> dict[str, Any]:
         if unsaved(found[name]) and not is_ready(value):
             found[f"the checksum of {name} {checksums.VERSION}"] = checksums.contents(value)
     recipe = getattr(data, "recipe", data.eval_recipe)
-    for argument in ("fixed_agents", "eval_fixed_agents") if recipe else ():
+    if recipe is None:
+        return found
+    found[f"the checksum of the env's code {checksums.VERSION}"] = _env_checksum(recipe.env)
+    for argument in ("fixed_agents", "eval_fixed_agents"):
         for agent, player in getattr(recipe.lineup, argument).items():
             found |= _player_checksum(f"{argument}[{agent!r}]", player)
     return found
+
+
+def _env_checksum(env: EnvLike) -> int:
+    maker: Any = find_env(env)
+    if isinstance(maker, str):
+        spec = gym.registry.get(maker)
+        maker = spec and spec.entry_point
+    if isinstance(maker, str):
+        maker = gym.envs.registration.load_env_creator(maker)
+    return checksums.own_code(type(getattr(maker, "unwrapped", maker)) if is_ready(maker) else maker)
 
 
 def _player_checksum(name: str, player: Any) -> dict[str, int]:

@@ -5,6 +5,8 @@ import inspect
 import sys
 import zlib
 from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +27,28 @@ def code(function: object) -> int:
         bound = [*(function.__defaults__ or ()), *inspect.getclosurevars(function).nonlocals.values()]
         parts = [own.co_code, own.co_names, [x for x in (*own.co_consts, *bound) if isinstance(x, int | float)]]
     return zlib.crc32(repr(parts).encode())
+
+
+def own_code(maker: object) -> int:
+    """Sum up a function, or the methods of a class. What is installed counts as never changing."""
+    while isinstance(maker, functools.partial):
+        maker = maker.func
+    members = [maker]
+    if inspect.isclass(maker):
+        members = [member for cls in maker.__mro__ if _is_users(cls) for member in vars(cls).values()]
+    functions = [x for x in members if inspect.isfunction(x) and _is_users(x)]
+    return zlib.crc32(repr([(x.__code__.co_code, x.__code__.co_names, _numbers(x)) for x in functions]).encode())
+
+
+def _numbers(function: FunctionType) -> list[object]:
+    return [x for x in (*function.__code__.co_consts, *(function.__defaults__ or ())) if isinstance(x, int | float)]
+
+
+def _is_users(definition: Any) -> bool:
+    package = definition.__module__.partition(".")[0] if definition.__module__ else ""
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    installed = package in sys.stdlib_module_names or "-packages" in file
+    return not installed and package != "lightning_rl"
 
 
 def contents(value: object, depth: int = 0) -> int:

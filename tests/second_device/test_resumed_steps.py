@@ -16,7 +16,7 @@ def devices_of_the_steps():
     first, resumed = (runs.ppo(compile=x).use_optimizer(partial(torch.optim.AdamW)) for x in (False, True))
     runs.fit(first, root="run", accelerator=emulator.NAME, max_epochs=1)
     watch = runs.Watch(lambda trainer, *_: {x["step"].device.type for x in trainer.optimizers[0].state.values()})
-    with patch.object(inductor, "for_cpu"):
+    with patch.object(inductor, "for_device", lambda graph, state: lambda inputs: graph(*inputs)):
         runs.fit(resumed, ckpt_path=runs.LAST, accelerator=emulator.NAME, max_epochs=2, callbacks=[watch])
     return watch.seen[0], watch.seen[-1]
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
@@ -47,6 +48,21 @@ def test_a_changed_env_starts_the_best_score_again_for_every_callback(name):
         fit(ppo(), data(toys.Counting, **{name: {"length": 5}}), LAST, root="run", callbacks=[theirs, stopping])
     assert (lrl.load_model(BEST).frames, theirs.best_model_score, stopping.best_score) == (48, 5, 5)
     assert lrl.load_model(BEST.with_name("best-until-24.ckpt")).frames == 24
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_env_whose_code_was_edited_is_another_env(by_id, monkeypatch):
+    def halved(self, action, step=toys.Counting.step):
+        observation, reward, *rest = step(self, action)
+        return observation, reward / 2, *rest
+
+    monkeypatch.setitem(gym.registry, "Counting-v0", gym.envs.registration.EnvSpec("Counting-v0", "tests.toys:Counting"))
+    env = "Counting-v0" if by_id else toys.Counting
+    fit(ppo(), data(env), root="run", max_epochs=1)
+    monkeypatch.setattr(toys.Counting, "step", halved)
+    with pytest.warns(UserWarning, match="the checksum of the env's code"):
+        fit(ppo(), data(env), LAST, root="run")
+    assert lrl.load_model(BEST).frames == 48
 
 
 @pytest.mark.filterwarnings("error:The data is not")
