@@ -56,7 +56,9 @@ def test_an_env_whose_code_was_edited_is_another_env(by_id, monkeypatch):
         observation, reward, *rest = step(self, action)
         return observation, reward / 2, *rest
 
-    monkeypatch.setitem(gym.registry, "Counting-v0", gym.envs.registration.EnvSpec("Counting-v0", "tests.toys:Counting"))
+    monkeypatch.setitem(
+        gym.registry, "Counting-v0", gym.envs.registration.EnvSpec("Counting-v0", "tests.toys:Counting")
+    )
     env = "Counting-v0" if by_id else toys.Counting
     fit(ppo(), data(env), root="run", max_epochs=1)
     monkeypatch.setattr(toys.Counting, "step", halved)
