@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.errors import suggestion
@@ -64,6 +65,7 @@ class MissingRoles(Unreadable):
     """The names do not show which column or key plays a role."""
 
 
+@lru_cache(maxsize=1024)  # The aliases are asked for again with each episode.
 def plain(name: str) -> str:
     """Return a name without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())

@@ -10,7 +10,9 @@ import numpy as np
 import pandas
 import pytest
 
+import lightning_rl as lrl
 from lightning_rl.datasets import ReadOptions, read_trajectories
+from tests import toys
 
 REST = {"action": [0.5, 1.5], "reward": [1.0, 2.0], "done": [0, 1]}
 
@@ -147,3 +149,20 @@ def test_a_bad_next_observation_is_refused_and_does_not_drop_the_others(refusal)
     assert "{next_observations: []}" in refusal(frame)
     for options in ({"columns": {"next_observations": []}}, {"earlier": True}, {"missing_values": ["ERR"]}):
         assert read_trajectories(frame, ReadOptions(**options)).returns == [3]
+
+
+def test_a_run_of_an_earlier_release_resumes_with_its_columns_and_its_policy_keeps_them():
+    rng = np.random.default_rng(0)
+    names = ["obs_joint_1", "obs_joint_10", "obs_probe", "obs_joint_2"]
+    frame = pandas.DataFrame(rng.normal(size=(40, 6)), columns=[*names, "action", "reward"]).assign(episode=0)
+    stored = ("obs_joint_1", "obs_joint_10", "obs_joint_2")
+    data = lrl.TrajectoryDataModule(frame)
+    data.read_as_earlier()
+    (trainer := toys.trainer(max_steps=2)).fit(lrl.BC(actor=lrl.MLP([4])), data)
+    trainer.save_checkpoint("old.ckpt")
+    data, model = lrl.TrajectoryDataModule(frame), lrl.BC(actor=lrl.MLP([4]))
+    assert len(data.trajectories.observation_names) == 4
+    toys.trainer(max_steps=4).fit(model, data, ckpt_path="old.ckpt")
+    assert data.trajectories.observation_names == stored
+    policy = lrl.load_policy("old.ckpt")
+    np.testing.assert_array_equal(policy(frame), policy(frame[list(stored)].to_numpy()))
