@@ -3,7 +3,7 @@
 import argparse
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import Report
 from lightning_rl.errors import UsageError, suggestion
@@ -32,10 +32,12 @@ def run(args: argparse.Namespace) -> Report:
     found = find_runs(args.folders)
     metric = _choose_metric(args.metric, found)
     against_time = args.x == "time"
+    needed = [metric, SECONDS] if against_time else [metric]
     by_panel: dict[tuple[str, str], list[LoggedRun]] = defaultdict(list)
     skipped = []
     for one in found:
-        if missing := [tag for tag in [metric, *[SECONDS] * against_time] if tag not in one.scalars]:
+        missing = [tag for tag in needed if tag not in one.scalars]
+        if missing and not one.has_failed(metric):
             skipped.append({"folder": str(one.folder), "missing": missing[0]})
         else:
             by_panel[one.env, "seconds" if against_time else one.step_unit].append(one)
@@ -45,9 +47,14 @@ def run(args: argparse.Namespace) -> Report:
     panels, rows = [], []
     for (env, unit), runs in sorted(by_panel.items()):
         groups = group_runs(runs)
-        curves = {label: [one.curve(metric, against_time) for one in group] for label, group in groups.items()}
-        panels.append(Panel(curves, title=env, x_label=unit, y_label=metric))
-        rows += [{"env": env, "label": label, **_final_scores(group, metric)} for label, group in groups.items()]
+        curves = {
+            label: [one.curve(metric, against_time) for one in group if set(needed) <= one.scalars.keys()]
+            for label, group in groups.items()
+        }
+        failed = {label: sum(one.has_failed(metric) for one in group) for label, group in groups.items()}
+        panels.append(Panel(curves, title=env, x_label=unit, y_label=metric, failed=failed))
+        for label in sorted(groups, key=lambda label: failed[label] / len(groups[label])):
+            rows.append({"env": env, "label": label, **_final_scores(groups[label], metric)})
     output = Path(args.output) if args.output else Path(args.folders[0]) / "curves.png"
     draw_curves(*panels, path=output)
     return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped}
@@ -61,10 +68,11 @@ def describe(report: Report) -> str:
         after = " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})) + f" {group['step_unit']}"
         scores = [describe_estimate(group[name]) for name in ("mean", "interquartile_mean")]
         table.append([group["env"] or "-", group["label"], str(len(steps)), after, *scores])
+        notes += [f"{run['folder']} failed." for run in group["runs"] if run["score"] is None]
         seeds = [run["seed"] for run in group["runs"] if run["seed"] is not None]
         if len(set(seeds)) < len(seeds):
             notes.append(f"Runs of {group['label']} share a seed, so its intervals may be too narrow.")
-    heading = f"Final {report['metric']}, with 95% bootstrap intervals over runs:"
+    heading = f"Final {report['metric']}, with 95% t intervals over runs:"
     return "\n".join([heading, *aligned(table), *notes, f"Wrote {report['picture']}"])
 
 
@@ -83,15 +91,19 @@ def _choose_metric(asked: str | None, runs: list["LoggedRun"]) -> str:
 def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
     from lightning_rl.results.statistics import summarize_scores
 
-    finals = [max(run.scalars[metric].items()) for run in runs]
-    return {
-        "step_unit": runs[0].step_unit,
-        **summarize_scores([score for _, score in finals]),
-        "runs": [
-            {"folder": str(run.folder), "seed": run.seed, "step": step, "score": score}
-            for run, (step, score) in zip(runs, finals, strict=True)
-        ],
-    }
+    finals = []
+    for run in runs:
+        step, score = max(run.scalars.get(metric, {}).items(), default=(0, None))
+        score = None if run.has_failed(metric) else score
+        finals.append({"folder": str(run.folder), "seed": run.seed, "step": step, "score": score})
+    scores: list[Any] = [final["score"] for final in finals]
+    summary = summarize_scores(scores, usual_mode(metric))
+    return {"step_unit": runs[0].step_unit, **summary, "failed": scores.count(None), "runs": finals}
+
+
+def usual_mode(metric: str) -> str:
+    """Return whether a metric's "max" or "min" is best, as far as its name tells."""
+    return "min" if metric.startswith("loss/") else "max"
 
 
 def aligned(table: list[list[str]]) -> list[str]:
@@ -105,7 +117,9 @@ def number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def describe_estimate(estimate: dict[str, float | None]) -> str:
-    """Write a statistic, and its interval if it has one."""
+def describe_estimate(estimate: dict[str, float | None] | None) -> str:
+    """Write a statistic, and its interval if it has one. Failed runs leave some statistics without a value."""
+    if estimate is None:
+        return "failed"
     value, *bounds = (number(part) for name in ("value", "low", "high") if (part := estimate[name]) is not None)
     return f"{value} [{', '.join(bounds)}]" if bounds else value

@@ -86,16 +86,16 @@ def describe(report: Report) -> str:
     if search := report.get("search"):
         lines += _describe_search(search)
     table = [["group", *(f"seed {run['seed']}" for run in groups[0]["runs"]), "mean", "interquartile mean"]]
-    for group in groups:
+    for group in sorted(groups, key=lambda group: group["rank"]):
         scores = [number(run["score"]) if "score" in run else "failed" for run in group["runs"]]
-        estimates = [describe_estimate(group[x]) if group[x] else "-" for x in ("mean", "interquartile_mean")]
+        estimates = [describe_estimate(group[x]) for x in ("mean", "interquartile_mean")]
         table.append([group["label"], *scores, *estimates])
     runs = [run for group in groups for run in group["runs"]]
     fresh = any(run.get("fresh_episodes") for run in runs)
     measure = f"{report['metric']} on {report['episodes']} fresh episodes" if fresh else f"Final {report['metric']}"
-    lines += [f"{measure}, with 95% bootstrap intervals over seeds:", *aligned(table)]
+    lines += [f"{measure}, with 95% t intervals over seeds:", *aligned(table)]
     if failed := [run for run in runs if "score" not in run]:
-        lines.append("The means leave out the runs that failed. The same command tries them again.")
+        lines.append("A failed run counts as worse than any other. The same command tries it again.")
         lines += [f"{run['folder']}: {run.get('error', 'Another worker is trying it again.')}" for run in failed]
     return "\n".join([*lines, f"Wrote {report['picture'] or report['folder']}"])
 
@@ -105,11 +105,12 @@ def _describe_search(search: Report) -> list[str]:
 
     trials, best = search["trials"], search["best"]
     label = Variant({}, best["values"]).short_label
+    unused = "seeds, and logged episodes," if search["scoring_half"] else "seeds"
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial["state"] for trial in trials).items())
     return [
         f"{len(trials)} trials: {counts}.",
         *(f"Trial {trial['number']} failed: {trial['error']}" for trial in trials if "error" in trial),
         f"Trial {best['number']} won, with {number(best['score'])} in the search: {label}",
         f"Train it with: lightning-rl fit --config {shlex.quote(search['config'])}",
-        "Its score below is from seeds that the search never used.",
+        f"Its score below is from {unused} that had no say in the search.",
     ]

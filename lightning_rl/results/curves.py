@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -27,12 +27,17 @@ _THICK, _THIN = 2.0, 0.6
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of axes. `groups` maps each label to its runs, and a run is a pair `(x, y)`."""
+    """One pair of axes. `groups` maps each label to its runs, and a run is a pair `(x, y)`.
+
+    Attributes:
+        failed: How many of a group's runs failed. It is drawn run by run, as the mean of the rest would flatter it.
+    """
 
     groups: Mapping[str, Sequence[tuple[ArrayLike, ArrayLike]]]
     title: str = ""
     x_label: str = "frames"
     y_label: str = "return"
+    failed: Mapping[str, int] = field(default_factory=dict)
 
 
 def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
@@ -41,7 +46,7 @@ def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
     The mean covers the stretch that all of a group's runs reached; beyond it each run is a thin line of its own.
     A label has the same colour in every panel.
     """
-    if not panels or not all(panel.groups and all(len(runs) for runs in panel.groups.values()) for panel in panels):
+    if not panels or not all(map(_has_runs, panels)):
         raise UsageError("There is nothing to draw. Give each panel a group, and each group at least one run.")
     if path is not None and Path(path).suffix.lower() not in FORMATS:
         raise UsageError(f"Cannot write a picture named {path}. End its name in one of {', '.join(FORMATS)}.")
@@ -63,6 +68,10 @@ def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
     return figure
 
 
+def _has_runs(panel: Panel) -> bool:
+    return bool(panel.groups) and all(len(runs) or panel.failed.get(label) for label, runs in panel.groups.items())
+
+
 def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
@@ -71,9 +80,10 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     for label, runs in panel.groups.items():
         lap, place = divmod(labels.index(label), len(_COLOURS))
         colour, dashes = _COLOURS[place], _DASHES[lap % len(_DASHES)]
-        _draw_group(axes, [as_curve(*run) for run in runs], colour, dashes)
+        failed = panel.failed.get(label, 0)
+        _draw_group(axes, [as_curve(*run) for run in runs], colour, dashes, apart=failed > 0)
         keys.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=_THICK))
-        names.append(_wrap(label) + f" ({len(runs)} runs)" * (len(runs) > 1))
+        names.append(_wrap(label) + _count(len(runs), failed))
     axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
     if axes.get_xlim()[1] >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -86,19 +96,25 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
         text.set(parse_math=False, usetex=False)
 
 
-def _draw_group(axes: "Axes", curves: list[Curve], colour: str, dashes: str) -> None:
+def _count(runs: int, failed: int) -> str:
+    if failed:
+        return f" ({failed} failed)"
+    return f" ({runs} runs)" if runs > 1 else ""
+
+
+def _draw_group(axes: "Axes", curves: list[Curve], colour: str, dashes: str, apart: bool) -> None:
     def line(x: np.ndarray, y: np.ndarray, width: float) -> None:
         marker = "o" if x.size == 1 else ""
         axes.plot(x, y, color=colour, linestyle=dashes, linewidth=width, marker=marker, markersize=2 + 2 * width)
 
-    if len(curves) == 1:
+    if len(curves) == 1 and not apart:
         line(*curves[0], _THICK)
         return
-    x, mean, low, high = band(curves)
-    if not x.size:
+    if apart or not (shared := band(curves)).x.size:
         for curve in curves:
             line(*curve, _THIN)
         return
+    x, mean, low, high = shared
     line(x, mean, _THICK)
     axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=6 if x.size == 1 else 0)
     for curve in curves:

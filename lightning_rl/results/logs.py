@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from lightning_rl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,7 +21,7 @@ _PLACEHOLDER_TAG = "hp_metric"  # Lightning logs it at step 0 on every start, al
 
 
 def read_scalars(files: Sequence[Path]) -> Scalars:
-    """Join one run's log files. CSV files count only if the event files hold nothing. Non-finite values are left out.
+    """Join one run's log files. CSV files count only if the event files hold nothing.
 
     A resumed run goes back to its checkpoint, so each file replaces what earlier ones logged after its first step.
     """
@@ -46,7 +44,7 @@ def _read_events(file: Path) -> tuple[float, Scalars]:
     for event in _events(file):
         begun = min(begun, event.wall_time)
         for value in event.summary.value:
-            if value.HasField("simple_value") and value.tag != _PLACEHOLDER_TAG and math.isfinite(value.simple_value):
+            if value.HasField("simple_value") and value.tag != _PLACEHOLDER_TAG:
                 scalars[value.tag][event.step] = value.simple_value
     return begun, scalars
 
@@ -80,14 +78,14 @@ def _read_csv(file: Path) -> Scalars:
     if b"\n" not in whole_lines:
         return {}
     try:
-        table = pd.read_csv(io.BytesIO(whole_lines), dtype=float)
-        table.index = table.pop("step").astype(int)
+        table = pd.read_csv(io.BytesIO(whole_lines), dtype=str, keep_default_na=False, na_values=[""])
+        table.index = table.pop("step").astype(float).astype(int)
+        logged = {str(tag): column.dropna().astype(float) for tag, column in table.items()}
     except (KeyError, ValueError):
         raise UsageError(
             f"{file} is not a CSVLogger's table of numbers with a step column. Name only folders of runs."
         ) from None
-    finite = {str(tag): column[np.isfinite(column)] for tag, column in table.items()}
-    return {tag: column.to_dict() for tag, column in finite.items() if len(column)}
+    return {tag: column.to_dict() for tag, column in logged.items() if len(column)}
 
 
 def _natural_order(path: Path) -> list[str | int]:

@@ -1,5 +1,7 @@
 """Finding the runs beneath some folders, and reading their configs and curves."""
 
+import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,21 +11,38 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lightning_rl.arguments import hide_secrets
 from lightning_rl.errors import UsageError
 from lightning_rl.results.logs import CSV_FILES, EVENT_FILES, Scalars, read_scalars
 from lightning_rl.results.statistics import Curve
+from lightning_rl.run_layout import CONFIG
 
-CONFIG = "config.yaml"
 SECONDS = "time/seconds"
+# What a run logs when an error ends it, and the file in which a sweep records how a run ended.
+FAILED = "run/failed"
+RESULT = "result.json"
 
 
 @dataclass(frozen=True)
 class LoggedRun:
-    """`settings` is the config under dotted keys without `init_args`, as in `model.lr`; empty if there is no config."""
+    """What a run left in its folder.
+
+    Attributes:
+        settings: The config under dotted keys without `init_args`, as in `model.lr`; empty if there is no config.
+        scalars: The finite values that it logged.
+        diverged: The tags whose last value was not finite.
+        crashed: Whether an error ended it.
+    """
 
     folder: Path
     settings: dict[str, object]
     scalars: Scalars
+    diverged: frozenset[str] = frozenset()
+    crashed: bool = False
+
+    def has_failed(self, tag: str) -> bool:
+        """Whether the run has no final value of a metric, though it should have."""
+        return self.crashed or tag in self.diverged
 
     @property
     def step_unit(self) -> str:
@@ -66,7 +85,27 @@ def find_runs(folders: Iterable[str | Path]) -> list[LoggedRun]:
         for file in logs:
             owners = (above for above in file.parents if above.is_relative_to(root) and (above / CONFIG).is_file())
             files[next(owners, file.parent)].add(file)
-    return [LoggedRun(run, _read_settings(run / CONFIG), read_scalars(list(files[run]))) for run in sorted(files)]
+    return [_read_run(run, read_scalars(list(files[run]))) for run in sorted(files)]
+
+
+def _read_run(folder: Path, logged: Scalars) -> LoggedRun:
+    failed_at = max(logged.pop(FAILED, {}), default=None)
+    went_on = failed_at is None or any(max(points) > failed_at for points in logged.values())
+    diverged = frozenset(tag for tag, points in logged.items() if not math.isfinite(points[max(points)]))
+    finite = {tag: {step: x for step, x in points.items() if math.isfinite(x)} for tag, points in logged.items()}
+    scalars = {tag: points for tag, points in finite.items() if points}
+    result = read_result(folder)
+    crashed = "error" in result or not (went_on or "score" in result)
+    return LoggedRun(folder, _read_settings(folder / CONFIG), scalars, diverged, crashed)
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """Return how a sweep's run ended, with a "score" or an "error". It is empty until then, and for any other run."""
+    try:
+        result = json.loads((folder / RESULT).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return result if isinstance(result, dict) else {}
 
 
 def _read_settings(file: Path) -> dict[str, object]:
@@ -78,7 +117,7 @@ def _read_settings(file: Path) -> dict[str, object]:
         config = None
     if not isinstance(config, dict):
         raise UsageError(f"{file} is not a YAML mapping of settings. Mend it, or leave this run's folder out.")
-    return flatten(config)
+    return flatten(hide_secrets(config))
 
 
 def flatten(mapping: Mapping[Any, object], prefix: str = "") -> dict[str, object]:

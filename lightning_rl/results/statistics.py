@@ -1,5 +1,6 @@
-"""Statistics over seeds: the interquartile mean, bootstrap intervals and the band around a mean curve."""
+"""Statistics over seeds: the interquartile mean, t intervals and the band around a mean curve."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,6 @@ from numpy.typing import ArrayLike
 from lightning_rl.errors import UsageError
 
 CONFIDENCE = 0.95
-RESAMPLES = 2000
 BAND_POINTS = 500
 
 
@@ -50,19 +50,48 @@ def interquartile_mean(scores: ArrayLike) -> np.ndarray:
 
 
 def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = mean) -> Estimate:
-    """`statistic` of one score per seed, with its 95% percentile bootstrap interval."""
+    """`statistic` of one score per seed, with its 95% t interval. It is `mean` or `interquartile_mean`."""
     values = np.asarray(scores, dtype=float)
     if values.ndim != 1 or not values.size or not np.isfinite(values).all():
         raise UsageError(f"scores must be a list of finite numbers, one per seed, not {values.tolist()}.")
     if values.size == 1:
         return Estimate(float(statistic(values)), None, None)
-    low, high = _interval(values, statistic)
-    return Estimate(float(statistic(values)), float(low), float(high))
+    value = float(statistic(np.sort(values)))
+    margin = float(_margin(values, _trimmed(statistic, values.size)))
+    return Estimate(value, value - margin, value + margin)
 
 
-def summarize_scores(scores: ArrayLike) -> dict[str, dict[str, float | None]]:
-    """The mean and the interquartile mean of one score per seed, each with its interval, as plain data."""
-    return {statistic.__name__: estimate(scores, statistic)._asdict() for statistic in (mean, interquartile_mean)}
+def summarize_scores(scores: Sequence[float | None], mode: str = "max") -> dict[str, dict[str, float | None] | None]:
+    """The mean and the interquartile mean of one score per seed, each with its interval, as plain data.
+
+    A seed that failed has the score None, and counts as worse than any other. A statistic that depends on how much
+    worse is None: the mean always, and the interquartile mean if more fail than it drops at one end.
+
+    Args:
+        mode: Whether the "max" or the "min" is best.
+    """
+    finished = [score for score in scores if score is not None]
+    failed = len(scores) - len(finished)
+    worst = min if mode == "max" else max
+    summary: dict[str, dict[str, float | None] | None] = {}
+    for statistic in (mean, interquartile_mean):
+        summary[statistic.__name__] = None
+        if failed <= _trimmed(statistic, len(scores)):
+            summary[statistic.__name__] = estimate(finished + [worst(finished)] * failed, statistic)._asdict()
+    return summary
+
+
+def ranks(groups: Sequence[Sequence[float | None]], mode: str = "max") -> list[int]:
+    """Each group's place, from 1: first by its share of failed seeds, and then by the mean of its others."""
+
+    def badness(scores: Sequence[float | None]) -> tuple[float, float]:
+        finished = [score for score in scores if score is not None]
+        average = float(mean(finished)) if finished else 0.0
+        return 1 - len(finished) / len(scores), -average if mode == "max" else average
+
+    keys = list(map(badness, groups))
+    ordered = sorted(keys)
+    return [bisect.bisect_left(ordered, key) + 1 for key in keys]
 
 
 def as_curve(x: ArrayLike, y: ArrayLike) -> Curve:
@@ -76,7 +105,7 @@ def as_curve(x: ArrayLike, y: ArrayLike) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band:
-    """The mean of the curves and its 95% bootstrap interval, over the stretch of x that all of them cover.
+    """The mean of the curves and its 95% t interval, over the stretch of x that all of them cover.
 
     Curves are interpolated linearly and never extended. The band is empty if they share no stretch.
     """
@@ -86,22 +115,27 @@ def band(curves: Sequence[Curve]) -> Band:
     if x.size > BAND_POINTS:
         x = np.linspace(start, end, BAND_POINTS)
     values = np.stack([np.interp(x, *curve) for curve in curves], axis=-1)
-    return Band(x, mean(values), *_interval(values, mean))
+    middle = mean(values)
+    margin = _margin(values) if len(curves) > 1 else 0.0
+    return Band(x, middle, middle - margin, middle + margin)
 
 
-def _interval(scores: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The bootstrap interval along the last axis. Sorting makes it independent of the order of the runs."""
+def _trimmed(statistic: Callable[[np.ndarray], np.ndarray], count: int) -> int:
+    """How many of `count` scores a statistic drops at each end."""
+    return {mean: 0, interquartile_mean: count // 4}[statistic]
+
+
+def _margin(scores: np.ndarray, trimmed: int = 0) -> np.ndarray:
+    """Half the width of the t interval of a mean along the last axis, which drops `trimmed` scores at each end.
+
+    With h scores kept, it is t(h - 1) * sqrt(S / (h (h - 1))). S is the sum of squared deviations once each dropped
+    score is replaced by the nearest kept one (Tukey and McLaughlin).
+    """
     from scipy import stats
 
-    if scores.shape[-1] == 1 or not scores.size:  # SciPy needs two runs to draw from.
-        return statistic(scores), statistic(scores)
-    return stats.bootstrap(
-        (np.sort(scores),),
-        lambda resampled, axis: statistic(np.moveaxis(resampled, axis, -1)),
-        n_resamples=RESAMPLES,
-        batch=RESAMPLES // 10,
-        axis=-1,
-        confidence_level=CONFIDENCE,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
+    ordered = np.sort(scores)
+    count = ordered.shape[-1]
+    kept = count - 2 * trimmed
+    winsorized = ordered[..., np.arange(count).clip(trimmed, count - 1 - trimmed)]
+    squares = count * winsorized.var(axis=-1)
+    return stats.t.ppf((1 + CONFIDENCE) / 2, kept - 1) * np.sqrt(squares / (kept * (kept - 1)))

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.arguments import hide_secrets, secrets_in
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli import Report
+from lightning_rl.cli.plot import usual_mode
+from lightning_rl.cli.settings import Settings
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
 from lightning_rl.sweeps.display import Display
@@ -19,7 +22,7 @@ from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksu
 from lightning_rl.sweeps.processes import Processes
 from lightning_rl.sweeps.ranges import extremes, read_ranges, warn_of_repeats, with_types
 from lightning_rl.sweeps.runner import Runner, failure
-from lightning_rl.sweeps.summary import draw_groups, summarize_group
+from lightning_rl.sweeps.summary import draw_groups, summarize_groups
 from lightning_rl.sweeps.training import Checked, Scoring, check
 
 SUMMARY = "summary.json"
@@ -60,8 +63,8 @@ def sweep(
         folder: The sweep's folder, in place of `trainer.default_root_dir`.
 
     Returns:
-        What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean" and "runs",
-        and after a search "search", with its "trials", the "best" one and the winner's "config".
+        What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean", "rank",
+        "failed" and "runs", and after a search "search", with its "trials", the "best" one and the winner's "config".
     """
     plan, jobs, episodes = Plan(configs), check_count("jobs", jobs), check_count("episodes", episodes)
     if seeds is None:
@@ -82,13 +85,17 @@ def sweep(
         warn_of_repeats(ranges, trials)
 
     candidates = [variant.seeded(seeds[0]) for variant in variants]
-    named = folder or plan.given("trainer", "default_root_dir") or f"lightning_logs/sweep_{checksum(candidates)}"
+    named = folder or plan.given("trainer", "default_root_dir") or _default_folder(candidates)
     if "://" in str(named):
-        raise UsageError("default_root_dir must be a local or mounted folder, so that saves can be atomic.")
-    root, processes = Path(str(named)).expanduser().resolve(), Processes(jobs, script_definitions(candidates))
+        raise UsageError(
+            "A sweep's default_root_dir must be a local or mounted folder, as its workers take locks there."
+        )
+    root = Path(os.path.expanduser(str(named))).resolve()  # noqa: PTH111  (`Path` raises for a name such as "~x")
+    processes = Processes(jobs, script_definitions(candidates), secrets_in(candidates))
     with Display(plan.given("trainer", "enable_progress_bar") is not False) as display:
         checked = processes.call(partial(check, candidates), {"warning": display.warn}, log=None)
-        scoring, runner = _scoring(checked, metric, mode, episodes), Runner(root, processes, display)
+        scoring = _scoring(checked, metric, mode, episodes)
+        runner = Runner(root, processes, display, checked[-1].modules)
         report: Report = {"folder": str(root), **asdict(scoring)}
         if search is None:
             homes = {variant.label or _algorithm(variant): (variant, variant.folder_name) for variant in variants}
@@ -96,7 +103,9 @@ def sweep(
             from lightning_rl.sweeps.search import Search
 
             assert trials is not None and final_seeds is not None
-            searching = Search(plan, with_types(ranges, checked), seeds, trials, scoring, runner)
+            searching = Search(
+                plan, with_types(ranges, checked), seeds, trials, scoring, runner, _is_halved(checked, scoring)
+            )
             winner, report["search"] = searching.run(storage, prune)
             number, seeds = report["search"]["best"]["number"], final_seeds
             homes = {f"{_algorithm(winner)}, trial {number}": (winner, f"winner_{number}")}
@@ -106,13 +115,31 @@ def sweep(
         }
         runs = [run for same_seed in zip(*groups.values(), strict=True) for run in same_seed]
         runner.finish_all(runs, len(groups))
+        runner.check_inputs((run.folder for run in runs), going_on=False)
     if not any("score" in run.result for run in runs):
         raise failure("Every run failed.", runs[0])
-    report["groups"] = [summarize_group(label, homes[label][0].values, own) for label, own in groups.items()]
+    report["groups"] = summarize_groups(groups, [variant.values for variant, _ in homes.values()], scoring.mode)
     with lock(root):
         report["picture"] = draw_groups(report["groups"], scoring.metric, root)
         write_atomically(json.dumps(report, indent=1, default=str), root / SUMMARY)
     return json.loads(json.dumps(report, default=str))
+
+
+def _default_folder(candidates: Sequence[Settings]) -> str:
+    """Name a folder after the settings without their secrets, unless a stored sweep has one named with them."""
+    stored = f"lightning_logs/sweep_{checksum(candidates)}"
+    return stored if Path(stored).is_dir() else f"lightning_logs/sweep_{checksum(hide_secrets(candidates))}"
+
+
+def _is_halved(checked: Sequence[Checked], scoring: Scoring) -> bool:
+    """Whether a search is scored on logged episodes, of which other seeds would see the same again."""
+    held_out = [each.held_out for each in checked if each.held_out is not None]
+    if scoring.metric == "loss/validation" and 1 in held_out:
+        raise UsageError(
+            "A search needs two held-out episodes or more, to choose its winner on some and report it on others. "
+            "Raise --data.validation_fraction, or cut long recordings with --data.episode_steps."
+        )
+    return bool(held_out) and scoring.metric.startswith(("loss/validation", "estimate/"))
 
 
 def _algorithm(variant: Variant) -> str:
@@ -136,5 +163,5 @@ def _scoring(checked: Sequence[Checked], metric: str | None, mode: str | None, e
     if metric is None and len(usual) > 1:
         raise UsageError(f"These settings are scored by {' and by '.join(usual)}. Choose one with --metric.")
     metric = metric or next(iter(usual))
-    mode = mode or usual.get(metric) or ("min" if metric.startswith("loss/") else "max")
+    mode = mode or usual.get(metric) or usual_mode(metric)
     return Scoring(metric, check_choice("mode", mode, ("max", "min")), episodes)

@@ -8,32 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
-from lightning_rl.arguments import to_yaml
-from lightning_rl.checkpoints.run_folder import CHECKPOINTS, LAST
+from lightning_rl.arguments import hide_secrets, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli.settings import Settings
 from lightning_rl.errors import UsageError
-from lightning_rl.results.runs import flatten
+from lightning_rl.locks import file_lock
+from lightning_rl.results.runs import RESULT, flatten, read_result
+from lightning_rl.run_layout import CHECKPOINTS, LAST
+from lightning_rl.sweeps.inputs import Checksums
 from lightning_rl.sweeps.plan import as_text
 from lightning_rl.sweeps.training import Scoring
 
-RECORD, RESULT, LOG, CLAIM = "sweep.yaml", "result.json", "output.log", ".claim"
-FREE_TO_CHANGE = ("trainer.enable_progress_bar",)
+RECORD, INPUTS, LOG, CLAIM = "sweep.yaml", "inputs.json", "output.log", ".claim"
+# Where a failed run's checkpoints go when it starts again with mended code or data.
+SET_ASIDE = "failed_checkpoints"
+FREE_TO_CHANGE = ("trainer.enable_progress_bar", "scoring_half")
 Result = dict[str, Any]
 
 
 def lock(folder: Path, name: str = CLAIM) -> BaseFileLock:
-    """Return a lock in a folder, which is made if need be. The system frees it when its holder dies."""
+    """Return a lock in a folder, which is made if need be."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).touch()
+        return file_lock(folder / name)
     except OSError as error:
-        raise UsageError(
-            f"Cannot write to {error.filename}: {error.strerror}. Choose another default_root_dir."
-        ) from None
-    return FileLock(folder / name, thread_local=False)
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another default_root_dir.") from None
 
 
 def claim(folder: Path) -> BaseFileLock | None:
@@ -45,10 +46,16 @@ def claim(folder: Path) -> BaseFileLock | None:
     return held
 
 
+def read_record(file: Path) -> Settings:
+    """Return the settings that a run or a search was begun with."""
+    return yaml.safe_load(file.read_bytes())
+
+
 def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
     """Refuse to go on with other settings than `file` records, if any of these runs has something to lose."""
-    if file.is_file() and any(map(_has_work, folders)):
-        then, now = flatten(yaml.safe_load(file.read_bytes())), flatten(yaml.safe_load(to_yaml(wanted)))
+    if file.is_file() and any(map(has_work, folders)):
+        then = flatten(hide_secrets(read_record(file)))
+        now = flatten(hide_secrets(yaml.safe_load(to_yaml(wanted))))
         for key in then | now:
             before, after = (as_text(x[key]) if x.get(key) is not None else "not set" for x in (then, now))
             if before != after and key not in FREE_TO_CHANGE:
@@ -58,15 +65,19 @@ def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
                 )
 
 
-def _has_work(folder: Path) -> bool:
-    return (folder / CHECKPOINTS / LAST).is_file() or "score" in _read_result(folder)
+def has_work(folder: Path) -> bool:
+    """Whether a run has saved a checkpoint or a score."""
+    return (folder / CHECKPOINTS / LAST).is_file() or "score" in read_result(folder)
 
 
-def _read_result(folder: Path) -> Result:
-    try:
-        return json.loads((folder / RESULT).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+def read_inputs(folder: Path) -> Checksums | None:
+    """Return the checksums of what a run has read, or None if it has no record of them."""
+    return json.loads((folder / INPUTS).read_bytes()) if (folder / INPUTS).is_file() else None
+
+
+def write_inputs(folder: Path, checksums: Checksums) -> None:
+    """Record what a run has read."""
+    write_atomically(json.dumps(checksums, indent=1), folder / INPUTS)
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,7 @@ class Run:
     @property
     def result(self) -> Result:
         """How the run ended, with a "score" or an "error". It is empty until then."""
-        return _read_result(self.folder)
+        return read_result(self.folder)
 
     def check_folder(self) -> None:
         """Refuse a folder that holds anything but this run."""
@@ -93,15 +104,22 @@ class Run:
             raise UsageError(f"{self.folder} was not made by a sweep. Choose another --trainer.default_root_dir.")
         check_record(self.folder / RECORD, self._record, [self.folder])
 
-    def begin(self) -> None:
-        """Get the claimed folder ready. What a run left before its first checkpoint is cleared away."""
+    def begin(self, afresh: bool) -> None:
+        """Get the claimed folder ready. What a run left before its first checkpoint is cleared away.
+
+        Args:
+            afresh: Whether to set its checkpoints aside, and so start again.
+        """
         self.check_folder()
-        if not _has_work(self.folder):
+        if afresh and has_work(self.folder):
+            shutil.rmtree(self.folder / SET_ASIDE, ignore_errors=True)
+            (self.folder / CHECKPOINTS).rename(self.folder / SET_ASIDE)
+        if not has_work(self.folder):
             for path in list(self.folder.glob("*")):
-                if path.name not in (CLAIM, RECORD, LOG):
+                if not path.name.startswith((CLAIM, RECORD, LOG, SET_ASIDE)):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
         (self.folder / RESULT).unlink(missing_ok=True)
-        write_atomically(to_yaml(self._record), self.folder / RECORD)
+        write_atomically(to_yaml(hide_secrets(self._record)), self.folder / RECORD)
 
     def end(self, result: Result) -> None:
         """Keep the run's result."""

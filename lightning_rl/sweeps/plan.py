@@ -15,10 +15,23 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 import lightning_rl
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import Configurable, argument_defaults, class_path, is_for_env, to_plain, to_yaml, unsaved
+from lightning_rl.arguments import (
+    Configurable,
+    argument_defaults,
+    class_path,
+    hide_secrets,
+    is_for_env,
+    map_secrets,
+    secrets_in,
+    to_plain,
+    to_plain_with_secrets,
+    to_yaml,
+    unsaved,
+)
 from lightning_rl.cli.config_files import read_config
 from lightning_rl.cli.settings import Settings, check_keys, overlay
 from lightning_rl.data.base import ExperienceDataModule
@@ -37,7 +50,10 @@ SWEEPS_OWN = {
 
 @dataclass(frozen=True)
 class Variant:
-    """The settings that a group of runs share. `values` are those that set it apart, under their dotted keys."""
+    """The settings that a group of runs share. `values` are those that set it apart, under their dotted keys.
+
+    They are shown and saved, and so hold no secrets.
+    """
 
     settings: Settings
     values: Settings
@@ -80,8 +96,12 @@ class Plan:
         node = self.base.get(section)
         return (node.get("init_args") or node).get(name) if isinstance(node, dict) else None
 
-    def variant(self, values: Settings) -> Variant:
-        """Lay `values` on top, each class before its arguments. A "config" goes after the files and below flags."""
+    def variant(self, values: Settings, shown: Settings | None = None) -> Variant:
+        """Lay `values` on top, each class before its arguments. A "config" goes after the files and below flags.
+
+        Args:
+            shown: The values as `without_secrets` gives them.
+        """
         layers = list(self._layers)
         for key in sorted(values, key=lambda key: key.removesuffix(".class_path").count(".")):
             if key == "config":
@@ -98,7 +118,7 @@ class Plan:
         settings["trainer"] = {
             key: x for key, x in (settings.get("trainer") or {}).items() if key != "default_root_dir"
         }
-        return Variant(settings, values)
+        return Variant(settings, hide_secrets(values) if shown is None else shown)
 
     def grid(self, grid: Mapping[str, Sequence[Any]]) -> list[Variant]:
         """Return a variant for each combination of values."""
@@ -107,12 +127,25 @@ class Plan:
             check_varies(key)
             if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
                 raise UsageError(f"The grid needs a list of values for {key}, as in --grid model.lr 1e-3 3e-4.")
-            lists[key] = [plain({key: value})[key] for value in values]
-            if len(set(map(as_label, lists[key]))) < len(values):
+            written = [plain({key: value})[key] for value in values]
+            lists[key] = list(zip(written, without_secrets(key, written), strict=True))
+            if len(set(map(as_label, written))) < len(values):
                 raise UsageError(f"The grid has a value of {key} twice. To repeat a run, give more --seeds.")
             if (size := size * len(values)) > MOST_RUNS:
                 raise UsageError(f"The grid has more than {MOST_RUNS:,} combinations. Use --search.")
-        return [self.variant(dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
+        variants = []
+        for combination in itertools.product(*lists.values()):
+            chosen = dict(zip(lists, combination, strict=True))
+            shown = {key: label for key, (_, label) in chosen.items()}
+            variants.append(self.variant({key: value for key, (value, _) in chosen.items()}, shown))
+        return variants
+
+
+def without_secrets(key: str, values: Sequence[object]) -> list[Any]:
+    """Return a setting's values as labels and folders show them, with "secret_1" for the first secret and so on."""
+    named = [{key: value} for value in values]
+    order = list(dict.fromkeys(secrets_in(named)))
+    return [each[key] for each in map_secrets(lambda text: f"secret_{order.index(text) + 1}", named)]
 
 
 def _as_layer(config: object) -> Settings:
@@ -201,28 +234,34 @@ def _written(key: object, value: Any) -> Any:
     if (inspect.isclass(value) or inspect.isfunction(value)) and "<" not in value.__qualname__ and key != "source":
         names_code = str(key).endswith(("env", "wrappers", "reward_fn"))
         return f"{value.__module__}:{value.__qualname__}" if names_code else class_path(value)  # type: ignore[arg-type]
-    value = to_plain(value)
+    value = to_plain_with_secrets(value)
     return int(value) if isinstance(value, float) and value.is_integer() and value > 1 else value  # As 1e6 is in YAML.
 
 
 def _for_env(value: object) -> Any:
     if isinstance(value, Mapping | list):
-        return to_plain({"env_kwargs": value})["env_kwargs"]
+        return to_plain_with_secrets({"env_kwargs": value})["env_kwargs"]
     return _for_env({"one": value})["one"]
 
 
-def script_definitions(settings: object) -> Callable[[], None]:
-    """Return a function that gives another process what the settings name of this script: its classes, and env ids."""
+def script_parts(settings: object) -> tuple[dict[str, object], dict[str, EnvSpec]]:
+    """Return what the settings name of this script: its classes and functions, and the env ids that it knows."""
     texts = set(_texts(settings))
     specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
     texts |= set(_texts([spec.entry_point for spec in specs.values()]))
     script = vars(sys.modules["__main__"])
     names = {found[1] for text in texts if (found := re.match(r"__main__[.:](\w+)", text))} & script.keys()
+    return {name: script[name] for name in names}, specs
+
+
+def script_definitions(settings: object) -> Callable[[], None]:
+    """Return a function that gives the `script_parts` to another process."""
+    objects, specs = script_parts(settings)
     try:
-        return partial(_define, cloudpickle.dumps(({name: script[name] for name in names}, specs)))
+        return partial(_define, cloudpickle.dumps((objects, specs)))
     except (TypeError, cloudpickle.pickle.PicklingError) as error:
         raise UsageError(
-            f"{', '.join([*names, *specs])} cannot be sent to the runs' processes: {error}. Move it to a module."
+            f"{', '.join([*objects, *specs])} cannot be sent to the runs' processes: {error}. Move it to a module."
         ) from None
 
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import re
 import signal
 import sys
 import threading
@@ -58,12 +59,13 @@ class Processes:
 
     Args:
         prelude: Is called first in each process.
+        secrets: Texts to leave out of the processes' errors and warnings.
 
     Attributes:
         stopping: Is set once the sweep has been interrupted or has failed.
     """
 
-    def __init__(self, jobs: int, prelude: Callable[[], None]) -> None:
+    def __init__(self, jobs: int, prelude: Callable[[], None], secrets: Sequence[str] = ()) -> None:
         import torch
 
         count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -75,6 +77,7 @@ class Processes:
         if forking:
             start_server()
         self.jobs, self.stopping, self._prelude = jobs, threading.Event(), prelude
+        self._secrets = secrets
         self._live: set[psutil.Process] = set()
         self._slots: queue.SimpleQueue[int] = queue.SimpleQueue()
         for slot in range(jobs):
@@ -117,7 +120,7 @@ class Processes:
         slot = self._slots.get()
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_share(self._gpus, slot, devices))} if self._gpus else {}
         ours, theirs = self._context.Pipe()
-        arguments = (theirs, pickle.dumps((self._prelude, work)), os.environ | gpus, self._threads, log)
+        arguments = (theirs, pickle.dumps((self._prelude, work)), os.environ | gpus, self._threads, log, self._secrets)
         process = self._context.Process(target=_serve, args=arguments)
         try:
             with ours:
@@ -190,7 +193,14 @@ def _kill_family(process: psutil.Process) -> None:
                 member.kill()
 
 
-def _serve(pipe: Connection, pickled: bytes, variables: Mapping[str, str], threads: int, log: Path | None) -> None:
+def _serve(
+    pipe: Connection,
+    pickled: bytes,
+    variables: Mapping[str, str],
+    threads: int,
+    log: Path | None,
+    secrets: Sequence[str],
+) -> None:
     """The whole life of a run's process. Its work stays pickled, and so imports nothing, until its GPUs are set."""
     threading.Thread(target=_end_with_sweep, daemon=True).start()
     os.environ.clear()
@@ -207,10 +217,17 @@ def _serve(pipe: Connection, pickled: bytes, variables: Mapping[str, str], threa
             pipe.send(news)
             return pipe.recv()
 
+    def censored(message: object) -> str:
+        text = str(message)
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return text
+
     def show_warning(message: object, *args: object, **kwargs: object) -> None:
+        message = censored(message)
         print("warning:", message, file=sys.stderr)
         if os.getpid() == own:
-            tell("warning", " ".join(str(message).split()))
+            tell("warning", " ".join(message.split()))
 
     import torch
 
@@ -221,11 +238,11 @@ def _serve(pipe: Connection, pickled: bytes, variables: Mapping[str, str], threa
         prelude()
         outcome = work(tell)
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        outcome = (UsageError if isinstance(error, UsageError) else RunError)(str(error))
+        print(f"error: {censored(error)}", file=sys.stderr)
+        outcome = (UsageError if isinstance(error, UsageError) else RunError)(censored(error))
     except Exception as error:
-        traceback.print_exc()
-        outcome = RunError(f"{type(error).__name__}: {error}")
+        print(censored(traceback.format_exc()), end="", file=sys.stderr)
+        outcome = RunError(f"{type(error).__name__}: {censored(error)}")
     finally:
         atexit._run_exitfuncs()  # A forked process would skip them, and W&B closes its run in one.
         sys.stdout.flush()

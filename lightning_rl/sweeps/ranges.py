@@ -12,13 +12,14 @@ from lightning_rl.arguments import argument_defaults
 from lightning_rl.cli.config_files import read_config
 from lightning_rl.cli.settings import Settings, find
 from lightning_rl.errors import UsageError, check_number, check_positive, suggestion
-from lightning_rl.sweeps.plan import Config, Plan, as_text, check_varies, plain
+from lightning_rl.sweeps.plan import Config, Plan, as_text, check_varies, plain, without_secrets
 from lightning_rl.sweeps.training import Checked
 
 if TYPE_CHECKING:
     from optuna import Trial
 
 SHIPPED = Path(__file__).with_name("ranges.yaml")
+MOST_STEPS = 2**53  # Beyond this a float cannot tell one step from the next.
 FORMS = "Write a list of choices, or {low: 1e-5, high: 1e-2, log: true}, under a dotted key such as model.lr."
 
 
@@ -29,9 +30,12 @@ class Choices:
     values: list[Any]
 
     def draw(self, trial: "Trial", key: str) -> Any:
-        names = [x if isinstance(x, int | float | None) else as_text(x) for x in self.values]
+        names = [x if isinstance(x, int | float | None) else as_text(x) for x in without_secrets(key, self.values)]
         drawn = trial.suggest_categorical(key, names)
         return self.values[list(map(repr, names)).index(repr(drawn))]  # NaN does not equal itself.
+
+    def shown(self, key: str, value: object) -> Any:
+        return without_secrets(key, self.values)[list(map(repr, self.values)).index(repr(value))]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Interval:
         if self.whole:
             return trial.suggest_int(key, int(self.low), int(self.high), step=int(self.step or 1), log=self.log)
         return trial.suggest_float(key, self.low, self.high, step=self.step, log=self.log)
+
+    def shown(self, key: str, value: float) -> float:
+        return value
 
 
 Ranges = dict[str, Choices | Interval]
@@ -94,10 +101,14 @@ def _read_range(key: str, written: object) -> Choices | Interval:
         check_number(f"The {name} end of {key}", value)
     if span.low >= span.high:
         raise UsageError(f"The range of {key} must have low below high, not {span.low} and {span.high}.")
+    if not math.isfinite(float(span.high) - float(span.low)):
+        raise UsageError(f"The range of {key} is too wide to draw from. Bring its ends closer together.")
     if not isinstance(span.log, bool) or (span.log and (span.low <= 0 or span.step is not None)):
         raise UsageError(f"In the range of {key}, log is true or false, and true needs a low above 0 and no step.")
     if span.step is not None:
         steps = (span.high - span.low) / check_positive(f"The step of {key}", span.step)
+        if steps > MOST_STEPS:
+            raise UsageError(f"The step of {key}, {span.step}, is too small for its range. Leave the step out.")
         if not math.isclose(steps, round(steps)):
             raise UsageError(f"The step of {key} must lead from {span.low} to {span.high}, which {span.step} does not.")
     return span

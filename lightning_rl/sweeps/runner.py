@@ -1,13 +1,26 @@
 """Taking runs to their end, beside any other workers on the same folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from lightning_rl.cli.plot import number
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.results.runs import read_result
 from lightning_rl.sweeps.display import Display
-from lightning_rl.sweeps.folders import LOG, Result, Run, claim
+from lightning_rl.sweeps.folders import (
+    INPUTS,
+    LOG,
+    RECORD,
+    Result,
+    Run,
+    claim,
+    has_work,
+    read_inputs,
+    read_record,
+    write_inputs,
+)
+from lightning_rl.sweeps.inputs import Checksums, Inputs, named_inputs
 from lightning_rl.sweeps.processes import Listeners, Processes
 from lightning_rl.sweeps.training import train_and_score
 
@@ -18,12 +31,17 @@ POLL_SECONDS = 0.5
 class Runner:
     """Trains runs, records how each ended, and gives up if the first few all fail.
 
+    Args:
+        modules: The user's code, as `imported_inputs` names it, for stored runs that have no record of their own.
+
     Attributes:
         patience: How many of the first runs must fail for that, or None once any has succeeded.
     """
 
-    def __init__(self, root: Path, processes: Processes, display: Display) -> None:
+    def __init__(self, root: Path, processes: Processes, display: Display, modules: Sequence[str]) -> None:
         self.root, self.processes, self.display = root, processes, display
+        self.inputs = Inputs()
+        self._modules = modules
         self.patience: int | None = FIRST_FEW
         self._started: list[Run] = []
         self._failed: set[Path] = set()
@@ -32,6 +50,7 @@ class Runner:
         """End every run that has no score. Those that another worker has are waited for, and taken over if it dies."""
         for run in runs:
             run.check_folder()
+        self.check_inputs(run.folder for run in runs)
         left = [run for run in runs if "score" not in run.result]
         self.patience = self.patience and max(self.patience, variants) if len(left) == len(runs) else None
         self.display.begin(len(runs), len(runs) - len(left), "runs")
@@ -40,6 +59,38 @@ class Runner:
         if taken:
             self.display.say(f"Waiting for another worker, which has {', '.join(map(self._name, taken))}.")
         self.processes.each(self._finish_when_free, taken)
+
+    def check_inputs(self, folders: Iterable[Path], going_on: bool = True) -> None:
+        """Refuse runs that read different versions of their data or code. Those that failed start again instead.
+
+        Args:
+            going_on: Whether that must also be the present version. Runs that have all ended need only agree.
+        """
+        expected: Checksums = {}
+        for folder in filter(_counts, folders):
+            if read_inputs(folder) is None:
+                self._note(folder, [*named_inputs(read_record(folder / RECORD)), *self._modules])
+            recorded = read_inputs(folder) or {}
+            if going_on:
+                expected |= self.inputs.checksums(recorded.keys() - expected.keys())
+            for name, checksum in recorded.items():
+                if expected.setdefault(name, checksum) != checksum:
+                    raise UsageError(
+                        f"The {name} has changed, so {folder.relative_to(self.root)} and other runs would not compare. Choose "
+                        f"another --trainer.default_root_dir, or if no score can differ, delete each run's {INPUTS}."
+                    )
+
+    def _note(self, folder: Path, names: Iterable[str]) -> None:
+        """Add to the record of what a run has read."""
+        recorded = read_inputs(folder) or {}
+        write_inputs(folder, recorded | self.inputs.checksums(sorted(set(names) - recorded.keys())))
+
+    def _forget_outputs(self, folder: Path) -> None:
+        """Drop the files that have changed while the run was going, as an env may be given one to write to."""
+        recorded = read_inputs(folder) or {}
+        files = {name: checksum for name, checksum in recorded.items() if name.startswith("file ")}
+        if outputs := self.inputs.changed(files):
+            write_inputs(folder, {name: checksum for name, checksum in recorded.items() if name not in outputs})
 
     def _name(self, run: Run) -> str:
         return run.folder.relative_to(self.root).as_posix()
@@ -65,15 +116,18 @@ class Runner:
         """Return a run's result, after training it if it has no score. A pruned run's is empty."""
         run.check_folder()
         if "score" not in (result := run.result):
-            run.begin()
+            run.begin(afresh=bool(self.inputs.changed(read_inputs(run.folder) or {})))
+            self._note(run.folder, named_inputs(run.settings))
             self._started.append(run)
             work = partial(train_and_score, run.settings, self.root, run.folder, run.scoring)
-            listeners = {**listeners, "warning": self.display.warn}
+            listeners = {**listeners, "warning": self.display.warn, "modules": partial(self._note, run.folder)}
             try:
                 result = self.processes.call(work, listeners, run.folder / LOG, run.settings["trainer"].get("devices"))
             except (UsageError, RunError) as error:
                 result = {"error": " ".join(str(error).partition(" Go on with: ")[0].split())}
                 self._failed.add(run.folder)
+            finally:
+                self._forget_outputs(run.folder)
             if result:
                 run.end(result)
         if "error" not in result:
@@ -85,6 +139,11 @@ class Runner:
         patience = self.patience
         if patience and sum(run.folder in self._failed for run in self._started[:patience]) == patience:
             raise failure(f"The first {patience} runs all failed, so the sweep has stopped.", self._started[0])
+
+
+def _counts(folder: Path) -> bool:
+    """Whether a run has work that a sweep would report or go on from."""
+    return has_work(folder) and "error" not in read_result(folder)
 
 
 def failure(opening: str, run: Run) -> RunError:

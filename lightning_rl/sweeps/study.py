@@ -1,8 +1,12 @@
 """An Optuna study that workers share: handing out trials, and taking over those of a worker that has died."""
 
+import contextlib
+import json
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import optuna
 from filelock import BaseFileLock
@@ -10,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
+from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli.settings import Settings
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
@@ -50,6 +55,33 @@ class Claimed:
         return share != 1 and self.trial.should_prune()
 
 
+class Journal(JournalFileBackend):
+    """Optuna's journal file, less any line that a full disk or a power cut has left unfinished."""
+
+    def __init__(self, root: Path) -> None:
+        self.path = root / JOURNAL
+        self.writing = lock(root, f".{JOURNAL}.lock")  # Optuna's own lock is a file that a killed worker leaves behind.
+        super().__init__(str(self.path), self.writing)  # type: ignore[arg-type]
+        with self.writing:
+            lines = self.path.read_text().splitlines(keepends=True)
+            if (whole := list(filter(_is_whole, lines))) != lines:
+                write_atomically("".join(whole), self.path)
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self.writing:  # Another worker's line may have been cut off since the file was opened.
+            with self.path.open("r+b") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+                if file.read() not in (b"", b"\n"):
+                    file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+            super().append_logs(logs)
+
+
+def _is_whole(line: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return line.endswith("\n") and isinstance(json.loads(line), dict)
+    return False
+
+
 class Study:
     """The trials of one search, in the sweep's folder or at a storage's URL."""
 
@@ -60,7 +92,7 @@ class Study:
         for attempts_left in reversed(range(OPEN_ATTEMPTS)):  # Hosts that start together race to make the tables.
             try:
                 with lock(root):
-                    self._storage = optuna.storages.get_storage(url or self._journal())
+                    self._storage = optuna.storages.get_storage(url or optuna.storages.JournalStorage(Journal(root)))
                     self.study = optuna.create_study(
                         storage=self._storage,
                         study_name=name,
@@ -76,11 +108,6 @@ class Study:
                         "URL such as sqlite:///study.db, and install its database's driver."
                     ) from None
                 time.sleep(0.5)
-
-    def _journal(self) -> optuna.storages.JournalStorage:
-        # Optuna's own lock is a file that a killed worker leaves behind.
-        backend = JournalFileBackend(str(self.root / JOURNAL), lock(self.root, f".{JOURNAL}.lock"))  # type: ignore[arg-type]
-        return optuna.storages.JournalStorage(backend)
 
     def folder(self, number: int) -> Path:
         """Return the folder that a trial's runs are in."""

@@ -5,19 +5,38 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_rl.cli import Report
+from lightning_rl.cli.settings import Settings
 from lightning_rl.results.curves import Panel, draw_curves
-from lightning_rl.results.statistics import summarize_scores
+from lightning_rl.results.statistics import ranks, summarize_scores
 from lightning_rl.sweeps.folders import Run
 
 PICTURE = "curves.png"
 
 
-def summarize_group(label: str, values: Mapping[str, object], runs: Sequence[Run]) -> Report:
-    """Return each run's result, and the statistics of those that have a score."""
-    results = [{"seed": run.settings["seed_everything"], "folder": str(run.folder)} | run.result for run in runs]
-    scores = [result["score"] for result in results if "score" in result]
-    statistics = summarize_scores(scores) if scores else {"mean": None, "interquartile_mean": None}
-    return {"label": label, "values": values, **statistics, "runs": results}
+def summarize_groups(groups: Mapping[str, Sequence[Run]], values: Sequence[Settings], mode: str) -> list[Report]:
+    """Return each group's results, its statistics, and its place among the groups.
+
+    Args:
+        values: What sets each group apart.
+    """
+    results = [list(map(_result, runs)) for runs in groups.values()]
+    scores = [[result.get("score") for result in own] for own in results]
+    places = ranks(scores, mode)
+    return [
+        {
+            "label": label,
+            "values": values[index],
+            **summarize_scores(scores[index], mode),
+            "failed": scores[index].count(None),
+            "rank": places[index],
+            "runs": results[index],
+        }
+        for index, label in enumerate(groups)
+    ]
+
+
+def _result(run: Run) -> Report:
+    return {"seed": run.settings["seed_everything"], "folder": str(run.folder)} | run.result
 
 
 def draw_groups(groups: Sequence[Report], metric: str, folder: Path) -> str | None:
@@ -30,5 +49,7 @@ def draw_groups(groups: Sequence[Report], metric: str, folder: Path) -> str | No
                 lines.append((list(map(int, curve)), list(curve.values())))
     if not panels:
         return None
-    draw_curves(*(Panel(lines, env, unit, metric) for (env, unit), lines in panels.items()), path=folder / PICTURE)
+    failed = {group["label"]: group["failed"] for group in groups}
+    drawn = [Panel(lines, env, unit, metric, failed) for (env, unit), lines in panels.items()]
+    draw_curves(*drawn, path=folder / PICTURE)
     return str(folder / PICTURE)

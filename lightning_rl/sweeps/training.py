@@ -12,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-from filelock import FileLock
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import argument_defaults, to_yaml
 from lightning_rl.callbacks.setup import choose_monitor
-from lightning_rl.checkpoints.run_folder import CHECKPOINTS, LAST, LOCK
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli.lightning_cli import RunCLI, prepare, train
+from lightning_rl.cli.lightning_cli import RunCLI, prepare, secrets_off_the_command_line, train
 from lightning_rl.cli.settings import Settings, overlay
 from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import RunError, UsageError, suggestion
+from lightning_rl.locks import file_lock
 from lightning_rl.results.runs import flatten
+from lightning_rl.run_layout import CHECKPOINTS, LAST, LOCK
+from lightning_rl.sweeps.inputs import imported_inputs
 from lightning_rl.sweeps.processes import Tell
 
 CURVE, LOGGERS_LOCK = "curve.json", ".loggers.lock"
@@ -42,11 +44,20 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Checked:
-    """Settings that can be trained: each one as the parser read it, and the metric and mode that pick best.ckpt."""
+    """Settings that can be trained.
+
+    Attributes:
+        values: Each one as the parser read it.
+        monitor: The metric and mode that pick best.ckpt.
+        held_out: The episodes of a log that are not trained on, or None for a run that learns from an env.
+        modules: The user's code that has been imported.
+    """
 
     values: dict[str, object]
     has_env: bool
     monitor: tuple[str, str] | None
+    held_out: int | None
+    modules: list[str]
 
 
 def _as_flags(settings: Settings) -> list[str]:
@@ -61,16 +72,19 @@ def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
         _check_ends(cli)
         if data is None or settings["data"] != data_settings:  # Logs are slow to read, and large to keep.
             data, data_settings = cli.datamodule, settings["data"]
-        monitor = None
+        monitor = held_out = None
         try:
             data.check_serves(cli.model)
             cli.model.build(data.spaces)
             monitor = choose_monitor(cli.trainer, cli.model, data)
+            if isinstance(data, TrajectoryDataModule):
+                held_out = len(data.validation[1])
         except UsageError:
             raise
         except Exception:  # The user's own code has crashed, which its run will record.
             pass
-        checked.append(Checked(flatten(cli.parsed()), data.eval_recipe is not None, monitor))
+        has_env = data.eval_recipe is not None
+        checked.append(Checked(flatten(cli.parsed()), has_env, monitor, held_out, imported_inputs(settings)))
     return checked
 
 
@@ -88,10 +102,14 @@ def _check_ends(cli: RunCLI) -> None:
 class Reporting(L.Callback):
     """Tells the sweep how the run is going, keeps its curve whatever the logger, and stops it if it is pruned."""
 
-    def __init__(self, folder: Path, metric: str, tell: Tell) -> None:
+    def __init__(self, settings: Settings, folder: Path, metric: str, tell: Tell) -> None:
+        self.settings = settings
         self.file, self.metric, self.tell = folder / CURVE, metric, tell
         self.curve: dict[str, float] = json.loads(self.file.read_text()) if self.file.is_file() else {}
         self.pruned, self._next_news = False, 0.0
+
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        self.tell("modules", imported_inputs(self.settings))
 
     def on_train_batch_end(self, trainer: Any, *args: object, **kwargs: object) -> None:
         if time.monotonic() > self._next_news:
@@ -126,21 +144,22 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
     resumed = str(last) if last.is_file() else None
     flags = _as_flags(overlay(settings, [{"trainer.default_root_dir": str(folder)}]))
     sys.argv = ["lightning-rl", "fit", *flags, *(["--ckpt_path", resumed] if resumed else [])]  # For further ranks.
-    with FileLock(folder / LOCK):  # Wait for whatever is left of an earlier process.
+    with file_lock(folder / LOCK):  # Wait for whatever is left of an earlier process.
         started = time.process_time()
     cli, _ = prepare([], resumed, flags)
-    if not isinstance(settings["trainer"].get("logger"), bool | None):
-        with FileLock(root / LOGGERS_LOCK):  # Loggers that open together would take the same version, or experiment.
-            for logger in cli.trainer.loggers:
-                getattr(logger, "experiment", None)
-    reporting = Reporting(folder, scoring.metric, tell)
+    reporting = Reporting(settings, folder, scoring.metric, tell)
     cli.trainer.callbacks.append(reporting)  # type: ignore[attr-defined]
     try:
-        train(cli, resumed)
+        with secrets_off_the_command_line([], resumed, flags):
+            if not isinstance(settings["trainer"].get("logger"), bool | None):
+                _open_loggers(cli.trainer, root)
+            train(cli, resumed)
     except SystemExit:
         if reporting.pruned:
             return {}
         raise
+    finally:
+        tell("modules", imported_inputs(settings))  # An env may import more as it runs.
     cpu_seconds, stream = time.process_time() - started, cli.datamodule.stream
     fresh = _play_fresh_episodes(cli.model, cli.datamodule, scoring.episodes)
     score = fresh.get(scoring.metric, next(reversed(reporting.curve.values()), math.nan))
@@ -157,6 +176,13 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
         "step_unit": stream.unit,
         "curve": {step: value for step, value in reporting.curve.items() if math.isfinite(value)},
     }
+
+
+def _open_loggers(trainer: L.Trainer, root: Path) -> None:
+    """Open a run's loggers in turn with other runs'. Together they would take the same version, or experiment."""
+    with file_lock(root / LOGGERS_LOCK):
+        for logger in trainer.loggers:
+            getattr(logger, "experiment", None)
 
 
 def _play_fresh_episodes(model: Algorithm, trained_on: ExperienceDataModule, episodes: int) -> dict[str, float]:

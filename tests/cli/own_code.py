@@ -79,3 +79,7 @@ def files_with_token():
     """Checkpoints are zip files without compression, so their text can be searched too."""
     paths = list(Path().rglob("*"))
     return [path for path in paths if TOKEN in str(path) or (path.is_file() and TOKEN.encode() in path.read_bytes())]
+
+
+def refusing(api_token):
+    raise PermissionError(f"401 for {api_token}")

@@ -36,6 +36,36 @@ def test_a_folder_alone_gives_a_picture_and_the_final_scores(tmp_path, write_run
     assert "share a seed" not in text
 
 
+FAILURES = {
+    "not finite": {"eval/return": {10: 500, 20: float("nan")}},
+    "crashed": {"eval/return": {10: 500}, "run/failed": {15: 1}},
+    "crashed before an evaluation": {"run/failed": {5: 1}},
+}
+
+
+@pytest.mark.parametrize("scalars", FAILURES.values(), ids=FAILURES)
+def test_a_seed_that_failed_is_not_left_out_and_its_group_comes_last(tmp_path, write_run, scalars):
+    write_run("bold0", scalars, lr=1.0)
+    write_run("bold1", {"eval/return": {10: 500, 20: 500}}, seed=1, lr=1.0)
+    write_run("calm", lr=2.0)
+    report = command(tmp_path, "-o", tmp_path / "out.svg")
+    calm, bold = report["groups"]
+    assert (calm["mean"]["value"], bold["mean"], bold["failed"]) == (2, None, 1)
+    assert "bold0 failed" in plot.describe(report) and "lr=1 (1 failed)" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_run_that_was_resumed_after_a_crash_has_not_failed(write_run, write_events):
+    folder = write_run("a", {"eval/return": {10: 1}, "run/failed": {15: 1}})
+    assert command(folder)["groups"][0]["failed"] == 1
+    write_events(folder, {"eval/return": {20: 7}})
+    assert command(folder)["groups"][0]["mean"]["value"] == 7
+
+
+def test_a_group_with_a_failed_run_has_no_mean_curve():
+    (axes,) = draw_curves(Panel({"a": [([1, 2], [0, 2]), ([1, 2], [2, 4])]}, failed={"a": 1})).axes
+    assert lines(axes) == [[[1, 0], [2, 2]], [[1, 2], [2, 4]]] and not axes.collections
+
+
 def test_offline_runs_get_a_panel_of_updates_and_repeated_seeds_a_note(tmp_path, write_run):
     write_run("online")
     write_run("online/version_1")
@@ -98,7 +128,8 @@ def test_the_advice_on_a_missing_metric_or_time_works(write_run):
 def test_a_short_run_ends_the_mean_without_hiding_the_longer_one():
     (axes,) = draw_curves(Panel({"a": [([1, 2], [0, 2]), ([1, 2, 3], [2, 4, 9])]})).axes
     assert lines(axes) == [[[1, 1], [2, 3]], [[2, 4], [3, 9]]]
-    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {0, 2, 4}
+    edges = sorted(set(axes.collections[0].get_paths()[0].vertices[:, 1]))
+    assert edges == pytest.approx([1 - 12.7062, 3 - 12.7062, 1 + 12.7062, 3 + 12.7062], abs=1e-3)
 
 
 def test_runs_that_share_no_stretch_are_drawn_apart():

@@ -35,9 +35,20 @@ def test_an_offline_search_with_no_env_finds_the_lowest_held_out_loss():
     assert report["search"]["best"] == faster and faster["score"] < slower["score"]
     (run,) = report["groups"][0]["runs"]
     model = lrl.load_model(f"{run['folder']}/checkpoints/last.ckpt")
-    (validated,) = toys.trainer().validate(model, lrl.TrajectoryDataModule("log.npz", seed=1), verbose=False)
-    assert run["score"] == pytest.approx(validated["loss/validation"])
+    chooser = lrl.load_model(f"out/trial_{faster['number']}/seed_0/checkpoints/last.ckpt")
+    first, second = (lrl.TrajectoryDataModule("log.npz", scoring_half=half) for half in ("first", "second"))
+    assert sorted([*first.validation[1], *second.validation[1]]) == list(lrl.TrajectoryDataModule("log.npz").split[1])
+    for score, trained, data in ((faster["score"], chooser, first), (run["score"], model, second)):
+        (validated,) = toys.trainer().validate(trained, data, verbose=False)
+        assert score == pytest.approx(validated["loss/validation"])
+    assert "scoring_half" not in Path("out/best.yaml").read_text()
     assert run["step_unit"] == "updates" and "Final loss/validation" in describe(report)
+
+
+@pytest.mark.usefixtures("_log")
+def test_a_search_needs_episodes_for_its_report_too():
+    with pytest.raises(lrl.UsageError, match="two held-out episodes"):
+        lrl.sweep(OFFLINE, {"data.validation_fraction": 0.005}, search="default")
 
 
 @pytest.mark.usefixtures("_log")

@@ -185,6 +185,9 @@ def test_another_host_s_trial_is_taken_over_only_when_it_falls_silent(monkeypatc
         ("model.lr: {low: 1e-2, high: 1e-3}", "low below high"),
         ("model.lr: {low: 0, high: 1, log: true}", "a low above 0"),
         ("model.lr: {low: 0.1, high: 1, step: 0.4}", "must lead from 0.1 to 1"),
+        ("model.lr: {low: 0.1, high: 1, step: 1e-320}", "too small for its range"),
+        ("model.lr: {low: 0.1, high: 1, step: 1e-30}", "too small for its range"),
+        ("model.lr: {low: -1.5e+308, high: 1.5e+308}", "too wide"),
         ("model.lr: {low: tiny, high: 1}", "low end of model.lr"),
         ("model.lr: {low: 0.1, high: 1, logs: true}", "Did you mean 'log'"),
         ("model.lr: {min: 0.1, max: 1}", "Write a list of choices"),
@@ -217,6 +220,30 @@ def test_any_choice_comes_back_from_the_study_s_file(value):
     opened().claim(ranges, budget=1, seed=0).lock.release()
     resumed = opened().claim(ranges, budget=1, seed=0)
     assert resumed.trial.number == 0 and resumed.values["x"] is value
+
+
+@pytest.mark.parametrize("written_on", [False, True])
+def test_a_line_of_the_study_that_was_cut_off_does_no_harm(written_on):
+    ranges, opened = {"x": Choices([1, 2, 3])}, partial(study.Study, Path("out"), None, "name", "max", True)
+
+    def finish_one(worker):
+        claimed = worker.claim(ranges, budget=9, seed=0)
+        worker.study.tell(claimed.trial, claimed.trial.number)
+        claimed.lock.release()
+
+    def cut_off():
+        with journal.open("a") as file:
+            file.write(last[:20] + last * written_on)
+
+    finish_one(opened())
+    journal = Path("out/study.log")
+    last = journal.read_text().splitlines(keepends=True)[-1]
+    cut_off()
+    finish_one(running := opened())
+    if not written_on:  # Only a worker that knows nothing of this would write on after such a line.
+        cut_off()
+    finish_one(running)
+    assert [trial.value for trial in opened().trials()] == [0, 1, 2]
 
 
 def test_two_ends_in_a_list_are_warned_of():

@@ -35,7 +35,9 @@ def test_each_seed_is_the_run_that_fit_makes_and_is_scored_on_the_test_episodes(
     assert second["score"] == pytest.approx(tested["eval/return"]) != first["score"]
     assert list(second["curve"]) == ["24", "48"] and second["curve"]["48"] == alone["eval/return"] != second["score"]
     assert group["mean"]["value"] == pytest.approx((first["score"] + second["score"]) / 2)
-    assert group["mean"]["low"] == min(first["score"], second["score"])
+    assert group["mean"]["high"] - group["mean"]["value"] == pytest.approx(
+        6.3531 * abs(first["score"] - second["score"]), rel=1e-4
+    )
     assert json.loads(Path("run/summary.json").read_text()) == report
     assert Path(report["picture"]).read_bytes().startswith(b"\x89PNG")
     assert len(list(Path("tables").rglob("metrics.csv"))) == 3
@@ -67,7 +69,9 @@ def test_failures_are_recorded_with_their_causes_and_tried_again():
     assert raised["error"] == "ZeroDivisionError: the dial broke" and "SIGKILL" in died["error"]
     assert "Try a lower lr" in diverged["error"] and sound["score"] == worth(1)
     assert "in step" in Path(raised["folder"], "output.log").read_text()
-    assert describe(report).count("failed") == 4 and "the dial broke" in describe(report)
+    assert [(group["rank"], group["failed"]) for group in report["groups"]] == [(2, 1), (2, 1), (2, 1), (1, 0)]
+    _, _, best, *others = describe(report).splitlines()
+    assert "fault=null" in best and others[0].split()[1:] == ["failed"] * 3 and "the dial broke" in describe(report)
 
     Path("mended").touch()
     again = lrl.sweep(TINY, settings, grid={"data.env_kwargs.fault": ["raise"]}, seeds=[1])

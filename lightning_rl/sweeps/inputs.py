@@ -1,0 +1,176 @@
+"""What a run read beside its settings: logs, checkpoints, files and code. A sweep never mixes two versions of them."""
+
+import ast
+import dis
+import functools
+import hashlib
+import importlib.util
+import inspect
+import json
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import gymnasium as gym
+
+from lightning_rl.arguments import class_path, hide_secrets, is_for_env
+from lightning_rl.cli.played_env import LOG_KEYS
+from lightning_rl.cli.saved_settings import PLAYER_KEYS
+from lightning_rl.cli.settings import Settings
+from lightning_rl.data.checksums import contents
+from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.sources import find_files
+from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location
+from lightning_rl.run_layout import find_checkpoint
+from lightning_rl.sweeps.plan import script_parts
+
+# A checksum for each input, under a name such as "log plant.csv" or "module my_env".
+Checksums = dict[str, str]
+
+
+def named_inputs(settings: Settings) -> list[str]:
+    """Name the logs, checkpoints, other files, and parts of the script that the settings name."""
+    definitions, specs = script_parts(settings)
+    names = [f"definition {name}" for name in definitions] + [f"env {name}" for name in specs]
+    for keys, text in _texts(hide_secrets(settings)):
+        for_env = any(map(is_for_env, keys))
+        if keys & set(LOG_KEYS) and not for_env:
+            names.append(f"log {text}")
+        elif keys & {"initial_weights", *PLAYER_KEYS} and not for_env:
+            names.append(f"checkpoint {text}")
+        elif keys & {"model", "data"} and os.path.isfile(text):  # noqa: PTH113  (`Path` raises for a long text)
+            names.append(f"file {text}")
+    return names
+
+
+def _texts(value: object, keys: frozenset[object] = frozenset()) -> Iterator[tuple[frozenset[object], str]]:
+    """Yield each text within the settings, and the keys above it."""
+    if isinstance(value, str):
+        yield keys, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, keys)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, keys | {key})
+
+
+def imported_inputs(settings: Settings) -> list[str]:
+    """Name the user's modules in this process: those that are not installed, and the packages that settings name."""
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    named = {found[1] for _, text in _texts(settings) if (found := re.match(r"(\w+)[\w.]*:\w", text))}
+    names = []
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or package in ("lightning_rl", "__main__", "__mp_main__"):
+            continue
+        if package in named or not file.startswith(installed):
+            names.append(f"module {name}")
+    return names
+
+
+class Inputs:
+    """Sums up inputs as they are now. A file is read again only if it has been written to."""
+
+    def __init__(self) -> None:
+        self._files: dict[tuple[Path, int, int], str] = {}
+
+    def checksums(self, names: Iterable[str]) -> Checksums:
+        """Return the checksums of those inputs that can be found from here."""
+        found = {}
+        for name in names:
+            try:
+                if parts := self._parts(*name.split(" ", 1)):
+                    found[name] = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+            except (OSError, ImportError, ValueError, SyntaxError, Unreadable, UsageError):
+                continue  # The run that needs it says what is wrong.
+        return found
+
+    def changed(self, recorded: Checksums) -> list[str]:
+        """Return the names of the recorded inputs that are different now."""
+        return [name for name, checksum in self.checksums(recorded).items() if checksum != recorded[name]]
+
+    def _parts(self, kind: str, name: str) -> list[object]:
+        if kind == "log":
+            found = find_files(name, [])
+            files = [file for path in found for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+            return [self._file(file) for file in files if file.is_file()]
+        if kind == "checkpoint":
+            with Location(find_checkpoint(name)).reading() as file:
+                return [self._file(file)]
+        if kind == "file":
+            return [self._file(Path(name))]
+        if kind == "module":
+            return self._module(name)
+        if kind == "env" and (spec := gym.registry.get(name)):
+            return [_outline([spec.entry_point, spec.kwargs, spec.max_episode_steps], [])]
+        script = vars(sys.modules["__main__"])
+        return [_outline(script[name], [])] if kind == "definition" and name in script else []
+
+    def _file(self, path: Path) -> str:
+        status = path.stat()
+        key = (path, status.st_size, status.st_mtime_ns)
+        if key not in self._files:
+            with path.open("rb") as file:
+                self._files[key] = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._files[key]
+
+    def _module(self, name: str) -> list[object]:
+        """Take a module's code without its comments and layout."""
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:
+            return []
+        path = Path(spec.origin)
+        return [ast.unparse(ast.parse(path.read_bytes())) if path.suffix == ".py" else self._file(path)]
+
+
+def _outline(value: Any, seen: list[object]) -> object:
+    """Return as plain data what a script has defined, with all else of the script's that it uses.
+
+    The script's own file would not do, as it is edited to add seeds, and a notebook has none.
+    """
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _outline(value.co_consts, seen)]
+    if isinstance(value, Mapping):
+        return _outline(list(hide_secrets(value).items()), seen)
+    if isinstance(value, list | tuple):
+        return [_outline(item, seen) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(_outline(item, seen)) for item in value)
+    if isinstance(value, property):
+        return _outline([value.fget, value.fset], seen)
+    if isinstance(value, staticmethod | classmethod):
+        return _outline(value.__func__, seen)
+    if isinstance(value, functools.cached_property):
+        return _outline(value.func, seen)
+    if isinstance(value, functools.partial):
+        return _outline([value.func, value.args, value.keywords], seen)
+    if inspect.ismodule(value):
+        return value.__name__
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return [_outline(type(value), seen), contents(value)]
+    if value in seen or (value.__module__ != "__main__" and "<" not in value.__qualname__):
+        return class_path(value)  # type: ignore[arg-type]
+    seen.append(value)
+    if inspect.isclass(value):
+        members = {name: x for name, x in vars(value).items() if callable(x) or not name.startswith("__")}
+        return _outline([value.__bases__, members], seen)
+    used = {name: value.__globals__[name] for name in _global_names(value.__code__) if name in value.__globals__}
+    enclosed = dict(zip(value.__code__.co_freevars, (x.cell_contents for x in value.__closure__ or ()), strict=True))
+    return _outline([value.__code__, value.__defaults__, value.__kwdefaults__, used, enclosed], seen)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _global_names(instruction.argval)
