@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.locations import Location
 from lightning_rl.text import decode
 
 # The limits of a file or a flag's value. Aliases count as what they stand for.
@@ -155,9 +156,12 @@ def read_config(name: str) -> dict[str, Any]:
     """Read a config file, or one of the recipes by a name such as "ppo/hopper"."""
     folder = recipes_folder()
     recipes = {path.relative_to(folder).with_suffix("").as_posix(): path for path in folder.glob("*/*.yaml")}
-    path = Path(name) if Path(name).is_file() else recipes.get(name.removeprefix("configs/").removesuffix(".yaml"))
-    if path is None:
-        raise UsageError(f"There is no config file or recipe {name!r}.{suggestion(name, recipes)}")
+    path = Location(name)
+    if not path.is_file():
+        recipe = name.removeprefix("configs/").removesuffix(".yaml")
+        if recipe not in recipes:
+            raise UsageError(f"There is no config file or recipe {name!r}.{suggestion(name, recipes)}")
+        path = Location(recipes[recipe])
     text = _read_text(path)
     try:
         config = _load(text)
@@ -174,11 +178,12 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Location) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{path} is larger than a config may be, which is {MAX_BYTES:,} bytes.")
-        raw = path.read_bytes()
+        with path.reading() as file:
+            if file.stat().st_size > MAX_BYTES:
+                raise UsageError(f"{path} is larger than a config may be, which is {MAX_BYTES:,} bytes.")
+            raw = file.read_bytes()
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     try:

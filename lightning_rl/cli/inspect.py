@@ -28,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    path = Path(args.target).expanduser()
+    path = Location(args.target).local
     if args.more:
         return inspect_data(args)
-    if "://" in args.target or _is_checkpoint(path):
+    if path is None or _is_checkpoint(path):
         return _inspect_checkpoint(args.target)
     if not (names_dataset(args.target) or args.target.endswith(("/", "\\"))):
         from lightning_rl.cli.inspect_env import inspect_env, is_env

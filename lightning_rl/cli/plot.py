@@ -2,11 +2,11 @@
 
 import argparse
 from collections import defaultdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import Report
 from lightning_rl.errors import UsageError, suggestion
+from lightning_rl.locations import Location
 
 if TYPE_CHECKING:
     from lightning_rl.results.runs import LoggedRun
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from lightning_rl.results.curves import Panel, draw_curves
-    from lightning_rl.results.groups import group_runs
+    from lightning_rl.results.groups import group_runs, without_repeats
     from lightning_rl.results.runs import SECONDS, find_runs
 
     found = find_runs(args.folders)
@@ -38,15 +38,18 @@ def run(args: argparse.Namespace) -> Report:
     for one in found:
         missing = [tag for tag in needed if tag not in one.scalars]
         if missing and not one.has_failed(metric):
-            skipped.append({"folder": str(one.folder), "missing": missing[0]})
+            skipped.append({"folder": one.location, "missing": missing[0]})
         else:
             by_panel[one.env, "seconds" if against_time else one.step_unit].append(one)
     if not by_panel:
         raise UsageError(f"No run with {metric} logged {SECONDS}. Plot with --x frames.")
 
-    panels, rows = [], []
+    panels, rows, repeats = [], [], []
     for (env, unit), runs in sorted(by_panel.items()):
-        groups = group_runs(runs)
+        groups = {}
+        for label, group in group_runs(runs).items():
+            groups[label] = without_repeats(group, metric)
+            repeats += [one.location for one in group if one not in groups[label]]
         curves = {
             label: [one.curve(metric, against_time) for one in group if set(needed) <= one.scalars.keys()]
             for label, group in groups.items()
@@ -55,14 +58,17 @@ def run(args: argparse.Namespace) -> Report:
         panels.append(Panel(curves, title=env, x_label=unit, y_label=metric, failed=failed))
         for label in sorted(groups, key=lambda label: failed[label] / len(groups[label])):
             rows.append({"env": env, "label": label, **_final_scores(groups[label], metric)})
-    output = Path(args.output) if args.output else Path(args.folders[0]) / "curves.png"
+    output = Location(args.output) if args.output else Location(args.folders[0]) / "curves.png"
     draw_curves(*panels, path=output)
-    return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped}
+    return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped, "repeats": repeats}
 
 
 def describe(report: Report) -> str:
     table = [["env", "group", "runs", "after", "mean", "interquartile mean"]]
     notes = [f"Left out {run['folder']}: it logged no {run['missing']}." for run in report["skipped"]]
+    notes += [
+        f"Left out {folder}: it repeats another run, with the same seed and curve." for folder in report["repeats"]
+    ]
     for group in report["groups"]:
         steps = [run["step"] for run in group["runs"]]
         after = " to ".join(f"{step:,}" for step in sorted({min(steps), max(steps)})) + f" {group['step_unit']}"
@@ -71,7 +77,9 @@ def describe(report: Report) -> str:
         notes += [f"{run['folder']} failed." for run in group["runs"] if run["score"] is None]
         seeds = [run["seed"] for run in group["runs"] if run["seed"] is not None]
         if len(set(seeds)) < len(seeds):
-            notes.append(f"Runs of {group['label']} share a seed, so its intervals may be too narrow.")
+            notes.append(
+                f"Runs of {group['label']} share a seed but differ. If their code or data did, plot them apart."
+            )
     heading = f"Final {report['metric']}, with 95% t intervals over runs:"
     return "\n".join([heading, *aligned(table), *notes, f"Wrote {report['picture']}"])
 
@@ -95,7 +103,7 @@ def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
     for run in runs:
         step, score = max(run.scalars.get(metric, {}).items(), default=(0, None))
         score = None if run.has_failed(metric) else score
-        finals.append({"folder": str(run.folder), "seed": run.seed, "step": step, "score": score})
+        finals.append({"folder": run.location, "seed": run.seed, "step": step, "score": score})
     scores: list[Any] = [final["score"] for final in finals]
     summary = summarize_scores(scores, usual_mode(metric))
     return {"step_unit": runs[0].step_unit, **summary, "failed": scores.count(None), "runs": finals}

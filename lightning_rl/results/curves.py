@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location, PathLike
 from lightning_rl.results.statistics import Curve, as_curve, band
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Panel:
     failed: Mapping[str, int] = field(default_factory=dict)
 
 
-def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
+def draw_curves(*panels: Panel, path: PathLike | None = None) -> "Figure":
     """Draw each group's mean with a 95% band over its runs, and write the picture if `path` is given.
 
     The mean covers the stretch that all of a group's runs reached; beyond it each run is a thin line of its own.
@@ -48,7 +49,8 @@ def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
     """
     if not panels or not all(map(_has_runs, panels)):
         raise UsageError("There is nothing to draw. Give each panel a group, and each group at least one run.")
-    if path is not None and Path(path).suffix.lower() not in FORMATS:
+    suffix = Path(str(path)).suffix.lower()
+    if path is not None and suffix not in FORMATS:
         raise UsageError(f"Cannot write a picture named {path}. End its name in one of {', '.join(FORMATS)}.")
     from matplotlib.figure import Figure
 
@@ -61,8 +63,8 @@ def draw_curves(*panels: Panel, path: str | Path | None = None) -> "Figure":
         _draw_panel(figure.add_subplot(rows, columns, index + 1), panel, labels)
     if path is not None:
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=120)
+            with Location(path).replacing() as draft:
+                figure.savefig(draft, dpi=120, format=suffix.removeprefix("."))
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     return figure

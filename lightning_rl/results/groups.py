@@ -41,6 +41,21 @@ def group_runs(runs: Sequence[LoggedRun]) -> dict[str, list[LoggedRun]]:
     return groups
 
 
+def without_repeats(runs: Sequence[LoggedRun], metric: str) -> list[LoggedRun]:
+    """Drop each run that has another's seed and went just as that one did. It would narrow an interval for nothing."""
+    kept: list[LoggedRun] = []
+    for run in sorted(runs, key=lambda run: -len(run.scalars.get(metric, {}))):
+        if not any(_repeats(run, other, metric) for other in kept):
+            kept.append(run)
+    return [run for run in runs if run in kept]
+
+
+def _repeats(run: LoggedRun, longer: LoggedRun, metric: str) -> bool:
+    own = run.scalars.get(metric, {})
+    same_seed = run.seed is not None and run.seed == longer.seed
+    return same_seed and bool(own) and own.items() <= longer.scalars[metric].items()
+
+
 def _experiment(run: LoggedRun) -> Experiment:
     """The settings that bear on learning, as text. One that is null counts as absent."""
     settings = dict(run.settings)

@@ -2,9 +2,11 @@
 
 import json
 import math
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import yaml
 
 from lightning_rl.arguments import hide_secrets
 from lightning_rl.errors import UsageError
+from lightning_rl.locations import Location
 from lightning_rl.results.logs import CSV_FILES, EVENT_FILES, Scalars, read_scalars
 from lightning_rl.results.statistics import Curve
 from lightning_rl.run_layout import CONFIG
@@ -32,6 +35,7 @@ class LoggedRun:
         scalars: The finite values that it logged.
         diverged: The tags whose last value was not finite.
         crashed: Whether an error ended it.
+        url: Where it lies, if `folder` was only a copy.
     """
 
     folder: Path
@@ -39,6 +43,11 @@ class LoggedRun:
     scalars: Scalars
     diverged: frozenset[str] = frozenset()
     crashed: bool = False
+    url: str | None = None
+
+    @property
+    def location(self) -> str:
+        return self.url or str(self.folder)
 
     def has_failed(self, tag: str) -> bool:
         """Whether the run has no final value of a metric, though it should have."""
@@ -73,19 +82,45 @@ def find_runs(folders: Iterable[str | Path]) -> list[LoggedRun]:
     from Python, the file's own folder is the run.
     """
     files: dict[Path, set[Path]] = defaultdict(set)
-    for folder in map(Path, folders):
-        if not folder.is_dir():
-            raise UsageError(f"{folder} is not a folder. Name a run's folder, or one that has runs beneath it.")
-        root = folder.resolve()
-        logs = [file for pattern in (EVENT_FILES, CSV_FILES) for file in root.rglob(pattern) if file.is_file()]
-        if not logs:
-            raise UsageError(
-                f"No TensorBoard events or {CSV_FILES} beneath {folder}. Name the trainer.default_root_dir of a run."
-            )
-        for file in logs:
-            owners = (above for above in file.parents if above.is_relative_to(root) and (above / CONFIG).is_file())
-            files[next(owners, file.parent)].add(file)
-    return [_read_run(run, read_scalars(list(files[run]))) for run in sorted(files)]
+    remote = []
+    for given in map(Location, folders):
+        if given.local is None:
+            remote += _remote_runs(given)
+            continue
+        if not given.local.is_dir():
+            raise UsageError(f"{given} is not a folder. Name a run's folder, or one that has runs beneath it.")
+        for run, logs in _logs_by_run(given.local.resolve(), given).items():
+            files[run] |= logs
+    return [_read_run(run, read_scalars(list(files[run]))) for run in sorted(files)] + remote
+
+
+def _logs_by_run(root: Path, given: Location) -> dict[Path, set[Path]]:
+    files: dict[Path, set[Path]] = defaultdict(set)
+    for file in (file for pattern in (EVENT_FILES, CSV_FILES) for file in root.rglob(pattern) if file.is_file()):
+        owners = (above for above in file.parents if above.is_relative_to(root) and (above / CONFIG).is_file())
+        files[next(owners, file.parent)].add(file)
+    if not files:
+        raise UsageError(
+            f"No TensorBoard events or {CSV_FILES} beneath {given}. Name the trainer.default_root_dir of a run."
+        )
+    return files
+
+
+def _remote_runs(given: Location) -> list[LoggedRun]:
+    """Read the runs at a URL from a copy of their configs and logs."""
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary, given.name)
+        _download(given, copy)
+        runs = [_read_run(run, read_scalars(list(logs))) for run, logs in sorted(_logs_by_run(copy, given).items())]
+    return [replace(run, url="/".join([str(given), *run.folder.relative_to(copy).parts])) for run in runs]
+
+
+def _download(folder: Location, target: Path) -> None:
+    for child in folder.children():
+        if not any(fnmatch(child.name, pattern) for pattern in (EVENT_FILES, CSV_FILES, CONFIG, RESULT)):
+            _download(child, target / child.name)
+        elif child.is_file():
+            child.copy_to(Location(target / child.name))
 
 
 def _read_run(folder: Path, logged: Scalars) -> LoggedRun:

@@ -76,8 +76,9 @@ class Runner:
             for name, checksum in recorded.items():
                 if expected.setdefault(name, checksum) != checksum:
                     raise UsageError(
-                        f"The {name} has changed, so {folder.relative_to(self.root)} and other runs would not compare. Choose "
-                        f"another --trainer.default_root_dir, or if no score can differ, delete each run's {INPUTS}."
+                        f"The {name} has changed, so {folder.relative_to(self.root)} would not compare with other "
+                        "runs. Choose another --trainer.default_root_dir, or if no score can differ, delete each "
+                        f"run's {INPUTS}."
                     )
 
     def _note(self, folder: Path, names: Iterable[str]) -> None:

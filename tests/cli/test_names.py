@@ -127,7 +127,9 @@ def test_every_command_takes_a_run_s_folder_or_a_url(command, tmp_path):
         command.report("fit", "-c", "tiny.yaml", "--trainer.default_root_dir", root)
         assert command.report("fit", "--ckpt_path", root, "--data.total_frames=72")["frames"] == 72
         assert command.report("inspect", root)["checkpoint"] == f"{root}/checkpoints/best.ckpt"
-        assert command.report("evaluate", root, "--episodes=1")["episodes"] == 1
+        assert command.report("evaluate", root, "--episodes=1", "--config", f"{root}/config.yaml")["episodes"] == 1
+        (run,) = command.report("plot", root)["groups"][0]["runs"]
+        assert run["folder"].endswith(root) and run["step"] == 72
     assert command.report("collect", root, "--episodes=2", "-o", "a.pkl")["episodes"] == 2
 
 

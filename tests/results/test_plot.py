@@ -69,12 +69,14 @@ def test_a_group_with_a_failed_run_has_no_mean_curve():
 def test_offline_runs_get_a_panel_of_updates_and_repeated_seeds_a_note(tmp_path, write_run):
     write_run("online")
     write_run("online/version_1")
+    write_run("online/version_2", {"eval/return": {10: 1.0, 20: 4.0}})
     write_run("offline", model="BC", data="TrajectoryDataModule")
     report = command(tmp_path, "-o", tmp_path / "new/out.svg")
     picture = (tmp_path / "new/out.svg").read_text()
     assert "<!-- frames -->" in picture
     assert "<!-- updates -->" in picture
-    assert "Runs of PPO share a seed" in plot.describe(report)
+    assert "Runs of PPO share a seed" in plot.describe(report) and "version_1: it repeats" in plot.describe(report)
+    assert report["groups"][0]["mean"]["value"] == 3
 
 
 def test_dollar_signs_stay_text(tmp_path, write_run):
