@@ -28,7 +28,7 @@ from lightning_rl.envs.lineup import Lineup
 from lightning_rl.envs.lookup import find_function, is_ready
 from lightning_rl.envs.probe import Probe
 from lightning_rl.envs.recipe import EnvRecipe, Stepping
-from lightning_rl.errors import UsageError, check_count, check_number, optional
+from lightning_rl.errors import RefusedWrapperError, UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
@@ -238,6 +238,14 @@ class RolloutDataModule(ExperienceDataModule):
             return super().evaluate(learner, settings)
         with blaming_divergence(learner), collector.lent() as free:
             return super().evaluate(learner, settings) if free else [[] for _ in settings]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        try:
+            _ = self._probed
+        except RefusedWrapperError as refusal:  # With no evaluation env, it shows only here.
+            self._refusal = refusal
+            self.keep_refused_wrappers()
 
     def keep_refused_wrappers(self) -> None:
         super().keep_refused_wrappers()
