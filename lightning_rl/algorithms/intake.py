@@ -111,7 +111,7 @@ def restore(model: "OffPolicyAlgorithm", state: State | None) -> None:
         model.settled["stored_frames"] = 0
         if model.run.world.rank == 0:
             warnings.warn(
-                "The replay that belongs to this checkpoint is missing, or is for other devices or envs. It is "
-                f"refilled with {pace_of(model).prefill} frames from the present policy before training goes on.",
+                "The replay that belongs to this checkpoint is missing or damaged. It is refilled with "
+                f"{pace_of(model).prefill} frames from the present policy before training goes on.",
                 stacklevel=1,
             )

@@ -33,6 +33,7 @@ class Markers:
         ids: For each row, an index into `names` and `groups`.
         whole: Whether an id is an episode's. Otherwise it is a file's or a group's, and may cover many.
         timed: Whether `steps` are seconds since 1970.
+        shared: For each of `names`, a number that it shares with those that differ from it only in their file.
     """
 
     flags: dict[str, np.ndarray]
@@ -42,6 +43,7 @@ class Markers:
     groups: Sequence[str] | None = None
     whole: bool = False
     timed: bool = False
+    shared: np.ndarray | None = None
 
     @property
     def ends(self) -> np.ndarray | None:
@@ -100,7 +102,8 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
         if order is not None and following is None and len(inside := np.flatnonzero(ends & ~last)):
             label = (data.labels or ())[int(data.episode_of(inside[0]))]
             raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
-        data = replace(data, last_unfinished=bool(not ends[-1] and (markers.ids is None or ends.any())))
+        ends_are_flagged = markers.ids is None or ends.any() or "timeouts" in markers.flags
+        data = replace(data, last_unfinished=bool(ends_are_flagged and not ends[-1]))
 
     data = options.cut(data)
     flags = {role: values[data.last_rows] for role, values in markers.flags.items() if role in END_FLAGS}
@@ -132,12 +135,16 @@ def _named(data: Trajectories, markers: Markers, ids: np.ndarray) -> Trajectorie
 def _goes_on(markers: Markers, unjoined: np.ndarray | None) -> np.ndarray | np.bool_:
     """Flag the rows whose episode goes on in the next file, if they end one: no flag is set, and the next row joins."""
     ends = markers.ends
-    flags_all_ends = markers.flags.keys() & {"timeouts", "dones"} and ends is not None and ends.any()
-    if ends is None or not flags_all_ends or markers.whole or markers.timed or markers.groups is not None:
+    if ends is None or markers.ids is None or markers.shared is None or markers.timed:
         return np.False_
+    if not (ends.any() and markers.flags.keys() & {"timeouts", "dones"}):  # An end may then have no flag.
+        return np.False_
+    open_ended = ~ends[:-1] & _same(markers.shared[markers.ids])
     if unjoined is not None:
-        return ~(ends | unjoined)[:-1]
-    return np.False_ if markers.steps is None else ~ends[:-1] & (np.diff(markers.steps) == 1)
+        return open_ended & ~unjoined[:-1]
+    if markers.steps is not None:
+        return open_ended & (np.diff(markers.steps) == 1)
+    return np.False_
 
 
 def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions) -> np.ndarray:
@@ -206,8 +213,8 @@ def _resets(unjoined: np.ndarray | None, markers: Markers, options: ReadOptions,
         else:  # Time limits do not come a step apart, as the breaks in a shuffled log do.
             unflagged = unjoined if markers.ends is None else unjoined & ~markers.ends
             are_resets = (unflagged[1:] & unflagged[:-1]).sum() <= max(_MOST_SINGLE * unflagged.sum(), 1)
-        if not are_resets and not options.earlier:
-            return False
+            if not are_resets:
+                return False
         if are_resets:
             lacking, also = ("timeouts", "also ") if markers.flags else ("end flags", "")
             notes.append(

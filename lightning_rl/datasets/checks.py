@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_rl.datasets.container import MASK, Ending, Trajectories, Unreadable
 from lightning_rl.datasets.lags import find_next_columns
-from lightning_rl.datasets.masks import with_next_masks, without_masks
+from lightning_rl.datasets.masks import with_masks_delayed, with_next_masks, without_masks
 from lightning_rl.datasets.missing import settle_missing, without_incomplete_jumps
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import block_rows
@@ -20,14 +20,21 @@ _MOST_BREAKS = 0.1
 
 def read_checked(read: Callable[[ReadOptions], Trajectories], options: ReadOptions) -> Trajectories:
     """Return what `read` gives, with all that the reading assumed put to the test."""
-    data = read(options)
     if options.earlier:
-        return settle_missing(without_incomplete_jumps(data), options)
+        return settle_missing(without_incomplete_jumps(read(options)), options)
+    given = options.columns or {}
+    no_masks = "action_mask" in given and not given["action_mask"]
+    only_next_masks = no_masks and bool(given.get("next_action_mask"))
+    if only_next_masks:
+        options = replace(options, columns={**given, "action_mask": given["next_action_mask"], "next_action_mask": []})
+    data = read(options)
     if columns := find_next_columns(data, options):
         data = _read_again(read, options, columns)
-    if "action_mask" in (options.columns or {}) and not (options.columns or {})["action_mask"]:
-        data = without_masks(data)
     data = _cut_at_breaks(data, options)
+    if only_next_masks:
+        data = with_masks_delayed(data)
+    elif no_masks:
+        data = without_masks(data)
     data = with_next_masks(without_incomplete_jumps(data))
     return settle_missing(replace(data, checked=True, ends_settled=options.episodes_end is not None), options)
 

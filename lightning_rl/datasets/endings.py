@@ -47,20 +47,17 @@ def ends_within(flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.
     A `done` that comes on and stays on to the last row marks one end, as robots' logs do after a success.
     """
     ends = np.zeros(len(last), bool)
-    for role, values in flags.items():
-        if role in END_FLAGS:
-            ends |= values
+    for role in flags.keys() & END_FLAGS:
+        ends |= flags[role]
     if "dones" not in flags or not (ends & ~last).any():
         return ends
-    held = flags["dones"] & ~(unjoined & ~last)
+    first = np.roll(last, 1)
+    held = np.roll(flags["dones"], -1) & ~first & ~np.asarray(unjoined)
     for role in flags.keys() & {"terminals", "timeouts"}:
-        held &= last | ~flags[role]
-    rows = np.arange(len(last))
-    recording = np.cumsum(last) - last
-    latest_unheld = np.full(recording[-1] + 1, -1)
-    latest_unheld[recording[~held]] = rows[~held]
-    after = latest_unheld[recording]
-    return ends & (last | (rows <= after) | (after < 0) | flags["dones"][after])
+        held &= ~flags[role]
+    recording = np.cumsum(first) - 1
+    divided = np.bincount(recording, ends & ~last & ~held) > 0
+    return ends & (last | divided[recording])
 
 
 def jumps(observations: Parts, following: Parts) -> np.ndarray:

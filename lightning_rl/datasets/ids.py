@@ -40,21 +40,22 @@ class Ids:
         if not self.columns and not pieces[0][0]:
             return markers
         keys = list(dict.fromkeys(key for _, key in pieces))
+        numbers = {key: number for number, key in enumerate(keys)}
         notes += similar_spellings(map(_label, keys), "ids", "episodes")
         names = [_label(key) for _, key in pieces]
         if (not self._whole and len({file for file, _ in pieces}) > 1) or not self.columns:
             names = [f"{name} of {file}" if key else file for name, (file, key) in zip(names, pieces, strict=True)]
         elif len(keys) < len(pieces):
-            numbers = {key: number for number, key in enumerate(keys)}
             merged = np.array([numbers[key] for _, key in pieces], np.int32)
             if markers.timed or (markers.steps is not None and _counts_on(merged, ids, markers.steps)):
                 ids, pieces = by_blocks(merged.take, ids), [("", key) for key in keys]
                 names = list(map(_label, keys))
             else:
                 names = [f"{name} of {file}" for name, (file, _) in zip(names, pieces, strict=True)]
-                notes.append("Some ids occur in several files with no steps that go on, and so name separate episodes.")
+                notes.append("Some ids occur in several files. They are separate episodes unless their rows go on.")
         groups = [str(_label(key[: self._groups])) for _, key in pieces] if self._groups else None
-        return replace(markers, ids=ids, names=names, groups=groups, whole=self._whole)
+        shared = np.array([numbers[key] for _, key in pieces])
+        return replace(markers, ids=ids, names=names, groups=groups, whole=self._whole, shared=shared)
 
 
 def _label(key: tuple[object, ...]) -> object:

@@ -79,6 +79,8 @@ def _goes_on(before: Trajectories, after: Trajectories) -> bool:
     """Whether one log's last episode has no end flag, and led to the first observation of the next log."""
     if not (before.last_unfinished and before.has_final_observation[-1]):
         return False
+    if before.labels and after.labels and before.labels[-1] != after.labels[0]:
+        return False
     paths = after.observations.keys() - {MASK}
     return all(np.array_equal(before.jump_observations[path][-1], after.observations[path][0]) for path in paths)
 

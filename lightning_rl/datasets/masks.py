@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.arrays import as_vectors, blocks, row_hashes
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import MASK, Parts, Trajectories, Unreadable
+from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import by_blocks
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group
@@ -17,11 +19,25 @@ from lightning_rl.spaces.legality import is_legal
 _IGNORE = "ignore the masks with columns: {action_mask: []}"
 
 
+def with_info_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, object]:
+    """Return named arrays with a key for the masks among their infos, if those have any."""
+    for name in () if options.earlier else ("info", "infos"):
+        infos = source.get(name)
+        if isinstance(infos, list) and infos and all(isinstance(x, Mapping) and "action_mask" in x for x in infos):
+            infos = {"action_mask": [info["action_mask"] for info in infos]}
+        if isinstance(infos, Mapping) and "action_mask" in infos:
+            return {**source, f"{name}.action_mask": infos["action_mask"]}
+    return source
+
+
 def as_masks(source: Mapping[str, object], names: Sequence[str]) -> Parts:
     """Return the named masks as a part of the observation, or no part if there are no names."""
     if not names:
         return {}
-    masks = as_vectors(source, names)
+    try:
+        masks = as_vectors(source, names)
+    except Unreadable as error:
+        raise Unreadable(f"{error}. If those are no masks of legal actions, {_IGNORE}") from None
     if masks.ndim < 2 or any(((block != 0) & (block != 1)).any() for _, block in blocks(masks)):
         raise Unreadable(f"{listed(names)} must have a 0 or 1 for each action at each step. Correct it, or {_IGNORE}")
     return {MASK: by_blocks(lambda block: block.reshape(len(block), masks[:1].size) != 0, masks)}
@@ -34,6 +50,16 @@ def without_masks(data: Trajectories) -> Trajectories:
 
 def _unmasked(parts: Parts) -> Parts:
     return {path: part for path, part in parts.items() if path != MASK}
+
+
+def with_masks_delayed(data: Trajectories) -> Trajectories:
+    """Move masks that were logged after each step to the next. At an episode's start every action counts as legal."""
+    if data.masks is None:
+        return data
+    masks = np.roll(data.masks, 1, axis=0)
+    masks[data.starts] = True
+    following = data.jump_observations | {MASK: data.masks[data.jump_rows]} if data.jump_observations else {}
+    return replace(data, observations=data.observations | {MASK: masks}, jump_observations=following)
 
 
 def with_next_masks(data: Trajectories) -> Trajectories:
@@ -76,5 +102,6 @@ def check_masks(data: Trajectories, group: Group, owner: str) -> None:
         if not legal.all():
             raise UsageError(
                 f"{data.source}: {data.locate(start + int(legal.argmin()))}: its mask forbids the action that was "
-                f"taken. Log the mask that came with the observation, in the order of the actions, or {_IGNORE}."
+                "taken. If it was logged after the step, give columns: {action_mask: [], next_action_mask: NAME}. "
+                f"Otherwise put its flags in the order of the actions, or {_IGNORE}."
             )

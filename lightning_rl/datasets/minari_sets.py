@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_rl.datasets.arrays import as_mapping, count_rows, declared_size
+from lightning_rl.datasets.arrays import as_mapping, declared_size
+from lightning_rl.datasets.columns import MASKS
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.options import ReadOptions
@@ -62,7 +63,8 @@ def read_minari(folder: Path, options: ReadOptions) -> Trajectories:
         if metadata["data_format"] == "hdf5":
             with import_extra("h5py", "offline").File(folder / "main_data.hdf5", "r") as file:
                 options.check_size(declared_size(file))
-        data = from_episodes(_episodes(storage, not options.earlier), replace(options, columns=None))
+        masks = {role: names for role, names in (options.columns or {}).items() if role in MASKS}
+        data = from_episodes(_episodes(storage), replace(options, columns=masks))
         env = json.loads(metadata.get("env_spec") or "{}").get("id")
         scores = metadata.get("ref_min_score"), metadata.get("ref_max_score")
         reference = None if None in scores else (float(scores[0]), float(scores[1]))
@@ -73,14 +75,12 @@ def read_minari(folder: Path, options: ReadOptions) -> Trajectories:
     return replace(data, format="Minari", spaces=spaces, env=env, reference_returns=reference)
 
 
-def _episodes(storage: "MinariStorage", with_masks: bool) -> Iterator[dict[str, object]]:
+def _episodes(storage: "MinariStorage") -> Iterator[dict[str, object]]:
     index = 0
     try:
         for episode in storage.get_episodes(range(storage.total_episodes)):
-            masks = (episode.get("infos") or {}).get("action_mask") if with_masks else None
             yield {
-                # The first of the infos is that of the reset.
-                **({"action_mask": masks} if count_rows(masks) == len(episode["rewards"]) + 1 else {}),
+                "infos": episode.get("infos"),
                 **{name: as_mapping(episode[name]) for name in ("observations", "actions")},
                 **{name: episode[name] for name in ("rewards", "terminations")},
             }

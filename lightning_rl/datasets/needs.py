@@ -19,8 +19,8 @@ def require_order(data: Trajectories, user: str) -> None:
     if data.shuffled:
         raise UsageError(
             f"{data.source}: {user} needs steps that follow each other, but the next observations show that these "
-            "rows are single transitions. Log them in order, or with episode ids and step numbers. If they are in "
-            "order, ignore the next observations with columns: {next_observations: []}."
+            "rows are single transitions. Do without it, or log them in order or with episode ids and step numbers. "
+            "If they are in order, ignore the next observations with columns: {next_observations: []}."
         )
 
 

@@ -64,7 +64,7 @@ class LogSampler(RowSampler):
                 self._layout[key] = ((self._stack, *self._layout[key][0]), self._layout[key][1])
             self._stack = 1
         for user, wanted in (
-            ("n_steps above 1", window.n_steps > 1),
+            (f"n_steps={window.n_steps}, unlike n_steps=1,", window.n_steps > 1),
             ("a network with memory", window.length > 0),
             ("critic_penalty", window.next_action),
             ("frame_stack", self._stack > 1),
