@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_value
+from lightning_rl.cli.config_files import parse_names, parse_value
 from lightning_rl.datasets import ReadOptions, read_trajectories
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.summary import summarize_data
@@ -14,7 +14,7 @@ from lightning_rl.datasets.summary import summarize_data
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     """Add what `inspect_data` reads."""
     group = parser.add_argument_group("for logged episodes")
-    group.add_argument("--columns", type=parse_value, help="columns that cannot be guessed, as '{actions: [a, b]}'")
+    group.add_argument("--columns", type=parse_names, help="columns that cannot be guessed, as '{actions: [a, b]}'")
     group.add_argument("--decimal", choices=".,", metavar="MARK", help="a CSV file's decimal mark: . or ,")
     group.add_argument("--episode_steps", type=parse_value, help="the time limit of a log that does not flag it")
     group.add_argument("--episodes_end", type=parse_value, help="true if no reward follows the end of any episode")
@@ -25,7 +25,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--missing_values", type=parse_value, default=(), help="what stands for one, as '[-9999, ERR]'")
     group.add_argument("--max_gap", type=parse_value, help="a longer wait ends an episode, as 20min")
     group.add_argument("--time_format", help="how timestamps are written, as '%%d/%%m/%%Y %%H:%%M'")
-    group.add_argument("--categories", type=parse_value, help="the words of columns, as '{gear: [R, N, D]}'")
+    group.add_argument("--categories", type=parse_names, help="the words of columns, as '{gear: [R, N, D]}'")
     group.add_argument("--encoding", help="a text file's encoding, as cp1250")
     group.add_argument("--cache_dir", help="where to convert the source to memory-mapped arrays")
 

@@ -18,7 +18,7 @@ from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
-from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.columns import as_list, listed
 from lightning_rl.datasets.fitting import (
     bounded,
     check_columns,
@@ -53,6 +53,12 @@ D4RL_RETURNS = {
     "Walker2d": (1.629008, 4592.3),
     "HalfCheetah": (-280.178953, 12135.0),
 }
+
+
+def _rereadable(source: object) -> object:
+    """A stored run or a policy may need a source to be read again in its own way, which an iterator does not allow."""
+    source = listed_paths(source)
+    return list(source) if isinstance(source, Iterator) else source
 
 
 class TrajectoryDataModule(ExperienceDataModule):
@@ -154,7 +160,7 @@ class TrajectoryDataModule(ExperienceDataModule):
             else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
         )
         super().__init__(seed, recipe, eval_episodes, info_keys, best_metric, best_mode)
-        self.source, self.validation_source = (listed_paths(each) for each in (source, validation_source))
+        self.source, self.validation_source = map(_rereadable, (source, validation_source))
         for name, given in (("source", self.source), ("validation_source", self.validation_source)):
             # Checkpoints describe the data, and must not hold it.
             self.arguments[name] = given if given is None or named_paths(given) else type(given)
@@ -309,7 +315,8 @@ class TrajectoryDataModule(ExperienceDataModule):
         for role, known in (("observations", group.observation[0].columns), ("actions", group.action.columns)):
             read = getattr(self.trajectories, f"{role[:-1]}_names") or ()
             given = (self.options.columns or {}).get(role, "*")
-            if known and read != known and set(known) <= set(read) and "*" in "".join(map(str, np.ravel(given))):
+            guessed = any("*" in name for name in as_list(given))
+            if guessed and read != known and not set(known).isdisjoint(read):
                 self._read_again(columns={**(self.options.columns or {}), role: list(known)})
 
     def check_serves(self, learner: Learner) -> None:

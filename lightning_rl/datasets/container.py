@@ -185,7 +185,8 @@ class Trajectories:
         if unknown := np.count_nonzero(self.known_endings == Ending.UNKNOWN):
             notes.append(
                 f"{unknown} episodes have no end flags, so they are taken to be cut off, and values bootstrap past "
-                "their ends. If some ended in a terminal state, add a `terminated` flag."
+                "their ends. If some ended in a terminal state, add a `terminated` flag, or if all did, set "
+                "episodes_end=True."
             )
         if limited := np.count_nonzero(self._done_at_limit):
             notes.append(

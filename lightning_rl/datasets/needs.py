@@ -63,10 +63,10 @@ def _stand_out(data: Trajectories, rewards: np.ndarray, dropped: np.ndarray) -> 
     """Whether the rewards of some last steps are far larger than the others, or all leap one way."""
     from scipy.stats import binom  # It is slow to import.
 
-    kept = np.arange(data.steps)
-    if data.steps > _SAMPLED:
-        kept = np.random.default_rng(0).choice(data.steps, _SAMPLED)
+    kept = np.random.default_rng(0).choice(data.steps, _SAMPLED) if data.steps > _SAMPLED else np.arange(data.steps)
     kept = kept[~np.isin(kept, dropped)]
+    if not len(kept):
+        return True
     usual = np.median(rewards[kept])
     ours = np.abs(rewards[dropped] - usual, dtype=np.float64)
     theirs = np.abs(rewards[kept] - usual, dtype=np.float64)

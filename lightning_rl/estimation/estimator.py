@@ -13,7 +13,7 @@ from scipy import stats
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.datasets.fitting import check_columns, check_fits, words_of
+from lightning_rl.datasets.fitting import check_columns, check_fits, infer_spaces, with_names, words_of
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.estimation.coverage import Coverage
 from lightning_rl.estimation.fqe import FittedQ
@@ -106,7 +106,10 @@ class Estimator:
             raise UsageError(
                 f"The horizon may be up to {LONGEST_HORIZON:,} steps, not {self.horizon:,}. Give a lower one."
             )
-        spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)}) or data.spaces
+        spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)})
+        if spaces is None:  # A function may give any number, also between the many whole ones of a log.
+            guessed = data.eval_recipe is None and data.discrete_actions is None
+            spaces = with_names(infer_spaces(log, many_choices=False), log) if guessed else data.spaces
         rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
         self.steps = Steps(log, spaces.groups[0], rng)
         if not all(np.isin(self._episodes, sampled).any() for sampled in (self.steps.episodes, self.steps.started)):

@@ -123,19 +123,19 @@ def with_masks():
     """Two steps. Action 1 pays 5 at the first and is illegal at the second, which looks the same and pays 1."""
     second = np.arange(200) % 2 == 1
     actions = np.where(second, 0, np.arange(200) // 2 % 2)
-    log = {"obs": np.zeros(200), "action": actions, "reward": np.where(actions, 5, 1), "terminated": second}
+    log = {"obs": np.ones(200), "action": actions, "reward": np.where(actions, 5, 1), "terminated": second}
     return log | {"action_mask": np.c_[np.ones(200), ~second]}
 
 
 def test_no_illegal_action_is_bootstrapped():
     """A third of the steps of action 0 go on, so Q(0) = 1 + Q(0) / 6 = 1.2. Then Q(1) = 5 + Q(0) / 2, and not 10."""
     model = train(lrl.DQN(critic=SMALL, gamma=0.5, batch_size=256, **QUICK), with_masks(), 200)
-    assert model.value_of(np.zeros((1, 1)), [1], [[1, 1]]) == pytest.approx(5.6, abs=0.25)
+    assert model.value_of(np.ones((1, 1)), [1], [[1, 1]]) == pytest.approx(5.6, abs=0.25)
 
 
 def test_imitation_and_the_estimate_use_the_masks():
     model = train(lrl.BC(actor=SMALL, lr=0.05), with_masks(), 60)
-    chance = np.exp(model.log_prob_of(np.zeros((1, 1)), [1], action_mask=[[1, 1]])).item()
+    chance = np.exp(model.log_prob_of(np.ones((1, 1)), [1], action_mask=[[1, 1]])).item()
     assert chance == pytest.approx(0.5, abs=0.08)  # Of all the steps it has a quarter.
     log = with_masks() | {"obs": np.arange(200) % 2}
     assert lrl.estimate(lambda seen, action_mask: action_mask[:, 1] * 1, log).value == pytest.approx(6, abs=0.1)
