@@ -1,6 +1,7 @@
 """`lightning-rl collect`."""
 
 import argparse
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     count, seed = check_episodes(args.episodes), check_count("--seed", args.seed, low=0)
-    noise, output = check_number("--noise", args.noise, 0), args.output.expanduser()
+    noise = check_number("--noise", args.noise, 0)
+    output = Path(os.path.expanduser(args.output))  # noqa: PTH111 - pathlib's raises for a name such as ~log.pkl.
     as_pickle = args.format == "pickle" or (args.format is None and output.suffix.lower() in (".pkl", ".pickle"))
     if output.exists():
         raise UsageError(f"{output} exists already. Remove it, or choose another --output.")

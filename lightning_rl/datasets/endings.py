@@ -23,7 +23,7 @@ def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
     return endings
 
 
-def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts) -> Parts | None:
+def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, earlier: bool) -> Parts | None:
     """Return the next observations, if the source has them in the shapes of the observations."""
     names = roles.get("next_observations", [])
     if not names or sum(declared_size(source[name]) for name in names) > 8 * declared_size(observations):
@@ -32,6 +32,9 @@ def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts)
         following = as_parts(source, names)
     except Unreadable:
         return None
+    for path in () if earlier else following.keys() & observations.keys():
+        if following[path].squeeze().shape == observations[path].squeeze().shape:
+            following[path] = following[path].reshape(observations[path].shape)
     shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
     if shapes[0] != shapes[1]:
         return None

@@ -60,7 +60,7 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
             options.check_size(size)
             with on_disk(None):
                 actions, own_parts = as_actions(episode, roles)
-                arrays, following = _load(episode, roles, actions)
+                arrays, following = _load(episode, roles, actions, options.earlier)
             if (steps := len(arrays[_ACTIONS])) == 0:
                 empty.append(index)
                 continue
@@ -156,7 +156,9 @@ def _step_numbers(episode: Mapping[str, object], roles: Roles, steps: int) -> np
     return np.zeros(0)
 
 
-def _load(episode: Mapping[str, object], roles: Roles, actions: np.ndarray) -> tuple[_Episode, Parts | None]:
+def _load(
+    episode: Mapping[str, object], roles: Roles, actions: np.ndarray, earlier: bool
+) -> tuple[_Episode, Parts | None]:
     """Return an episode's arrays, and its next observations if it has them."""
     arrays: _Episode = {_ACTIONS: actions}
     steps = len(arrays[_ACTIONS])
@@ -173,7 +175,7 @@ def _load(episode: Mapping[str, object], roles: Roles, actions: np.ndarray) -> t
     if all(len(part) == steps + 1 for part in parts.values()):
         following: Parts | None = {path: part[1:] for path, part in parts.items()}
     else:
-        following = logged_next(episode, roles, parts)
+        following = logged_next(episode, roles, parts, earlier)
     if following is not None and masks and len(masks[MASK]) == steps + 1:
         following[MASK] = masks[MASK][1:]
     return arrays, following

@@ -9,7 +9,7 @@ import numpy as np
 from lightning_rl.datasets.actions import as_actions, nested_actions
 from lightning_rl.datasets.arrays import as_column, as_parts, column_widths, count_rows, declared_size
 from lightning_rl.datasets.boundaries import Markers, form_episodes
-from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, listed, match_columns
+from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, match_columns
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.endings import logged_next
 from lightning_rl.datasets.episodic import from_episodes
@@ -36,14 +36,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         for name in roles.get(role, ())
     }
     flags = {role: _flags(columns, roles[role]) for role in FLAGS if role in roles}
-    following = logged_next(source, roles, observations)
-    if following is None and "next_observations" in roles and not options.earlier:
-        given = options.columns or {}
-        if "next_observations" in given or "observations" not in given:  # Otherwise they may be of other observations.
-            raise Unreadable(
-                f"{listed(roles['next_observations'])} must have numbers in the shape of the observations. Correct "
-                "that, or ignore it with columns: {next_observations: []}"
-            )
+    following = logged_next(source, roles, observations, options.earlier)
     observations |= as_masks(source, roles.get("action_mask", ()))
     parts = {part_name(path): part for path, part in observations.items()}
     _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), flags)

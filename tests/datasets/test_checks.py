@@ -84,10 +84,9 @@ def test_a_shuffled_row_without_its_next_observation_is_no_transition():
     assert read(log).transition_rows().tolist() == np.delete(np.arange(200), row).tolist()
 
 
-def test_next_observations_of_another_shape_are_not_dropped_in_silence(refusal):
-    log = shuffled(walk()) | {"next_obs": np.zeros((200, 3))}
-    assert "columns: {next_observations: []}" in refusal(log)
-    assert read(log, columns={"next_observations": []}).steps == 200
+def test_next_observations_of_one_number_need_not_have_its_axis():
+    log = shuffled(walk(width=1))
+    assert read(log | {"next_obs": log["next_obs"][:, 0]}).shuffled
 
 
 GAP = {"step": [0, 1, 2, 50, 51], "obs": np.arange(5.0), "action": [0] * 5, "reward": [1] * 5}

@@ -58,9 +58,7 @@ def test_a_time_limit_that_the_observation_does_not_show_ends_no_estimate_early(
 def test_values_need_the_reward_on_the_last_step_and_imitation_does_not():
     with pytest.raises(lrl.UsageError, match="set episodes_end=True"):
         train(lrl.IQL(), paid_at_the_end())
-    model = train(
-        lrl.DQN(critic=SMALL, gamma=1.0, **QUICK), paid_at_the_end(), 150, episodes_end=True
-    )
+    model = train(lrl.DQN(critic=SMALL, gamma=1.0, **QUICK), paid_at_the_end(), 150, episodes_end=True)
     assert model.value_of(np.eye(3)).ravel() == pytest.approx([1, 1, 1], abs=0.1)
     train(lrl.BC(actor=SMALL), paid_at_the_end())
     train(lrl.DecisionTransformer(hidden_size=8, num_layers=1), paid_at_the_end())
