@@ -12,10 +12,10 @@ from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.base import Envs
 from lightning_rl.envs.dropping import DroppedParts
 from lightning_rl.envs.gym_envs import GymEnvs
-from lightning_rl.envs.gym_vector_envs import EnvPoolEnvs, GymVectorEnvs, is_envpool
+from lightning_rl.envs.gym_vector_envs import DECLARE_MODE, AsVectorEnv, EnvPoolEnvs, GymVectorEnvs, is_envpool
 from lightning_rl.envs.infos import totalled_keys
 from lightning_rl.envs.matches import MatchEnvs
-from lightning_rl.envs.members import Findings, prepare
+from lightning_rl.envs.members import Findings, prepare, unreachable_wrappers
 from lightning_rl.envs.old_api import refuse_old_env
 from lightning_rl.envs.pettingzoo_envs import PettingZooEnvs
 from lightning_rl.envs.reward_wrappers import report_raw_reward
@@ -62,9 +62,11 @@ class BatchMaker:
         if isinstance(first, VectorEnv):
             return self._vector(first)
         if isinstance(first, gym.Env) and _is_a_batch(first):
+            if "autoreset_mode" in first.metadata:
+                return self._vector(AsVectorEnv(first))
             raise UsageError(
-                f"{self.name} steps {first.unwrapped.num_envs} envs at once, but is a gymnasium.Env. "  # type: ignore[attr-defined]
-                "Make it a gymnasium.vector.VectorEnv, or wrap it in one."
+                f"{self.name} steps {first.unwrapped.num_envs} envs at once, so it is taken as a VectorEnv, but does "  # type: ignore[attr-defined]
+                f"not say when it resets. {DECLARE_MODE}"
             )
         if isinstance(first, gym.Env) and has_tuple_of_agents(first, may_try=not self.is_instance):
             self._refuse("an env with a Tuple of agents", "stepping")
@@ -98,9 +100,15 @@ class BatchMaker:
             again = None if self.is_instance else lambda _: recipe.make(self.num_envs)
             return EnvPoolEnvs(self.name, env, again, limit, recipe.frame_stack, self.dropped)
         untouched = self.is_instance and isinstance(env.unwrapped, AsyncVectorEnv)  # Preparing makes its envs again.
-        return GymVectorEnvs(
+        envs = GymVectorEnvs(
             self.name, env, limit, recipe.frame_stack, 1, self.dropped, Findings() if untouched else None
         )
+        if untouched and (names := unreachable_wrappers(env)):
+            envs.faults.append(
+                f"The processes of the ready {self.name} hold {' and '.join(names)}, which cannot be reached there, so "
+                "logged returns or a saved policy would be wrong. Pass a function that makes the vector env."
+            )
+        return envs
 
     def _pettingzoo(self, envs: list[Any]) -> Envs:
         kind = MatchEnvs if isinstance(envs[0], Turns) or self.recipe.lineup.has_other_players else PettingZooEnvs

@@ -15,7 +15,7 @@ from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.infos import find
 from lightning_rl.envs.members import prepare_all
 from lightning_rl.envs.reward_wrappers import RAW_REWARD, Statistics, load_statistics, statistics_of
-from lightning_rl.envs.wrappers import Info, drifting_observations
+from lightning_rl.envs.wrappers import Info
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
@@ -40,8 +40,7 @@ class GymEnvs(Envs):
         limit = step_limit and math.ceil(step_limit / action_repeat)
         super().__init__(name, Spaces((self.group,), action_repeat=action_repeat), len(envs), limit)
         self.normalizes_rewards = findings.normalizes_rewards
-        if findings.normalizes_observations:
-            self.faults.append(drifting_observations("NormalizeObservation", name))
+        self.faults += findings.faults(name, group.masked)
         self.reward_wrappers = findings.task_wrappers
         if findings.wraps_rewards:
             self._keep_raw_rewards()

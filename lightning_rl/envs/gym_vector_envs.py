@@ -69,6 +69,26 @@ def _device_of(observations: object) -> torch.device | None:
     return devices[0] if devices else None
 
 
+class AsVectorEnv(VectorEnv):
+    """A simulator that is a `gymnasium.Env` with a vector env's attributes, as Isaac Lab's are."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.metadata = env.metadata
+        self.num_envs = env.unwrapped.num_envs
+        self.single_observation_space = env.get_wrapper_attr("single_observation_space")
+        self.single_action_space = env.get_wrapper_attr("single_action_space")
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self.env.reset(**kwargs)
+
+    def step(self, actions: Any) -> Any:
+        return self.env.step(actions)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close()
+
+
 class GymVectorEnvs(Envs):
     """A vector env in any autoreset mode. No transition ever runs from one episode into the next.
 
@@ -140,7 +160,8 @@ class GymVectorEnvs(Envs):
         super().__init__(name, spaces, env.num_envs, limit, self.mode == AutoresetMode.NEXT_STEP, device)
         if not self._is_declared:
             self.faults.append(f"{name} does not say when it resets. {DECLARE_MODE}")
-        if self._members.normalizes_observations or normalizes_observations(env):
+        self.faults += self._members.faults(name, group.masked)
+        if normalizes_observations(env):
             self.faults.append(drifting_observations("NormalizeObservation", name))
         self.reward_wrappers = self._members.task_wrappers + task_wrappers(env)
         self._present = np.ones(self.num_envs, bool)  # False where the coming step only resets the env.

@@ -17,7 +17,7 @@ from lightning_rl.envs.reward_wrappers import (
     task_wrappers,
 )
 from lightning_rl.envs.simulators import mend_resets
-from lightning_rl.envs.wrappers import copy_repeated_actions, normalizes_observations
+from lightning_rl.envs.wrappers import copy_repeated_actions, drifting_observations, layers, normalizes_observations
 
 # The methods that each prepared env gets, for a vector env's `call`.
 GET_STATISTICS, LOAD_STATISTICS = "lightning_rl_reward_statistics", "lightning_rl_load_reward_statistics"
@@ -34,6 +34,19 @@ class Findings:
     normalizes_rewards: bool = False
     normalizes_observations: bool = False
     task_wrappers: tuple[str, ...] = ()
+    holds_actions: bool = False
+
+    def faults(self, name: str, masked: bool) -> list[str]:
+        """Return why a new run must not train in these envs."""
+        faults = []
+        if self.normalizes_observations:
+            faults.append(drifting_observations("NormalizeObservation", name))
+        if self.holds_actions and masked:
+            faults.append(
+                f"RepeatAction would hold an action after the mask of {name} has forbidden it. Remove it, and give a "
+                "single env with action_repeat."
+            )
+        return faults
 
     def __or__(self, other: "Findings") -> "Findings":
         return Findings(
@@ -48,11 +61,12 @@ def prepare(env: gym.Env, index: int = 0) -> Findings:
         setattr(env, GET_STATISTICS, functools.partial(statistics_of, env))
         setattr(env, LOAD_STATISTICS, functools.partial(_load_own, env, index))
     return Findings(
-        mended or repeats or wraps_rewards,
-        wraps_rewards,
-        bool(statistics_of(env)),
-        normalizes_observations(env),
-        task_wrappers(env),
+        changed=mended or repeats or wraps_rewards,
+        wraps_rewards=wraps_rewards,
+        normalizes_rewards=bool(statistics_of(env)),
+        normalizes_observations=normalizes_observations(env),
+        task_wrappers=task_wrappers(env),
+        holds_actions=any(type(layer).__name__ == "RepeatAction" for layer in layers(env)),
     )
 
 
@@ -88,6 +102,12 @@ def prepare_members(env: VectorEnv) -> Findings:
     if findings.changed:
         _start_again(vector)
     return findings
+
+
+def unreachable_wrappers(env: VectorEnv) -> list[str]:
+    """Return the wrappers in a running `AsyncVectorEnv` that would need preparing or looking into."""
+    described = "".join(env.unwrapped.call("__str__"))  # type: ignore[attr-defined]
+    return [name for name in ("ClipReward", "NormalizeReward", "NormalizeObservation") if f"<{name}<" in described]
 
 
 def _start_again(vector: AsyncVectorEnv) -> None:

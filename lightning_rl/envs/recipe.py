@@ -10,7 +10,7 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lightning_rl.envs import sizes
 from lightning_rl.envs import wrappers as gym_wrappers
@@ -204,8 +204,8 @@ def _with_step_limit(env: object, steps: int) -> object:
 def _mark_layers(env: Any, given: bool) -> None:
     """Note on each wrapper or transform that has no such note yet whether it was given in `wrappers`."""
     layers: Sequence[object] = ()
-    if isinstance(env, gym.Env | VectorEnv):
-        layers = gym_wrappers.layers(env)[:-1]
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        layers = gym_wrappers.layers(env)[:-1]  # type: ignore[type-var]
     elif "EnvBase" in kinds_of(env):
         from lightning_rl.envs.torchrl_transforms import transforms_of
 

@@ -10,6 +10,7 @@ from torchrl.envs import (
     AutoResetTransform,
     Compose,
     EnvBase,
+    FrameSkipTransform,
     ObservationNorm,
     ParallelEnv,
     SerialEnv,
@@ -96,6 +97,11 @@ def transform_faults(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None
                     f"The mask {key!r} of {name} would only be observed, and illegal actions taken. Call it "
                     "'action_mask', as torchrl.envs.RenameTransform can."
                 )
+            if isinstance(transform, FrameSkipTransform) and transform.frame_skip > 1 and _has_mask(env):
+                faults.append(
+                    f"Frame skipping would hold an action after the mask of {name} has forbidden it. Remove it, and "
+                    "repeat actions in the env."
+                )
     if _scalings_differ(envs, make):
         faults.append(
             f"ObservationNorm has other statistics in each copy of {name}, so evaluation and a saved policy see other "
@@ -103,6 +109,10 @@ def transform_faults(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None
             "observation_scaling='running'."
         )
     return list(dict.fromkeys(faults))
+
+
+def _has_mask(env: EnvBase) -> bool:
+    return any(as_key(key)[-1] == "action_mask" for key in env.full_observation_spec.keys(True, True))
 
 
 def _scalings_differ(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None) -> bool:

@@ -6,11 +6,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from torchrl.envs import FrameSkipTransform
 
+import lightning_rl as lrl
 from lightning_rl.envs.lineup import Lineup
 from lightning_rl.spaces import Space
 from lightning_rl.spaces.legality import is_legal
 from tests.data.rollouts import rollout
+from tests.tensor_toys import Relay
 from tests.toys import Team
 
 
@@ -70,6 +73,13 @@ def test_a_repeat_stops_where_a_mask_forbids_the_action_and_the_limit_counts_the
     rewards = data.get("robot", data)["reward"].flatten(1)[:, 0]
     assert rewards[:4].tolist() == [2, 3, 2, 3]
     assert data["done"].ravel().tolist() == [False] * 4 + [True, False, False]
+
+
+def test_wrappers_that_would_hold_a_forbidden_action_are_refused():
+    with pytest.raises(lrl.UsageError, match="with action_repeat"):
+        rollout(Gate, wrappers=[{"RepeatAction": {"num_repeats": 3}}])
+    with pytest.raises(lrl.UsageError, match="repeat actions in the env"):
+        rollout(lambda: Relay(2, "cpu").append_transform(FrameSkipTransform(2)))
 
 
 def test_every_choice_must_be_legal_unless_none_of_its_values_is():

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode, VectorEnv
 from pettingzoo import ParallelEnv
 from tensordict import TensorDict
@@ -38,6 +40,13 @@ class Resetting(VectorEnv):
         return self.convert(self.count[:, None]), np.ones(2), np.zeros(2, bool), over, {}
 
 
+class Simulator(gym.Env):
+    """`Resetting` as a plain env, which is how Isaac Lab has it."""
+
+    single_observation_space, single_action_space, num_envs = spaces.Box(0, 9, (1,)), spaces.Discrete(2), 2
+    __init__, reset, step = Resetting.__init__, Resetting.reset, Resetting.step
+
+
 def test_a_vector_env_is_refused_until_it_says_when_it_resets():
     with pytest.raises(lrl.UsageError, match=r"does not say when it resets.*SAME_STEP.*NEXT_STEP"):
         runs.fit(runs.ppo(), runs.data(Resetting, env_kwargs={}))
@@ -49,6 +58,19 @@ def test_a_trained_policy_is_stopped_in_such_an_env_before_a_return_is_miscounte
     with pytest.warns(UserWarning, match="does not say"), opened(Resetting, already_trained=True) as envs:  # noqa: SIM117
         with pytest.raises(lrl.UsageError, match="resets in the step that ends an episode"):
             play(envs, 5)
+
+
+@pytest.mark.parametrize("eval_episodes", [0, 2])
+def test_a_stored_run_in_an_env_that_does_not_say_so_resumes(eval_episodes, monkeypatch):
+    def train(frames, ckpt_path=None):
+        make = partial(CartPoleVectorEnv, 2, max_episode_steps=5)
+        data = runs.data(make, env_kwargs={}, total_frames=frames, eval_episodes=eval_episodes)
+        return runs.fit(runs.ppo(), data, ckpt_path, "run").lightning_module.frames
+
+    train(16)
+    monkeypatch.setattr(CartPoleVectorEnv, "metadata", {})
+    with pytest.warns(UserWarning, match="does not say when it resets"):
+        assert train(40, runs.LAST) >= 40
 
 
 class SelfResetting(EnvBase):
@@ -87,6 +109,7 @@ def auto(lengths=(4, 5), **options):
     [
         partial(Resetting, AutoresetMode.SAME_STEP),
         partial(Resetting, AutoresetMode.SAME_STEP, partial(torch.tensor, dtype=torch.float32)),
+        partial(Simulator, AutoresetMode.SAME_STEP, partial(torch.tensor, dtype=torch.float32)),
         auto,
         partial(auto, (4, 4)),
         partial(auto, 4),

@@ -1,6 +1,7 @@
 """Which changes to a reward are the task, and which only shape it for training."""
 
 from collections import Counter
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -25,6 +26,7 @@ from torchrl.envs import (
 )
 
 import lightning_rl as lrl
+from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.envs.history import History
 from tests import runs
 from tests.envs.helpers import opened, play, stored
@@ -93,6 +95,28 @@ def test_a_wrapper_above_the_clipping_keeps_its_own_counts():
     with opened(lambda: Tiring(clipped(Costs()))) as envs:
         assert play(envs, 3)["reward",][:, 0, 0].tolist() == [-1, -3, -5]
         assert envs.finished[0].returns == 1 - 1 - 3
+
+
+def test_clipping_in_the_processes_of_a_ready_env_is_refused_until_they_can_be_made_again():
+    make = partial(gym.vector.AsyncVectorEnv, [lambda: clipped(Costs())], context="fork")
+    with closing(make()) as ready, pytest.raises(lrl.UsageError, match=r"hold ClipReward.*Pass a function"):
+        opened(ready)
+    assert first_reward_and_return(make) == (1, 9)
+
+
+def test_a_best_score_that_was_saved_without_the_tasks_wrapper_starts_again():
+    def train(frames, ckpt_path=None):
+        data = runs.data(lambda: Negated(Costs()), env_kwargs={}, total_frames=frames)
+        return runs.fit(runs.ppo(), data, ckpt_path, "run").checkpoint_callback.best_model_score
+
+    train(24)
+    checkpoint = torch.load(runs.LAST)
+    del checkpoint[SECTION]["data"]["reward_wrappers"]
+    for state in checkpoint["callbacks"].values():
+        state.update({"best_model_score": torch.tensor(9.0)} if "best_model_score" in state else {})
+    torch.save(checkpoint, runs.LAST)
+    with pytest.warns(UserWarning, match="reward_wrappers"):
+        assert train(48, runs.LAST) == -9
 
 
 def test_the_tasks_own_wrapper_is_logged():
