@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class Location:
 
     def __init__(self, path: "PathLike") -> None:
         text = str(path) if isinstance(path, Location) else os.fspath(path)
-        text = text.removeprefix("file://").removeprefix("local://")
+        text = re.sub("^(file://|file:(?=/)|local://)", "", text)  # Lightning shortens "file:///x" to "file:/x".
         self.local = None if "://" in text else Path(os.path.expanduser(text))  # noqa: PTH111
         if self.local is not None:
             self._text = str(self.local)

@@ -31,7 +31,7 @@ def scoring_of(data: ExperienceDataModule) -> dict[str, Any]:
     """Return what a score depends on beyond `data.identity()`: the envs' code, evaluation, and the fixed agents."""
     arguments = argument_defaults(type(data)) | data.arguments
     chosen = {name: arguments[name] for name in SCORING_ARGUMENTS if name in arguments}
-    found = to_plain(chosen)
+    found = to_plain(chosen) | {"the experience": "a log" if "source" in arguments else "an env"}
     for name, value in chosen.items():
         if unsaved(found[name]) and not is_ready(value):
             found[f"the checksum of {name} {checksums.VERSION}"] = checksums.contents(value)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 import lightning as L
 import torch
-from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 from lightning_rl import internals
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
@@ -98,9 +98,10 @@ class RunIO(CheckpointIO):
         if "state_dict" in checkpoint:
             self._save(checkpoint, Location(path), storage_options)
             return
-        # Bare weights, on their way home from a spawned process that is about to end.
-        self.given.save_checkpoint(checkpoint, str(path), storage_options)
-        self.given.teardown()
+        # Bare weights, on their way home from a spawned process. Saving in the background would drop their metadata.
+        plugin = self.given.checkpoint_io if isinstance(self.given, AsyncCheckpointIO) else self.given
+        assert plugin is not None
+        plugin.save_checkpoint(checkpoint, str(path), storage_options)
 
     def _save(self, checkpoint: State, given_path: Location | None, storage_options: object = None) -> None:
         world = self._world

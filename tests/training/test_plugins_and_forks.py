@@ -98,7 +98,8 @@ def fit_and_test_in_forks(port):
 
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     model = ppo()
-    fitter = fit(model, root="run", logger=True, devices=2, strategy="ddp_fork", callbacks=[Falling(), NoteFrames()])
+    forks = {"devices": 2, "strategy": "ddp_fork", "plugins": [AsyncCheckpointIO()]}
+    fitter = fit(model, root="run", logger=True, callbacks=[Falling(), NoteFrames()], **forks)
     return [fitter.test(model, data(), ckpt_path=name, verbose=False)[0]["frames"] for name in ("best", "last")]
 
 
