@@ -64,7 +64,7 @@ def _check_strategy(trainer: L.Trainer, model: "Algorithm") -> None:
 def _check_settings(trainer: L.Trainer) -> None:
     if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
         raise UsageError(f"precision={trainer.precision!r} is not supported. Use 32, 'bf16-mixed' or '16-mixed'.")
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise UsageError(
             "overfit_batches cannot repeat batches, since each is made from new experience. Leave it out. For a short "
             "trial, use fast_dev_run or max_steps."

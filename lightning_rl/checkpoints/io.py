@@ -72,7 +72,7 @@ class RunIO(CheckpointIO):
 
     def requeued_checkpoint(self) -> str | None:
         """Return what a SLURM job that is started again goes on from."""
-        return self.job and self.job.newest_save
+        return None if self.job is None else self.job.newest_save
 
     def choose_checkpoint(self, path: PathLike) -> str:
         """Return the file that a `ckpt_path` stands for."""

@@ -71,7 +71,7 @@ def load_replay(model: "Algorithm", states: Sequence[State], world: World) -> bo
     replay: Replay | None = getattr(model, "replay", None)
     if state is None or "heads" not in state or replay is None:
         model.load_bulk_state(state)
-        return state is None or "heads" not in state
+        return state is None or ("heads" not in state and len(states) <= world.size)
     dropped = 0
     if (len(states), world.size, len(state["heads"])) != (1, 1, replay.num_envs):
         dealt, dropped = deal(states, replay, world)

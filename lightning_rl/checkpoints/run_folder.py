@@ -11,7 +11,6 @@ from lightning_rl.errors import UsageError
 from lightning_rl.locations import Location, PathLike
 from lightning_rl.locks import file_lock
 from lightning_rl.run_layout import (
-    BEST,
     CHECKPOINTS,
     CONFIG,
     DEFAULT_FOLDER,
@@ -21,8 +20,6 @@ from lightning_rl.run_layout import (
     has_foreign_config,
     numbered_runs,
 )
-
-__all__ = ["BEST", "CHECKPOINTS", "CONFIG", "LAST", "LOCK", "RunFolder"]
 
 
 class RunFolder:

@@ -89,8 +89,8 @@ def deal(states: Sequence[State], replay: Replay, world: World) -> tuple[State, 
         for source, state in enumerate(states):
             chosen = np.flatnonzero(saved.sources[taken] == source)
             for chunk in np.split(chosen, range(CHUNK, len(chosen), CHUNK)):
-                for key, values in rows.items():
-                    values[places[chunk]] = state["rows"][key][saved.rows[taken[chunk]]].to(values.device)
+                for key, column in rows.items():
+                    column[places[chunk]] = state["rows"][key][saved.rows[taken[chunk]]].to(column.device)
     dealt = {
         "rows": rows,
         "arrays": {name: torch.from_numpy(values) for name, values in arrays.items()},
