@@ -15,6 +15,7 @@ from lightning_rl.arguments import (
     Configurable,
     find_class,
     hide_secrets,
+    names_a_secret,
     rebuild,
     secrets_in,
     to_plain,
@@ -78,8 +79,12 @@ def check_secrets_given(section: State, data: Configurable) -> None:
         return
     given = {key for key, _ in _entries(now)}
     for key, value in _entries(saved):
-        if value == {NOT_SAVED: SECRET} and key not in given:
-            raise UsageError(f"The run had {key}, a secret that no checkpoint holds. Give it to the DataModule again.")
+        was_secret = value == {NOT_SAVED: SECRET} or (names_a_secret(key) and SECRET in unsaved(value))
+        if was_secret and key not in given:
+            raise UsageError(
+                f"The run had {key}, a secret that no checkpoint holds. Give it to the DataModule again, or give None "
+                "in its place."
+            )
 
 
 def _entries(plain: object) -> Iterator[tuple[str, object]]:
