@@ -1,6 +1,5 @@
 """A trained policy as a `TensorDictModule`."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -240,10 +239,10 @@ class PolicyModule(TensorDictModule):
             key, spec, axes = self._specs[key]
             tensordict.set(key, for_spec(action, space, spec, (*tensordict.batch_size, *spec.shape[axes:])))
             return
-        if not (space.continuous or self._last):
-            warnings.warn(
-                "The policy gives discrete actions as indices. If the env wants one-hot codes, as TorchRL's GymEnv "
-                "does by default, pass it in: policy.as_module(env).",
-                stacklevel=1,
+        from_an_env = "done" in tensordict
+        if from_an_env and not space.continuous:
+            raise UsageError(
+                "TorchRL's envs take a discrete action as an index or as a one-hot code, and misread the other. Pass "
+                "the env, so that the policy can follow it: policy.as_module(env)."
             )
         tensordict.set(key, action.reshape((*tensordict.batch_size, *action.shape[1:])))

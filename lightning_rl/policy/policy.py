@@ -117,8 +117,8 @@ class Policy:
         """Return the policy as a `TensorDictModule`, for `env.rollout` and TorchRL's collectors.
 
         Args:
-            env: The TorchRL env that it will act in, whose action spec it then follows. Without one, discrete actions
-                are indices and not one-hot codes.
+            env: The TorchRL env that it will act in, whose action spec it then follows. Discrete actions need it,
+                unless a collector supplies it. In a TensorDict that no env made they are indices.
         """
         from lightning_rl.policy.module import PolicyModule
 

@@ -140,10 +140,11 @@ def test_discrete_actions_and_observations_follow_the_envs_encoding(as_indices):
         assert chosen.tolist() == [policy(int(each)) for each in seen]
 
 
-def test_discrete_actions_with_no_env_to_follow_come_with_a_warning():
-    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
-    with pytest.warns(UserWarning, match=r"as indices.*policy.as_module\(env\)"):
-        assert env.rollout(3, shaken(lrl.PPO(), "CartPole-v1").policy().as_module())["action"].shape == (3,)
+def test_discrete_actions_for_an_env_that_it_cannot_follow_are_refused():
+    policy = shaken(lrl.PPO(), "CartPole-v1").policy()
+    with pytest.raises(lrl.UsageError, match=r"policy.as_module\(env\)"):
+        GymEnv("CartPole-v1").rollout(3, policy.as_module())
+    assert policy.as_module()(TensorDict(observation=torch.ones(4)))["action"].item() == policy(np.ones(4))
 
 
 def test_a_dict_of_an_image_and_a_vector():

@@ -100,7 +100,6 @@ def test_a_held_action_ends_when_it_becomes_illegal_in_that_env_alone():
     assert np.transpose(actions).tolist() == [HELD, [1, 1, 1, 0, 0, 0]]
 
 
-@pytest.mark.filterwarnings("ignore:The policy gives discrete actions")
 @pytest.mark.parametrize("as_module", [False, True])
 def test_all_agents_choose_again_when_one_must(as_module):
     policy = favouring(with_masks(lrl.MAPPO(), 2, repeat=3)).policy()
