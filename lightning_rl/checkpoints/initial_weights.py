@@ -21,6 +21,9 @@ from lightning_rl.state import State
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
 
+# A log seldom quite reaches an env's bounds. They count as its own if each is within this many half-widths.
+NEARLY_THE_SAME_BOUNDS = 0.1
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -238,14 +241,19 @@ def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Spa
     """Rescale a Normal policy from other action bounds, such as a log's, so that it gives the same actions."""
     if (change := _change_of_units(old, new)) is None:
         return
+    ratio, shift = change
     if f"{actor}log_std" not in weights:
+        if old.deciles and ((ratio - 1).abs() + shift.abs()).max() > NEARLY_THE_SAME_BOUNDS:
+            raise UsageError(
+                f"The initial weights act within a log's range, {old}, and in {new} they would give other actions. "
+                "Train them with the env as the eval_env, which gives them its bounds, or on both logs at once."
+            )
         warnings.warn(
             f"The initial weights acted in {old}. Their actions are stretched to {new}. If they were learned from a "
             "log, train them with this env as the eval_env, which gives them its bounds.",
             stacklevel=1,
         )
         return
-    ratio, shift = change
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
     logits = torch.zeros(old.mask_size)  # Those of any choices come last, and stay as they are.
     ratio, shift = torch.cat([ratio, logits + 1]), torch.cat([shift, logits])

@@ -17,6 +17,7 @@ from lightning_rl.checkpoints.format import SECTION, activations
 from lightning_rl.data.federated_module import FEWEST_EPISODES
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.stream import Limits
+from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
 from lightning_rl.optim.metrics import learning_rates
 from lightning_rl.optim.schedules import ProgressLR
@@ -34,6 +35,7 @@ class Client:
     Attributes:
         episodes: The return and the length of every training episode so far.
         failure: The error that ended its part in the run.
+        took_all: Whether all of a saved replay found a place.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Client:
         self.name, self.model, self.data, self.accumulate = name, model, data, limits.accumulate
         self.may_fail = may_fail
         self.failure: str | None = None
+        self.took_all = True
         model.trainer = trainer  # For its precision and clipping.
         enter_training_mode(model)
         with isolated():
@@ -211,7 +214,7 @@ class Client:
         if state["scaler"] and self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
         model.settled |= state["settled"]
-        model.load_bulk_state(state["replay"])
+        self.took_all = resume.load_replay(model, [state["replay"]] if state["replay"] else [], World())
         if kept["run"] and (own := resume.own_state(kept["run"], self.stream)) is not None:
             with isolated():
                 self._random_state = resume.restore_own(own, model, self.stream)

@@ -401,11 +401,11 @@ class Federated(Algorithm):
     def configure_optimizers(self) -> Any:
         return []  # Lightning would put the clients' optimisers in the server's checkpoint.
 
-    def on_load_checkpoint(self, checkpoint: State) -> None:
+    def accept_checkpoint(self, checkpoint: State) -> None:
         section, fitting = checkpoint.get(SECTION, {}), self.trainer.state.fn == "fit"
         if fitting:
             self.data.check_order(section.get("data", {}))
-        super().on_load_checkpoint(checkpoint)
+        super().accept_checkpoint(checkpoint)
         self.client_models, self.away = {}, {}
         if not fitting and self.personal:
             self.client_models = load_client_models(self, Location(self.trainer.ckpt_path or ""))
