@@ -212,12 +212,14 @@ class PolicyModule(TensorDictModule):
             fix = "Append torchrl.envs.InitTracker() to the env." if is_init is None else "Keep it on the env's device."
             raise UsageError(f"The policy has memory, and cannot see what its last step led to. {fix}")
         reward = torch.zeros_like(is_init, dtype=torch.float32) if reward is None else reward.float()
-        settings = {(name,): self.settings[group.key(name)].expand(*leading, 1) for name in graph.actor.settings}
-        return {
+        settings: Tensors = {
+            (name,): self.settings[group.key(name)].expand(*leading, 1) for name in graph.actor.settings
+        }
+        return settings | {
             ("state",): state.reshape(*leading, -1),
             ("is_init",): is_init,
             ("previous_reward",): reward * ~is_init,
-        } | settings
+        }
 
     def _act(self, graph: GroupGraph, inputs: Tensors) -> tuple[Tensor, Tensor | None]:
         """Return the action in policy units, and all that is to be remembered."""

@@ -36,13 +36,20 @@ def _is_stack(group: Group, part: Space, shape: tuple[int, ...]) -> bool:
 
 
 def read_frames(
-    group: Group, observation: object, size: int | None, source: str, earlier: Frames, is_init: np.ndarray
+    group: Group,
+    observation: object,
+    size: int | None,
+    source: str,
+    earlier: Frames,
+    is_init: np.ndarray,
+    repeat: int = 1,
 ) -> Frames:
     """Return each part as `[envs, ...]`, stacked onto the `earlier` frames where the group stacks them.
 
     Args:
         size: What `batch_size` gave.
         is_init: `[envs]`, true where an episode starts. There the stack is filled with the first frame.
+        repeat: The env's steps between two frames of a stack. With several, only a given stack's newest frame serves.
     """
     frames, depth, leading = {}, group.frame_stack, () if size is None else (size,)
     for part in group.observation:
@@ -51,6 +58,9 @@ def read_frames(
         if not np.isfinite(values).all():
             raise UsageError(f"The observation of {source} holds NaN or infinity.")
         values = values if leading else values[None]
+        if whole and repeat > 1:
+            values = values[:, -1]
+            whole = False
         if depth > 1 and not whole:
             newest, values = values, np.repeat(values[:, None], depth, 1)
             if part.name in earlier:

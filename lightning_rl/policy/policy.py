@@ -199,7 +199,7 @@ class Policy:
         agent = self._agents[name]
         group, is_init, repeating = agent.actor.group, agent.calls == 0, ~self._due(agent)
         source = _source(group, name)
-        frames = read_frames(group, observation, size, source, agent.frames, is_init)
+        frames = read_frames(group, observation, size, source, agent.frames, is_init, self.spaces.action_repeat)
         for part, earlier in agent.frames.items():
             frames[part][repeating] = earlier[repeating]
         agent.frames = frames

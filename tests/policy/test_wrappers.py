@@ -53,6 +53,20 @@ def test_loading_names_them_and_the_policy_applies_them(wrapper):
         assert 40 < policy(env.reset()[0]) < 60
 
 
+def test_a_stack_under_repeated_actions_holds_the_frames_at_which_it_chose():
+    data = lrl.RolloutDataModule(
+        "Pendulum-v1", wrappers=[{"FrameStackObservation": {"stack_size": 2}}], action_repeat=3
+    )
+    model = lrl.SAC().build(data.spaces)
+    actions = []
+    for env in (gym.make("Pendulum-v1"), model.policy().wrap(gym.make("Pendulum-v1"))):
+        policy, seen = model.policy(), env.reset(seed=0)[0]
+        for _ in range(7):
+            actions.append(policy(seen).item())
+            seen = env.step(actions[-1:])[0]
+    assert actions[:7] == actions[7:]
+
+
 def test_a_vector_env_gets_the_vector_versions():
     envs = train({"RescaleAction": PERCENT}).policy().wrap(gym.make_vec("Pendulum-v1", 2))
     assert envs.action_space.high.tolist() == [[100], [100]]
