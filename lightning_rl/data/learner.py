@@ -64,8 +64,10 @@ class Learner(Protocol):
     actors: Actors
     default_num_envs: int
     off_policy: bool
-    wants_compile: bool
     data_module: str
+
+    @property
+    def wants_compile(self) -> bool: ...
 
     @property
     def device(self) -> torch.device: ...
