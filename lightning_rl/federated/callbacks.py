@@ -94,7 +94,9 @@ class ClientStates(RunState):
                     stacklevel=1,
                 )
         all_taken = {name for rank in world.gather(taken) for name in rank}
-        self._keep_save(section, any(file.owner not in all_taken for file in files))
+        crowded = not all(client.took_all for client in model.clients.values())
+        if parts is None:
+            self._keep_save(section, crowded or any(file.owner not in all_taken for file in files))
         self.model.count_progress()
 
 

@@ -98,6 +98,16 @@ def test_a_federations_clients_keep_theirs():
         assert items(after.replay) > items(before.replay)
 
 
+def test_a_clients_save_is_kept_if_its_steps_find_no_room():
+    for num_envs, frames, ckpt_path in ((1, 80, None), (2, 96, LAST)):
+        model, module = (
+            lrl.Federated(tiny.algorithm(replay_size=41), 3),
+            tiny.pendulums(total_frames=frames, num_envs=num_envs),
+        )
+        tiny.fit(model, module, ckpt_path, default_root_dir="run", logger=False)
+    assert len(list(LAST.parent.glob("kept-*"))) == 3
+
+
 def test_steps_that_find_no_room_are_the_oldest_and_their_save_is_kept():
     whole, again = replaying(replay_size=50), replaying(replay_size=50)
     fit(whole, data(total_frames=96))
