@@ -22,7 +22,7 @@ from lightning_rl.datasets.container import (
     part_name,
 )
 from lightning_rl.datasets.endings import endings_of, ends_within, jumps, kept_apart, logged_next
-from lightning_rl.datasets.masks import as_masks, with_info_masks
+from lightning_rl.datasets.masks import as_masks, with_found_masks
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
 from lightning_rl.datasets.storage import Growing, on_disk
@@ -48,7 +48,7 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         try:
             if not isinstance(item, Mapping):
                 raise Unreadable(f"it is a {type(item).__name__}, not a dict of arrays")
-            episode = with_info_masks(item, options)
+            episode = with_found_masks(item, options)
             # Keys are joined in the order in which they first appeared, whatever their order in this episode.
             keys = tuple(
                 sorted((x for x in episode if isinstance(x, str)), key=lambda x: seen.setdefault(x, len(seen)))

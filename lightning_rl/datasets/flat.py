@@ -14,7 +14,7 @@ from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.endings import logged_next
 from lightning_rl.datasets.episodic import from_episodes
 from lightning_rl.datasets.ids import Ids
-from lightning_rl.datasets.masks import as_masks, with_info_masks
+from lightning_rl.datasets.masks import as_masks, with_found_masks
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.precision import Precision
 from lightning_rl.datasets.storage import BLOCK_ELEMENTS, by_blocks, is_on_disk, join, row_blocks
@@ -22,7 +22,7 @@ from lightning_rl.datasets.storage import BLOCK_ELEMENTS, by_blocks, is_on_disk,
 
 def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectories:
     """Read named arrays of equal length. Those with no role are never loaded."""
-    source = with_info_masks(source, options)
+    source = with_found_masks(source, options)
     roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key", options.earlier)
     if options.one_of_many and _is_one_episode(source, roles):
         return from_episodes([source], options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.arrays import as_vectors, blocks, row_hashes
-from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.columns import as_list, listed
 from lightning_rl.datasets.container import MASK, Parts, Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import by_blocks
@@ -19,9 +19,17 @@ from lightning_rl.spaces.legality import is_legal
 _IGNORE = "ignore the masks with columns: {action_mask: []}"
 
 
-def with_info_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, object]:
-    """Return named arrays with a key for the masks among their infos, if those have any."""
-    for name in () if options.earlier else ("info", "infos"):
+def with_found_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, object]:
+    """Return named arrays with a key for masks that no name shows: those in the infos, or a "mask" of several flags."""
+    if options.earlier:
+        return source
+    for name in ("mask", "masks"):
+        value: Any = source.get(name)
+        is_flags = getattr(getattr(value, "dtype", None), "kind", "") in ("b", "i", "u") and len(value.shape) == 2
+        is_named = any(name in as_list(names) for names in (options.columns or {}).values())
+        if is_flags and value.shape[1] > 1 and not is_named:
+            return {"action_mask": value, **source}
+    for name in ("info", "infos"):
         infos = source.get(name)
         if isinstance(infos, list) and infos and all(isinstance(x, Mapping) and "action_mask" in x for x in infos):
             infos = {"action_mask": [info["action_mask"] for info in infos]}

@@ -55,7 +55,7 @@ def require_transitions(data: Trajectories, episodes: np.ndarray) -> None:
             f"{data.source}: {len(dropped)} episodes seem to be cut off with no final observation, so their last "
             f"steps would be left out. But the rewards there, {rewards[dropped].mean():.3g} on average, are unlike the "
             "others. If the task is over at each episode's end, set episodes_end=True. If not, add the next "
-            "observations, or set episodes_end=False to learn without those rewards."
+            "observations and any next_action_mask, or set episodes_end=False to learn without those rewards."
         )
 
 

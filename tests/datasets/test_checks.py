@@ -251,6 +251,12 @@ def test_masks_that_were_logged_after_the_step_are_those_of_the_next():
     np.testing.assert_array_equal(data.next_observations(np.arange(3))["action_mask",], masks)
 
 
+def test_a_bare_mask_flags_actions_only_if_it_has_several_flags():
+    log = walk()
+    assert read(log | {"mask": np.ones((200, 3), bool)}).masks.shape == (200, 3)
+    assert read(log | {"masks": ~log["done"][:, None]}).masks is None
+
+
 def test_masks_must_fit_the_actions():
     log = walk() | {"action_mask": np.ones((200, 3)), "action": np.ones(200, int)}
     log["action_mask"][13, 1] = 0
