@@ -231,8 +231,7 @@ class Trajectories:
     def cut(self, limit: int) -> "Trajectories":
         """Return the same steps, with each episode that is longer than `limit` divided into parts of that length."""
         parts = -(-self.lengths // limit)
-        lengths = np.full(parts.sum(), limit)
-        lengths[np.cumsum(parts) - 1] = self.lengths - (parts - 1) * limit
+        lengths = cut_lengths(self.lengths, limit)
         unfinished = self.last_unfinished and bool(lengths[-1] != limit)
         labels = None if self.labels is None else part_labels(self.labels, parts)
         groups = self.groups and np.repeat(self.groups, parts).tolist()
@@ -244,7 +243,10 @@ class Trajectories:
 
     def cut_after(self, rows: np.ndarray) -> "Trajectories":
         """Return the same steps, with episodes also cut off after those rows."""
-        last_rows = np.union1d(self.last_rows, rows)
+        return self.ending_at(np.union1d(self.last_rows, rows))
+
+    def ending_at(self, last_rows: np.ndarray) -> "Trajectories":
+        """Return parts of the episodes that have these last rows. A part that ends early is cut off."""
         episodes = self.episode_of(last_rows)
         endings = np.minimum(self.known_endings[episodes], np.int8(Ending.CUT))
         endings[self.is_terminal(last_rows)] = Ending.TERMINAL
@@ -252,7 +254,7 @@ class Trajectories:
             self,
             lengths=np.diff(last_rows, prepend=-1),
             endings=endings,
-            labels=part_labels(self.labels or range(self.episodes), np.bincount(episodes)),
+            labels=part_labels(self.labels or range(self.episodes), np.bincount(episodes, minlength=self.episodes)),
             groups=self.groups and [self.groups[episode] for episode in episodes],
         )
 
@@ -308,6 +310,14 @@ class Trajectories:
 
 class Unreadable(Exception):
     """What is wrong with a source. `read_trajectories` puts the source's name in front."""
+
+
+def cut_lengths(lengths: np.ndarray, limit: int) -> np.ndarray:
+    """Return the lengths of the parts that result when episodes are divided after every `limit` steps."""
+    parts = -(-lengths // limit)
+    cut = np.full(parts.sum(), limit)
+    cut[np.cumsum(parts) - 1] = lengths - (parts - 1) * limit
+    return cut
 
 
 def part_labels(labels: Sequence[object], parts: np.ndarray) -> list[object]:

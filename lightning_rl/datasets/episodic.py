@@ -18,6 +18,7 @@ from lightning_rl.datasets.container import (
     Parts,
     Trajectories,
     Unreadable,
+    cut_lengths,
     part_labels,
     part_name,
 )
@@ -77,23 +78,17 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         }
         labels.append(index)
         observations = {path[1:]: part for path, part in arrays.items() if path[0] == "observations"}
-        flags = _flags(episode, roles, steps)
-        last = np.arange(steps) == steps - 1
-        if not options.earlier and any(values[:-1].any() for values in flags.values()):
-            last |= ends_within(flags, last, following is not None and jumps(observations, following))
-        last_rows = np.flatnonzero(last)
-        lengths.append(np.diff(last_rows, prepend=-1))
-        endings.append(endings_of({role: values[last] for role, values in flags.items()}, len(last_rows)))
+        own_lengths, own_endings = _divide(_flags(episode, roles, steps), observations, following, options)
+        lengths.append(own_lengths)
+        endings.append(own_endings)
         numbers.add(_step_numbers(episode, roles, steps))
         groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
         precision.add_source(episode, roles)
         if following is not None:
-            if options.episode_steps and not options.earlier:
-                last |= (
-                    np.arange(steps) - np.repeat(last_rows - lengths[-1], lengths[-1])
-                ) % options.episode_steps == 0
+            if options.episode_steps and not options.earlier:  # Each part will need its final observation.
+                own_lengths = cut_lengths(own_lengths, options.episode_steps)
             with on_disk(None):
-                rows, parts = kept_apart(observations, following, np.diff(np.flatnonzero(last), prepend=-1))
+                rows, parts = kept_apart(observations, following, own_lengths)
             jump_rows.add(joined[_ACTIONS].rows + rows)
             for path, part in parts.items():
                 jump_parts[path].add(part)
@@ -122,6 +117,18 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         action_parts=action_parts,
     )
     return _with_gaps(data, numbers.finish(), options)
+
+
+def _divide(
+    flags: dict[str, np.ndarray], observations: Parts, following: Parts | None, options: ReadOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the length and the `Ending` of each episode that the flags of one dict mark."""
+    last = np.zeros(count_rows(observations), bool)
+    last[-1] = True
+    if not options.earlier and any(values[:-1].any() for values in flags.values()):
+        last |= ends_within(flags, last, following is not None and jumps(observations, following))
+    lengths = np.diff(np.flatnonzero(last), prepend=-1)
+    return lengths, endings_of({role: values[last] for role, values in flags.items()}, len(lengths))
 
 
 def _with_gaps(data: Trajectories, numbers: np.ndarray, options: ReadOptions) -> Trajectories:

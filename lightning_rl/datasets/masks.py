@@ -19,7 +19,7 @@ from lightning_rl.spaces.legality import is_legal
 _IGNORE = "ignore the masks with columns: {action_mask: []}"
 
 
-def with_found_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, object]:
+def with_found_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, Any]:
     """Return named arrays with a key for masks that no name shows: those in the infos, or a "mask" of several flags."""
     if options.earlier:
         return source

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.datasets.arrays import blocks
-from lightning_rl.datasets.container import Ending, Trajectories, Unreadable, part_labels, part_name
+from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import Growing, by_blocks, row_blocks
 
@@ -114,17 +114,11 @@ def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
     last = np.append(dropped[1:], True)
     last[data.last_rows] = True
     ends, holes = np.flatnonzero(last & ~dropped), np.flatnonzero(dropped)
-    episodes = data.episode_of(ends)
-    endings = np.minimum(data.known_endings[episodes], np.int8(Ending.CUT))
-    endings[data.is_terminal(ends)] = Ending.TERMINAL
-    kept = data.with_jumps(np.flatnonzero(~dropped[data.jump_rows])).at(np.flatnonzero(~dropped))
+    kept = data.ending_at(ends).with_jumps(np.flatnonzero(~dropped[data.jump_rows])).at(np.flatnonzero(~dropped))
     note = f"{len(holes)} rows with missing values are left out and end their episodes, from {data.locate(holes[0])}."
     return replace(
         kept,
         jump_rows=kept.jump_rows - np.searchsorted(holes, kept.jump_rows),
         lengths=np.diff(ends - np.searchsorted(holes, ends), prepend=-1),
-        endings=endings,
-        labels=part_labels(data.labels or range(data.episodes), np.bincount(episodes, minlength=data.episodes)),
-        groups=data.groups and [data.groups[episode] for episode in episodes],
         notes=[*data.notes, note],
     )

@@ -234,8 +234,10 @@ class Space:
         return flags
 
     def check_order(self, columns: Sequence[str] | None, role: str, source: str) -> None:
-        """Refuse columns that are this space's own, but in another order."""
-        if columns and tuple(columns) != self.columns and set(columns) == set(self.columns):
+        """Refuse columns of which one is this space's own, but in another place."""
+        places = {name: place for place, name in enumerate(self.columns)}
+        moved = any(places.get(name, place) != place for place, name in enumerate(columns or ()))
+        if moved and len(columns or ()) == len(self.columns):
             raise UsageError(
                 f"{source}: its {role} are in another order than the model learned them in. "
                 f"Give columns: {{{role}: {list(self.columns)}}}."
