@@ -122,7 +122,7 @@ def band(curves: Sequence[Curve]) -> Band:
 
 def _trimmed(statistic: Callable[[np.ndarray], np.ndarray], count: int) -> int:
     """How many of `count` scores a statistic drops at each end."""
-    return {mean: 0, interquartile_mean: count // 4}[statistic]
+    return count // 4 if statistic is interquartile_mean else 0
 
 
 def _margin(scores: np.ndarray, trimmed: int = 0) -> np.ndarray:
