@@ -62,16 +62,12 @@ class Search:
         best = self._describe(self.study.study.best_trial)
         winner = self.plan.variant(self._values(self.study.study.best_trial), best["values"])
         config = runner.root / BEST
+        text = f"# The settings of trial {best['number']}.\n{to_yaml(hide_secrets(winner.settings))}"
         with lock(runner.root):
-            write_atomically(
-                f"# The settings of trial {best['number']}.\n{to_yaml(hide_secrets(winner.settings))}", config
-            )
-        report = {"study": self.study.study.study_name, "seeds": list(self.seeds), "trials": trials}
-        return self._on_half(winner, "second"), report | {
-            "best": best,
-            "config": str(config),
-            "scoring_half": self.halved,
-        }
+            write_atomically(text, config)
+        report: Report = {"study": self.study.study.study_name, "seeds": list(self.seeds), "trials": trials}
+        report |= {"best": best, "config": str(config), "scoring_half": self.halved}
+        return self._on_half(winner, "second"), report
 
     def _on_half(self, variant: Variant, half: str) -> Variant:
         if not self.halved:
