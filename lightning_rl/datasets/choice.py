@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lightning_rl.datasets.columns import Roles, format_columns, listed, match_columns, plain
+from lightning_rl.datasets.columns import FLAGS, Roles, format_columns, guess, listed, match_columns, plain
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.times import TIME_NAMES
@@ -42,12 +42,26 @@ class ColumnChoice:
         """Return those of a table's columns that are to be built."""
         names = tuple(names)
         if names not in self._chosen:
-            self.roles = self.roles or table_roles(names, self._options)
+            settled = bool(self.roles)
+            if not settled:
+                self.roles = table_roles(names, self._options)
             used = frozenset(name for each in self.own_roles(names).values() for name in each if name)
-            self._passed_over |= dict.fromkeys(name for name in names if name and name not in used)
+            passed_over = [name for name in names if name and name not in used and name not in self._passed_over]
+            if settled and not self._options.earlier:
+                self._refuse_new_markers(passed_over)
+            self._passed_over |= dict.fromkeys(passed_over)
             times = [name for name in names if plain(name) in TIME_NAMES and "step" not in self.roles]
             self._chosen = {names: Chosen(used, frozenset([*names[:1], *times]) - used)}
         return self._chosen[names]
+
+    def _refuse_new_markers(self, names: list[str]) -> None:
+        """Refuse ids, flags or masks that the first rows lacked. Leaving them out would change what the others mean."""
+        for role in ("episode", *FLAGS, "action_mask"):
+            if role not in self.roles and role not in (self._options.columns or {}) and (found := guess(role, names)):
+                raise Unreadable(
+                    f"it has {listed(found)}, which the first rows that were read lack. Give it to every row, or leave "
+                    f"it out with columns: {{{role}: []}}"
+                )
 
     def own_roles(self, names: Sequence[str]) -> Roles:
         """Return a table's own names for the columns of each role. One that it lacks or has twice is ""."""

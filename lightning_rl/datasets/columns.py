@@ -173,9 +173,8 @@ def format_columns(names: Sequence[str], earlier: bool = False) -> Columns:
     else:
         return {}
     found = {role: wanted for role, wanted in roles.items() if seen and set(wanted) <= set(names)}
-    if found and "frame_index" in names and "rewards" not in found:
-        guessed = _families("rewards", {name: plain(name) for name in names}, earlier)
-        return found if guessed else found | {"rewards": []}
+    if found and "frame_index" in names and "rewards" not in found and not guess("rewards", names):
+        return found | {"rewards": []}
     return found
 
 
@@ -244,6 +243,11 @@ def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, ea
             raise MissingRoles(f"no {noun} {one!r} among {listed(list(names))}.{suggestion(one, names)}")
         found += matches if earlier else in_numeric_order(matches)
     return found
+
+
+def guess(role: str, names: Iterable[str]) -> list[str]:
+    """Return the names that would be taken for a role."""
+    return [name for family in _families(role, {name: plain(name) for name in names}, False) for name in family]
 
 
 def _families(role: str, free: Mapping[str, str], earlier: bool) -> list[list[str]]:

@@ -138,8 +138,8 @@ def _find_header(file: TextFile, lines: list[str], options: ReadOptions) -> tupl
     if candidates:
         return max(candidates, key=lambda candidate: candidate[0])[1:]
     # A comma between numbers may be a decimal mark, so it is the last choice.
-    separator = next((each for each in ";\t|, " if most_numbers[each] >= 2), None)
-    if separator is None:
+    separator = next((each for each in ";\t|, " if most_numbers[each] >= 2), "")
+    if not separator:
         raise Unreadable(NOT_A_LOG)
     raise Unreadable(
         "it has no header row. Add a line of names, or pass this as the source and give the columns by their "

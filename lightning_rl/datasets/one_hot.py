@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from lightning_rl.datasets.container import Parts, Trajectories
 from lightning_rl.datasets.storage import by_blocks, join, on_disk, row_blocks
@@ -14,7 +13,7 @@ from lightning_rl.datasets.storage import by_blocks, join, on_disk, row_blocks
 LARGEST_EXPANDED = 2**24  # In elements. Up to this the codes are expanded once, which makes batches quicker.
 
 
-class OneHot(NDArrayOperatorsMixin):
+class OneHot:
     """Stands for a float32 array of `[rows, width]`. Only choosing rows, by index or `take`, does not build it whole.
 
     Args:
@@ -48,6 +47,12 @@ class OneHot(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._expanded(self.codes), dtype)
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == other
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != other
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

@@ -121,7 +121,8 @@ def _is_text(kind: "pa.DataType") -> bool:
 
 def _column_chunks(metadata: Any, paths: set[str]) -> tuple[list[Any], list[Any]]:
     """Return the descriptions of the stored pieces of those columns, and of all the others."""
-    read, others = [], []
+    read: list[Any] = []
+    others: list[Any] = []
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):
             parts = chunk.path_in_schema.split(".")

@@ -64,3 +64,11 @@ def test_each_of_many_small_files_keeps_its_own_marks_totals_and_lines(refusal):
     assert "left out: line 6 of logs/3.csv." in data.notes[-1]
     write("logs/7.csv", 4, episode="run 7", reward=[1, 1, None, 1])
     assert "logs/7.csv: episode run 7, line 4: 'reward' is empty" in refusal("logs")
+
+
+def test_flags_that_only_a_later_file_has_are_not_left_out_unasked(refusal):
+    write("logs/1.csv")
+    write("logs/2.csv", terminated=[0, 1, 0])
+    assert "logs/2.csv: it has 'terminated', which the first rows" in refusal("logs")
+    assert "{terminals: []}" in refusal("logs")
+    assert lengths("logs", columns={"terminals": []}) == lengths("logs", earlier=True) == [3, 3]
