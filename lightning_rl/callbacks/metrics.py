@@ -95,7 +95,7 @@ class Metrics(RunCallback):
         """Mark the curves of a run that failed, so that `plot` does not take its last score for a result."""
         if self.fitting and isinstance(exception, Exception) and self.data.stream is not None:
             for logger in trainer.loggers:
-                with suppress(OSError):  # The disk may be full.
+                with suppress(Exception):  # The logger may be what failed, and must not hide the first error.
                     logger.log_metrics({"run/failed": 1.0}, step=self.stream.step)
 
     @property
