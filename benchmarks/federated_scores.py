@@ -22,9 +22,9 @@ import numpy as np
 import lightning_rl as lrl
 from lightning_rl.cli.config_files import read_config
 from lightning_rl.cli.settings import build_value, resolve_classes
-from lightning_rl.data.evaluation import play
+from lightning_rl.data.playing import play
 from lightning_rl.results.curves import Panel, draw_curves
-from lightning_rl.results.logs import EVENT_FILES, read_scalars
+from lightning_rl.results.runs import EVENT_FILES, read_scalars
 from lightning_rl.seeding import derive_seed
 from lightning_rl.sweeps.plan import checksum
 
@@ -99,7 +99,7 @@ def pool(algorithm: dict, clients: lrl.FederatedDataModule) -> tuple[dict, lrl.R
 def score(model: lrl.Algorithm, data: lrl.RolloutDataModule, seed: int) -> float:
     """Return a model's mean return on one variant."""
     seed, episodes = derive_seed(seed, "after training"), EPISODES[data.arguments["env"]]
-    with closing(data.eval_recipe.open(episodes, seed)) as envs:
+    with closing(data.eval_maker.open(episodes, seed)) as envs:
         return float(np.mean([episode.returns[0] for episode in play(envs, model.actors, episodes, seed)]))
 
 

@@ -30,7 +30,7 @@ import lightning_rl.cli.lightning_cli
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.saving import read_bulk
 from lightning_rl.cli import main as command
-from lightning_rl.results.logs import read_scalars
+from lightning_rl.results.runs import read_scalars
 
 RESULTS = Path(__file__).parent / "results"
 # Epochs are short, so that a good share of the kills falls within a save.

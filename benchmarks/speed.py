@@ -24,7 +24,7 @@ from benchmarks.hopper_log import random_steps
 from benchmarks.own_runs import run_release
 from benchmarks.peer_runs import run_peer
 from benchmarks.speed_settings import PEERS, TRANSFORMER_SIZE, WORKLOADS
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 
 RESULTS = Path(__file__).parent / "results" / "speed.json"
 
@@ -111,7 +111,7 @@ def write_hopper_shaped_data(file: Path) -> str:
 
 def stepping(settings: dict, how: str) -> dict:
     """Step our batch of envs with ready-made random actions, on as many cores as `how` uses."""
-    envs = EnvRecipe(settings["env"], stepping=how).open(settings["num_envs"], seed=0)
+    envs = EnvMaker(settings["env"], stepping=how).open(settings["num_envs"], seed=0)
     shape = (settings["frames"] // envs.num_envs, envs.num_envs, envs.spaces.groups[0].action.size)
     actions = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     started = time.perf_counter()

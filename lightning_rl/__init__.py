@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.released import keep_import_paths
-
 if TYPE_CHECKING:
     from lightning_rl.algorithms import (
         BC,
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
     from lightning_rl.algorithms.offline import OfflineAlgorithm
     from lightning_rl.algorithms.transitions import Transitions
-    from lightning_rl.callbacks.progress import RunProgressBar
     from lightning_rl.data.federated_module import FederatedDataModule
     from lightning_rl.data.learner import RolloutSize
     from lightning_rl.data.rollout_module import RolloutDataModule
@@ -45,10 +42,9 @@ if TYPE_CHECKING:
     from lightning_rl.results.video import LogVideos
     from lightning_rl.spaces import Spaces
     from lightning_rl.sweeps.api import sweep
+    from lightning_rl.training.logging import RunProgressBar
 
 __version__ = "0.1.0"
-
-keep_import_paths()
 
 # Importing torch and Lightning takes seconds, so each name's module is loaded when the name is first used.
 _HOMES = {
@@ -77,7 +73,7 @@ _HOMES = {
     "data.learner": ["RolloutSize"],
     "algorithms.critics": ["ValueCritic"],
     "algorithms.transitions": ["Transitions"],
-    "callbacks.progress": ["RunProgressBar"],
+    "training.logging": ["RunProgressBar"],
     "errors": ["RunError", "UsageError"],
     "estimation.callback": ["EstimateReturn"],
     "estimation.estimator": ["Estimate", "estimate"],

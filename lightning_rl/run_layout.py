@@ -3,7 +3,7 @@
 import re
 
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location, PathLike
+from lightning_rl.files import Location, PathLike
 
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"

@@ -17,10 +17,10 @@ def _clean_slate(tmp_path, monkeypatch):
     """Each test runs in its own folder, with no saved graphs, from the same random state."""
     import torch
 
-    from lightning_rl.graphs import saved
+    from lightning_rl.compile import cache
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(saved, "folder", lambda: tmp_path.with_name(f"{tmp_path.name}-graphs"))
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path.with_name(f"{tmp_path.name}-graphs"))
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

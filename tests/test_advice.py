@@ -465,7 +465,7 @@ def test_fewer_devices_can_share_the_clients():
 
 def test_advice_on_episodes_that_do_not_end(monkeypatch):
     monkeypatch.setattr("lightning_rl.data.collector.LONGEST_EPISODE", 20)
-    monkeypatch.setattr("lightning_rl.data.evaluation.LONGEST_UNLIMITED_EPISODE", 20)
+    monkeypatch.setattr("lightning_rl.data.playing.LONGEST_UNLIMITED_EPISODE", 20)
     whole_episodes = partial(train, lrl.REINFORCE, env=Endless, eval_max_episode_steps=2)
     follow("Set max_episode_steps", whole_episodes, {}, [{"max_episode_steps": 5}])
     follow("Choose one with eval_max_episode_steps", train, {"env": Endless}, [{"eval_max_episode_steps": 30}])
@@ -630,7 +630,7 @@ def test_a_class_that_a_checkpoint_names_serves_once_it_is_imported(base, part, 
 
 def test_a_stopped_script_goes_on_with_the_line_that_it_printed(monkeypatch):
     said, model = [], ppo()
-    monkeypatch.setattr("lightning_rl.callbacks.signals.rank_zero_info", said.append)
+    monkeypatch.setattr("lightning_rl.training.signals.rank_zero_info", said.append)
     with pytest.raises(SystemExit):
         fit(ppo(), root="it's a run", callbacks=[At(1, 1)])
     exec(said[0].partition("Go on with: ")[2], {"trainer": toys.trainer(), "model": model, "data": data()})

@@ -1,8 +1,5 @@
 """The base classes, and one file for each algorithm."""
 
-import importlib
-from typing import Any
-
 from lightning_rl.algorithms.bc import BC
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.decision_transformer import DecisionTransformer
@@ -35,11 +32,4 @@ __all__ = [
     "VDN",
     "XQC",
     "DecisionTransformer",
-    "Federated",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "Federated":  # It is built on this package, so it is loaded on demand.
-        return importlib.import_module("lightning_rl.federated.module").Federated
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

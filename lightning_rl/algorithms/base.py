@@ -19,21 +19,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
 from lightning_rl.arguments import Configurable, hide_secrets
-from lightning_rl.callbacks import setup
-from lightning_rl.callbacks.base import RunCallback, find_callback
-from lightning_rl.callbacks.epochs import Epochs
-from lightning_rl.callbacks.files import RunFiles, resume_advice
-from lightning_rl.callbacks.metrics import Metrics
-from lightning_rl.callbacks.run_state import RunState
-from lightning_rl.callbacks.signals import Signals
-from lightning_rl.callbacks.updates import Updates
 from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import Origin, copy_weights, learned_from_log
+from lightning_rl.compile.graph import doubt_graphs
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.evaluation import summarize
 from lightning_rl.data.learner import RolloutSize, Run
+from lightning_rl.data.playing import summarize
+from lightning_rl.distributed import World
 from lightning_rl.errors import (
     NotBuiltError,
     NotCompilableError,
@@ -43,19 +37,23 @@ from lightning_rl.errors import (
     check_positive,
     optional,
 )
-from lightning_rl.graphs.work import doubt_graphs
 from lightning_rl.networks.batch_norm import refuse_batch_norm_with_memory
 from lightning_rl.networks.modes import TRACING, evaluating
-from lightning_rl.optim import hooks
-from lightning_rl.optim.metrics import Tally, as_metric
-from lightning_rl.optim.optimizers import FUSING_DEVICES, Optimizers
-from lightning_rl.optim.schedules import ProgressLR, Schedule, ScheduleName
-from lightning_rl.optim.update import ParameterGroups, Update
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import is_ours, refuse_removed_members
+from lightning_rl.released import is_ours
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
+from lightning_rl.training import hooks, setup
+from lightning_rl.training.callback import RunCallback, find_callback
+from lightning_rl.training.files import RunFiles, resume_advice
+from lightning_rl.training.logging import Logging
+from lightning_rl.training.metrics import MetricMeans, as_metric
+from lightning_rl.training.optimizers import FUSING_DEVICES, Optimizers, ProgressLR, Schedule, ScheduleName
+from lightning_rl.training.run_state import RunState
+from lightning_rl.training.signals import Signals
+from lightning_rl.training.steps import Epochs, Updates
+from lightning_rl.training.update import ParameterGroups, Update
 
 
 class Algorithm(L.LightningModule, Configurable, ABC):
@@ -108,10 +106,6 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     )
     group_arguments: tuple[str, ...] = ()
 
-    def __init_subclass__(cls, **kwargs: object) -> None:
-        super().__init_subclass__(**kwargs)
-        refuse_removed_members(cls)
-
     def __init__(
         self,
         lr: float = 3e-4,
@@ -140,7 +134,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.settled: dict[str, int] = {}
         self.config: dict[str, Any] | None = None
         self.data_identity: dict[str, Any] | None = None
-        self.run, self.tally, self.updater, self.optimizer_choice = Run(), Tally(), Update(self), Optimizers()
+        self.run, self.metrics, self.updater, self.optimizer_choice = Run(), MetricMeans(), Update(self), Optimizers()
         self.register_state_dict_post_hook(models.save_counters)
         self.register_load_state_dict_pre_hook(models.load_counters)
 
@@ -158,7 +152,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Return each group's parameters and rate. A group is clipped on its own. Those left out form one more."""
         return {"all": (self.parameters(), self.lr)}
 
-    def resting_groups(self) -> tuple[str, ...]:
+    def groups_to_freeze(self) -> tuple[str, ...]:
         """Return the parameter groups that sit the coming update out. Adam leaves them, and its own state, alone."""
         return ()
 
@@ -199,12 +193,24 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def after_update(self) -> None:
         """React to a step of the optimiser, which `updates` already counts."""
 
-    def bulk_state(self) -> State | None:
-        """Return this rank's state that is too large for the checkpoint itself, such as a replay."""
+    def counters(self) -> State:
+        """Return the run's own counters and resolved defaults, as primitives. They are the same on every rank."""
+        return dict(self.settled)
+
+    def load_counters(self, counters: State) -> None:
+        """Take back `counters` on a resume, after `begin`."""
+        self.settled |= counters
+
+    def replay_state(self) -> State | None:
+        """Return this rank's state that is too large for the checkpoint itself."""
         return None
 
-    def load_bulk_state(self, state: State | None) -> None:
-        """Take back `bulk_state` on a resume. It is None if its file is missing."""
+    def load_replay_state(self, states: Sequence[State], world: World) -> bool:
+        """Take this rank's share of some saved `replay_state`s, and return whether all of them found a place.
+
+        Each rank of `world` is given the same `states`. There are none if their files are missing.
+        """
+        return not states
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         """Return each group's values at the steps of `[1, time]`, or of their "action" if they have one."""
@@ -222,7 +228,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         noted = {name + suffix: as_metric(value) for name, value in values.items()}
         self.recorded.update(noted)
         if not TRACING.get():
-            self.tally.add(noted)
+            self.metrics.add(noted)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Log as Lightning does. Where it has no hook running, as in `prepare`, this is `record`."""
@@ -236,12 +242,12 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             raise UsageError(f"Outside Lightning's own hooks, {name!r} can only be averaged. Leave reduce_fx out.")
 
     @property
-    def resting(self) -> tuple[str, ...]:
-        """The `resting_groups`. Each choice of them has its own graph, so a compiled `loss` may read this."""
+    def frozen_groups(self) -> tuple[str, ...]:
+        """The `groups_to_freeze`. Each choice of them has its own graph, so a compiled `loss` may read this."""
         graphs = self.updater.compiled
-        if graphs is not None and graphs.resting is not None:
-            return graphs.resting
-        return self.resting_groups()
+        if graphs is not None and graphs.frozen_groups is not None:
+            return graphs.frozen_groups
+        return self.groups_to_freeze()
 
     def without_training(self) -> AbstractContextManager[None]:
         """Return a context with no gradients, dropout or BatchNorm updates."""
@@ -360,7 +366,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         return trainer.gradient_clip_val, trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
 
     def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None:
-        """Clip each group's gradients, record their norms, and drop those of resting groups."""
+        """Clip each group's gradients, record their norms, and drop those of frozen groups."""
         self.updater.clip(optimizer, check)
 
     @property
@@ -441,42 +447,42 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
         """Return the callbacks that carry a run, in their order. They come before the user's."""
-        return [kind(trainer, self) for kind in (setup.Setup, RunState, RunFiles, Updates, Epochs, Metrics, Signals)]
+        return [kind(trainer, self) for kind in (setup.Setup, RunState, RunFiles, Updates, Epochs, Logging, Signals)]
 
     def setup(self, stage: str) -> None:
         setup.build_for(self, self.trainer.datamodule, stage)
 
-    def validation_figures(self, data: ExperienceDataModule) -> dict[str, float]:
+    def validation_metrics(self, data: ExperienceDataModule) -> dict[str, float]:
         """Return all that a validation logs."""
-        metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_recipe else {}
-        training = self.recorded, self.tally
-        self.recorded, self.tally = {}, Tally()  # What held-out batches record is dropped.
+        metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_maker else {}
+        training = self.recorded, self.metrics
+        self.recorded, self.metrics = {}, MetricMeans()  # What held-out batches record is dropped.
         if losses := [self.loss(held_out) for held_out in data.validation_batches(self)]:
             metrics["loss/validation"] = data.world.mean(torch.stack(losses).mean()).item()
-        self.recorded, self.tally = training
+        self.recorded, self.metrics = training
         return metrics
 
     def validation_step(self, batch: Tensor) -> None:
         trainer = self.trainer
         if trainer.state.fn != "fit":
             self._take_initial_weights()
-            self._log_outside_training(self.validation_figures(trainer.datamodule))
-        elif not trainer.sanity_checking and (metrics := find_callback(trainer, Metrics)):
-            metrics.publish(self.validation_figures(trainer.datamodule))
+            self._log_outside_training(self.validation_metrics(trainer.datamodule))
+        elif not trainer.sanity_checking and (metrics := find_callback(trainer, Logging)):
+            metrics.publish(self.validation_metrics(trainer.datamodule))
 
-    def _log_outside_training(self, figures: dict[str, float]) -> None:
+    def _log_outside_training(self, metrics: dict[str, float]) -> None:
         """Give the figures of `validate` or `test` to its caller, and to the loggers under tags that no curve has."""
         stage = "test" if self.trainer.testing else "validate"
-        tags = {name: f"{stage}/{name.removeprefix('eval/')}" for name in figures}
+        tags = {name: f"{stage}/{name.removeprefix('eval/')}" for name in metrics}
         internals.tag_evaluation(self.trainer, tags, step=self.frames or self.updates)
-        self.log_dict(figures, batch_size=1, sync_dist=True, reduce_fx="max")  # All ranks have the same.
+        self.log_dict(metrics, batch_size=1, sync_dist=True, reduce_fx="max")  # All ranks have the same.
 
     def on_validation_end(self) -> None:
         if self.trainer.state.fn != "fit":
             self.on_test_end()
 
     def on_test_end(self) -> None:
-        if recorded := self.tally.take():
+        if recorded := self.metrics.take():
             for logger in self.trainer.loggers:
                 logger.log_metrics(recorded, step=self.frames or self.updates)
 

@@ -14,11 +14,11 @@ from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.distributions import Joint, Normal
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.schedules import ScheduleName
 from lightning_rl.policy.actors import Actors, StochasticActor
 from lightning_rl.policy.history import HistoryActor, WindowActor
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.training.optimizers import ScheduleName
 
 RECURRENT_CONTEXT = 20
 

@@ -16,9 +16,9 @@ from lightning_rl.networks.given import with_fresh_weights
 from lightning_rl.networks.modes import frozen, is_frozen
 from lightning_rl.networks.normalization import RunningMoments
 from lightning_rl.networks.tower import SharedTower, Tower, build_tower
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy import Actors
 from lightning_rl.spaces import Group
+from lightning_rl.training.update import ParameterGroups
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm

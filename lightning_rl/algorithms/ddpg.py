@@ -60,7 +60,7 @@ class DDPG(OffPolicyAlgorithm):
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
         critic_loss = self._critic_loss(actor, critics, step)
-        if "actor" in self.resting:
+        if "actor" in self.frozen_groups:
             return critic_loss
 
         outputs = step.outputs(actor.tower)

@@ -1,6 +1,11 @@
-"""Decision Transformer (Chen et al., 2021)."""
+"""Decision Transformer (Chen et al., 2021).
 
-from collections.abc import Sequence
+Where all rewards come at the end, each episode's return is first spread over its steps. A step's reward is estimated as
+a linear function of its observation and action, which is fitted to the returns alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +15,6 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
-from lightning_rl.algorithms.redistribution import fit_rewards, with_estimated_rewards
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets import Trajectories
@@ -25,9 +29,10 @@ from lightning_rl.errors import (
     check_positive,
     optional,
 )
+from lightning_rl.functional.regression import ridge
 from lightning_rl.memory import require_weights
 from lightning_rl.networks.encoder import SCALINGS, Scaling
-from lightning_rl.networks.mlp import ACTIVATIONS
+from lightning_rl.networks.feedforward import ACTIVATIONS
 from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
@@ -189,9 +194,11 @@ class DecisionTransformer(OfflineAlgorithm):
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         targets = self.target_returns
         played = data.evaluate(self, [{"target_return": target} for target in targets])
-        metrics = self.figures(played[0], data)
+        metrics = self.episode_metrics(played[0], data)
         for target, episodes in zip(targets, played, strict=True):
-            metrics |= {f"target_{target:g}/{name}": value for name, value in self.figures(episodes, data).items()}
+            metrics |= {
+                f"target_{target:g}/{name}": value for name, value in self.episode_metrics(episodes, data).items()
+            }
         return metrics
 
 
@@ -203,3 +210,29 @@ def _starts_and_returns(split: TrainingSplit) -> tuple[Tensor, Tensor]:
     lengths = data.lengths[episodes]
     first = Windows(data, episodes, split.group, 1, returns=False)[np.cumsum(lengths) - lengths]
     return as_vectors(as_tensors(first), split.group), torch.tensor(data.returns[episodes]).float()
+
+
+def fit_rewards(actor: DecisionActor, split: TrainingSplit) -> None:
+    """Set the actor's `reward_weights`, so that each episode's estimated rewards add up to about its return."""
+    sums = torch.zeros(split.data.episodes, len(actor.reward_weights), dtype=torch.float64)
+    for rows, features in _features(actor, split):
+        sums.index_add_(0, torch.from_numpy(split.data.episode_of(rows)), features.cpu().double())
+    actor.reward_weights.copy_(ridge(sums[split.episodes], torch.from_numpy(split.data.returns[split.episodes])))
+
+
+def with_estimated_rewards(actor: DecisionActor, split: TrainingSplit) -> Trajectories:
+    """Return the log with the actor's estimates as rewards. Each last step makes up the rest of its return."""
+    data, rewards = split.data, np.zeros(split.data.steps, np.float32)
+    for rows, features in _features(actor, split):
+        rewards[rows] = (features * actor.reward_weights).sum(-1).cpu().numpy()
+    rewards[data.last_rows] += data.returns - np.add.reduceat(rewards, data.starts, dtype=np.float64)
+    return replace(data, rewards=rewards)
+
+
+def _features(actor: DecisionActor, split: TrainingSplit) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Yield the rows of the split's steps and their features, in large batches."""
+    starts, lengths = split.data.starts[split.episodes], split.data.lengths[split.episodes]
+    rows = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    for steps in split.every_window(1, actor.reward_weights.device):
+        yield rows[: len(steps)], actor.reward_features(steps["observation"], steps["action"])[:, 0]
+        rows = rows[len(steps) :]

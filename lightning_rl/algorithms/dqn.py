@@ -16,10 +16,10 @@ from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import one_hot
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.update import ParameterGroups
 
 
 class DQN(OffPolicyAlgorithm):

@@ -12,9 +12,9 @@ from lightning_rl.errors import UsageError, check_number, check_positive
 from lightning_rl.functional.losses import advantage_weight, expectile_error, standardize
 from lightning_rl.networks import Network
 from lightning_rl.networks.encoder import Scaling
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy import Actors, StochasticActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.update import ParameterGroups
 
 
 class IQL(OffPolicyAlgorithm):

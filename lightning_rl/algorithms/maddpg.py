@@ -10,8 +10,7 @@ from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
 from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
-from lightning_rl.networks.central import CentralView, for_each_agent
-from lightning_rl.networks.encoder import Inputs, InputShape, agent_codes
+from lightning_rl.networks.encoder import CentralView, Inputs, InputShape, agent_codes, for_each_agent
 from lightning_rl.networks.modes import is_frozen
 from lightning_rl.spaces import Spaces
 

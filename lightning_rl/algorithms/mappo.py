@@ -9,8 +9,7 @@ from lightning_rl.algorithms.ppo import PPO
 from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
 from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
-from lightning_rl.networks.central import CentralView
-from lightning_rl.networks.encoder import Inputs, InputShape
+from lightning_rl.networks.encoder import CentralView, Inputs, InputShape
 from lightning_rl.networks.modes import is_frozen
 from lightning_rl.spaces import Spaces
 

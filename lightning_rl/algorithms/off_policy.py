@@ -34,14 +34,15 @@ from lightning_rl.algorithms.samplers import (
     sampler_of,
     save_samplers,
 )
-from lightning_rl.algorithms.transitions import SharedBatch, Transitions
+from lightning_rl.algorithms.transitions import BatchReader, SharedBatch, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.evaluation import normalized_score
 from lightning_rl.data.learner import RolloutSize, Run
+from lightning_rl.data.playing import normalized_score
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.fitting import check_same_words, words_of
+from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
@@ -50,18 +51,18 @@ from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling,
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.dealing import deal
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.reader import BatchReader
 from lightning_rl.replay.sampler import Sampler
 from lightning_rl.replay.storage import PLACES, Place
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
+from lightning_rl.training.update import ParameterGroups
 
 DEFAULT_BATCH, DEFAULT_SEQUENCE_BATCH = 128, 32
 M = TypeVar("M", bound=nn.Module)
@@ -220,7 +221,7 @@ class OffPolicyAlgorithm(Algorithm):
         others = [weights for weights in self.critics.parameters() if weights not in set(remembering)]
         return groups | {"critic": (others, self.critic_lr), "critic_memory": (remembering, self.critic_memory_lr)}
 
-    def resting_groups(self) -> tuple[str, ...]:
+    def groups_to_freeze(self) -> tuple[str, ...]:
         delayed = self.delays_actor and self.updates % self.actor_interval
         return ("actor",) if delayed or self._handover_progress < WAITING_SHARE else ()
 
@@ -332,7 +333,7 @@ class OffPolicyAlgorithm(Algorithm):
         first, *others = (self.group_loss(actor, critics, step) for actor, critics, step in groups)
         if errors := steps[0].shared.errors:
             self.record_errors(errors)
-        if (length := batch.get("leash", None)) is not None and "actor" not in self.resting:
+        if (length := batch.get("leash", None)) is not None and "actor" not in self.frozen_groups:
             others.append(leash_penalty(self.actors[0], self.q_critics[0][0], steps[0], length[0]))
         return sum(others, first)
 
@@ -458,7 +459,7 @@ class OffPolicyAlgorithm(Algorithm):
         last = self.run.total is not None and self.frames >= self.run.total
         updates = intake.pace_of(self).between(before, after, last)
         if updates and self._explorers and self.epsilon.start + self.epsilon.end:
-            self.tally.add({"train/epsilon": self._explorers[0].epsilon.clone()})
+            self.metrics.add({"train/epsilon": self._explorers[0].epsilon.clone()})
         return TensorDict({"updates": torch.tensor(updates)})
 
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
@@ -499,8 +500,21 @@ class OffPolicyAlgorithm(Algorithm):
         super().load_weights(checkpoint)
         self.move_targets(1.0)
 
-    def bulk_state(self) -> State | None:
+    def replay_state(self) -> State | None:
         return save_samplers(self)
 
-    def load_bulk_state(self, state: State | None) -> None:
+    def load_replay_state(self, states: Sequence[State], world: World) -> bool:
+        """The saved episodes are dealt out again, unless one state fits as it is."""
+        state = states[world.rank % len(states)] if states else None
+        if state is None or "heads" not in state or not self.run.num_envs:
+            intake.restore(self, state)
+            return state is None or ("heads" not in state and len(states) <= world.size)
+        dropped = 0
+        if (len(states), world.size, len(state["heads"])) != (1, 1, self.replay.num_envs):
+            dealt, dropped = deal(states, self.replay, world)
+            state = state | dealt
+            if max(state["heads"]) < 0:  # There were fewer episodes and steps than ranks.
+                intake.restore(self, None)
+                return not dropped
         intake.restore(self, state)
+        return self.replay.fits(state) and not dropped

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.evaluation import normalized_score, summarize
 from lightning_rl.data.learner import Run
+from lightning_rl.data.playing import normalized_score, summarize
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets import Trajectories
-from lightning_rl.envs.base import Episode
+from lightning_rl.envs.batch import Episode
 from lightning_rl.errors import check_count
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.memory import require_memory
@@ -62,9 +62,9 @@ class OfflineAlgorithm(Algorithm):
         return masked_mean(-policy.log_prob(action), mask)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
-        return self.figures(data.evaluate(self)[0], data)
+        return self.episode_metrics(data.evaluate(self)[0], data)
 
-    def figures(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
+    def episode_metrics(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
         return normalized_score(summarize(episodes, self.spaces), getattr(data, "reference_returns", None))
 

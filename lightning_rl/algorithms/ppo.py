@@ -20,10 +20,10 @@ from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.schedules import ScheduleName
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.optimizers import ScheduleName
+from lightning_rl.training.update import ParameterGroups
 
 DEFAULT_ROLLOUT_FRAMES = 1024
 # What a batch has under "next". PPO itself does not read them, but an auxiliary loss may.
@@ -194,7 +194,7 @@ class PPO(Algorithm):
         advantage = gae(reward, value, next_value, outcome["terminated"], outcome["done"], self.gamma, self.gae_lambda)
         data["advantage"] = advantage
         data["value"], data["value_target"] = critic.to_own_units(value, value + advantage, mask, self.run.world)
-        self.tally.add({"train/explained_variance": explained_variance(value, value + advantage, mask)})
+        self.metrics.add({"train/explained_variance": explained_variance(value, value + advantage, mask)})
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         items = self.batch_size // experience.shape[1] if self.recurrent else self.batch_size

@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_rl.errors import NotBuiltError, UsageError
 from lightning_rl.policy import NetworkActor
 from lightning_rl.policy.history import HistoryActor
-from lightning_rl.policy.observations import batch_size, read_frames, read_masks
+from lightning_rl.policy.policy import batch_size, read_frames, read_masks
 from lightning_rl.spaces import Group
 from lightning_rl.tensors import Arrays, to_tensordict
 

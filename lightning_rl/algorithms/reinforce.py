@@ -17,9 +17,9 @@ from lightning_rl.networks import MLP, Memory, Network
 from lightning_rl.networks.batch_norm import uses_batch_statistics
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.update import ParameterGroups
 
 
 class REINFORCE(Algorithm):

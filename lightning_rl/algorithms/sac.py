@@ -11,9 +11,9 @@ from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import Network
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy import SquashedActor
 from lightning_rl.policy.exploration import Noise
+from lightning_rl.training.update import ParameterGroups
 
 
 class SAC(OffPolicyAlgorithm):

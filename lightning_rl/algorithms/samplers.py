@@ -12,18 +12,15 @@ from tensordict import TensorDict
 from lightning_rl.data.learner import Run
 from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.container import Ending
-from lightning_rl.envs.goal_infos import InfoEntry
-from lightning_rl.envs.goals import Endings, Goals
+from lightning_rl.envs.goals import Endings, Goals, InfoEntry
 from lightning_rl.errors import UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.replay.buffer import Replay
 from lightning_rl.replay.hindsight import Hindsight, steps_of, stored_steps
-from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.mixture import Mixture
 from lightning_rl.replay.rows import RowSampler
-from lightning_rl.replay.sampler import Sampler, Window
-from lightning_rl.replay.storage import allocate, row_bytes
+from lightning_rl.replay.sampler import Mixture, Sampler, Window
+from lightning_rl.replay.storage import allocate, replay_layout, row_bytes
 from lightning_rl.state import State
 
 if TYPE_CHECKING:

@@ -67,7 +67,7 @@ class TD3(OffPolicyAlgorithm):
                 action = deterministic.smooth(action, self.target_noise_std, self.target_noise_clip)
             next_value = critics.target(step.next, action).amin(0)
         critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
-        if "actor" in self.resting:
+        if "actor" in self.frozen_groups:
             return critic_loss
 
         outputs = step.outputs(actor.tower)

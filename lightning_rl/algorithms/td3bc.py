@@ -72,7 +72,7 @@ class TD3BC(OffPolicyAlgorithm):
                 distance = (action - step.next.data["action"]).square().sum(-1, keepdim=True)
                 next_value = next_value - self.critic_penalty * distance * step.next.data["acted"]
         critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
-        if "actor" in self.resting:
+        if "actor" in self.frozen_groups:
             return critic_loss
 
         action = actor.propose(step.outputs(actor.tower), step.data)

@@ -20,9 +20,9 @@ from lightning_rl.networks.batch_norm import (
     normalized_layers,
     statistics,
 )
-from lightning_rl.optim.update import ParameterGroups
 from lightning_rl.policy import SquashedActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.update import ParameterGroups
 
 
 class XQC(OffPolicyAlgorithm):
@@ -84,8 +84,8 @@ class XQC(OffPolicyAlgorithm):
         return super().parameter_groups() | {"temperature": ([self.log_temperature], self.lr)}
 
     @property
-    def resting(self) -> tuple[str, ...]:
-        return ("actor", "temperature") if super().resting else ()
+    def frozen_groups(self) -> tuple[str, ...]:
+        return ("actor", "temperature") if super().frozen_groups else ()
 
     def group_loss(self, actor: SquashedActor, critics: QCritics, step: Transitions) -> Tensor:
         unit = self.value_head.reach / 5  # So that the temperature and the actor's loss suit rewards of any size.
@@ -99,7 +99,7 @@ class XQC(OffPolicyAlgorithm):
             following = self.value_head.lowest(critics.joint_logits(step, next_action, target=True)[1])
         logits, _ = critics.joint_logits(step, next_action)
         critic_loss = self.value_head.loss(step, logits.log_softmax(-1), following, -unit * temperature * log_prob)
-        if self.resting:
+        if self.frozen_groups:
             return critic_loss
 
         action, log_prob = actor.sample(step)

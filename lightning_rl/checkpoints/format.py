@@ -3,16 +3,15 @@
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_rl.checkpoints.migrations import migrate
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location, PathLike
-from lightning_rl.policy.wrappers import wrappers_in_config
+from lightning_rl.files import Location, PathLike
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
@@ -38,18 +37,8 @@ def read_checkpoint(path: PathLike) -> State:
     parts = (checkpoint.get("state_dict"), section.get("spaces"), isinstance(model, dict) and model.get("init_args"))
     if not all(isinstance(part, dict) for part in parts) or not isinstance(section["model"].get("class_path"), str):
         raise UsageError(f"{path} lacks its weights or the description of its model. Use another checkpoint.")
-    if section["format"] == 1:
-        weights = checkpoint["state_dict"]
-        checkpoint["state_dict"] = {_present_name(name, weights): value for name, value in weights.items()}
-        section["activations"] = {_present_name(name, weights): x for name, x in section.get("activations", {}).items()}
-    section["spaces"].setdefault("wrappers", wrappers_in_config(section.get("config")))
+    migrate(checkpoint, section)
     return checkpoint
-
-
-def _present_name(name: str, weights: Mapping[str, object]) -> str:
-    """Rename the image encoders of a tower, which format 1 called "eyes". A tower is known by its head."""
-    tower, eyes, rest = name.partition(".eyes.")
-    return f"{tower}.image_encoders.{rest}" if eyes and f"{tower}.head.bias" in weights else name
 
 
 def read_tensors(path: PathLike, mmap: bool = False) -> Any:

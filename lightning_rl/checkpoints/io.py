@@ -18,7 +18,7 @@ from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, r
 from lightning_rl.data.base import world_of
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
-from lightning_rl.locations import Location, PathLike
+from lightning_rl.files import Location, PathLike
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 

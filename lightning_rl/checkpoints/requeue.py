@@ -13,7 +13,7 @@ from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.resume import changed_arguments
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.run_layout import CHECKPOINTS, CONFIG, LAST
 
 if TYPE_CHECKING:

@@ -1,30 +1,33 @@
 """A run's state beyond weights and optimiser: saving it from every rank, and going on from it."""
 
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import torch
 from torch.optim import Optimizer
 
 from lightning_rl.arguments import argument_defaults, hide_secrets, to_plain, unsaved, with_defaults
-from lightning_rl.checkpoints import changes
-from lightning_rl.checkpoints.format import SECTION, PathLike
+from lightning_rl.checkpoints.format import SECTION, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import can_start_from
 from lightning_rl.checkpoints.models import check_secrets_given
+from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.stream import Stream
-from lightning_rl.distributed import World
+from lightning_rl.envs.lookup import EnvLike, find_env, find_function, is_ready
+from lightning_rl.envs.opponents.players import RANDOM, is_checkpoint
 from lightning_rl.errors import UsageError
-from lightning_rl.optim.optimizers import OTHER
-from lightning_rl.replay.buffer import Replay
-from lightning_rl.replay.dealing import deal
+from lightning_rl.policy import Policy
 from lightning_rl.seeding import global_state, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.training.loop import Stream
+from lightning_rl.training.optimizers import OTHER
 
 if TYPE_CHECKING:
     from lightning_rl.algorithms.base import Algorithm
+
 
 # What an optimiser saves but the arguments of the resumed run decide. The rates are the scheduler's.
 OPTIMIZER_SETTINGS = ("weight_decay", "fused", "foreach", "capturable")
@@ -60,27 +63,6 @@ def own_state(saved: State, stream: Stream) -> State | None:
             stacklevel=1,
         )
     return None
-
-
-def load_replay(model: "Algorithm", states: Sequence[State], world: World) -> bool:
-    """Give the model this rank's share of some saved `bulk_state`s, and return whether every saved step found a place.
-
-    Each rank of `world` is given the same `states`. Their episodes are dealt out again unless one fits as it is.
-    """
-    state = states[world.rank % len(states)] if states else None
-    replay: Replay | None = getattr(model, "replay", None)
-    if state is None or "heads" not in state or replay is None:
-        model.load_bulk_state(state)
-        return state is None or ("heads" not in state and len(states) <= world.size)
-    dropped = 0
-    if (len(states), world.size, len(state["heads"])) != (1, 1, replay.num_envs):
-        dealt, dropped = deal(states, replay, world)
-        state = state | dealt
-        if max(state["heads"]) < 0:  # There were fewer episodes and steps than ranks.
-            model.load_bulk_state(None)
-            return not dropped
-    model.load_bulk_state(state)
-    return replay.fits(state) and not dropped
 
 
 def restore_own(own: State, model: "Algorithm", stream: Stream, replay_lost: bool = False) -> State:
@@ -194,8 +176,8 @@ def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: S
         raise _refusal(cannot_change(fixed), model, checkpoint)
     check_same_model(model, section, checkpoint["state_dict"])
     check_whole_run(checkpoint, model.trainer.ckpt_path)
-    if differences := changes.describe_changes(data, saved, section.get("scoring", {})):
-        changes.forget_best_scores(checkpoint)
+    if differences := describe_changes(data, saved, section.get("scoring", {})):
+        forget_best_scores(checkpoint)
         if data.world.rank == 0:
             warnings.warn(
                 f"The data is not what this run was trained on so far: {'; '.join(differences)}. Training goes on "
@@ -256,3 +238,83 @@ def check_same_model(model: "Algorithm", section: State, weights: Mapping[str, A
         if (saved["init_args"].get(name) is None) != (now["init_args"].get(name) is None):
             cause = f"{name} cannot be turned on or off when a run is resumed, as it regroups the optimiser's state"
             raise _refusal(cause, model, checkpoint)
+
+
+# Arguments that change what a score means, but not the experience.
+SCORING_ARGUMENTS = (
+    *("eval_env", "eval_env_kwargs", "eval_max_episode_steps", "eval_fixed_agents"),
+    *("wrappers", "held_out_env", "held_out_env_kwargs"),
+)
+# Entries of `identity` that are absent where the data has no such thing.
+OPTIONAL = ("demonstrations", "reward_wrappers")
+# Marks a loaded checkpoint whose best scores have been taken out.
+NEW_SCORE = "new_score"
+
+
+def scoring_of(data: ExperienceDataModule) -> dict[str, Any]:
+    """Return what a score depends on beyond `data.identity()`: the envs' code, evaluation, and the fixed agents."""
+    arguments = argument_defaults(type(data)) | data.arguments
+    chosen = {name: arguments[name] for name in SCORING_ARGUMENTS if name in arguments}
+    found = to_plain(chosen) | {"the experience": "a log" if "source" in arguments else "an env"}
+    for name, value in chosen.items():
+        if unsaved(found[name]) and not is_ready(value):
+            found[f"the checksum of {name} {checksums.VERSION}"] = checksums.contents(value)
+    maker = getattr(data, "maker", data.eval_maker)
+    if maker is None:
+        return found
+    found[f"the checksum of the env's code {checksums.VERSION}"] = _env_checksum(maker.env)
+    for argument in ("fixed_agents", "eval_fixed_agents"):
+        for agent, player in getattr(maker.roles, argument).items():
+            found |= _player_checksum(f"{argument}[{agent!r}]", player)
+    return found
+
+
+def _env_checksum(env: EnvLike) -> int:
+    maker: Any = find_env(env)
+    if isinstance(maker, str):
+        spec = gym.registry.get(maker)
+        maker = spec and spec.entry_point
+    if isinstance(maker, str):
+        maker = gym.envs.registration.load_env_creator(maker)
+    return checksums.own_code(type(getattr(maker, "unwrapped", maker)) if is_ready(maker) else maker)
+
+
+def _player_checksum(name: str, player: Any) -> dict[str, int]:
+    if isinstance(player, Policy):
+        return {f"the checksum of the weights of {name}": _sum_up(player.actors.state_dict())}
+    if is_checkpoint(player):
+        weights = read_checkpoint(player)["state_dict"]
+        return {f"the checksum of the file of {name}": _sum_up(weights)}
+    if player == RANDOM:
+        return {}
+    function = find_function(player, "fixed agent")
+    return {f"the checksum of the code of {name} {checksums.VERSION}": checksums.code(function)}
+
+
+def _sum_up(weights: Mapping[str, torch.Tensor]) -> int:
+    checksum = 0
+    for values in weights.values():
+        checksum = zlib.crc32(values.cpu().double().numpy().tobytes(), checksum)
+    return checksum
+
+
+def describe_changes(data: ExperienceDataModule, identity: State, scoring: State) -> list[str]:
+    """Say how the data differs from a saved `identity` and `scoring_of`. What only one side records is not compared."""
+    absent = dict.fromkeys(OPTIONAL)
+    before = hide_secrets(absent | scoring | identity)
+    now = absent | scoring_of(data) | data.identity()
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    return [f"{name} was {str(before[name])[:80]} and is now {str(now[name])[:80]}" for name in changed]
+
+
+def forget_best_scores(checkpoint: State) -> None:
+    """Take the scores to beat out of the saved states of `ModelCheckpoint` and `EarlyStopping`."""
+    checkpoint[SECTION][NEW_SCORE] = True
+    states = checkpoint["callbacks"]
+    for name, state in list(states.items()):
+        if not isinstance(state, dict):
+            continue
+        if state.get("best_model_score") is not None:
+            state |= {"best_model_score": None, "best_model_path": "", "best_k_models": {}, "kth_best_model_path": ""}
+        elif {"best_score", "wait_count"} <= state.keys():
+            del states[name]

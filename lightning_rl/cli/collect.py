@@ -46,24 +46,24 @@ def run(args: argparse.Namespace) -> Report:
             raise UsageError(f"collect writes no {output.suffix} files. Name a .pkl file, or a folder for Minari.")
         import_extra("minari", "offline")
 
-    from lightning_rl.data.recording import record
+    from lightning_rl.data.playing import record
     from lightning_rl.datasets import ReadOptions, read_trajectories
+    from lightning_rl.datasets.formats.writing import write_minari, write_pickle
     from lightning_rl.datasets.summary import summarize_data
-    from lightning_rl.datasets.writing import write_minari, write_pickle
-    from lightning_rl.envs.recipe import EnvRecipe
+    from lightning_rl.envs.making import EnvMaker
     from lightning_rl.seeding import derive_seed
 
-    model, recipe, seed = open_model(args), open_env(args), derive_seed(seed, "collection")
+    model, maker, seed = open_model(args), open_env(args), derive_seed(seed, "collection")
     settings = actor_settings(args)
-    with closing(recipe.open(min(count, MOST_ENVS), seed)) as envs:
+    with closing(maker.open(min(count, MOST_ENVS), seed)) as envs:
         model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         episodes = record(envs, model.actors, count, seed, noise, args.stochastic, settings)
     if as_pickle:
         write_pickle(output, episodes)
     else:
-        unchanged = recipe == EnvRecipe(recipe.env, frame_stack=recipe.frame_stack, stepping=recipe.stepping)
+        unchanged = maker == EnvMaker(maker.env, frame_stack=maker.frame_stack, stepping=maker.stepping)
         description = f"{type(model).__name__} in {envs.name}, with noise {noise:g}."
-        write_minari(output, episodes, envs.spaces.groups[0], recipe.name if unchanged else None, description)
+        write_minari(output, episodes, envs.spaces.groups[0], maker.name if unchanged else None, description)
     del episodes
     return summarize_data(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_rl.errors import UsageError, suggestion
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.text import decode
 
 # The limits of a file or a flag's value. Aliases count as what they stand for.

@@ -45,21 +45,21 @@ def run(args: argparse.Namespace) -> Report:
 
     import numpy as np
 
-    from lightning_rl.data.evaluation import play, summarize, warn_of_missing_infos
+    from lightning_rl.data.playing import play, summarize, warn_of_missing_infos
     from lightning_rl.envs.rendering import in_a_window
     from lightning_rl.policy.actors import Actors, RandomActor
     from lightning_rl.results.video import VideoFile
     from lightning_rl.seeding import derive_seed
 
     model = None if args.random else open_model(args)
-    recipe, seed = open_env(args), derive_seed(seed, "after training")
-    recipe = replace(recipe, info_keys=[*recipe.info_keys, *args.info_keys])
+    maker, seed = open_env(args), derive_seed(seed, "after training")
+    maker = replace(maker, info_keys=[*maker.info_keys, *args.info_keys])
     with ExitStack() as stack:
         if args.video:
-            recipe = stack.enter_context(closing(VideoFile(recipe, args.video))).recipe
+            maker = stack.enter_context(closing(VideoFile(maker, args.video))).maker
         elif args.render:
-            recipe = in_a_window(recipe)
-        envs = stack.enter_context(closing(recipe.open(1 if watching else min(episodes, MOST_ENVS), seed)))
+            maker = in_a_window(maker)
+        envs = stack.enter_context(closing(maker.open(1 if watching else min(episodes, MOST_ENVS), seed)))
         if model is not None:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         actors = Actors(map(RandomActor, envs.spaces.groups)) if model is None else model.actors.for_team(envs.spaces)

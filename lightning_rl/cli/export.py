@@ -6,7 +6,7 @@ from pathlib import PurePath
 from lightning_rl.cli import Report
 from lightning_rl.cli.trained import add_model_arguments, open_model
 from lightning_rl.errors import check_count
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.run_layout import find_checkpoint
 
 

@@ -9,7 +9,7 @@ from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.run_layout import find_checkpoint, runs_in
 
 

@@ -9,7 +9,7 @@ from lightning_rl.arguments import map_env_values
 from lightning_rl.cli import Report
 from lightning_rl.cli.settings import build_value
 from lightning_rl.envs.lookup import find_env
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces, describe_parts
 
@@ -25,9 +25,7 @@ def is_env(name: str) -> bool:
 
 def inspect_env(env: str, kwargs: dict[str, object], dropped: Sequence[str] = ()) -> Report:
     """Return an env's groups, spaces and step limit, and the algorithms that can learn in it."""
-    with closing(
-        EnvRecipe(env, map_env_values(build_value, kwargs), drop_observations=dropped).open(1, seed=0)
-    ) as envs:
+    with closing(EnvMaker(env, map_env_values(build_value, kwargs), drop_observations=dropped).open(1, seed=0)) as envs:
         spaces = envs.spaces
     groups = [
         {

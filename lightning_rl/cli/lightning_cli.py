@@ -32,8 +32,6 @@ from lightning_rl.arguments import (
     to_yaml,
     unsaved,
 )
-from lightning_rl.callbacks.files import RunCheckpoint
-from lightning_rl.callbacks.progress import RunProgressBar
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.models import check_shapes
 from lightning_rl.cli import hidden_arguments
@@ -55,6 +53,8 @@ from lightning_rl.cli.settings import (
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.run_layout import find_checkpoint
+from lightning_rl.training.files import RunCheckpoint
+from lightning_rl.training.logging import RunProgressBar
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli.saved_settings import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
 from lightning_rl.envs.lookup import find_env, is_plain_id
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
 
 LOG_KEYS = ("source", "validation_source", "demonstrations")
@@ -23,7 +23,7 @@ def played_env(
     env: str | None,
     env_kwargs: Settings,
     fixed_agents: Settings | None = None,
-) -> EnvRecipe:
+) -> EnvMaker:
     """Return a run's evaluation env, with config files and then `env` and `env_kwargs` laid over it.
 
     Args:
@@ -64,11 +64,11 @@ def played_env(
     required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
     data["init_args"] = required | arguments
     resolve_classes(data, "data")
-    recipe = find(data["class_path"])(**data["init_args"]).eval_recipe
-    kwargs = _with_given(recipe.kwargs, map_env_values(build_value, env_kwargs))
+    maker = find(data["class_path"])(**data["init_args"]).eval_maker
+    kwargs = _with_given(maker.kwargs, map_env_values(build_value, env_kwargs))
     if missing := list(find_missing(kwargs, ("data", "env_kwargs"))):
         _refuse(missing)
-    return replace(recipe, kwargs=kwargs)
+    return replace(maker, kwargs=kwargs)
 
 
 def _can_do_without(name: str, value: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_rl.cli import Report
 from lightning_rl.errors import UsageError, suggestion
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 
 if TYPE_CHECKING:
     from lightning_rl.results.runs import LoggedRun
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from lightning_rl.results.curves import Panel, draw_curves
-    from lightning_rl.results.groups import group_runs, without_repeats
-    from lightning_rl.results.runs import SECONDS, find_runs
+    from lightning_rl.results.runs import SECONDS, find_runs, group_runs, without_repeats
 
     found = find_runs(args.folders)
     metric = _choose_metric(args.metric, found)

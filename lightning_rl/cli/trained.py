@@ -9,7 +9,7 @@ from lightning_rl.errors import UsageError, check_count
 from lightning_rl.memory import require_episodes
 
 if TYPE_CHECKING:
-    from lightning_rl.envs.recipe import EnvRecipe
+    from lightning_rl.envs.making import EnvMaker
 
 MOST_ENVS = 20
 
@@ -63,13 +63,13 @@ def open_model(args: argparse.Namespace) -> Any:
     return loaded
 
 
-def open_env(args: argparse.Namespace) -> "EnvRecipe":
+def open_env(args: argparse.Namespace) -> "EnvMaker":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
     from lightning_rl.cli.played_env import played_env
 
-    recipe = played_env(
+    maker = played_env(
         args.checkpoint, args.config, args.env, args.env_kwargs or {}, getattr(args, "fixed_agents", None)
     )
-    limit = recipe.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
-    dropped = args.drop_observations or recipe.drop_observations
-    return replace(recipe, max_episode_steps=limit, drop_observations=dropped, already_trained=True)
+    limit = maker.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
+    dropped = args.drop_observations or maker.drop_observations
+    return replace(maker, max_episode_steps=limit, drop_observations=dropped, already_trained=True)

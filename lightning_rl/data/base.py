@@ -16,25 +16,29 @@ from torch.utils.data import IterableDataset
 
 from lightning_rl.arguments import Configurable, argument_defaults, hide_secrets, to_plain, unsaved
 from lightning_rl.data.checksums import VERSION, contents
-from lightning_rl.data.env_control import EnvControl, set_all
-from lightning_rl.data.evaluation import metric_names, play, shares, warn_of_missing_infos
-from lightning_rl.data.goal_env import open_goals
+from lightning_rl.data.env_control import EnvControl, open_goals, set_all
 from lightning_rl.data.learner import Learner, blaming_divergence
-from lightning_rl.data.plan import Plan
-from lightning_rl.data.recording import as_arrays_by_role, record_agents
-from lightning_rl.data.stream import LENGTH_BOUND, Limits, Stream
+from lightning_rl.data.playing import (
+    as_arrays_by_role,
+    metric_names,
+    play,
+    record_agents,
+    shares,
+    warn_of_missing_infos,
+)
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access, JoinedAccess
-from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.batch import Envs, Episode
+from lightning_rl.envs.episodes import as_info_keys
 from lightning_rl.envs.goals import Goals
-from lightning_rl.envs.infos import as_info_keys
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import NotBuiltError, RefusedWrapperError, UsageError, check_choice, check_count, suggestion
 from lightning_rl.internals import own_limit
 from lightning_rl.memory import require_episodes
 from lightning_rl.policy import Actors
 from lightning_rl.seeding import derive_seed, draw_seed, isolated, seed_globals
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.loop import LENGTH_BOUND, Limits, Plan, Stream
 
 MOST_EVAL_ENVS = 50
 
@@ -91,7 +95,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def __init__(
         self,
         seed: int | None,
-        eval_recipe: EnvRecipe | None,
+        eval_maker: EnvMaker | None,
         eval_episodes: int,
         info_keys: Sequence[str] = (),
         best_metric: str | None = None,
@@ -100,12 +104,12 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         super().__init__()
         self.seed = None if seed is None else check_count("seed", seed, low=0)
         self.info_keys = list(as_info_keys(info_keys))
-        self.eval_recipe = eval_recipe and replace(eval_recipe, info_keys=self.info_keys)
+        self.eval_maker = eval_maker and replace(eval_maker, info_keys=self.info_keys)
         self.eval_episodes = check_count("eval_episodes", eval_episodes)
         require_episodes(self.eval_episodes, "eval_episodes")
         self.best_metric = best_metric and f"eval/{str(best_metric).removeprefix('eval/')}"
         self.best_mode = check_choice("best_mode", best_mode, ("max", "min"))
-        if best_metric and eval_recipe is None:
+        if best_metric and eval_maker is None:
             raise UsageError("best_metric is measured in the evaluation env, and there is none. Leave it out.")
         self.evaluation_envs = EnvControl(self._reach_evaluation)
         self.run_seed = self.seed or 0
@@ -172,7 +176,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def join(self, world: World) -> None:
         """Take a place among the ranks, and agree with them on the run's seed."""
         self.world = world
-        self.eval_recipe = self.eval_recipe and replace(self.eval_recipe, device=world.device)
+        self.eval_maker = self.eval_maker and replace(self.eval_maker, device=world.device)
         self.run_seed = world.gather(draw_seed())[0] if self.seed is None else self.seed
 
     def start(self, learner: Learner, limits: Limits) -> Stream:
@@ -187,10 +191,10 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     def goals(self) -> Goals:
         """Return what the env would pay for other goals, for `hindsight_goals`."""
-        if self.eval_recipe is None:
+        if self.eval_maker is None:
             raise UsageError("hindsight_goals needs an env's compute_reward. Give the DataModule an eval_env.")
         access = self.eval_envs(self._eval_count).attributes
-        return open_goals(self.eval_recipe, self.spaces, access, self.evaluation_envs.values, self._cleanup)
+        return open_goals(self.eval_maker, self.spaces, access, self.evaluation_envs.values, self._cleanup)
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:
         """Yield a whole run's batches to a plain PyTorch loop, which makes one update with each.
@@ -212,11 +216,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     def eval_envs(self, count: int) -> Envs:
         """Return `count` envs for evaluation. They are made once, and checked against the spaces."""
-        if self.eval_recipe is None:
+        if self.eval_maker is None:
             raise UsageError("There is no env to evaluate in. Give the DataModule an eval_env.")
         if count not in self._eval_envs:
             with isolated():  # A resumed run makes them at another moment.
-                envs = self._eval_envs[count] = self.eval_recipe.open(count, self._eval_seed, self._set_up_evaluation)
+                envs = self._eval_envs[count] = self.eval_maker.open(count, self._eval_seed, self._set_up_evaluation)
             self.check_eval_spaces(envs.spaces)
             self.eval_spaces = envs.spaces
         return self._eval_envs[count]
@@ -294,7 +298,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def setup(self, stage: str) -> None:
         self.stream, self._episodes_for = None, "test" if stage == "test" else "evaluation"
         self.join(world_of(self.trainer) if self.trainer else World())
-        if self.eval_recipe is not None:  # A faulty evaluation env is found now, not after the first epoch.
+        if self.eval_maker is not None:  # A faulty evaluation env is found now, not after the first epoch.
             self._check_envs()
 
     def _check_envs(self) -> None:
@@ -317,7 +321,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
 
     def keep_refused_wrappers(self) -> None:
         """Make envs as for a policy that was trained in them."""
-        self.eval_recipe = self.eval_recipe and replace(self.eval_recipe, already_trained=True)
+        self.eval_maker = self.eval_maker and replace(self.eval_maker, already_trained=True)
 
     def train_dataloader(self) -> TrainingBatches:
         if self.trainer is None:

@@ -1,25 +1,28 @@
-"""A TorchRL collector with a tight loop."""
+"""A TorchRL collector with a tight loop, and its variant for an env of which there is only one."""
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
-from lightning_rl.data.compiled_acting import CompiledActing
+from lightning_rl.compile.acting import CompiledActing
 from lightning_rl.data.learner import RolloutSize
+from lightning_rl.data.playing import LONGEST_UNLIMITED_EPISODE
+from lightning_rl.distributed import World
 from lightning_rl.envs.arrays import as_numpy
-from lightning_rl.envs.base import DONE, Envs, Episode
+from lightning_rl.envs.batch import DONE, Envs, Episode, Probe
 from lightning_rl.envs.history import LONGEST_EPISODE, History
-from lightning_rl.envs.probe import Probe
-from lightning_rl.errors import NotCompilableError, RunError
+from lightning_rl.errors import NotCompilableError, RunError, UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
-from lightning_rl.policy.acting import Acting
-from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.actors import Acting, Actors
+from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Tensors, as_tensors, move, to_tensordict
 
@@ -178,3 +181,77 @@ def load_progress(state: State, history: History, memory: Tensors) -> bool:
     # Another kind of noise may have more or less to remember.
     memory.update({key: state["memory"].get(key, fresh).to(fresh.device) for key, fresh in memory.items()})
     return history.restore(state["envs"])
+
+
+def check_one_instance(env_name: str, world: World, arguments: Mapping[str, object]) -> None:
+    """Refuse a run that would need a second env, given the DataModule's arguments."""
+    if world.size > 1:
+        raise UsageError(f"{world.size} processes cannot share the one {env_name}. Use devices=1.")
+    for name in ("eval_env_kwargs", "eval_max_episode_steps"):
+        if arguments.get(name):
+            raise UsageError(f"{name} needs an env of its own, and there is only one {env_name}. Leave it out.")
+
+
+class InstanceCollector(TightCollector):
+    """Lends its env to an evaluation between two training episodes.
+
+    To get there it plays the running episode to its end, and those steps open the next rollout.
+
+    Args:
+        off_policy: Whether held steps may wait through an update. If not, the next rollout grows to take them all.
+    """
+
+    def __init__(self, *args: Any, off_policy: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.off_policy = off_policy
+        self._held: list[TensorDict] = []
+
+    def collect(self) -> TensorDict:
+        if not self._held:
+            return super().collect()
+        count = self.size.steps if self.off_policy else len(self._held)
+        parts, self._held = self._held[:count], self._held[count:]
+        missing = self.size.steps - len(parts)
+        return torch.cat([*parts, self._collect(missing)] if missing > 0 else parts, 1)
+
+    def _collect(self, steps: int) -> TensorDict:
+        size, self.size = self.size, RolloutSize(steps=steps)
+        try:
+            return super().collect()
+        finally:
+            self.size = size
+
+    def _reach_an_end(self) -> str:
+        """Play until no episode is running. Return why that cannot be done, or ""."""
+        envs = self.envs
+        if envs.num_envs > 1:
+            return "the episodes of its envs do not end together"
+        if envs.lengths.any() and envs.step_limit is None and envs.episode_counts[0] <= 1:
+            return "its episode has no step limit, and none has ended yet"
+        longest = (envs.step_limit or LONGEST_UNLIMITED_EPISODE) * envs.spaces.action_repeat  # A repeat may stop early.
+        while envs.lengths.any() and len(self._held) < longest:
+            self._held.append(self._collect(1))
+        return "its episode has not ended" if envs.lengths.any() else ""
+
+    @contextmanager
+    def lent(self) -> Iterator[bool]:
+        """Return a context that says whether the env is free. After it, training goes on with a new episode."""
+        envs = self.envs
+        if obstacle := self._reach_an_end():
+            warnings.warn(
+                f"There is only one {envs.name}, which is evaluated between training episodes, but {obstacle}. The "
+                "evaluation is skipped. Give eval_episodes=0 to train without any, and use trainer.test afterwards.",
+                stacklevel=1,
+            )
+            yield False
+            return
+        seed, frames, counts, finished = envs.seed, envs.frames, envs.episode_counts.copy(), envs.take_finished()
+        statistics = envs.reward_statistics()
+        try:
+            yield True
+        finally:
+            envs.seed, envs.frames, envs.episode_counts[:], envs.finished = seed, frames, counts, finished
+        envs.load_reward_statistics(statistics)
+        envs.play_as(self.acting.actors, explore=True, training=True)
+        envs.reseed(derive_seed(seed, "after evaluation", frames))
+        envs.reset(envs.everyone)

@@ -11,12 +11,12 @@ from lightning_rl.data.base import world_of
 from lightning_rl.data.env_control import EnvControl
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
-from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.lookup import EnvLike, is_ready
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.loop import Limits, Stream
 
 VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out", "best_metric")
 # No mean leaves a client that covers fewer episodes. Of two, the mean and the deviation would give away both returns.
@@ -120,7 +120,7 @@ class FederatedDataModule(RolloutDataModule):
         super().__init__(variants[0][0], **kwargs)
         self.clients = [self._data_for(*variant) for variant in variants]
         self.left_out = _check_left_out(left_out, len(variants))
-        self.eval_recipe = self.clients[0].eval_recipe
+        self.eval_maker = self.clients[0].eval_maker
         self.training_envs = _EveryClient(self, "training_envs")
         self.evaluation_envs = _EveryClient(self, "evaluation_envs")
         self._spaces: Spaces | None = None
@@ -174,7 +174,7 @@ class FederatedDataModule(RolloutDataModule):
 
     def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, object]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
-        shared["env_kwargs"] = {**self.recipe.kwargs, **env_kwargs}
+        shared["env_kwargs"] = {**self.maker.kwargs, **env_kwargs}
         if shared.get("eval_episodes") in range(1, FEWEST_EPISODES):
             shared["eval_episodes"] = FEWEST_EPISODES
         return RolloutDataModule(env, **shared)

@@ -8,30 +8,26 @@ from typing import Any, Literal
 
 from lightning_rl.data import checksums
 from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.collector import InstanceCollector, check_one_instance
 from lightning_rl.data.demonstrations import Demonstrations
-from lightning_rl.data.env_control import EnvControl
-from lightning_rl.data.goal_env import find_goal_infos, open_goals
+from lightning_rl.data.env_control import EnvControl, find_goal_infos, open_goals
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
-from lightning_rl.data.one_instance import InstanceCollector, check_one_instance
-from lightning_rl.data.plan import Plan, plan_run
 from lightning_rl.data.rollout_stream import RolloutStream
-from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rewards
 from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.base import Episode
-from lightning_rl.envs.goal_infos import GoalInfos
-from lightning_rl.envs.goals import Goals
-from lightning_rl.envs.infos import as_info_keys
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.envs.batch import Episode, Probe
+from lightning_rl.envs.episodes import as_info_keys
+from lightning_rl.envs.goals import GoalInfos, Goals
 from lightning_rl.envs.lookup import find_function, is_ready
-from lightning_rl.envs.probe import Probe
-from lightning_rl.envs.recipe import EnvRecipe, Stepping
+from lightning_rl.envs.making import EnvMaker, Stepping
+from lightning_rl.envs.opponents.roles import AgentRoles
 from lightning_rl.errors import RefusedWrapperError, UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.training.loop import Limits, Plan, Stream, plan_run
 
 DEFAULT_FRAMES_PER_EPOCH = 10_000
 
@@ -131,7 +127,7 @@ class RolloutDataModule(ExperienceDataModule):
         for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
             if not isinstance(kwargs, Mapping | None):
                 raise UsageError(f"{name} must be a dict of keyword arguments, not {kwargs!r}.")
-        self.recipe = EnvRecipe(
+        self.maker = EnvMaker(
             env,
             env_kwargs or {},
             wrappers,
@@ -141,18 +137,16 @@ class RolloutDataModule(ExperienceDataModule):
             stepping,
             info_keys=as_info_keys(info_keys),
             drop_observations=drop_observations,
-            lineup=Lineup(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
+            roles=AgentRoles(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
         )
-        eval_recipe = replace(
-            self.recipe,
-            kwargs={**self.recipe.kwargs, **(eval_env_kwargs or {})},
+        eval_maker = replace(
+            self.maker,
+            kwargs={**self.maker.kwargs, **(eval_env_kwargs or {})},
             max_episode_steps=optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
             or max_episode_steps,
         )
         evaluates = check_count("eval_episodes", eval_episodes, low=0) > 0
-        super().__init__(
-            seed, eval_recipe if evaluates else None, eval_episodes or 1, info_keys, best_metric, best_mode
-        )
+        super().__init__(seed, eval_maker if evaluates else None, eval_episodes or 1, info_keys, best_metric, best_mode)
         self.opponent_interval = optional(check_count, "opponent_interval", opponent_interval)
         if not opponent_pool:
             self.warn_unused(("opponent_share", "opponent_interval"), "without an opponent_pool")
@@ -202,7 +196,7 @@ class RolloutDataModule(ExperienceDataModule):
     def _probed(self) -> Probe:
         """What one look at the env shows."""
         with isolated():
-            envs = self.recipe.open(1, seed=0)
+            envs = self.maker.open(1, seed=0)
         envs.close()
         return Probe.of(envs)
 
@@ -213,22 +207,22 @@ class RolloutDataModule(ExperienceDataModule):
     def join(self, world: World) -> None:
         super().join(world)
         self._check_instance(world)
-        self.recipe = replace(self.recipe, device=world.device)
+        self.maker = replace(self.maker, device=world.device)
 
     def _check_instance(self, world: World) -> None:
-        if self.recipe.is_instance:
-            check_one_instance(self.recipe.name, world, self.arguments)
+        if self.maker.is_instance:
+            check_one_instance(self.maker.name, world, self.arguments)
 
     def __getstate__(self) -> State:
-        if is_ready(self.recipe.env):
+        if is_ready(self.maker.env):
             raise UsageError(
-                f"There is only one {self.recipe.name}, which cannot be copied to another process. Use devices=1."
+                f"There is only one {self.maker.name}, which cannot be copied to another process. Use devices=1."
             )
         return vars(self)
 
     @property
     def monitor(self) -> tuple[str, str]:
-        if self.best_metric or not self.recipe.lineup.teams:
+        if self.best_metric or not self.maker.roles.teams:
             return super().monitor
         return f"eval/{self._probed.best_metric}", self.best_mode
 
@@ -249,7 +243,7 @@ class RolloutDataModule(ExperienceDataModule):
 
     def keep_refused_wrappers(self) -> None:
         super().keep_refused_wrappers()
-        self.recipe = replace(self.recipe, already_trained=True)
+        self.maker = replace(self.maker, already_trained=True)
 
     def identity(self) -> dict[str, Any]:
         """Know `reward_fn` by its code, which stays the same whether a script or an import path gives it."""
@@ -257,7 +251,7 @@ class RolloutDataModule(ExperienceDataModule):
         code = {f"reward_fn {checksums.VERSION}": checksums.code(function)} if function else {}
         if self.demonstrations is not None:
             identity["demonstrations"] = self.demonstrations.log.trajectories.fingerprint()
-        if is_ready(self.recipe.env):  # Its numbers change as it runs.
+        if is_ready(self.maker.env):  # Its numbers change as it runs.
             del identity[f"the checksum of env {checksums.VERSION}"]
         return identity | {"reward_fn": function is not None} | code
 
@@ -285,19 +279,19 @@ class RolloutDataModule(ExperienceDataModule):
 
     def open_stream(self, learner: Any, limits: Limits) -> Stream:
         run, epoch_length = self._size(learner, limits)
-        logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.recipe.name, self.reward_fn)
+        logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.maker.name, self.reward_fn)
         frames_per_step = run.num_envs * run.world.size
         attributes = dict(self.training_envs.values)
         relabels = getattr(learner, "hindsight_goals", 0)
-        self._goal_infos = find_goal_infos(self.recipe, self.spaces, attributes) if relabels else None
+        self._goal_infos = find_goal_infos(self.maker, self.spaces, attributes) if relabels else None
         opener = EnvOpener(
-            self.recipe, run.num_envs, attributes, self.reward_fn, frames_per_step, goal_infos=self._goal_infos
+            self.maker, run.num_envs, attributes, self.reward_fn, frames_per_step, goal_infos=self._goal_infos
         )
         collector = open_collector(
             opener, self._probed, learner, run, self.collector, self.num_workers, self.refresh_interval
         )
         self.stream = RolloutStream(learner, run, collector, epoch_length, limits.max_steps)  # So `close` finds it.
-        self.stream.meet_opponents(self.recipe, self.spaces, self.opponent_interval)
+        self.stream.meet_opponents(self.maker, self.spaces, self.opponent_interval)
         if self.training_envs.values:
             self.training_envs.check_count(self.stream.access().count)
         if logged is not None:
@@ -308,11 +302,11 @@ class RolloutDataModule(ExperienceDataModule):
         access = self._reach_training(needed=True)
         assert access is not None
         attributes = self.training_envs.values
-        return open_goals(self.recipe, self.spaces, access, attributes, self._cleanup, self.reward_fn, self._goal_infos)
+        return open_goals(self.maker, self.spaces, access, attributes, self._cleanup, self.reward_fn, self._goal_infos)
 
     def _reach_training(self, needed: bool) -> Access | None:
-        if self.recipe.is_instance:
-            return self.recipe.open(1, self.run_seed).attributes
+        if self.maker.is_instance:
+            return self.maker.open(1, self.run_seed).attributes
         stream = self.stream if isinstance(self.stream, RolloutStream) else None
         if stream is not None and (needed or not stream.closed):
             return stream.access()
@@ -321,9 +315,9 @@ class RolloutDataModule(ExperienceDataModule):
         return None
 
     def _reach_evaluation(self, needed: bool) -> Access | None:
-        if self.recipe.is_instance:
+        if self.maker.is_instance:
             raise UsageError(
-                f"There is only one {self.recipe.name}, which also trains. Reach it through the DataModule."
+                f"There is only one {self.maker.name}, which also trains. Reach it through the DataModule."
             )
         return super()._reach_evaluation(needed)
 
@@ -333,9 +327,9 @@ class RolloutDataModule(ExperienceDataModule):
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return an attribute of each training env. Before a run, envs are made for the purpose."""
-        if self.stream is not None or self.recipe.is_instance:
+        if self.stream is not None or self.maker.is_instance:
             return self.training_envs.get_attr(name)
-        opener = EnvOpener(self.recipe, self.num_envs or self._probed.own_batch or 1, self.training_envs.values)
+        opener = EnvOpener(self.maker, self.num_envs or self._probed.own_batch or 1, self.training_envs.values)
         with isolated(), closing(opener(0, self.run_seed)) as envs:
             return envs.attributes.get_attr(name)
 

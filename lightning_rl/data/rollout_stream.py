@@ -8,16 +8,15 @@ from tensordict import TensorDict
 
 from lightning_rl.data.collector import TightCollector
 from lightning_rl.data.learner import Learner, Run, blaming_divergence
-from lightning_rl.data.opponent_pool import OpponentPool
-from lightning_rl.data.rivalry import Rivalry
-from lightning_rl.data.stream import Stream
+from lightning_rl.data.opponents import OpponentPool, Rivalry
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.base import Episode
-from lightning_rl.envs.matches import MatchEnvs
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.batch import Episode
+from lightning_rl.envs.making import EnvMaker
+from lightning_rl.envs.opponents.matches import MatchEnvs
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import moved
+from lightning_rl.training.loop import Stream
 
 if TYPE_CHECKING:
     from lightning_rl.data.torchrl_collector import TorchRLCollector
@@ -48,16 +47,16 @@ class RolloutStream(Stream):
         self.collector = collector
         self.closed = False
 
-    def meet_opponents(self, recipe: EnvRecipe, spaces: Spaces, interval: int | None) -> None:
+    def meet_opponents(self, maker: EnvMaker, spaces: Spaces, interval: int | None) -> None:
         """Start the pool that the recipe asks for. If it says nothing of sides, watch whether there are any."""
-        lineup, run = recipe.lineup, self.run
-        if size := lineup.opponent_pool:
+        roles, run = maker.roles, self.run
+        if size := roles.opponent_pool:
             assert isinstance(self.collector, TightCollector) and isinstance(self.collector.envs, MatchEnvs)
             interval = interval or math.ceil((run.total or size * DEFAULT_OPPONENT_INTERVAL) / size)
             self.pool = OpponentPool(self.learner.actors, size, interval)
             self.collector.envs.versions = self.pool.versions
-        if not (lineup.teams or lineup.eval_fixed_agents) and run.world.rank == 0:
-            self.rivalry = Rivalry(spaces, recipe.name)
+        if not (roles.teams or roles.eval_fixed_agents) and run.world.rank == 0:
+            self.rivalry = Rivalry(spaces, maker.name)
 
     @property
     def position(self) -> int:

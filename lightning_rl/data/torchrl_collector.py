@@ -1,8 +1,9 @@
-"""Rollouts from TorchRL's collectors, or from any that is called as they are."""
+"""Rollouts from TorchRL's collectors, from actor processes, or from any collector that is called as they are."""
 
 import functools
+import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.collectors import AsyncCollector, Collector, MultiAsyncCollector, MultiCollector
 from torchrl.data import MultiStep
-from torchrl.envs import ExplorationType
+from torchrl.envs import EnvBase, ExplorationType
 
 from lightning_rl.data.collector import check_episode_length, check_rollout_fits, load_progress, save_progress
 from lightning_rl.data.learner import Learner, Run
-from lightning_rl.data.sequencing import Sequencer
-from lightning_rl.data.workers import first_line
-from lightning_rl.envs.access import Access
+from lightning_rl.envs.access import Access, reach
 from lightning_rl.envs.as_torchrl import ENDINGS, EPISODE, PLACE, EnvMaker, episode_of, key_in_next
-from lightning_rl.envs.base import Envs, Episode
-from lightning_rl.envs.probe import Probe
-from lightning_rl.envs.remote_access import reach
+from lightning_rl.envs.batch import Envs, Episode, Probe
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import evaluating
@@ -33,6 +30,72 @@ from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, as_arrays, flatten, move, to_tensordict
+
+
+class Sequencer:
+    """Queues the steps of each process's envs, and hands out the same number of steps from all of them.
+
+    Args:
+        share: The envs in each process.
+        checked: Whether to make sure that every step arrives once and in order. That makes the host wait for a device.
+
+    Attributes:
+        taken: The steps of each env that have been handed out.
+    """
+
+    def __init__(self, share: int, processes: int, checked: bool) -> None:
+        self.share, self.processes, self.checked, self.taken = share, processes, checked, 0
+        self._queues: dict[int, list[Tensors]] = {}
+        self._counts: dict[int, int] = {}
+
+    @property
+    def ready(self) -> int:
+        """How many steps of each env are waiting."""
+        return min(self._counts.values()) - self.taken if len(self._counts) == self.processes else 0
+
+    def add(self, batch: Tensors) -> None:
+        """Take in a batch whose leading axes have been flattened. Within one process, time was the last of them."""
+        if not self.checked:
+            return self._queue(0, batch)
+        seeds = batch[PLACE][:, 0]
+        for seed in seeds.unique().tolist():
+            own = seeds == seed
+            self._queue(seed, {key: values[own] for key, values in batch.items()})
+        return None
+
+    def _queue(self, seed: int, steps: Tensors) -> None:
+        first, count = self._counts.get(seed, 0), len(steps[PLACE]) // self.share
+        self._counts[seed] = first + count
+        if self.checked:
+            in_order = torch.arange(first, first + count, device=steps[PLACE].device).repeat(self.share)
+            if len(self._counts) > self.processes or not torch.equal(steps[PLACE][:, 1], in_order):
+                raise UsageError(
+                    "The collector must yield each step of its envs once and in order, with time as the last axis. One "
+                    "that steps them in several processes must give their number as its num_workers."
+                )
+        self._queues.setdefault(seed, []).append({key: x.unflatten(0, (self.share, count)) for key, x in steps.items()})
+
+    def take(self, count: int) -> Tensors:
+        """Return the next `count` steps of every env, as `[envs, time]`."""
+        self.taken += count
+        return _join([self._take_from(queue, count) for _, queue in sorted(self._queues.items())], 0)
+
+    @staticmethod
+    def _take_from(queue: list[Tensors], count: int) -> Tensors:
+        parts = []
+        while count:
+            part = queue.pop(0)
+            if part[PLACE].shape[1] > count:
+                queue.insert(0, {key: values[:, count:] for key, values in part.items()})
+                part = {key: values[:, :count] for key, values in part.items()}
+            parts.append(part)
+            count -= part[PLACE].shape[1]
+        return _join(parts, 1)
+
+
+def _join(parts: list[Tensors], axis: int) -> Tensors:
+    return parts[0] if len(parts) == 1 else {key: torch.cat([x[key] for x in parts], axis) for key in parts[0]}
+
 
 CollectorFactory = Callable[..., Iterable[TensorDict]]
 # The number of the rollout whose weights an action was chosen with.
@@ -321,3 +384,45 @@ def _refuse_options(collector: object) -> None:
 
 def _is_a(cls: object, kind: type) -> bool:
     return isinstance(cls, type) and issubclass(cls, kind)
+
+
+EnvMakers = Callable[[], EnvBase] | Sequence[Callable[[], EnvBase]]
+
+
+class ActorProcesses:
+    """A collector that yields one batch from each process in turn. Each goes on to its next batch at once.
+
+    One `AsyncCollector` for each process, unlike one `MultiAsyncCollector`, keeps a fast process from running ahead.
+    The policy's weights must be in shared memory.
+    """
+
+    def __init__(
+        self, makers: EnvMakers, policy: Callable[[TensorDict], TensorDict], frames_per_batch: int, total_frames: int
+    ) -> None:
+        makers = makers if isinstance(makers, Sequence) else [makers]
+        self.num_workers = len(makers)
+        self._collectors: list[AsyncCollector] = []
+        options = {"frames_per_batch": frames_per_batch // len(makers), "num_threads": torch.get_num_threads()}
+        try:
+            for maker in makers:  # TorchRL would give a module a copy of the weights, so it gets a function.
+                self._collectors.append(AsyncCollector(maker, functools.partial(policy), trust_policy=True, **options))
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        for number, batches in itertools.cycle(enumerate(map(iter, self._collectors))):
+            try:
+                yield next(batches)
+            except (RuntimeError, OSError, EOFError) as error:
+                raise ActorDiedError(f"Actor process {number} died: {first_line(error)}") from None
+
+    def shutdown(self) -> None:
+        """End the processes."""
+        while self._collectors:
+            self._collectors.pop().shutdown(timeout=3, raise_on_error=False)
+
+
+def first_line(error: Exception) -> str:
+    """Return an error's message, without any traceback that TorchRL has put into it."""
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_rl.data.collector import TightCollector
+from lightning_rl.data.collector import InstanceCollector, TightCollector
 from lightning_rl.data.env_control import Values, set_all
 from lightning_rl.data.learner import Learner, Run
-from lightning_rl.data.one_instance import InstanceCollector
 from lightning_rl.envs.arrays import Array
-from lightning_rl.envs.base import Envs
-from lightning_rl.envs.goal_infos import GoalInfos
-from lightning_rl.envs.probe import Probe
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.batch import Envs, Probe
+from lightning_rl.envs.goals import GoalInfos
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.envs.sizes import check_num_envs
 from lightning_rl.errors import UsageError
 from lightning_rl.policy.actors import Actors
@@ -35,7 +33,7 @@ class EnvOpener:
         goal_infos: For `hindsight_goals`, the entries of `info` that go into rollouts.
     """
 
-    recipe: EnvRecipe
+    maker: EnvMaker
     num_envs: int
     attributes: Values
     reward_fn: Callable[[Array], Array] | None = None
@@ -44,15 +42,15 @@ class EnvOpener:
     goal_infos: GoalInfos | None = None
 
     def __call__(self, process: int, seed: int) -> Envs:
-        envs = self.recipe.open(self.num_envs, seed, functools.partial(self._set_up, process))
-        if envs.borrowed:
+        envs = self.maker.open(self.num_envs, seed, functools.partial(self._set_up, process))
+        if envs.user_owned:
             envs.frames, envs.finished = 0, []
             envs.start(seed)
         return envs
 
     def _set_up(self, process: int, envs: Envs) -> None:
         if envs.num_envs != self.num_envs:
-            size = "one ready env" if envs.borrowed and envs.num_envs == 1 else f"a batch of {envs.num_envs}"
+            size = "one ready env" if envs.user_owned and envs.num_envs == 1 else f"a batch of {envs.num_envs}"
             raise UsageError(f"num_envs is {self.num_envs}, but {envs.name} is {size}. Leave num_envs out.")
         envs.reward_fn, envs.frames_per_step = self.reward_fn, self.frames_per_step or self.num_envs
         set_all(envs.attributes, self.attributes, process)
@@ -84,13 +82,12 @@ def open_collector(
     if (factory or workers) and (probe.is_instance or probe.plays_itself):
         need = "there is only one of it" if probe.is_instance else "self-play needs the present weights inside it"
         raise UsageError(
-            f"{'num_workers' if workers else 'collector'} cannot be used with {opener.recipe.name}, as {need}. "
+            f"{'num_workers' if workers else 'collector'} cannot be used with {opener.maker.name}, as {need}. "
             "Leave it out."
         )
     if probe.is_instance or not (factory or workers or probe.in_tensors):
         return _tight_collector(replace(opener, actors=learner.actors), learner, run)
-    from lightning_rl.data.torchrl_collector import TorchRLCollector
-    from lightning_rl.data.workers import ActorProcesses
+    from lightning_rl.data.torchrl_collector import ActorProcesses, TorchRLCollector
 
     if workers and factory is None:
         factory = ActorProcesses
@@ -117,7 +114,9 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
     envs = opener(0, run.derive("envs"))
     try:
         learner.begin(run)
-        kind = functools.partial(InstanceCollector, off_policy=learner.off_policy) if envs.borrowed else TightCollector
+        kind = (
+            functools.partial(InstanceCollector, off_policy=learner.off_policy) if envs.user_owned else TightCollector
+        )
         how = (learner.rollout_size(), learner.device, learner.precision)
         return kind(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)
     except BaseException:

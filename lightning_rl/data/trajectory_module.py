@@ -14,8 +14,6 @@ from tensordict import TensorDict
 
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Learner, Run
-from lightning_rl.data.plan import Plan, plan_run
-from lightning_rl.data.stream import Limits, Stream
 from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
 from lightning_rl.datasets.columns import as_list, listed
@@ -30,17 +28,16 @@ from lightning_rl.datasets.fitting import (
     words_of,
 )
 from lightning_rl.datasets.masks import check_masks
-from lightning_rl.datasets.needs import require_episodes
 from lightning_rl.datasets.options import MAX_GIGABYTES
-from lightning_rl.datasets.ranges import column_ranges, sentinel_notes
 from lightning_rl.datasets.reading import listed_paths, named_paths
-from lightning_rl.datasets.selection import best_episodes, groups_of, split_episodes, split_groups
+from lightning_rl.datasets.selection import best_episodes, groups_of, require_episodes, split_episodes, split_groups
 from lightning_rl.datasets.sources import fetch
-from lightning_rl.datasets.summary import reading_notes
+from lightning_rl.datasets.summary import column_ranges, reading_notes, sentinel_notes
 from lightning_rl.datasets.windows import Windows
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.loop import Limits, Plan, Stream, plan_run
 
 # The command line tries these in order, and would take a list of files for one text.
 Source = list[str] | str | os.PathLike | Mapping[str, Any] | Sequence[Any]
@@ -154,12 +151,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         scoring_half: Literal["first", "second"] | None = None,
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
-        recipe = (
+        maker = (
             None
             if eval_env is None
-            else EnvRecipe(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
+            else EnvMaker(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
         )
-        super().__init__(seed, recipe, eval_episodes, info_keys, best_metric, best_mode)
+        super().__init__(seed, maker, eval_episodes, info_keys, best_metric, best_mode)
         self.source, self.validation_source = map(_rereadable, (source, validation_source))
         for name, given in (("source", self.source), ("validation_source", self.validation_source)):
             # Checkpoints describe the data, and must not hold it.
@@ -184,13 +181,13 @@ class TrajectoryDataModule(ExperienceDataModule):
             raise UsageError("Give only one of validation_fraction, validation_groups and validation_source.")
         self.top_fraction = check_positive("top_fraction", top_fraction, 1)
         if validation_fraction is None:
-            validation_fraction = 0.0 if recipe or validation_source is not None else 0.1
+            validation_fraction = 0.0 if maker or validation_source is not None else 0.1
         self.validation_fraction = check_number("validation_fraction", validation_fraction, 0, 0.99)
         self.delayed_rewards, self.discrete_actions = delayed_rewards, discrete_actions
         self.split_seed = check_count("split_seed", split_seed, low=0)
         self.updates_per_epoch = optional(check_count, "updates_per_epoch", updates_per_epoch)
-        if reference_returns is None and recipe is not None:
-            reference_returns = D4RL_RETURNS.get(re.sub(r"-v\d+$", "", recipe.name))
+        if reference_returns is None and maker is not None:
+            reference_returns = D4RL_RETURNS.get(re.sub(r"-v\d+$", "", maker.name))
         if reference_returns is not None and not (len(reference_returns) == 2 and np.diff(reference_returns) > 0):
             raise UsageError(f"reference_returns must be a low and a higher return, not {reference_returns!r}.")
         self._reference_returns = reference_returns
@@ -272,15 +269,15 @@ class TrajectoryDataModule(ExperienceDataModule):
     @functools.cached_property
     def spaces(self) -> Spaces:
         data = self.trajectories
-        if self.eval_recipe is None:
+        if self.eval_maker is None:
             spaces = with_names(infer_spaces(data, self.discrete_actions, self._many_choices), data)
             check_masks(data, spaces.groups[0], "the logged actions")
             if self.discrete_actions is None:
                 self._report(data, whole_number_notes(data, spaces.groups[0].action))
             return spaces
-        envs = self.eval_recipe.open(1, seed=0)
+        envs = self.eval_maker.open(1, seed=0)
         envs.close()
-        self._check_fits(data, envs.spaces, self.eval_recipe.name)
+        self._check_fits(data, envs.spaces, self.eval_maker.name)
         return with_names(bounded(envs.spaces, data), data, words=False)
 
     @functools.cached_property
@@ -298,12 +295,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         self._raise_objection()
         self._take_columns(spaces)
         read, words = vars(self).get("trajectories"), words_of(spaces)
-        if words and self.eval_recipe is not None and self.options.categories:  # They are in the env's order.
+        if words and self.eval_maker is not None and self.options.categories:  # They are in the env's order.
             check_same_words(self.trajectories, words, "the model, which would act wrongly in the eval_env")
         if words and (read is None or read.categories != words):
             self._read_again(categories=words)
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()
-        if self.eval_recipe is None:
+        if self.eval_maker is None:
             if spaces != vars(self).get("spaces"):
                 self._check_fits(self.trajectories, spaces, "the model")
             check_columns(self.trajectories, spaces)
@@ -366,7 +363,7 @@ class TrajectoryDataModule(ExperienceDataModule):
 
     @property
     def monitor(self) -> tuple[str, str]:
-        if self.eval_recipe is not None:
+        if self.eval_maker is not None:
             return super().monitor
         return "loss/validation" if len(self.validation[1]) else "loss/total", "min"
 

@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDict
 
 from lightning_rl.data.learner import Learner, Run
-from lightning_rl.data.stream import EPOCHS, Stream
 from lightning_rl.datasets import Trajectories
 from lightning_rl.datasets.selection import rows_of
 from lightning_rl.datasets.windows import WindowArrays, Windows
 from lightning_rl.spaces import Group
 from lightning_rl.state import State
 from lightning_rl.tensors import as_tensors, move, to_tensordict
+from lightning_rl.training.loop import EPOCHS, Stream
 
 # Logs are written, and ranks agree to stop, between rounds.
 ROUND_UPDATES = 50

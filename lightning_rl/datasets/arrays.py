@@ -1,13 +1,17 @@
-"""Turning what a file or a user holds into checked numeric arrays."""
+"""Turning what a file or a user holds into checked numeric arrays, actions with parts among them."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.container import PartPath, Unreadable
+from lightning_rl.datasets.columns import ALIASES, Roles, listed, plain
+from lightning_rl.datasets.container import ActionParts, PartPath, Trajectories, Unreadable
 from lightning_rl.datasets.storage import block_rows, by_blocks, is_on_disk, join, row_blocks
+from lightning_rl.errors import UsageError
+from lightning_rl.spaces import Composite, Space
 
 _MAX_DEPTH = 16
 
@@ -150,3 +154,183 @@ def extremes(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the lowest and the highest value of each element of a row."""
     pairs = [(columns.min(axis=1), columns.max(axis=1)) for columns in (x.T.copy() for _, x in blocks(array))]
     return np.min([low for low, _ in pairs], axis=0), np.max([high for _, high in pairs], axis=0)
+
+
+def nested_actions(source: Mapping[str, object], roles: Roles) -> object:
+    """Return a source's actions as a mapping if they have parts, be they given part by part or step by step."""
+    value = source[roles["actions"][0]]
+    if getattr(value, "dtype", None) == np.dtype(object) and isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, tuple) and value and all(hasattr(x, "shape") or isinstance(x, Mapping | tuple) for x in value):
+        rows = count_rows(source[roles["observations"][0]])
+        if len(value) not in (rows, rows - 1) and count_rows(as_mapping(value)) in (rows, rows - 1):
+            return as_mapping(value)
+    if isinstance(value, list | tuple) and value and has_parts(value[0]):
+        return _by_part([by_key(row) for row in value])
+    return as_mapping(value) if isinstance(value, dict) else value
+
+
+def has_parts(action: object) -> bool:
+    """Whether one step's action is more than an array. Some formats have a list for a tuple, so its shapes decide."""
+    if not isinstance(action, tuple | list):
+        return isinstance(action, Mapping)
+    return any(map(has_parts, action)) or len({np.asarray(part, object).shape for part in action}) > 1
+
+
+def by_key(action: Any) -> Any:
+    """Return one step's action with a dict for each of its Dicts and Tuples."""
+    if has_parts(action) or (isinstance(action, tuple) and not all(map(np.isscalar, action))):
+        pairs = action.items() if isinstance(action, Mapping) else enumerate(action)
+        return {key: by_key(part) for key, part in pairs}
+    return action.item() if getattr(action, "shape", None) == () else action
+
+
+def _by_part(rows: list[Any]) -> object:
+    if not isinstance(rows[0], Mapping):
+        return rows
+    if not all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        raise Unreadable("the actions differ in their parts")
+    return {key: _by_part([row[key] for row in rows]) for key in rows[0]}
+
+
+def as_actions(source: Mapping[str, object], roles: Roles) -> tuple[np.ndarray, ActionParts]:
+    """Return a source's actions with a row for each step, and their parts if they have any."""
+    names = roles["actions"]
+    if len(names) > 1 or not isinstance(value := nested_actions(source, roles), Mapping):
+        return as_vectors(source, names), {}
+    named = {path: repr(".".join(map(str, (*names, *path)))) for path, _ in leaves(value)}
+    parts = {path: as_numbers(leaf, named[path]) for path, leaf in leaves(value)}
+    if not parts:
+        raise Unreadable(f"{names[0]!r} is empty")
+    first = next(iter(parts))
+    check_rows({named[path]: part for path, part in parts.items()}, len(parts[first]), named[first])
+    flat = {named[path]: part.reshape(len(part), math.prod(part.shape[1:])) for path, part in parts.items()}
+    return as_vectors(flat, list(flat)), {path: (x.shape[1:], x.dtype.kind != "f") for path, x in parts.items()}
+
+
+def describe_actions(parts: ActionParts) -> str:
+    """Write the parts of logged actions, for a message."""
+    each = [f"{'.'.join(map(str, path))} of shape {shape}" for path, (shape, _) in parts.items()]
+    return f"actions with {', '.join(each)}" if each else "actions in one array"
+
+
+def _names(path: tuple[str | int, ...]) -> tuple[str, ...]:
+    return tuple(map(str, path))  # Some formats have only text as keys.
+
+
+def find_elements(data: Trajectories, space: Space, owner: str = "the model") -> np.ndarray | None:
+    """Return where each element of a Dict or Tuple action lies in a row of the log, or None if names do not tell."""
+    if data.action_parts:
+        return _find_parts(data, space, owner)
+    if not isinstance(space, Composite) or not (names := data.action_names):
+        return None
+    matches = [_part_of(name, space) for name in names]
+    if len(known := [match for match in matches if match is not None]) < len(names):
+        return None
+    parts = [part for part, _ in known]
+    widths = [data.widths.get(x, y.size if parts.count(y) == 1 else 1) for x, y in zip(names, parts, strict=True)]
+    order = _in_order(widths, [(space.places[part.leaves[0].path].start, index) for part, index in known])
+    filled = all(sum(x for x, own in zip(widths, parts, strict=True) if own is part) == part.size for part in parts)
+    return order if filled and len(order) == space.size == data.actions[0].size else None
+
+
+def _part_of(column: str, space: Composite) -> tuple[Space, int] | None:
+    """Return the part that a column is named after, as "gear", "action.gear" and "action_gear_2" are, and its index."""
+    words = re.findall(r"[^\W\d_]+|\d+", column.casefold())
+    cuts = [words, words[1:]] if words and words[0] in ALIASES["actions"] else [words]
+    names = [("".join(cut), -1) for cut in cuts]
+    names += [("".join(cut[:-1]), int(cut[-1])) for cut in cuts if cut and cut[-1].isdecimal()]
+    every = {plain(part.name): part for part in _descendants(space)}
+    return next(((every[name], number) for name, number in names if name in every), None)
+
+
+def _descendants(space: Space) -> list[Space]:
+    parts = space.parts if isinstance(space, Composite) else ()
+    return [each for part in parts for each in (part, *_descendants(part))]
+
+
+def _find_parts(data: Trajectories, space: Space, owner: str) -> np.ndarray:
+    sizes = {_names(path): math.prod(shape) for path, (shape, _) in data.action_parts.items()}
+    every = {_names(part.path): part for part in _descendants(space)}  # One array may hold all of a Tuple.
+    parts = [every[name] for name, size in sizes.items() if name in every and every[name].size == size]
+    if not isinstance(space, Composite) or len(parts) < len(sizes) or sum(sizes.values()) != space.size:
+        raise UsageError(f"{data.source}: it has {describe_actions(data.action_parts)}, but {owner} has {space}.")
+    return _in_order([*sizes.values()], [(space.places[part.leaves[0].path].start, 0) for part in parts])
+
+
+def _in_order(widths: list[int], ranks: list[tuple[int, int]]) -> np.ndarray:
+    """Return the places of some blocks that lie side by side, with the blocks sorted by their ranks."""
+    blocks = np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1])
+    return np.concatenate([blocks[index] for index in sorted(range(len(blocks)), key=ranks.__getitem__)])
+
+
+def positional_note(data: Trajectories, space: Space, owner: str) -> list[str]:
+    """Say how flat actions are taken apart, where only their order decides that."""
+    if find_elements(data, space, owner) is not None or len(space.leaves) == 1:
+        return []
+    return [f"Its actions are taken to have these parts side by side: {listed([x.name for x in space.leaves], 100)}."]
+
+
+class LoggedActions:
+    """A log's actions as those of a space."""
+
+    def __init__(self, data: Trajectories, space: Space) -> None:
+        self.data, self.space, self._order = data, space, find_elements(data, space)
+
+    def in_env_units(self, rows: np.ndarray) -> np.ndarray:
+        """Return the actions of some rows as `[*rows.shape, size]`."""
+        actions = self.data.actions.take(rows, axis=0).reshape(*rows.shape, self.space.size)
+        return actions if self._order is None else actions[..., self._order]
+
+    def of_leaf(self, leaf: Space) -> np.ndarray:
+        """Return one array of the space at every step, as `[steps, ...]`."""
+        if not isinstance(self.space, Composite):
+            return self.data.actions
+        place = self.space.places[leaf.path]
+        return self.data.actions.reshape(self.data.steps, -1)[:, place if self._order is None else self._order[place]]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """Return the actions of some rows in policy units."""
+        actions = self.in_env_units(rows)
+        if self.space.reals is not None:  # An env clips what it is sent, so the clipped action had the logged effect.
+            actions = np.clip(actions, *self.space.bounds)
+        return self.space.from_env(actions.reshape(rows.shape + self.space.shape))
+
+
+class Precision:
+    """Keeps the range of each number and of each element of a vector, as the source has them."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    def add(self, name: str, values: Any) -> None:
+        """Take in more rows."""
+        values = values if hasattr(values, "dtype") and values.dtype != object else np.array(list(values))
+        if values.dtype.kind not in "iuf" or values.dtype.name == "float32" or len(values.shape) > 2:
+            return
+        for block in filter(len, row_blocks(values)) if values.dtype.itemsize >= 4 else ():
+            low, high = np.fmin.reduce(block).astype(np.float64), np.fmax.reduce(block).astype(np.float64)
+            lowest, highest = self._ranges.get(name, (low, high))
+            self._ranges[name] = np.fmin(low, lowest), np.fmax(high, highest)
+
+    def add_source(self, source: Mapping[str, object], roles: Roles) -> None:
+        """Take in the observations and actions of a source whose shapes have been checked."""
+        values = {name: source[name] for name in (*roles["observations"], *roles["actions"])}
+        for name, value in (values | {roles["actions"][0]: nested_actions(source, roles)}).items():
+            for path, leaf in leaves(value):
+                self.add(".".join(map(str, (name, *path))), leaf)
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """A warning about those that fewer than a hundred 32-bit numbers span."""
+        coarse = []
+        for name, (low, high) in self._ranges.items():
+            with np.errstate(invalid="ignore"):
+                step, span = np.finfo(np.float32).eps * np.maximum(-low, high), high - low
+            lost = np.flatnonzero((step / 1e4 < span) & (span < 100 * step))  # Less is the rounding of a constant.
+            coarse += [name + f"[{element}]" * (low.size > 1) for element in lost]
+        note = (
+            f"These columns vary too little for their size, and 32-bit numbers lose that: {listed(coarse)}. "
+            "Subtract a constant from each, here and where the policy is used."
+        )
+        return [note] * bool(coarse)

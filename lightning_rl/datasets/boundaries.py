@@ -1,19 +1,94 @@
-"""How the rows of a flat log form episodes: by ids, flags, step numbers, timestamps or next observations."""
+"""How the rows of a log form episodes, and how each of those ended."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import numpy as np
 
-from lightning_rl.datasets.columns import END_FLAGS
-from lightning_rl.datasets.container import Parts, Trajectories, Unreadable, part_labels
-from lightning_rl.datasets.endings import endings_of, ends_within, jumps, kept_apart
+from lightning_rl.datasets.arrays import as_parts, blocks, count_rows, declared_size
+from lightning_rl.datasets.columns import END_FLAGS, Roles
+from lightning_rl.datasets.container import MASK, Ending, Parts, Trajectories, Unreadable, part_labels
+from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.storage import by_blocks, take
+from lightning_rl.datasets.storage import BLOCK_ELEMENTS, Growing, by_blocks, take
+
+
+def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
+    """Return each episode's `Ending`, from the flags that the log has for its last step, by their roles."""
+    endings = np.full(episodes, Ending.CUT if flags else Ending.UNKNOWN, np.int8)
+    if "dones" in flags and "terminals" not in flags:
+        endings[flags["dones"]] = Ending.TERMINAL if "timeouts" in flags else Ending.DONE
+    if "timeouts" in flags:
+        endings[flags["timeouts"]] = Ending.CUT
+    if "terminals" in flags:
+        endings[flags["terminals"]] = Ending.TERMINAL
+    return endings
+
+
+def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, earlier: bool) -> Parts | None:
+    """Return the next observations, if the source has them in the shapes of the observations."""
+    names = roles.get("next_observations", [])
+    if not names or sum(declared_size(source[name]) for name in names) > 8 * declared_size(observations):
+        return None
+    try:
+        following = as_parts(source, names)
+    except Unreadable:
+        return None
+    for path in () if earlier else following.keys() & observations.keys():
+        if following[path].squeeze().shape == observations[path].squeeze().shape:
+            following[path] = following[path].reshape(observations[path].shape)
+    shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
+    if shapes[0] != shapes[1]:
+        return None
+    masks = as_masks(source, roles.get("next_action_mask", ()) if "action_mask" in roles else ())
+    if masks and masks[MASK].shape != (count_rows(following), *as_masks(source, roles["action_mask"])[MASK].shape[1:]):
+        raise Unreadable("its next masks have another shape than its masks")
+    return following | masks
+
+
+def ends_within(flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | bool) -> np.ndarray:
+    """Flag the rows at which an end flag is set, given each flag by its role and the `last` row of each recording.
+
+    A `done` that comes on and stays on to the last row marks one end, as robots' logs do after a success.
+    """
+    ends = np.zeros(len(last), bool)
+    for role in flags.keys() & END_FLAGS:
+        ends |= flags[role]
+    if "dones" not in flags or not (ends & ~last).any():
+        return ends
+    first = np.roll(last, 1)
+    held = np.roll(flags["dones"], -1) & ~first & ~np.asarray(unjoined)
+    for role in flags.keys() & {"terminals", "timeouts"}:
+        held &= ~flags[role]
+    recording = np.cumsum(first) - 1
+    divided = np.bincount(recording, ends & ~last & ~held) > 0
+    return ends & (last | divided[recording])
+
+
+def jumps(observations: Parts, following: Parts) -> np.ndarray:
+    """Flag the rows whose next observation is not the observation of the row below. The last row has none below."""
+    found = np.zeros(len(next(iter(observations.values()))), bool)
+    for path in following.keys() - {MASK}:
+        pairs = zip(blocks(observations[path][1:]), blocks(following[path][:-1]), strict=True)
+        for (start, after), (_, expected) in pairs:
+            found[start : start + len(after)] |= ((after != expected) & ~np.isnan(after)).any(axis=1)
+    return found
+
+
+def kept_apart(observations: Parts, following: Parts, lengths: np.ndarray) -> tuple[np.ndarray, Parts]:
+    """Return the rows that end an episode or jump, and their next observations. An unknown mask is all false."""
+    keep = jumps(observations, following)
+    keep[np.cumsum(lengths) - 1] = True
+    rows = np.flatnonzero(keep)
+    parts = {path: take(part, rows) for path, part in following.items()}
+    if MASK in observations:
+        parts.setdefault(MASK, np.zeros((len(rows), *observations[MASK].shape[1:]), bool))
+    return rows, parts
+
 
 NO_MARKERS = (
     "nothing says where episodes end. Name the ids, the end flags or the timestamps with columns: {episode: NAME}, "
@@ -241,3 +316,69 @@ def similar_spellings(labels: Iterable[object], noun: str, kind: str) -> list[st
                     f"The {noun} {other!r} and {label!r} are read as two {kind}. If they are one, spell them alike."
                 ]
     return []
+
+
+class Ids:
+    """Gives each row the number of its file, group and episode id, counting in the order of first appearance."""
+
+    def __init__(self, roles: Roles) -> None:
+        self._groups, self._whole = len(roles.get("group", ())), "episode" in roles
+        self.columns = [*roles.get("group", ()), *roles.get("episode", ())]
+        self._numbers: dict[tuple[str, tuple[object, ...]], int] = {}
+        self._rows = Growing()
+
+    def add(self, file: str, columns: Sequence[np.ndarray], rows: int) -> None:
+        """Take in rows of a file, as the values of `self.columns`."""
+        changes = np.zeros(rows, bool)
+        changes[:1] = True
+        for column in columns:
+            changes[1:] |= column[1:] != column[:-1]
+        starts = np.flatnonzero(changes)
+        keys = zip(*(column[starts].tolist() for column in columns), strict=True) if columns else [()]
+        numbers = [self._numbers.setdefault((file, key), len(self._numbers)) for key in keys]
+        self._rows.add(np.repeat(np.array(numbers, np.int32), np.diff(starts, append=rows)))
+
+    def mark(self, markers: Markers, notes: list[str], rows: np.ndarray | None = None) -> Markers:
+        """Return the markers with these ids, or with none if there are no such columns and the file has no name.
+
+        Args:
+            rows: The rows that are kept, if not all.
+        """
+        ids, pieces = self._rows.finish()[slice(None) if rows is None else rows], list(self._numbers)
+        if not self.columns and not pieces[0][0]:
+            return markers
+        keys = list(dict.fromkeys(key for _, key in pieces))
+        numbers = {key: number for number, key in enumerate(keys)}
+        notes += similar_spellings(map(_label, keys), "ids", "episodes")
+        names = [_label(key) for _, key in pieces]
+        if (not self._whole and len({file for file, _ in pieces}) > 1) or not self.columns:
+            names = [f"{name} of {file}" if key else file for name, (file, key) in zip(names, pieces, strict=True)]
+        elif len(keys) < len(pieces):
+            merged = np.array([numbers[key] for _, key in pieces], np.int32)
+            if markers.timed or (markers.steps is not None and _counts_on(merged, ids, markers.steps)):
+                ids, pieces = by_blocks(merged.take, ids), [("", key) for key in keys]
+                names = list(map(_label, keys))
+            else:
+                names = [f"{name} of {file}" for name, (file, _) in zip(names, pieces, strict=True)]
+                notes.append("Some ids occur in several files. They are separate episodes unless their rows go on.")
+        groups = [str(_label(key[: self._groups])) for _, key in pieces] if self._groups else None
+        shared = np.array([numbers[key] for _, key in pieces])
+        return replace(markers, ids=ids, names=names, groups=groups, whole=self._whole, shared=shared)
+
+
+def _label(key: tuple[object, ...]) -> object:
+    values = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in key]
+    values = [int(value) if isinstance(value, float) and value % 1 == 0 else value for value in values]
+    return values[0] if len(values) == 1 else "/".join(map(str, values))
+
+
+def _counts_on(merged: np.ndarray, ids: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether each id's step numbers, taken from all the files, follow each other with none twice and none left out."""
+    size = merged.max() + 1
+    low, high, count = np.full(size, np.inf), np.full(size, -np.inf), np.zeros(size)
+    for start in range(0, len(ids), BLOCK_ELEMENTS):
+        block, numbers = merged[ids[start : start + BLOCK_ELEMENTS]], steps[start : start + BLOCK_ELEMENTS]
+        np.minimum.at(low, block, numbers)
+        np.maximum.at(high, block, numbers)
+        count += np.bincount(block, minlength=size)
+    return bool((count == high - low + 1)[np.bincount(merged) > 1].all())

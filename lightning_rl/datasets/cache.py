@@ -14,7 +14,7 @@ import numpy as np
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions, TooLargeForMemory, is_large
 from lightning_rl.datasets.storage import on_disk
-from lightning_rl.locks import file_lock
+from lightning_rl.files import file_lock
 from lightning_rl.spaces import Spaces
 
 _FORMAT = 2  # Raise it when a source would be read differently, so that older conversions are made again.

@@ -1,16 +1,139 @@
-"""A log is checked against itself. Where its values contradict the way that it was read, they decide."""
+"""A log is checked against itself. Where its values contradict the reading, it is read otherwise or refused."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from lightning_rl.datasets.arrays import row_hashes
+from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import MASK, Ending, Trajectories, Unreadable
-from lightning_rl.datasets.lags import find_next_columns
 from lightning_rl.datasets.masks import with_masks_delayed, with_next_masks, without_masks
 from lightning_rl.datasets.missing import settle_missing, without_incomplete_jumps
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import block_rows
+
+# What is added to a name for the next step, as in obs2, s_, s' and obs_tp1.
+_MARKS = ("2", "_2", "_", "'", "\N{RIGHT SINGLE QUOTATION MARK}", "\N{PRIME}", "p1", "prime", "_prime", "_new")
+_SAMPLED = 512
+_PROBES = 16
+_PROBED = 8  # The rows of one probe.
+# The share of rows that must agree. The others may be ends of episodes that the log does not flag.
+_AGREEING = 0.7
+_LEAST_CHANCE = 1e-6
+
+
+def find_next_columns(data: Trajectories, options: ReadOptions) -> dict[str, list[str]]:
+    """Return the columns to read where names and values agree that some are of the next step. Refuse a doubt."""
+    found: dict[str, list[str]] = {}
+    for role, names in (("observations", data.observation_names), ("actions", data.action_names)):
+        if role in (options.columns or {}) or not names or len(names) < 2 or not set(names) <= data.widths.keys():
+            continue
+        columns = _Columns(data, role, names)
+        if pairs := columns.marked_pairs():
+            now, later = list(pairs), list(pairs.values())
+            if columns.follow(now, later) or columns.recur(now, later) > _AGREEING:
+                found[role] = now
+                found |= {"next_observations": later} if role == "observations" else {}
+            elif not columns.are_unrelated(now, later):
+                raise _doubt(role, now, later, "may be")
+        # Beside logged next observations, a column that lags behind another is history that the policy saw.
+        if role == "observations" and role not in found and not len(data.jump_rows):
+            for now, later in columns.lagging():
+                raise _doubt(role, now, later, "is")
+    return found
+
+
+def _doubt(role: str, now: list[str], later: list[str], verb: str) -> Unreadable:
+    following = ", next_observations: [NAMES]" * (role == "observations")
+    return Unreadable(
+        f"{listed(later)} {verb} {listed(now)} one step later. Say which are the {role} of a step with "
+        f"columns: {{{role}: [NAMES]{following}}}. List both under {role} if both belong to one step"
+    )
+
+
+class _Columns:
+    """The named columns of the observations or the actions, compared at a sample of the rows."""
+
+    def __init__(self, data: Trajectories, role: str, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.widths = [data.widths[name] for name in names]
+        self.values = (data.observations[()] if role == "observations" else data.actions).reshape(data.steps, -1)
+        self.places = dict(zip(names, np.split(np.arange(sum(self.widths)), np.cumsum(self.widths)[:-1]), strict=True))
+        self.sample = np.random.default_rng(0).choice(data.steps, min(data.steps, _SAMPLED), replace=False)
+        inside = self.sample[~data.is_last(self.sample)]
+        self.rows = self.values[inside]
+        self.below = self.values[inside + 1]
+
+    def _elements(self, names: list[str]) -> np.ndarray:
+        return np.concatenate([self.places[name] for name in names])
+
+    def marked_pairs(self) -> dict[str, str]:
+        """Return each name's marked twin, if one mark puts all the names into pairs."""
+        for mark in _MARKS:
+            pairs = {
+                plain: name
+                for name in self.names
+                for match in re.finditer(re.escape(mark), name)
+                if (plain := name[: match.start()] + name[match.end() :]) in self.places
+                and len(self.places[plain]) == len(self.places[name])
+            }
+            if 2 * len(pairs) == len(self.names) == len({*pairs, *pairs.values()}):
+                return {name: pairs[name] for name in self.names if name in pairs}
+        return {}
+
+    def follow(self, now: list[str], later: list[str], by_values_alone: bool = False) -> bool:
+        """Whether `later` holds what `now` does in the row below, also at the rows where that changes."""
+        below = row_hashes(self.below[:, self._elements(now)])
+        agrees = row_hashes(self.rows[:, self._elements(later)]) == below
+        changes = row_hashes(self.rows[:, self._elements(now)]) != below
+        if not changes.any() or min(agrees.mean(), agrees[changes].mean()) < _AGREEING:
+            return False
+        shares = np.unique(below, return_counts=True)[1] / len(below)
+        chance = np.square(shares).sum() ** agrees[changes].sum()
+        # The flags of a one-hot code follow each other too.
+        return not by_values_alone or bool(len(shares) > 2 and chance < _LEAST_CHANCE)
+
+    def _occurrences(self, now: list[str], later: list[str]) -> np.ndarray:
+        """Count, for each sampled row, the other rows of the log at which `now` holds what `later` does there."""
+        every = row_hashes(self.values, elements=self._elements(now))
+        wanted = row_hashes(self.values[self.sample], elements=self._elements(later))
+        ranked = np.sort(every)
+        counts = np.searchsorted(ranked, wanted, "right") - np.searchsorted(ranked, wanted)
+        return counts - (every[self.sample] == wanted)
+
+    def recur(self, now: list[str], later: list[str]) -> float:
+        """Return the share of `later` that `now` holds in just one row, as it does in a log that was shuffled."""
+        values = self.values[self.sample][:, self._elements(later)]
+        if not (values % 1 > 0).any():  # Counters do that too.
+            return 0.0
+        return float((self._occurrences(now, later) == 1).mean())
+
+    def are_unrelated(self, now: list[str], later: list[str]) -> bool:
+        """Whether a 2 in the names only numbers a second quantity: steps follow each other, and no value recurs."""
+        numbered = later[0].count("2") > now[0].count("2")
+        in_episodes = 2 * len(self.rows) >= len(self.sample)
+        return bool(numbered and in_episodes and (self._occurrences(now, later) > 0).mean() < 1 - _AGREEING)
+
+    def lagging(self) -> Iterator[tuple[list[str], list[str]]]:
+        """Yield names whose values alone show that the second ones hold the first one step later."""
+        half = len(self.names) // 2
+        first, second = list(self.names[:half]), list(self.names[half:])
+        if self.widths[:half] == self.widths[half:] and self.recur(first, second) > _AGREEING:
+            yield first, second
+        # Looking columns up by a few of their rows takes linear time, which comparing all pairs would not.
+        tried = set()
+        for start in range(0, min(len(self.rows), _PROBED * _PROBES), _PROBED):
+            rows, below = (x[start : start + _PROBED].T.copy() for x in (self.rows, self.below))
+            by_next_values = {below[place].tobytes(): name for name, place in self.places.items()}
+            for name, place in self.places.items():
+                other = by_next_values.get(rows[place].tobytes(), name)
+                if other != name and name not in tried and (rows[place] != below[place]).any():
+                    tried.add(name)
+                    if self.follow([other], [name], by_values_alone=True):
+                        yield [other], [name]
+
 
 # Two observations are one if they differ by less than this share of the values' range, as they do after rounding.
 _ROUNDING = 1e-3

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_rl.datasets.actions import LoggedActions, positional_note
-from lightning_rl.datasets.arrays import blocks, extremes
+from lightning_rl.datasets.arrays import LoggedActions, blocks, extremes, positional_note
 from lightning_rl.datasets.container import MASK, Trajectories, part_name
 from lightning_rl.datasets.masks import check_masks
 from lightning_rl.errors import UsageError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.actions import describe_actions
+from lightning_rl.datasets.arrays import describe_actions
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import MASK, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.actions import LoggedActions
-from lightning_rl.datasets.arrays import as_vectors, blocks, row_hashes
+from lightning_rl.datasets.arrays import LoggedActions, as_vectors, blocks, row_hashes
 from lightning_rl.datasets.columns import as_list, listed
 from lightning_rl.datasets.container import MASK, Parts, Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import by_blocks
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group
-from lightning_rl.spaces.legality import is_legal
+from lightning_rl.spaces.composite import is_legal
 
 _IGNORE = "ignore the masks with columns: {action_mask: []}"
 

@@ -10,29 +10,31 @@ from pathlib import Path
 import numpy as np
 
 from lightning_rl.datasets.cache import read_or_map
-from lightning_rl.datasets.cells import MOST_DEPTH
 from lightning_rl.datasets.checks import read_checked
 from lightning_rl.datasets.columns import listed
-from lightning_rl.datasets.compressed import refuse_compressed
 from lightning_rl.datasets.container import Trajectories, Unreadable
-from lightning_rl.datasets.frames import from_tables
-from lightning_rl.datasets.hdf5 import read_hdf5
+from lightning_rl.datasets.formats.archives import read_hdf5, read_npz
+from lightning_rl.datasets.formats.csv import LayoutFinder, csv_table, text_file
+from lightning_rl.datasets.formats.json import is_json, read_json
+from lightning_rl.datasets.formats.minari import cached_folder, data_folder, is_minari_id, read_minari
+from lightning_rl.datasets.formats.objects import from_object
+from lightning_rl.datasets.formats.parquet import parquet_table
+from lightning_rl.datasets.formats.pickles import is_torch_file, load_tensors, read_pickle
 from lightning_rl.datasets.joining import concatenate
-from lightning_rl.datasets.json_files import is_json, read_json
-from lightning_rl.datasets.layout import LayoutFinder
-from lightning_rl.datasets.minari_sets import cached_folder, data_folder, is_minari_id, read_minari
 from lightning_rl.datasets.missing import with_blanks
-from lightning_rl.datasets.npz import read_npz
-from lightning_rl.datasets.objects import from_object
 from lightning_rl.datasets.one_hot import with_codes, with_one_hot
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.parquet import parquet_table
-from lightning_rl.datasets.pickles import read_pickle
-from lightning_rl.datasets.rows import EmptyTable, Table, about, in_memory
-from lightning_rl.datasets.sources import SUFFIXES, find_files, holds_many, is_pattern, partition_columns
-from lightning_rl.datasets.table import csv_table
-from lightning_rl.datasets.text_files import text_file
-from lightning_rl.datasets.torch_files import is_torch_file, load_tensors
+from lightning_rl.datasets.sources import (
+    SUFFIXES,
+    find_files,
+    holds_many,
+    is_pattern,
+    partition_columns,
+    refuse_compressed,
+)
+from lightning_rl.datasets.tables.cells import MOST_DEPTH
+from lightning_rl.datasets.tables.rows import EmptyTable, Table, about, in_memory
+from lightning_rl.datasets.tables.steps import from_tables
 from lightning_rl.errors import UsageError
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"

@@ -1,17 +1,47 @@
-"""Which files a folder or a pattern stands for."""
+"""Which files a folder or a pattern stands for, and what to say of those that are compressed."""
 
+import bz2
 import glob
+import gzip
+import lzma
 import re
+import zlib
 from collections import deque
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from lightning_rl.datasets.columns import as_list, listed, plain
-from lightning_rl.datasets.compressed import COMPRESSED_SUFFIXES
 from lightning_rl.datasets.container import Unreadable
-from lightning_rl.datasets.minari_sets import cached_folder, data_folder, download, is_minari_id
+from lightning_rl.datasets.formats.minari import cached_folder, data_folder, download, is_minari_id
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import suggestion
+
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+_KINDS: dict[bytes, tuple[str, Any]] = {b"\x1f\x8b": ("gzip", gzip), b"BZh9": ("bz2", bz2), b"\xfd7zXZ": ("xz", lzma)}
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_UNPACK = "it is compressed. Unpack it first"
+
+
+def refuse_compressed(path: Path, head: bytes) -> None:
+    """Refuse a file that starts as a compressed one does, with the call that reads it if it holds a table."""
+    if head.startswith(_ZSTANDARD):
+        raise Unreadable(_UNPACK)
+    for signature, (compression, module) in _KINDS.items():
+        if not head.startswith(signature):
+            continue
+        try:
+            with module.open(path, "rt", encoding="utf-8-sig") as file:
+                start = file.read(200).lstrip()
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error):
+            raise Unreadable(_UNPACK) from None
+        arguments = f"{str(path)!r}, compression={compression!r}"
+        if start.startswith(("{", "[")):
+            call = f"read_json({arguments}, lines={start.startswith('{')}, precise_float=True)"
+        else:
+            call = f"read_csv({arguments}, sep=None, engine='python')"
+        raise Unreadable(f"{_UNPACK}, or if it has a row for each step, pass this as the source: pandas.{call}")
+
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".pkl", ".pickle", ".npz", ".h5", ".hdf5")
 # Beside other logs, these are more likely to be notes, settings and weights.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lightning_rl.datasets.actions import LoggedActions
+from lightning_rl.datasets.arrays import LoggedActions
 from lightning_rl.datasets.container import MASK, Trajectories
 from lightning_rl.datasets.fitting import logged_shape
-from lightning_rl.datasets.needs import require_episodes, require_order
+from lightning_rl.datasets.selection import require_episodes, require_order
 from lightning_rl.spaces import Group
 
 WindowArrays = dict[tuple[str, ...], np.ndarray]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from lightning_rl.policy.units import EnvUnits
+from lightning_rl.policy.graph import EnvUnits
 from lightning_rl.spaces import Composite, Space
 from lightning_rl.tensors import send
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from lightning_rl.envs.access import serve
 from lightning_rl.envs.arrays import as_numpy
-from lightning_rl.envs.base import Envs, Episode
+from lightning_rl.envs.batch import Envs, Episode
 from lightning_rl.envs.history import History
-from lightning_rl.envs.remote_access import serve
-from lightning_rl.envs.worker_signals import outlast_stop_signals
+from lightning_rl.envs.processes import outlast_stop_signals
 from lightning_rl.seeding import derive_seed, seed_globals
 from lightning_rl.tensors import Key, Tensors, flatten, move, to_tensordict
 

@@ -1,19 +1,145 @@
-"""The results of episodes, which stay on the envs' device until someone asks for them."""
+"""The results of episodes, and the metrics that they take from `info`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
-from lightning_rl.envs.arrays import Array
-from lightning_rl.envs.infos import as_number
+from lightning_rl.envs.arrays import Array, NumpyArrays
+from lightning_rl.errors import UsageError
 from lightning_rl.tensors import move
 
 if TYPE_CHECKING:
-    from lightning_rl.envs.scoreboard import Scoreboard
+    from lightning_rl.envs.opponents.roles import Scoreboard
+
+
+SUCCESS = "is_success"
+REDUCTIONS = ("last", "sum", "mean")
+
+
+@dataclass(frozen=True)
+class InfoMetric:
+    """One of `info_keys`: an entry of `info`, and whether its "last" value, its "sum" or its "mean" is wanted."""
+
+    key: str
+    reduction: str = "last"
+
+    @property
+    def name(self) -> str:
+        """What it is logged as."""
+        return self.key if self.reduction == "last" else f"{self.key}_{self.reduction}"
+
+
+def as_info_keys(info_keys: object) -> tuple[str, ...]:
+    """Return the argument as a tuple, if it is one key or several."""
+    keys = [info_keys] if isinstance(info_keys, str) else info_keys
+    if isinstance(keys, Mapping) or not isinstance(keys, Iterable) or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"info_keys must be a list such as ['miss', 'costs.energy:sum'], not {info_keys!r}.")
+    return tuple(keys)
+
+
+def info_metrics(info_keys: Sequence[str]) -> list[InfoMetric]:
+    """Read keys of the form "outer.inner" or "outer.inner:sum"."""
+    parts = [(text, *text.rpartition(":")) for text in info_keys]
+    each = [InfoMetric(key, end) if key and end in REDUCTIONS else InfoMetric(text) for text, key, _, end in parts]
+    return list(dict.fromkeys(each))
+
+
+def totalled_keys(info_keys: Sequence[str]) -> list[str]:
+    """Return the entries that must be read at every step."""
+    return list(dict.fromkeys(each.key for each in info_metrics(info_keys) if each.reduction != "last"))
+
+
+def locate(info: object, key: str) -> tuple[Mapping[str, Any], str]:
+    """Return the dict that holds an entry, and its name there. Dots lead into nested dicts, unless a name has them."""
+    if not isinstance(info, Mapping):
+        return {}, key
+    if key not in info and "." in key:
+        for at in (at for at, letter in enumerate(key) if letter == "."):
+            holder, name = locate(info.get(key[:at]), key[at + 1 :])
+            if name in holder:
+                return holder, name
+    return info, key
+
+
+def find(info: object, key: str) -> object:
+    """Return an entry of one env's `info`, or None."""
+    holder, name = locate(info, key)
+    return holder.get(name)
+
+
+def as_number(value: Any) -> float:
+    """Return a number or the mean of several, and NaN for anything else."""
+    if isinstance(value, int | float):
+        return float(value)
+    try:
+        return float(np.mean(value.tolist() if isinstance(value, Tensor) else np.asarray(value, np.float64)))
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def held_step_keys(key: str) -> tuple[str, str]:
+    """Name the entries in which a step that holds an action gives the sum and the count of its steps' values."""
+    return f"lightning_rl/sum/{key}", f"lightning_rl/count/{key}"
+
+
+class InfoReport:
+    """What each env's episode reports of `info`. Sums and means are kept up step by step.
+
+    Attributes:
+        metrics: Those that `info_keys` asks for, and "is_success".
+        totalled: The entries that are read at every step.
+        given: For each of those, whether any step of each env has ever had it.
+    """
+
+    def __init__(self, info_keys: Sequence[str], arrays: NumpyArrays, num_envs: int) -> None:
+        self.info_keys, self.metrics, self.arrays = info_keys, info_metrics([*info_keys, SUCCESS]), arrays
+        keys = self.totalled = totalled_keys(info_keys)
+        self.sums, self.counts = ({key: arrays.zeros((num_envs,), np.float64) for key in keys} for _ in range(2))
+        self.given = {key: arrays.zeros((num_envs,), bool) for key in keys}
+        self._tells_success = False
+
+    def add(self, key: str, values: Array, counts: Array = 1, rows: int | slice = slice(None)) -> None:
+        """Add a step's values, which are NaN where it had none."""
+        xp = self.arrays.xp
+        given = xp.isfinite(values)
+        self.sums[key][rows] += xp.where(given, values, 0)
+        self.counts[key][rows] += xp.where(given, counts, 0)
+        self.given[key][rows] |= given
+
+    def add_step(self, column: Callable[[str], Array], held: bool) -> None:
+        """Add every env's last step, given each entry's `column`. With `held`, a step was several of the env's own."""
+        for key in self.totalled:
+            self.add(key, *map(column, held_step_keys(key) if held else (key,)))
+
+    def restart(self, rows: Array) -> None:
+        """Start again in the envs whose flag is true."""
+        for totals in (*self.sums.values(), *self.counts.values()):
+            self.arrays.put(totals, rows, 0)
+
+    def values(
+        self, indices: Sequence[int], last: Callable[[int, str], object], may_have: Callable[[str], bool]
+    ) -> list[dict[str, object]]:
+        """Return these envs' metrics so far. `last` gives an entry of an env's last `info`, if it `may_have` it."""
+        each: list[dict[str, object]] = [{} for _ in indices]
+        for metric in self.metrics:
+            if metric.reduction != "last" or may_have(metric.key):
+                for own, index in zip(each, indices, strict=True):
+                    value = last(index, metric.key) if metric.reduction == "last" else self._total(metric, index)
+                    if value is not None:  # It is copied, as an env may reuse its arrays and lists.
+                        own[metric.name] = value.detach().clone() if isinstance(value, Tensor) else copy(value)
+        # An env may say so only when it succeeds, or only when it terminates. Its other episodes have failed.
+        self._tells_success = self._tells_success or any(SUCCESS in own for own in each)
+        return [own | {SUCCESS: own.get(SUCCESS, 0.0)} for own in each] if self._tells_success else each
+
+    def _total(self, metric: InfoMetric, index: int) -> Array:
+        """Return one env's sum, in which a step without the entry counts as 0, or its mean over the steps with it."""
+        total, count = self.sums[metric.key][index], self.counts[metric.key][index]
+        return total if metric.reduction == "sum" else total / self.arrays.xp.where(count > 0, count, np.nan)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lightning_rl.envs.arrays import Array, as_numpy
-from lightning_rl.envs.base import Envs
+from lightning_rl.envs.batch import Envs
 from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, as_arrays, as_tensors

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import MissingExtraError, UsageError, install_command
 
 DEFAULT_FPS = 30
@@ -28,45 +28,45 @@ def prepare_headless() -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
 
 
-def in_a_window(recipe: EnvRecipe) -> EnvRecipe:
+def in_a_window(maker: EnvMaker) -> EnvMaker:
     """Return the recipe for an env that shows itself on the screen."""
     if not has_screen():
         raise UsageError("There is no screen to render on. Use --video out.mp4, or run under xvfb-run.")
-    return _rendering(recipe, "human")
+    return _rendering(maker, "human")
 
 
-def _rendering(recipe: EnvRecipe, mode: str) -> EnvRecipe:
-    if recipe.is_instance:
+def _rendering(maker: EnvMaker, mode: str) -> EnvMaker:
+    if maker.is_instance:
         raise UsageError(
-            f"Rendering needs an env of its own, and {recipe.name} is a ready one. Pass a class or a factory."
+            f"Rendering needs an env of its own, and {maker.name} is a ready one. Pass a class or a factory."
         )
-    return replace(recipe, kwargs={**recipe.kwargs, "render_mode": mode}, stepping="sync")
+    return replace(maker, kwargs={**maker.kwargs, "render_mode": mode}, stepping="sync")
 
 
-def filmed(recipe: EnvRecipe, take: Callable[[np.ndarray], None]) -> tuple[EnvRecipe, float]:
+def filmed(maker: EnvMaker, take: Callable[[np.ndarray], None]) -> tuple[EnvMaker, float]:
     """Return a recipe whose env hands `take` a picture after every step, and the env's frames per second.
 
     One picture is drawn now, so that an env that cannot render is refused before anything is played.
     """
     prepare_headless()
-    recipe = _rendering(recipe, "rgb_array")
+    maker = _rendering(maker, "rgb_array")
     try:
-        env = recipe.make()
+        env = maker.make()
     except UsageError as error:
         if "render_mode" not in str(error):
             raise
         raise UsageError(
-            f"{recipe.name} takes no render_mode. Give it one, and return a picture from render()."
+            f"{maker.name} takes no render_mode. Give it one, and return a picture from render()."
         ) from None
     try:
         if not (isinstance(env, gym.Env) or hasattr(env, "possible_agents")):
-            raise UsageError(f"Videos need a single Gymnasium or PettingZoo env, and {recipe.name} is neither.")
+            raise UsageError(f"Videos need a single Gymnasium or PettingZoo env, and {maker.name} is neither.")
         env.reset(seed=0)
-        _draw(env, recipe.name)
+        _draw(env, maker.name)
     finally:
         env.close()
-    camera = functools.partial(_attach_camera, take=take, name=recipe.name)
-    return replace(recipe, wrappers=[*recipe.wrappers, camera]), env.metadata.get("render_fps") or DEFAULT_FPS
+    camera = functools.partial(_attach_camera, take=take, name=maker.name)
+    return replace(maker, wrappers=[*maker.wrappers, camera]), env.metadata.get("render_fps") or DEFAULT_FPS
 
 
 def _draw(env: Any, name: str) -> np.ndarray:

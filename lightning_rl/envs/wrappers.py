@@ -1,4 +1,4 @@
-"""Applying a user's wrappers, and what is added to or taken off a Gymnasium env before it joins a batch.
+"""Applying a user's wrappers and step limit, and what is added to or taken off a Gymnasium env.
 
 Where something must happen between two of the user's layers, the inner one's `step` is replaced on that instance. A
 wrapper put between them would hide the inner layer's attributes from the outer one.
@@ -8,17 +8,18 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
-from gymnasium.wrappers import FrameStackObservation, NormalizeObservation
+from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, TimeLimit
 from gymnasium.wrappers import vector as vector_wrappers
 
+from lightning_rl.envs.episodes import as_number, find, held_step_keys
 from lightning_rl.envs.gym_spaces import MASK, describe_action, forbids, observation_parts, raw_mask
-from lightning_rl.envs.infos import as_number, find, held_step_keys
-from lightning_rl.envs.old_api import refuse_old_env
+from lightning_rl.envs.lookup import refuse_old_env
 from lightning_rl.envs.sizes import check_frame_stack
 from lightning_rl.errors import UsageError
 
@@ -152,3 +153,37 @@ def unstack(env: gym.Env) -> tuple[gym.Env, int]:
     if type(env) is FrameStackObservation and env.padding_type == "reset" and env.stack_size > 1:
         return (env.env, env.stack_size) if isinstance(env.observation_space, gym.spaces.Box) else (env, 1)
     return env, 1
+
+
+def _time_limits(env: gym.Env) -> list[TimeLimit]:
+    # A TimeLimit shows its limit only through `spec`, which unregistered envs lack, and has no way to change it.
+    return [layer for layer in layers(env) if isinstance(layer, TimeLimit)]
+
+
+def step_limit(env: gym.Env) -> int | None:
+    """Return the env's step limit, if a `TimeLimit` sets it."""
+    return min((layer._max_episode_steps for layer in _time_limits(env)), default=None)
+
+
+def limit_steps(env: gym.Env, steps: int) -> gym.Env:
+    """Set a Gymnasium env's step limit, also to a longer one than it came with."""
+    if not (limits := _time_limits(env)):
+        return TimeLimit(env, steps)
+    lift_time_limits(env, steps)
+    limits[0]._max_episode_steps = steps
+    return env
+
+
+def lift_time_limits(env: gym.Env, steps: int) -> None:
+    """Let no `TimeLimit` end an episode before `steps`."""
+    for layer in _time_limits(env):
+        layer._max_episode_steps = max(layer._max_episode_steps, steps)
+
+
+def lift_max_cycles(env: object, steps: int) -> None:
+    """Let a PettingZoo env run for `steps`. Some keep `max_cycles` on a game inside the unwrapped env."""
+    holder: Any = getattr(env, "unwrapped", env)
+    for each in (holder, getattr(holder, "env", None)):
+        if isinstance(own := getattr(each, "max_cycles", None), int | float) and own < steps:
+            with suppress(AttributeError):  # A property that only shows the game's.
+                each.max_cycles = steps  # type: ignore[union-attr]

@@ -6,11 +6,11 @@ import lightning as L
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_rl.callbacks.base import find_callback
-from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import UsageError, check_count, optional
 from lightning_rl.estimation.estimator import Estimate, Estimator, as_log
+from lightning_rl.training.callback import find_callback
+from lightning_rl.training.logging import Logging
 
 
 class EstimateReturn(L.Callback):
@@ -52,7 +52,7 @@ class EstimateReturn(L.Callback):
         latest = self.latest = trainer.strategy.broadcast(own)
         assert latest is not None
         metrics = {f"estimate/{name}": latest[name] for name in ("return", "low", "high", "uncovered", "log_return")}
-        if trainer.state.fn == "fit" and (logging := find_callback(trainer, Metrics)):
+        if trainer.state.fn == "fit" and (logging := find_callback(trainer, Logging)):
             logging.publish(metrics)
         else:
             pl_module.log_dict(metrics, batch_size=1)

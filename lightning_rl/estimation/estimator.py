@@ -15,8 +15,7 @@ from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.datasets.fitting import check_columns, check_fits, infer_spaces, with_names, words_of
 from lightning_rl.errors import UsageError, check_count
-from lightning_rl.estimation.coverage import Coverage
-from lightning_rl.estimation.fqe import FittedQ
+from lightning_rl.estimation.fqe import Coverage, FittedQ
 from lightning_rl.estimation.steps import Steps
 from lightning_rl.loading import load_policy
 from lightning_rl.policy import Policy
@@ -108,7 +107,7 @@ class Estimator:
             )
         spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)})
         if spaces is None:  # A function may give any number, also between the many whole ones of a log.
-            guessed = data.eval_recipe is None and data.discrete_actions is None
+            guessed = data.eval_maker is None and data.discrete_actions is None
             spaces = with_names(infer_spaces(log, many_choices=False), log) if guessed else data.spaces
         rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
         self.steps = Steps(log, spaces.groups[0], rng)

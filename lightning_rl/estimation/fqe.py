@@ -1,4 +1,6 @@
-"""Fitted Q evaluation (Le et al., 2019) over a finite horizon, with no discount.
+"""Fitted Q evaluation (Le et al., 2019) over a finite horizon, and whether the log covers a policy's actions.
+
+There is no discount:
 
     Q_0 = 0
     Q_h = fit((s, a) -> r + [not terminal] * Q_{h-1}(s', policy(s')))
@@ -9,11 +11,59 @@ and a round of it is one sparse product, so a horizon of hundreds of steps takes
 """
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from scipy import sparse
 from scipy.spatial import KDTree
+from torch import nn
 
-from lightning_rl.estimation.features import Outcomes
 from lightning_rl.estimation.steps import BLOCK, Steps
+
+WIDTH, UPDATES, BATCH, LR = 64, 800, 256, 1e-2
+
+
+class Outcomes:
+    """A small network that predicts a step's next observation, its reward, and whether the log stops there.
+
+    Args:
+        weights: How often each transition counts.
+    """
+
+    def __init__(self, steps: Steps, weights: np.ndarray) -> None:
+        inputs = torch.from_numpy(np.hstack([steps.states, steps.actions]))
+        going = torch.from_numpy(~(steps.terminal | steps.open_ended))
+        targets = torch.from_numpy(np.column_stack([steps.places[: len(steps)] - steps.states, steps.rewards]))
+        self._deviation, self._mean = torch.std_mean(targets, 0, correction=0)
+        targets = (targets - self._mean) / self._deviation.clamp_min(1e-12)
+        counts = torch.ones_like(targets)
+        counts[~going, :-1] = 0.0  # What follows is not logged, or never matters.
+        self._terminates = not going.all()
+        sizes = (inputs.shape[1], WIDTH, WIDTH, targets.shape[1] + 1)
+        first, second, head = map(nn.Linear, sizes, sizes[1:])
+        self._network = nn.Sequential(first, nn.SiLU(), second, nn.SiLU(), head)
+        optimizer = torch.optim.Adam(self._network.parameters(), fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, UPDATES, cycle_momentum=False)
+        for rows in torch.multinomial(torch.from_numpy(weights).float(), UPDATES * BATCH, True).split(BATCH):
+            outputs = self._network(inputs[rows])
+            loss = ((outputs[:, :-1] - targets[rows]).square() * counts[rows]).mean()
+            if self._terminates:
+                loss = loss + F.binary_cross_entropy_with_logits(outputs[:, -1], (~going[rows]).float())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+
+    @torch.no_grad()
+    def __call__(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each step's features, which are its next observation and its chance of ending, and its reward."""
+        inputs = torch.from_numpy(np.hstack([states, actions]))
+        outputs = torch.cat([self._network(block) for block in inputs.split(BLOCK)])
+        predicted = (outputs[:, :-1] * self._deviation + self._mean).numpy()
+        features = states + predicted[:, :-1]
+        if self._terminates:
+            features = np.hstack([features, outputs[:, -1:].sigmoid().numpy()])
+        return features, predicted[:, -1]
+
 
 NEIGHBOURS, RIDGE = 8, 0.02
 # Where less than this share of the neighbours say what followed, logged episodes end, and so does the policy's.
@@ -87,3 +137,49 @@ class FittedQ:
         for _ in range(horizon):
             values = gains + fit @ (onward @ values[:moves]) / known_share
         return np.average(values[moves:], 0, self._start_weights)
+
+
+COVERAGE_NEIGHBOURS, CALIBRATION_STEPS = 48, 2000
+# Continuous actions count as the same within this many half-widths of the log's range, or within the distance that
+# this share of the logged actions keep from those of their own neighbours.
+LEAST_TOLERANCE, USUAL_SHARE = 0.1, 0.95
+
+
+class Coverage:
+    """An action is covered at a place if one like it was taken at one of the nearest logged observations."""
+
+    def __init__(self, steps: Steps, rng: np.random.Generator) -> None:
+        self.steps = steps
+        # Equal observations form one cell. Each of the different actions that were taken in it is kept.
+        states, cells = np.unique(steps.states, axis=0, return_inverse=True)
+        pairs = np.unique(np.column_stack([cells.ravel(), steps.actions]), axis=0)
+        self._actions, self._sizes = pairs[:, 1:].astype(np.float32), np.bincount(cells.ravel())
+        self._kinds, self._tree = np.bincount(pairs[:, 0].astype(int)), KDTree(states)
+        self._near = [self._neighbours(steps.places[x : x + BLOCK]) for x in range(0, len(steps.places), BLOCK)]
+        self._tolerance = 0.0
+        if steps.group.action.continuous:
+            rows = rng.choice(len(steps), min(len(steps), CALIBRATION_STEPS), replace=False)
+            distances = np.sort(self._distances(self._neighbours(steps.states[rows]), steps.actions[rows]), 1)
+            self._tolerance = max(LEAST_TOLERANCE, float(np.quantile(distances[:, 1], USUAL_SHARE)))  # 0 is its own.
+
+    def _neighbours(self, states: np.ndarray) -> np.ndarray:
+        """Return rows of `_actions`, `[states, COVERAGE_NEIGHBOURS]`, from the nearest cells that hold enough steps."""
+        count = min(COVERAGE_NEIGHBOURS, self._tree.n)
+        cells = self._tree.query(states, range(1, count + 1), eps=search_slack(self._tree.m))[1]
+        kinds = self._kinds[cells] * (np.cumsum(self._sizes[cells], 1) - self._sizes[cells] < COVERAGE_NEIGHBOURS)
+        ends = np.cumsum(kinds.ravel())
+        totals = kinds.sum(1, keepdims=True)
+        # Evenly spaced among each state's candidates, which are numbered through all states.
+        picks = (
+            ends.reshape(kinds.shape)[:, -1:] - totals + np.arange(COVERAGE_NEIGHBOURS) * totals // COVERAGE_NEIGHBOURS
+        )
+        slots = np.searchsorted(ends, picks, side="right")
+        return (np.cumsum(self._kinds)[cells.ravel()[slots]] - (ends[slots] - picks)).astype(np.int32)
+
+    def _distances(self, near: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.square(self._actions[near] - actions[:, None]).mean(-1))
+
+    def uncovered(self, actions: np.ndarray) -> np.ndarray:
+        """Return whether the action at each of `steps.places` is unlike all that the log tried near there."""
+        blocks = zip(self._near, np.split(actions, range(BLOCK, len(actions), BLOCK)), strict=True)
+        return np.concatenate([self._distances(*block).min(1) for block in blocks]) > self._tolerance

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl.datasets.actions import LoggedActions
+from lightning_rl.datasets.arrays import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
-from lightning_rl.datasets.needs import require_episodes, require_rewards
+from lightning_rl.datasets.selection import require_episodes, require_rewards
 from lightning_rl.errors import UsageError
 from lightning_rl.labelled import by_name
 from lightning_rl.networks.encoder import Encoder, one_hot
 from lightning_rl.policy import Policy
-from lightning_rl.policy.acting import Acting
+from lightning_rl.policy.actors import Acting
 from lightning_rl.spaces import Composite, Group, Space
 from lightning_rl.tensors import Arrays, as_tensors, nest
 

@@ -1,10 +1,11 @@
 """The run's callbacks for a federation, where a step is a round and the run's state lies with the clients."""
 
 import copy
+import io
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import lightning as L
@@ -14,24 +15,24 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl import internals
-from lightning_rl.callbacks.base import RunCallback, find_callback, the_callback
-from lightning_rl.callbacks.files import RunCheckpoint, RunFiles
-from lightning_rl.callbacks.metrics import Metrics
-from lightning_rl.callbacks.run_state import RunState
-from lightning_rl.callbacks.signals import Signals
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.saving import on_every_rank, read_part, saved_parts, write_atomically
 from lightning_rl.data.federated_module import client_name
 from lightning_rl.errors import UsageError
 from lightning_rl.federated.client import small_checkpoint
-from lightning_rl.federated.returns import curve_svg, episodes_csv
-from lightning_rl.locations import Location
-from lightning_rl.optim.metrics import mean_metrics
+from lightning_rl.files import Location
 from lightning_rl.run_layout import BEST, LAST
 from lightning_rl.state import State
+from lightning_rl.training.callback import RunCallback, find_callback, the_callback
+from lightning_rl.training.files import RunCheckpoint, RunFiles
+from lightning_rl.training.logging import Logging
+from lightning_rl.training.metrics import mean_metrics
+from lightning_rl.training.run_state import RunState
+from lightning_rl.training.signals import Signals
 
 if TYPE_CHECKING:
     from lightning_rl.federated.module import Federated
+
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
@@ -100,7 +101,7 @@ class ClientStates(RunState):
         self.model.count_progress()
 
 
-class ClientMetrics(Metrics):
+class ClientLogging(Logging):
     """Logs the means of the clients' summaries.
 
     Attributes:
@@ -215,7 +216,7 @@ class ClientFiles(RunCallback):
             return
         for client in self.model.clients.values():
             write_atomically(episodes_csv(client.episodes), folder / "returns" / f"{client.name}.csv")
-        points = [point for point in the_callback(self.trainer, ClientMetrics).curve if math.isfinite(point[1])]
+        points = [point for point in the_callback(self.trainer, ClientLogging).curve if math.isfinite(point[1])]
         if self.trainer.is_global_zero and points:
             picture = curve_svg(points, "Training return, mean over the clients", "frames per client")
             write_atomically(picture, folder / "returns.svg")
@@ -243,3 +244,30 @@ class ClientTimeouts(Signals):
         return (
             f"Another process of the federation has died, or has not answered for {seconds:g} s (the model's timeout)."
         )
+
+
+def episodes_csv(episodes: Sequence[tuple[float, int]]) -> str:
+    """Return a row for each pair of return and length, with the frames of all episodes up to its end."""
+    import pandas as pd
+
+    table = pd.DataFrame(episodes, columns=["return", "length"])
+    table.insert(0, "frames", table["length"].cumsum())
+    return table.to_csv(index=False, lineterminator="\n", na_rep="nan")
+
+
+def curve_svg(points: Sequence[tuple[float, float]], title: str, x_label: str) -> str:
+    """Return a line through one or more points, with a labelled grid."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot(*zip(*points, strict=True), color="#0072b2", marker="o", markevery=[-1], gid="curve")
+    axes.set_title(title, parse_math=False, usetex=False)
+    axes.set_xlabel(x_label, parse_math=False, usetex=False)
+    axes.set_xlim(left=0)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.10g}")
+    axes.grid(color="0.9")
+    picture = io.StringIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    return picture.getvalue()

@@ -11,18 +11,19 @@ from tensordict import TensorDict
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
-from lightning_rl.callbacks.setup import enter_training_mode
 from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION, activations
+from lightning_rl.checkpoints.migrations import migrate_client
 from lightning_rl.data.federated_module import FEWEST_EPISODES
 from lightning_rl.data.rollout_module import RolloutDataModule
-from lightning_rl.data.stream import Limits
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
-from lightning_rl.optim.metrics import learning_rates
-from lightning_rl.optim.schedules import ProgressLR
 from lightning_rl.seeding import global_state, isolated, restore_globals
 from lightning_rl.state import State
+from lightning_rl.training.loop import Limits
+from lightning_rl.training.metrics import learning_rates
+from lightning_rl.training.optimizers import ProgressLR
+from lightning_rl.training.setup import enter_training_mode
 
 
 class Client:
@@ -160,7 +161,7 @@ class Client:
 
         Episodes wait until there are several, and each counts in one mean only.
         """
-        metrics = self.model.tally.take() | learning_rates(self.optimizer)
+        metrics = self.model.metrics.take() | learning_rates(self.optimizer)
         if with_replay and isinstance(self.model, OffPolicyAlgorithm):
             metrics["train/replay_size"] = self.model.replay.filled
         fresh = self.episodes[self._reported :]
@@ -183,8 +184,8 @@ class Client:
             "optimizer": self.optimizer.state_dict()["state"],
             "optimizer_layout": self._layout,
             "scaler": {} if self._scaler is None else self._scaler.state_dict(),
-            "settled": dict(self.model.settled),
-            "replay": self.model.bulk_state(),
+            "counters": self.model.counters(),
+            "replay": self.model.replay_state(),
             "episodes": torch.tensor(self.episodes, dtype=torch.float64),
             "reported": self._reported,
         }
@@ -213,8 +214,8 @@ class Client:
         self._load_optimizer(kept["optimizer"], state.get("optimizer_layout", self._layout))
         if state["scaler"] and self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
-        model.settled |= state["settled"]
-        self.took_all = resume.load_replay(model, [state["replay"]] if state["replay"] else [], World())
+        model.load_counters(migrate_client(state)["counters"])
+        self.took_all = model.load_replay_state([state["replay"]] if state["replay"] else [], World())
         if kept["run"] and (own := resume.own_state(kept["run"], self.stream)) is not None:
             with isolated():
                 self._random_state = resume.restore_own(own, model, self.stream)

@@ -18,28 +18,28 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
-from lightning_rl.callbacks.base import RunCallback
-from lightning_rl.callbacks.epochs import Epochs
-from lightning_rl.callbacks.files import RunFiles
-from lightning_rl.callbacks.setup import Setup
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
-from lightning_rl.data.stream import Limits
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
-from lightning_rl.federated.callbacks import ClientFiles, ClientMetrics, ClientStates, ClientTimeouts
+from lightning_rl.federated.callbacks import ClientFiles, ClientLogging, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client
 from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
 from lightning_rl.federated.roster import DONE, Roster
 from lightning_rl.federated.scoring import load_client_models, on_device, score_federation
 from lightning_rl.federated.sharing import Parts, pool_statistics
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy import Policy
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.training.callback import RunCallback
+from lightning_rl.training.files import RunFiles
+from lightning_rl.training.loop import Limits
+from lightning_rl.training.setup import Setup
+from lightning_rl.training.steps import Epochs
 
 # Independent clients still take turns, so that they are logged and saved in step.
 UNMERGED_ROUND = 200
@@ -385,7 +385,7 @@ class Federated(Algorithm):
         # Lightning refuses the Trainer's clipping and accumulation if it sees manual optimisation before `setup`. The
         # clients apply both.
         self.automatic_optimization = True
-        kinds = (Setup, ClientStates, RunFiles, Epochs, ClientMetrics, ClientTimeouts, ClientFiles)
+        kinds = (Setup, ClientStates, RunFiles, Epochs, ClientLogging, ClientTimeouts, ClientFiles)
         return [kind(trainer, self) for kind in kinds]
 
     def setup(self, stage: str) -> None:

@@ -12,9 +12,9 @@ from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.federated.callbacks import client_file
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.networks.given import copy_modules
-from lightning_rl.optim.metrics import mean_metrics
+from lightning_rl.training.metrics import mean_metrics
 
 if TYPE_CHECKING:
     from lightning_rl.federated.module import Federated

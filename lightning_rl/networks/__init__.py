@@ -1,8 +1,7 @@
 """Network recipes, and the modules that are built from them."""
 
 from lightning_rl.networks.base import Memory, Network
-from lightning_rl.networks.cnn import CNN
-from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.feedforward import CNN, MLP
 from lightning_rl.networks.recurrent import GRU, LSTM
 from lightning_rl.networks.target import Target
 from lightning_rl.networks.tower import build_tower

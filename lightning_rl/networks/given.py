@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.base import Network, output_size
-from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.feedforward import MLP
 
 T = TypeVar("T")
 Body = Network | nn.Module

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.base import Memory, Network, output_size
-from lightning_rl.networks.cnn import CNN
 from lightning_rl.networks.encoder import Inputs, InputShape
+from lightning_rl.networks.feedforward import CNN, orthogonal
 from lightning_rl.networks.given import Body, as_network
-from lightning_rl.networks.mlp import orthogonal
 from lightning_rl.networks.modes import full_precision
 
 

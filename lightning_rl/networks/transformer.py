@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl.arguments import Configurable
-from lightning_rl.networks.mlp import ACTIVATIONS
+from lightning_rl.networks.feedforward import ACTIVATIONS
 
 
 class CausalTransformer(nn.Module, Configurable):

@@ -1,4 +1,4 @@
-"""Actors: the part of a model that turns observations into actions, and all of it that a policy needs."""
+"""Actors, the part of a model that turns observations into actions, and driving them through episodes."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,19 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_rl.arguments import to_plain
 from lightning_rl.distributed import World
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.networks.distributions import Beta, Distribution, Normal, by_choice, over_actions
 from lightning_rl.networks.encoder import Encoder, Inputs, Scaling
 from lightning_rl.networks.given import Body, copy_modules
 from lightning_rl.networks.modes import is_frozen
 from lightning_rl.networks.tower import Tower, build_tower
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.tensors import Tensors, nest
+from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, as_tensors, move, nest
 
 Step = Mapping[str, Any]
 DistributionName = Literal["auto", "normal", "beta", "categorical"]
@@ -250,3 +251,58 @@ class Actors(nn.ModuleList):
             for actor in self
             for name, value in actor(actor.group.of(tree), explore).items()
         }
+
+
+class Acting:
+    """Calls actors step after step on a batch of envs, and keeps their memory in between.
+
+    The caller turns off gradients and training mode, once around all its steps.
+
+    Args:
+        settings: Values for the actors' settings: one number, or one for each env.
+    """
+
+    def __init__(
+        self,
+        actors: Actors,
+        num_envs: int,
+        device: torch.device | str,
+        explore: bool,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.actors, self.device, self.explore = actors, torch.device(device), explore
+        self.memory = actors.initial_memory(num_envs, device)
+        self.settings = expand_settings(actors, settings or {}, num_envs, self.device)
+        self._seen: Arrays | None = None
+        self._views: Tensors = {}
+
+    def __call__(self, seen: dict[Key, Any]) -> dict[Key, Any]:
+        """Return each group's action for what its agents see now: arrays for arrays, and tensors for tensors."""
+        if isinstance(is_init := seen["is_init",], Tensor):
+            return move(self._act(move(seen, self.device)), is_init.device)
+        if seen is not self._seen:  # `Envs` refill the same arrays, so their tensors serve again.
+            self._seen, self._views = seen, as_tensors(seen)
+        return as_arrays(self._act(self._views if self.device.type == "cpu" else move(self._views, self.device)))
+
+    def _act(self, inputs: Tensors) -> Tensors:
+        outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
+        self.memory = {key: outputs.pop(key) for key in self.memory}
+        return outputs
+
+
+def expand_settings(actors: Actors, chosen: Mapping[str, object], num_envs: int, device: torch.device) -> Tensors:
+    """Return each setting as `[envs, (agents), 1]`, with the actors' defaults where none is chosen."""
+    known = {name for actor in actors for name in actor.settings}
+    for name in chosen.keys() - known:
+        raise UsageError(f"This policy takes no {name!r}.{suggestion(name, known)}")
+    settings = {}
+    for actor in actors:
+        for name, default in actor.settings.items():
+            values = torch.tensor(np.asarray(default if chosen.get(name) is None else chosen[name], np.float32))
+            if not values.isfinite().all():
+                raise UsageError(f"{name} must be a finite number, not {chosen[name]!r}.")
+            if values.numel() not in (1, num_envs):
+                raise UsageError(f"{name} must be one number, or one for each of the {num_envs} envs.")
+            shape = (num_envs, *actor.group.agent_shape, 1)
+            settings[actor.group.key(name)] = values.view(-1, *[1] * (len(shape) - 1)).expand(shape).to(device)
+    return settings

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.distributions import Distribution, Joint, Normal, over_actions
 from lightning_rl.networks.encoder import Encoder, Scaling, action_codes
-from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.feedforward import MLP
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.networks.tower import SharedTower
 from lightning_rl.networks.transformer import CausalTransformer

@@ -16,7 +16,7 @@ from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.graph import GroupGraph, part_key
 from lightning_rl.spaces import Composite, Group, Space
-from lightning_rl.spaces.legality import is_legal
+from lightning_rl.spaces.composite import is_legal
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, move
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.envs.goal_infos import KEY_PREFIX
+from lightning_rl.envs.goals import KEY_PREFIX
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Window
 from lightning_rl.spaces import Spaces

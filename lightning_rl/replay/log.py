@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl.datasets.actions import LoggedActions
+from lightning_rl.datasets.arrays import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
-from lightning_rl.datasets.needs import require_order, require_transitions
-from lightning_rl.replay.layout import replay_layout
+from lightning_rl.datasets.selection import require_order, require_transitions
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Window
-from lightning_rl.replay.storage import row_bytes
+from lightning_rl.replay.storage import replay_layout, row_bytes
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, move, nest

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location, PathLike
+from lightning_rl.files import Location, PathLike
 from lightning_rl.results.statistics import Curve, as_curve, band
 
 if TYPE_CHECKING:

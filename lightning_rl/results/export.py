@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import UsageError, import_extra
-from lightning_rl.locations import Location, PathLike
+from lightning_rl.files import Location, PathLike
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.graph import GroupGraph

@@ -1,24 +1,110 @@
-"""Finding the runs beneath some folders, and reading their configs and curves."""
+"""Finding the runs beneath some folders, reading their configs and curves, and grouping those of one experiment."""
 
+import io
 import json
 import math
+import os
+import re
+import struct
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import yaml
 
 from lightning_rl.arguments import hide_secrets
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location
-from lightning_rl.results.logs import CSV_FILES, EVENT_FILES, Scalars, read_scalars
+from lightning_rl.files import Location
 from lightning_rl.results.statistics import Curve
 from lightning_rl.run_layout import CONFIG
+
+if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+
+Scalars = dict[str, dict[int, float]]  # tag -> step -> value
+
+EVENT_FILES, CSV_FILES = "*.tfevents.*", "metrics.csv"
+_PLACEHOLDER_TAG = "hp_metric"  # Lightning logs it at step 0 on every start, also of a resumed run
+
+
+def read_scalars(files: Sequence[Path]) -> Scalars:
+    """Join one run's log files. CSV files count only if the event files hold nothing.
+
+    A resumed run goes back to its checkpoint, so each file replaces what earlier ones logged after its first step.
+    """
+    ordered = sorted(files, key=_natural_order)
+    timed = [_read_events(file) for file in ordered if file.name != CSV_FILES]
+    parts = [part for _, part in sorted(timed, key=lambda pair: pair[0]) if part]
+    joined: Scalars = {}
+    for part in parts or filter(None, (_read_csv(file) for file in ordered if file.name == CSV_FILES)):
+        first = min(min(points) for points in part.values())
+        for tag in joined.keys() | part.keys():
+            kept = {step: value for step, value in joined.get(tag, {}).items() if step <= first}
+            joined[tag] = kept | part.get(tag, {})
+    return {tag: points for tag, points in joined.items() if points}
+
+
+def _read_events(file: Path) -> tuple[float, Scalars]:
+    """Return when the file was begun, and its scalars."""
+    scalars: Scalars = defaultdict(dict)
+    begun = math.inf
+    for event in _events(file):
+        begun = min(begun, event.wall_time)
+        for value in event.summary.value:
+            if value.HasField("simple_value") and value.tag != _PLACEHOLDER_TAG:
+                scalars[value.tag][event.step] = value.simple_value
+    return begun, scalars
+
+
+def _events(file: Path) -> Iterator["Event"]:
+    """Yield events up to the last whole one: a live or killed run may have written half of the next.
+
+    A record is a length of 8 bytes, a checksum of 4, the event and another checksum. TensorBoard's own reader
+    computes the checksums byte by byte in Python, which is slow for runs that log videos, and it takes a damaged
+    record for the end of the file without a word.
+    """
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        while len(header := stream.read(12)) == 12:
+            (length,) = struct.unpack_from("<Q", header)
+            if length == 0 or stream.tell() + length + 4 > size:
+                return
+            try:
+                yield Event.FromString(stream.read(length + 4)[:length])
+            except DecodeError:
+                raise UsageError(f"{file} is damaged. Move it out of the run's folder.") from None
+
+
+def _read_csv(file: Path) -> Scalars:
+    import pandas as pd
+
+    whole_lines, _, _unfinished = file.read_bytes().rpartition(b"\n")
+    if b"\n" not in whole_lines:
+        return {}
+    try:
+        table = pd.read_csv(io.BytesIO(whole_lines), dtype=str, keep_default_na=False, na_values=[""])
+        table.index = table.pop("step").astype(float).astype(int)
+        logged = {str(tag): column.dropna().astype(float) for tag, column in table.items()}
+    except (KeyError, ValueError):
+        raise UsageError(
+            f"{file} is not a CSVLogger's table of numbers with a step column. Name only folders of runs."
+        ) from None
+    return {tag: column.to_dict() for tag, column in logged.items() if len(column)}
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """A sort key that puts version_2 before version_10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", str(path)))]
+
 
 SECONDS = "time/seconds"
 # What a run logs when an error ends it, and the file in which a sweep records how a run ended.
@@ -164,3 +250,92 @@ def flatten(mapping: Mapping[Any, object], prefix: str = "") -> dict[str, object
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+_IGNORED_KEYS = (
+    "seed_everything",
+    "data.seed",
+    "ckpt_path",
+    "trainer.default_root_dir",
+    "trainer.logger",
+    "trainer.log_every_n_steps",
+    "trainer.enable_progress_bar",
+    "trainer.enable_model_summary",
+    "trainer.enable_checkpointing",
+)
+_IGNORED_CALLBACKS = ("ProgressBar", "ModelSummary", "Checkpoint")
+_MODEL = "model.class_path"
+
+Experiment = dict[str, str]
+
+
+def group_runs(runs: Sequence[LoggedRun]) -> dict[str, list[LoggedRun]]:
+    """Group runs whose configs agree but for seeds, folders and reporting, under labels such as "PPO, lr=0.001".
+
+    A run without a config stands alone, under its folder's name.
+    """
+    repeats: dict[tuple[tuple[str, str], ...], list[LoggedRun]] = defaultdict(list)
+    for run in runs:
+        if run.settings:
+            repeats[tuple(sorted(_experiment(run).items()))].append(run)
+    experiments = [dict(items) for items in repeats]
+    groups = {_label(one, experiments): members for one, members in zip(experiments, repeats.values(), strict=True)}
+    if loose := [run for run in runs if not run.settings]:
+        root = Path(os.path.commonpath([run.folder.parent for run in loose]))
+        groups |= {f"{run.folder.relative_to(root).as_posix()}/": [run] for run in loose}
+    return groups
+
+
+def without_repeats(runs: Sequence[LoggedRun], metric: str) -> list[LoggedRun]:
+    """Drop each run that has another's seed and went just as that one did. It would narrow an interval for nothing."""
+    kept: list[LoggedRun] = []
+    for run in sorted(runs, key=lambda run: -len(run.scalars.get(metric, {}))):
+        if not any(_repeats(run, other, metric) for other in kept):
+            kept.append(run)
+    return [run for run in runs if run in kept]
+
+
+def _repeats(run: LoggedRun, longer: LoggedRun, metric: str) -> bool:
+    own = run.scalars.get(metric, {})
+    same_seed = run.seed is not None and run.seed == longer.seed
+    return same_seed and bool(own) and own.items() <= longer.scalars[metric].items()
+
+
+def _experiment(run: LoggedRun) -> Experiment:
+    """The settings that bear on learning, as text. One that is null counts as absent."""
+    settings = dict(run.settings)
+    if isinstance(callbacks := settings.get("trainer.callbacks"), list):
+        settings["trainer.callbacks"] = [callback for callback in callbacks if not _only_reports(callback)] or None
+    return {
+        key: str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        for key, value in settings.items()
+        if value is not None and not any(f"{key}.".startswith(f"{ignored}.") for ignored in _IGNORED_KEYS)
+    }
+
+
+def _only_reports(callback: object) -> bool:
+    return str(callback.get("class_path") if isinstance(callback, dict) else callback).endswith(_IGNORED_CALLBACKS)
+
+
+def _label(one: Experiment, rivals: list[Experiment]) -> str:
+    """Name classes first. Arguments are then compared only among the experiments that use the same classes."""
+    keys = sorted({key for rival in rivals for key in rival}, key=lambda key: (key != _MODEL, key.count("."), key))
+    words = []
+    for key in (key for key in keys if key.endswith("class_path")):
+        classes = {rival.get(key, "None") for rival in rivals}
+        if len(classes) > 1 or (key == _MODEL and key in one):
+            path = one.get(key, "None")
+            name = path.rpartition(".")[2]
+            name = path if sum(other.rpartition(".")[2] == name for other in classes) > 1 else name
+            words.append(name if key == _MODEL else f"{_short(key, keys)}={name}")
+            rivals = [rival for rival in rivals if rival.get(key) == one.get(key)]
+    words += [f"{_short(key, keys)}={one.get(key)}" for key in keys if len({rival.get(key) for rival in rivals}) > 1]
+    return ", ".join(words) or "run"
+
+
+def _short(key: str, keys: list[str]) -> str:
+    """Drop the leading `model.`, `data.` or `trainer.` where the rest says enough."""
+    name = key.removesuffix(".class_path")
+    rest = name.partition(".")[2]
+    shared = sum(other.partition(".")[2] == key.partition(".")[2] for other in keys) > 1
+    return rest if rest and not shared else name

@@ -10,8 +10,8 @@ import lightning as L
 import numpy as np
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_rl.data.evaluation import play
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.data.playing import play
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.envs.rendering import filmed, prepare_headless
 from lightning_rl.errors import UsageError, check_count, import_extra
 from lightning_rl.seeding import derive_seed, isolated
@@ -21,13 +21,13 @@ FASTEST_GIF = 30
 
 
 class VideoFile:
-    """Writes every step that `recipe`'s envs take to an .mp4 or a .gif file. Play in one env at a time.
+    """Writes every step that `maker`'s envs take to an .mp4 or a .gif file. Play in one env at a time.
 
     Attributes:
         recipe: The env, set up to be filmed.
     """
 
-    def __init__(self, recipe: EnvRecipe, path: str | Path) -> None:
+    def __init__(self, maker: EnvMaker, path: str | Path) -> None:
         self.path = Path(path)
         if self.path.suffix.lower() not in (".mp4", ".gif"):
             raise UsageError(f"A video's name must end in .mp4 or .gif, not {self.path.name!r}.")
@@ -35,7 +35,7 @@ class VideoFile:
         imageio = import_extra("imageio.v2", "video")
         if not is_gif:
             import_extra("imageio_ffmpeg", "video")
-        self.recipe, fps = filmed(recipe, self._add)
+        self.maker, fps = filmed(maker, self._add)
         self._stride, self._steps = math.ceil(fps / FASTEST_GIF) if is_gif else 1, 0
         options = {"duration": 1000 * self._stride / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
         try:
@@ -68,10 +68,10 @@ class LogVideos(L.Callback):
 
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         import_extra("PIL", "video")
-        if getattr(trainer.datamodule, "eval_recipe", None) is None:
+        if getattr(trainer.datamodule, "eval_maker", None) is None:
             raise UsageError("LogVideos needs an env to film. Give the DataModule an eval_env.")
         with isolated():
-            self._recipe, self._fps = filmed(trainer.datamodule.eval_recipe, self._pictures.append)
+            self._recipe, self._fps = filmed(trainer.datamodule.eval_maker, self._pictures.append)
 
     def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if not (trainer.fast_dev_run or any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers)):

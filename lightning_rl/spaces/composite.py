@@ -1,4 +1,4 @@
-"""Dict and Tuple actions, and their masks."""
+"""Dict and Tuple actions, and the masks of any action."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -171,3 +171,15 @@ def mask_row(masks: Any, index: int | np.integer) -> Any:
     if isinstance(masks, tuple):
         return tuple(mask_row(part, index) for part in masks)
     return None if masks is None else masks[index]
+
+
+def is_legal(space: Space, actions: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    """Return a flag for each action, `[..., size]` in policy units, under masks of `[..., mask_size]`.
+
+    A choice with no legal value counts as having no mask.
+    """
+    legal = np.ones(actions.shape[:-1], bool)
+    chosen = actions[..., space.size - len(space.choices) :].astype(np.int64)
+    for column, flags in enumerate(np.split(masks, np.cumsum(space.choices), -1)[:-1]):
+        legal &= np.take_along_axis(flags, chosen[..., column, None], -1)[..., 0] | ~flags.any(-1)
+    return legal

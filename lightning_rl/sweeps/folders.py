@@ -14,7 +14,7 @@ from lightning_rl.arguments import hide_secrets, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli.settings import Settings
 from lightning_rl.errors import UsageError
-from lightning_rl.locks import file_lock
+from lightning_rl.files import file_lock
 from lightning_rl.results.runs import RESULT, flatten, read_result
 from lightning_rl.run_layout import CHECKPOINTS, LAST
 from lightning_rl.sweeps.inputs import Checksums

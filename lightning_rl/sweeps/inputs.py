@@ -27,7 +27,7 @@ from lightning_rl.data.checksums import contents
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.sources import find_files
 from lightning_rl.errors import UsageError
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.sweeps.plan import script_parts
 

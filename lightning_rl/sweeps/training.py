@@ -16,18 +16,18 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import argument_defaults, to_yaml
-from lightning_rl.callbacks.setup import choose_monitor
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.cli.lightning_cli import RunCLI, prepare, secrets_off_the_command_line, train
 from lightning_rl.cli.settings import Settings, overlay
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import RunError, UsageError, suggestion
-from lightning_rl.locks import file_lock
+from lightning_rl.files import file_lock
 from lightning_rl.results.runs import flatten
 from lightning_rl.run_layout import CHECKPOINTS, LAST, LOCK
 from lightning_rl.sweeps.inputs import imported_inputs
 from lightning_rl.sweeps.processes import Tell
+from lightning_rl.training.setup import choose_monitor
 
 CURVE, LOGGERS_LOCK = "curve.json", ".loggers.lock"
 NEWS_SECONDS = 0.5
@@ -83,7 +83,7 @@ def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
             raise
         except Exception:  # The user's own code has crashed, which its run will record.
             pass
-        has_env = data.eval_recipe is not None
+        has_env = data.eval_maker is not None
         checked.append(Checked(flatten(cli.parsed()), has_env, monitor, held_out, imported_inputs(settings)))
     return checked
 
@@ -172,7 +172,7 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
         "frames": cli.model.frames,
         "updates": cli.model.updates,
         "cpu_seconds": None if resumed else round(cpu_seconds, 1),
-        "env": cli.datamodule.eval_recipe.name if fresh else "",
+        "env": cli.datamodule.eval_maker.name if fresh else "",
         "step_unit": stream.unit,
         "curve": {step: value for step, value in reporting.curve.items() if math.isfinite(value)},
     }
@@ -187,7 +187,7 @@ def _open_loggers(trainer: L.Trainer, root: Path) -> None:
 
 def _play_fresh_episodes(model: Algorithm, trained_on: ExperienceDataModule, episodes: int) -> dict[str, float]:
     """Play the episodes of `Trainer.test`, in this process alone and with nothing logged."""
-    if trained_on.eval_recipe is None:
+    if trained_on.eval_maker is None:
         return {}
     kind: Any = type(trained_on)
     count = {"eval_episodes": episodes} if "eval_episodes" in argument_defaults(kind) else {}

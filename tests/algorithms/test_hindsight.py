@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lightning_rl as lrl
-from lightning_rl.graphs import inductor
+from lightning_rl.compile import inductor
 from tests import runs, test_contract, toys
 from tests.processes import on_ranks
 from tests.second_device.test_emulated import emulated

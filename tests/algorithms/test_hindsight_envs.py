@@ -189,12 +189,12 @@ def test_a_resume_keeps_the_stored_info_and_the_endings():
 
 def test_a_replay_that_was_saved_without_them_opens_and_shows_its_endings():
     after(earlier := sac(), Line)
-    state = earlier.bulk_state()
+    state = earlier.replay_state()
     del state["endings"]
     data = lrl.RolloutDataModule(Line, 3, 120, 0, info_keys=["near"])
     model = sac().build(data.spaces)
     data.start(model, lrl.data.stream.Limits())
-    model.load_bulk_state(state)
+    model.load_replay_state([state], model.run.world)
     batch = draw(model)
     assert model.replay.filled == earlier.replay.filled and torch.equal(batch["next", "discount"] == 0, met(batch))
     data.close()

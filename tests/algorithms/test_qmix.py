@@ -7,8 +7,8 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 import lightning_rl as lrl
+from lightning_rl.algorithms.qmix import Mixer
 from lightning_rl.networks.encoder import Inputs, InputShape
-from lightning_rl.networks.mixer import Mixer
 from tests.toys import Aim, Lamp, Match, OneLegal, Shifts, Team, first_batch, score
 
 

@@ -17,9 +17,9 @@ from torchrl import data as specs
 from torchrl.envs import EnvBase
 
 import lightning_rl as lrl
+from lightning_rl.compile import inductor
 from lightning_rl.envs.gym_spaces import describe_agent
-from lightning_rl.graphs import inductor
-from lightning_rl.policy.units import EnvUnits
+from lightning_rl.policy.graph import EnvUnits
 from tests import runs, test_contract
 from tests.processes import on_ranks
 from tests.second_device.test_emulated import emulated

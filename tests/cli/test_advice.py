@@ -117,7 +117,7 @@ def test_a_stopped_run_with_its_own_code_goes_on_with_the_command_that_it_printe
     said, own = [], ("fit", "-c", "tiny.yaml", "--data.env", "tests.toys:Aim", "--trainer.default_root_dir")
     whole = command.report(*own, "my run")["last"]
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_rl.callbacks.signals.rank_zero_info", said.append)
+        patch.setattr("lightning_rl.training.signals.rank_zero_info", said.append)
         patch.setattr(lrl.PPO, "after_update", lambda self: self.updates == 7 and runs.terminate())
         assert command(*own, "my run") == 128 + signal.SIGTERM
     last = command.report(*shlex.split(said[0].partition("Go on with: lightning-rl ")[2]))["last"]
@@ -160,7 +160,7 @@ def test_without_a_screen_xvfb_serves(monkeypatch):
 
 
 def test_an_endless_episode_ends_at_the_commands_own_step_limit(command, monkeypatch):
-    monkeypatch.setattr("lightning_rl.data.evaluation.LONGEST_UNLIMITED_EPISODE", 20)
+    monkeypatch.setattr("lightning_rl.data.playing.LONGEST_UNLIMITED_EPISODE", 20)
     words = ("evaluate", "--random", "--env", "tests.toys:Counting", "--env_kwargs", "{length: 900}")
     assert command.report(*words)["length"] == 20 and "evaluate's --max_episode_steps" in command.err
     assert command.report(*words, "--max_episode_steps", 30)["length"] == 30 and "step limit" not in command.err

@@ -43,8 +43,8 @@ def received(command, monkeypatch):
 
     def make_envs(trainer, model, data, ckpt_path=None):
         for module in [*getattr(data, "clients", [data]), *getattr(data, "held_out", [])]:
-            module.recipe.make()
-            module.eval_recipe.make()
+            module.maker.make()
+            module.eval_maker.make()
 
     def run(*words):
         RECEIVED.clear()

@@ -11,10 +11,10 @@ import yaml
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import lightning_rl as lrl
-from lightning_rl.callbacks.progress import RunProgressBar
 from lightning_rl.cli import COMMANDS
 from lightning_rl.cli.config_files import parse_value
-from lightning_rl.results.logs import read_scalars
+from lightning_rl.results.runs import read_scalars
+from lightning_rl.training.logging import RunProgressBar
 from tests import runs, toys
 
 FIT = ("fit", "--config", "tiny.yaml")

@@ -144,7 +144,7 @@ def test_trackers_see_no_secret_in_the_command_line_and_further_ranks_still_get_
     seen = []
 
     def fit(trainer, model, data, ckpt_path):
-        seen.append((" ".join(sys.argv), data.recipe.kwargs))
+        seen.append((" ".join(sys.argv), data.maker.kwargs))
         if len(seen) == 1:
             assert command(*sys.argv[1:]) == 0  # As Lightning starts a rank.
 

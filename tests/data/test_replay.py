@@ -8,9 +8,8 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.replay.buffer import Replay, Window
-from lightning_rl.replay.layout import replay_layout
-from lightning_rl.replay.priorities import SumTree
-from lightning_rl.replay.storage import allocate
+from lightning_rl.replay.rows import SumTree
+from lightning_rl.replay.storage import allocate, replay_layout
 from tests.data.rollouts import collector
 from tests.toys import Counting, Lamp, Shifts, first_batch, trainer
 

@@ -13,10 +13,9 @@ from tensordict import TensorDict
 import lightning_rl as lrl
 from lightning_rl.datasets import read_trajectories
 from lightning_rl.replay.buffer import Replay, Window
-from lightning_rl.replay.layout import replay_layout
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.mixture import Mixture
-from lightning_rl.replay.storage import allocate
+from lightning_rl.replay.sampler import Mixture
+from lightning_rl.replay.storage import allocate, replay_layout
 from lightning_rl.spaces import Space, Spaces
 
 SPACES = Spaces.single(Space.box((1,)), Space.box((1,), 0, 1000))

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_rl.datasets import ReadOptions, cache, read_trajectories
 from lightning_rl.datasets.fitting import check_fits, infer_spaces
-from lightning_rl.datasets.needs import require_episodes, require_order, require_transitions
+from lightning_rl.datasets.selection import require_episodes, require_order, require_transitions
 from lightning_rl.datasets.summary import summarize_data
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Space, Spaces

@@ -56,7 +56,7 @@ def test_a_large_dict_that_all_rows_share_is_not_copied():
 
 
 def test_a_key_that_later_lines_lack_is_empty_there(monkeypatch):
-    monkeypatch.setattr("lightning_rl.datasets.json_files.CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr("lightning_rl.datasets.formats.json.CHUNK_CHARACTERS", 10)
     step = {"obs": {"x": 1}, "action": 0, "reward": 1}
     data = read_trajectories(lines([step | {"done": True}, {}, step, step, step | {"done": True, "late": 1}]))
     assert data.lengths.tolist() == [1, 3]

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_rl.datasets import ReadOptions, read_trajectories
-from lightning_rl.datasets.cells import number
+from lightning_rl.datasets.tables.cells import number
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_bytes_that_break_the_encoding_are_not_replaced(saved, refusal):
 
 @pytest.mark.parametrize("size", [1, 40, 200])
 def test_the_size_of_a_chunk_changes_nothing(size, saved, refusal, monkeypatch):
-    monkeypatch.setattr("lightning_rl.datasets.table.CHUNK_CHARACTERS", size)
+    monkeypatch.setattr("lightning_rl.datasets.formats.csv.CHUNK_CHARACTERS", size)
     rows = [f"{name},{step},0,1,x\n" for name in ("run 1", "max", "run 3") for step in range(4)]
     rows[5] = 'max,1,0,1,"two\nlines"\n# a comment\n\n'
     data = read_trajectories(saved("".join(["episode,obs,action,reward,remark\n", *rows, "Total,18,0,12,\n"])))

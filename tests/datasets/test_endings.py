@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from lightning_rl.datasets import ReadOptions, read_trajectories
-from lightning_rl.datasets.writing import RecordedEpisode, write_minari, write_pickle
+from lightning_rl.datasets.formats.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.spaces import Group, Space
 
 ROWS = np.arange(8)

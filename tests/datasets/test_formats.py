@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from lightning_rl.datasets import ReadOptions, names_dataset, read_trajectories
+from lightning_rl.datasets.formats.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.datasets.summary import format_summary, summarize_data
-from lightning_rl.datasets.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.errors import install_command
 from lightning_rl.spaces import Group, Space
 

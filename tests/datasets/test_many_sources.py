@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from lightning_rl.cli import main
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories, reading
+from lightning_rl.datasets.formats.writing import RecordedEpisode, write_minari
 from lightning_rl.datasets.storage import Growing, on_disk
-from lightning_rl.datasets.writing import RecordedEpisode, write_minari
 from lightning_rl.spaces import Group, Space
 
 PARTS = [slice(0, 3), slice(3, 4), slice(4, 8)]

@@ -51,8 +51,8 @@ def packed(value):
 
 
 def test_every_kind_of_table_gives_the_same_log(log, monkeypatch):
-    monkeypatch.setattr("lightning_rl.datasets.parquet.BATCH_VALUES", 30)
-    monkeypatch.setattr("lightning_rl.datasets.json_files.CHUNK_CHARACTERS", 300)
+    monkeypatch.setattr("lightning_rl.datasets.formats.parquet.BATCH_VALUES", 30)
+    monkeypatch.setattr("lightning_rl.datasets.formats.json.CHUNK_CHARACTERS", 300)
     table = log.table()
     table.to_parquet("a")
     table.to_json("b", orient="records", lines=True, double_precision=15)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_rl.datasets import read_trajectories
-from lightning_rl.datasets.writing import RecordedEpisode, write_minari, write_pickle
+from lightning_rl.datasets.formats.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space
 

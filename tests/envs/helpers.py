@@ -8,11 +8,11 @@ import torch
 
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.history import History
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 
 
 def opened(env, num_envs=2, seed=0, **recipe):
-    return closing(EnvRecipe(env, **recipe).open(num_envs, seed))
+    return closing(EnvMaker(env, **recipe).open(num_envs, seed))
 
 
 def play(envs, steps, history=None, seed=0):

@@ -15,7 +15,7 @@ from torchrl.envs import ExcludeTransform, GymEnv, SerialEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs import sizes
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.envs.rendering import filmed
 from lightning_rl.envs.shipped.body_masses import half_cheetah
 from lightning_rl.envs.shipped.obstacle_cartpole import START
@@ -233,10 +233,10 @@ def test_an_env_with_no_render_mode_can_be_filmed_once_it_has_one():
             return np.zeros((2, 2, 3), np.uint8)
 
     with pytest.raises(lrl.UsageError, match="Give it one, and return a picture"):
-        filmed(EnvRecipe(OneLegal), print)
+        filmed(EnvMaker(OneLegal), print)
     with pytest.raises(lrl.UsageError, match=r"must return a picture of \[height, width, 3\]"):
-        filmed(EnvRecipe(like(Drawn, render=lambda self: None)), print)
-    assert filmed(EnvRecipe(Drawn), print)
+        filmed(EnvMaker(like(Drawn, render=lambda self: None)), print)
+    assert filmed(EnvMaker(Drawn), print)
 
 
 @pytest.mark.parametrize(

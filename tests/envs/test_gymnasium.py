@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import FrameStackObservation, TransformObservation, TransformReward
 
 import lightning_rl as lrl
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import install_command
 from tests.data.rollouts import collector, rollout
 from tests.toys import Aim, Counting, Lamp, OneLegal, first_batch, score, trainer
@@ -211,7 +211,7 @@ def with_spaces(**replaced):
 )
 def test_bad_envs_are_refused_in_one_line(recipe, message):
     with pytest.raises(lrl.UsageError, match=message) as caught:
-        EnvRecipe(**recipe).open(2, seed=0)
+        EnvMaker(**recipe).open(2, seed=0)
     assert "\n" not in str(caught.value)
 
 
@@ -226,4 +226,4 @@ def test_bad_envs_are_refused_in_one_line(recipe, message):
 def test_a_missing_extra_names_the_install_command(module, recipe, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(lrl.UsageError, match=rf"^{module} is not installed. Run: {re.escape(install_command(extra))}$"):
-        EnvRecipe(**recipe).open(1, seed=0)
+        EnvMaker(**recipe).open(1, seed=0)

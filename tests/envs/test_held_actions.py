@@ -9,9 +9,9 @@ from gymnasium import spaces
 from torchrl.envs import FrameSkipTransform
 
 import lightning_rl as lrl
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.envs.opponents.roles import AgentRoles
 from lightning_rl.spaces import Space
-from lightning_rl.spaces.legality import is_legal
+from lightning_rl.spaces.composite import is_legal
 from tests.data.rollouts import rollout
 from tests.tensor_toys import Relay
 from tests.toys import Team
@@ -65,7 +65,7 @@ def gates():
         (partial(Gate, "method"), {}),
         (partial(Gate, action="dict"), {}),
         (gates, {}),
-        (gates, {"lineup": Lineup(fixed_agents={"robot_1": "random"})}),
+        (gates, {"lineup": AgentRoles(fixed_agents={"robot_1": "random"})}),
     ],
 )
 def test_a_repeat_stops_where_a_mask_forbids_the_action_and_the_limit_counts_the_envs_steps(env, options):

@@ -7,8 +7,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.format import read_checkpoint
-from lightning_rl.data.evaluation import summarize
-from lightning_rl.envs.infos import find
+from lightning_rl.data.playing import summarize
+from lightning_rl.envs.episodes import find
 from tests import runs, toys
 from tests.envs.helpers import opened, play
 

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 
 import lightning_rl as lrl
-from lightning_rl.data.evaluation import summarize
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.data.playing import summarize
+from lightning_rl.envs.making import EnvMaker
 from tests.data.rollouts import collector, rollout
 from tests.toys import Counting, Shifts, Team
 
@@ -67,7 +67,7 @@ def test_a_wrong_observation_names_the_agent():
         return team
 
     with pytest.raises(lrl.UsageError, match=r"agent 'robot_1' .* has shape \(1,\).*\(4,\).*Correct the space"):
-        EnvRecipe(make).open(1, seed=0)
+        EnvMaker(make).open(1, seed=0)
 
 
 def test_a_nan_names_the_agent():

@@ -18,7 +18,7 @@ from torchrl.envs import GymWrapper, ParallelEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs.history import History
-from lightning_rl.envs.subprocesses import safe_to_fork
+from lightning_rl.envs.processes import safe_to_fork
 from lightning_rl.errors import ActorDiedError
 from tests.envs.helpers import opened, play, stored
 from tests.runs import LAST, fit, ppo

@@ -15,7 +15,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, SerialEnv, StepCounter, TransformedEnv
 
 import lightning_rl as lrl
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.envs.opponents.roles import AgentRoles
 from tests import runs
 from tests.data.rollouts import rollout
 from tests.envs.helpers import opened, play
@@ -172,7 +172,7 @@ ALONE = {"extra": "random"}
 
 @pytest.mark.parametrize("frame_stack", [1, 2])
 def test_an_agent_that_is_back_by_its_next_move_bootstraps_from_where_it_was_truncated(frame_stack):
-    data = rollout(Returning, num_envs=1, steps=4, frame_stack=frame_stack, lineup=Lineup(fixed_agents=ALONE))[0]
+    data = rollout(Returning, num_envs=1, steps=4, frame_stack=frame_stack, roles=AgentRoles(fixed_agents=ALONE))[0]
     assert data["hero", "observation"].flatten(1)[:, -1].tolist() == [0, 1, 104, 105]
     assert data["next", "hero", "observation"].flatten(1)[:, -1].tolist() == [1, 2, 105, 106]
     assert data["next", "state"].ravel().tolist() == [1, 2, 5, 6]

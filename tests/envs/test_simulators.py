@@ -13,7 +13,7 @@ from torchrl.envs import GymEnv, PettingZooWrapper, StepCounter, TransformedEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs.history import History
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.seeding import derive_seed
 from tests.envs.helpers import opened, play, resumes_exactly, same, stored
 from tests.runs import fit
@@ -88,7 +88,7 @@ def test_envs_with_one_seed_do_not_go_through_their_first_episodes_again_after_a
     [
         "mpe2/simple_spread_v4",
         rps_v2,
-        lambda: PettingZooWrapper(EnvRecipe("mpe2/simple_spread_v4").make()),
+        lambda: PettingZooWrapper(EnvMaker("mpe2/simple_spread_v4").make()),
         lambda: TimeLimit(TimeLimit(Counting(99), 10), 20),
         lambda: TransformedEnv(GymEnv("Pendulum-v1", max_episode_steps=20), StepCounter(10)),
     ],

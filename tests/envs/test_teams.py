@@ -8,8 +8,8 @@ import torch
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.data.rivalry import opposed_pair
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.data.opponents import opposed_pair
+from lightning_rl.envs.opponents.roles import AgentRoles
 from tests import runs, toys
 from tests.data.rollouts import collector
 from tests.envs.games import Duel, blue_is_right, blue_is_wrong
@@ -46,7 +46,7 @@ def test_each_team_has_its_own_weights_and_its_own_team_reward(trained):
 
 
 def test_returns_and_win_rates_follow_each_episodes_result():
-    with opened(partial(Duel, red=3), lineup=Lineup(TEAMS)) as envs:
+    with opened(partial(Duel, red=3), roles=AgentRoles(TEAMS)) as envs:
         leads = play(envs, 20)["red", "reward"][:, :, 0, 0].ravel()
         episodes = envs.finished
     assert set(np.sign(leads)) == {-1, 0, 1}
@@ -62,7 +62,7 @@ def test_equal_returns_are_a_draw_between_teams_of_any_size():
             observations, rewards, *rest = super().step(actions)
             return observations, dict.fromkeys(rewards, 0.1), *rest
 
-    with opened(partial(Even, red=3, blue=1), lineup=Lineup(TEAMS, {"blue": "random"})) as envs:
+    with opened(partial(Even, red=3, blue=1), roles=AgentRoles(TEAMS, {"blue": "random"})) as envs:
         play(envs, 1)
         assert [value for name, value in envs.finished[0].info.items() if "_rate" in name] == [0] * 6
 
@@ -70,7 +70,7 @@ def test_equal_returns_are_a_draw_between_teams_of_any_size():
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_narrowest_entry_says_who_plays_an_agent(order):
     given = dict([("blue_1", "one"), ("blue", "team"), ("*", "all")][::order])
-    roles = Lineup(TEAMS, eval_fixed_agents=given).roles(Duel().possible_agents, "Duel")
+    roles = AgentRoles(TEAMS, eval_fixed_agents=given).roles(Duel().possible_agents, "Duel")
     assert roles.eval_fixed == {"red_0": "all", "red_1": "all", "blue_0": "team", "blue_1": "one"}
 
 
@@ -115,7 +115,7 @@ def test_a_team_learns_against_one_function_and_is_evaluated_against_another():
 
 @pytest.mark.parametrize("form", [str, lambda path: path, lrl.load_policy])
 def test_a_checkpoint_plays_its_own_team(trained, form):
-    source = collector(Duel, steps=30, lineup=Lineup(TEAMS, {"blue": form(trained)}))
+    source = collector(Duel, steps=30, roles=AgentRoles(TEAMS, {"blue": form(trained)}))
     data = source.collect()
     right = (data["red", "action"] == (data["red", "observation"] > 0)).float()
     assert torch.equal(data["next", "red", "reward"][:, :, 0], right.mean(2) - 1)
@@ -131,7 +131,7 @@ def test_a_fixed_policy_keeps_its_memory_and_its_frames_as_it_does_on_its_own():
             seen.append((self, self.envs["robot_1"].steps, self.seen["robot_1"], actions["robot_1"]))
             return super().step(actions)
 
-    with opened(partial(Watched, length=3), lineup=Lineup(fixed_agents={"robot_1": model.policy()})) as envs:
+    with opened(partial(Watched, length=3), roles=AgentRoles(fixed_agents={"robot_1": model.policy()})) as envs:
         play(envs, 6)
     alone = model.policy()
     for _, step, observation, action in (row for row in seen if row[0] is envs.envs[1]):
@@ -144,7 +144,7 @@ def test_fixed_players_give_actions_in_the_spaces_own_structure():
     env = partial(toys.Team, Drive, n=4)
     policy = lrl.PPO().build(lrl.RolloutDataModule(Drive).spaces).policy()
     players = {"robot_1": policy, "robot_2": "random", "robot_3": lambda observation: policy(observation)}
-    source = collector(env, steps=2, lineup=Lineup(fixed_agents=players))
+    source = collector(env, steps=2, roles=AgentRoles(fixed_agents=players))
     source.collect()  # The env asserts that each action is in its space.
     assert source.take_episodes()[0].info.keys() == {f"return/{agent}" for agent in players}
 
@@ -155,7 +155,7 @@ def test_the_others_play_on_when_the_learners_have_left():
     def legal(observation, action_mask):
         return asked.append(action_mask) or 1
 
-    source = collector(toys.Shifts, num_envs=1, steps=2, lineup=Lineup(fixed_agents={"worker_[12]": legal}))
+    source = collector(toys.Shifts, num_envs=1, steps=2, roles=AgentRoles(fixed_agents={"worker_[12]": legal}))
     assert source.collect()["next", "worker", "reward"].ravel().tolist() == [1, 7]
     (episode,) = source.take_episodes()
     assert episode.info == {"return/worker_1": 4, "return/worker_2": 3} and asked[0].tolist() == [0, 1, 1]
@@ -177,7 +177,7 @@ class Respawning(toys.Shifts):
 
 
 def test_a_learner_that_comes_back_while_the_others_play_starts_a_new_life():
-    data = collector(Respawning, num_envs=1, steps=2, lineup=Lineup(fixed_agents={"worker_1": "random"})).collect()
+    data = collector(Respawning, num_envs=1, steps=2, roles=AgentRoles(fixed_agents={"worker_1": "random"})).collect()
     assert data["next", "done"].ravel().tolist() == [False, True]
     assert data["next", "worker", "terminated"].all() and data["worker", "is_init"].all()
 
@@ -186,7 +186,7 @@ def test_a_fixed_policy_that_comes_back_has_an_empty_memory():
     policy = lrl.MAPPO(lrl.GRU(8)).build(lrl.RolloutDataModule(Respawning).spaces).policy()
     starts = []
     policy.actors[0].register_forward_pre_hook(lambda _, inputs: starts.append(inputs[0]["is_init"].item()))
-    collector(Respawning, num_envs=1, steps=3, lineup=Lineup(fixed_agents={"worker_0": policy})).collect()
+    collector(Respawning, num_envs=1, steps=3, roles=AgentRoles(fixed_agents={"worker_0": policy})).collect()
     assert starts == [True, True]
 
 
@@ -198,11 +198,11 @@ def test_actor_processes_play_fixed_agents_and_report_win_rates():
 
 def test_a_torchrl_env_has_teams_if_its_groups_do():
     groups = {"adversary": "adversary_*", "prey": "agent_*"}
-    with opened("vmas/simple_tag", lineup=Lineup(groups), max_episode_steps=2) as envs:
+    with opened("vmas/simple_tag", roles=AgentRoles(groups), max_episode_steps=2) as envs:
         play(envs, 2)
         assert [x.team for x in envs.spaces.groups] == list(groups) and "win_rate/prey" in envs.finished[0].info
     with pytest.raises(lrl.UsageError, match="teams divides the group 'agents'"):
-        opened("vmas/navigation", lineup=Lineup({"a": "agent_[01]", "b": "agent_[23]"}))
+        opened("vmas/navigation", roles=AgentRoles({"a": "agent_[01]", "b": "agent_[23]"}))
 
 
 def test_one_team_starts_from_a_checkpoint_and_the_other_afresh(trained):

@@ -6,9 +6,9 @@ import pytest
 from gymnasium import spaces
 
 import lightning_rl as lrl
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.envs.backends.tuple_agents import has_tuple_of_agents
 from lightning_rl.envs.lookup import is_plain_id
-from lightning_rl.envs.tuple_agents import has_tuple_of_agents
+from lightning_rl.envs.opponents.roles import AgentRoles
 from tests import toys
 from tests.data.rollouts import rollout
 from tests.envs.helpers import opened, play, resumes_exactly
@@ -58,7 +58,9 @@ def test_a_shared_reward_goes_to_every_agent():
     assert [group["reward"].unique().tolist() for name, group in data.items() if name != "done"] == [[4], [4]]
 
 
-@pytest.mark.parametrize("recipe", [{}, {"action_repeat": 2}, {"lineup": Lineup(fixed_agents={"agent_0": "random"})}])
+@pytest.mark.parametrize(
+    "recipe", [{}, {"action_repeat": 2}, {"lineup": AgentRoles(fixed_agents={"agent_0": "random"})}]
+)
 def test_returns_are_summed_beneath_reward_wrappers(recipe):
     clip = {"ClipReward": {"min_reward": 0, "max_reward": 1}}
     with opened(partial(Pair, lambda _: [3.0, 5.0]), wrappers=[clip], **recipe) as envs:

@@ -7,8 +7,8 @@ from mpe2 import simple_adversary_v3
 from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 import lightning_rl as lrl
-from lightning_rl.data.evaluation import play, summarize
-from lightning_rl.envs.lineup import Lineup
+from lightning_rl.data.playing import play, summarize
+from lightning_rl.envs.opponents.roles import AgentRoles
 from lightning_rl.policy.actors import Actors, RandomActor
 from tests import runs, toys
 from tests.data.rollouts import collector, rollout
@@ -66,7 +66,7 @@ def test_the_rewards_are_those_that_pettingzoo_shows_each_agent_at_its_next_turn
 
 
 def test_a_game_that_ends_before_the_learner_moves_counts_and_teaches_nothing():
-    source = collector(partial(Ledger, "a"), steps=2, lineup=Lineup(fixed_agents={"a": "random"}))
+    source = collector(partial(Ledger, "a"), steps=2, roles=AgentRoles(fixed_agents={"a": "random"}))
     assert not source.collect()["b", "mask"].any()
     metrics = summarize(source.take_episodes(), source.envs.spaces)
     assert (metrics["return"], metrics["return/a"], metrics["loss_rate"]) == (-2, 1, 1)
@@ -105,7 +105,7 @@ def test_an_agent_remembers_through_the_others_turns():
 
 
 def test_against_a_fixed_player_the_policy_takes_each_side_and_only_its_games_count():
-    with opened(Ledger, lineup=Lineup(**AGAINST_RANDOM)) as envs:
+    with opened(Ledger, roles=AgentRoles(**AGAINST_RANDOM)) as envs:
         episodes = play(envs, Actors(map(RandomActor, envs.spaces.groups)), 4, seed=0)
     assert [np.isnan(episode.returns).tolist() for episode in episodes] == [[0, 1], [1, 0], [1, 0], [0, 1]]
     metrics = summarize(episodes, envs.spaces)

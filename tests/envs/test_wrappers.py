@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import lightning_rl as lrl
 from lightning_rl.cli import main
 from lightning_rl.envs.history import History
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.seeding import derive_seed
 from tests.envs.helpers import opened, play, resumes_exactly, same, stored
 from tests.runs import LAST, fit, ppo
@@ -216,7 +216,7 @@ def test_normalize_observation_with_frozen_statistics_is_applied():
 @pytest.mark.filterwarnings("default:NormalizeObservation")
 def test_a_checkpoint_that_was_trained_with_normalize_observation_can_be_evaluated(monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(EnvRecipe, "_check_wrappers", lambda *_: None)
+        patch.setattr(EnvMaker, "_check_wrappers", lambda *_: None)
         data = lrl.RolloutDataModule("Pendulum-v1", 2, 8, wrappers=["NormalizeObservation"], max_episode_steps=3)
         fit(ppo(), data, root="run")
     capsys.readouterr()

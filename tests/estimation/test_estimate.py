@@ -9,7 +9,7 @@ import pytest
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.estimation import features
+from lightning_rl.estimation import fqe
 from lightning_rl.estimation.estimator import Estimator
 from tests import heating, runs, toys
 
@@ -20,7 +20,7 @@ TINY = lrl.MLP([8])
 @pytest.fixture(autouse=True, scope="module")
 def _short_fits():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(features, "UPDATES", 120)
+        patch.setattr(fqe, "UPDATES", 120)
         yield
 
 

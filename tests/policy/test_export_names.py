@@ -6,7 +6,7 @@ from tensordict import TensorDict
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.locations import Location
+from lightning_rl.files import Location
 from lightning_rl.spaces import Group, Space
 from tests import runs
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.actors import rebuild_actors
-from lightning_rl.data.evaluation import play
-from lightning_rl.envs.recipe import EnvRecipe
+from lightning_rl.data.playing import play
+from lightning_rl.envs.making import EnvMaker
 from lightning_rl.policy.exploration import Epsilon
 from lightning_rl.seeding import derive_seed
 from tests.data.rollouts import collector
@@ -26,7 +26,7 @@ def built(model, env, **data):
 def test_a_policy_on_the_plain_env_plays_as_evaluation_does(how):
     env = partial(Aim, length=7)
     model = built(lrl.PPO(lrl.LSTM(8, 2)), env, **how)
-    episodes = play(EnvRecipe(env, **how).open(1, 0), model.actors, 2, seed=5)
+    episodes = play(EnvMaker(env, **how).open(1, 0), model.actors, 2, seed=5)
     policy, plain = model.policy(), env()
     for number, episode in enumerate(episodes):
         policy.reset()

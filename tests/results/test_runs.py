@@ -1,8 +1,7 @@
 import pytest
 
 from lightning_rl.errors import UsageError
-from lightning_rl.results.groups import group_runs
-from lightning_rl.results.runs import find_runs
+from lightning_rl.results.runs import find_runs, group_runs
 
 
 def test_a_nested_run_keeps_its_own_logs_and_is_found_once(tmp_path, write_run):

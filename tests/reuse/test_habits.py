@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 import lightning_rl as lrl
+from lightning_rl.compile import inductor
 from lightning_rl.errors import UsageError
-from lightning_rl.graphs import inductor
 from tests import toys
 from tests.processes import on_ranks
 from tests.runs import ListLogger, data, fit, ppo

@@ -219,7 +219,7 @@ def test_fitting_again_with_a_higher_total_goes_on_as_a_resume_does(name):
 
 def test_a_new_trainer_starts_a_new_run_and_says_how_to_go_on(monkeypatch):
     said, model = [], ppo()
-    monkeypatch.setattr("lightning_rl.callbacks.run_state.rank_zero_info", said.append)
+    monkeypatch.setattr("lightning_rl.training.run_state.rank_zero_info", said.append)
     fit(model)
     fit(model, data(total_frames=24))
     assert model.frames == 24 and len(said) == 1 and "same Trainer again, or pass ckpt_path" in said[0]

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from lightning_rl.graphs import inductor
+from lightning_rl.compile import inductor
 from tests import runs
 from tests.processes import result_in_child
 from tests.second_device import emulator

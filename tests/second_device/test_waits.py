@@ -12,9 +12,9 @@ from torchrl.collectors import Collector
 
 import lightning_rl as lrl
 from lightning_rl.algorithms import base
-from lightning_rl.callbacks.metrics import Metrics
 from lightning_rl.data.rollout_module import RolloutStream
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
+from lightning_rl.training.logging import Metrics
 from tests import toys
 from tests.processes import result_in_child
 from tests.second_device import emulator

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 import lightning_rl as lrl
-from lightning_rl.data.rivalry import opposed_pair
+from lightning_rl.data.opponents import opposed_pair
 from tests import toys
 from tests.envs.games import Duel
 from tests.runs import BEST, LAST, data, fit, ppo, replaying

@@ -15,11 +15,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.callbacks import updates
-from lightning_rl.callbacks.epochs import Epochs
-from lightning_rl.data.compiled_acting import CompiledActing
-from lightning_rl.graphs import inductor, lowering
+from lightning_rl.compile import inductor, lowering
+from lightning_rl.compile.acting import CompiledActing
 from lightning_rl.policy import DeterministicActor
+from lightning_rl.training import steps as updates
+from lightning_rl.training.steps import Epochs
 from tests.processes import on_ranks
 from tests.toys import Aim, Lamp, Match, Shifts, Team, same_weights, trainer
 

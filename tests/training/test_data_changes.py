@@ -63,7 +63,7 @@ def test_fitting_again_on_other_data_says_that_the_replay_starts_afresh():
     fitter = fit(model := replaying())
     with pytest.warns(UserWarning, match="in reward_scale.*replay start afresh"):
         fitter.fit(model, data(total_frames=104, reward_scale=100))
-    assert model.settled["stored_frames"] == 32
+    assert model.counters()["stored_frames"] == 32
 
 
 def test_a_run_that_began_under_a_refused_wrapper_resumes_and_validates_but_a_new_one_is_refused():

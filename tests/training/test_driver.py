@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_rl as lrl
-from lightning_rl.optim.metrics import Tally
-from lightning_rl.results.logs import read_scalars
+from lightning_rl.results.runs import read_scalars
+from lightning_rl.training.metrics import MetricMeans
 from tests import toys
 from tests.processes import in_child, on_ranks
 from tests.runs import BEST, LAST, At, ListLogger, Watch, data, fit, ppo, replaying
@@ -208,10 +208,10 @@ def test_gradient_norms_are_logged_as_percentiles_from_before_clipping():
 
 
 def test_an_overflow_of_16_bit_training_is_left_out_of_the_percentiles():
-    tally = Tally()
+    means = MetricMeans()
     for value in (1.0, math.inf, 3.0):
-        tally.add({"grad_norm/all": torch.tensor(value)})
-    assert tally.take()["grad_norm/all_p50"] == 2
+        means.add({"grad_norm/all": torch.tensor(value)})
+    assert means.take()["grad_norm/all_p50"] == 2
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])

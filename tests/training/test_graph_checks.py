@@ -12,7 +12,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.graphs import inductor, work
+from lightning_rl.compile import graph as work
+from lightning_rl.compile import inductor
 from tests import runs, toys
 from tests.training.test_compiled import as_traced
 

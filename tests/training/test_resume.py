@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lightning_rl as lrl
-from lightning_rl.results.logs import read_scalars
+from lightning_rl.results.runs import read_scalars
 from tests import toys
 from tests.processes import on_ranks
 from tests.runs import BEST, LAST, At, CrashError, Watch, crash, data, fit, ppo, replaying

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_rl as lrl
-from lightning_rl.checkpoints.run_folder import RunFolder
+from lightning_rl.checkpoints.saving import RunFolder
 from tests import toys
 from tests.processes import in_child
 from tests.runs import BEST, LAST, At, data, fit, ppo, replaying

@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 import lightning_rl as lrl
+from lightning_rl.compile import cache, inductor
+from lightning_rl.compile.fingerprint import fingerprint
+from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.graphs import inductor, saved
-from lightning_rl.graphs.fingerprint import fingerprint
-from lightning_rl.graphs.work import CheckedGraph
 from tests import runs, toys
 from tests.training.test_compiled import MODELS, as_traced, fit
 
@@ -33,7 +33,7 @@ def test_a_graph_serves_other_seeds_but_not_an_edited_loss_and_not_when_it_is_da
         return len(traces) - before
 
     assert [traces_of_a_run(0), traces_of_a_run(1)] == [2, 0]  # One acts, and one updates.
-    file = min(saved.folder().glob("*/*.graph"), key=lambda file: file.stat().st_mtime)
+    file = min(cache.folder().glob("*/*.graph"), key=lambda file: file.stat().st_mtime)
     file.write_bytes(file.read_bytes()[:-9] + b"different")
     assert [traces_of_a_run(0), traces_of_a_run(0)] == [1, 0]
     monkeypatch.setitem(globals(), "WEIGHT", -1.0)
@@ -45,7 +45,7 @@ def test_a_graph_serves_other_seeds_but_not_an_edited_loss_and_not_when_it_is_da
 def test_an_algorithms_graphs_have_the_same_names_whatever_the_seed(name, monkeypatch):
     names = []
     monkeypatch.setattr(inductor, "for_cpu", as_traced)
-    monkeypatch.setattr(saved, "saved", lambda name: names[-1].append(name))
+    monkeypatch.setattr(cache, "saved", lambda name: names[-1].append(name))
     for seed in (0, 1):
         names.append([])
         fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=2, seed=seed)
@@ -56,7 +56,7 @@ def test_processors_with_other_instructions_do_not_share_a_graph(monkeypatch):
     built, own = [], dict(torch.cpu.get_capabilities())
     for other in ({}, {"num_logical_cores": 999}, {"avx512_bf16": not own.get("avx512_bf16")}):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda other=other: own | other)
-        saved.saved_or_built("work", built.append)
+        cache.saved_or_built("work", built.append)
     assert built[0] == built[1] != built[2]
 
 
@@ -88,7 +88,7 @@ def test_a_graph_follows_a_tensor_that_the_work_was_not_given_and_serves_another
     graphs = [scaling_by(first), scaling_by(second)]
     first += 2
     assert [graph([torch.ones(2)])[0].tolist() for graph in graphs] == [[3, 4], [5, 6]]
-    assert len(list(saved.folder().glob("*/*.graph"))) == 1
+    assert len(list(cache.folder().glob("*/*.graph"))) == 1
 
 
 def test_work_may_fill_a_cache_in_its_first_run_but_not_keep_changing(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import lightning_rl as lrl
-from lightning_rl.callbacks import signals
+from lightning_rl.training import signals
 from tests import toys
 from tests.processes import in_child, on_ranks
 from tests.runs import LAST, At, Watch, data, fit, ppo, replaying, terminate
@@ -122,12 +122,12 @@ def test_the_first_sigterm_is_acknowledged_its_echo_is_ignored_and_a_later_one_s
         terminate()
         terminate()
         said.append(capfd.readouterr().err)
-        monkeypatch.setattr("lightning_rl.callbacks.signals.ECHO_SECONDS", 0)
+        monkeypatch.setattr("lightning_rl.training.signals.ECHO_SECONDS", 0)
         terminate()
         said.append("It went on.")
 
     said = []
-    monkeypatch.setattr("lightning_rl.callbacks.signals.ECHO_SECONDS", 999)
+    monkeypatch.setattr("lightning_rl.training.signals.ECHO_SECONDS", 999)
     with pytest.raises(SystemExit, match="143"):
         fit(ppo(), root="run", callbacks=[At(1, 1, hang)])
     assert [each.count("Got SIGTERM") for each in said] == [1]

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.plugins.precision import MixedPrecision
 
 import lightning_rl as lrl
+from lightning_rl.compile import inductor
 from lightning_rl.functional.averaging import average
-from lightning_rl.graphs import inductor
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums, vector
 from tests.toys import Aim, same_weights, trainer
 from tests.training.test_compiled import as_traced

@@ -10,7 +10,7 @@ import torch
 import lightning_rl as lrl
 from lightning_rl.distributed import World
 from lightning_rl.federated import Contributions, FisherAvg, MergeRule
-from lightning_rl.results.logs import EVENT_FILES, read_scalars
+from lightning_rl.results.runs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, algorithm, client_models, fit, pendulums, vector
 from tests.toys import same_weights
 

@@ -13,8 +13,8 @@ import yaml
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.federated.returns import curve_svg, episodes_csv
-from lightning_rl.results.logs import EVENT_FILES, read_scalars
+from lightning_rl.federated.callbacks import curve_svg, episodes_csv
+from lightning_rl.results.runs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, SHARED, BeforeMerge, algorithm, client_models, crash, fit, pendulums
 from tests.toys import Counting, same_weights, trainer, two_layers
 

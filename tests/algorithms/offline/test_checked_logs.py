@@ -14,8 +14,8 @@ import torch
 import lightning_rl as lrl
 from lightning_rl.cli import main
 from lightning_rl.datasets import read_trajectories
-from lightning_rl.estimation import features
-from lightning_rl.policy.units import EnvUnits
+from lightning_rl.estimation import fqe
+from lightning_rl.policy.graph import EnvUnits
 from tests import toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*diverge")
@@ -25,7 +25,7 @@ QUICK = {"lr": 0.03, "schedule": "cosine", "tau": 0.2, "n_steps": 1}
 
 @pytest.fixture(autouse=True)
 def _short_fits(monkeypatch):
-    monkeypatch.setattr(features, "UPDATES", 120)
+    monkeypatch.setattr(fqe, "UPDATES", 120)
 
 
 def train(model, log, steps=1, **arguments):

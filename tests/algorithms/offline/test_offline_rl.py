@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
+from lightning_rl.compile import inductor
 from lightning_rl.functional.losses import advantage_weight, expectile_error
-from lightning_rl.graphs import inductor
 from tests import heating, runs, toys
 from tests.training.test_compiled import as_traced
 

@@ -1,1 +1,0 @@
-"""The Lightning callbacks that carry a run. Each has one job."""

@@ -1,0 +1,1 @@
+"""Turning eager work into compiled graphs, for `compile=True`."""

@@ -1,0 +1,138 @@
+"""Telling what graph a function would give, without tracing it, and keeping from it what no graph can follow."""
+
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_rl.errors import NotCompilableError
+from lightning_rl.seeding import isolated
+
+
+@dataclass(eq=False)
+class Fingerprint:
+    """What one run of some work did.
+
+    Attributes:
+        checksum: Of every operation, with its shapes, its numbers and the sources of its tensors. So it covers whatever
+            shapes the graph, be it an argument, a user's code, a global variable or a file.
+        state: The tensors that the work used, but neither was given nor made: weights, buffers and any others.
+    """
+
+    checksum: str
+    state: list[Tensor]
+
+    def matches(self, other: "Fingerprint") -> bool:
+        """Whether the two runs did the same with the same tensors."""
+        return self.checksum == other.checksum and list(map(id, self.state)) == list(map(id, other.state))
+
+
+def fingerprint(work: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Fingerprint:
+    """Run `work` eagerly, note what it does with `inputs`, and undo its effect on tensors and the random streams."""
+    recorder = _Recorder()
+    recorder.note(list(inputs), made=True)
+    with undone([]) as saved:
+        draws = _draws_outside_torch()
+        recorder.saved = saved
+        with recorder:
+            outputs = work()
+        if _draws_outside_torch() != draws:
+            raise NotCompilableError("it draws from numpy or random; draw from torch")
+        recorder.note(outputs)
+    state = [tensor for tensor, _ in saved]
+    first_at: dict[int, int] = {}  # A graph takes its inputs to lie apart, so tying two of them makes other work.
+    ties = [first_at.setdefault(tensor.data_ptr(), place) for place, tensor in enumerate(state)]
+    return Fingerprint(hashlib.sha256(repr((recorder.notes, ties)).encode()).hexdigest(), state)
+
+
+@contextmanager
+def undone(state: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Run a block that leaves no trace on `state` or on the random streams. It may add tensors and their values."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in state]
+    try:
+        with isolated():
+            yield saved
+    finally:
+        for tensor, values in reversed(saved):
+            if not torch.equal(tensor, values):  # One that is only read may not be writable.
+                tensor.detach().copy_(values)
+
+
+def _draws_outside_torch() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class _Recorder(TorchDispatchMode):
+    saved: list[tuple[Tensor, Tensor]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: list[object] = []
+        self._numbers = WeakIdKeyDictionary()
+
+    def __torch_dispatch__(self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
+        if op is torch.ops.aten.lift_fresh.default:  # A constant, as from `torch.tensor`.
+            self.notes.append(args[0].tolist())
+        else:
+            self.note([str(op), args, [*(kwargs or {}).items()]])
+        result = op(*args, **kwargs or {})
+        self.note(result, made=True)
+        return result
+
+    def note(self, value: object, made: bool = False) -> None:
+        """Add a value to the notes. A tensor goes by the place at which it was made, or first used."""
+        if isinstance(value, list | tuple):
+            self.notes.append(("list", len(value)))
+            for item in value:
+                self.note(item, made)
+        elif not isinstance(value, Tensor):
+            self.notes.append(value)
+        elif made or value not in self._numbers:
+            if not made:
+                self.saved.append((value, value.detach().clone()))
+            first = self._numbers.setdefault(value, len(self.notes))
+            self.notes.append((first, value.shape, value.stride(), value.dtype, value.device))
+        else:
+            self.notes.append(("tensor", self._numbers[value]))
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_USES = ("bool", "int", "float", "index", "hash", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+
+
+@contextmanager
+def hidden(attributes: Sequence[tuple[object, str, str]]) -> Iterator[None]:
+    """Run a block in which any use of some attributes fails. Each is an owner, a name, and what a user calls it."""
+    values = [getattr(owner, name) for owner, name, _ in attributes]
+    for owner, name, label in attributes:
+        setattr(owner, name, _Unusable(label))
+    try:
+        yield
+    finally:
+        for (owner, name, _), value in zip(attributes, values, strict=True):
+            setattr(owner, name, value)
+
+
+class _Unusable:
+    """A use that is not among its methods fails as well, though with a less helpful message."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise NotCompilableError(f"loss reads {self.label}, which changes; hand it over in the batch or a buffer")
+
+
+for _use in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
+    setattr(_Unusable, f"__{_use}__", _Unusable.refuse)

@@ -1,0 +1,1 @@
+"""Each kind of file or object that holds a log."""

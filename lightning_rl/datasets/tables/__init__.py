@@ -1,0 +1,1 @@
+"""From the rows of any table to episodes."""

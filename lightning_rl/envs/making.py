@@ -1,0 +1,423 @@
+"""How to make a batch of envs, and which backend suits each kind."""
+
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakValueDictionary
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
+
+from lightning_rl.envs import sizes
+from lightning_rl.envs import wrappers as gym_wrappers
+from lightning_rl.envs.backends.gym_list import GymEnvs
+from lightning_rl.envs.backends.gym_vector import DECLARE_MODE, AsVectorEnv, EnvPoolEnvs, GymVectorEnvs, is_envpool
+from lightning_rl.envs.backends.pettingzoo import PettingZooEnvs, Turns
+from lightning_rl.envs.backends.tuple_agents import TupleAgents, has_tuple_of_agents
+from lightning_rl.envs.batch import EarlyLimit, Envs
+from lightning_rl.envs.episodes import totalled_keys
+from lightning_rl.envs.gym_spaces import DroppedParts
+from lightning_rl.envs.lookup import (
+    EnvLike,
+    WrapperLike,
+    env_name,
+    explain_old_api,
+    find_env,
+    find_wrapper,
+    is_ready,
+    refuse_old_env,
+)
+from lightning_rl.envs.members import Findings, prepare, unreachable_wrappers
+from lightning_rl.envs.opponents.matches import MatchEnvs
+from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.processes import EnvProcesses, safe_to_fork
+from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward
+from lightning_rl.envs.wrappers import lift_max_cycles, limit_steps, step_limit
+from lightning_rl.errors import (
+    ActorDiedError,
+    MissingExtraError,
+    RefusedWrapperError,
+    UsageError,
+    check_choice,
+    check_count,
+    import_extra,
+)
+from lightning_rl.policy.wrappers import describe_wrappers
+from lightning_rl.seeding import isolated
+
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
+
+
+Stepping = Literal["sync", "threads", "subprocess", "envpool"]
+
+# Before more envs than this are made, one is opened to see what its observations take.
+MANY_ENVS = 1024
+
+_MADE: WeakValueDictionary[int, object] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    """An env and all that is done to it. `RolloutDataModule` explains the fields.
+
+    Attributes:
+        already_trained: Whether the env is for a policy that was trained in it. A wrapper that would be refused for a
+            new run is then only warned of, since the policy cannot do without it.
+        device: What a factory with a required `device` argument is given.
+        _borrowed: A ready env's one batch, once it is open. `replace` hands the list on, so all copies share it.
+    """
+
+    env: EnvLike
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[WrapperLike] = ()
+    max_episode_steps: int | None = None
+    action_repeat: int = 1
+    frame_stack: int = 1
+    stepping: Stepping = "sync"
+    already_trained: bool = field(default=False, compare=False)
+    device: str = field(default="cpu", compare=False)
+    info_keys: Sequence[str] = field(default=(), compare=False)
+    drop_observations: Sequence[str] = ()
+    roles: AgentRoles = field(default_factory=AgentRoles)
+    _borrowed: list[Envs] = field(default_factory=list, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
+        for name in ("max_episode_steps", "action_repeat", "frame_stack"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        for key in self.kwargs:
+            if not isinstance(key, str):  # YAML reads the names `on` and `no` as true and false.
+                raise UsageError(f"The env's arguments need names, not {key!r}. In YAML, put the name in quotes.")
+        if isinstance(self.wrappers, str) or not isinstance(self.wrappers, Sequence):
+            object.__setattr__(self, "wrappers", [self.wrappers])
+        dropped = self.drop_observations
+        object.__setattr__(
+            self, "drop_observations", tuple(map(str, dropped if isinstance(dropped, list | tuple) else [dropped]))
+        )
+
+    @property
+    def name(self) -> str:
+        """The env's name in messages."""
+        return env_name(self.env)
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether the env is a ready one, of which no other may be made."""
+        return is_ready(self.env) or (self.stepping != "envpool" and is_ready(find_env(self.env)))
+
+    def make(self, num_envs: int = 1) -> Any:
+        """Make the env as the user described it: with its arguments, step limit and wrappers."""
+        found, kwargs = find_env(self.env), dict(self.kwargs)
+        offered = {"num_envs": num_envs, "device": self.device}
+        env: object
+        try:
+            if isinstance(found, str):
+                _import_simulator(found)
+                env = _make_registered(found, kwargs)
+            elif is_ready(env := found):
+                if kwargs:
+                    raise UsageError(
+                        f"{self.name} is a ready env, which takes no {', '.join(kwargs)}. Give that where it is made."
+                    )
+            else:
+                env = found(**{name: offered[name] for name in offered if self.needs(name)}, **kwargs)
+                _check_new(env)
+            if self.max_episode_steps:
+                env = _with_step_limit(env, self.max_episode_steps)
+            for wrapper in self.wrappers:
+                _mark_layers(env, given=False)
+                env = gym_wrappers.apply_wrapper(find_wrapper(wrapper), env, self.name)
+                _mark_layers(env, given=True)
+        except gym.error.DependencyNotInstalled as error:
+            raise MissingExtraError(f"{self.name} cannot be made: {error}") from None
+        except (TypeError, gym.error.Error, ImportError) as error:
+            explain_old_api(error, self.name)
+            if isinstance(error, UsageError) or (isinstance(error, TypeError) and "argument" not in str(error)):
+                raise
+            raise UsageError(f"{self.name} cannot be made: {str(error).splitlines()[0]}") from error
+        return env
+
+    def needs(self, name: str) -> bool:
+        """Whether the env's factory has a required argument of this name, which `kwargs` leaves open."""
+        found = find_env(self.env)
+        is_factory = not (isinstance(found, str) or is_ready(found))
+        return is_factory and name not in self.kwargs and name in _required_arguments(found)
+
+    def open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None = None) -> Envs:
+        """Make a batch of envs and start their episodes. A vector env keeps its own number of envs.
+
+        A ready env gives the same batch each time, and is left where it is: whoever plays in it starts it.
+
+        Args:
+            set_up: Gets the envs before they start.
+        """
+        processes = self.stepping == "subprocess"
+        if num_envs > MANY_ENVS:
+            with closing(self.open(1, seed)) as one:
+                sizes.check_num_envs(num_envs, one.spaces, processes)
+        elif processes:
+            sizes.check_num_envs(num_envs, processes=True)
+        try:
+            with safe_to_fork():
+                return self._open(num_envs, seed, set_up)
+        except (TypeError, ActorDiedError) as error:
+            explain_old_api(error, self.name)
+            raise
+
+    def _open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None) -> Envs:
+        maker = BatchMaker(self, num_envs, seed)
+        with isolated(seed):
+            envs = self._borrowed[0] if self._borrowed else maker.make()
+        try:
+            if not self._borrowed:
+                maker.dropped.check_all_met(self.name)
+                self._check_agents(envs)
+                envs.info_keys = self.info_keys
+                envs.spaces = replace(envs.spaces, wrappers=describe_wrappers(self.wrappers))
+                envs.early_limit = (
+                    EarlyLimit(self.max_episode_steps // self.action_repeat) if self.max_episode_steps else None
+                )
+                self._borrowed.extend([envs] * envs.user_owned)
+            self._check_wrappers(envs)
+            if set_up is not None:
+                set_up(envs)
+            if not envs.user_owned:
+                envs.start(seed)
+        except BaseException:
+            envs.close()
+            raise
+        return envs
+
+    def _check_agents(self, envs: Envs) -> None:
+        for name in ("teams", "fixed_agents", "eval_fixed_agents", "opponent_pool"):
+            if getattr(self.roles, name) and not envs.spaces.multi_agent:
+                raise UsageError(f"{name} is for envs with many agents, and {self.name} has one. Leave it out.")
+
+    def _check_wrappers(self, envs: Envs) -> None:
+        for fault in envs.faults:
+            if not self.already_trained:
+                raise RefusedWrapperError(fault)
+            warnings.warn(fault, stacklevel=1)
+
+
+def _with_step_limit(env: object, steps: int) -> object:
+    """Set a Gymnasium env's step limit. `Envs` cuts the episodes of others, so theirs only has to be long enough."""
+    if isinstance(env, gym.Env):
+        return env if isinstance(env, VectorEnv) else limit_steps(env, steps)
+    if "EnvBase" in kinds_of(env):
+        from lightning_rl.envs.backends.torchrl import lift_step_limit
+
+        lift_step_limit(env, steps)
+    else:
+        lift_max_cycles(env, steps)
+    return env
+
+
+def _mark_layers(env: Any, given: bool) -> None:
+    """Note on each wrapper or transform that has no such note yet whether it was given in `wrappers`."""
+    layers: Sequence[object] = ()
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        layers = gym_wrappers.layers(env)[:-1]  # type: ignore[type-var]
+    elif "EnvBase" in kinds_of(env):
+        from lightning_rl.envs.backends.torchrl_transforms import transforms_of
+
+        layers = transforms_of(env)
+    for layer in layers:
+        vars(layer).setdefault(IS_GIVEN, given)
+
+
+def _check_new(env: object) -> None:
+    """Refuse a factory that hands out one env twice. Evaluation would reset it in the middle of a training episode."""
+    if hasattr(env, "step"):
+        inner = getattr(env, "unwrapped", env) if hasattr(type(env), "unwrapped") else env
+        if id(inner) in _MADE:
+            raise UsageError(
+                "The env factory returned the same env twice. "
+                "It must make a new one at each call. If there is only one, pass the env itself."
+            )
+        _MADE[id(inner)] = inner
+
+
+def _make_registered(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
+    try:
+        return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+    except TypeError as error:  # Gymnasium raises it again with all the arguments in its message, secrets too.
+        raise error.__context__ or error from None
+
+
+def _import_simulator(env_id: str) -> None:
+    if "gymnasium.envs.mujoco" in str(gym.spec(env_id).entry_point):
+        import_extra("mujoco", "mujoco")
+
+
+def _required_arguments(factory: Any) -> list[str]:
+    if isinstance(factory, functools.partial):
+        return [name for name in _required_arguments(factory.func)[len(factory.args) :] if name not in factory.keywords]
+    try:  # A TorchRL env's class has the signature of its metaclass.
+        parameters = inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters
+    except ValueError:
+        return []
+    return [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
+
+
+class BatchMaker:
+    """Makes one batch of a recipe's envs. Their episodes are not started."""
+
+    def __init__(self, maker: "EnvMaker", num_envs: int, seed: int) -> None:
+        self.maker, self.name, self.seed, self.is_instance = maker, maker.name, seed, maker.is_instance
+        self.num_envs = 1 if self.is_instance else num_envs
+        self.dropped = DroppedParts(maker.drop_observations)
+
+    def make(self) -> Envs:
+        """Return the batch."""
+        if self.is_instance:
+            self._refuse("a ready env", "stepping")
+        if self.maker.stepping == "envpool":
+            return self._envpool()
+        first = self.maker.make(self.num_envs)
+        batched = isinstance(first, VectorEnv) or ("EnvBase" in kinds_of(first) and bool(first.batch_size))
+        envs = self._batch_of(first)
+        envs.keeps_its_size = self.is_instance or (batched and not self.maker.needs("num_envs"))
+        if self.is_instance:
+            envs.user_owned, envs.replayable = True, False
+        return envs
+
+    def _batch_of(self, first: Any) -> Envs:
+        refuse_old_env(first, self.name)
+        kinds = kinds_of(first)
+        if "AECEnv" in kinds:
+            self._refuse("a turn-based env", "stepping", "action_repeat")
+            return self._pettingzoo([Turns(env) for env in self._copies(first)])
+        if isinstance(first, VectorEnv):
+            return self._vector(first)
+        if isinstance(first, gym.Env) and _is_a_batch(first):
+            if "autoreset_mode" in first.metadata:
+                return self._vector(AsVectorEnv(first))
+            raise UsageError(
+                f"{self.name} steps {first.unwrapped.num_envs} envs at once, so it is taken as a VectorEnv, but does "  # type: ignore[attr-defined]
+                f"not say when it resets. {DECLARE_MODE}"
+            )
+        if isinstance(first, gym.Env) and has_tuple_of_agents(first, may_try=not self.is_instance):
+            self._refuse("an env with a Tuple of agents", "stepping")
+            return self._pettingzoo([TupleAgents(x, self.name, report_raw_reward(x)) for x in self._copies(first)])
+        if isinstance(first, gym.Env):
+            return self._gymnasium(first)
+        if "EnvBase" in kinds:  # Before PettingZoo: TorchRL has a ParallelEnv too.
+            return self._torchrl(first)
+        if "ParallelEnv" in kinds or hasattr(first, "possible_agents"):
+            self._refuse("a PettingZoo env", "stepping")
+            return self._pettingzoo(self._copies(first))
+        raise UsageError(
+            f"{self.name} gave a {type(first).__name__}, which is not a Gymnasium env or vector env, a PettingZoo "
+            "env or a TorchRL env. Subclass gymnasium.Env."
+        )
+
+    def _copies(self, first: Any) -> list[Any]:
+        return sizes.make_copies(first, self.maker.make, self.num_envs)
+
+    def _refuse(self, kind: str, *fields: str) -> None:
+        for name in fields:
+            if getattr(self.maker, name) != getattr(type(self.maker), name):
+                raise UsageError(
+                    f"{name} cannot be applied to {kind}, which {self.name} is. Leave it out, and set it up in the env."
+                )
+
+    def _vector(self, env: VectorEnv) -> Envs:
+        self._refuse("a vector env", "stepping", "action_repeat", "max_episode_steps")
+        maker, limit = self.maker, getattr(env.spec, "max_episode_steps", None)
+        if is_envpool(env.unwrapped):
+            again = None if self.is_instance else lambda _: maker.make(self.num_envs)
+            return EnvPoolEnvs(self.name, env, again, limit, maker.frame_stack, self.dropped)
+        untouched = self.is_instance and isinstance(env.unwrapped, AsyncVectorEnv)  # Preparing makes its envs again.
+        envs = GymVectorEnvs(
+            self.name, env, limit, maker.frame_stack, 1, self.dropped, Findings() if untouched else None
+        )
+        if untouched and (names := unreachable_wrappers(env)):
+            envs.faults.append(
+                f"The processes of the ready {self.name} hold {' and '.join(names)}, which cannot be reached there, so "
+                "logged returns or a saved policy would be wrong. Pass a function that makes the vector env."
+            )
+        return envs
+
+    def _pettingzoo(self, envs: list[Any]) -> Envs:
+        kind = MatchEnvs if isinstance(envs[0], Turns) or self.maker.roles.has_other_players else PettingZooEnvs
+        return kind(self.maker, envs, self.dropped)
+
+    def _adapt(self, env: gym.Env) -> gym.Env:
+        maker = self.maker
+        if maker.frame_stack == 1:
+            env = gym_wrappers.unstack(env)[0]
+        if env.has_wrapper_attr("action_masks"):
+            env = gym_wrappers.MaskInInfo(env)
+        if maker.action_repeat > 1:
+            env = gym_wrappers.ActionRepeat(env, maker.action_repeat, self.name, totalled_keys(maker.info_keys))
+        return env
+
+    def _gymnasium(self, first: gym.Env) -> Envs:
+        maker = self.maker
+        frame_stack = maker.frame_stack if maker.frame_stack > 1 else gym_wrappers.unstack(first)[1]
+        shared = (step_limit(first), frame_stack, maker.action_repeat, self.dropped)
+        if maker.stepping != "subprocess":
+            threads = usable_cores(self.num_envs) if maker.stepping == "threads" else 1
+            return GymEnvs(self.name, [self._adapt(env) for env in self._copies(first)], *shared, threads=threads)
+        with closing(self._adapt(first)) as sample:
+            self.dropped.kept(sample.observation_space, self.name)  # Gymnasium's own refusal names no way out.
+            findings = prepare(sample)
+        vector = EnvProcesses(
+            self.name, lambda: self._adapt(maker.make()), sample, self.num_envs, self.seed, not self.dropped.names
+        )
+        return GymVectorEnvs(self.name, vector, *shared, findings)
+
+    def _envpool(self) -> Envs:
+        envpool, maker = import_extra("envpool", "envpool"), self.maker
+        if maker.wrappers or maker.action_repeat > 1 or maker.env not in envpool.list_all_envs():
+            raise UsageError(
+                f"stepping='envpool' needs one of envpool's own ids, with no wrappers or action_repeat, not "
+                f"{self.name}. Use stepping='subprocess'."
+            )
+        limit = {"max_episode_steps": maker.max_episode_steps} if maker.max_episode_steps else {}
+        settings = {"num_threads": usable_cores(self.num_envs), **limit, **maker.kwargs}
+
+        def make(seed: int) -> VectorEnv:
+            # envpool seeds env i with seed + i, which must stay a 32-bit number.
+            return envpool.make_gymnasium(maker.env, num_envs=self.num_envs, seed=seed % 2**30, **settings)
+
+        pool: Any = make(self.seed)
+        return EnvPoolEnvs(self.name, pool, make, pool.config["max_episode_steps"], maker.frame_stack, self.dropped)
+
+    def _torchrl(self, first: "EnvBase") -> Envs:
+        from lightning_rl.envs.backends.torchrl import TorchRLEnvs, in_series
+
+        self._refuse("a TorchRL env", "stepping", "action_repeat")
+        maker = self.maker
+        if maker.roles.has_other_players:
+            raise UsageError(
+                f"fixed_agents, eval_fixed_agents and opponent_pool need a PettingZoo env or a Tuple of agents, and "
+                f"{self.name} is a TorchRL env. Script those agents in the env, or freeze their group's actor."
+            )
+        first_look = self.num_envs == 1 and not self.is_instance
+        members = [] if first.batch_size else self._copies(first)
+        batch = in_series(members) if members else first
+        return TorchRLEnvs(maker, batch, self.dropped, members, maker.make if first_look else None)
+
+
+def usable_cores(at_most: int) -> int:
+    """Return how many cores this process may use, up to `at_most`."""
+    return min(at_most, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def _is_a_batch(env: gym.Env) -> bool:
+    """Whether an env has a vector env's attributes, as those of GPU simulators do."""
+    return getattr(env.unwrapped, "num_envs", 1) != 1 and hasattr(env.unwrapped, "single_observation_space")
+
+
+def kinds_of(env: object) -> set[str]:
+    """Return the names of an env's classes, which tell its family without importing any."""
+    return {cls.__name__ for cls in type(env).__mro__}

@@ -1,0 +1,1 @@
+"""The agents that are played inside an env, and so do not learn."""

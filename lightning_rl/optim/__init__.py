@@ -1,1 +1,0 @@
-"""The update, eager and compiled, with its schedules and clipping."""

@@ -1,0 +1,1 @@
+"""The loop, the update, and the callbacks that carry a run under a Trainer."""

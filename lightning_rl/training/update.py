@@ -1,0 +1,187 @@
+"""The update: loss, gradients, clipping, the optimiser's step, and what follows it."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from lightning_rl.compile.update import CompiledGradients, CompiledUpdate
+from lightning_rl.errors import NotCompilableError
+from lightning_rl.networks.modes import TRACING, full_precision
+from lightning_rl.state import State
+from lightning_rl.training import hooks
+from lightning_rl.training.metrics import GRAD_NORM
+
+if TYPE_CHECKING:
+    from lightning_rl.algorithms.base import Algorithm
+
+
+ParameterGroups = dict[str, tuple[Iterable[nn.Parameter], float]]
+
+
+class Update:
+    """The steps of an update, each defined once.
+
+    Lightning calls them one by one from its hooks. A federation's client calls `run`, which strings them together,
+    and `compile=True` traces `run` into a graph. Where something has to come between the gradients and the step, as
+    under DDP, the graph holds only the loss and its gradients.
+
+    Attributes:
+        compiled: The graph, while it is in use.
+    """
+
+    optimizer: Optimizer
+
+    def __init__(self, model: "Algorithm") -> None:
+        self.model = model
+        self.compiled: CompiledUpdate | CompiledGradients | None = None
+        self._ranks = 1
+
+    def __getstate__(self) -> State:
+        """Leave the run in progress out of a copy of the model."""
+        return vars(Update(self.model))
+
+    def start(
+        self, optimizer: Optimizer, ranks: int = 1, accumulates: bool = False, scaler: GradScaler | None = None
+    ) -> None:
+        """Begin a run with this optimiser, and with a graph if that is wanted."""
+        self.optimizer, self._ranks, self.compiled = optimizer, ranks, None
+        if not self.model.compile_asked:
+            return
+        if unsafe := hooks.at_every_update(self.model):
+            self.go_eager(
+                f"{unsafe[0]} may change the model at any update. If it changes nothing but tensors, and those in "
+                "place, set compile_safe = True in its class"
+            )
+            return
+        hooked = hooks.overridden(hooks.called_by_trainer(self.model), hooks.GRADIENT_HOOKS)
+        if ranks > 1 or accumulates or hooked or scaler is not None or type(optimizer) is not torch.optim.AdamW:
+            self.compiled = CompiledGradients(self.model, self._eager_loss, scaler)
+        else:
+            self.compiled = CompiledUpdate(self.model, optimizer, partial(self.run_in_steps, step=True))
+
+    def go_eager(self, reason: str) -> None:
+        """Stop compiling, and tell the user why."""
+        self.compiled = None
+        warnings.warn(f"compile=True is ignored and the run goes on eagerly, because {reason}.", stacklevel=1)
+
+    def loss(self, batch: TensorDict) -> Tensor:
+        """Return the batch's loss, and leave what it recorded in `model.recorded`."""
+        model = self.model
+        loss = self._through_graph(batch) if isinstance(self.compiled, CompiledGradients) else None
+        loss = self._eager_loss(batch) if loss is None else loss
+        if self._ranks > 1 and model.frozen_groups:  # DDP waits for a gradient of every parameter.
+            groups = [group for group in self.optimizer.param_groups if group.get("name") in model.frozen_groups]
+            loss = loss + 0 * sum(weights.sum() for group in groups for weights in group["params"])
+        return loss
+
+    def _eager_loss(self, batch: TensorDict) -> Tensor:
+        self.model.recorded = {}
+        loss = self.model.loss(batch)
+        self.model.record({"loss/total": loss})
+        return loss
+
+    def _through_graph(self, batch: TensorDict) -> Tensor | None:
+        """Return the loss from the graph, or None, with nothing changed, if the run has to go on eagerly."""
+        assert self.compiled is not None
+        try:
+            with full_precision(self.model.device):  # The graph holds its own casts.
+                loss, recorded = self.compiled(batch)
+        except NotCompilableError as reason:
+            self.go_eager(str(reason))
+            return None
+        self.model.recorded = recorded
+        self.model.metrics.add(recorded)
+        return loss
+
+    def clip(self, optimizer: Optimizer, check: bool) -> None:
+        """Clip each group's gradients, record their norms, and drop those of frozen groups.
+
+        Args:
+            check: Whether a norm that is not finite stops the run.
+        """
+        model = self.model
+        frozen_groups, clipping = model.frozen_groups, model.clipping()
+        for number, group in enumerate(optimizer.param_groups):
+            name = group.get("name", str(number))
+            if name in frozen_groups:
+                for weights in group["params"]:
+                    weights.grad = None  # Adam would move on a zero gradient.
+            elif trained := [weights for weights in group["params"] if weights.grad is not None]:
+                norm = clip(trained, *clipping)
+                model.record({GRAD_NORM + name: norm})
+                if check and norm.is_cpu and not TRACING.get():  # A device would stall, so it is checked at a log.
+                    model.check_finite(norm.item())
+
+    def run(
+        self,
+        batch: TensorDict,
+        step: bool = True,
+        batches: int = 1,
+        scaler: GradScaler | None = None,
+        forward: Callable[[TensorDict], Any] | None = None,
+    ) -> None:
+        """Train on a batch outside Lightning's loop. The arguments are those of `run_in_steps`."""
+        if not self.run_as_one_graph(batch):
+            self.run_in_steps(batch, step, batches, scaler, forward)
+
+    def run_in_steps(
+        self,
+        batch: TensorDict,
+        step: bool,
+        batches: int = 1,
+        scaler: GradScaler | None = None,
+        forward: Callable[[TensorDict], Any] | None = None,
+    ) -> None:
+        """Add a batch's gradients to those so far, and step on them if asked.
+
+        Args:
+            batches: The number of batches whose gradients are averaged for one step.
+            scaler: Scales the loss, for 16-bit precision.
+            forward: Calls `loss` by way of a wrapper around the model, such as DDP's.
+        """
+        with torch.enable_grad():
+            with self.model.precision():
+                loss = (forward or self.loss)(batch)
+            loss = loss if batches == 1 else loss / batches
+            (loss if scaler is None else scaler.scale(loss)).backward()
+        if not step:
+            return
+        if scaler is None:
+            self.model.clip_groups(self.optimizer)
+            self.optimizer.step()
+        else:
+            scaler.unscale_(self.optimizer)
+            self.model.clip_groups(self.optimizer, check=False)
+            scaler.step(self.optimizer)
+            scaler.update()
+        self.optimizer.zero_grad()
+
+    def run_as_one_graph(self, batch: TensorDict) -> bool:
+        """Make the whole update as a graph. Return False, with nothing changed, if it has to be made in steps."""
+        if not isinstance(self.compiled, CompiledUpdate) or (loss := self._through_graph(batch)) is None:
+            return False
+        if loss.is_cpu:
+            self.model.check_finite(loss.item())
+        return True
+
+
+def clip(parameters: list[Tensor], limit: float | None, by_value: bool = False) -> Tensor:
+    """Clip the parameters' gradients in place, and return their norm from before.
+
+    Lightning's clipping takes all groups as one, so a large critic gradient would shrink the actor's, and it refuses
+    a fused optimiser under mixed precision.
+    """
+    foreach = False if TRACING.get() else None  # The compiler fuses single operations itself.
+    norm = nn.utils.get_total_norm([weights.grad for weights in parameters], foreach=foreach)  # type: ignore[misc]
+    if limit and by_value:
+        nn.utils.clip_grad_value_(parameters, limit, foreach=foreach)
+    elif limit:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=foreach)
+    return norm
