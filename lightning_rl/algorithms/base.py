@@ -172,6 +172,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         """Where `prepare` wants its rollouts. With None, each entry stays where it was made."""
         return self.device
 
+    @property
+    def accepts_stale_rollouts(self) -> bool:
+        """Whether it can learn from steps that older weights chose."""
+        return self.off_policy
+
     def before_rollout(self) -> None:
         """Set the actors up, such as their exploration, for the coming rollout."""
 

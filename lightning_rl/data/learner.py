@@ -67,6 +67,9 @@ class Learner(Protocol):
     data_module: str
 
     @property
+    def accepts_stale_rollouts(self) -> bool: ...
+
+    @property
     def wants_compile(self) -> bool: ...
 
     @property
