@@ -6,7 +6,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.envs.sizes import check_frame_stack, observation_bytes
 from lightning_rl.errors import check_choice, check_count, optional
 from lightning_rl.functional.losses import masked_mean
@@ -16,6 +15,7 @@ from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import Actors, StochasticActor
 from lightning_rl.policy.history import HistoryActor, WindowActor
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.training.optimizers import ScheduleName

@@ -13,12 +13,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.transitions import Transitions
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.selection import rows_of
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError, check_count, check_number
 from lightning_rl.functional.categorical import cross_entropy, expectation, project
 from lightning_rl.functional.returns import running_returns
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.tensors import move
 
 if TYPE_CHECKING:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets import Trajectories
 from lightning_rl.datasets.selection import rows_of
 from lightning_rl.datasets.windows import Windows
@@ -37,6 +36,7 @@ from lightning_rl.networks.transformer import CausalTransformer
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.decision import DecisionActor
 from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy, as_vectors, nearby_returns
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import as_tensors

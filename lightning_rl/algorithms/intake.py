@@ -11,10 +11,10 @@ from lightning_rl.algorithms.critics import add_critic_states
 from lightning_rl.algorithms.pacing import Pace, default_prefill
 from lightning_rl.algorithms.samplers import load_samplers, open_log, open_replay
 from lightning_rl.data.learner import Run
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.selection import require_order
 from lightning_rl.errors import UsageError
 from lightning_rl.replay.hindsight import with_achieved_goals
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.state import State
 
 if TYPE_CHECKING:

@@ -40,7 +40,6 @@ from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import normalized_score
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.fitting import check_same_words, words_of
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
@@ -56,7 +55,7 @@ from lightning_rl.policy.exploration import Decay, Epsilon
 from lightning_rl.released import is_ours
 from lightning_rl.replay.buffer import Replay
 from lightning_rl.replay.dealing import deal
-from lightning_rl.replay.log import LogSampler
+from lightning_rl.replay.log import LogSampler, TrainingSplit
 from lightning_rl.replay.sampler import Sampler
 from lightning_rl.replay.storage import PLACES, Place
 from lightning_rl.spaces import Spaces
@@ -388,6 +387,10 @@ class OffPolicyAlgorithm(Algorithm):
         self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
         intake.begin_online(self, run)
 
+    def learn_from_log(self, split: TrainingSplit) -> None:
+        """Draw the run's batches, or `split.share` of each, from these episodes."""
+        self.adapt(split)
+
     def adapt(self, split: TrainingSplit) -> None:
         """Learn from logged episodes, and take their statistics unless some came with saved weights."""
         check_same_words(split.data, words_of(self.spaces) or self._origin.words, "the weights")
@@ -410,10 +413,13 @@ class OffPolicyAlgorithm(Algorithm):
         """What the batches are drawn from: the replay, the log, or a mixture of the two."""
         return sampler_of(self, self._log_share)
 
-    def held_out_batches(self, split: TrainingSplit, count: int) -> Iterator[TensorDict]:
-        """Yield `count` batches of other logged episodes, the same at each call."""
+    def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
+        """Yield `count` batches of other logged episodes, the same at each call. None gives 16."""
+        if not len(split.episodes):
+            return
         sampler, rng = open_log(self, split), np.random.default_rng(0)
-        return (sampler.sample(self._batch_items(sampler), rng, self.device) for _ in range(count))
+        for _ in range(16 if count is None else count):
+            yield sampler.sample(self._batch_items(sampler), rng, self.device)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         return normalized_score(super().score(data), getattr(data, "reference_returns", None))

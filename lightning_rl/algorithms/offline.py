@@ -1,15 +1,15 @@
 """The base class of algorithms that learn from logged episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Run
 from lightning_rl.data.playing import normalized_score, summarize
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets import Trajectories
 from lightning_rl.envs.batch import Episode
 from lightning_rl.errors import check_count
@@ -17,6 +17,9 @@ from lightning_rl.functional.losses import masked_mean
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.distributions import Distribution, Joint
 from lightning_rl.policy.actors import Step
+from lightning_rl.replay.log import TrainingSplit, WindowSampler
+from lightning_rl.replay.sampler import Sampler
+from lightning_rl.state import State
 
 
 class OfflineAlgorithm(Algorithm):
@@ -24,15 +27,23 @@ class OfflineAlgorithm(Algorithm):
 
     A batch has "observation", "action" in policy units, "timestep", "mask", and the raw "return_to_go" if
     `uses_returns`.
+
+    Attributes:
+        sampler: What the batches are drawn from, once `learn_from_log` has opened it.
     """
 
     data_module = "TrajectoryDataModule"
     uses_returns = False
     context_length: int
+    sampler: Sampler
 
     def __init__(self, batch_size: int = 64, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.batch_size = check_count("batch_size", batch_size)
+
+    def __getstate__(self) -> State:
+        """Leave the log out of a copy of the model."""
+        return {name: value for name, value in super().__getstate__().items() if name != "sampler"}
 
     def begin(self, run: Run) -> None:
         super().begin(run)
@@ -40,6 +51,23 @@ class OfflineAlgorithm(Algorithm):
         step_bytes = 4 * (group.action.size + sum(part.size for part in group.observation)) + 32
         sizes = f"batch_size={self.batch_size:,} with context_length={self.context_length:,}"
         require_memory(self.batch_size * self.context_length * step_bytes, sizes, "Lower one of them.")
+
+    def learn_from_log(self, split: TrainingSplit) -> None:
+        """Take statistics from these episodes, and draw the run's batches from them."""
+        self.adapt(split)
+        self.sampler = self._open_windows(split)
+
+    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+        for _ in range(int(experience["updates"])):
+            yield self.sampler.sample(self.batch_size, self.run.rng, self.device)
+
+    def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
+        """Yield at most `count` batches of other logged episodes, the same at each call. None gives every window."""
+        return self._open_windows(split).spread_evenly(self.batch_size, count, self.device)
+
+    def _open_windows(self, split: TrainingSplit) -> WindowSampler:
+        data = self.relabel(split)
+        return WindowSampler(data, split.episodes, self.spaces.groups[0], self.context_length, self.uses_returns)
 
     def adapt(self, split: TrainingSplit) -> None:
         """Take statistics from the training episodes. Those that came with saved weights must be left as they are."""

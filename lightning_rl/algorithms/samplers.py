@@ -10,14 +10,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from tensordict import TensorDict
 
 from lightning_rl.data.learner import Run
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.container import Ending
 from lightning_rl.envs.goals import Endings, Goals, InfoEntry
 from lightning_rl.errors import UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.replay.buffer import Replay
 from lightning_rl.replay.hindsight import Hindsight, steps_of, stored_steps
-from lightning_rl.replay.log import LogSampler
+from lightning_rl.replay.log import LogSampler, TrainingSplit
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Mixture, Sampler, Window
 from lightning_rl.replay.storage import allocate, replay_layout, row_bytes

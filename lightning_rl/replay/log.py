@@ -1,23 +1,93 @@
-"""Logged episodes, sampled as a replay is."""
+"""Logged episodes, sampled as a replay is, or as the windows that a policy has seen."""
 
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.datasets.arrays import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
-from lightning_rl.datasets.selection import require_order, require_transitions
+from lightning_rl.datasets.selection import require_order, require_transitions, rows_of
+from lightning_rl.datasets.windows import Windows
 from lightning_rl.replay.rows import RowSampler
-from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.sampler import Sampler, Window
 from lightning_rl.replay.storage import replay_layout, row_bytes
-from lightning_rl.spaces import Spaces
+from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, move, nest
+from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, move, nest, to_tensordict
 
 BLOCK_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class TrainingSplit:
+    """The episodes that a run trains on, and all that it may take statistics from.
+
+    Attributes:
+        delayed: Whether each episode's reward was moved to its last step.
+        share: The share of each batch that they make up. Envs give the rest.
+    """
+
+    data: Trajectories
+    episodes: np.ndarray
+    group: Group
+    delayed: bool
+    share: float = 1.0
+
+    def reward_size(self) -> float:
+        """Return the root mean square of the rewards."""
+        assert self.data.rewards is not None
+        return float(np.sqrt(np.square(self.data.rewards[rows_of(self.data, self.episodes)]).mean(dtype=np.float64)))
+
+    def every_window(self, length: int, device: torch.device) -> Iterator[TensorDict]:
+        """Yield each window once, in large batches."""
+        windows = Windows(self.data, self.episodes, self.group, length, returns=False)
+        size = max(1, 2**20 // (length * sum(part.size for part in self.group.observation)))
+        for start in range(0, len(windows), size):
+            indices = np.arange(start, min(start + size, len(windows)))
+            yield _window_batch(as_tensors(windows[indices]), device)
+
+
+class WindowSampler(Sampler):
+    """Gives the `Windows` of logged episodes, as batches of `[count, length]`. They have no "next" and no priorities.
+
+    Args:
+        returns: Whether a batch has "return_to_go".
+    """
+
+    def __init__(self, data: Trajectories, episodes: np.ndarray, group: Group, length: int, returns: bool) -> None:
+        self.windows = Windows(data, episodes, group, length, returns)
+        self.window = Window(gamma=1.0, length=length)
+
+    def sample(
+        self, count: int, rng: np.random.Generator, device: torch.device | str = "cpu", beta: float = 1.0
+    ) -> TensorDict:
+        return _window_batch(self.draw(count, rng), device)
+
+    def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
+        return as_tensors(self.windows.sample(count, rng))
+
+    def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
+        raise NotImplementedError("Windows of a log are drawn uniformly.")
+
+    def spread_evenly(self, batch_size: int, batches: int | None, device: torch.device) -> Iterator[TensorDict]:
+        """Yield as many windows as fit in so many batches, from all over the log. With None, yield every window."""
+        total = len(self.windows)
+        count = total if batches is None else min(total, batches * batch_size)
+        if not count:
+            return
+        indices = np.arange(count) * total // count
+        for part in np.array_split(indices, math.ceil(count / batch_size)):
+            yield _window_batch(as_tensors(self.windows[part]), device)
+
+
+def _window_batch(windows: Tensors, device: torch.device | str) -> TensorDict:
+    return to_tensordict(move(windows, device), windows["mask",].shape[:2])
 
 
 class LogSampler(RowSampler):
