@@ -192,7 +192,7 @@ def _categories(data: Trajectories, names: tuple[str, ...] | None) -> tuple[tupl
     return tuple((name, data.categories[name]) for name in names or () if name in data.categories)
 
 
-def words_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
+def categories_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
     """Return the words of each column of categories that a model knows."""
     return {
         name: words for x in (*spaces.groups[0].observation, spaces.groups[0].action) for name, words in x.categories
@@ -261,7 +261,7 @@ def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: s
     return [f"{outside}, and are clipped."]
 
 
-def check_same_words(data: Trajectories, known: Mapping[str, Sequence[str]], owner: str) -> None:
+def check_same_categories(data: Trajectories, known: Mapping[str, Sequence[str]], owner: str) -> None:
     """Refuse a log that numbers its words otherwise than `owner` does, if both have any."""
     if known and data.categories and data.categories != known:
         words = {name: list(each) for name, each in known.items()}
@@ -269,8 +269,8 @@ def check_same_words(data: Trajectories, known: Mapping[str, Sequence[str]], own
 
 
 def _check_words(data: Trajectories, spaces: Spaces, env: str) -> None:
-    if known := words_of(spaces):
-        check_same_words(data, known, env)
+    if known := categories_of(spaces):
+        check_same_categories(data, known, env)
     elif data.guessed_order:
         name = data.guessed_order[0]
         raise UsageError(
@@ -301,3 +301,7 @@ def _first(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> int |
         if found.any():
             return start + int(found.argmax())
     return None
+
+
+words_of = categories_of
+check_same_words = check_same_categories

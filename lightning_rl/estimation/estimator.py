@@ -13,7 +13,7 @@ from scipy import stats
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.datasets.fitting import check_columns, check_fits, infer_spaces, with_names, words_of
+from lightning_rl.datasets.fitting import categories_of, check_columns, check_fits, infer_spaces, with_names
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.estimation.fqe import Coverage, FittedQ
 from lightning_rl.estimation.steps import Steps
@@ -125,7 +125,7 @@ class Estimator:
         first: Spaces | None = None
         for name, policy in policies.items():
             check_judgeable(policy, name)
-            if (words := words_of(policy.spaces)) and words != self.log.categories:
+            if (words := categories_of(policy.spaces)) and words != self.log.categories:
                 lists = {column: list(each) for column, each in words.items()}
                 raise UsageError(
                     f"{name} knows other words than the log was read with, or in another order. Estimate it alone, or "
@@ -221,7 +221,7 @@ def estimate(
 
 def _is_labelled(spaces: Spaces) -> bool:
     group = spaces.groups[0]
-    return bool(group.observation[0].columns or group.action.columns or words_of(spaces))
+    return bool(group.observation[0].columns or group.action.columns or categories_of(spaces))
 
 
 def _by_name(policies: Sequence[Judged]) -> dict[str, Judged]:
