@@ -15,6 +15,7 @@ from lightning_rl.compile.acting import CompiledActing
 from lightning_rl.data.learner import RolloutSize
 from lightning_rl.data.playing import LONGEST_UNLIMITED_EPISODE
 from lightning_rl.distributed import World
+from lightning_rl.envs.access import Access
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.batch import DONE, Envs, Episode, Probe
 from lightning_rl.envs.history import LONGEST_EPISODE, History
@@ -121,6 +122,10 @@ class TightCollector(BaseCollector):
         envs.reset(np.arange(envs.num_envs))
         return {key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]}, memories
 
+    def access(self) -> Access:
+        """Return the way to the envs' attributes and methods."""
+        return self.envs.attributes
+
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""
         return self.envs.take_finished()
@@ -198,18 +203,18 @@ class InstanceCollector(TightCollector):
     To get there it plays the running episode to its end, and those steps open the next rollout.
 
     Args:
-        off_policy: Whether held steps may wait through an update. If not, the next rollout grows to take them all.
+        holds_steps: Whether held steps may wait through an update. If not, the next rollout grows to take them all.
     """
 
-    def __init__(self, *args: Any, off_policy: bool, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, holds_steps: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.off_policy = off_policy
+        self.holds_steps = holds_steps
         self._held: list[TensorDict] = []
 
     def collect(self) -> TensorDict:
         if not self._held:
             return super().collect()
-        count = self.size.steps if self.off_policy else len(self._held)
+        count = self.size.steps if self.holds_steps else len(self._held)
         parts, self._held = self._held[:count], self._held[count:]
         missing = self.size.steps - len(parts)
         return torch.cat([*parts, self._collect(missing)] if missing > 0 else parts, 1)

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.arguments import secrets_in
-from lightning_rl.envs.access import Access, Attributes, LocalAccess, WorkerAccess, from_saved, to_saved
+from lightning_rl.envs.access import (
+    Access,
+    Attributes,
+    LocalAccess,
+    Values,
+    WorkerAccess,
+    dealt,
+    from_saved,
+    set_all,
+    to_saved,
+)
 from lightning_rl.envs.episodes import SUCCESS, info_metrics
 from lightning_rl.envs.goals import METHODS, GoalInfos, GoalMethod, Goals, InfoTrial, goal_parts, show_info
 from lightning_rl.envs.making import EnvMaker
@@ -19,9 +29,6 @@ from lightning_rl.policy.actors import Acting, Actors, RandomActor
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-
-# For each attribute, one value for all envs or one for each.
-Values = dict[str, list[Any]]
 
 
 class EnvControl:
@@ -94,17 +101,6 @@ def _check_length(name: str, values: list[Any], count: int, one_for_each: bool) 
             f"set_attr takes a list or a tuple as one value for each env, but {name!r} has {len(values)} for {count} "
             "envs. To give every env the whole of it, put it in a list of its own: [value]."
         )
-
-
-def dealt(values: list[Any], count: int, first: int = 0) -> list[Any]:
-    """Return the values of `count` envs, of which the first has the number `first`."""
-    return [values[(first + index) % len(values)] for index in range(count)]
-
-
-def set_all(access: Access, values: Values, batch: int = 0) -> None:
-    """Give a batch of envs its share of the values. `batch` counts the equal batches before it."""
-    for name, own in values.items():
-        access.set_attr(name, dealt(own, access.count, batch * access.count))
 
 
 # So many steps are taken to see the `info` of an env whose goal reward reads it.

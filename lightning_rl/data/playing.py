@@ -32,6 +32,7 @@ def play(
     device: torch.device | str = "cpu",
     explore: bool = False,
     settings: Mapping[str, object] | None = None,
+    first_number: int | None = None,
 ) -> list[Episode]:
     """Play `episodes` episodes in all, stepping the envs as one batch. Training's random streams are not moved.
 
@@ -46,7 +47,7 @@ def play(
     with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
         envs.play_as(actors, explore)
-        envs.start(seed)
+        envs.start(seed, first_number)
         while left.any():
             envs.finished.clear()
             envs.step(in_env_units(acting(envs.seen), actors, envs.spaces), np.flatnonzero(left))
@@ -162,6 +163,7 @@ def record_agents(
     explore: bool = False,
     settings: Mapping[str, object] | None = None,
     device: torch.device | str = "cpu",
+    first_number: int | None = None,
 ) -> list[dict[str, RecordedEpisode]]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.
 
@@ -184,7 +186,7 @@ def record_agents(
     with isolated(seed), evaluating(actors.modules()), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
         envs.play_as(actors, explore)
-        envs.start(seed)
+        envs.start(seed, first_number)
         while len(active := np.flatnonzero(left)):
             seen = _on_host(envs.seen)
             actions = in_env_units(acting(seen), actors, envs.spaces)

@@ -163,7 +163,7 @@ class TorchRLCollector:
         refresh_interval: int = 1,
     ) -> None:
         self.factory, self.learner, self.run, self.share, self.probe = factory, learner, run, share, probe
-        self.refresh_interval = refresh_interval if learner.off_policy else 1
+        self.refresh_interval = refresh_interval if learner.accepts_stale_rollouts else 1
         self._class = factory.func if isinstance(factory, functools.partial) else factory
         self._refuse_if_stale(self._class)
         _refuse_taken_names(probe.spaces)
@@ -200,7 +200,7 @@ class TorchRLCollector:
             self.policy.share_memory()
 
     def _refuse_if_stale(self, cls: object) -> None:
-        if not self.learner.off_policy and _is_a(cls, MultiAsyncCollector):
+        if not self.learner.accepts_stale_rollouts and _is_a(cls, MultiAsyncCollector):
             raise self._stale()
 
     def _stale(self) -> UsageError:
@@ -257,9 +257,13 @@ class TorchRLCollector:
     def _steps(self, count: int) -> Tensors:
         while self._sequencer.ready < count:
             self._sequencer.add(self._next_batch())
-        # An on-policy algorithm takes all that there is, as the rest would be stale by its next rollout.
-        steps = self._sequencer.take(count if self.learner.off_policy else self._sequencer.ready)
-        if self.factory is not None and not self.learner.off_policy and (steps[VERSION] != self._rollouts - 1).any():
+        # What is left over would be stale by the next rollout.
+        steps = self._sequencer.take(count if self.learner.accepts_stale_rollouts else self._sequencer.ready)
+        if (
+            self.factory is not None
+            and not self.learner.accepts_stale_rollouts
+            and (steps[VERSION] != self._rollouts - 1).any()
+        ):
             raise self._stale()
         if self._processes:
             (table,) = as_arrays({EPISODE: steps["next", *EPISODE]}).values()

@@ -1,15 +1,15 @@
 """Opening the envs that a run trains in, and the collector that suits them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_rl.data.collector import InstanceCollector, TightCollector
-from lightning_rl.data.env_control import Values, set_all
 from lightning_rl.data.learner import Learner, Run
+from lightning_rl.envs.access import Values, set_all
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.batch import Envs, Probe
 from lightning_rl.envs.goals import GoalInfos
@@ -40,6 +40,7 @@ class EnvOpener:
     frames_per_step: int = 0
     actors: Actors | None = None
     goal_infos: GoalInfos | None = None
+    opponents: Sequence[Actors] = ()
 
     def __call__(self, process: int, seed: int) -> Envs:
         envs = self.maker.open(self.num_envs, seed, functools.partial(self._set_up, process))
@@ -57,6 +58,7 @@ class EnvOpener:
         envs.watch_steps(None)  # A ready env may have served another run.
         if self.goal_infos is not None:
             self.goal_infos.attach(envs)
+        vars(envs)["versions"] = self.opponents
         if self.actors is not None:
             envs.play_as(self.actors, explore=True, training=True)
 
@@ -91,7 +93,7 @@ def open_collector(
 
     if workers and factory is None:
         factory = ActorProcesses
-        if not learner.off_policy:
+        if not learner.accepts_stale_rollouts:
             raise UsageError(
                 "num_workers collects with slightly old weights, which this algorithm cannot learn from. Use "
                 "stepping='subprocess' to step envs in parallel, or add "
@@ -115,7 +117,9 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
     try:
         learner.begin(run)
         kind = (
-            functools.partial(InstanceCollector, off_policy=learner.off_policy) if envs.user_owned else TightCollector
+            functools.partial(InstanceCollector, holds_steps=learner.accepts_stale_rollouts)
+            if envs.user_owned
+            else TightCollector
         )
         how = (learner.rollout_size(), learner.device, learner.precision)
         return kind(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)

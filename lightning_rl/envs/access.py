@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # Where the wrappers of Gymnasium, PettingZoo and TorchRL keep what they wrap.
 INNER_ENVS = ("env", "aec_env", "base_env", "_env")
 _ABSENT = object()
+# For each attribute, one value for all envs or one for each.
+Values = dict[str, list[Any]]
 
 
 class Access(ABC):
@@ -174,6 +176,17 @@ class JoinedAccess(Access):
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
         return tuple(value for part in self.parts for value in part.call(name, args, kwargs))
+
+
+def dealt(values: list[Any], count: int, first: int = 0) -> list[Any]:
+    """Return the values of `count` envs, of which the first has the number `first`."""
+    return [values[(first + index) % len(values)] for index in range(count)]
+
+
+def set_all(access: Access, values: Values, batch: int = 0) -> None:
+    """Give a batch of envs its share of the values. `batch` counts the equal batches before it."""
+    for name, own in values.items():
+        access.set_attr(name, dealt(own, access.count, batch * access.count))
 
 
 def _key() -> bytes:

@@ -316,9 +316,16 @@ class Envs(ABC):
     def load_reward_statistics(self, statistics: list[list[list[float]]]) -> None:  # noqa: B027
         """Undo `reward_statistics`."""
 
-    def start(self, seed: int) -> None:
+    @property
+    def traits(self) -> "Envs":
+        """The facts about these envs."""
+        return self
+
+    def start(self, seed: int, first_number: int | None = None) -> None:
         """Start the first episodes. Each episode's seed follows from `seed`, its env and its number."""
         self.seed = seed
+        if first_number is not None:
+            self.first_number = first_number
         self.episode_counts[:] = 0
         self.reseed(seed)
         self.reset(self.everyone)

@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
 from lightning_rl.envs import sizes
 from lightning_rl.envs import wrappers as gym_wrappers
+from lightning_rl.envs.access import Values, set_all
 from lightning_rl.envs.backends.gym_list import GymEnvs
 from lightning_rl.envs.backends.gym_vector import DECLARE_MODE, AsVectorEnv, EnvPoolEnvs, GymVectorEnvs, is_envpool
 from lightning_rl.envs.backends.pettingzoo import PettingZooEnvs, Turns
@@ -150,7 +151,14 @@ class EnvMaker:
         is_factory = not (isinstance(found, str) or is_ready(found))
         return is_factory and name not in self.kwargs and name in _required_arguments(found)
 
-    def open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None = None) -> Envs:
+    def open(
+        self,
+        num_envs: int,
+        seed: int,
+        set_up: Callable[[Envs], None] | None = None,
+        *,
+        attributes: Values | None = None,
+    ) -> Envs:
         """Make a batch of envs and start their episodes. A vector env keeps its own number of envs.
 
         A ready env gives the same batch each time, and is left where it is: whoever plays in it starts it.
@@ -166,12 +174,12 @@ class EnvMaker:
             sizes.check_num_envs(num_envs, processes=True)
         try:
             with safe_to_fork():
-                return self._open(num_envs, seed, set_up)
+                return self._open(num_envs, seed, set_up, attributes or {})
         except (TypeError, ActorDiedError) as error:
             explain_old_api(error, self.name)
             raise
 
-    def _open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None) -> Envs:
+    def _open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None, attributes: Values) -> Envs:
         maker = BatchMaker(self, num_envs, seed)
         with isolated(seed):
             envs = self._borrowed[0] if self._borrowed else maker.make()
@@ -186,6 +194,7 @@ class EnvMaker:
                 )
                 self._borrowed.extend([envs] * envs.user_owned)
             self._check_wrappers(envs)
+            set_all(envs.attributes, attributes)
             if set_up is not None:
                 set_up(envs)
             if not envs.user_owned:
