@@ -1,4 +1,4 @@
-"""Write the tables of docs/results.md, the README's headline and the picture of curves from benchmarks/results/.
+"""Write the tables of docs/results.md, the README's headline and the picture of curves from the stored results.
 
 python -m benchmarks.report
 """
@@ -6,14 +6,13 @@ python -m benchmarks.report
 import json
 import re
 import statistics
-import textwrap
-from collections import Counter
 from pathlib import Path
 
 from lightning_rl.results.curves import Panel, draw_curves
 
 ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks" / "results"
+SCORES = ROOT / "benchmarks" / "scores" / "results" / "recipes"
+SPEED = ROOT / "benchmarks" / "speed" / "results"
 PEER_NAMES = {
     "run_sb3": "Stable-Baselines3",
     "run_sbx": "SBX",
@@ -83,7 +82,7 @@ RACERS = {"run_sb3": "Stable-Baselines3", "threads": "Ours", "envpool": "Ours on
 
 def read_scores() -> dict[str, dict]:
     scores = {}
-    for path in sorted((RESULTS / "scores").glob("*.json")):
+    for path in sorted(SCORES.glob("*.json")):
         saved = json.loads(path.read_text())
         folder = Path(saved["settings"]["recipe"]).parent.name
         scores[path.stem.replace(f"{folder}_", f"{folder}/", 1)] = saved
@@ -121,22 +120,22 @@ def measure_table(scores: dict[str, dict]) -> str:
     return table(["Experiment", "Frames", "Measure", "By seed", "Episodes"], rows)
 
 
-def critics_table(results: dict[str, dict]) -> str:
-    rows = []
-    for name, seeds in results.items():
-        runs = [seeds[seed] for seed in sorted(seeds)]
-        returns = [run["return"][-1] for run in runs]
-        slopes = ", ".join(f"{run['slope'][-1]:.2f}" for run in runs)
-        rows.append([name, f"{statistics.mean(returns):.0f}", ", ".join(f"{x:.0f}" for x in returns), slopes])
-    return table(["Critic", "Return", "By seed", "Length of dQ/da, by seed"], rows)
-
-
 def rate(run: dict) -> float:
     return run["frames"] / run["seconds"]
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (len(values) > 1)
+    """Give the median, and the range if there are several values."""
+    median = f"{statistics.median(values):.2f}"
+    if len(values) == 1:
+        return median
+    return f"{median} ({min(values):.2f} to {max(values):.2f})"
+
+
+def multiple(rounds: list[dict], side: str, other: str) -> str:
+    """Give one side's speed as a multiple of another's, over the rounds that have both."""
+    ratios = [rate(each[side]) / rate(each[other]) for each in rounds if side in each and other in each]
+    return spread(ratios) if ratios else ""
 
 
 def start_up_section(results: dict) -> str:
@@ -170,23 +169,21 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
         rounds = speed[name]
         for peer in (peer for peer in PEER_NAMES if any(peer in each for each in rounds)):
             paired = [each for each in rounds if peer in each]
-            ratios = [spread([rate(x[own]) / rate(x[peer]) for x in paired]) for own in ("eager", "compiled")]
+            ratios = [multiple(paired, own, peer) for own in ("eager", "compiled")]
             their_rate = number(statistics.median(rate(x[peer]) for x in paired))
             rows.append([WORKLOAD_NAMES[name], PEER_NAMES[peer], str(len(paired)), their_rate, *ratios])
     return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled"], rows)
 
 
-def release_ratios(speed: dict[str, list[dict]]) -> str:
-    rows = [
-        [
-            WORKLOAD_NAMES[name],
-            spread([rate(x["release"]) / rate(x["run_rltools"]) for x in rounds]),
-            number(statistics.median(x["release"]["peak_mb"] for x in rounds)),
-        ]
-        for name, rounds in speed.items()
-        if "release" in rounds[0]
-    ]
-    return table(["Work", "Release 0.1, compiled, as a multiple of RLtools", "Its peak memory, MB"], rows)
+def release_table(speed: dict[str, list[dict]]) -> str:
+    rows = []
+    for name, label in WORKLOAD_NAMES.items():
+        ratios = [multiple(speed[name], mode, f"release_{mode}") for mode in ("eager", "compiled")]
+        if any(ratios):
+            rows.append([label, *ratios])
+    if not rows:
+        return "The stored rounds do not include the release."
+    return table(["Work", "Eager, as a multiple of the release", "Compiled"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
@@ -201,7 +198,7 @@ def stepping_table(speed: dict[str, list[dict]]) -> str:
     rows = []
     for name, rounds in speed.items():
         if name.startswith("stepping_"):
-            gains = [spread([rate(x[how]) / rate(x["sync"]) for x in rounds]) for how in ("threads", "envpool")]
+            gains = [multiple(rounds, how, "sync") for how in ("threads", "envpool")]
             alone = number(statistics.median(rate(x["sync"]) for x in rounds))
             rows.append([name.removeprefix("stepping_").capitalize(), alone, *gains])
     return table(["16 envs", '`"sync"`, frames/s', '`"threads"`', '`"envpool"`'], rows)
@@ -222,24 +219,7 @@ def replay_table(results: dict[str, dict]) -> str:
     return table(["Sampling", "µs from 100k steps", "µs from 1M", "Ratio"], rows)
 
 
-def rescue_table(result: dict) -> str:
-    states, best = Counter(trial["state"] for trial in result["trials"]), result["best"]
-    rows = [
-        [label, number(result[side]["mean"]["value"]), ", ".join(map(number, result[side]["seeds"].values()))]
-        for label, side in (("Spoiled", "before"), ("The winner", "after"))
-    ]
-    drawn = ", ".join(f"`{key.removeprefix('model.')}={value:.3g}`" for key, value in best["values"].items())
-    search = (
-        f"Of {states.total()} trials, {states['pruned']} were pruned and {states['failed']} failed. "
-        f"Trial {best['number']} won with {number(best['score'])}, and has {drawn}."
-    )
-    return f"{table(['Settings', 'Return', 'Seeds 1, 2 and 3'], rows)}\n\n{textwrap.fill(search, 120)}"
-
-
-def jobs_share(path: Path) -> str:
-    if not path.exists():
-        return "It has not yet been run on an idle machine."
-    result = json.loads(path.read_text())
+def jobs_share(result: dict) -> str:
     return (
         f"With {result['frames']:,} frames a seed, two jobs take {result['two_jobs']['seconds']:.0f} s and one job "
         f"{result['one_job']['seconds']:.0f} s, which is {result['share']:.2f} of the time."
@@ -270,26 +250,28 @@ def fill(page: Path, **sections: str) -> None:
     page.write_text(text)
 
 
+def read_speed(name: str) -> dict:
+    return json.loads((SPEED / f"{name}.json").read_text())
+
+
 def main() -> None:
-    scores, speed = read_scores(), json.loads((RESULTS / "speed.json").read_text())
-    replay = replay_table(json.loads((RESULTS / "replay_sampling.json").read_text()))
+    scores = read_scores()
+    speed = read_speed("speed")
     on_mujoco = [name for panel in MUJOCO.values() for name in panel.values() if name in scores]
     fill(
         ROOT / "docs" / "results.md",
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
-        critics=critics_table(json.loads((RESULTS / "plain_recurrent_ddpg.json").read_text())),
         speed=speed_table(speed),
-        release=release_ratios(speed),
+        release=release_table(speed),
         simulator=simulator_share(speed["ppo_hopper"]),
         stepping=stepping_table(speed),
-        start_up=start_up_section(json.loads((RESULTS / "start_up.json").read_text())),
-        ddp=ddp_table(json.loads((RESULTS / "ddp_speed.json").read_text())),
-        race=race_table(json.loads((RESULTS / "time_to_return.json").read_text())),
-        replay=replay,
-        rescue=rescue_table(json.loads((RESULTS / "search_rescue.json").read_text())),
-        jobs=jobs_share(RESULTS / "sweep_speed.json"),
+        start_up=start_up_section(read_speed("start_up")),
+        ddp=ddp_table(read_speed("ddp")),
+        race=race_table(read_speed("time_to_return")),
+        replay=replay_table(read_speed("replay_sampling")),
+        jobs=jobs_share(read_speed("sweep")),
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
     draw(scores)

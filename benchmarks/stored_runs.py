@@ -7,14 +7,12 @@ from typing import Any
 
 import lightning as L
 
-RESULTS = Path(__file__).parent / "results"
-
 
 class StoredRuns:
-    """The rows of `results/<name>.json`. Delete a row, or the file, to have it measured again."""
+    """The rows of a JSON file. Delete a row, or the file, to have it measured again."""
 
-    def __init__(self, name: str) -> None:
-        self.path = RESULTS / f"{name}.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def ensure(self, run: dict[str, Any], measure: Callable[[], dict[str, Any]], only: str = "") -> dict[str, Any]:
         """Print and return the row of `run`. A new one holds what `measure` gives, or `only` one key of that."""
@@ -33,6 +31,6 @@ class StoredRuns:
 
 
 def quiet_trainer(**arguments: Any) -> L.Trainer:
-    """Return a Trainer on the CPU that prints and writes nothing."""
+    """Return a Trainer that prints and writes nothing. By default it is on the CPU."""
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return L.Trainer(accelerator="cpu", **off | arguments)
+    return L.Trainer(**{"accelerator": "cpu"} | off | arguments)

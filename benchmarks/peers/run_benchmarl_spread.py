@@ -17,8 +17,8 @@ from benchmarl.models import GruConfig, MlpConfig, SequenceModelConfig
 from timing import Settings, main
 from torchrl.data import Composite
 
-sys.path.append(str(Path(__file__).parents[1]))
-from batched_spread import AGENTS, STEPS, BatchedSpread
+sys.path.append(str(Path(__file__).parents[2]))
+from benchmarks.scores.batched_spread import AGENTS, STEPS, BatchedSpread
 
 REWARD, EPISODES = ("next", "agent", "reward"), 200
 

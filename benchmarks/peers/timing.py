@@ -40,5 +40,5 @@ def main(measure: Callable[[Settings], dict[str, Any]]) -> None:
     except ValueError:
         settings = None
     if not isinstance(settings, dict):
-        sys.exit("Give one argument: a workload from benchmarks/speed_settings.py, as a JSON object.")
+        sys.exit("Give one argument: a workload from benchmarks/speed/settings.py, as a JSON object.")
     print(json.dumps(measure(settings)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lightning_rl as lrl
-from benchmarks import scores
+from benchmarks.scores import recipes
 from lightning_rl.arguments import to_yaml
 from lightning_rl.cli.sweep import describe
 from tests import toys
@@ -81,7 +81,7 @@ def test_the_score_benchmark_adds_seeds_and_starts_anew_when_the_recipe_changes(
     def measure(level, seeds):
         data = TINY["data"] | {"env_kwargs": {"level": level}}
         Path("dial.yaml").write_text(to_yaml(TINY | {"data": data}))
-        scores.measure("dial.yaml", seeds, jobs=1, runs=Path("runs"), results=Path("results"))
+        recipes.measure("dial.yaml", seeds, jobs=1, runs=Path("runs"), results=Path("results"))
         saved = json.loads(Path("results/dial.json").read_text())
         return saved["random"], {seed: run["return"] for seed, run in saved["seeds"].items()}
 

@@ -1,0 +1,1 @@
+"""Whether runs survive kills, long training and the loss of a host."""

@@ -1,0 +1,1 @@
+"""What training, starting and reading logs cost in time and memory."""
