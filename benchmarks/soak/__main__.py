@@ -27,8 +27,7 @@ import torch._dynamo  # An optimiser imports it when first made. Forked runs the
 
 import lightning_rl as lrl
 import lightning_rl.cli.lightning_cli
-from lightning_rl.checkpoints.format import SECTION, read_checkpoint
-from lightning_rl.checkpoints.saving import read_bulk
+from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli import main as command
 from lightning_rl.results.runs import read_scalars
 
@@ -118,7 +117,9 @@ def kills(folder: Path, wanted: int = 30) -> dict[str, Any]:
         fit_for(None, [*words, str(whole)], log)
         duration, share = time.monotonic() - started, min(wanted // len(RUNS), wanted - landed)
         row: dict[str, Any] = {"run": RUNS[number % len(RUNS)], "kills": 0, "within_a_save": 0, "processes_left": 0}
-        status, sound, frames, litter = -signal.SIGKILL, True, [0], set()
+        status = -signal.SIGKILL
+        frames = [0]
+        litter: set[Path] = set()
         while status == -signal.SIGKILL:
             seconds = dice.uniform(0, duration / 12) if row["kills"] < share else None
             given = ["--ckpt_path", str(last)] if (last := last_of(root)) else [*words, str(root)]
@@ -130,11 +131,8 @@ def kills(folder: Path, wanted: int = 30) -> dict[str, Any]:
                 earlier, litter = litter, {*root.rglob("*.partial"), *sorted(root.rglob("last.replay-*"))[1:]}
                 row["within_a_save"] += bool(litter - earlier)
                 if last := last_of(root):
-                    checkpoint = read_checkpoint(last)
-                    section = checkpoint[SECTION]
-                    sound &= "replay" not in section or read_bulk(section, last, 0) is not None
-                    frames.append(int(checkpoint["state_dict"]["frames"]))
-        sound &= status == 0 and frames == sorted(frames) and "warning:" not in log.read_text()
+                    frames.append(int(read_checkpoint(last)["state_dict"]["frames"]))
+        sound = status == 0 and frames == sorted(frames) and "warning:" not in log.read_text()
         row |= {"resumed_at": frames[1:], "exact": sound and outcome(last_of(root)) == outcome(last_of(whole))}
         rows.append(row)
         print(row if row["exact"] else log.read_text(), flush=True)

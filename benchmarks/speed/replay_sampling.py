@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.replay.buffer import Replay, Window, replay_layout
-from lightning_rl.replay.storage import allocate
+from lightning_rl.replay.buffer import Replay
+from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.storage import allocate, replay_layout
 from lightning_rl.spaces import Space, Spaces
 
 SPACES = Spaces.single(Space.box((17,)), Space.box((6,), -1, 1))  # HalfCheetah's
