@@ -24,7 +24,11 @@ COUNTERS = ("frames", "updates")
 def read_checkpoint(path: PathLike) -> State:
     """Return a checkpoint's contents on the CPU, or say what is wrong with the file. It may be a run's folder."""
     path = find_checkpoint(path)
-    checkpoint = read_tensors(path)
+    return in_present_format(read_tensors(path), path)
+
+
+def in_present_format(checkpoint: Any, path: PathLike) -> State:
+    """Migrate what was read from `path`, or refuse it if it is not a checkpoint that this version can open."""
     section = checkpoint.get(SECTION) if isinstance(checkpoint, dict) else None
     if not isinstance(section, dict) or not isinstance(section.get("format"), int):
         raise UsageError(f"{path} is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
-from lightning_rl.datasets.fitting import words_of
+from lightning_rl.datasets.fitting import categories_of
 from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
@@ -61,7 +61,7 @@ def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) ->
     weights, fresh = _fitting_weights(model, checkpoint, path)
     model.load_state_dict(weights)
     from_log = learned_from_log(*(int(checkpoint["state_dict"].get(name, 0)) for name in ("updates", "frames")))
-    return Origin(from_log, words_of(Spaces.from_dict(checkpoint[SECTION]["spaces"])), fresh)
+    return Origin(from_log, categories_of(Spaces.from_dict(checkpoint[SECTION]["spaces"])), fresh)
 
 
 def _copy_team(model: "Algorithm", team: str, path: PathLike) -> None:
@@ -79,7 +79,7 @@ def _copy_team(model: "Algorithm", team: str, path: PathLike) -> None:
                 for name, value in named.items()
                 if name.startswith(f"actors.{source}.")
             }
-            for named in (checkpoint["state_dict"], checkpoint[SECTION].get("activations", {}))
+            for named in (checkpoint["state_dict"], checkpoint[SECTION]["activations"])
         )
         others = {name: x for name, x in model.state_dict().items() if not name.startswith(f"actors.{place}.")}
         alone = {"state_dict": others | weights, SECTION: checkpoint[SECTION] | {"activations": layers}}
@@ -137,7 +137,7 @@ def _fitting_weights(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
                 "Use the same actor network and spaces."
             )
-    theirs, ours = checkpoint[SECTION].get("activations", {}), activations(model)
+    theirs, ours = checkpoint[SECTION]["activations"], activations(model)
     other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
     for name in other:
         if name.startswith("actors."):

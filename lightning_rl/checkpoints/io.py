@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 from lightning_rl import internals
-from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.format import SECTION, in_present_format, read_checkpoint
 from lightning_rl.checkpoints.models import describe_in
 from lightning_rl.checkpoints.requeue import Job
 from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, remove_parts, set_aside, write_atomically
@@ -173,7 +173,9 @@ class RunIO(CheckpointIO):
         remove_parts(part for part in found if part.token not in kept)
 
     def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> State:
-        return self.given.load_checkpoint(str(path), weights_only=True) if self._users_own else read_checkpoint(path)
+        if self._users_own:
+            return in_present_format(self.given.load_checkpoint(str(path), weights_only=True), path)
+        return read_checkpoint(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         internals.after_writes(self.given, partial(self._remove, Location(path), parts_beside(Location(path))))

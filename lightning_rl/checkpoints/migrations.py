@@ -1,28 +1,213 @@
-"""Bringing what an earlier release stored into the present format. Format 1 is commit 94a387b's, and 2 is a147960's."""
+"""Bringing what an earlier release stored into the present format, so that no other code needs to know of it.
+
+Format 1 is commit 94a387b's, and format 2 is a147960's. Entries were also added within a format, so most steps go by
+what a file holds and not by its number. Each leaves a file of the present format as it is.
+"""
 
 from collections.abc import Mapping
+from typing import Any
 
-from lightning_rl.policy.wrappers import wrappers_in_config
+from lightning_rl.policy.reachable import Reachable
 from lightning_rl.state import State
+
+# The arguments that SAC took and did not use, with their defaults. It refused other values, except for `ou_theta`.
+SAC_NOISE = {"noise": "gaussian", "noise_std": 0.2, "ou_theta": 0.15, "output_penalty": None}
+SAC_PATHS = ("SAC", "lightning_rl.SAC", "lightning_rl.algorithms.SAC", "lightning_rl.algorithms.sac.SAC")
+# The arguments of an env's DataModule that a run of format 1 cannot change.
+FIXED_IN_FORMAT_1 = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
 
 
 def migrate(checkpoint: State, section: State) -> None:
     """Change a checkpoint, and our `section` of it, in place."""
+    section.setdefault("config", {})
+    section.setdefault("activations", {})
     if section["format"] == 1:
-        weights = checkpoint["state_dict"]
-        checkpoint["state_dict"] = {_present_name(name, weights): value for name, value in weights.items()}
-        section["activations"] = {_present_name(name, weights): x for name, x in section.get("activations", {}).items()}
-    section["spaces"].setdefault("wrappers", wrappers_in_config(section.get("config")))
-    if "settled" in section:
-        section["counters"] = section.pop("settled")
+        _rename_image_encoders(checkpoint, section)
+    _migrate_arguments(checkpoint, section)
+    _migrate_policy(section)
+    _migrate_data_identity(section)
+    if section.get("run"):
+        _migrate_run(checkpoint, section)
+
+
+def migrate_part(state: State) -> None:
+    """Change, in place, what lies in a file beside a checkpoint: a rank's replay, or a federation's client."""
+    is_client = "weights" in state
+    if not is_client:
+        _migrate_replay(state)
+        return
+    _rename_counters(state)
+    if state["replay"]:
+        _migrate_replay(state["replay"])
+    if state["run"]:
+        _migrate_ranks(state["run"])
 
 
 def migrate_client(state: State) -> State:
     """Return the saved state of a federation's client."""
-    return {"counters" if name == "settled" else name: value for name, value in state.items()}
+    return state
 
 
-def _present_name(name: str, weights: Mapping[str, object]) -> str:
-    """Rename the image encoders of a tower, which format 1 called "eyes". A tower is known by its head."""
-    tower, eyes, rest = name.partition(".eyes.")
-    return f"{tower}.image_encoders.{rest}" if eyes and f"{tower}.head.bias" in weights else name
+def migrate_settings(settings: object) -> None:
+    """Take the arguments that no longer exist out of a config, or out of any part of one, in place.
+
+    A class is written as `{"class_path": ..., "init_args": ...}`. A value that never worked stays, and is refused.
+    """
+    if isinstance(settings, list):
+        for item in settings:
+            migrate_settings(item)
+    elif isinstance(settings, dict):
+        for name in _dropped_arguments(settings):
+            del settings["init_args"][name]
+        migrate_settings(list(settings.values()))
+
+
+# The model.
+
+
+def _dropped_arguments(described: Mapping[str, Any]) -> list[str]:
+    given = described.get("init_args")
+    if not isinstance(given, dict):
+        return []
+    at_default = [name for name, default in SAC_NOISE.items() if name in given and given[name] == default]
+    if described.get("class_path") in SAC_PATHS:
+        return [name for name in given if name in at_default or name == "ou_theta"]
+    # A subclass may not be imported yet, so it is known by the arguments that it has from SAC.
+    is_subclass = len(at_default) == len(SAC_NOISE) and ("learn_temperature" in given or "target_entropy" in given)
+    return at_default if is_subclass else []
+
+
+def _migrate_arguments(checkpoint: State, section: State) -> None:
+    hyperparameters = checkpoint.get("hyper_parameters", {})
+    for name in _dropped_arguments(section["model"]):
+        hyperparameters.pop(name, None)
+    migrate_settings([section["model"], section["config"], hyperparameters])
+
+
+def _rename_image_encoders(checkpoint: State, section: State) -> None:
+    """Format 1 called the image encoders of a tower "eyes". A tower is known by its head."""
+    weights = checkpoint["state_dict"]
+
+    def renamed(name: str) -> str:
+        tower, eyes, rest = name.partition(".eyes.")
+        if eyes and f"{tower}.head.bias" in weights:
+            return f"{tower}.image_encoders.{rest}"
+        return name
+
+    checkpoint["state_dict"] = {renamed(name): values for name, values in weights.items()}
+    section["activations"] = {renamed(name): kind for name, kind in section["activations"].items()}
+
+
+def _migrate_policy(section: State) -> None:
+    section["spaces"].setdefault("turn_based", False)
+    section["spaces"].setdefault("wrappers", _wrappers_in(section["config"]))
+    # Where nothing says otherwise, a clone with memory kept one state through the whole episode.
+    section.setdefault("acts_on_windows", False)
+    # A Decision Transformer held the log's first observations themselves.
+    if logged := section.pop("reachable", None):
+        section["reachable_returns"] = vars(Reachable.fit(logged["starts"], logged["returns"]))
+    # Actors that were described without their outline cannot be checked, and come from the rebuilt model.
+    if "each" not in (section.get("actors") or {}):
+        section["actors"] = None
+
+
+# The data.
+
+
+def _data_arguments(config: Any) -> Mapping[str, Any]:
+    try:
+        return dict(config["data"]["init_args"])
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def _wrappers_in(config: State) -> tuple[Any, ...]:
+    wrappers = _data_arguments(config).get("wrappers") or ()
+    return tuple(wrappers) if isinstance(wrappers, list | tuple) else (wrappers,)
+
+
+def _migrate_data_identity(section: State) -> None:
+    if "data" not in section:
+        section["data"] = _identity_in(section["config"])
+    _name_client_envs(section["data"])
+    _name_log_rules(section["data"])
+
+
+def _identity_in(config: State) -> State:
+    """Format 1 has only its config to tell its data by. For a log, the identity is empty."""
+    given = _data_arguments(config)
+    if "source" in given:
+        return {}
+    identity = {name: given[name] for name in FIXED_IN_FORMAT_1 if name in given}
+    if "reward_fn" in identity:
+        identity["reward_fn"] = identity["reward_fn"] is not None
+    return identity
+
+
+def _name_client_envs(identity: State) -> None:
+    """A federation had the envs of all its clients in one entry."""
+    if "client_env_kwargs" not in identity or "env" not in identity:
+        return
+    envs = identity["env"]
+    kwargs = identity["client_env_kwargs"]
+    if not isinstance(envs, list):
+        envs = [envs] * len(kwargs)
+    for number, (env, own) in enumerate(zip(envs, kwargs or [{}] * len(envs), strict=True)):
+        identity[f"the env of client_{number}"] = {"env": env, "env_kwargs": own}
+
+
+def _name_log_rules(identity: State) -> None:
+    """Say by which format's rules a run read its log, or its demonstrations."""
+    for log in (identity, identity.get("demonstrations") or {}):
+        if "steps" in log and "checked" not in log:
+            log.setdefault("log_rules", 1 if log.get("as_released") else 2)
+
+
+# The state to resume from.
+
+
+def _migrate_run(checkpoint: State, section: State) -> None:
+    _rename_counters(section)
+    section.setdefault("attributes", [{}])
+    section.setdefault("chosen", {})
+    section.setdefault("episode_metrics", {})
+    section.setdefault("scoring", {})
+    section.setdefault("seconds", 0.0)
+    section.setdefault("trained", [])
+    run = section["run"]
+    if "ranks" in run:
+        _migrate_ranks(run)
+    else:
+        _migrate_federation(run, rounds=checkpoint["global_step"])
+
+
+def _rename_counters(state: State) -> None:
+    if "settled" in state:
+        state["counters"] = state.pop("settled")
+
+
+def _migrate_ranks(run: State) -> None:
+    for rank in run["ranks"]:
+        stream = rank["stream"]
+        is_on_a_log = "position" in stream
+        if is_on_a_log and stream.get("round"):
+            tensors = stream["round"][0]["tensors"]
+            if ("batches",) in tensors:
+                tensors["updates",] = tensors["batches",]
+        if envs := (stream.get("collector") or {}).get("envs"):
+            envs.setdefault("attributes", [])
+            envs.setdefault("own", {})
+
+
+def _migrate_federation(run: State, rounds: int) -> None:
+    """In format 1 every client took part from the start, and every round ended with a plain average."""
+    run.setdefault("absent", [])
+    run.setdefault("missed", [[0, 0] for _ in run["counts"]])
+    run.setdefault("merges", rounds)
+    run.setdefault("merge_rule", None)
+    run.setdefault("merge_state", {})
+
+
+def _migrate_replay(replay: State) -> None:
+    if "top_priority" in replay:
+        replay.setdefault("unfetched", [])

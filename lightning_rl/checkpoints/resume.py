@@ -22,7 +22,6 @@ from lightning_rl.policy import Policy
 from lightning_rl.seeding import global_state, isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.training.loop import Stream
 from lightning_rl.training.optimizers import OTHER
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ FROZEN = "Which weights are frozen"
 
 
 def gather_state(
-    stream: Stream,
+    stream: Any,
     carry: Mapping[str, Any],
     random_state: State | None = None,
     recorded: Mapping[str, Any] | None = None,
@@ -50,7 +49,7 @@ def gather_state(
     return {"seed": stream.run.seed, "num_envs": stream.run.num_envs, "ranks": stream.run.world.gather(own)}
 
 
-def own_state(saved: State, stream: Stream) -> State | None:
+def own_state(saved: State, stream: Any) -> State | None:
     """Return this rank's part of `gather_state`, or None with a warning if the run is now laid out differently."""
     run = stream.run
     then, now = (len(saved["ranks"]), saved["num_envs"], saved["seed"]), (run.world.size, run.num_envs, run.seed)
@@ -65,7 +64,7 @@ def own_state(saved: State, stream: Stream) -> State | None:
     return None
 
 
-def restore_own(own: State, model: "Algorithm", stream: Stream, replay_lost: bool = False) -> State:
+def restore_own(own: State, model: "Algorithm", stream: Any, replay_lost: bool = False) -> State:
     """Go on from `own_state`, and return the state that the global generators must have when training starts.
 
     Without its replay, the rest of a round in progress has nothing to sample from, and is dropped.
@@ -166,11 +165,7 @@ def check_same_run(model: "Algorithm", data: ExperienceDataModule, checkpoint: S
     """Refuse to resume with an argument that the saved state depends on. Name other changes to the data."""
     section = checkpoint[SECTION]
     check_secrets_given(section, data)
-    saved = section.get("data")
-    if saved is None:  # Format 1 has the arguments in its config, and no fingerprint.
-        given = section.get("config", {}).get("data", {}).get("init_args", {})
-        saved = {name: given[name] for name in data.fixed_arguments if name in given}
-        saved |= {"reward_fn": saved["reward_fn"] is not None} if "reward_fn" in saved else {}
+    saved = section["data"]
     changed = changed_data(data, saved)
     if fixed := [f"data.{name}" for name in data.fixed_arguments if name in [x.split()[0] for x in changed]]:
         raise _refusal(cannot_change(fixed), model, checkpoint)
@@ -205,7 +200,7 @@ def check_checkpoint(model: "Algorithm", checkpoint: State) -> None:
         raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
     data, section = trainer.datamodule, checkpoint[SECTION]
     spaces = Spaces.from_dict(section["spaces"])
-    data.adopt(spaces, section.get("data", {}))
+    data.adopt(spaces, section["data"])
     if data.spaces == spaces and data.spaces.to_dict() != model.spaces.to_dict():  # A new run reads the log otherwise.
         with isolated():
             model.build(data.spaces)

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_rl.arguments import to_yaml
 from lightning_rl.checkpoints.format import read_tensors
+from lightning_rl.checkpoints.migrations import migrate_part
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
 from lightning_rl.files import Location, PathLike, file_lock
@@ -114,7 +115,9 @@ def read_part(parts: list[Part], owner: str) -> State | None:
     for part in parts:
         if part.owner == owner:
             with contextlib.suppress(UsageError):
-                return read_tensors(part.file, mmap=True)
+                state = read_tensors(part.file, mmap=True)
+                migrate_part(state)
+                return state
     return None
 
 

@@ -43,8 +43,13 @@ class Actor(nn.Module, ABC):
         settings: Numbers that a caller may choose per episode, such as a target return, with their defaults.
         interchangeable: Whether it treats all agents alike, and so serves a team of any size.
         made_with: The positional arguments after the group, and the named ones, as plain data.
+        compile_safe: A class sets this if its methods, inherited ones included, keep no state in Python and so can be
+            traced. A subclass that overrides any of them acts eagerly until it sets this again.
+        synced_buffers: Its buffers that are kept equal on all ranks, which DDP need not broadcast.
     """
 
+    compile_safe = False
+    synced_buffers: tuple[str, ...] = ()
     made_with: list[Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -135,6 +140,8 @@ class StochasticActor(NetworkActor):
             state.
     """
 
+    compile_safe = True
+
     def __init__(
         self,
         group: Group,
@@ -174,6 +181,8 @@ class StochasticActor(NetworkActor):
 
 class RandomActor(Actor):
     """Picks among the legal actions at random: the score to beat."""
+
+    compile_safe = True
 
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
         return {"action": random_action(self.group, step)}

@@ -32,6 +32,8 @@ class DecisionActor(Actor):
         delayed: Whether it was trained with all reward on the last step, so that the env's rewards are ignored.
     """
 
+    compile_safe = True
+    synced_buffers = ("return_scale", "last_timestep", "delayed", "reward_weights")
     return_scale: Tensor
     last_timestep: Tensor
     delayed: Tensor

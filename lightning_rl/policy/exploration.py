@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -63,6 +65,7 @@ class EpsilonActor(NetworkActor):
         randomized_later: Whether `choose` leaves `randomize` to its caller. A graph cannot branch on a draw.
     """
 
+    synced_buffers = ("epsilon",)
     epsilon: Tensor
     randomized_later = False
 
@@ -79,6 +82,15 @@ class EpsilonActor(NetworkActor):
         if explore and not self.randomized_later:
             chosen["action"] = self.randomize(chosen["action"], step)
         return chosen
+
+    @contextmanager
+    def randomizing_later(self) -> Iterator[None]:
+        """In this block `choose` leaves `randomize` to its caller."""
+        self.randomized_later = True
+        try:
+            yield
+        finally:
+            del self.randomized_later
 
     def randomize(self, action: Tensor, step: Step) -> Tensor:
         """Replace each agent's action with probability `epsilon`."""
@@ -97,6 +109,8 @@ class GreedyActor(EpsilonActor):
         atoms: If set, the network gives each option's `logits` over this many evenly spaced returns. Its values are
             then their means on a scale from -1 to 1.
     """
+
+    compile_safe = True
 
     def __init__(
         self, group: Group, network: Body, dueling: bool = False, atoms: int | None = None, **kwargs: Any
@@ -166,6 +180,8 @@ class DeterministicActor(TanhActor):
         ou_theta: The share by which Ornstein-Uhlenbeck noise falls back to 0 at each step.
     """
 
+    compile_safe = True
+
     def __init__(
         self,
         group: Group,
@@ -217,6 +233,8 @@ class DeterministicActor(TanhActor):
 
 class SquashedActor(TanhActor):
     """`tanh` of a Gaussian whose deviation depends on the observation."""
+
+    compile_safe = True
 
     def __init__(self, group: Group, network: Body, **kwargs: Any) -> None:
         super().__init__(group, network, 2 * group.action.size, **kwargs)

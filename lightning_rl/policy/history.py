@@ -15,6 +15,8 @@ from lightning_rl.spaces import Group
 class HistoryActor(StochasticActor):
     """Stacks observations in its own memory, so its weights are those of an actor trained with `frame_stack=length`."""
 
+    compile_safe = True
+
     def __init__(self, group: Group, network: Network, length: int, scaling: Scaling) -> None:
         super().__init__(replace(group, frame_stack=length * group.frame_stack), network, scaling=scaling)
         self.group, self.length = group, length
@@ -46,6 +48,8 @@ class WindowActor(StochasticActor):
     It carries a state for each window that is under way, the youngest first, and steps them all as one batch. With a
     feed-forward network it is a plain `StochasticActor`.
     """
+
+    compile_safe = True
 
     def __init__(self, group: Group, network: Network, length: int, scaling: Scaling) -> None:
         super().__init__(group, network, scaling=scaling)

@@ -56,9 +56,7 @@ class Reachable:
 
     @classmethod
     def saved_in(cls, description: Mapping[str, Any]) -> "Reachable | None":
-        """Return that of a model's description, if it has one. An earlier release saved the starts themselves."""
-        if saved := description.get("reachable"):
-            return cls.fit(saved["starts"], saved["returns"])
+        """Return that of a model's description, if it has one."""
         saved = description.get("reachable_returns")
         return cls(**saved) if saved else None
 

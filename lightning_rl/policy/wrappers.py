@@ -16,15 +16,6 @@ def describe_wrappers(wrappers: Sequence[object]) -> tuple[Any, ...]:
     return tuple(to_plain({"wrappers": [_by_name(wrapper) for wrapper in wrappers]})["wrappers"])
 
 
-def wrappers_in_config(config: Any) -> tuple[Any, ...]:
-    """Return those in a run's saved config, for a checkpoint whose spaces have no entry for them."""
-    try:
-        saved = config["data"]["init_args"]["wrappers"] or []
-    except (KeyError, TypeError):
-        return ()
-    return tuple(saved) if isinstance(saved, list | tuple) else (saved,)
-
-
 def _by_name(wrapper: Any) -> object:
     if isinstance(wrapper, str | Mapping):
         return wrapper
