@@ -13,7 +13,7 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["lightning_rl.cli.lightning_cli", "lightning_rl.data.rollout_module", "torch._dynamo", "pettingzoo", "pytest"]
+    ["lightning_rl.settings.lightning_cli", "lightning_rl.data.rollout_module", "torch._dynamo", "pettingzoo", "pytest"]
 )
 # Only a hang takes this long, and it must fail its test rather than the whole suite.
 PATIENCE = 900

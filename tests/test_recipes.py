@@ -2,8 +2,8 @@ import pytest
 
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli import main
-from lightning_rl.cli.config_files import read_config, recipes_folder
 from lightning_rl.compile.update import CompiledUpdate
+from lightning_rl.settings.config_files import read_config, recipes_folder
 
 RECIPES = sorted(
     path.relative_to(recipes_folder()).with_suffix("").as_posix() for path in recipes_folder().glob("*/*.yaml")

@@ -20,12 +20,12 @@ import lightning as L
 import numpy as np
 
 import lightning_rl as lrl
-from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.settings import build_value, resolve_classes
 from lightning_rl.data.playing import play
 from lightning_rl.results.curves import Panel, draw_curves
 from lightning_rl.results.runs import EVENT_FILES, read_scalars
 from lightning_rl.seeding import derive_seed
+from lightning_rl.settings.classes import build_value, resolve_classes
+from lightning_rl.settings.config_files import read_config
 from lightning_rl.sweeps.plan import checksum
 
 ALONE = {"merge_interval": None, "merge_rule": None, "fine_tune_frames": 0, "private": []}

@@ -22,8 +22,8 @@ from benchmarks.report import table
 from benchmarks.scores.offline_logs import LOGS, SUMMARIES
 from benchmarks.scores.offline_scores import RESULTS, SMALL_TRANSFORMER, command
 from benchmarks.stored_runs import StoredRuns
-from lightning_rl.cli.lightning_cli import flags_as_layers
 from lightning_rl.results.curves import Panel, draw_curves
+from lightning_rl.settings.lightning_cli import flags_as_layers
 from lightning_rl.sweeps.plan import checksum
 
 STORED = StoredRuns(RESULTS / "offline_tables.json")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import lightning_rl as lrl
 from lightning_rl.cli import evaluate
-from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.lightning_cli import flags_as_layers
+from lightning_rl.settings.config_files import read_config
+from lightning_rl.settings.lightning_cli import flags_as_layers
 from lightning_rl.sweeps.plan import checksum
 
 RESULTS = Path(__file__).parent / "results" / "recipes"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.peers import run_peer
 from benchmarks.stored_runs import StoredRuns
-from lightning_rl.cli.config_files import read_config
+from lightning_rl.settings.config_files import read_config
 
 RESULTS = Path(__file__).parent / "results" / "spread_peer.json"
 RECIPES = [f"mappo/simple_spread_{kind}_gru" for kind in ("discrete", "continuous")]

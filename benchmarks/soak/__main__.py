@@ -26,7 +26,7 @@ import torch
 import torch._dynamo  # An optimiser imports it when first made. Forked runs then start at once.
 
 import lightning_rl as lrl
-import lightning_rl.cli.lightning_cli
+import lightning_rl.settings.lightning_cli
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.cli import main as command
 from lightning_rl.results.runs import read_scalars

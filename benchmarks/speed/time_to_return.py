@@ -22,7 +22,7 @@ import lightning as L
 import lightning_rl as lrl
 from benchmarks.peers import run_peer
 from benchmarks.speed.settings import TIME_TO_RETURN
-from lightning_rl.cli.config_files import read_config
+from lightning_rl.settings.config_files import read_config
 
 RESULTS = Path(__file__).parent / "results" / "time_to_return.json"
 

@@ -16,10 +16,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lightning_rl import __version__
 from lightning_rl.errors import RunError, UsageError, suggestion
+from lightning_rl.results.reports import Report as Report
+from lightning_rl.settings.command_line import real_arguments
 
 COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
@@ -32,10 +34,6 @@ COMMANDS = {
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# The only argument of a command whose real ones are in the environment variable of this name.
-HIDDEN_ARGUMENTS = "LIGHTNING_RL_ARGUMENTS"
-
-Report = dict[str, Any]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _threads_quiet_on_full_disk():
             warnings.showwarning = lambda message, *_, **__: print("warning:", *str(message).split(), file=sys.stderr)
-            _run(list(sys.argv[1:] if argv is None else argv))
+            _run(real_arguments(list(sys.argv[1:] if argv is None else argv)))
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -83,22 +81,7 @@ def _variable_behind(filename: object) -> str | None:
     return None
 
 
-@contextmanager
-def hidden_arguments(words: Sequence[str]) -> Iterator[None]:
-    """Move the command's arguments from `sys.argv` to the environment, where the ranks that it starts find them."""
-    shown = sys.argv
-    os.environ[HIDDEN_ARGUMENTS] = json.dumps(words)
-    sys.argv = [shown[0], HIDDEN_ARGUMENTS]
-    try:
-        yield
-    finally:
-        sys.argv = shown
-        os.environ.pop(HIDDEN_ARGUMENTS, None)
-
-
 def _run(argv: list[str]) -> None:
-    if argv == [HIDDEN_ARGUMENTS]:
-        argv = json.loads(os.environ.get(HIDDEN_ARGUMENTS, "[]"))
     if not argv or argv[0] in ("-h", "--help", "--version"):
         listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
         usage = f"usage: lightning-rl COMMAND ...\n\n{listing}\n\nEach command has its own --help."

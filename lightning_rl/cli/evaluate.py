@@ -4,8 +4,6 @@ import argparse
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_mapping_of_names
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -16,6 +14,8 @@ from lightning_rl.cli.trained import (
     open_model,
 )
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.results.reports import Report
+from lightning_rl.settings.config_files import parse_mapping_of_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import PurePath
 
-from lightning_rl.cli import Report
 from lightning_rl.cli.trained import add_model_arguments, open_model
 from lightning_rl.errors import check_count
 from lightning_rl.files import Location
+from lightning_rl.results.reports import Report
 from lightning_rl.run_layout import find_checkpoint
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from lightning_rl.cli import Report
+from lightning_rl.results.reports import Report
 
 EPILOG = """\
 Any setting of a config file is also a flag, and flags win:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report | None:
-    from lightning_rl.cli.lightning_cli import fit
+    from lightning_rl.settings.lightning_cli import fit
 
     return fit(args.config, args.ckpt_path, args.settings, args.print_config)
 

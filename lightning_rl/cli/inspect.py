@@ -4,13 +4,13 @@ import argparse
 import zipfile
 from pathlib import Path
 
-from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_mapping
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
 from lightning_rl.files import Location
+from lightning_rl.results.reports import Report
 from lightning_rl.run_layout import find_checkpoint, runs_in
+from lightning_rl.settings.config_files import parse_mapping
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

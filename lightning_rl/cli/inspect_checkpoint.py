@@ -2,7 +2,7 @@
 
 from lightning_rl.arguments import NOT_SAVED, to_plain
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
-from lightning_rl.cli import Report
+from lightning_rl.results.reports import Report
 from lightning_rl.spaces import Spaces
 
 

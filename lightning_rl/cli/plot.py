@@ -4,9 +4,9 @@ import argparse
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli import Report
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.files import Location
+from lightning_rl.results.reports import Report, aligned, describe_estimate, usual_mode
 
 if TYPE_CHECKING:
     from lightning_rl.results.runs import LoggedRun
@@ -106,27 +106,3 @@ def _final_scores(runs: list["LoggedRun"], metric: str) -> Report:
     scores: list[Any] = [final["score"] for final in finals]
     summary = summarize_scores(scores, usual_mode(metric))
     return {"step_unit": runs[0].step_unit, **summary, "failed": scores.count(None), "runs": finals}
-
-
-def usual_mode(metric: str) -> str:
-    """Return whether a metric's "max" or "min" is best, as far as its name tells."""
-    return "min" if metric.startswith("loss/") else "max"
-
-
-def aligned(table: list[list[str]]) -> list[str]:
-    """Return a table's lines, with each column as wide as its widest cell."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-
-
-def number(value: float) -> str:
-    """Write a score with about four digits."""
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
-
-def describe_estimate(estimate: dict[str, float | None] | None) -> str:
-    """Write a statistic, and its interval if it has one. Failed runs leave some statistics without a value."""
-    if estimate is None:
-        return "failed"
-    value, *bounds = (number(part) for name in ("value", "low", "high") if (part := estimate[name]) is not None)
-    return f"{value} [{', '.join(bounds)}]" if bounds else value

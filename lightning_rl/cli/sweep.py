@@ -4,10 +4,9 @@ import argparse
 import shlex
 from collections import Counter
 
-from lightning_rl.cli import Report
-from lightning_rl.cli.plot import aligned, describe_estimate, number
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import FOREIGN
+from lightning_rl.results.reports import Report, aligned, describe_estimate, number
 
 EPILOG = """\
 Every other flag is a setting, as for fit. --trainer.default_root_dir is the sweep's folder.
@@ -51,8 +50,8 @@ def run(args: argparse.Namespace) -> Report | None:
     if not args.print_config:
         start_server()  # It imports the library while this process does.
 
-    from lightning_rl.cli.lightning_cli import fit, flags_as_layers
-    from lightning_rl.cli.settings import gather, overlay
+    from lightning_rl.settings.lightning_cli import fit, flags_as_layers
+    from lightning_rl.settings.merging import gather, overlay
     from lightning_rl.sweeps.api import sweep
 
     if args.print_config:
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> Report | None:
 
 
 def _grid_value(settings: dict[str, object], key: str, text: str) -> object:
-    from lightning_rl.cli.settings import read_flags
+    from lightning_rl.settings.merging import read_flags
 
     return text if key == "config" else read_flags(settings, [(key, text)])[0][key]
 

@@ -4,9 +4,9 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl.cli.config_files import parse_mapping, parse_value
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.memory import require_episodes
+from lightning_rl.settings.config_files import parse_mapping, parse_value
 
 if TYPE_CHECKING:
     from lightning_rl.envs.making import EnvMaker
@@ -45,9 +45,10 @@ def open_model(args: argparse.Namespace) -> Any:
     from lightning_rl.algorithms.base import Algorithm
     from lightning_rl.arguments import unsaved
     from lightning_rl.checkpoints.format import SECTION, read_checkpoint
-    from lightning_rl.cli.saved_settings import find_missing
-    from lightning_rl.cli.settings import build_value, gather, resolve_classes
     from lightning_rl.federated.module import Federated
+    from lightning_rl.settings.classes import build_value, resolve_classes
+    from lightning_rl.settings.merging import gather
+    from lightning_rl.settings.saved import find_missing
 
     given = {}
     if model := gather({}, args.config, ()).get("model"):
@@ -65,7 +66,7 @@ def open_model(args: argparse.Namespace) -> Any:
 
 def open_env(args: argparse.Namespace) -> "EnvMaker":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
-    from lightning_rl.cli.played_env import played_env
+    from lightning_rl.settings.played_env import played_env
 
     maker = played_env(
         args.checkpoint, args.config, args.env, args.env_kwargs or {}, getattr(args, "fixed_agents", None)

@@ -11,11 +11,10 @@ from typing import Any, Literal
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import hide_secrets, secrets_in
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli import Report
-from lightning_rl.cli.plot import usual_mode
-from lightning_rl.cli.settings import Settings
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
+from lightning_rl.results.reports import Report, usual_mode
+from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.display import Display
 from lightning_rl.sweeps.folders import Run, lock
 from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum, script_definitions

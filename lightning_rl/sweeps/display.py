@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm.auto import tqdm
 
-from lightning_rl.cli.plot import number
+from lightning_rl.results.reports import number
 
 FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}{postfix}]"
 

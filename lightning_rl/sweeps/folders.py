@@ -12,11 +12,11 @@ from filelock import BaseFileLock, Timeout
 
 from lightning_rl.arguments import hide_secrets, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli.settings import Settings
 from lightning_rl.errors import UsageError
 from lightning_rl.files import file_lock
 from lightning_rl.results.runs import RESULT, flatten, read_result
 from lightning_rl.run_layout import CHECKPOINTS, LAST
+from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.inputs import Checksums
 from lightning_rl.sweeps.plan import as_text
 from lightning_rl.sweeps.training import Scoring

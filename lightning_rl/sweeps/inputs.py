@@ -20,15 +20,15 @@ from typing import Any
 import gymnasium as gym
 
 from lightning_rl.arguments import class_path, hide_secrets, is_for_env
-from lightning_rl.cli.played_env import LOG_KEYS
-from lightning_rl.cli.saved_settings import PLAYER_KEYS
-from lightning_rl.cli.settings import Settings
 from lightning_rl.data.checksums import contents
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.sources import find_files
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.run_layout import find_checkpoint
+from lightning_rl.settings.classes import Settings
+from lightning_rl.settings.played_env import LOG_KEYS
+from lightning_rl.settings.saved import PLAYER_KEYS
 from lightning_rl.sweeps.plan import script_parts
 
 # A checksum for each input, under a name such as "log plant.csv" or "module my_env".

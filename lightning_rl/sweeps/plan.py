@@ -32,11 +32,12 @@ from lightning_rl.arguments import (
     to_yaml,
     unsaved,
 )
-from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.settings import Settings, check_keys, overlay
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.envs.lookup import NAMESPACES
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.settings.classes import Settings, check_keys
+from lightning_rl.settings.config_files import read_config
+from lightning_rl.settings.merging import overlay
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 MOST_RUNS = 10_000

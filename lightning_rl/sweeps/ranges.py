@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.arguments import argument_defaults
-from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.settings import Settings, find
 from lightning_rl.errors import UsageError, check_number, check_positive, suggestion
+from lightning_rl.settings.classes import Settings, find
+from lightning_rl.settings.config_files import read_config
 from lightning_rl.sweeps.plan import Config, Plan, as_text, check_varies, plain, without_secrets
 from lightning_rl.sweeps.training import Checked
 

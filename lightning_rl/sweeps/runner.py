@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from lightning_rl.cli.plot import number
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.results.reports import number
 from lightning_rl.results.runs import read_result
 from lightning_rl.sweeps.display import Display
 from lightning_rl.sweeps.folders import (

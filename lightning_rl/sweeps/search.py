@@ -13,10 +13,10 @@ from optuna.trial import FixedTrial, FrozenTrial, TrialState
 
 from lightning_rl.arguments import hide_secrets, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli import Report
-from lightning_rl.cli.plot import number
-from lightning_rl.cli.settings import Settings, overlay
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.results.reports import Report, number
+from lightning_rl.settings.classes import Settings
+from lightning_rl.settings.merging import overlay
 from lightning_rl.sweeps.folders import Run, check_record, has_work, lock, read_inputs, read_record
 from lightning_rl.sweeps.plan import Plan, Variant, checksum
 from lightning_rl.sweeps.ranges import Ranges

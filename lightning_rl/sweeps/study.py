@@ -15,9 +15,9 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli.settings import Settings
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
+from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.folders import claim, lock
 from lightning_rl.sweeps.ranges import Ranges
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lightning_rl.cli import Report
-from lightning_rl.cli.settings import Settings
 from lightning_rl.results.curves import Panel, draw_curves
+from lightning_rl.results.reports import Report
 from lightning_rl.results.statistics import ranks, summarize_scores
+from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.folders import Run
 
 PICTURE = "curves.png"

@@ -17,14 +17,15 @@ from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import argument_defaults, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
-from lightning_rl.cli.lightning_cli import RunCLI, prepare, secrets_off_the_command_line, train
-from lightning_rl.cli.settings import Settings, overlay
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import RunError, UsageError, suggestion
 from lightning_rl.files import file_lock
 from lightning_rl.results.runs import flatten
 from lightning_rl.run_layout import CHECKPOINTS, LAST, LOCK
+from lightning_rl.settings.classes import Settings
+from lightning_rl.settings.lightning_cli import RunCLI, prepare, secrets_off_the_command_line, train
+from lightning_rl.settings.merging import overlay
 from lightning_rl.sweeps.inputs import imported_inputs
 from lightning_rl.sweeps.processes import Tell
 from lightning_rl.training.setup import choose_monitor

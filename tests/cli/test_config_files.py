@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_rl.cli.config_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse_value, read_config
 from lightning_rl.errors import UsageError
+from lightning_rl.settings.config_files import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse_value, read_config
 
 TEXT = "# Réglages\ndata:\n  total_frames: 1e6\n  env: CartPole-v1\nmodel:\n  lr: 3e-4\nroot: C:\\runs\\café\n"
 CONFIG = {"data": {"total_frames": 10**6, "env": "CartPole-v1"}, "model": {"lr": 0.0003}, "root": "C:\\runs\\café"}

@@ -16,8 +16,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from lightning_rl.arguments import to_plain, to_yaml, unsaved
-from lightning_rl.cli.config_files import parse_value
-from lightning_rl.cli.settings import build_value, gather
+from lightning_rl.settings.classes import build_value
+from lightning_rl.settings.config_files import parse_value
+from lightning_rl.settings.merging import gather
 from tests import runs, toys
 from tests.cli import own_code
 from tests.cli.own_code import RECEIVED

@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import lightning_rl as lrl
 from lightning_rl.cli import COMMANDS
-from lightning_rl.cli.config_files import parse_value
 from lightning_rl.results.runs import read_scalars
+from lightning_rl.settings.config_files import parse_value
 from lightning_rl.training.logging import RunProgressBar
 from tests import runs, toys
 

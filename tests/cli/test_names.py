@@ -12,10 +12,10 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 import lightning_rl as lrl
 from lightning_rl.arguments import to_yaml
 from lightning_rl.cli import fit
-from lightning_rl.cli.config_files import parse_value, read_config
-from lightning_rl.cli.lightning_cli import flags_as_layers, prepare
-from lightning_rl.cli.names import disguise, reveal
-from lightning_rl.cli.settings import gather
+from lightning_rl.settings.config_files import parse_value, read_config
+from lightning_rl.settings.lightning_cli import flags_as_layers, prepare
+from lightning_rl.settings.merging import gather
+from lightning_rl.settings.names import disguise, reveal
 
 NAMES = ["logs #2", "1e3", "010", "null", "a: b", "[x]", "${X}", "{a}", "no", "2024-02-30", "'q'", "-1e3", "*a", "1.10"]
 BC = ["--model=BC", "--trainer.max_steps=2", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]

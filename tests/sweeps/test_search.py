@@ -15,8 +15,8 @@ from optuna.trial import TrialState
 import lightning_rl as lrl
 from lightning_rl import algorithms
 from lightning_rl.arguments import argument_defaults, to_yaml
-from lightning_rl.cli.config_files import read_config
-from lightning_rl.cli.settings import build_value
+from lightning_rl.settings.classes import build_value
+from lightning_rl.settings.config_files import read_config
 from lightning_rl.sweeps import study
 from lightning_rl.sweeps.plan import Plan
 from lightning_rl.sweeps.ranges import SHIPPED, Choices, extremes, read_ranges

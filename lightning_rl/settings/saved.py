@@ -9,10 +9,10 @@ from typing import Any
 import lightning_rl
 from lightning_rl.arguments import NOT_SAVED, SECRET, is_for_env, unsaved
 from lightning_rl.checkpoints.format import SECTION
-from lightning_rl.cli.optimizers import OPTIMIZER_KINDS
-from lightning_rl.cli.settings import CLASS_KEYS, Settings
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
 from lightning_rl.envs.opponents.roles import is_checkpoint
+from lightning_rl.settings.classes import CLASS_KEYS, Settings
+from lightning_rl.settings.optimizers import OPTIMIZER_KINDS
 from lightning_rl.state import State
 
 LIBRARY_CLASSES = [f"lightning_rl.{name}" for name in lightning_rl.__all__]

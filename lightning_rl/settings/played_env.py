@@ -8,11 +8,12 @@ from typing import NoReturn
 
 from lightning_rl.arguments import NOT_SAVED, SECRET, argument_defaults, is_for_env, map_env_values, unsaved
 from lightning_rl.checkpoints.format import read_checkpoint
-from lightning_rl.cli.saved_settings import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
-from lightning_rl.cli.settings import Settings, build_value, find, gather, resolve_classes
 from lightning_rl.envs.lookup import find_env, is_plain_id
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
+from lightning_rl.settings.classes import Settings, build_value, find, resolve_classes
+from lightning_rl.settings.merging import gather
+from lightning_rl.settings.saved import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 
 LOG_KEYS = ("source", "validation_source", "demonstrations")
 

@@ -34,25 +34,16 @@ from lightning_rl.arguments import (
 )
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.models import check_shapes
-from lightning_rl.cli import hidden_arguments
-from lightning_rl.cli.config_files import parse_names
-from lightning_rl.cli.names import disguise, holds_names, read_flag, reveal
-from lightning_rl.cli.optimizers import OPTIMIZER_KINDS, check_values
-from lightning_rl.cli.saved_settings import find_missing, saved_settings
-from lightning_rl.cli.settings import (
-    Settings,
-    build_value,
-    check_keys,
-    check_trainer_keys,
-    find,
-    gather,
-    read_flags,
-    split_flags,
-    type_at,
-)
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.run_layout import find_checkpoint
+from lightning_rl.settings.classes import Settings, build_value, check_keys, check_trainer_keys, find
+from lightning_rl.settings.command_line import hidden_arguments, split_flags
+from lightning_rl.settings.config_files import parse_names
+from lightning_rl.settings.merging import gather, read_flags, type_at
+from lightning_rl.settings.names import disguise, holds_names, read_flag, reveal
+from lightning_rl.settings.optimizers import OPTIMIZER_KINDS, check_values
+from lightning_rl.settings.saved import find_missing, saved_settings
 from lightning_rl.training.files import RunCheckpoint
 from lightning_rl.training.logging import RunProgressBar
 

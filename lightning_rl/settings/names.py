@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from lightning_rl.cli.config_files import parse_names, parse_value
+from lightning_rl.settings.config_files import parse_names, parse_value
 
 # The settings that name something which the run makes. No word means "none" for these, as any may be meant.
 _OUTPUTS = re.compile(r"(.*_)?(dir|dirpath|filename|name)")
