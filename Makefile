@@ -23,7 +23,7 @@ install-check: $(VENV)/.dev  ## Train from a built wheel and from a git URL, out
 	bash .ci/install-check $(BIN)/python
 
 gpu-check:  ## Run the GPU tests and timings with the Python at hand. It needs pytest, hypothesis and pettingzoo too.
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.speed.gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -74,3 +74,14 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         restore_globals(state)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Run a block whose rounding must not depend on the machine's number of threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

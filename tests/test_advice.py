@@ -371,7 +371,6 @@ PENDULUM = {"eval_env": "Pendulum-v1", "eval_max_episode_steps": 2, "eval_episod
     case("Give a number of batches", train, {"val_check_interval": 0.5}, {"val_check_interval": 4}),
     case("Give a number of batches", train, {"limit_train_batches": 0.5}, {"limit_train_batches": 4}),
     case("Remove it, and set", train, {"callbacks": [BatchSizeFinder()]}, {"callbacks": [], "batch_size": 2}),
-    case("a local or mounted folder", train, {"default_root_dir": "memory://run"}, {"default_root_dir": "run"}),
     case("Choose another default_root_dir", train, {"default_root_dir": f"{__file__}/run"}, {"default_root_dir": "a"}),
     given("RolloutDataModule. Pass one", lambda x: toys.trainer().fit(ppo(), x), [torch.zeros(1)], data()),
     given("TrajectoryDataModule, not a", lambda x: fit(lrl.BC(NET), x, max_steps=1), data(), log(table())),

@@ -4,12 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import lightning as L
 import torch
-from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from tensordict import TensorDict
 from torch import Tensor
@@ -23,11 +24,11 @@ from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.actors import describe_actors
 from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import Origin, copy_weights, learned_from_log
-from lightning_rl.compile.graph import doubt_graphs
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.learner import RolloutSize, Run
+from lightning_rl.data.learner import Limits, RolloutSize, Run
 from lightning_rl.data.playing import summarize
 from lightning_rl.distributed import World
+from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import (
     NotBuiltError,
     NotCompilableError,
@@ -41,25 +42,29 @@ from lightning_rl.networks.batch_norm import refuse_batch_norm_with_memory
 from lightning_rl.networks.modes import TRACING, evaluating
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.released import is_ours
-from lightning_rl.seeding import isolated
+from lightning_rl.replay.log import TrainingSplit
+from lightning_rl.seeding import derive_seed, isolated, one_thread
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
+from lightning_rl.tensors import moved
 from lightning_rl.training import hooks, setup
 from lightning_rl.training.callback import RunCallback, find_callback
 from lightning_rl.training.files import RunFiles, resume_advice
 from lightning_rl.training.logging import Logging
+from lightning_rl.training.loop import Loop, Plan, plan_run
 from lightning_rl.training.metrics import MetricMeans, as_metric
 from lightning_rl.training.optimizers import FUSING_DEVICES, Optimizers, ProgressLR, Schedule, ScheduleName
 from lightning_rl.training.run_state import RunState
 from lightning_rl.training.signals import Signals
-from lightning_rl.training.steps import Epochs, Updates
+from lightning_rl.training.steps import Epochs, GraphChecks, Updates
 from lightning_rl.training.update import ParameterGroups, Update
 
 
 class Algorithm(L.LightningModule, Configurable, ABC):
     """An algorithm is its networks, its `loss`, and a way to turn a rollout into batches.
 
-    For each rollout the stream calls `prepare` once and trains on all that `batches` yields, one update a batch.
+    For each rollout the loop in `training/loop.py` calls `prepare` once. It then makes an update with each batch that
+    `batches` yields.
 
     Args:
         lr: Adam's learning rate.
@@ -84,17 +89,21 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
         group_arguments: Arguments that add a parameter group unless they are None, and so cannot come or go either.
         data_module: The DataModule that it learns from, which the command line picks when none is named.
-        compile_safe: Declares that the class's hooks change nothing but tensors, and those in place.
+        loop: The run in progress, or the last one.
+        compile_safe: Declares that the class's own hooks change nothing but tensors, and those in place.
     """
 
     part_of_model = True
     actors: Actors
     spaces: Spaces
+    loop: Loop
     action_kinds: tuple[str, ...] = ("continuous", "discrete")
     mixed_actions = False  # Whether it takes a Dict or Tuple action that has parts of both kinds.
     multi_agent = False
     off_policy = False
-    compile_safe = False
+    compile_safe = True
+    every_update = False
+    hindsight_goals = 0
     default_num_envs = 1
     adam_eps = 1e-8
     data_module = "RolloutDataModule"
@@ -134,9 +143,16 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.settled: dict[str, int] = {}
         self.config: dict[str, Any] | None = None
         self.data_identity: dict[str, Any] | None = None
-        self.run, self.metrics, self.updater, self.optimizer_choice = Run(), MetricMeans(), Update(self), Optimizers()
+        self.run = Run()
+        self.metrics = MetricMeans()
+        self.updater = Update(self)
+        self.optimizer_choice = Optimizers()
         self.register_state_dict_post_hook(models.save_counters)
         self.register_load_state_dict_pre_hook(models.load_counters)
+
+    def __getstate__(self) -> State:
+        """Leave the run in progress out of a copy of the model."""
+        return {name: value for name, value in super().__getstate__().items() if name != "loop"}
 
     # What an algorithm defines.
 
@@ -162,6 +178,22 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             refuse_batch_norm_with_memory(self)
             self.spaces.check_names()
         self.run = run
+
+    def learn_from_log(self, split: TrainingSplit) -> None:
+        """Take the logged episodes that the run's batches come from. This follows `begin`."""
+        raise NotImplementedError
+
+    def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
+        """Yield at most `count` batches of other logged episodes, the same at each call."""
+        raise NotImplementedError
+
+    @property
+    def needs_goals(self) -> bool:
+        """Whether it asks what the env would pay for other goals."""
+        return bool(self.hindsight_goals)
+
+    def use_goals(self, goals: Goals) -> None:
+        """Take the answer, if it `needs_goals`."""
 
     def rollout_size(self) -> RolloutSize:
         """Say how much each env contributes to a rollout."""
@@ -223,7 +255,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
-        return summarize(data.evaluate(self)[0], data.eval_spaces)
+        return summarize(data.evaluate(self)[0], data.evaluator.spaces)
 
     # What an algorithm can call.
 
@@ -342,6 +374,111 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         if fresh := self._origin.fresh:
             rank_zero_info(f"Took the weights in {checkpoint}, except for {', '.join(fresh)}, which start afresh.")
 
+    # A run.
+
+    def check_data(self, data: object) -> None:
+        """Refuse a DataModule of a kind that it cannot learn from. A replay algorithm learns from envs or logs."""
+        name = type(self).__name__
+        if not isinstance(data, ExperienceDataModule):
+            raise UsageError(f"{name} learns from a {self.data_module}. Pass one as the data.")
+        if data.has_clients and self.data_module != "FederatedDataModule":
+            raise UsageError(f"A FederatedDataModule needs a federation. Pass Federated({name}()) as the model.")
+        if not self.off_policy and self.data_module not in [cls.__name__ for cls in type(data).__mro__]:
+            raise UsageError(
+                f"{name} learns from a {self.data_module}, not a {type(data).__name__}. Pass one as the data."
+            )
+        if not self.off_policy and self.data_module == "RolloutDataModule" and data.has_log:
+            raise UsageError(
+                f"{name} has no replay to mix demonstrations into. Use SAC, TD3, DQN or IQL, or train BC on them and "
+                "give its checkpoint as initial_weights."
+            )
+        data.prepare_for(self)
+
+    def build_for(self, data: ExperienceDataModule, stage: str) -> None:
+        """Make the networks for the data, or check that those it has fit."""
+        if not self.built:
+            # Orthogonal weights are rounded differently by each number of threads.
+            with one_thread(), isolated(derive_seed(data.run_seed, "weights")):
+                self.build(data.spaces)
+        elif stage != "fit":
+            data.adopt(self.spaces, self.data_identity)
+            self.spaces.check_fits(data.spaces, "the model", "the data")
+        elif data.spaces != self.spaces:
+            raise UsageError(
+                f"The model was built for {self.spaces}, but the data has {data.spaces}. "
+                "Make a new model, and give it initial_weights to start from this one's checkpoint."
+            )
+        else:
+            self.spaces.check_codes(data.spaces, "the data")
+            self.spaces = replace(self.spaces, wrappers=data.spaces.wrappers)
+
+    def plan(self, data: ExperienceDataModule, limits: Limits) -> Plan | None:
+        """Return how long a run will be, if that can be known before it starts."""
+        run = data.planned_run(self, limits)
+        if run is None:
+            return None
+        if not run.num_envs:
+            return plan_run(run, 1, lambda updates: updates * limits.accumulate, limits)
+        self.run = run
+        batches_of = self.planned_batches(run)
+        if batches_of is None:
+            return None
+        size = self.rollout_size()  # An episode has at least one step, which bounds the number of rollouts.
+        return plan_run(run, (size.steps or size.episodes) * run.num_envs * run.world.size, batches_of, limits)
+
+    def start(self, data: ExperienceDataModule, limits: Limits) -> Loop:
+        """Open the data's stream, and return the loop over it."""
+        doubts_graphs = self.compile_asked and bool(hooks.unsafe([self], hooks.ROLLOUT_HOOKS))
+        self.loop = Loop(self, data.start(self, limits), doubts_graphs)
+        self.data_identity = data.identity()
+        return self.loop
+
+    def store(self, rollout: TensorDict) -> TensorDict:
+        """Count a rollout's frames, and return what `prepare` makes of it. A run without envs has no rollouts."""
+        if not self.run.num_envs:
+            return rollout
+        world = self.run.world
+        mask = rollout.get("mask", None)
+        self.frames += rollout.numel() * world.size if mask is None else world.total(int(mask.sum()))
+        if (device := self.rollout_device) is not None:
+            rollout = moved(rollout, device)
+        with self.precision():
+            return self.prepare(rollout)
+
+    def training_batches(self, data: ExperienceDataModule, limits: Limits) -> Iterator[TensorDict]:
+        """Return the batches for the Trainer, from where the loop stands."""
+        if data.stream is None:  # The Tuner trains with none of the run's callbacks.
+            self.start_afresh()
+            self.start(data, limits)
+        return iter(self.loop)
+
+    def batches_for_own_loop(self, data: ExperienceDataModule, max_steps: int | None) -> Iterator[TensorDict]:
+        """Yield a whole run's batches, and finish each once the caller has trained on it."""
+        self.check_data(data)
+        if not self.built:
+            raise NotBuiltError
+        for batch in self.start(data, Limits(max_steps)):
+            yield batch
+            self.finish_batch(batch)
+            self.metrics.clear()  # Nothing would log them.
+            if max_steps is not None and self.updates >= max_steps:
+                return
+
+    def rank_state(self) -> State:
+        """Return this rank's place in the run."""
+        return {
+            "stream": self.loop.state_dict(),
+            "carry": {name: value.cpu() for name, value in self.carry.items()},
+            "recorded": {name: value.item() for name, value in self.recorded.items() if not value.ndim},
+        }
+
+    def load_rank_state(self, state: State) -> None:
+        """Go on from `rank_state`."""
+        self.carry = {name: value.to(self.device) for name, value in state["carry"].items()}
+        self.recorded = {}  # The round is drawn again up to its saved place, and no metric may cut that short.
+        self.loop.load_state_dict(state["stream"])
+        self.recorded = {name: torch.tensor(value, device=self.device) for name, value in state["recorded"].items()}
+
     def start_afresh(self) -> None:
         """Begin a new run with the present weights, or with `initial_weights`."""
         if learned_from_log(self.updates, self.frames):
@@ -361,30 +498,22 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             super().backward(loss, *args, **kwargs)
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
-        self.clip_groups(optimizer, check=self.trainer.scaler is None)
-
-    def clipping(self) -> tuple[float | None, bool]:
-        """Return the clipping limit and whether it applies to each value. The Trainer's setting wins if it has one."""
-        trainer = internals.trainer_of(self)
-        if trainer is None or trainer.gradient_clip_val is None:
-            return self.max_grad_norm, False
-        return trainer.gradient_clip_val, trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-
-    def clip_groups(self, optimizer: Optimizer, check: bool = True) -> None:
-        """Clip each group's gradients, record their norms, and drop those of frozen groups."""
-        self.updater.clip(optimizer, check)
+        self.updater.clip(optimizer, check=self.trainer.scaler is None)
 
     @property
     def wants_compile(self) -> bool:
         """Whether graphs are asked for and can be kept true. In a user's own loop anything may change at any time."""
-        trainer = internals.trainer_of(self)
-        in_trainer = trainer is not None and trainer.state.status == "running"
-        return self.compile_asked and in_trainer and not hooks.at_every_update(self)
+        return self.compile_asked and self._in_trainer and not hooks.unsafe_at_every_update(self)
 
-    def begin_round(self) -> None:
-        """Have the graphs checked after the hooks that come with a rollout, if those may change the model."""
-        if self.compile_asked and hooks.undeclared([self], hooks.ROLLOUT_HOOKS):
-            doubt_graphs()
+    @property
+    def batches_per_update(self) -> int:
+        """The batches whose gradients are accumulated for one update."""
+        return self.trainer.accumulate_grad_batches if self._in_trainer else 1
+
+    @property
+    def _in_trainer(self) -> bool:
+        trainer = internals.trainer_of(self)
+        return trainer is not None and trainer.state.status == "running"
 
     def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
         """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
@@ -393,13 +522,9 @@ class Algorithm(L.LightningModule, Configurable, ABC):
             self.updates += 1
             self.after_update()
 
-    def finish_training_step(self, batch: TensorDict, updated: bool) -> None:
-        """Finish a batch under a Trainer."""
-        self.finish_batch(batch, updated)
-
     def on_train_batch_end(self, outputs: object, batch: TensorDict, batch_idx: int) -> None:
         if find_callback(self.trainer, RunState) is None:  # The Tuner trains with none of the run's callbacks.
-            self.finish_training_step(batch, (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0)
+            self.finish_batch(batch, (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0)
 
     def precision(self) -> AbstractContextManager[object]:
         """Return the Trainer's autocast. Acting needs it too, or the policy that acts is not the one that trains."""
@@ -411,10 +536,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def check_finite(self, value: float) -> None:
         """Stop the run if a loss or a gradient norm is NaN or infinite."""
         if not math.isfinite(value):
-            kept = (trainer := internals.trainer_of(self)) is not None and bool(resume_advice(trainer))
+            trainer = internals.trainer_of(self)
+            kept = "The last good checkpoint is kept. " if trainer is not None and resume_advice(trainer) else ""
             raise RunError(
                 f"The loss or its gradient became {value} by update {self.updates + 1}, at frame {self.frames}. "
-                f"{'The last good checkpoint is kept. ' * kept}Try a lower lr, or rewards of a smaller scale."
+                f"{kept}Try a lower lr, or rewards of a smaller scale."
             )
 
     def use_optimizer(
@@ -424,9 +550,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.optimizer_choice = Optimizers(optimizer and partial(optimizer), lr_scheduler and partial(lr_scheduler))
         return self
 
-    def make_optimizer(self, fused: bool = True) -> Optimizer:
+    def make_optimizer(self) -> Optimizer:
         """Return the optimiser over `parameter_groups` and all other trainable weights."""
-        return self.optimizer_choice.make(self, fused and self.device.type in FUSING_DEVICES)
+        fused = self.device.type in FUSING_DEVICES
+        groups = self.parameter_groups()
+        return self.optimizer_choice.make(self, groups, self.lr, self.weight_decay, self.adam_eps, fused)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = self.make_optimizer()
@@ -435,31 +563,30 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         scheduler = ProgressLR(optimizer, lambda: self.schedule(self.run.progress))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def follow_schedule(self) -> None:
-        """Bring the learning rates up to date, as a new rollout moves the run on between two steps."""
-        for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, ProgressLR):
-                config.scheduler.step()
-
     # The Trainer's other hooks.
 
     @L.LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: L.Trainer | None) -> None:
         # No hook runs before the Trainer opens its logger and settles on a limit of 1000 epochs.
         vars(L.LightningModule)["trainer"].fset(self, trainer)
-        if trainer is not None and trainer.lightning_module is self:
-            setup.attach(trainer, self)
+        if trainer is None or trainer.lightning_module is not self:
+            return
+        data = getattr(trainer, "datamodule", None)
+        if trainer.state.fn == "fit" or not isinstance(data, ExperienceDataModule):
+            self.check_data(data)
+        setup.attach(trainer, self, partial(self.run_callbacks, trainer))
 
     def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
         """Return the callbacks that carry a run, in their order. They come before the user's."""
-        return [kind(trainer, self) for kind in (setup.Setup, RunState, RunFiles, Updates, Epochs, Logging, Signals)]
+        kinds = (setup.Setup, RunState, RunFiles, Updates, Epochs, Logging, Signals, GraphChecks)
+        return [kind(trainer, self) for kind in kinds]
 
     def setup(self, stage: str) -> None:
-        setup.build_for(self, self.trainer.datamodule, stage)
+        self.build_for(self.trainer.datamodule, stage)
 
     def validation_metrics(self, data: ExperienceDataModule) -> dict[str, float]:
         """Return all that a validation logs."""
-        metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.eval_maker else {}
+        metrics = {f"eval/{name}": value for name, value in self.score(data).items()} if data.evaluator.maker else {}
         training = self.recorded, self.metrics
         self.recorded, self.metrics = {}, MetricMeans()  # What held-out batches record is dropped.
         if losses := [self.loss(held_out) for held_out in data.validation_batches(self)]:

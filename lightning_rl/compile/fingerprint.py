@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
@@ -136,3 +137,54 @@ class _Unusable:
 
 for _use in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(_Unusable, f"__{_use}__", _Unusable.refuse)
+
+
+class Attributes:
+    """The attributes of some objects as they are now. A block that fails gets them back, generators' states too."""
+
+    def __init__(self, owners: Sequence[object]) -> None:
+        self._before = [(owner, name, value) for owner in owners for name, value in _own_values(owner)]
+        self._generators = {id(value): _state_of(value) for _, _, value in self._before}
+        self._names = [(owner, set(vars(owner))) for owner in owners]
+
+    def __enter__(self) -> "Attributes":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            return
+        for owner, names in self._names:
+            for name in vars(owner).keys() - names:
+                del vars(owner)[name]
+        for owner, name, value in self._before:
+            vars(owner)[name] = value
+            if isinstance(value, np.random.Generator):
+                value.bit_generator.state = self._generators[id(value)]
+            elif isinstance(value, random.Random):
+                value.setstate(self._generators[id(value)])
+            elif isinstance(value, np.random.RandomState):
+                value.set_state(self._generators[id(value)])
+
+    def first_changed(self) -> str | None:
+        """Name a number that has changed, or a generator that has been drawn from."""
+        for owner, name, value in self._before:
+            counted = isinstance(value, Number) and repr(vars(owner).get(name)) != repr(value)
+            drawn = pickle.dumps(_state_of(value)) != pickle.dumps(self._generators[id(value)])
+            if counted or drawn:
+                return f"{type(owner).__name__}.{name}"
+        return None
+
+
+def _own_values(owner: object) -> list[tuple[str, object]]:
+    kinds = (Number, Tensor, np.random.Generator, np.random.RandomState, random.Random)
+    # A target network leaves training mode whenever it runs.
+    return [(name, value) for name, value in vars(owner).items() if isinstance(value, kinds) and name != "training"]
+
+
+def _state_of(value: object) -> Any:
+    """Return the state of a random generator, and None for anything else."""
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, random.Random):
+        return value.getstate()
+    return value.get_state() if isinstance(value, np.random.RandomState) else None

@@ -1,6 +1,6 @@
 """A graph that stands for some eager work, and the check that it still does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakSet
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_rl.compile import cache as saved
 from lightning_rl.compile import inductor
-from lightning_rl.compile.fingerprint import Fingerprint, fingerprint, undone
+from lightning_rl.compile.fingerprint import Attributes, Fingerprint, fingerprint, undone
 from lightning_rl.compile.inductor import Graph
 from lightning_rl.errors import NotCompilableError, UsageError
 from lightning_rl.networks.modes import TRACING
@@ -33,19 +33,27 @@ class CheckedGraph:
 
     Args:
         prepare: Called before the work is recorded, each time.
+        owners: Returns the objects whose attributes the work must leave alone, as a graph would not change them.
 
     Raises:
         NotCompilableError: If no graph can stand for the work. `check` raises it once the work has become another.
     """
 
-    def __init__(self, work: Work, examples: list[Tensor], prepare: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        work: Work,
+        examples: list[Tensor],
+        prepare: Callable[[], None] = lambda: None,
+        owners: Callable[[], Iterable[object]] = tuple,
+    ) -> None:
         self._work = work
         self._prepare = prepare
+        self._owners = owners
         self._called = False
         examples = _copies(examples)
         with _recording():
             prepare()
-            self._graph, found = _find_or_build(partial(work, examples), examples)
+            self._graph, found = _find_or_build(partial(work, examples), examples, list(owners()))
             self._checksum = found.checksum
             self._state = [tensor.detach() for tensor in found.state]
             with undone(self._state):
@@ -66,7 +74,7 @@ class CheckedGraph:
         examples = _copies(inputs)
         with _recording():
             self._prepare()
-            now = fingerprint(partial(self._work, examples), examples)
+            now = _repeatable(partial(self._work, examples), examples, list(self._owners()))
         if now.checksum != self._checksum:
             raise NotCompilableError("its work has changed; keep what changes in a buffer")
         pairs = zip(now.state, self._state, strict=True)
@@ -96,12 +104,24 @@ def _recording() -> Iterator[None]:
         TRACING.reset(token)
 
 
-def _find_or_build(work: Callable[[], Sequence[Tensor]], examples: list[Tensor]) -> tuple[Graph, Fingerprint]:
+def _repeatable(work: Callable[[], Sequence[Tensor]], examples: list[Tensor], owners: list[object]) -> Fingerprint:
+    """Return the fingerprint of work that counts nothing in Python, and draws from no generator of its own."""
+    with Attributes(owners) as before:
+        found = fingerprint(work, examples)
+        if name := before.first_changed():
+            raise NotCompilableError(f"its work changes {name}; keep that in a buffer, and draw from torch")
+    return found
+
+
+def _find_or_build(
+    work: Callable[[], Sequence[Tensor]], examples: list[Tensor], owners: list[object]
+) -> tuple[Graph, Fingerprint]:
     """Return the graph, whose inputs are the fingerprint's state and then the examples."""
-    fingerprint(work, examples)  # A first run may differ, as by filling a cache.
-    found = fingerprint(work, examples)
-    if not found.matches(fingerprint(work, examples)):
-        raise NotCompilableError("its work differs from one call to the next; keep what changes in a buffer")
+    with Attributes(owners):
+        fingerprint(work, examples)  # A first run may differ, as by filling a cache.
+        found = _repeatable(work, examples, owners)
+        if not found.matches(fingerprint(work, examples)):
+            raise NotCompilableError("its work differs from one call to the next; keep what changes in a buffer")
     state = [tensor.detach() for tensor in found.state]
     on_cpu = all(tensor.is_cpu for tensor in state + examples)
     if on_cpu and (graph := saved.saved(found.checksum)) is not None:

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, cast
 
+import lightning as L
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -19,13 +20,27 @@ from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
 from lightning_rl.tensors import Tensors, flatten, to_tensordict
 
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
 MOST_GRAPHS = 6
 # The optimiser's settings that a graph holds as constants. A scheduler may change them after any update.
 ADAM_SETTINGS = ("betas", "eps", "weight_decay")
 _TRAINED, _LAYOUT = attrgetter("requires_grad"), attrgetter("shape", "dtype")
+
+
+class Traced(Protocol):
+    """What a graph needs of an algorithm, which is also a `LightningModule`. `Algorithm` documents the members."""
+
+    run: Any
+    recorded: dict[str, Tensor]
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def frozen_groups(self) -> tuple[str, ...]: ...
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]: ...
+
+    def precision(self) -> AbstractContextManager[object]: ...
 
 
 @dataclass
@@ -44,8 +59,9 @@ class _Graphs(ABC):
         frozen_groups: The frozen groups of the work that is being recorded, if any is.
     """
 
-    def __init__(self, model: "Algorithm") -> None:
+    def __init__(self, model: Traced) -> None:
         self.model = model
+        self._module = cast(L.LightningModule, model)
         self.frozen_groups: tuple[str, ...] | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._weights = list(model.parameters())
@@ -83,7 +99,8 @@ class _Graphs(ABC):
             differentiated[:] = gradients
             return [*self.model.recorded.values(), *gradients.values()]
 
-        return _Graph(CheckedGraph(work, list(flat.values()), self._prepare), recorded, differentiated)
+        graph = CheckedGraph(work, list(flat.values()), self._prepare, self._module.modules)
+        return _Graph(graph, recorded, differentiated)
 
     @contextmanager
     def _without_counters(self) -> Iterator[None]:
@@ -91,7 +108,7 @@ class _Graphs(ABC):
         model = self.model
         counters: list[tuple[object, str, str]] = [(model, name, f"self.{name}") for name in ("frames", "updates")]
         counters += [(model.run, name, f"self.run.{name}") for name in ("progress", "rng")]
-        if (trainer := internals.trainer_of(model)) is not None:
+        if (trainer := internals.trainer_of(self._module)) is not None:
             counters += [(owner, name, "global_step") for owner, name in internals.step_counters(trainer)]
         self.frozen_groups = model.frozen_groups
         try:
@@ -104,9 +121,10 @@ class _Graphs(ABC):
 class CompiledUpdate(_Graphs):
     """Makes the whole eager update, on the same parameters and AdamW state, as a graph."""
 
-    def __init__(self, model: "Algorithm", optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
+    def __init__(self, model: Traced, optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
         super().__init__(model)
-        self.optimizer, self.update = optimizer, update
+        self.optimizer = optimizer
+        self.update = update
         self._rates: list[Tensor] = []
         self._rate_values: list[float] = []
         self._settings: list[list[Any]] = []
@@ -130,6 +148,8 @@ class CompiledUpdate(_Graphs):
 
     def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
         """Update with the rates as tensors, so that a schedule needs no new graph."""
+        if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
+            raise NotCompilableError("the optimiser has a hook, which a graph would not call")
         groups = self.optimizer.param_groups
         settings = [dict(group) for group in groups]
         self.optimizer.zero_grad()
@@ -160,9 +180,10 @@ class CompiledGradients(_Graphs):
     So DDP, gradient accumulation, a loss scaler and any optimiser see nothing new.
     """
 
-    def __init__(self, model: "Algorithm", loss: Callable[[TensorDict], Tensor], scaler: GradScaler | None) -> None:
+    def __init__(self, model: Traced, loss: Callable[[TensorDict], Tensor], scaler: GradScaler | None) -> None:
         super().__init__(model)
-        self.loss, self.scaler = loss, scaler
+        self.loss = loss
+        self.scaler = scaler
         self._scale = torch.ones((), device=model.device)
 
     def __call__(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:

@@ -8,9 +8,9 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.data.trajectory_stream import TrainingSplit
 from lightning_rl.datasets.fitting import check_fits
 from lightning_rl.errors import UsageError, check_positive
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
 
 

@@ -1,7 +1,7 @@
 """Envs for a federation: one variant for each client, and others that no client trains on."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, cast
 
 from tensordict import TensorDict
 
@@ -9,14 +9,15 @@ from lightning_rl.arguments import to_plain, unsaved
 from lightning_rl.data import checksums
 from lightning_rl.data.base import world_of
 from lightning_rl.data.env_control import EnvControl
-from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.evaluation import Evaluator
+from lightning_rl.data.learner import Learner, Limits, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
+from lightning_rl.data.streams import Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.lookup import EnvLike, is_ready
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.seeding import derive_seed
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.loop import Limits, Stream
 
 VARIATIONS = ("env", "client_env_kwargs", "held_out_env", "held_out_env_kwargs", "left_out", "best_metric")
 # No mean leaves a client that covers fewer episodes. Of two, the mean and the deviation would give away both returns.
@@ -28,7 +29,6 @@ def client_name(number: int) -> str:
     return f"client_{number}"
 
 
-@runtime_checkable
 class Federation(Protocol):
     """All that the data side knows of `Federated`, which documents the members."""
 
@@ -42,11 +42,11 @@ class Federation(Protocol):
 
 
 class FederationStream(Stream):
-    """Each round lets clients train on their own streams. Its one batch says who did, for the merge."""
+    """Each round lets clients train in their own loops. Its one batch says who did, for the merge."""
 
-    def __init__(self, federation: Any, run: Run, epoch_length: int | None, updates: int | None) -> None:
-        self.federation: Federation = federation
-        super().__init__(federation, run, epoch_length, updates)
+    def __init__(self, federation: Federation, run: Run) -> None:
+        super().__init__(run)
+        self.federation = federation
 
     @property
     def position(self) -> int:
@@ -56,18 +56,17 @@ class FederationStream(Stream):
     def finished(self) -> bool:
         return self.federation.all_done()
 
-    def _gather(self) -> TensorDict:
+    def collect(self) -> TensorDict:
         return self.federation.train_clients()
-
-    def _make_batches(self, experience: TensorDict) -> Iterator[TensorDict]:
-        yield experience
 
 
 class _EveryClient(EnvControl):
     """Passes each request on to this process's clients, and joins their results."""
 
     def __init__(self, data: "FederatedDataModule", kind: str) -> None:
-        self.data, self.kind, self.values = data, kind, {}
+        self.data = data
+        self.kind = kind
+        self.values = {}
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         return tuple(x for own in self.data.own.values() for x in getattr(own, self.kind).call(name, *args, **kwargs))
@@ -99,6 +98,8 @@ class FederatedDataModule(RolloutDataModule):
         held_out: The same for the held-out variants.
     """
 
+    has_clients = True
+
     def __init__(
         self,
         env: Sequence[EnvLike] | EnvLike,
@@ -120,7 +121,7 @@ class FederatedDataModule(RolloutDataModule):
         super().__init__(variants[0][0], **kwargs)
         self.clients = [self._data_for(*variant) for variant in variants]
         self.left_out = _check_left_out(left_out, len(variants))
-        self.eval_maker = self.clients[0].eval_maker
+        self.evaluator = Evaluator(self.clients[0].evaluator.maker, self.eval_episodes, self._check_eval_spaces)
         self.training_envs = _EveryClient(self, "training_envs")
         self.evaluation_envs = _EveryClient(self, "evaluation_envs")
         self._spaces: Spaces | None = None
@@ -167,11 +168,6 @@ class FederatedDataModule(RolloutDataModule):
                     "are named in left_out."
                 )
 
-    def check_serves(self, learner: Learner) -> None:
-        if not isinstance(learner, Federation):
-            name = type(learner).__name__
-            raise UsageError(f"A FederatedDataModule needs a federation. Pass Federated({name}()) as the model.")
-
     def _data_for(self, env: EnvLike, env_kwargs: Mapping[str, object]) -> RolloutDataModule:
         shared = {name: value for name, value in self.arguments.items() if name not in VARIATIONS}
         shared["env_kwargs"] = {**self.maker.kwargs, **env_kwargs}
@@ -209,9 +205,9 @@ class FederatedDataModule(RolloutDataModule):
     def _seed_variants(self) -> None:
         """Give each variant a seed that no other affects. The first client has the run's own, as a plain run has."""
         for number, data in enumerate(self.clients):
-            data.seed = data.run_seed = derive_seed(self.run_seed, "client", number) if number else self.run_seed
+            data.fix_seed(derive_seed(self.run_seed, "client", number) if number else self.run_seed)
         for number, data in enumerate(self.held_out):
-            data.seed = data.run_seed = derive_seed(self.run_seed, "held out", number)
+            data.fix_seed(derive_seed(self.run_seed, "held out", number))
 
     def _check_variants(self, stage: str) -> None:
         """Make each env once, on its own rank, and raise on all ranks if one fails or differs."""
@@ -238,14 +234,14 @@ class FederatedDataModule(RolloutDataModule):
             )
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
-        assert isinstance(learner, Federation)
+        federation = cast(Federation, learner)
         self._seed_variants()  # A resumed run's seed is known only by now.
-        updates = learner.open_clients(self, limits)
-        sizes = [(data.stream.run.total, data.stream.epoch_length) for data in self.own.values() if data.stream]
+        updates = federation.open_clients(self, limits)
+        sizes = [(data.stream.run.total, data.stream.run.epoch_length) for data in self.own.values() if data.stream]
         total, epoch_length = next(size for rank in self.world.gather(sizes[:1]) for size in rank)
-        return FederationStream(learner, Run(self.run_seed, self.world, total=total), epoch_length, updates)
+        return FederationStream(federation, Run(self.run_seed, self.world, 0, total, epoch_length, updates))
 
-    def plan(self, learner: Learner, limits: Limits) -> None:
+    def planned_run(self, learner: Learner, limits: Limits) -> None:
         """Return nothing: the number of rounds depends on which clients take part."""
 
     def client_of(self, episode: int) -> int:

@@ -1,9 +1,9 @@
-"""All that the data side knows of an algorithm."""
+"""What the data side and an algorithm know of each other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,8 +12,21 @@ from tensordict import TensorDict
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
 from lightning_rl.policy import Actors
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
+
+# A run has this many epochs unless their length is given.
+EPOCHS = 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The Trainer's own ends of a run, where it has them, and the batches that make one update."""
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    accumulate: int = 1
 
 
 @dataclass
@@ -22,7 +35,9 @@ class Run:
 
     Attributes:
         num_envs: The envs on this rank; 0 offline.
-        total: Where the run ends, in frames (offline: in batches), if that is known.
+        total: Where the run ends, in frames (offline: in updates), if that is known.
+        epoch_length: An epoch's length in the same unit, if it is not a share of the run.
+        max_steps: The updates that schedules follow where there is no total.
         progress: The share of the run that is done, from 0 to 1, taken at the middle of the present rollout.
         rng: The generator for shuffling and sampling batches. Each rank has its own.
         goals: What the env would pay for other goals, if the algorithm has `hindsight_goals`. A copy has none.
@@ -32,6 +47,8 @@ class Run:
     world: World = field(default_factory=World)
     num_envs: int = 0
     total: int | None = None
+    epoch_length: int | None = None
+    max_steps: int | None = None
     progress: float = 0.0
     rng: np.random.Generator = field(init=False)
     goals: Goals | None = field(default=None, init=False)
@@ -46,6 +63,21 @@ class Run:
         """Return the seed of one of this rank's random streams."""
         return derive_seed(self.seed, stream, self.world.rank)
 
+    def epoch_at(self, position: int) -> int:
+        """Return the number of epochs that are over at this frame or update. The run must have a total or a length."""
+        if self.epoch_length:
+            return position // self.epoch_length
+        assert self.total
+        return position * EPOCHS // self.total
+
+    def end_of_epoch(self, position: int) -> int:
+        """Return where the epoch ends that this frame or update lies in."""
+        epochs = self.epoch_at(position) + 1
+        if self.epoch_length:
+            return epochs * self.epoch_length
+        assert self.total
+        return -(-epochs * self.total // EPOCHS)
+
 
 @dataclass(frozen=True)
 class RolloutSize:
@@ -58,60 +90,59 @@ class RolloutSize:
 class Learner(Protocol):
     """An algorithm. `Algorithm` documents the members."""
 
-    run: Run
     frames: int
     updates: int
     actors: Actors
+    action_kinds: tuple[str, ...]
     default_num_envs: int
-    off_policy: bool
-    data_module: str
-
-    @property
-    def accepts_stale_rollouts(self) -> bool: ...
-
-    @property
-    def wants_compile(self) -> bool: ...
 
     @property
     def device(self) -> torch.device: ...
 
     @property
-    def rollout_device(self) -> torch.device | None: ...
+    def accepts_stale_rollouts(self) -> bool: ...
 
-    def start_afresh(self) -> None: ...
+    @property
+    def needs_goals(self) -> bool: ...
 
-    def planned_batches(self, run: Run) -> Callable[[int], int] | None: ...
+    @property
+    def wants_compile(self) -> bool: ...
+
+    @property
+    def batches_per_update(self) -> int: ...
 
     def begin(self, run: Run) -> None: ...
 
-    def rollout_size(self) -> RolloutSize: ...
+    def learn_from_log(self, split: TrainingSplit) -> None: ...
 
-    def begin_round(self) -> None: ...
+    def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]: ...
+
+    def use_goals(self, goals: Goals) -> None: ...
+
+    def rollout_size(self) -> RolloutSize: ...
 
     def before_rollout(self) -> None: ...
 
-    def prepare(self, rollout: TensorDict) -> TensorDict: ...
+    def training_batches(self, data: Any, limits: Limits) -> Iterator[TensorDict]: ...
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]: ...
-
-    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
+    def batches_for_own_loop(self, data: Any, max_steps: int | None) -> Iterator[TensorDict]: ...
 
     def check_finite(self, value: float) -> None: ...
 
     def precision(self) -> AbstractContextManager[object]: ...
 
-    def loss(self, batch: TensorDict) -> torch.Tensor: ...
-
 
 @contextmanager
 def blaming_divergence(learner: Learner) -> Iterator[None]:
-    """Name the loss as the cause if the envs fail on the actions of weights that are no longer finite.
-
-    On a GPU the loss is checked only when it is logged, so the envs may be the first to notice.
-    """
+    """Name the loss as the cause if the envs fail on the actions of weights that are no longer finite."""
     try:
         yield
     except Exception:
-        for weights in learner.actors.parameters():
-            learner.check_finite(weights.abs().max().item() if weights.numel() else 0.0)
+        check_actors(learner)
         raise
+
+
+def check_actors(learner: Learner) -> None:
+    """Stop the run if the actors have diverged. On a GPU the loss is checked only when it is logged."""
+    for weights in learner.actors.parameters():
+        learner.check_finite(weights.abs().max().item() if weights.numel() else 0.0)

@@ -1,6 +1,7 @@
 """Experience from envs."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -11,14 +12,15 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import InstanceCollector, check_one_instance
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl, find_goal_infos, open_goals
-from lightning_rl.data.learner import Learner, Run, blaming_divergence
-from lightning_rl.data.rollout_stream import RolloutStream
+from lightning_rl.data.learner import Learner, Limits, Run, blaming_divergence
+from lightning_rl.data.opponents import OpponentPool, Rivalry
+from lightning_rl.data.streams import RolloutStream, Stream
 from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rewards
 from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.batch import Episode, Probe
-from lightning_rl.envs.episodes import as_info_keys
+from lightning_rl.envs.batch import Probe
+from lightning_rl.envs.episodes import Episode, as_info_keys
 from lightning_rl.envs.goals import GoalInfos, Goals
 from lightning_rl.envs.lookup import find_function, is_ready
 from lightning_rl.envs.making import EnvMaker, Stepping
@@ -27,9 +29,9 @@ from lightning_rl.errors import RefusedWrapperError, UsageError, check_count, ch
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.training.loop import Limits, Plan, Stream, plan_run
 
 DEFAULT_FRAMES_PER_EPOCH = 10_000
+DEFAULT_OPPONENT_INTERVAL = 10_000
 
 
 class RolloutDataModule(ExperienceDataModule):
@@ -146,7 +148,15 @@ class RolloutDataModule(ExperienceDataModule):
             or max_episode_steps,
         )
         evaluates = check_count("eval_episodes", eval_episodes, low=0) > 0
-        super().__init__(seed, eval_maker if evaluates else None, eval_episodes or 1, info_keys, best_metric, best_mode)
+        super().__init__(
+            seed,
+            eval_maker if evaluates else None,
+            eval_episodes or 1,
+            info_keys,
+            best_metric,
+            best_mode,
+            only_env=is_ready(env),
+        )
         self.opponent_interval = optional(check_count, "opponent_interval", opponent_interval)
         if not opponent_pool:
             self.warn_unused(("opponent_share", "opponent_interval"), "without an opponent_pool")
@@ -169,6 +179,7 @@ class RolloutDataModule(ExperienceDataModule):
             self.warn_unused(("demonstration_share", "demonstration_options"), "without demonstrations")
         else:
             self.demonstrations = Demonstrations(demonstrations, demonstration_share, demonstration_options)
+            self.has_log = True
 
     def describe(self) -> dict[str, Any]:
         description = super().describe()
@@ -183,14 +194,6 @@ class RolloutDataModule(ExperienceDataModule):
     def prepare_data(self) -> None:
         if self.demonstrations is not None:
             self.demonstrations.log.prepare_data()
-
-    def check_serves(self, learner: Learner) -> None:
-        super().check_serves(learner)
-        if self.demonstrations is not None and not learner.off_policy:
-            raise UsageError(
-                f"{type(learner).__name__} has no replay to mix demonstrations into. Use SAC, TD3, DQN or IQL, or "
-                "train BC on them and give its checkpoint as initial_weights."
-            )
 
     @functools.cached_property
     def _probed(self) -> Probe:
@@ -255,48 +258,55 @@ class RolloutDataModule(ExperienceDataModule):
             del identity[f"the checksum of env {checksums.VERSION}"]
         return identity | {"reward_fn": function is not None} | code
 
-    def _size(self, learner: Learner, limits: Limits) -> tuple[Run, int | None]:
-        """Return the run, and the frames in an epoch if they are not a share of it."""
-        total, epoch_length = self.total_frames, self.frames_per_epoch
+    def _make_run(self, learner: Learner, limits: Limits) -> Run:
+        total = self.total_frames
+        epoch_length = self.frames_per_epoch
         if total is None and limits.max_steps is None:
             if limits.max_epochs is None:
                 raise UsageError("The run has no end. Give total_frames, or the Trainer's max_steps or max_epochs.")
             epoch_length = epoch_length or DEFAULT_FRAMES_PER_EPOCH
             total = limits.max_epochs * epoch_length
         own = self._probed.own_batch * max(1, self.num_workers) or self.num_workers or learner.default_num_envs
-        return Run(self.run_seed, self.world, self.num_envs or own, total), epoch_length
+        return Run(self.run_seed, self.world, self.num_envs or own, total, epoch_length, limits.max_steps)
 
-    def plan(self, learner: Learner, limits: Limits) -> Plan | None:
-        run, epoch_length = self._size(learner, limits)
-        learner.run = run
-        if run.total is None or (self._probed.is_instance and not learner.off_policy):  # Its rollouts may grow.
-            return None
-        if (batches_of := learner.planned_batches(run)) is None:
-            return None
-        size = learner.rollout_size()  # An episode has at least one step, which bounds the number of rollouts.
-        frames = (size.steps or size.episodes) * run.num_envs * run.world.size
-        return plan_run(run.total, epoch_length, frames, batches_of, limits)
+    def planned_run(self, learner: Learner, limits: Limits) -> Run | None:
+        run = self._make_run(learner, limits)
+        rollouts_may_grow = self._probed.is_instance and not learner.accepts_stale_rollouts
+        return None if run.total is None or rollouts_may_grow else run
 
-    def open_stream(self, learner: Any, limits: Limits) -> Stream:
-        run, epoch_length = self._size(learner, limits)
+    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
+        run = self._make_run(learner, limits)
         logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.maker.name, self.reward_fn)
-        frames_per_step = run.num_envs * run.world.size
         attributes = dict(self.training_envs.values)
-        relabels = getattr(learner, "hindsight_goals", 0)
-        self._goal_infos = find_goal_infos(self.maker, self.spaces, attributes) if relabels else None
+        self._goal_infos = find_goal_infos(self.maker, self.spaces, attributes) if learner.needs_goals else None
+        pool = self._make_pool(learner, run)
         opener = EnvOpener(
-            self.maker, run.num_envs, attributes, self.reward_fn, frames_per_step, goal_infos=self._goal_infos
+            self.maker,
+            run.num_envs,
+            attributes,
+            self.reward_fn,
+            frames_per_step=run.num_envs * run.world.size,
+            goal_infos=self._goal_infos,
+            opponents=() if pool is None else pool.versions,
         )
         collector = open_collector(
             opener, self._probed, learner, run, self.collector, self.num_workers, self.refresh_interval
         )
-        self.stream = RolloutStream(learner, run, collector, epoch_length, limits.max_steps)  # So `close` finds it.
-        self.stream.meet_opponents(self.maker, self.spaces, self.opponent_interval)
+        has_sides = self.maker.roles.teams or self.maker.roles.eval_fixed_agents
+        rivalry = None if has_sides or run.world.rank else Rivalry(self.spaces, self.maker.name)
+        self.stream = RolloutStream(learner, run, collector, pool, rivalry)  # So that `close` finds it.
         if self.training_envs.values:
-            self.training_envs.check_count(self.stream.access().count)
+            self.training_envs.check_count(collector.access().count)
         if logged is not None:
-            learner.adapt(logged)
+            learner.learn_from_log(logged)
         return self.stream
+
+    def _make_pool(self, learner: Learner, run: Run) -> OpponentPool | None:
+        size = self.maker.roles.opponent_pool
+        if not size:
+            return None
+        interval = self.opponent_interval or math.ceil((run.total or size * DEFAULT_OPPONENT_INTERVAL) / size)
+        return OpponentPool(learner.actors, size, interval)
 
     def goals(self) -> Goals:
         access = self._reach_training(needed=True)
@@ -309,17 +319,10 @@ class RolloutDataModule(ExperienceDataModule):
             return self.maker.open(1, self.run_seed).attributes
         stream = self.stream if isinstance(self.stream, RolloutStream) else None
         if stream is not None and (needed or not stream.closed):
-            return stream.access()
+            return stream.collector.access()
         if needed:
             raise UsageError("There are no training envs until a run has started. Reach them from a callback.")
         return None
-
-    def _reach_evaluation(self, needed: bool) -> Access | None:
-        if self.maker.is_instance:
-            raise UsageError(
-                f"There is only one {self.maker.name}, which also trains. Reach it through the DataModule."
-            )
-        return super()._reach_evaluation(needed)
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[Any, ...]:
         """Call a method of each training env, and return the results. A resumed run does not repeat the call."""

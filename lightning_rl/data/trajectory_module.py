@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,8 +12,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.data.learner import Learner, Run
-from lightning_rl.data.trajectory_stream import TrainingSplit, TrajectoryStream, as_batch
+from lightning_rl.data.learner import Learner, Limits, Run
+from lightning_rl.data.streams import LogStream, Stream
 from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
 from lightning_rl.datasets.columns import as_list, listed
 from lightning_rl.datasets.fitting import (
@@ -33,11 +32,10 @@ from lightning_rl.datasets.reading import listed_paths, named_paths
 from lightning_rl.datasets.selection import best_episodes, groups_of, require_episodes, split_episodes, split_groups
 from lightning_rl.datasets.sources import fetch
 from lightning_rl.datasets.summary import column_ranges, reading_notes, sentinel_notes
-from lightning_rl.datasets.windows import Windows
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
+from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.loop import Limits, Plan, Stream, plan_run
 
 # The command line tries these in order, and would take a list of files for one text.
 Source = list[str] | str | os.PathLike | Mapping[str, Any] | Sequence[Any]
@@ -108,6 +106,7 @@ class TrajectoryDataModule(ExperienceDataModule):
             its winner on the "first" and reports it on the "second".
     """
 
+    has_log = True
     noted_arguments = (
         *("top_fraction", "validation_fraction", "validation_groups", "split_seed", "delayed_rewards"),
         *("episodes_end", "scoring_half"),
@@ -269,15 +268,15 @@ class TrajectoryDataModule(ExperienceDataModule):
     @functools.cached_property
     def spaces(self) -> Spaces:
         data = self.trajectories
-        if self.eval_maker is None:
+        if self.evaluator.maker is None:
             spaces = with_names(infer_spaces(data, self.discrete_actions, self._many_choices), data)
             check_masks(data, spaces.groups[0], "the logged actions")
             if self.discrete_actions is None:
                 self._report(data, whole_number_notes(data, spaces.groups[0].action))
             return spaces
-        envs = self.eval_maker.open(1, seed=0)
+        envs = self.evaluator.maker.open(1, seed=0)
         envs.close()
-        self._check_fits(data, envs.spaces, self.eval_maker.name)
+        self._check_fits(data, envs.spaces, self.evaluator.maker.name)
         return with_names(bounded(envs.spaces, data), data, words=False)
 
     @functools.cached_property
@@ -295,12 +294,12 @@ class TrajectoryDataModule(ExperienceDataModule):
         self._raise_objection()
         self._take_columns(spaces)
         read, words = vars(self).get("trajectories"), words_of(spaces)
-        if words and self.eval_maker is not None and self.options.categories:  # They are in the env's order.
+        if words and self.evaluator.maker is not None and self.options.categories:  # They are in the env's order.
             check_same_words(self.trajectories, words, "the model, which would act wrongly in the eval_env")
         if words and (read is None or read.categories != words):
             self._read_again(categories=words)
         self._trained_on = self._fingerprint.items() <= (identity or {}).items()
-        if self.eval_maker is None:
+        if self.evaluator.maker is None:
             if spaces != vars(self).get("spaces"):
                 self._check_fits(self.trajectories, spaces, "the model")
             check_columns(self.trajectories, spaces)
@@ -316,9 +315,8 @@ class TrajectoryDataModule(ExperienceDataModule):
             if guessed and read != known and not set(known).isdisjoint(read):
                 self._read_again(columns={**(self.options.columns or {}), role: list(known)})
 
-    def check_serves(self, learner: Learner) -> None:
-        super().check_serves(learner)
-        if self._many_choices != ("discrete" in getattr(learner, "action_kinds", ("discrete",))):
+    def prepare_for(self, learner: Learner) -> None:
+        if self._many_choices != ("discrete" in learner.action_kinds):
             self._many_choices = not self._many_choices
             vars(self).pop("spaces", None)
         self._read_for_any_run()
@@ -363,41 +361,32 @@ class TrajectoryDataModule(ExperienceDataModule):
 
     @property
     def monitor(self) -> tuple[str, str]:
-        if self.eval_maker is not None:
+        if self.evaluator.maker is not None:
             return super().monitor
         return "loss/validation" if len(self.validation[1]) else "loss/total", "min"
 
-    def _windows(self, learner: Any, data: Trajectories, episodes: np.ndarray) -> Windows:
-        data = learner.relabel(self._part(data, episodes))
-        return Windows(data, episodes, learner.spaces.groups[0], learner.context_length, learner.uses_returns)
-
-    def _size(self, limits: Limits) -> tuple[int, int | None]:
-        """Return the updates in the run, and those in an epoch if they are not a share of it."""
-        total, epoch_length = limits.max_steps, self.updates_per_epoch
+    def planned_run(self, learner: Learner, limits: Limits) -> Run:
+        total = limits.max_steps
+        epoch_length = self.updates_per_epoch
         if total is None:
             if limits.max_epochs is None:
                 raise UsageError("The run has no end. Set max_steps, the number of updates, on the Trainer.")
             epoch_length = epoch_length or DEFAULT_UPDATES_PER_EPOCH
             total = limits.max_epochs * epoch_length
-        return total, epoch_length
+        return Run(self.run_seed, self.world, total=total, epoch_length=epoch_length)
 
-    def plan(self, learner: Learner, limits: Limits) -> Plan:
-        return plan_run(*self._size(limits), 1, lambda updates: updates * limits.accumulate, limits)
-
-    def open_stream(self, learner: Any, limits: Limits) -> Stream:
+    def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         self._raise_objection()
-        total, epoch_length = self._size(limits)
-        run = Run(self.run_seed, self.world, total=total)
+        run = self.planned_run(learner, limits)
         learner.begin(run)
-        learner.adapt(self._part(self.trajectories, self.split[0]))
-        windows = None if learner.off_policy else self._windows(learner, self.trajectories, self.split[0])
-        return TrajectoryStream(learner, run, windows, epoch_length, limits.accumulate)
+        learner.learn_from_log(self._part(self.trajectories, self.split[0]))
+        return LogStream(learner, run)
 
     def _part(self, data: Trajectories, episodes: np.ndarray) -> TrainingSplit:
         return TrainingSplit(data, episodes, self.spaces.groups[0], self.delayed_rewards)
 
-    def validation_batches(self, learner: Any) -> Iterator[TensorDict]:
-        """Yield windows spread evenly over the held-out episodes: all of them, or as many as fit in a few batches.
+    def validation_batches(self, learner: Learner) -> Iterator[TensorDict]:
+        """Yield a few batches of the held-out episodes.
 
         `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
         """
@@ -405,15 +394,6 @@ class TrajectoryDataModule(ExperienceDataModule):
         testing = self._episodes_for == "test"
         data, unseen = self.validation
         if testing and not self._trained_on:
-            data, unseen = self.trajectories, np.arange(self.trajectories.episodes)
-        if learner.off_policy:
-            yield from (
-                learner.held_out_batches(self._part(data, unseen), MOST_VALIDATION_BATCHES) if len(unseen) else ()
-            )
-            return
-        windows = self._windows(learner, data, unseen)
-        count = len(windows) if testing else min(len(windows), MOST_VALIDATION_BATCHES * learner.batch_size)
-        if count:
-            indices = np.arange(count) * len(windows) // count
-            for part in np.array_split(indices, math.ceil(count / learner.batch_size)):
-                yield as_batch(windows[part], learner.device)
+            data = self.trajectories
+            unseen = np.arange(data.episodes)
+        return learner.held_out_batches(self._part(data, unseen), None if testing else MOST_VALIDATION_BATCHES)

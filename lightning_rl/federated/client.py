@@ -15,14 +15,15 @@ from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION, activations
 from lightning_rl.checkpoints.migrations import migrate_client
 from lightning_rl.data.federated_module import FEWEST_EPISODES
+from lightning_rl.data.learner import Limits
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
 from lightning_rl.seeding import global_state, isolated, restore_globals
 from lightning_rl.state import State
-from lightning_rl.training.loop import Limits
 from lightning_rl.training.metrics import learning_rates
 from lightning_rl.training.optimizers import ProgressLR
+from lightning_rl.training.run_state import gather_ranks, restore_rank
 from lightning_rl.training.setup import enter_training_mode
 
 
@@ -49,14 +50,17 @@ class Client:
         fine_tune_frames: int = 0,
         may_fail: bool = False,
     ) -> None:
-        self.name, self.model, self.data, self.accumulate = name, model, data, limits.accumulate
+        self.name = name
+        self.model = model
+        self.data = data
+        self.accumulate = limits.accumulate
         self.may_fail = may_fail
         self.failure: str | None = None
         self.took_all = True
         model.trainer = trainer  # For its precision and clipping.
         enter_training_mode(model)
         with isolated():
-            self.stream = data.start(model, limits)
+            self.loop = model.start(data, limits)
             self._random_state = global_state()
         self._scaler = None if trainer.scaler is None else torch.amp.GradScaler(model.device.type)
         self.optimizer = model.make_optimizer()
@@ -72,7 +76,7 @@ class Client:
 
     def _latest_start(self, fine_tune_frames: int) -> int:
         """Return the frame at which the last rollout may start that leaves so many frames after it."""
-        run = self.stream.run
+        run = self.loop.run
         if run.total is None:
             raise UsageError("fine_tune_frames counts back from the end of the run. Give the data total_frames.")
         size = self.model.rollout_size()
@@ -87,7 +91,7 @@ class Client:
     @property
     def done(self) -> bool:
         """Whether it has collected all its frames and made the updates that they earn."""
-        return self.stream.finished and not self.stream.mid_round
+        return self.loop.done
 
     @property
     def merging(self) -> bool:
@@ -96,7 +100,7 @@ class Client:
 
     def round_length(self, interval: int) -> int:
         """Return the most updates that `train` makes."""
-        batches_of = None if self.model.off_policy else self.model.planned_batches(self.stream.run)
+        batches_of = None if self.model.off_policy else self.model.planned_batches(self.loop.run)
         rollout = 1 if batches_of is None else math.lcm(batches_of(1), self.accumulate) // self.accumulate
         return math.ceil(interval / rollout) * rollout
 
@@ -114,30 +118,28 @@ class Client:
             except RunError as error:
                 raise RunError(f"{self.name}: {error}") from error
             self._random_state = global_state()
-        self.episodes += [(float(episode.returns[0]), episode.length) for episode in self.stream.take_episodes()]
+        self.episodes += [(float(episode.returns[0]), episode.length) for episode in self.loop.stream.take_episodes()]
 
     def _train_until(self, goal: int) -> None:
-        model, stream, merging = self.model, self.stream, self.merging
-        count = 0
-        while (batch := self._next_batch()) is not None:
-            count += 1
+        model = self.model
+        loop = self.loop
+        merging = self.merging
+        for count, batch in enumerate(self._batches(), 1):
             self._schedule.step()
             if self.accumulate > 1:
-                stream.look_ahead()  # To know of the last batch in time to step on it.
-            updated = count % self.accumulate == 0 or self.done
+                loop.look_ahead()  # To know of the last batch in time to step on it.
+            updated = count % self.accumulate == 0 or loop.done
             model.updater.run(batch, updated, self.accumulate, self._scaler)
             model.finish_batch(batch, updated)
-            stream.look_ahead()
+            loop.look_ahead()
             if model.updates >= goal and model.off_policy:
                 return
-            if updated and stream.between_rounds and (model.updates >= goal or merging != self.merging):
+            if updated and loop.between_rounds and (model.updates >= goal or merging != self.merging):
                 return
 
-    def _next_batch(self) -> TensorDict | None:
+    def _batches(self) -> Iterator[TensorDict]:
         with self.noting_failure():
-            self.stream.advance()
-            return self.stream.take()
-        return None
+            yield from self.loop
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -152,8 +154,7 @@ class Client:
     def leave(self) -> State:
         """Release the envs that have failed, and return `state_dict` without their episodes in progress."""
         with suppress(Exception):
-            self.data.close()
-        self.data.stream = None
+            self.data.drop_stream()
         return self._learned() | {"run": None}
 
     def take_metrics(self, with_replay: bool = False) -> dict[str, float]:
@@ -176,7 +177,7 @@ class Client:
 
     def state_dict(self) -> State:
         """Return all that it needs to go on exactly. This is private: it holds the experience."""
-        return self._learned() | {"run": resume.gather_state(self.stream, self.model.carry, self._random_state)}
+        return self._learned() | {"run": gather_ranks(self.model, self._random_state)}
 
     def _learned(self) -> State:
         return {
@@ -216,9 +217,9 @@ class Client:
             self._scaler.load_state_dict(state["scaler"])
         model.load_counters(migrate_client(state)["counters"])
         self.took_all = model.load_replay_state([state["replay"]] if state["replay"] else [], World())
-        if kept["run"] and (own := resume.own_state(kept["run"], self.stream)) is not None:
+        if kept["run"]:
             with isolated():
-                self._random_state = resume.restore_own(own, model, self.stream)
+                self._random_state = restore_rank(model, kept["run"]) or self._random_state
         self.episodes = [(score, int(length)) for score, length in state["episodes"].tolist()]
         self._reported = state["reported"]
 

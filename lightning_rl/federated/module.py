@@ -22,6 +22,7 @@ from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.resume import check_same_model
 from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
+from lightning_rl.data.learner import Limits
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
 from lightning_rl.federated.callbacks import ClientFiles, ClientLogging, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client
@@ -37,9 +38,8 @@ from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.training.callback import RunCallback
 from lightning_rl.training.files import RunFiles
-from lightning_rl.training.loop import Limits
 from lightning_rl.training.setup import Setup
-from lightning_rl.training.steps import Epochs
+from lightning_rl.training.steps import Epochs, GraphChecks
 
 # Independent clients still take turns, so that they are logged and saved in step.
 UNMERGED_ROUND = 200
@@ -83,6 +83,7 @@ class Federated(Algorithm):
 
     data_module = "FederatedDataModule"
     fixed_arguments = (*Algorithm.fixed_arguments, "private")
+    compile_safe = True
     server: Algorithm
 
     def __init__(
@@ -248,7 +249,7 @@ class Federated(Algorithm):
         own = [client.round_length(self._interval) for client in self.clients.values()]
         updates = rounds * self._clients_per_round * max(x for rank in self.data.world.gather(own) for x in rank)
         for client in self.clients.values():
-            client.stream.max_steps = math.ceil(updates / len(self.roster.present))
+            client.loop.plan_updates(math.ceil(updates / len(self.roster.present)))
         return updates
 
     def _warn_of_idle_options(self) -> None:
@@ -385,7 +386,7 @@ class Federated(Algorithm):
         # Lightning refuses the Trainer's clipping and accumulation if it sees manual optimisation before `setup`. The
         # clients apply both.
         self.automatic_optimization = True
-        kinds = (Setup, ClientStates, RunFiles, Epochs, ClientLogging, ClientTimeouts, ClientFiles)
+        kinds = (Setup, ClientStates, RunFiles, Epochs, ClientLogging, ClientTimeouts, ClientFiles, GraphChecks)
         return [kind(trainer, self) for kind in kinds]
 
     def setup(self, stage: str) -> None:

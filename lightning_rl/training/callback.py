@@ -1,22 +1,79 @@
 """What the run's callbacks share."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import lightning as L
+from tensordict import TensorDict
+from torch import Tensor
 
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.training.loop import Stream
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.data.learner import Limits
+from lightning_rl.data.streams import Stream
+from lightning_rl.distributed import World
+from lightning_rl.spaces import Spaces
+from lightning_rl.state import State
+from lightning_rl.training.loop import Loop, Plan
+from lightning_rl.training.metrics import MetricMeans
+from lightning_rl.training.optimizers import Optimizers
+from lightning_rl.training.update import Update
 
 C = TypeVar("C", bound=L.Callback)
+
+
+class Model(Protocol):
+    """What the callbacks need of an algorithm beside its being a `LightningModule`. `Algorithm` documents these."""
+
+    lr: float
+    updates: int
+    spaces: Spaces
+    loop: Loop
+    metrics: MetricMeans
+    updater: Update
+    optimizer_choice: Optimizers
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def run_config(self, trainer: L.Trainer) -> dict[str, Any]: ...
+
+    def take_over_attributes(self) -> None: ...
+
+    def build_for(self, data: ExperienceDataModule, stage: str) -> None: ...
+
+    def plan(self, data: ExperienceDataModule, limits: Limits) -> Plan | None: ...
+
+    def start_afresh(self) -> None: ...
+
+    def start(self, data: ExperienceDataModule, limits: Limits) -> Loop: ...
+
+    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
+
+    def record(self, values: Mapping[str, Tensor | float]) -> None: ...
+
+    def check_finite(self, value: float) -> None: ...
+
+    def counters(self) -> State: ...
+
+    def load_counters(self, counters: State) -> None: ...
+
+    def rank_state(self) -> State: ...
+
+    def load_rank_state(self, state: State) -> None: ...
+
+    def replay_state(self) -> State | None: ...
+
+    def load_replay_state(self, states: Sequence[State], world: World) -> bool: ...
 
 
 class RunCallback(L.Callback):
     """A callback for one `fit` of one model. The algorithm makes new ones for each."""
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init_subclass__(cls) -> None:
+        """These callbacks make a compiled step, so none of them stands in its way. See `hooks.py`."""
+        cls.compile_safe = True  # type: ignore[attr-defined]
+        cls.every_update = False  # type: ignore[attr-defined]
+
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         self.trainer: Any = trainer  # Many of a Trainer's attributes are missing from its type.
         self.model = model
         self.data: ExperienceDataModule = trainer.datamodule  # type: ignore[attr-defined]
@@ -24,8 +81,7 @@ class RunCallback(L.Callback):
     @property
     def stream(self) -> Stream:
         """The stream of the run, once it has started."""
-        assert self.data.stream is not None
-        return self.data.stream
+        return self.model.loop.stream
 
     @property
     def fitting(self) -> bool:

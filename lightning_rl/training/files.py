@@ -1,7 +1,6 @@
 """The files of a run: its folder, the default logger's events, best.ckpt and last.ckpt."""
 
 import shlex
-from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -18,10 +17,7 @@ from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.run_layout import BEST, CHECKPOINTS, CONFIG, LAST, runs_in
 from lightning_rl.state import State
-from lightning_rl.training.callback import RunCallback, find_callback
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.training.callback import Model, RunCallback, find_callback
 
 
 def take_over_files(trainer: L.Trainer) -> None:
@@ -86,7 +82,7 @@ class RunCheckpoint(internals.KnowsItsLast):
         """Whether the score is a mean over agents that play against each other. Every rank calls this."""
         if self.monitor != "eval/return" or not data.spaces.multi_agent:
             return False
-        rivalry = getattr(data.stream, "rivalry", None)  # Rank 0 alone has one.
+        rivalry = data.stream and data.stream.rivalry  # Rank 0 alone has one.
         verdict = data.world.gather(rivalry and rivalry.opposed())[0]
         if verdict is not None:
             self._opposed = verdict
@@ -139,12 +135,13 @@ class RunFiles(RunCallback):
         path: The folder, once it is chosen. A run that writes nothing has none.
     """
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
         self.path: Location | None = None
         self._folder: RunFolder | None = None
         self._homeless: list[ModelCheckpoint] = []
-        self._job: Job | None = getattr(trainer.strategy.checkpoint_io, "job", None)
+        io = trainer.strategy.checkpoint_io
+        self._job = io.job if isinstance(io, RunIO) else None
         self._logger = internals.hold_default_logger(trainer)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
@@ -190,7 +187,8 @@ class RunFiles(RunCallback):
 
     def _open(self, step: int) -> None:
         """Settle on the folder, if the run writes anything. `step` is where the curves go on from."""
-        trainer, checkpoint = self.trainer, find_callback(self.trainer, RunCheckpoint)
+        trainer = self.trainer
+        checkpoint = find_callback(trainer, RunCheckpoint)
         if self.path is not None or trainer.fast_dev_run or not (self._logger or checkpoint):
             return
         trainer.strategy.barrier()  # A rank may still be reading the root's newest run, for `initial_weights`.

@@ -1,9 +1,16 @@
-"""Which hooks of a user's could see, or spoil, what a compiled run leaves out."""
+"""Which overridden hooks could see, or spoil, what a compiled run leaves out.
+
+A class answers for the hooks in its own body and in its bases, but not for those that a subclass overrides:
+
+    compile_safe = True     They change nothing but tensors, and those in place.
+    every_update = False    Those around a batch need not run for each update.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import lightning as L
+from lightning.pytorch import callbacks
 
 from lightning_rl import internals
 
@@ -18,28 +25,29 @@ GRADIENT_HOOKS = (
     *("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step"),
 )
 # An algorithm's own hooks, which are called in any case.
-UPDATE_HOOKS = ("after_batch", "after_update", "finish_batch", "finish_training_step", "move_targets")
-ROLLOUT_HOOKS = ("before_rollout", "prepare", "observe")
-# The hooks in these packages change no more than the values of tensors, between two epochs aside.
-_KNOWN = ("lightning.", "lightning_rl.")
+UPDATE_HOOKS = ("after_batch", "after_update", "finish_batch", "move_targets")
+ROLLOUT_HOOKS = ("before_rollout", "store", "prepare", "observe", "batches")
+# Lightning's classes cannot declare anything. All of these would declare both.
+_STOCK = {getattr(callbacks, name) for name in callbacks.__all__} - {callbacks.LambdaCallback}
 
 
-def overridden(owners: Iterable[object], hooks: Sequence[str]) -> list[str]:
-    """Name each of the owners' hooks whose effect is not known."""
-    return [
-        f"{type(owner).__name__}.{hook}"
-        for owner in owners
-        for hook in hooks
-        if not (getattr(getattr(owner, hook, overridden), "__module__", None) or "").startswith(_KNOWN)
-    ]
+def unsafe(owners: Iterable[object], hooks: Sequence[str]) -> list[str]:
+    """Name each of the owners' hooks that may change the work of a graph."""
+    return _undeclared(owners, hooks, "compile_safe", True)
 
 
-def undeclared(owners: Iterable[object], hooks: Sequence[str]) -> list[str]:
-    """Name those of them that may change the work of a graph, since their owner does not set `compile_safe`."""
-    return overridden((owner for owner in owners if not getattr(owner, "compile_safe", False)), hooks)
+def watching(model: L.LightningModule, hooks: Sequence[str]) -> list[str]:
+    """Name those of Lightning's hooks that have to run for each of the model's updates."""
+    return _undeclared(_called_by_trainer(model), hooks, "every_update", False)
 
 
-def called_by_trainer(model: L.LightningModule) -> list[object]:
+def unsafe_at_every_update(model: L.LightningModule) -> list[str]:
+    """Name the hooks that may change the work between any two updates. Checking so often costs more than eager work."""
+    own = (*UPDATE_HOOKS, *ROLLOUT_HOOKS) if model.off_policy else UPDATE_HOOKS
+    return unsafe([model], own) + unsafe(_called_by_trainer(model), (*BATCH_HOOKS, *GRADIENT_HOOKS))
+
+
+def _called_by_trainer(model: L.LightningModule) -> list[object]:
     """Return all whose hooks Lightning calls around the model's batches. For a federation's client there are none."""
     trainer: Any = internals.trainer_of(model)
     if trainer is None or trainer.lightning_module is not model:
@@ -47,7 +55,24 @@ def called_by_trainer(model: L.LightningModule) -> list[object]:
     return [model, trainer.datamodule, *trainer.callbacks]
 
 
-def at_every_update(model: L.LightningModule) -> list[str]:
-    """Name the hooks that may change the work between any two updates. Checking so often costs more than eager work."""
-    own = (*UPDATE_HOOKS, *ROLLOUT_HOOKS) if model.off_policy else UPDATE_HOOKS
-    return undeclared([model], own) + undeclared(called_by_trainer(model), (*BATCH_HOOKS, *GRADIENT_HOOKS))
+def _undeclared(owners: Iterable[object], hooks: Sequence[str], flag: str, value: bool) -> list[str]:
+    return [
+        f"{type(owner).__name__}.{hook}"
+        for owner in owners
+        for hook in hooks
+        if not _is_covered(owner, hook, flag, value)
+    ]
+
+
+def _is_covered(owner: object, hook: str, flag: str, value: bool) -> bool:
+    """Go from the instance up through its classes, and see whether the declaration comes no later than the hook."""
+    if isinstance(owner, callbacks.LambdaCallback) and hasattr(owner, flag):  # Its hooks are its arguments.
+        return getattr(owner, flag) == value
+    for holder in (owner, *type(owner).__mro__):
+        if flag in vars(holder):
+            return vars(holder)[flag] == value
+        if isinstance(holder, type) and holder in _STOCK:
+            return True
+        if hook in vars(holder):
+            return False
+    return True

@@ -3,7 +3,7 @@
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning as L
 import torch
@@ -15,14 +15,10 @@ from lightning_rl.arguments import argument_defaults
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.models import add_hyperparameters
 from lightning_rl.data.playing import summarize
-from lightning_rl.envs.batch import Episode
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.state import State
-from lightning_rl.training.callback import RunCallback
+from lightning_rl.training.callback import Model, RunCallback
 from lightning_rl.training.metrics import learning_rates, mean_metrics
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
 
 MOST_LOGS = 500
 ON_THE_BAR = ("train/return", "eval/return", "loss/validation")
@@ -31,7 +27,7 @@ ON_THE_BAR = ("train/return", "eval/return", "loss/validation")
 class Logging(RunCallback):
     """Averages what the updates recorded, and logs it between two rounds. `self.log` costs more than a small update."""
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
         self._seconds = 0.0
         self._episode_metrics: dict[str, float] = {}
@@ -46,10 +42,10 @@ class Logging(RunCallback):
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         own = self.model.describe()["init_args"]
-        add_hyperparameters(self.model, own)
+        add_hyperparameters(pl_module, own)
         data = self.data.describe()["init_args"] | {"seed": self.data.run_seed}
         # Lightning refuses a name that the model and the data both have.
-        taken = {*self.model.hparams, *argument_defaults(type(self.model))}
+        taken = {*pl_module.hparams, *argument_defaults(type(self.model))}
         add_hyperparameters(self.data, {name: value for name, value in data.items() if name not in taken})
         internals.set_log_step(trainer, self.stream.step, due=False)
 
@@ -64,7 +60,7 @@ class Logging(RunCallback):
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._log_recorded()
-        self.model.metrics.take()  # The rest came after the last point of its curve, and belongs to no later run.
+        self.model.metrics.clear()  # The rest came after the last point of its curve, and belongs to no later run.
 
     def _log_recorded(self) -> None:
         """Log what hooks have recorded since the last log, unless that log already has a point of its name."""
@@ -74,7 +70,8 @@ class Logging(RunCallback):
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, batch_idx: int
     ) -> None:
-        self._step, interval = trainer.global_step, self.trainer.log_every_n_steps
+        self._step = trainer.global_step
+        interval = self.trainer.log_every_n_steps
         self._lightning_logs = bool(interval) and (self._step + 1) // interval > self._last_first_update // interval
         internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
 
@@ -84,7 +81,7 @@ class Logging(RunCallback):
         if trainer.global_step > self._step:
             self._last_first_update = self._step + 1
         internals.set_log_step(trainer, self.stream.step, self._lightning_logs)
-        if trainer.is_last_batch or (self.stream.between_rounds and self.due):
+        if trainer.is_last_batch or (self.model.loop.between_rounds and self.due):
             self._log()
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -118,7 +115,8 @@ class Logging(RunCallback):
 
     def publish(self, metrics: dict[str, float]) -> None:
         """Hand metrics to the callbacks, the progress bar and the loggers."""
-        trainer, tensors = self.trainer, {name: torch.tensor(value) for name, value in metrics.items()}
+        trainer = self.trainer
+        tensors = {name: torch.tensor(value) for name, value in metrics.items()}
         trainer.callback_metrics.update(tensors)
         trainer.logged_metrics.update(tensors)
         trainer.progress_bar_metrics[self.stream.unit] = f"{self.stream.step:,}"
@@ -140,7 +138,8 @@ class Logging(RunCallback):
         return {f"train/{name}": value for name, value in summarize(episodes, self.model.spaces).items()}
 
     def _log(self) -> None:
-        model, stream = self.model, self.stream
+        model = self.model
+        stream = self.stream
         position, updates, seconds = self._logged
         if model.updates == updates:
             return
@@ -169,6 +168,9 @@ class RunProgressBar(ProgressBar):
 
     Lightning's own bars count each epoch's batches.
     """
+
+    compile_safe = True
+    every_update = False
 
     def __init__(self) -> None:
         super().__init__()

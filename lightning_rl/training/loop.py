@@ -1,182 +1,196 @@
-"""The stream of training batches."""
+"""The one training loop, and how long it will run."""
 
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
+import torch
 from tensordict import TensorDict
 
-from lightning_rl.data.learner import Learner, Run
-from lightning_rl.envs.batch import Episode
+from lightning_rl.compile.graph import doubt_graphs
+from lightning_rl.data.learner import EPOCHS, Limits, Run
+from lightning_rl.data.streams import Stream
 from lightning_rl.state import State
 from lightning_rl.tensors import pack, unpack
 
-EPOCHS = 20
-# More batches than any epoch has.
-LENGTH_BOUND = 2**31 - 1
+
+class Learner(Protocol):
+    """What the loop needs of an algorithm. `Algorithm` documents the members."""
+
+    updates: int
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def store(self, rollout: TensorDict) -> TensorDict: ...
+
+    def batches(self, experience: TensorDict) -> Iterator[TensorDict]: ...
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The Trainer's own ends of a run, where it has them."""
+class Loop:
+    """A run, in rounds. A round starts only after the last batch of the one before has been trained on.
 
-    max_steps: int | None = None
-    max_epochs: int | None = None
-    accumulate: int = 1
-
-
-class Stream(ABC):
-    """Batches in rounds: each round gets some experience (a rollout, online) and yields the batches made from it.
-
-    A round starts only after the last batch of the one before has been trained on. The stream outlives Lightning's
-    epochs and can be saved after any batch.
+    The Trainer, a compiled step, a federation's client and `data.batches` all iterate over it. They may stop after any
+    batch, and the next iteration goes on from there. It outlives Lightning's epochs, and can be saved after any batch.
 
     Args:
-        epoch_length: An epoch's length in the units of `position`. By default a twentieth of the run.
-        max_steps: The number of updates that progress is measured against, if `run.total` is not known.
-
-    Attributes:
-        accumulate: The batches that make one update.
+        doubts_graphs: Whether the hooks that come with a rollout may change the work of a compiled graph.
     """
 
-    unit = "frames"
-    accumulate = 1
+    def __init__(self, learner: Learner, stream: Stream, doubts_graphs: bool = False) -> None:
+        self.learner = learner
+        self.stream = stream
+        self.run = stream.run
+        self._doubts_graphs = doubts_graphs
+        self._round = _Round()
+        self.plan_updates(self.run.max_steps)
 
-    def __init__(self, learner: Learner, run: Run, epoch_length: int | None, max_steps: int | None = None) -> None:
-        self.learner, self.run, self.epoch_length, self.max_steps = learner, run, epoch_length, max_steps
-        self._batches: Iterator[TensorDict] = iter(())
-        self._experience: TensorDict | None = None
-        self._round_start: State = {}
-        self._drawn = 0
-        self._pending: TensorDict | None = None
-        self._looked = False
-        self._epoch = self._epoch_reached()
+    def __iter__(self) -> Iterator[TensorDict]:
+        """Collect, store, then for each batch update. The caller makes the update, and calls `finish_batch`."""
+        while True:
+            if self._round.look_ahead() is None:
+                if self.stream.finished:
+                    return
+                start = self._end_round()
+                rollout = self.stream.collect()
+                experience = self.learner.store(rollout)
+                del rollout
+                self._begin_round(experience, start)
+                del experience  # So that it is freed before the next is made.
+            else:
+                if self._planned_updates:
+                    self.run.progress = min((self.learner.updates + 0.5) / self._planned_updates, 1.0)
+                yield self._round.take()
 
-    @property
-    @abstractmethod
-    def position(self) -> int:
-        """How far the run has come, over all ranks, counting the whole of the present round."""
+    def _end_round(self) -> int:
+        """Free the last round's experience, and return the position at which the next one starts."""
+        self._round = _Round()
+        if self._doubts_graphs:
+            doubt_graphs()
+        return self.stream.position
 
-    @abstractmethod
-    def _gather(self) -> TensorDict:
-        """Start a round: advance `position` and return the round's experience."""
+    def _begin_round(self, experience: TensorDict, start: int) -> None:
+        if total := self.run.total:
+            self.run.progress = (start + min(self.stream.position, total)) / 2 / total
+        self._round = _Round(self.learner.batches(experience), experience, self._run_state())
 
-    def _make_batches(self, experience: TensorDict) -> Iterator[TensorDict]:
-        """Yield a round's batches. This draws only from `run.rng` and changes nothing else, so it can be repeated."""
-        return self.learner.batches(experience)
+    # Where it stands.
 
-    @property
-    def step(self) -> int:
-        """The x axis of the logged metrics."""
-        return self.position
-
-    def take_episodes(self) -> list[Episode]:
-        """Return the training episodes that ended on this rank since the last call."""
-        return []
-
-    def running_episodes(self) -> list[Episode]:
-        """Return this rank's episodes in progress, as far as they have come."""
-        return []
-
-    def close(self) -> None:  # noqa: B027
-        """Release envs and processes. `state_dict` still works afterwards."""
-
-    @property
-    def finished(self) -> bool:
-        """Whether the last round has been started."""
-        return self.run.total is not None and self.position >= self.run.total
+    def look_ahead(self) -> TensorDict | None:
+        """Return the present round's next batch, if it has one, without handing it out. No new round is started."""
+        return self._round.look_ahead()
 
     @property
     def between_rounds(self) -> bool:
         """Whether `look_ahead` has found the present round to be over."""
-        return self._looked and self._pending is None
+        return self._round.over
 
     @property
     def mid_round(self) -> bool:
         """Whether the present round may have more batches."""
-        return self._experience is not None and not self.between_rounds
+        return self._round.experience is not None and not self._round.over
+
+    @property
+    def done(self) -> bool:
+        """Whether the run is known to have no more batches."""
+        return self.stream.finished and not self.mid_round
 
     @property
     def epoch_over(self) -> bool:
         """Whether the batch last handed out is known to be the last of its epoch."""
-        return self.between_rounds and (self.finished or self._epoch_reached() > self._epoch)
+        return self._round.over and (self.stream.finished or self._epoch_reached() > self._epoch)
 
     def end_epoch(self) -> None:
-        """Start counting the next epoch, if this one is over."""
-        if self.epoch_over:
-            self._epoch = self._epoch_reached()
+        """Start counting the next epoch."""
+        self._epoch = self._epoch_reached()
+
+    def plan_updates(self, max_steps: int | None) -> None:
+        """Set the number of updates that schedules and epochs follow, unless those follow frames."""
+        if self.stream.unit == "updates":
+            self._planned_updates = self.run.total
+        else:
+            self._planned_updates = None if self.run.total else max_steps
+        self.end_epoch()
 
     def _epoch_reached(self) -> int:
-        if self.epoch_length:
-            return self.position // self.epoch_length
-        if self.run.total:
-            return self.position * EPOCHS // self.run.total
-        return self.learner.updates * EPOCHS // (self.max_steps or LENGTH_BOUND)
+        if self.run.total or self.run.epoch_length:
+            return self.run.epoch_at(self.stream.position)
+        return self.learner.updates * EPOCHS // self._planned_updates if self._planned_updates else 0
 
-    def look_ahead(self) -> TensorDict | None:
-        """Return the present round's next batch, if it has one, without handing it out. No new round is started."""
-        if not self._looked:
-            self._pending, self._looked = next(self._batches, None), True
-            self._drawn += 1
-        return self._pending
-
-    def take(self) -> TensorDict | None:
-        """Hand out the present round's next batch, if it has one."""
-        batch = self.look_ahead()
-        if batch is not None:
-            self._pending, self._looked = None, False
-            if self.run.total is None and self.max_steps:
-                self.run.progress = min((self.learner.updates + 0.5) / self.max_steps, 1.0)
-        return batch
-
-    def advance(self) -> TensorDict | None:
-        """Start rounds until there is a batch, and return it as `look_ahead` does. None means that the run is over."""
-        while self.look_ahead() is None and not self.finished:
-            self._start_round()
-        return self._pending
-
-    def _start_round(self) -> None:
-        self._experience = None  # Freed before the next one is made.
-        before = self.position
-        self._experience = self._gather()
-        if self.run.total:
-            self.run.progress = (before + min(self.position, self.run.total)) / 2 / self.run.total
-        self._round_start = self._run_state()
-        self._batches, self._drawn, self._looked = self._make_batches(self._experience), 0, False
-
-    def __iter__(self) -> Iterator[TensorDict]:
-        while self.advance() is not None:
-            yield self.take()
+    # Saving it.
 
     def _run_state(self) -> State:
         """Return all of the run that a round's batches may depend on."""
         return {"rng": self.run.rng.bit_generator.state, "progress": self.run.progress}
 
     def _set_run_state(self, state: State) -> None:
-        self.run.rng.bit_generator.state, self.run.progress = state["rng"], state["progress"]
+        self.run.rng.bit_generator.state = state["rng"]
+        self.run.progress = state["progress"]
 
     def state_dict(self) -> State:
-        """Return this rank's place in the stream, as tensors and primitives."""
-        state = self._run_state()
+        """Return this rank's place in the run, as tensors and primitives."""
+        state = self._run_state() | self.stream.state_dict()
         if self.mid_round:
-            pending = None if self._pending is None else pack(self._pending)
-            state["round"] = (pack(self._experience), self._round_start, self._drawn, pending, self._epoch)
+            now = self._round
+            pending = None if now.pending is None else pack(now.pending)
+            state["round"] = (pack(now.experience), now.start, now.drawn, pending, self._epoch)
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from a saved place. The learner must have been restored first."""
+        """Go on from a saved place, by drawing the round again up to there. The learner must have been restored."""
+        self.stream.load_state_dict(state)
+        self.end_epoch()
         if "round" in state:
-            experience, self._round_start, self._drawn, pending, epoch = state["round"]
-            self._experience = unpack(experience, self.learner.device)
-            self._set_run_state(self._round_start)
-            self._batches = self._make_batches(self._experience)
-            for _ in itertools.islice(self._batches, self._drawn):
-                pass
-            self._pending = None if pending is None else unpack(pending, self.learner.device)
-            self._looked, self._epoch = pending is not None, min(epoch, self._epoch)
+            packed, start, drawn, pending, epoch = state["round"]
+            experience = unpack(packed, self.learner.device)
+            self._set_run_state(start)
+            self._round = _Round(self.learner.batches(experience), experience, start)
+            self._round.skip(drawn, None if pending is None else unpack(pending, self.learner.device))
+            self._epoch = min(epoch, self._epoch)
         self._set_run_state(state)
+
+
+class _Round:
+    """The batches that are made of one round's experience, with a view of the next one.
+
+    Attributes:
+        start: The run's state from before the first batch was drawn.
+        drawn: How often a batch has been asked for.
+        pending: The batch that has been drawn but not yet taken.
+        over: Whether the batches have run out.
+    """
+
+    def __init__(
+        self,
+        batches: Iterator[TensorDict] | None = None,
+        experience: TensorDict | None = None,
+        start: State | None = None,
+    ) -> None:
+        self._batches = batches or iter(())
+        self.experience = experience
+        self.start = start
+        self.drawn = 0
+        self.pending: TensorDict | None = None
+        self.over = False
+
+    def look_ahead(self) -> TensorDict | None:
+        if self.pending is None and not self.over:
+            self.pending = next(self._batches, None)
+            self.over = self.pending is None
+            self.drawn += 1
+        return self.pending
+
+    def take(self) -> TensorDict:
+        batch, self.pending = self.pending, None
+        return batch
+
+    def skip(self, drawn: int, pending: TensorDict | None) -> None:
+        for _ in itertools.islice(self._batches, drawn):
+            pass
+        self.drawn = drawn
+        self.pending = pending
 
 
 @dataclass(frozen=True)
@@ -188,25 +202,23 @@ class Plan:
     longest_epoch: int
 
 
-def plan_run(
-    total: int, epoch_length: int | None, round_length: int, batches_of: Callable[[int], int], limits: Limits
-) -> Plan:
-    """Go through the epochs as the stream will. Lengths are in frames, or offline in updates.
+def plan_run(run: Run, round_length: int, batches_of: Callable[[int], int], limits: Limits) -> Plan:
+    """Go through the epochs as the loop will.
 
     Args:
+        round_length: In frames, or offline in updates.
         batches_of: Returns the number of batches that the run's first so many rounds give.
     """
-    last_round = math.ceil(total / round_length)
+    assert run.total is not None
+    last_round = math.ceil(run.total / round_length)
     rounds = epochs = updates = longest = 0
     while rounds < last_round and epochs != limits.max_epochs and updates < (limits.max_steps or math.inf):
-        position, before = rounds * round_length, batches_of(rounds)
-        if epoch_length:
-            boundary = (position // epoch_length + 1) * epoch_length
-        else:
-            boundary = math.ceil((position * EPOCHS // total + 1) * total / EPOCHS)
-        rounds = min(math.ceil(boundary / round_length), last_round)
+        before = batches_of(rounds)
+        rounds = min(math.ceil(run.end_of_epoch(rounds * round_length) / round_length), last_round)
         while rounds < last_round and batches_of(rounds) == batches_of(rounds - 1):  # An epoch ends on a batch.
             rounds += 1
         batches = batches_of(rounds) - before
-        epochs, updates, longest = epochs + 1, updates + math.ceil(batches / limits.accumulate), max(longest, batches)
+        epochs += 1
+        updates += math.ceil(batches / limits.accumulate)
+        longest = max(longest, batches)
     return Plan(epochs, updates, longest)

@@ -33,6 +33,10 @@ class MetricMeans:
             if "/" in name or not value.ndim:
                 self._values[name].append(value)
 
+    def clear(self) -> None:
+        """Drop all that has been kept."""
+        self._values.clear()
+
     def take(self, later: Container[str] = ()) -> dict[str, float]:
         """Return each metric's mean since the last call, or a gradient norm's percentiles, and the loss's deviation.
 

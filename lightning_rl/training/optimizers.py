@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import lightning as L
 import torch
@@ -19,10 +19,6 @@ from lightning_rl.errors import UsageError, check_choice, check_number
 from lightning_rl.networks import Target
 from lightning_rl.state import State
 from lightning_rl.training.update import ParameterGroups
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
 
 ScheduleName = Literal["constant", "linear", "cosine", "step"]
 
@@ -131,15 +127,17 @@ class Optimizers:
             if factory is not None
         }
 
-    def make(self, model: "Algorithm", fused: bool) -> Optimizer:
-        """Return a model's optimiser. The arguments of a chosen one win over the model's."""
-        groups = complete_groups(model, model.parameter_groups(), model.lr)
+    def make(
+        self, model: nn.Module, named: ParameterGroups, lr: float, weight_decay: float, eps: float, fused: bool
+    ) -> Optimizer:
+        """Return the optimiser of a model, given its own settings. The arguments of a chosen one win over those."""
+        groups = complete_groups(model, named, lr)
         trailing = {weights for x in model.modules() if isinstance(x, Target) for weights in x.parameters()}
         self._frozen = {name: x for name, x in model.named_parameters() if not (x.requires_grad or x in trailing)}
         if self.optimizer is None:
-            return torch.optim.AdamW(groups, eps=model.adam_eps, weight_decay=model.weight_decay, fused=fused or None)
+            return torch.optim.AdamW(groups, eps=eps, weight_decay=weight_decay, fused=fused or None)
         groups = [group | {"lr": self.optimizer.keywords.get("lr", group["lr"])} for group in groups]
-        return _call(self.optimizer, groups, {"weight_decay": model.weight_decay} if model.weight_decay else {})
+        return _call(self.optimizer, groups, {"weight_decay": weight_decay} if weight_decay else {})
 
     def scheduler(self, optimizer: Optimizer, trainer: L.Trainer) -> LRSchedulerConfigType:
         """Return the chosen scheduler. Torch's cyclic ones step after every update, and others after every epoch."""

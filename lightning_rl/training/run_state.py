@@ -1,7 +1,7 @@
 """Starting a run, and saving and restoring all of it that Lightning does not."""
 
+import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -13,34 +13,31 @@ from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.checkpoints.saving import read_part, saved_parts
 from lightning_rl.data.base import limits_of
+from lightning_rl.data.learner import Run
 from lightning_rl.distributed import World
 from lightning_rl.files import Location
 from lightning_rl.seeding import global_state, restore_globals
 from lightning_rl.state import State
-from lightning_rl.training.callback import RunCallback, find_callback
-from lightning_rl.training.loop import Stream
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
+from lightning_rl.training.callback import Model, RunCallback, find_callback
 
 
 class RunState(RunCallback):
-    """Opens the stream of batches: afresh, from a checkpoint, or from where this Trainer's last `fit` ended.
+    """Starts the loop: afresh, from a checkpoint, or from where this Trainer's last `fit` ended.
 
     Attributes:
         unused_save: The token of the save that the run was resumed from, if it could not take in all of its parts.
     """
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
-        self._stream: Stream | None = None  # Kept here, as the DataModule forgets it at its next `setup`.
+        self._started = False
         self._checkpoint: State | None = None
         self._random_state: State | None = None
         self._trained: list[str] = []  # Named at the start, as pruning renames weights.
         self._scoring: State = {}  # Also taken at the start, as a fixed agent's file may be replaced.
         self.unused_save: str | None = None
         earlier = find_callback(trainer, RunState)
-        self._earlier = earlier if earlier and earlier._stream and earlier.model is model else None
+        self._earlier = earlier if earlier and earlier._started and earlier.model is model else None
         self._earlier_optimizers = list(trainer.optimizers) if self._earlier else []
         if isinstance(io := trainer.strategy.checkpoint_io, RunIO):
             io.run = self
@@ -54,14 +51,13 @@ class RunState(RunCallback):
         if not self.fitting:
             return
         resume.check_whole_run(checkpoint, trainer.ckpt_path)
-        section, self._earlier = checkpoint[SECTION], None
+        section = checkpoint[SECTION]
+        self._earlier = None
         if section["run"] is None:  # From before the run started, which is where the Tuner goes back to.
-            self.data.close()
-            self.data.stream = None
+            self.data.drop_stream()
             return
         resume.forget_foreign_paths(checkpoint)
-        if self.data.seed is None:
-            self.data.run_seed = section["run"]["seed"]
+        self.data.take_seed(section["run"]["seed"])
         self._load_attributes(section.get("attributes", [{}]))
         checkpoint.pop("loops", None)
         internals.resume_at_epoch_start(trainer, section["epochs"], checkpoint["global_step"])
@@ -74,11 +70,13 @@ class RunState(RunCallback):
             control.load_state_dict(saved.get(name, {}))
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        checkpoint, earlier, self._checkpoint, self._earlier = self._checkpoint, self._earlier, None, None
-        self._trained = resume.trained_weights(self.model, trainer.optimizers)
+        checkpoint = self._checkpoint
+        earlier = self._earlier
+        self._checkpoint = self._earlier = None
+        self._trained = resume.trained_weights(pl_module, trainer.optimizers)
         if checkpoint is not None:
             self._open()
-            resume.keep_new_settings(self.model, trainer.optimizers, checkpoint)
+            resume.keep_new_settings(pl_module, trainer.optimizers, checkpoint)
             self._restore(checkpoint[SECTION])
         elif trainer.global_step == 0:
             self._start_afresh()
@@ -87,15 +85,15 @@ class RunState(RunCallback):
         else:
             self._go_on_from(earlier)
         self._earlier_optimizers = []
-        if self.stream.finished and not self.stream.mid_round:
+        if self.model.loop.done:
             rank_zero_info(
                 f"The run is complete at {self.stream.position} {self.stream.unit}. Raise its total to go on."
             )
             trainer.should_stop = True
 
     def _open(self) -> None:
-        self._stream = self.data.start(self.model, limits_of(self.trainer))
-        self.model.data_identity = self.data.identity()
+        self.model.start(self.data, limits_of(self.trainer))
+        self._started = True
         self._scoring = changes.scoring_of(self.data)
 
     def _start_afresh(self) -> None:
@@ -115,18 +113,21 @@ class RunState(RunCallback):
             )
             self._open()
             return
-        section, parts, before = earlier._section(), earlier.parts(), earlier.data.env_controls()
+        section = earlier._section()
+        parts = earlier.parts()
+        before = earlier.data.env_controls()
         for name, control in self.data.env_controls().items():
-            control.values = (before[name].values if name in before else {}) | control.values
-        if self.data.seed is None:
-            self.data.run_seed = section["run"]["seed"]
+            for attribute, values in (before[name].values if name in before else {}).items():
+                control.values.setdefault(attribute, values)
+        self.data.take_seed(section["run"]["seed"])
         self._open()
         resume.take_over_state(self.trainer.optimizers, self._earlier_optimizers)
         self._restore(section, parts or {})
 
     def _restore(self, section: State, parts: Mapping[str, State] | None = None) -> None:
         """Go on from a checkpoint's section, and from `parts` if they are not in files beside it."""
-        model, world = self.model, self.data.world
+        model = self.model
+        world = self.data.world
         model.load_counters(section["counters"])
         if parts is None:
             found = self._load_replay(section)
@@ -134,14 +135,12 @@ class RunState(RunCallback):
             found = bool(parts)
             model.load_replay_state(list(parts.values()), World())
         lost = bool(world.total(not found and model.replay_state() is not None))
-        if (own := resume.own_state(section["run"], self.stream)) is not None:
-            self._random_state = resume.restore_own(own, model, self.stream, lost)
-        elif (pool := getattr(self.stream, "pool", None)) is not None:  # It is the same on all ranks.
-            pool.load_state_dict(section["run"]["ranks"][0]["stream"]["pool"])
+        self._random_state = restore_rank(model, section["run"], lost)
 
     def _load_replay(self, section: State) -> bool:
         """Load this rank's replay from the files beside the checkpoint, and return whether there was any."""
-        world, saved_ranks = self.data.world, len(section["run"]["ranks"])
+        world = self.data.world
+        saved_ranks = len(section["run"]["ranks"])
         files = saved_parts(section, self.trainer.ckpt_path or "")
         same_ranks = saved_ranks == world.size
         owners = [f"rank{rank}" for rank in ([world.rank] if same_ranks else range(saved_ranks))]
@@ -171,10 +170,10 @@ class RunState(RunCallback):
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         section = checkpoint.setdefault(SECTION, {})
-        if self._stream is None:
+        if not self._started:
             section["run"] = None
         elif pl_module is self.model:
-            section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self._stream.step}
+            section |= self._section() | {"epochs": internals.epochs_done(trainer), "step": self.stream.step}
             attributes = {name: control.state_dict() for name, control in self.data.env_controls().items()}
             section |= {
                 "attributes": self.data.world.gather(attributes),
@@ -185,9 +184,7 @@ class RunState(RunCallback):
             }
 
     def _section(self) -> State:
-        assert self._stream is not None
-        run = resume.gather_state(self._stream, self.model.carry, self._random_state, self.model.recorded)
-        return {"run": run, "counters": self.model.counters()}
+        return {"run": gather_ranks(self.model, self._random_state), "counters": self.model.counters()}
 
     def parts(self) -> Mapping[str, State] | None:
         """Return this rank's state that goes into files beside a checkpoint, by the name of its owner."""
@@ -196,3 +193,39 @@ class RunState(RunCallback):
 
     def after_save(self, path: Location) -> None:
         """Write whatever else goes with a checkpoint. Every rank calls this."""
+
+
+def gather_ranks(model: Model, random_state: State | None) -> State:
+    """Return what each rank needs to go on exactly. Every rank calls this.
+
+    Args:
+        random_state: That of the global generators, if it is not the present one.
+    """
+    run = model.loop.run
+    own = model.rank_state() | {"random": random_state or global_state()}
+    return {"seed": run.seed, "num_envs": run.num_envs, "ranks": run.world.gather(own)}
+
+
+def restore_rank(model: Model, saved: State, replay_lost: bool = False) -> State | None:
+    """Undo `gather_ranks` if the run is laid out as it was, and return the state for the global generators."""
+    run = model.loop.run
+    if not _laid_out_alike(run, saved):
+        model.loop.stream.load_shared_state(saved["ranks"][0]["stream"])
+        return None
+    own = saved["ranks"][run.world.rank]
+    if replay_lost:  # The rest of a round in progress has nothing to sample from.
+        own = own | {"stream": {key: value for key, value in own["stream"].items() if key != "round"}}
+    model.load_rank_state(own)
+    return own["random"]
+
+
+def _laid_out_alike(run: Run, saved: State) -> bool:
+    then = (len(saved["ranks"]), saved["num_envs"], saved["seed"])
+    now = (run.world.size, run.num_envs, run.seed)
+    if then != now and run.world.rank == 0:
+        warnings.warn(
+            f"The run had (devices, num_envs, seed) = {then} and now has {now}. Weights, optimiser, normalisers and "
+            "schedules go on exactly. Episodes and random streams start afresh, and a rollout in progress is dropped.",
+            stacklevel=1,
+        )
+    return then == now

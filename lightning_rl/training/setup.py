@@ -1,9 +1,7 @@
 """Getting a Trainer ready for an algorithm, and the model ready for its data."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import lightning as L
 import torch
@@ -17,38 +15,28 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import Target
 from lightning_rl.networks.modes import is_frozen
-from lightning_rl.seeding import derive_seed, isolated
-from lightning_rl.training.callback import RunCallback, find_callback
+from lightning_rl.training.callback import Model, RunCallback, find_callback
 from lightning_rl.training.files import RunCheckpoint, is_default, take_over_files
-from lightning_rl.training.steps import GraphChecks
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 # Below this many weights, and without convolutions, a second thread costs more than it gives.
 SMALL_MODEL = 500_000
 
 
-def attach(trainer: L.Trainer, model: "Algorithm") -> None:
-    """Check the Trainer and its data, and give it the checkpoint plugin and, for `fit`, the run's callbacks."""
-    data, fitting = getattr(trainer, "datamodule", None), trainer.state.fn == "fit"
-    if not isinstance(data, ExperienceDataModule):
-        raise UsageError(f"{type(model).__name__} learns from a {model.data_module}. Pass one as the data.")
+def attach(trainer: L.Trainer, model: L.LightningModule, ours: Callable[[], Sequence[RunCallback]]) -> None:
+    """Check the Trainer, and give it the checkpoint plugin and, for `fit`, the run's callbacks before the user's."""
     _check_strategy(trainer, model)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         owner = getattr(getattr(callback, "record", model.record), "__self__", None)
         if isinstance(owner, L.LightningModule):  # So the callback has no `record` of its own.
             callback.record = model.record  # As Lightning gives each callback the model's `log`.
     take_over_files(trainer)
-    if fitting:
-        data.check_serves(model)
+    if trainer.state.fn == "fit":
         _check_settings(trainer)
         internals.plan_limits(trainer)
-        ours = [*model.run_callbacks(trainer), GraphChecks(trainer, model)]
-        internals.set_callbacks(trainer, ours, _users_callbacks(trainer, model, data))
+        internals.set_callbacks(trainer, ours(), _users_callbacks(trainer, model))
 
 
-def _check_strategy(trainer: L.Trainer, model: "Algorithm") -> None:
+def _check_strategy(trainer: L.Trainer, model: L.LightningModule) -> None:
     if internals.is_torch_compiled(model):
         to_uncompiled(model)  # Lightning has changed the model itself, so the advice would not work otherwise.
         raise UsageError(
@@ -76,9 +64,9 @@ def _check_settings(trainer: L.Trainer) -> None:
         raise UsageError("BatchSizeFinder would change what is learned. Remove it, and set the model's batch_size.")
 
 
-def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> tuple[str, str] | None:
+def choose_monitor(trainer: L.Trainer, model: L.LightningModule, data: ExperienceDataModule) -> tuple[str, str] | None:
     """Return the metric that picks the best checkpoint and its mode, or None if nothing measures the policy."""
-    if data.eval_maker is None:
+    if data.evaluator.maker is None:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if monitor := getattr(callback, "picks_best", None):
                 return monitor
@@ -87,35 +75,12 @@ def choose_monitor(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataM
     return data.monitor
 
 
-def _users_callbacks(trainer: L.Trainer, model: "Algorithm", data: ExperienceDataModule) -> Sequence[L.Callback]:
+def _users_callbacks(trainer: L.Trainer, model: L.LightningModule) -> Sequence[L.Callback]:
     """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
     given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
     kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or is_default(each))]
-    monitor, mode = choose_monitor(trainer, model, data) or (None, "max")
+    monitor, mode = choose_monitor(trainer, model, trainer.datamodule) or (None, "max")  # type: ignore[attr-defined]
     return [*kept, RunCheckpoint(trainer, monitor, mode)] if trainer.checkpoint_callbacks else kept
-
-
-def build_for(model: "Algorithm", data: ExperienceDataModule, stage: str) -> None:
-    """Make the model's networks for the data, or check that those it has fit."""
-    if not model.built:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # Orthogonal weights are rounded differently by each number of threads.
-        try:
-            with isolated(derive_seed(data.run_seed, "weights")):
-                model.build(data.spaces)
-        finally:
-            torch.set_num_threads(threads)
-    elif stage != "fit":
-        data.adopt(model.spaces, model.data_identity)
-        model.spaces.check_fits(data.spaces, "the model", "the data")
-    elif data.spaces != model.spaces:
-        raise UsageError(
-            f"The model was built for {model.spaces}, but the data has {data.spaces}. "
-            "Make a new model, and give it initial_weights to start from this one's checkpoint."
-        )
-    else:
-        model.spaces.check_codes(data.spaces, "the data")
-        model.spaces = replace(model.spaces, wrappers=data.spaces.wrappers)
 
 
 def enter_training_mode(model: nn.Module) -> None:
@@ -135,19 +100,19 @@ def enter_training_mode(model: nn.Module) -> None:
 class Setup(RunCallback):
     """Builds the networks before other callbacks look at them, and gives a small model one thread."""
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
         self._threads = torch.get_num_threads()
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if self.fitting:
-            build_for(self.model, self.data, stage)
-            enter_training_mode(self.model)
+            self.model.build_for(self.data, stage)
+            enter_training_mode(pl_module)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        enter_training_mode(self.model)  # Other callbacks may have frozen or pruned layers by now.
-        small = sum(weights.numel() for weights in self.model.parameters() if weights.requires_grad) < SMALL_MODEL
-        convolves = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        enter_training_mode(pl_module)  # Other callbacks may have frozen or pruned layers by now.
+        small = sum(weights.numel() for weights in pl_module.parameters() if weights.requires_grad) < SMALL_MODEL
+        convolves = any(isinstance(module, nn.Conv2d) for module in pl_module.modules())
         if small and not convolves and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)
 

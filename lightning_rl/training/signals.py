@@ -9,19 +9,15 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl import internals
 from lightning_rl.errors import ActorDiedError, RunError
-from lightning_rl.training.callback import RunCallback, find_callback, the_callback
+from lightning_rl.training.callback import Model, RunCallback, find_callback, the_callback
 from lightning_rl.training.files import RunCheckpoint, RunFiles, resume_advice
 from lightning_rl.training.logging import Logging
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 # A launcher passes on a SIGTERM that the whole job already got. One that follows this soon is such an echo.
 ECHO_SECONDS = 0.5
@@ -38,9 +34,10 @@ class Signals(RunCallback):
         received: The signal's number, or 0.
     """
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
-        self.received, self._received_at = 0, 0.0
+        self.received = 0
+        self._received_at = 0.0
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -52,16 +49,18 @@ class Signals(RunCallback):
             self.received = signal.SIGTERM
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        name, again = signal.Signals(number).name, self.received == number
+        name = signal.Signals(number).name
+        again = self.received == number
         if again and (number == signal.SIGINT or time.monotonic() - self._received_at > ECHO_SECONDS):
             self._say(f"Stopped at once by a second {name}. {resume_advice(self.trainer)}")
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not again:
             self._say(f"Got {name}: saving after the present update. A second one stops at once.")
-            self.received, self._received_at = number, time.monotonic()
+            self.received = number
+            self._received_at = time.monotonic()
 
     def _say(self, message: str) -> None:
-        rank = f"Rank {self.trainer.global_rank}: " * (self.trainer.world_size > 1)
+        rank = f"Rank {self.trainer.global_rank}: " if self.trainer.world_size > 1 else ""
         with suppress(OSError):  # The terminal may be gone.
             os.write(2, f"\n{rank}{message}\n".encode())  # `print` is not safe in a signal handler.
 
@@ -71,19 +70,23 @@ class Signals(RunCallback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        updated, self._step = trainer.global_step > self._step, trainer.global_step
+        updated = trainer.global_step > self._step
+        self._step = trainer.global_step
         if updated and (trainer.world_size == 1 or self._time_to_ask()) and not trainer.is_last_batch:
             self._stop_if_asked()
 
     def _time_to_ask(self) -> bool:
         """Whether the ranks should spend a collective on asking each other."""
-        stream, (updates, position) = self.stream, self._asked_at
+        stream = self.stream
+        updates, position = self._asked_at
         frames = STEPS_BETWEEN_ASKING * stream.run.num_envs * stream.run.world.size
         due = self._step - updates >= UPDATES_BETWEEN_ASKING or stream.position - position >= frames
-        return due and stream.between_rounds
+        return due and self.model.loop.between_rounds
 
     def _stop_if_asked(self) -> None:
-        trainer, world, received = self.trainer, self.data.world, self.received
+        trainer = self.trainer
+        world = self.data.world
+        received = self.received  # Read once, as a signal may come between two collectives.
         self._asked_at = (trainer.global_step, self.stream.position)
         if not world.total(received):
             return

@@ -3,7 +3,6 @@
 import math
 import time
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
@@ -17,18 +16,13 @@ from lightning_rl.compile.graph import doubt_graphs
 from lightning_rl.compile.update import CompiledUpdate
 from lightning_rl.data.base import limits_of
 from lightning_rl.errors import RunError
-from lightning_rl.released import is_ours
 from lightning_rl.state import State
 from lightning_rl.training import hooks
-from lightning_rl.training.callback import RunCallback, find_callback, the_callback
+from lightning_rl.training.callback import Model, RunCallback, find_callback, the_callback
 from lightning_rl.training.logging import Logging
 from lightning_rl.training.loop import Plan
 from lightning_rl.training.optimizers import ProgressLR
 from lightning_rl.training.signals import Signals
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
 
 # A compiled step makes up to this many updates, since Lightning's step costs as much as one.
 MOST_UPDATES_PER_STEP = 64
@@ -41,29 +35,38 @@ class Updates(RunCallback):
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._start(trainer)
-        watched = hooks.overridden(hooks.called_by_trainer(self.model), (*hooks.BATCH_HOOKS, *hooks.GRADIENT_HOOKS))
-        self._goes_on = self.model.compile_asked and not watched
         ddp = trainer.strategy.model
-        if isinstance(ddp, DistributedDataParallel) and not _has_foreign_buffers(self.model):
-            ddp.broadcast_buffers = False  # The library keeps its own buffers equal on all ranks.
+        if isinstance(ddp, DistributedDataParallel) and _keeps_buffers_equal(pl_module):
+            ddp.broadcast_buffers = False
 
     def _start(self, trainer: L.Trainer) -> None:
-        accumulates = trainer.accumulate_grad_batches > 1
-        self.model.updater.start(trainer.optimizers[0], trainer.world_size, accumulates, trainer.scaler)
+        updater = self.model.updater
+        updater.start(trainer.optimizers[0], trainer.world_size, trainer.accumulate_grad_batches > 1, trainer.scaler)
+        self._callbacks = list(self.trainer.callbacks)
+        watching = hooks.watching(trainer.lightning_module, (*hooks.BATCH_HOOKS, *hooks.GRADIENT_HOOKS))
+        self._goes_on = updater.compiled is not None and not watching
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: TensorDict, batch_idx: int
     ) -> None:
-        model, self._step = self.model, trainer.global_step
-        begins_to_accumulate = trainer.accumulate_grad_batches > 1 and isinstance(
-            model.updater.compiled, CompiledUpdate
-        )
-        if begins_to_accumulate or trainer.optimizers[0] is not model.updater.optimizer:
+        self._step = trainer.global_step
+        updater = self.model.updater
+        optimizer = trainer.optimizers[0]
+        begins_to_accumulate = trainer.accumulate_grad_batches > 1 and isinstance(updater.compiled, CompiledUpdate)
+        if begins_to_accumulate or optimizer is not updater.optimizer or self.trainer.callbacks != self._callbacks:
             self._start(trainer)
-        names = model.optimizer_choice.add_thawed(trainer.optimizers[0], model.lr)
-        if names and trainer.world_size > 1:
-            raise RunError(f"{names[0]} was frozen when DDP started, so it cannot be trained. Use one device for this.")
-        model.follow_schedule()
+        thawed = self.model.optimizer_choice.add_thawed(optimizer, self.model.lr)
+        if thawed and trainer.world_size > 1:
+            raise RunError(
+                f"{thawed[0]} was frozen when DDP started, so it cannot be trained. Use one device for this."
+            )
+        self._follow_schedule()
+
+    def _follow_schedule(self) -> None:
+        """Bring the learning rates up to date, as a new rollout moves the run on between two steps."""
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ProgressLR):
+                config.scheduler.step()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Optimizer) -> None:
         # Lightning leaves a fused optimiser to unscale 16-bit gradients inside its step, too late for clipping. An
@@ -74,30 +77,37 @@ class Updates(RunCallback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
-        self.model.finish_training_step(batch, trainer.global_step > self._step)
+        self.model.finish_batch(batch, trainer.global_step > self._step)
         if self._goes_on and (room := self._room(trainer)):
             self._goes_on = not self.data.world.total(self.model.updater.compiled is None)
-            with internals.outside_hooks(self.model):
-                self._make_further_updates(trainer, room * self._goes_on)
+            if self._goes_on:
+                with internals.outside_hooks(pl_module):
+                    self._make_further_updates(trainer, room)
 
     def _make_further_updates(self, trainer: L.Trainer, room: int) -> None:
         """Update until Lightning must have its turn. New rounds may start, unless it is time to log or evaluate."""
-        model, stream, started = self.model, self.stream, time.monotonic()
-        signals, metrics = the_callback(trainer, Signals), the_callback(trainer, Logging)
-        trainer.optimizers[0].zero_grad()
-        for _ in range(room):
-            early = signals.received or time.monotonic() - started > LONGEST_STEP or model.updater.compiled is None
+        model = self.model
+        loop = model.loop
+        signals = the_callback(trainer, Signals)
+        logging = the_callback(trainer, Logging)
+        deadline = time.monotonic() + LONGEST_STEP
+
+        def must_pause() -> bool:
+            early = signals.received or time.monotonic() > deadline or model.updater.compiled is None
             if early and trainer.world_size == 1:  # Ranks must all make the same number of updates.
-                return
-            if stream.look_ahead() is None and (stream.epoch_over or metrics.due):
-                return
-            if (batch := stream.advance()) is None:
-                return
-            stream.take()
-            model.follow_schedule()
+                return True
+            return loop.look_ahead() is None and (loop.epoch_over or logging.due)
+
+        trainer.optimizers[0].zero_grad()
+        if must_pause():
+            return
+        for made, batch in enumerate(loop, 1):
+            self._follow_schedule()
             model.updater.run(batch, scaler=trainer.scaler, forward=trainer.strategy.training_step)
             internals.count_updates(trainer, 1)
-            model.finish_training_step(batch, True)
+            model.finish_batch(batch)
+            if made == room or must_pause():
+                return
 
     @staticmethod
     def _room(trainer: L.Trainer) -> int:
@@ -115,27 +125,31 @@ class Updates(RunCallback):
         return min(-trainer.global_step % period for period in periods if period > 0)
 
     def close(self) -> None:
-        self.model.updater.compiled = None
+        self.model.updater.stop()
 
 
-def _has_foreign_buffers(model: nn.Module) -> bool:
-    """Whether a layer from outside the library, such as a BatchNorm, has buffers."""
-    holders = (layer for layer in model.modules() if any(True for _ in layer.buffers(recurse=False)))
-    return not all(is_ours(type(layer)) for layer in holders)
+def _keeps_buffers_equal(model: nn.Module) -> bool:
+    """Whether every layer names all its buffers as `synced_buffers`, so that DDP need not send rank 0's."""
+    return all(
+        name in getattr(layer, "synced_buffers", ())
+        for layer in model.modules()
+        for name, _ in layer.named_buffers(recurse=False)
+    )
 
 
 class Epochs(RunCallback):
     """Tells Lightning how long the run is likely to be, and then where each epoch really ends."""
 
-    def __init__(self, trainer: L.Trainer, model: "Algorithm") -> None:
+    def __init__(self, trainer: L.Trainer, model: Model) -> None:
         super().__init__(trainer, model)
         self._plan: Plan | None = None
         self._ending = ExitStack()
         self._clock = internals.ValidationClock(trainer)
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        if self.fitting and (plan := self.data.plan(self.model, limits_of(trainer))) is not None:
-            self._plan, self._planned_accumulation = plan, trainer.accumulate_grad_batches
+        if self.fitting and (plan := self.model.plan(self.data, limits_of(trainer))) is not None:
+            self._plan = plan
+            self._planned_accumulation = trainer.accumulate_grad_batches
             internals.plan_limits(trainer, plan.epochs, plan.updates)
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -151,34 +165,38 @@ class Epochs(RunCallback):
             self._drop_plan()
         # Lightning must know of a last batch in time to step on it.
         if trainer.accumulate_grad_batches > 1 and pl_module.automatic_optimization:
-            self.stream.look_ahead()
-            if self.stream.epoch_over:
+            self.model.loop.look_ahead()
+            if self.model.loop.epoch_over:
                 internals.mark_last_batch(trainer)
 
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         self._clock.agree()
-        stream, limits = self.stream, limits_of(trainer)
-        stream.look_ahead()
-        if epoch_over := stream.epoch_over:
+        loop = self.model.loop
+        loop.look_ahead()
+        epoch_over = loop.epoch_over
+        last_epoch = False
+        if epoch_over:
             internals.mark_last_batch(trainer, step_schedulers=True)
-            stream.end_epoch()
-        last_epoch = stream.finished or trainer.current_epoch + 1 == limits.max_epochs
-        if (epoch_over and last_epoch) or trainer.global_step >= (limits.max_steps or math.inf):
+            loop.end_epoch()
+            last_epoch = loop.stream.finished or trainer.current_epoch + 1 == limits_of(trainer).max_epochs
+        last_step = 0 <= trainer.max_steps <= trainer.global_step and limits_of(trainer).max_steps is not None
+        if last_epoch or last_step:
             self._end_run()
         else:
             self._check_plan(trainer.current_epoch, 0 if epoch_over else batch_idx + 1)
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self.stream.finished and self.stream.between_rounds:
+        if self.stream.finished and self.model.loop.between_rounds:
             self._end_run()
         elif not trainer.should_stop:
             self._check_plan(trainer.current_epoch + 1)
 
     def _check_plan(self, epochs: int, batches: int = 0) -> None:
         """Give the plan up if a run that goes on has reached one of its figures, as after a change of settings."""
-        plan, trainer = self._plan, self.trainer
+        plan = self._plan
+        trainer = self.trainer
         if plan and (epochs >= plan.epochs or trainer.global_step >= plan.updates or batches >= plan.longest_epoch):
             self._drop_plan()
 
@@ -199,11 +217,14 @@ class GraphChecks(RunCallback):
     """Doubts the graphs wherever a hook may have changed the model. The check comes later, so after all those hooks."""
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._after_each_step = bool(hooks.at_every_update(pl_module))
+        self._callbacks: list[L.Callback] = []
         doubt_graphs()
 
-    def on_train_batch_end(self, *_: object, **__: object) -> None:
-        if self._after_each_step:  # Only a federation, whose step is a round, then still has graphs.
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: object, **__: object) -> None:
+        if self.trainer.callbacks != self._callbacks:
+            self._callbacks = list(self.trainer.callbacks)
+            self._after_each_step = bool(hooks.unsafe_at_every_update(pl_module))
+        if self._after_each_step:  # The graphs that are then still in use act, or are those of a federation's clients.
             doubt_graphs()
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

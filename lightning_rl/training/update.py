@@ -3,26 +3,38 @@
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, cast
 
+import lightning as L
 import torch
+from lightning.pytorch.utilities import GradClipAlgorithmType
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightning_rl.compile.update import CompiledGradients, CompiledUpdate
+from lightning_rl import internals
+from lightning_rl.compile.update import CompiledGradients, CompiledUpdate, Traced
 from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks.modes import TRACING, full_precision
 from lightning_rl.state import State
 from lightning_rl.training import hooks
 from lightning_rl.training.metrics import GRAD_NORM
 
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
-
 ParameterGroups = dict[str, tuple[Iterable[nn.Parameter], float]]
+
+
+class Updated(Traced, Protocol):
+    """What an update needs of an algorithm. `Algorithm` documents the members."""
+
+    compile_asked: bool
+    max_grad_norm: float | None
+
+    def loss(self, batch: TensorDict) -> Tensor: ...
+
+    def record(self, values: dict[str, Tensor]) -> None: ...
+
+    def check_finite(self, value: float) -> None: ...
 
 
 class Update:
@@ -38,8 +50,9 @@ class Update:
 
     optimizer: Optimizer
 
-    def __init__(self, model: "Algorithm") -> None:
+    def __init__(self, model: Updated) -> None:
         self.model = model
+        self._module = cast(L.LightningModule, model)
         self.compiled: CompiledUpdate | CompiledGradients | None = None
         self._ranks = 1
 
@@ -51,20 +64,26 @@ class Update:
         self, optimizer: Optimizer, ranks: int = 1, accumulates: bool = False, scaler: GradScaler | None = None
     ) -> None:
         """Begin a run with this optimiser, and with a graph if that is wanted."""
-        self.optimizer, self._ranks, self.compiled = optimizer, ranks, None
+        self.optimizer = optimizer
+        self.compiled = None
+        self._ranks = ranks
         if not self.model.compile_asked:
             return
-        if unsafe := hooks.at_every_update(self.model):
+        if unsafe := hooks.unsafe_at_every_update(self._module):
             self.go_eager(
                 f"{unsafe[0]} may change the model at any update. If it changes nothing but tensors, and those in "
                 "place, set compile_safe = True in its class"
             )
             return
-        hooked = hooks.overridden(hooks.called_by_trainer(self.model), hooks.GRADIENT_HOOKS)
+        hooked = hooks.watching(self._module, hooks.GRADIENT_HOOKS)
         if ranks > 1 or accumulates or hooked or scaler is not None or type(optimizer) is not torch.optim.AdamW:
             self.compiled = CompiledGradients(self.model, self._eager_loss, scaler)
         else:
             self.compiled = CompiledUpdate(self.model, optimizer, partial(self.run_in_steps, step=True))
+
+    def stop(self) -> None:
+        """End the run, and release its graphs."""
+        self.compiled = None
 
     def go_eager(self, reason: str) -> None:
         """Stop compiling, and tell the user why."""
@@ -75,14 +94,15 @@ class Update:
         """Return the batch's loss, and leave what it recorded in `model.recorded`."""
         model = self.model
         loss = self._through_graph(batch) if isinstance(self.compiled, CompiledGradients) else None
-        loss = self._eager_loss(batch) if loss is None else loss
+        if loss is None:
+            loss = self._eager_loss(batch)
         if self._ranks > 1 and model.frozen_groups:  # DDP waits for a gradient of every parameter.
             groups = [group for group in self.optimizer.param_groups if group.get("name") in model.frozen_groups]
             loss = loss + 0 * sum(weights.sum() for group in groups for weights in group["params"])
         return loss
 
     def _eager_loss(self, batch: TensorDict) -> Tensor:
-        self.model.recorded = {}
+        self.model.recorded.clear()
         loss = self.model.loss(batch)
         self.model.record({"loss/total": loss})
         return loss
@@ -96,8 +116,8 @@ class Update:
         except NotCompilableError as reason:
             self.go_eager(str(reason))
             return None
-        self.model.recorded = recorded
-        self.model.metrics.add(recorded)
+        self.model.recorded.clear()
+        self.model.record(recorded)
         return loss
 
     def clip(self, optimizer: Optimizer, check: bool) -> None:
@@ -107,17 +127,25 @@ class Update:
             check: Whether a norm that is not finite stops the run.
         """
         model = self.model
-        frozen_groups, clipping = model.frozen_groups, model.clipping()
+        frozen_groups = model.frozen_groups
+        limit, by_value = self._clipping()
         for number, group in enumerate(optimizer.param_groups):
             name = group.get("name", str(number))
             if name in frozen_groups:
                 for weights in group["params"]:
                     weights.grad = None  # Adam would move on a zero gradient.
             elif trained := [weights for weights in group["params"] if weights.grad is not None]:
-                norm = clip(trained, *clipping)
+                norm = clip(trained, limit, by_value)
                 model.record({GRAD_NORM + name: norm})
                 if check and norm.is_cpu and not TRACING.get():  # A device would stall, so it is checked at a log.
                     model.check_finite(norm.item())
+
+    def _clipping(self) -> tuple[float | None, bool]:
+        """Return the clipping limit and whether it applies to each value. The Trainer's setting wins if it has one."""
+        trainer = internals.trainer_of(self._module)
+        if trainer is None or trainer.gradient_clip_val is None:
+            return self.model.max_grad_norm, False
+        return trainer.gradient_clip_val, trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
 
     def run(
         self,
@@ -154,11 +182,11 @@ class Update:
         if not step:
             return
         if scaler is None:
-            self.model.clip_groups(self.optimizer)
+            self.clip(self.optimizer, check=True)
             self.optimizer.step()
         else:
             scaler.unscale_(self.optimizer)
-            self.model.clip_groups(self.optimizer, check=False)
+            self.clip(self.optimizer, check=False)
             scaler.step(self.optimizer)
             scaler.update()
         self.optimizer.zero_grad()

@@ -2,7 +2,7 @@ import csv
 import math
 import signal
 import warnings
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,6 @@ from lightning_rl.compile import inductor, lowering
 from lightning_rl.compile.acting import CompiledActing
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.training import steps as updates
-from lightning_rl.training.steps import Epochs
 from tests.processes import on_ranks
 from tests.toys import Aim, Lamp, Match, Shifts, Team, same_weights, trainer
 
@@ -256,9 +255,9 @@ class Interrupted(lrl.DDPG):
             signal.raise_signal(signal.SIGTERM)
 
 
-def noting_steps(ends, hook=Epochs.on_train_batch_end):
-    """A callback of a user's would get a step for each update."""
-    return wraps(hook)(lambda self, trainer, *rest: ends.append(trainer.global_step) or hook(self, trainer, *rest))
+class Passive(LambdaCallback):
+    compile_safe = True
+    every_update = False
 
 
 def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path, traced_only, monkeypatch):
@@ -266,9 +265,9 @@ def test_a_step_spans_rollouts_but_logs_and_schedules_as_eager_steps_do(tmp_path
     logs, steps = [], []
     for compile in (False, True):
         logger, ends = CSVLogger(tmp_path / str(compile)), []
-        monkeypatch.setattr(Epochs, "on_train_batch_end", noting_steps(ends))
+        counter = Passive(on_train_batch_end=lambda trainer, *_, ends=ends: ends.append(trainer.global_step))
         model = lrl.DDPG(NET, NET, batch_size=8, updates_per_frame=0.5, schedule="linear", compile=compile)
-        fit(model, AIM, logger=logger, log_every_n_steps=3)
+        fit(model, AIM, logger=logger, log_every_n_steps=3, callbacks=[counter])
         with Path(logger.log_dir, "metrics.csv").open() as file:
             logs.append([(row["step"], row["lr/actor"]) for row in csv.DictReader(file)])
         steps.append(ends)

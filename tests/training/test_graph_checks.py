@@ -226,6 +226,63 @@ def test_a_loss_that_changes_with_no_hook_runs_eagerly(condition, reason, monkey
     assert reason in given
 
 
+class Counting(PulledPPO):
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.calls, self.generator, self.share = 0, np.random.default_rng(0), torch.ones(())
+
+    def loss(self, batch):
+        return super().loss(batch) * self.factor(self)
+
+
+def count(model):
+    model.calls += 1
+    return -1 if model.calls > 10 else 1
+
+
+def shrink_share(model):
+    model.share = model.share * 0.8
+    return 1 - 2 * model.share
+
+
+@pytest.mark.parametrize("factor", [count, shrink_share, lambda model: -1 if model.generator.random() < 0.1 else 1])
+def test_a_loss_with_state_of_its_own_runs_eagerly_from_where_it_stood(factor, monkeypatch):
+    monkeypatch.setattr(Counting, "factor", staticmethod(factor), raising=False)
+    assert len(compare(partial(Counting, *PPO.args, **PPO.keywords))) == 1
+
+
+def test_hooks_that_come_in_mid_run_are_called():
+    def add_callback(trainer, model):
+        trainer.callbacks.append(LambdaCallback(on_train_batch_end=lambda *both: halve(*both[:2])))
+
+    def hook_optimizer(trainer, model):
+        trainer.optimizers[0].register_step_post_hook(lambda *_: model.updates % 5 or shrink(trainer, model))
+
+    for change in (add_callback, hook_optimizer):
+        assert len(compare(PPO, after_first_epoch(change))) == 1
+
+
+class Plain(lrl.TD3):
+    pass
+
+
+class Declared(lrl.TD3):
+    compile_safe = True
+
+    def after_update(self):
+        super().after_update()
+
+
+class Undeclared(Declared):
+    def after_update(self):
+        super().after_update()
+
+
+@pytest.mark.parametrize(("cls", "reasons"), [(Plain, 0), (Declared, 0), (Undeclared, 1)])
+def test_a_class_answers_only_for_its_own_hooks(cls, reasons):
+    assert len(compare(partial(runs.replaying, cls))) == reasons
+
+
 class Leaking(PulledPPO):
     def loss(self, batch):
         return super().loss(batch) * float(batch["advantage"].numpy().mean())
