@@ -150,6 +150,13 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.register_state_dict_post_hook(models.save_counters)
         self.register_load_state_dict_pre_hook(models.load_counters)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning notes the name of each hook on the model, 40 times an update. That needs none of torch's checks."""
+        if (value is None or type(value) is str) and name[0] == "_" and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def __getstate__(self) -> State:
         """Leave the run in progress out of a copy of the model."""
         return {name: value for name, value in super().__getstate__().items() if name != "loop"}
@@ -479,6 +486,11 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.loop.load_state_dict(state["stream"])
         self.recorded = {name: torch.tensor(value, device=self.device) for name, value in state["recorded"].items()}
 
+    def set_counts(self, frames: int, updates: int) -> None:
+        """Go on from these counts."""
+        self.frames = frames
+        self.updates = updates
+
     def start_afresh(self) -> None:
         """Begin a new run with the present weights, or with `initial_weights`."""
         if learned_from_log(self.updates, self.frames):
@@ -656,6 +668,10 @@ class Algorithm(L.LightningModule, Configurable, ABC):
     def _has_stock_policy(self) -> bool:
         """Whether the policy is just the actors, as the library builds them."""
         return is_ours(type(self))
+
+    def use_config(self, config: dict[str, Any]) -> None:
+        """Take the command line's resolved config, which the run's files then hold."""
+        self.config = config
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""

@@ -1,12 +1,12 @@
 """The run's callbacks for a federation, where a step is a round and the run's state lies with the clients."""
 
-import copy
 import io
 import math
 import time
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from functools import Sequence, partial
+from typing import Protocol
 
 import lightning as L
 import numpy as np
@@ -17,26 +17,47 @@ from torch import Tensor
 from lightning_rl import internals
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.saving import on_every_rank, read_part, saved_parts, write_atomically
-from lightning_rl.data.federated_module import client_name
 from lightning_rl.errors import UsageError
-from lightning_rl.federated.client import small_checkpoint
+from lightning_rl.federated.client import Client
+from lightning_rl.federated.roster import Roster
 from lightning_rl.files import Location
 from lightning_rl.run_layout import BEST, LAST
 from lightning_rl.state import State
-from lightning_rl.training.callback import RunCallback, find_callback, the_callback
+from lightning_rl.training.callback import Model, RunCallback, find_callback, the_callback
 from lightning_rl.training.files import RunCheckpoint, RunFiles
 from lightning_rl.training.logging import Logging
 from lightning_rl.training.metrics import mean_metrics
 from lightning_rl.training.run_state import RunState
 from lightning_rl.training.signals import Signals
 
-if TYPE_CHECKING:
-    from lightning_rl.federated.module import Federated
-
-
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
 CLIENT_FOLDERS = {LAST: "clients", BEST: "best_clients"}
+
+
+class Federation(Model, Protocol):
+    """What these callbacks need of `Federated`, which documents the members."""
+
+    merge_interval: int | None
+    save_interval: int | None
+    keep_interval: int | None
+    timeout: float
+    log_clients: bool
+    clients: dict[int, Client]
+    roster: Roster
+
+    @property
+    def personal(self) -> bool: ...
+
+    def warn_unused(self, names: Iterable[str], condition: str) -> None: ...
+
+    def server_state(self) -> State: ...
+
+    def server_checkpoint(self) -> State: ...
+
+    def client_states(self) -> dict[str, State]: ...
+
+    def restore_clients(self, read: Callable[[str], State | None], resuming: bool) -> tuple[list[str], list[str]]: ...
 
 
 def client_file(checkpoint: Location, name: str) -> Location | None:
@@ -48,43 +69,26 @@ def client_file(checkpoint: Location, name: str) -> Location | None:
 class ClientStates(RunState):
     """Saves each client's state in a file of its own, on the client's host."""
 
-    model: "Federated"
+    model: Federation
 
     def _section(self) -> State:
-        model = self.model
-        rule = {"merge_rule": model.merge_rule.describe()["class_path"], "merge_state": dict(model.merge_state)}
-        return {"run": {"seed": self.data.run_seed} | model.roster.state_dict() | rule}
+        return {"run": {"seed": self.data.run_seed} | self.model.server_state()}
 
     def parts(self) -> Mapping[str, State]:
         the_callback(self.trainer, ClientFiles).note_save()
-        return self.model.away | {client.name: client.state_dict() for client in self.model.clients.values()}
+        return self.model.client_states()
 
     def after_save(self, path: Location) -> None:
         the_callback(self.trainer, ClientFiles).after_save(path)
 
     def _restore(self, section: State, parts: Mapping[str, State] | None = None) -> None:
-        world, path = self.data.world, self.trainer.ckpt_path or ""
+        world = self.data.world
+        path = self.trainer.ckpt_path or ""
         if len(set(world.gather((section.get("replay"), section.get("step"))))) > 1:
             raise UsageError(f"The hosts have different files at {path}. Copy the first host's to the others.")
-        model, lost = self.model, []
         files = saved_parts(section, path) if parts is None else []
-        taken = []
-        was_unmerged = not model.roster.merges and model.merge_interval is not None
-        for number in model.data.dealt:
-            name = client_name(number)
-            state = read_part(files, name) if parts is None else parts.get(name)
-            if state is not None:
-                taken.append(name)
-            if number not in model.clients:
-                model.away |= {} if state is None else {name: copy.deepcopy(state)}  # The next save removes its file.
-            elif state is not None:
-                if parts is None:
-                    model.clients[number].check_resumable(state)
-                model.clients[number].load_state_dict(state)
-                if number in model.roster.arrivals or was_unmerged:
-                    model.catch_up(number)
-            elif model.merge_interval is None or not model.roster.is_new(number):
-                lost.append(name)
+        read = partial(read_part, files) if parts is None else parts.get
+        taken, lost = self.model.restore_clients(read, resuming=parts is None)
         if names := ", ".join(name for rank in world.gather(lost) for name in rank):
             if self.model.merge_interval is None:
                 raise UsageError(f"The state of {names} is not beside {path}, and no merge can stand in for it.")
@@ -95,10 +99,9 @@ class ClientStates(RunState):
                     stacklevel=1,
                 )
         all_taken = {name for rank in world.gather(taken) for name in rank}
-        crowded = not all(client.took_all for client in model.clients.values())
+        crowded = not all(client.took_all for client in self.model.clients.values())
         if parts is None:
             self._keep_save(section, crowded or any(file.owner not in all_taken for file in files))
-        self.model.count_progress()
 
 
 class ClientLogging(Logging):
@@ -108,9 +111,9 @@ class ClientLogging(Logging):
         curve: The frames and the mean training return at each log.
     """
 
-    model: "Federated"
+    model: Federation
 
-    def __init__(self, trainer: L.Trainer, model: "Federated") -> None:
+    def __init__(self, trainer: L.Trainer, model: Federation) -> None:
         super().__init__(trainer, model)
         self._latest_returns: dict[str, float] = {}
         self.curve: list[tuple[int, float]] = []
@@ -151,9 +154,9 @@ class ClientFiles(RunCallback):
     Where the clients' own policies earn the score that picks best.ckpt, they are kept with that too.
     """
 
-    model: "Federated"
+    model: Federation
 
-    def __init__(self, trainer: L.Trainer, model: "Federated") -> None:
+    def __init__(self, trainer: L.Trainer, model: Federation) -> None:
         super().__init__(trainer, model)
         self._save_started = self._next_save = 0.0
         self._best_score: Tensor | None = None
@@ -161,7 +164,8 @@ class ClientFiles(RunCallback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
-        model, checkpoint = self.model, find_callback(trainer, RunCheckpoint)
+        model = self.model
+        checkpoint = find_callback(trainer, RunCheckpoint)
         if checkpoint is None:
             return
         if model.keep_interval and batch["merges"] and model.roster.merges % model.keep_interval == 0:
@@ -172,7 +176,7 @@ class ClientFiles(RunCallback):
     def _keep_server(self, last: Location) -> None:
         if self.trainer.is_global_zero and last.name:
             file = last.parent / "merges" / f"merge_{self.model.roster.merges:06}.ckpt"
-            write_atomically(small_checkpoint(self.model, self.model.data), file)
+            write_atomically(self.model.server_checkpoint(), file)
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         ours = find_callback(trainer, RunCheckpoint)
@@ -229,7 +233,7 @@ class ClientFiles(RunCallback):
 class ClientTimeouts(Signals):
     """Also gives up on a process that has gone."""
 
-    model: "Federated"
+    model: Federation
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)

@@ -1,8 +1,10 @@
 """Federated averaging (McMahan et al., 2017) around any single-agent algorithm that learns in an env."""
 
+import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -25,10 +27,10 @@ from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.learner import Limits
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
 from lightning_rl.federated.callbacks import ClientFiles, ClientLogging, ClientStates, ClientTimeouts
-from lightning_rl.federated.client import Client
+from lightning_rl.federated.client import Client, small_checkpoint
 from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
 from lightning_rl.federated.roster import DONE, Roster
-from lightning_rl.federated.scoring import load_client_models, on_device, score_federation
+from lightning_rl.federated.scoring import load_client_models, on_device, score_held_out, summarize_clients
 from lightning_rl.federated.sharing import Parts, pool_statistics
 from lightning_rl.files import Location
 from lightning_rl.networks.given import copy_modules
@@ -118,9 +120,11 @@ class Federated(Algorithm):
             raise UsageError(f"private must be a list of names, as ['critics'], not {private!r}.")
         if not isinstance(merge_rule, MergeRule | None):
             raise UsageError(f"merge_rule must be an object of a MergeRule class, as FedAvg(), not {merge_rule!r}.")
-        self.private, self.merge_rule = list(private), merge_rule or FedAvg()
+        self.private = list(private)
+        self.merge_rule = merge_rule or FedAvg()
         self.fine_tune_frames = check_count("fine_tune_frames", fine_tune_frames, low=0)
-        self.drop_failed_clients, self.log_clients = drop_failed_clients, log_clients
+        self.drop_failed_clients = drop_failed_clients
+        self.log_clients = log_clients
         self.keep_interval = optional(check_count, "keep_interval", keep_interval)
         if merge_interval is None:
             self.warn_unused(FOR_MERGING, "with merge_interval=None")
@@ -214,7 +218,9 @@ class Federated(Algorithm):
 
     def start_afresh(self) -> None:
         """Begin a new run from rank 0's present weights, or from the algorithm's `initial_weights`."""
-        self.roster, self.merge_state, self.away = Roster(), {}, {}
+        self.roster = Roster()
+        self.merge_state = {}
+        self.away = {}
         self._built_server().start_afresh()
         if self.server.initial_weights is not None:
             self.client_models = {}
@@ -227,7 +233,9 @@ class Federated(Algorithm):
         Return the updates that all clients together will make, if the Trainer's `max_steps` says so.
         """
         self.roster.admit(len(data.clients), data.left_out)
-        earlier, self.clients, self.client_models = self.client_models, {}, {}
+        earlier = self.client_models
+        self.clients = {}
+        self.client_models = {}
         self._parts = {self.server: self._parts_of(self._built_server())}
         options = (self.fine_tune_frames if self.merge_interval else 0, self.drop_failed_clients)
         for number, own in data.own.items():
@@ -237,7 +245,7 @@ class Federated(Algorithm):
             self._parts[model] = self._parts_of(model)
             kept = self.away.pop(client_name(number), {}).get("weights", {})
             self._parts[model].take_private(earlier[number].state_dict() if number in earlier else kept)
-            model.frames, model.updates = self.counts[number, :DONE].tolist()
+            model.set_counts(*self.counts[number, :DONE].tolist())
             self.clients[number] = Client(client_name(number), model, own, self.trainer, limits, *options)
             self.merge_rule.check(self.clients[number].optimizer)
         self.count_progress()
@@ -260,10 +268,10 @@ class Federated(Algorithm):
         if self._clients_per_round == 1 and self.merge_interval is not None:
             self.warn_unused(["client_weights"], "with one client in a round")
 
-    def catch_up(self, number: int) -> None:
+    def _catch_up(self, number: int) -> None:
         """Bring a client that has been away to the roster's counts and the latest merge."""
         model = self.clients[number].model
-        model.frames, model.updates = self.counts[number, :DONE].tolist()
+        model.set_counts(*self.counts[number, :DONE].tolist())
         if self.merge_interval is not None:
             self._parts[model].take_merged(self._parts[self.server])
 
@@ -271,7 +279,7 @@ class Federated(Algorithm):
         """Tell every process how far each client has come."""
         own = {n: (x.model.frames, x.model.updates, x.done, x.merging) for n, x in self.clients.items()}
         self.roster.update(own, self.data.world)
-        self.frames, self.updates = self.roster.totals
+        self.set_counts(*self.roster.totals)
 
     def drop_failed(self) -> None:
         """Let every process know of the clients whose envs have failed, and go on without them."""
@@ -296,6 +304,47 @@ class Federated(Algorithm):
     def all_done(self) -> bool:
         """Whether every client has reached the end of its run."""
         return self.roster.all_done
+
+    # Saving the run.
+
+    def server_state(self) -> State:
+        """Return all of the run that is not a client's own."""
+        rule = self.merge_rule.describe()["class_path"]
+        return self.roster.state_dict() | {"merge_rule": rule, "merge_state": dict(self.merge_state)}
+
+    def server_checkpoint(self) -> State:
+        """Return the server's weights and settings, with no run."""
+        return small_checkpoint(self, self.data)
+
+    def client_states(self) -> dict[str, State]:
+        """Return the private state of this process's clients by name, also of those that are away."""
+        return self.away | {client.name: client.state_dict() for client in self.clients.values()}
+
+    def restore_clients(self, read: Callable[[str], State | None], resuming: bool) -> tuple[list[str], list[str]]:
+        """Undo `client_states`. Return the names whose state was found, and of the clients that have lost theirs."""
+        taken: list[str] = []
+        lost: list[str] = []
+        was_unmerged = not self.roster.merges and self.merge_interval is not None
+        for number in self.data.dealt:
+            name = client_name(number)
+            client = self.clients.get(number)
+            state = read(name)
+            if state is None:
+                had_state = self.merge_interval is None or not self.roster.is_new(number)
+                if client is not None and had_state:
+                    lost.append(name)
+                continue
+            taken.append(name)
+            if client is None:
+                self.away[name] = copy.deepcopy(state)  # The next save removes its file.
+                continue
+            if resuming:
+                client.check_resumable(state)
+            client.load_state_dict(state)
+            if number in self.roster.arrivals or was_unmerged:
+                self._catch_up(number)
+        self.count_progress()
+        return taken, lost
 
     # A round.
 
@@ -335,11 +384,13 @@ class Federated(Algorithm):
     @torch.no_grad()
     def merge(self, chosen: Sequence[int]) -> None:
         """Give the server and all clients what the merge rule makes of the chosen clients' shared parameters."""
-        server, world = self._parts[self.server], self.data.world
+        server = self._parts[self.server]
+        world = self.data.world
         own = {number: self._parts[self.clients[number].model] for number in chosen if number in self.clients}
         weights = self.client_weights or [1.0] * len(self.counts)
         total = sum(weights[number] for number in chosen)
-        shares, tensors = {number: weights[number] / total for number in chosen}, server.merged
+        shares = {number: weights[number] / total for number in chosen}
+        tensors = server.merged
         optimizers = {number: self.clients[number].optimizer for number in own}
         contributions = Contributions(shares, {n: parts.merged for n, parts in own.items()}, optimizers, tensors, world)
         before = parameters_to_vector(tensors)
@@ -372,7 +423,33 @@ class Federated(Algorithm):
     def score(self, data: FederatedDataModule) -> dict[str, float]:  # type: ignore[override]
         """Play on every client's env and on the held-out ones, and return the metrics that are logged under "eval/"."""
         self._built_server()
-        return score_federation(self, data)
+        numbers = [number for number in data.own if client_name(number) not in self.away]
+        own_policies = self.personal and not data.world.total(any(number not in self.players for number in numbers))
+        if not own_policies:
+            self.require_policy()
+        scores = self._score_clients(data, numbers, own_policies)
+        metrics = summarize_clients(data, scores) | {"own_policies": float(own_policies)}
+        if not data.held_out:
+            return metrics
+        serverless = own_policies and (self.merge_interval is None or not self.shares_policy)
+        if serverless:
+            visitors = [self.players[number] for number in scores]
+        else:
+            visitors = [self.server] if data.world.rank == 0 else []
+        return metrics | score_held_out(data, visitors) | {"held_out_own_policies": float(serverless)}
+
+    def _score_clients(
+        self, data: FederatedDataModule, numbers: list[int], own_policies: bool
+    ) -> dict[int, dict[str, float]]:
+        may_drop = self.drop_failed_clients and self._in_trainer and self.trainer.state.fn == "fit"
+        scores = {}
+        for number in numbers:
+            with self.clients[number].noting_failure() if may_drop else nullcontext():
+                player = on_device(self.players[number], self.device) if own_policies else self.server
+                scores[number] = player.score(data.clients[number])
+        if may_drop:
+            self.drop_failed()
+        return scores
 
     def predict_step(self, batch: int) -> dict[str, Any]:
         self._take_initial_weights()
@@ -403,13 +480,15 @@ class Federated(Algorithm):
         return []  # Lightning would put the clients' optimisers in the server's checkpoint.
 
     def accept_checkpoint(self, checkpoint: State) -> None:
-        section, fitting = checkpoint.get(SECTION, {}), self.trainer.state.fn == "fit"
+        section = checkpoint.get(SECTION, {})
+        fitting = self.trainer.state.fn == "fit"
         if fitting:
             self.data.check_order(section.get("data", {}))
         super().accept_checkpoint(checkpoint)
-        self.client_models, self.away = {}, {}
+        self.client_models = {}
+        self.away = {}
         if not fitting and self.personal:
-            self.client_models = load_client_models(self, Location(self.trainer.ckpt_path or ""))
+            self.client_models = load_client_models(self.server, self.data, Location(self.trainer.ckpt_path or ""))
         elif fitting and section["run"]:
             saved = section["model"]["init_args"]
             inner = {"model": saved["algorithm"], "spaces": section["spaces"]}

@@ -1,13 +1,10 @@
 """A federation's evaluation: on every client's env, and on the held-out ones."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
@@ -16,42 +13,13 @@ from lightning_rl.files import Location
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.training.metrics import mean_metrics
 
-if TYPE_CHECKING:
-    from lightning_rl.federated.module import Federated
-
 
 def on_device(model: Algorithm, device: torch.device) -> Algorithm:
     """Move a model unless it is there. On CUDA, any `to` packs a GRU's weights anew, from under a compiled graph."""
     return model if model.device == device else model.to(device)
 
 
-def score_federation(model: "Federated", data: FederatedDataModule) -> dict[str, float]:
-    """Let the clients' own policies play where they have any, and else the server's. Every process calls this."""
-    numbers = [number for number in data.own if client_name(number) not in model.away]
-    own_policies = model.personal and not data.world.total(any(number not in model.players for number in numbers))
-    if not own_policies:
-        model.require_policy()
-    trainer = internals.trainer_of(model)
-    fitting = trainer is not None and trainer.state.fn == "fit" and not trainer.state.finished
-    may_drop = fitting and model.drop_failed_clients
-    scores = {}
-    for number in numbers:
-        with model.clients[number].noting_failure() if may_drop else nullcontext():
-            player = on_device(model.players[number], model.device) if own_policies else model.server
-            scores[number] = player.score(data.clients[number])
-    if may_drop:
-        model.drop_failed()
-    metrics = _summarize(data, scores) | {"own_policies": float(own_policies)}
-    if not data.held_out:
-        return metrics
-    if serverless := own_policies and (model.merge_interval is None or not model.shares_policy):
-        visitors = [model.players[number] for number in scores]
-    else:
-        visitors = [model.server] if data.world.rank == 0 else []
-    return metrics | _score_held_out(data, visitors) | {"held_out_own_policies": float(serverless)}
-
-
-def _summarize(data: FederatedDataModule, own: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
+def summarize_clients(data: FederatedDataModule, own: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
     """Return the means over the clients of all processes, given the scores of this one's."""
     each = dict(sorted(pair for rank in data.world.gather(own) for pair in rank.items()))
     metrics = mean_metrics(each.values())
@@ -61,7 +29,7 @@ def _summarize(data: FederatedDataModule, own: Mapping[int, Mapping[str, float]]
     return metrics | {f"return/{client_name(number)}": scores["return"] for number, scores in each.items()}
 
 
-def _score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict[str, float]:
+def score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict[str, float]:
     """Return each held-out variant's return, as a mean over the `players` of all processes."""
     own = [[player.score(variant)["return"] for variant in data.held_out] for player in players]
     returns = np.mean([row for rank in data.world.gather(own) for row in rank], axis=0).tolist()
@@ -69,11 +37,11 @@ def _score_held_out(data: FederatedDataModule, players: list[Algorithm]) -> dict
     return {"held_out_return": float(np.mean(returns))} | variants
 
 
-def load_client_models(model: "Federated", checkpoint: Location) -> dict[int, Algorithm]:
+def load_client_models(server: Algorithm, data: FederatedDataModule, checkpoint: Location) -> dict[int, Algorithm]:
     """Return this process's clients as they were saved with a checkpoint, as far as their files are there."""
     found = {}
-    for number in model.data.own:
+    for number in data.own:
         if (file := client_file(checkpoint, client_name(number))) is not None and file.is_file():
-            found[number] = copy_modules(model.server)
+            found[number] = copy_modules(server)
             found[number].load_state_dict(read_checkpoint(file)["state_dict"])
     return found
