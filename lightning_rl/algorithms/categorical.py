@@ -4,12 +4,10 @@ DQN (as C51), DDPG (as D4PG) and XQC all use it.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.transitions import Transitions
@@ -21,13 +19,11 @@ from lightning_rl.functional.returns import running_returns
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.tensors import move
 
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
-
 # The atoms reach this many times as far as the largest return so far, so that a critic can expect more than was seen.
 HEADROOM = 1.25
 # A log's returns are measured in at most so many stretches of so many steps.
-STRETCHES, STRETCH_STEPS = 512, 2048
+STRETCHES = 512
+STRETCH_STEPS = 2048
 
 
 class CategoricalHead(nn.Module):
@@ -38,6 +34,7 @@ class CategoricalHead(nn.Module):
             discounted return seen. That does what scaling the rewards does, but leaves every value in its own units.
     """
 
+    synced_buffers = ("largest",)
     largest: Tensor
 
     def __init__(self, count: int, value_range: Sequence[float] | None = None) -> None:
@@ -86,38 +83,32 @@ class CategoricalHead(nn.Module):
         first = expectation(log_probabilities.detach()[0].softmax(-1), atoms)
         return step.critic_loss(cross_entropy(log_probabilities, target), first, expectation(target, atoms))
 
-    def cover_rollout(self, model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
-        """Take in the discounted returns of a rollout, going on from `model.carry`. Every rank calls this."""
-        outcome, seen = rollout["next"], []
-        for index, (group, reward) in enumerate(zip(model.spaces.groups, model.rewards(outcome), strict=True)):
-            ended = group.of(outcome)["terminated"]
-            before = model.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0])).to(reward.device)
-            seen.append(_returns(reward, ended, before, model.gamma))
-            model.carry[f"return/{index}"] = seen[-1][:, -1].masked_fill(ended[:, -1], 0.0)
-        self._cover(torch.cat([returns.flatten() for returns in seen]), model.run.world)
-
     def cover_log(self, split: TrainingSplit, gamma: float) -> None:
         """Take in the discounted returns of logged episodes."""
-        data, rows = split.data, np.flatnonzero(rows_of(split.data, split.episodes))
+        data = split.data
+        rows = np.flatnonzero(rows_of(data, split.episodes))
         assert data.rewards is not None
         steps = min(len(rows), STRETCH_STEPS)
         firsts = np.linspace(0, len(rows) - steps, min(2 * len(rows) // steps, STRETCHES)).astype(int)
         rows = rows[firsts[:, None] + np.arange(steps)]
         reward = torch.tensor(data.rewards[rows], dtype=torch.float32)
         ended = torch.tensor(data.is_last(rows) if split.delayed else data.is_terminal(rows))
-        self._cover(_returns(reward, ended, torch.zeros(len(rows)), gamma), World())
+        self.cover(returns_so_far(reward, ended, torch.zeros(len(rows)), gamma), World())
 
     def cover_return(self, value: float) -> None:
         """Take in a return that batches may hold, though no episode has had it."""
         if self.value_range is None:
             self.largest.clamp_(min=abs(value))
 
-    def _cover(self, returns: Tensor, world: World) -> None:
+    def cover(self, returns: Tensor, world: World) -> None:
+        """Take in some discounted returns. Every rank of `world` calls this."""
         if self.value_range is None:
             largest = move({0: world.stack(returns.abs().max())}, self.largest.device)[0]
             self.largest.copy_(torch.maximum(self.largest, largest.max()))
         elif returns.is_cpu and not self._warned:  # On a device the host would wait, and train/clipped has to do.
-            (low, high), least, most = self.value_range, returns.min().item(), returns.max().item()
+            low, high = self.value_range
+            least = returns.min().item()
+            most = returns.max().item()
             self._warned = least < low or most > high
             if self._warned:
                 rank_zero_warn(
@@ -133,7 +124,7 @@ def categorical_head(atoms: int | None, value_range: Sequence[float] | None) -> 
     return None if atoms is None else CategoricalHead(atoms, value_range)
 
 
-def _returns(reward: Tensor, ended: Tensor, before: Tensor, gamma: float) -> Tensor:
+def returns_so_far(reward: Tensor, ended: Tensor, before: Tensor, gamma: float) -> Tensor:
     """Return the running discounted sums of `[batch, time, ...]`. They go on through a time limit, as values do."""
     return running_returns(reward, torch.cat([torch.zeros_like(ended[:, :1]), ended[:, :-1]], 1), before, gamma)
 

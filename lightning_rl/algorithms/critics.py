@@ -1,13 +1,13 @@
 """Value functions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.algorithms.transitions import ReplayModel, Transitions
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import CNN, MLP, Network
@@ -19,9 +19,6 @@ from lightning_rl.networks.tower import SharedTower, Tower, build_tower
 from lightning_rl.policy import Actors
 from lightning_rl.spaces import Group
 from lightning_rl.training.update import ParameterGroups
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 
 WIDEST_HEAD = 128
 
@@ -56,7 +53,8 @@ class ValueCritic(nn.Module):
         """
         value, next_value, states = self.tower.now_and_next(now, following, carry.get(self.carry_key), data["is_init"])
         if states is not None:
-            data["critic_state"], carry[self.carry_key] = states[:, :-1], states[:, -1]
+            data["critic_state"] = states[:, :-1]
+            carry[self.carry_key] = states[:, -1]
         return self.to_returns(value), self.to_returns(next_value)
 
     def to_returns(self, value: Tensor) -> Tensor:
@@ -151,7 +149,7 @@ class QCritic(nn.Module):
             return self(step, action, learn=False)
 
 
-def _as_value(model: "OffPolicyAlgorithm", outputs: Tensor) -> Tensor:
+def _as_value(model: ReplayModel, outputs: Tensor) -> Tensor:
     return outputs if model.value_head is None else model.value_head(outputs)
 
 
@@ -215,26 +213,33 @@ def memory_weights(groups: Sequence[QCritics]) -> list[nn.Parameter]:
     return [weights for memory in memories for weights in memory.parameters()]
 
 
-def add_critic_states(model: "OffPolicyAlgorithm", rollout: TensorDict) -> None:
-    """Run the critics' memories through a rollout, going on from `model.carry`, and store each step's state in it."""
-    groups, carry = model.spaces.groups, model.carry
+def unroll_memories(
+    model: ReplayModel, q_critics: Sequence[QCritics], rollout: TensorDict, carry: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Run the critics' memories through a rollout, and store each step's state in it.
+
+    They go on from `carry`, which is what this returned for the rollout before.
+    """
+    groups = model.spaces.groups
+    carried = {}
     for index, group in enumerate(groups):
         actions = group.of(rollout)["action"]
         before = carry.get(f"action/{index}", torch.zeros_like(actions[:, -1:]))
         group.of(rollout)["previous_action"] = torch.cat([before, actions[:, :-1]], 1)
-        carry[f"action/{index}"] = actions[:, -1:]
-    with model.without_training():
-        history = model.critic_history(rollout, model.critic_observations(rollout, model.actors.encode(rollout)))
-        for index, critics in enumerate(model.q_critics):
-            data = groups[index].of(rollout)
-            for number, critic in enumerate(critics):
-                assert critic.memory is not None
-                name = f"critic/{index}/{number}"
-                _, states = critic.memory.unroll(history[index], carry.get(name), data["is_init"])
-                data[critic.state_key], carry[name] = states[:, :-1], states[:, -1]
+        carried[f"action/{index}"] = actions[:, -1:]
+    history = model.critic_history(rollout, model.critic_observations(rollout, model.actors.encode(rollout)))
+    for index, critics in enumerate(q_critics):
+        data = groups[index].of(rollout)
+        for number, critic in enumerate(critics):
+            assert critic.memory is not None
+            name = f"critic/{index}/{number}"
+            _, states = critic.memory.unroll(history[index], carry.get(name), data["is_init"])
+            data[critic.state_key] = states[:, :-1]
+            carried[name] = states[:, -1]
+    return carried
 
 
-def episode_q_values(model: "OffPolicyAlgorithm", episode: TensorDict) -> list[Tensor]:
+def episode_q_values(model: ReplayModel, q_critics: Sequence[QCritics], episode: TensorDict) -> list[Tensor]:
     """Return the lowest of each group's critics' values: of an episode's actions, or else of the policy's."""
     observed = model.actors.encode(episode)
     for actor, inputs in zip(model.actors, observed, strict=True):
@@ -245,9 +250,11 @@ def episode_q_values(model: "OffPolicyAlgorithm", episode: TensorDict) -> list[T
         data["previous_action"] = data["action"].roll(1, 1)
     taken = [action_codes(group.of(episode)["action"], group.action) for group in model.spaces.groups]
     seen = model.critic_observations(episode, observed)
-    history, lowest = model.critic_history(episode, seen), []
-    for index, (group, critics) in enumerate(zip(model.spaces.groups, model.q_critics, strict=True)):
-        action, values = model.critic_action(index, taken[index], taken, episode), []
+    history = model.critic_history(episode, seen)
+    lowest = []
+    for index, (group, critics) in enumerate(zip(model.spaces.groups, q_critics, strict=True)):
+        action = model.critic_action(index, taken[index], taken, episode)
+        values = []
         for critic in critics:
             inputs = seen[index]
             if critic.memory is not None:

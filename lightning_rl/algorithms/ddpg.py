@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.actor_critic import DeterministicActorCritic
 from lightning_rl.algorithms.critics import QCritics
-from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import check_number
 from lightning_rl.networks import Network
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.policy.exploration import Noise
 
 
-class DDPG(OffPolicyAlgorithm):
+class DDPG(DeterministicActorCritic):
     """A critic learns `Q(s, a) = r + gamma * Q'(s', actor'(s'))`, and the actor climbs `Q(s, actor(s))`.
 
     It takes all arguments of `OffPolicyAlgorithm`.
@@ -36,8 +36,6 @@ class DDPG(OffPolicyAlgorithm):
 
     num_critics = 1
     diverges_offline = True
-    output_penalty: float | None
-    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
 
     def __init__(
         self,
@@ -53,9 +51,8 @@ class DDPG(OffPolicyAlgorithm):
         value_range: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, **kwargs)
-        self.use_networks(actor, critic, critic_lr)
-        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty)
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)
+        self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
         self.use_atoms(atoms, value_range)
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:

@@ -70,8 +70,10 @@ class DecisionTransformer(OfflineAlgorithm):
             model, so that the return-to-go falls as it does with dense rewards. The env's rewards are then ignored.
     """
 
-    uses_returns = mixed_actions = True
+    uses_returns = True
+    mixed_actions = True
     fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling", "spread_rewards")
+    synced_buffers = ("logged_returns", "adapted")
     logged_returns: Tensor
     adapted: Tensor
     reachable: Reachable | None = None

@@ -72,7 +72,8 @@ class DQN(OffPolicyAlgorithm):
             **kwargs,
         )
         self.critic_network = check_network("critic", critic, MLP((128, 128)))
-        self.double_q, self.dueling = double, dueling
+        self.double_q = double
+        self.dueling = dueling
         self.use_atoms(atoms, value_range)
         if atoms is not None and self.multi_agent:
             raise UsageError(f"{type(self).__name__} mixes its agents' values, not distributions. Leave atoms out.")
@@ -82,7 +83,7 @@ class DQN(OffPolicyAlgorithm):
         self.actors = Actors(
             GreedyActor(group, self.critic_network, self.dueling, **options) for group in spaces.groups
         )
-        self.targets = nn.ModuleDict({"critics": Target(nn.ModuleList(actor.tower for actor in self.actors))})
+        self.targets["critics"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
 
     def parameter_groups(self) -> ParameterGroups:
         return {"critic": (self.actors.parameters(), self.lr)}
@@ -95,7 +96,8 @@ class DQN(OffPolicyAlgorithm):
 
     def value_and_target(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the value, the target and the mask that the error is taken of."""
-        values, targets = [], []
+        values = []
+        targets = []
         for actor, step in zip(self.actors, self.transitions(batch), strict=True):
             values.append(self.taken_value(actor, step))
             targets.append(self.value_target(actor, step))
@@ -135,7 +137,7 @@ class DQN(OffPolicyAlgorithm):
         taken = _mean_of(actor, actor.logits(step.outputs(actor.tower)).log_softmax(-1), step.data["action"])
         outputs, best = self._next_choice(actor, step)
         loss = head.loss(step, taken[None], _mean_of(actor, actor.logits(outputs).softmax(-1), best))
-        self.record_errors(step.shared.errors)
+        self.record_errors(step.reader.errors)
         return loss
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:

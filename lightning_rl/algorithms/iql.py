@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.actor_critic import ActorCritic
 from lightning_rl.algorithms.critics import QCritics, StateValue
-from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_number, check_positive
 from lightning_rl.functional.losses import advantage_weight, expectile_error, standardize
@@ -17,7 +17,7 @@ from lightning_rl.spaces import Spaces
 from lightning_rl.training.update import ParameterGroups
 
 
-class IQL(OffPolicyAlgorithm):
+class IQL(ActorCritic):
     """Values only the actions that were taken, and imitates the better ones among them. They may be of either kind.
 
     It takes all arguments of `OffPolicyAlgorithm`.
@@ -33,7 +33,8 @@ class IQL(OffPolicyAlgorithm):
         critic_lr: The learning rate of the critics and the state's value; by default `lr`.
     """
 
-    data_module, for_other_agents = "TrajectoryDataModule", "MADDPG or VDN"
+    data_module = "TrajectoryDataModule"
+    for_other_agents = "MADDPG or VDN"
 
     def __init__(
         self,
@@ -49,17 +50,25 @@ class IQL(OffPolicyAlgorithm):
         normalize_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, observation_scaling=observation_scaling, normalize_rewards=normalize_rewards, **kwargs)
-        self.use_networks(actor, critic, critic_lr)
+        super().__init__(
+            actor,
+            critic,
+            critic_lr,
+            lr=lr,
+            observation_scaling=observation_scaling,
+            normalize_rewards=normalize_rewards,
+            **kwargs,
+        )
         self.expectile = check_number("expectile", expectile)
         if not 0 < expectile < 1:
             raise UsageError(f"expectile must lie between 0 and 1, such as 0.7, not {expectile!r}.")
-        self.beta, self.max_weight = check_number("beta", beta, 0), check_positive("max_weight", max_weight)
+        self.beta = check_number("beta", beta, 0)
+        self.max_weight = check_positive("max_weight", max_weight)
         self.normalize_advantages = normalize_advantages
 
     def build_networks(self, spaces: Spaces) -> None:
         self.actors = Actors([StochasticActor(spaces.groups[0], self.actor_network, **self.actor_options)])
-        self.build_critics(spaces, self.critic_network, count=2)
+        self.build_critics(spaces, self.critic_network, self.num_critics)
         self.state_value = StateValue(self.critics[0][0])
 
     def parameter_groups(self) -> ParameterGroups:

@@ -45,7 +45,8 @@ class MADDPG(DDPG):
         **kwargs: Any,
     ) -> None:
         super().__init__(actor, critic, updates_per_frame=updates_per_frame, output_penalty=output_penalty, **kwargs)
-        self.share_parameters, self.agent_ids = share_parameters, agent_ids
+        self.share_parameters = share_parameters
+        self.agent_ids = agent_ids
         self.reward_kind = check_choice("rewards", rewards, REWARDS)
 
     def build_networks(self, spaces: Spaces) -> None:
@@ -73,7 +74,7 @@ class MADDPG(DDPG):
         own = super().rewards(outcome)
         return team_rewards(own, self.spaces) if self.reward_kind == "team" else own
 
-    def observe(self, rollout: TensorDict) -> None:
+    def update_statistics(self, rollout: TensorDict) -> None:
         if not is_frozen(self.critics):
             self.central.update(rollout, self.run.world)
-        super().observe(rollout)
+        super().update_statistics(rollout)

@@ -31,6 +31,7 @@ class MAPPO(PPO):
         normalize_values: Whether the critic predicts standardised returns.
     """
 
+    compile_safe = True
     multi_agent = True
     for_other_agents = "PPO"
 
@@ -50,7 +51,8 @@ class MAPPO(PPO):
             actor, critic, normalize_rewards=normalize_rewards, normalize_values=normalize_values, **kwargs
         )
         self.critic_view = check_choice("critic_view", critic_view, ("central", "local"))
-        self.share_parameters, self.agent_ids = share_parameters, agent_ids
+        self.share_parameters = share_parameters
+        self.agent_ids = agent_ids
         self.reward_kind = check_choice("rewards", rewards, REWARDS)
 
     def build_networks(self, spaces: Spaces) -> None:

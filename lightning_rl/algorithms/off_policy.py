@@ -4,67 +4,67 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightning_rl.algorithms import intake
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head
-from lightning_rl.algorithms.critics import (
-    QCritic,
-    QCritics,
-    actor_critic_groups,
-    check_head,
-    episode_q_values,
-    memory_weights,
-)
-from lightning_rl.algorithms.handover import WAITING_SHARE, leash, leash_penalty
-from lightning_rl.algorithms.pacing import Pace, default_prefill
-from lightning_rl.algorithms.samplers import (
-    check_sizes,
-    note_log,
-    note_rollout,
-    open_log,
-    open_replay,
-    sampler_of,
-    save_samplers,
-)
-from lightning_rl.algorithms.transitions import BatchReader, SharedBatch, Transitions
+from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head, returns_so_far
+from lightning_rl.algorithms.critics import QCritic, QCritics, check_head, episode_q_values, unroll_memories
+from lightning_rl.algorithms.transitions import BatchReader, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import normalized_score
-from lightning_rl.datasets.fitting import check_same_words, words_of
+from lightning_rl.datasets.fitting import check_same_categories, categories_of
+from lightning_rl.datasets.selection import require_order
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
-from lightning_rl.networks import MLP, Network
+from lightning_rl.networks import Network
 from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
 from lightning_rl.networks.given import as_network
 from lightning_rl.networks.target import Target
-from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import require_bounds
-from lightning_rl.policy.exploration import Decay, Epsilon
-from lightning_rl.released import is_ours
-from lightning_rl.replay.buffer import Replay
-from lightning_rl.replay.dealing import deal
+from lightning_rl.policy.exploration import Decay, Epsilon, EpsilonActor
+from lightning_rl.replay.experience import Experience, Pace, ReplaySettings, batch_items, open_log
+from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.replay.log import LogSampler, TrainingSplit
-from lightning_rl.replay.sampler import Sampler
-from lightning_rl.replay.storage import PLACES, Place
+from lightning_rl.replay.sampler import Sampler, Window
+from lightning_rl.replay.storage import PLACES, Place, check_folder
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
-from lightning_rl.training.update import ParameterGroups
 
-DEFAULT_BATCH, DEFAULT_SEQUENCE_BATCH = 128, 32
+HELD_OUT_BATCHES = 16
 M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class ResolvedDefaults:
+    """What a run in an env works out when it starts. It keeps them when it is resumed, also with another length.
+
+    Attributes:
+        from_log: Whether its first weights had been trained, but never in an env.
+    """
+
+    prefill_frames: int
+    epsilon_frames: int
+    from_log: bool = False
+
+    @classmethod
+    def for_length(cls, total: int | None) -> Self:
+        """Return the defaults of a run of so many frames, or of one without a limit."""
+        if not total:
+            return cls(prefill_frames=1000, epsilon_frames=10_000)
+        return cls(prefill_frames=min(1000, total // 4), epsilon_frames=max(1, total // 5))
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -101,13 +101,17 @@ class OffPolicyAlgorithm(Algorithm):
         critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
 
     Attributes:
+        experience: The run's replay and log, from `begin` on.
+        resolved: The defaults that follow from the run's length, once it has begun in an env.
+        q_critics: Each group's critics, if `build_critics` made them.
         targets: The `Target` networks by name. They move after each update.
         diverges_offline: Whether its targets value actions that a log may never have tried. It then warns on a log.
-        delays_actor: Whether the actor, and the targets with it, move only once in `actor_interval` updates.
+        online_arguments: Those that do nothing on a log alone.
         value_head: What the outputs of categorical critics stand for, after `use_atoms`. Otherwise it is None.
     """
 
     off_policy = True
+    compile_safe = True
     for_other_agents = "MADDPG, VDN or MAPPO"
     fixed_arguments = (
         *Algorithm.fixed_arguments,
@@ -115,15 +119,17 @@ class OffPolicyAlgorithm(Algorithm):
         "critic_head",
     )
     group_arguments = ("critic_memory_lr",)
-    share_parameters, agent_ids = True, False
-    diverges_offline = delays_actor = _uses_networks = False
-    actor_interval: int
+    online_arguments: tuple[str, ...] = (
+        *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage"),
+        *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay"),
+    )
+    share_parameters = True
+    agent_ids = False
+    diverges_offline = False
+    synced_buffers = ("reward_unit",)
     reward_unit: Tensor  # With `normalize_rewards`. It is 0 until training has begun.
-    log_sampler: LogSampler | None = None
-    _log_share = 0.0
-    targets: Any
     critics: Any
-    replay: Replay
+    experience: Experience
 
     def __init__(
         self,
@@ -169,7 +175,8 @@ class OffPolicyAlgorithm(Algorithm):
         self.epsilon = Epsilon(epsilon_start, epsilon_end, epsilon_decay)
         self.epsilon_frames = optional(check_count, "epsilon_frames", epsilon_frames)
         self.replay_size = optional(check_count, "replay_size", replay_size)
-        self.replay_storage, self.replay_folder = check_choice("replay_storage", replay_storage, PLACES), replay_folder
+        self.replay_storage = check_choice("replay_storage", replay_storage, PLACES)
+        self.replay_folder = check_folder(replay_folder)
         self.sequence_length = check_count("sequence_length", sequence_length)
         self.burn_in = check_count("burn_in", burn_in, low=0)
         self.prioritized = prioritized
@@ -184,6 +191,9 @@ class OffPolicyAlgorithm(Algorithm):
         self.critic_memory_lr = optional(check_positive, "critic_memory_lr", critic_memory_lr)
         self.critic_head = check_head(critic_head)
         self.value_head: CategoricalHead | None = None
+        self.q_critics: list[QCritics] = []
+        self.targets: Any = nn.ModuleDict()
+        self.resolved: ResolvedDefaults | None = None
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
         if target_interval is not None:
@@ -192,37 +202,16 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
 
     def __getstate__(self) -> State:
-        """Leave the replay and the log out of a copy of the model."""
+        """Leave any sampler that a subclass keeps out of a copy of the model, as `Experience` leaves its own."""
         return {name: value for name, value in super().__getstate__().items() if not isinstance(value, Sampler)}
 
     # Networks.
-
-    def use_networks(
-        self, actor: Network | nn.Module | None, critic: Network | nn.Module | None, critic_lr: float | None
-    ) -> None:
-        """Keep the recipes as `actor_network` and `critic_network`, and give each kind its own parameter group."""
-        self.actor_network = check_network("actor", actor, MLP((128, 128)))
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
-        self.critic_lr, self._uses_networks = optional(check_positive, "critic_lr", critic_lr), True
 
     def use_atoms(self, atoms: int | None, value_range: Sequence[float] | None) -> None:
         """Make the critics categorical, unless `atoms` is None."""
         self.value_head = categorical_head(atoms, value_range)
         if self.value_head is not None and self.normalize_rewards:
             raise UsageError("A categorical critic's atoms follow the rewards' scale. Leave normalize_rewards off.")
-
-    def parameter_groups(self) -> ParameterGroups:
-        if not self._uses_networks:
-            return super().parameter_groups()
-        groups = actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
-        if self.critic_memory_lr is None or not (remembering := memory_weights(self.q_critics)):
-            return groups
-        others = [weights for weights in self.critics.parameters() if weights not in set(remembering)]
-        return groups | {"critic": (others, self.critic_lr), "critic_memory": (remembering, self.critic_memory_lr)}
-
-    def groups_to_freeze(self) -> tuple[str, ...]:
-        delayed = self.delays_actor and self.updates % self.actor_interval
-        return ("actor",) if delayed or self._handover_progress < WAITING_SHARE else ()
 
     @property
     def actor_options(self) -> dict[str, Any]:
@@ -232,14 +221,13 @@ class OffPolicyAlgorithm(Algorithm):
 
     def build(self, spaces: Spaces) -> Self:
         super().build(spaces)
-        if not hasattr(self, "targets"):
-            self.targets = nn.ModuleDict()
         if self.normalize_rewards:
             self.register_buffer("reward_unit", torch.zeros(()))
-        if not any(group.action.continuous for group in spaces.groups):
-            self.warn_unused(("noise", "noise_std", "target_noise_std", "target_noise_clip"), "with discrete actions")
-        if not (self._uses_networks and memory_weights(self.q_critics)):
-            self.warn_unused(("critic_memory_lr", "critic_head"), "unless there is an actor and its critic has memory")
+        needs_memory = "unless there is an actor and its critic has memory"
+        if not self.critics_remember:
+            self.warn_unused(("critic_memory_lr", "critic_head"), needs_memory)
+        elif self.critic_memory_lr is not None and "critic_memory" not in self.parameter_groups():
+            self.warn_unused(["critic_memory_lr"], needs_memory)
         if trunks := self.actors.trunks():
             self.targets["encoders"] = Target(nn.ModuleList(trunks))
         elif self._encoder_network is not None:
@@ -250,20 +238,21 @@ class OffPolicyAlgorithm(Algorithm):
         """Make `count` action-value networks for each group, once the actors exist, and the `targets` for them."""
         for group in spaces.groups:
             require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
-        shared, outputs = self.share_parameters, 1 if self.value_head is None else self.value_head.count
+        shared = self.share_parameters
+        outputs = 1 if self.value_head is None else self.value_head.count
         self.critics = nn.ModuleList(
             QCritics(QCritic(group, network, *sizes, shared, n, outputs, self.critic_head) for n in range(count))
             for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
         )
-        self.targets = nn.ModuleDict({"critics": Target(self.critics)})
+        self.q_critics = list(self.critics)
+        self.targets["critics"] = Target(self.critics)
         if target_actors:
             self.targets["actors"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
 
     @property
-    def q_critics(self) -> list[QCritics]:
-        """Each group's critics, if `build_critics` made them."""
-        critics = getattr(self, "critics", None)
-        return [each for each in critics if isinstance(each, QCritics)] if isinstance(critics, nn.ModuleList) else []
+    def critics_remember(self) -> bool:
+        """Whether the critics have memory."""
+        return any(critics[0].memory is not None for critics in self.q_critics)
 
     def target_of(self, network: M) -> M:
         """Return the target network that trails `network`."""
@@ -327,23 +316,19 @@ class OffPolicyAlgorithm(Algorithm):
         raise NotImplementedError(f"{type(self).__name__} must define group_loss, or loss.")
 
     def loss(self, batch: TensorDict) -> Tensor:
-        steps = self.transitions(batch)
-        groups = itertools.zip_longest(self.actors, self.q_critics, steps)
-        first, *others = (self.group_loss(actor, critics, step) for actor, critics, step in groups)
-        if errors := steps[0].shared.errors:
-            self.record_errors(errors)
-        if (length := batch.get("leash", None)) is not None and "actor" not in self.frozen_groups:
-            others.append(leash_penalty(self.actors[0], self.q_critics[0][0], steps[0], length[0]))
-        return sum(others, first)
+        return self.summed_loss(self.transitions(batch))
 
     def transitions(self, batch: TensorDict) -> list[Transitions]:
         """Return each group's part of a batch."""
-        shared = SharedBatch(self, batch)
-        return [Transitions(shared, index) for index in range(len(self.spaces.groups))]
+        reader = BatchReader(self, batch)
+        return [Transitions(reader, index) for index in range(len(self.spaces.groups))]
 
-    def reader(self, batch: TensorDict, encode: Callable[[TensorDict], list[Inputs]]) -> BatchReader:
-        """Return a `BatchReader` for this model's batches."""
-        return BatchReader(batch, self.spaces.groups, encode, self.burn_in)
+    def summed_loss(self, steps: list[Transitions]) -> Tensor:
+        """Add up the losses of all groups."""
+        groups = itertools.zip_longest(self.actors, self.q_critics, steps)
+        first, *others = [self.group_loss(actor, critics, step) for actor, critics, step in groups]
+        self.record_errors(steps[0].reader.errors)
+        return sum(others, first)
 
     def weighted_mean(self, losses: Tensor, mask: Tensor | None, batch: TensorDict) -> Tensor:
         """Average each step's loss, with the importance weights of a prioritised batch."""
@@ -353,16 +338,16 @@ class OffPolicyAlgorithm(Algorithm):
 
     def record_errors(self, errors: list[tuple[Tensor, Tensor, Tensor | None]]) -> None:
         """Note each group's values, targets and mask, for the batch's new priorities."""
-        if self.prioritized:
+        if self.prioritized and errors:
             each = [window_priority(value.detach() - target, mask, self.priority_mix) for value, target, mask in errors]
             self.record({"priority": (torch.stack(each).mean(0) + 1e-6) ** self.priority_alpha})
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
         if not self.q_critics:
             return super().episode_values(episode)
-        return [self.in_rewards(values) for values in episode_q_values(self, episode)]
+        return [self.in_rewards(values) for values in episode_q_values(self, self.q_critics, episode)]
 
-    # The replay and the log.
+    # Starting a run.
 
     def memories(self) -> dict[Key, tuple[int, ...]]:
         """Return the key and shape of each recurrent state that the replay stores."""
@@ -371,156 +356,256 @@ class OffPolicyAlgorithm(Algorithm):
             sizes |= {(group, x.state_key): x.memory.state_size for x in critics if x.memory is not None}
         return {group.key(name): (*group.agent_shape, size) for (group, name), size in sizes.items() if size}
 
+    def replay_settings(self) -> ReplaySettings:
+        """Return what the arguments and the networks ask of a replay or a log."""
+        memories = self.memories()
+        window = Window(self.gamma, self.n_steps, next_action=self.uses_next_action)
+        if memories:
+            window = replace(window, length=self.sequence_length, burn_in=self.burn_in)
+        return ReplaySettings(
+            self.spaces,
+            window,
+            memories,
+            batch_size=self.batch_size,
+            replay_size=self.replay_size,
+            replay_storage=self.replay_storage,
+            replay_folder=self.replay_folder,
+            prioritized=self.prioritized,
+            hindsight_goals=self.hindsight_goals,
+        )
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self.resolved = None
+
     def begin(self, run: Run) -> None:
         super().begin(run)
-        self.log_sampler = None
-        if not self.memories():
+        settings = self.replay_settings()
+        if not settings.memories:
             self.warn_unused(("sequence_length", "burn_in"), "without a network that has memory")
-        check_sizes(self, run)
-        from_log, self._origin = self._origin.from_log, replace(self._origin, from_log=False)
-        if not run.num_envs:
-            intake.begin_offline(self)
-            return
-        if from_log or learned_from_log(self.updates, self.frames):
-            self.settled["from_log"] = True
-        self._explorers = [actor for actor in self.actors if hasattr(actor, "epsilon")]
-        self._critics_remember = any(critics[0].memory is not None for critics in self.q_critics)
-        intake.begin_online(self, run)
+        from_log = self._origin.from_log or learned_from_log(self.updates, self.frames)
+        self._origin = replace(self._origin, from_log=False)
+        if run.num_envs:
+            self._begin_in_env(run, from_log)
+            rollout_steps = self.rollout_size().steps
+        else:
+            self._begin_on_log()
+            rollout_steps = 0
+        self.experience = Experience(settings, self._pace(run, self.resolved), run, rollout_steps, self.device)
 
-    def learn_from_log(self, split: TrainingSplit) -> None:
-        """Draw the run's batches, or `split.share` of each, from these episodes."""
-        self.adapt(split)
+    def _begin_in_env(self, run: Run, from_log: bool) -> None:
+        if run.total and (self.prefill_frames or 0) >= run.total:
+            raise UsageError(
+                f"prefill_frames ({self.prefill_frames}) takes up the whole run of {run.total} frames. Lower it."
+            )
+        self.resolved = self.resolved or ResolvedDefaults.for_length(run.total)
+        if from_log:
+            self.resolved = replace(self.resolved, from_log=True)
+        self._explorers = [actor for actor in self.actors if isinstance(actor, EpsilonActor)]
+        if not self._explorers:
+            self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
+        self._observes = self.rollout_device is not None or self.scaling == "running" or self.critics_remember
 
-    def adapt(self, split: TrainingSplit) -> None:
-        """Learn from logged episodes, and take their statistics unless some came with saved weights."""
-        check_same_words(split.data, words_of(self.spaces) or self._origin.words, "the weights")
-        intake.take_log(self, split)
-        self._log_share = split.share
+    def _begin_on_log(self) -> None:
+        self.warn_unused(self.online_arguments, "while it learns from a log alone")
+        if self.diverges_offline:
+            safe = "IQL or TD3BC" if self.spaces.groups[0].action.continuous else "IQL"
+            rank_zero_warn(
+                f"{type(self).__name__} is known to diverge on a log alone: it values actions that the log never "
+                f"tried, and nothing corrects it. Watch whether train/q outgrows every possible return, or use {safe}."
+            )
+
+    def _pace(self, run: Run, resolved: ResolvedDefaults | None = None) -> Pace:
+        prefill = self.prefill_frames
+        if prefill is None:
+            prefill = (resolved or ResolvedDefaults.for_length(run.total)).prefill_frames
+        return Pace(self.updates_per_frame, prefill, run.world.size, run.total)
 
     def use_goals(self, goals: Goals) -> None:
         """Take what the env would pay for other goals. The DataModule calls this if there are `hindsight_goals`."""
-        self.run.goals = goals
-        if self.run.num_envs and goals.infos.entries:
-            del self.replay  # It is still empty, and may take much of a device's memory.
-            self.replay = open_replay(self, self.run, goals.infos.entries)
-        if self.log_sampler is not None:
-            note_log(self, self.log_sampler, goals)
+        self.experience.use_goals(goals, check_goals=self.updates == 0)
         if self.value_head is not None:
             self.value_head.cover_return(goals.return_at_goal(self.gamma))
 
+    # Logs.
+
+    def learn_from_log(self, split: TrainingSplit) -> None:
+        """Draw the run's batches, or `split.share` of each, from these episodes."""
+        data = split.data
+        check_same_categories(data, categories_of(self.spaces) or self._origin.words, "the weights")
+        if self.hindsight_goals:
+            require_order(data, "hindsight_goals")
+        if self.diverges_offline and split.group.masked and data.checked and data.masks is None:
+            raise UsageError(
+                f"{data.source}: it has no masks, but the env does, so {type(self).__name__} would bootstrap from "
+                "illegal actions. Log them as action_mask, as collect does, or use IQL, which values only the logged "
+                "actions."
+            )
+        self._take_statistics(split, self.experience.add_log(split))
+
+    def adapt(self, split: TrainingSplit) -> None:  # TEMPORARY
+        self.learn_from_log(split)
+
     @property
-    def sampler(self) -> Sampler:
-        """What the batches are drawn from: the replay, the log, or a mixture of the two."""
-        return sampler_of(self, self._log_share)
+    def replay(self) -> Any:  # TEMPORARY
+        return self.experience.replay
+
+    @property
+    def log_sampler(self) -> Any:  # TEMPORARY
+        return self.experience.log
+
+    def _take_statistics(self, split: TrainingSplit, log: LogSampler) -> None:
+        """Take the scales of rewards, returns and observations from a log, unless some came with saved weights."""
+        if self.normalize_rewards and self.reward_unit == 0:
+            self.reward_unit.fill_(split.reward_size() or 1.0)
+        if self.value_head is not None:
+            self.value_head.cover_log(split, self.gamma)
+        encoder = self.actors[0].encoder
+        if encoder.moments is not None and encoder.moments.count == 0:
+            for observation in log.every_observation(self.device):
+                encoder.update(observation)
+                if self.hindsight_goals:
+                    encoder.update(with_achieved_goals(observation))
 
     def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
-        """Yield `count` batches of other logged episodes, the same at each call. None gives 16."""
+        """Yield `count` batches of other logged episodes, the same at each call. None gives `HELD_OUT_BATCHES`."""
         if not len(split.episodes):
             return
-        sampler, rng = open_log(self, split), np.random.default_rng(0)
-        for _ in range(16 if count is None else count):
-            yield sampler.sample(self._batch_items(sampler), rng, self.device)
+        settings = self.replay_settings()
+        log = open_log(settings, split)
+        rng = np.random.default_rng(0)
+        for _ in range(HELD_OUT_BATCHES if count is None else count):
+            yield log.sample(batch_items(settings), rng, self.device)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         return normalized_score(super().score(data), getattr(data, "reference_returns", None))
 
+    # Rollouts.
+
     def rollout_size(self) -> RolloutSize:
-        return RolloutSize(
-            steps=self.rollout_steps or math.ceil(1 / (self.updates_per_frame * self.run.num_envs) - 1e-9)
-        )
-
-    def before_rollout(self) -> None:
-        decayed = (self.frames - intake.pace_of(self).prefill) / (self.epsilon_frames or self.settled["epsilon_frames"])
-        epsilon = 1.0 if decayed < 0 else self.epsilon(decayed)
-        if "from_log" in self.settled:  # The policy is better than chance, so it fills the replay itself.
-            epsilon = self.epsilon.end
-        for actor in self._explorers:
-            actor.epsilon.fill_(epsilon)
-
-    @property
-    def _handover_progress(self) -> float:
-        """The share of the handover that has passed. It is at least 1 in a run that has none."""
-        if "from_log" not in self.settled or not (self.handover_updates and self._uses_networks and self.run.num_envs):
-            return 1.0
-        return intake.pace_of(self).earned(self.frames) / self.handover_updates
-
-    def observe(self, rollout: TensorDict) -> None:
-        """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
-        intake.observe(self, rollout, self._critics_remember)
+        steps_per_update = math.ceil(1 / (self.updates_per_frame * self.run.num_envs) - 1e-9)
+        return RolloutSize(steps=self.rollout_steps or steps_per_update)
 
     @property
     def rollout_device(self) -> torch.device | None:
-        """Leave a rollout to the replay, unless a subclass of the user's may want it on the device."""
-        return None if is_ours(self.prepare) and is_ours(self.observe) else self.device
+        """Leave a rollout to the replay, unless an overridden `prepare` or `observe` may want it on the device."""
+        cls = type(self)
+        only_stores = cls.prepare is OffPolicyAlgorithm.prepare and cls.observe is OffPolicyAlgorithm.observe
+        return None if only_stores else self.device
+
+    def before_rollout(self) -> None:
+        assert self.resolved is not None
+        learning_frames = self.frames - self.experience.pace.prefill
+        if self.resolved.from_log:  # The policy is better than chance, so it fills the replay itself.
+            epsilon = self.epsilon.end
+        elif learning_frames < 0:
+            epsilon = 1.0
+        else:
+            epsilon = self.epsilon(learning_frames / (self.epsilon_frames or self.resolved.epsilon_frames))
+        for actor in self._explorers:
+            actor.epsilon.fill_(epsilon)
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
-        """Store the rollout, and work out the updates that it earns, which are the same on every rank."""
-        if self.rollout_device is not None or self.scaling == "running" or self._critics_remember:
-            self.observe(sent := moved(rollout, self.device))
+        """Store the rollout, and return the "updates" that it earns."""
+        if self._observes:
+            sent = moved(rollout, self.device)
+            self.observe(sent)
             if sent is not rollout:  # What the host already has does not come back.
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
-        if self.run.goals is not None:
-            note_rollout(self, rollout, self.run.goals)
-        before, after = intake.store(self, rollout)
+        if self.value_head is not None:
+            self._cover_returns(self.value_head, rollout["next"])
+        if self.normalize_rewards and not self.experience.stored_frames:
+            self.reward_unit.masked_fill_(self.reward_unit == 0, 1.0)  # It stays 1 if a log comes later.
         last = self.run.total is not None and self.frames >= self.run.total
-        updates = intake.pace_of(self).between(before, after, last)
+        updates = self.experience.add(rollout, last, check_goals=self.updates == 0)
         if updates and self._explorers and self.epsilon.start + self.epsilon.end:
             self.metrics.add({"train/epsilon": self._explorers[0].epsilon.clone()})
         return TensorDict({"updates": torch.tensor(updates)})
 
+    def observe(self, rollout: TensorDict) -> None:
+        """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
+        if self.scaling == "running":
+            self.update_statistics(rollout)
+        if self.critics_remember:
+            with self.without_training():
+                self.carry |= unroll_memories(self, self.q_critics, rollout, self.carry)
+
+    def update_statistics(self, rollout: TensorDict) -> None:
+        """Add a rollout to the running statistics of the observations."""
+        self.actors.update_statistics(rollout, self.run.world)
+        if self.hindsight_goals:
+            relabelled = {**rollout, "observation": with_achieved_goals(rollout["observation"])}
+            self.actors.update_statistics(relabelled, self.run.world)
+
+    def _cover_returns(self, head: CategoricalHead, outcome: TensorDict) -> None:
+        """Let the atoms cover the returns of a rollout's "next", which go on from those of the rollout before."""
+        seen = []
+        for index, (group, reward) in enumerate(zip(self.spaces.groups, self.rewards(outcome), strict=True)):
+            name = f"return/{index}"
+            ended = group.of(outcome)["terminated"]
+            before = self.carry.get(name, torch.zeros_like(reward[:, 0])).to(reward.device)
+            returns = returns_so_far(reward, ended, before, self.gamma)
+            self.carry[name] = returns[:, -1].masked_fill(ended[:, -1], 0.0)
+            seen.append(returns.flatten())
+        head.cover(torch.cat(seen), self.run.world)
+
+    # Batches, and what follows an update.
+
+    @property
+    def sampler(self) -> Sampler:
+        """What the batches are drawn from. Override this to wrap the replay, the log or their mixture."""
+        return self.experience.sampler
+
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
         if (type(self).prepare, type(self).batches) != (OffPolicyAlgorithm.prepare, OffPolicyAlgorithm.batches):
             return None
-        prefill = default_prefill(run.total) if self.prefill_frames is None else self.prefill_frames
-        pace = Pace(self.updates_per_frame, prefill, run.world.size, run.total)
-        return functools.partial(pace.planned, self.rollout_size().steps * run.num_envs * run.world.size)
+        return functools.partial(self._pace(run).planned, self.rollout_size().steps * run.num_envs * run.world.size)
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
-        sampler, beta = self.sampler, self.priority_beta + (1 - self.priority_beta) * self.run.progress
+        sampler = self.sampler
+        beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
         for _ in range(int(experience["updates"])):
-            batch = sampler.sample(self._batch_items(sampler), self.run.rng, self.device, beta)
-            if self.diverges_offline and (progress := self._handover_progress) < 1:
-                batch["leash"] = torch.full(batch.shape, leash(progress), device=self.device)
-            yield batch
+            yield self.draw_batch(sampler, beta)
 
-    def _batch_items(self, sampler: Sampler) -> int:
-        return self.batch_size or (DEFAULT_SEQUENCE_BATCH if sampler.window.length else DEFAULT_BATCH)
+    def draw_batch(self, sampler: Sampler, beta: float) -> TensorDict:
+        """Return one batch, whose importance weights have the exponent `beta`."""
+        return self.experience.sample(self.batch_size, beta, through=sampler)
 
     def after_batch(self, batch: TensorDict) -> None:
         if "priority" in self.recorded:
             self.sampler.set_priorities(batch["index"], self.recorded["priority"])
 
     def after_update(self) -> None:
-        if self.target_interval is not None:
-            if self.updates % self.target_interval == 0:
-                self.move_targets(1.0)
-        elif not self.delays_actor or (self.updates - 1) % self.actor_interval == 0:
+        if self.target_interval is None:
             self.move_targets(self.tau)
+        elif self.updates % self.target_interval == 0:
+            self.move_targets(1.0)
 
     def move_targets(self, share: float) -> None:
         """Move every target network by `share` of the way to the network that it trails."""
         for target in self.targets.values():
             target.follow(share)
 
+    # Saving and resuming.
+
     def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
         super().load_weights(checkpoint)
         self.move_targets(1.0)
 
+    def counters(self) -> State:
+        if self.resolved is None:
+            return {}
+        return asdict(self.resolved) | {"stored_frames": self.experience.stored_frames}
+
+    def load_counters(self, counters: State) -> None:
+        if "stored_frames" not in counters:  # The saved run had no env.
+            return
+        from_log = counters.get("from_log", False)
+        self.resolved = ResolvedDefaults(counters["prefill_frames"], counters["epsilon_frames"], from_log)
+        self.experience.load_counters(counters["stored_frames"], self._pace(self.run, self.resolved))
+
     def replay_state(self) -> State | None:
-        return save_samplers(self)
+        return self.experience.state_dict()
 
     def load_replay_state(self, states: Sequence[State], world: World) -> bool:
-        """The saved episodes are dealt out again, unless one state fits as it is."""
-        state = states[world.rank % len(states)] if states else None
-        if state is None or "heads" not in state or not self.run.num_envs:
-            intake.restore(self, state)
-            return state is None or ("heads" not in state and len(states) <= world.size)
-        dropped = 0
-        if (len(states), world.size, len(state["heads"])) != (1, 1, self.replay.num_envs):
-            dealt, dropped = deal(states, self.replay, world)
-            state = state | dealt
-            if max(state["heads"]) < 0:  # There were fewer episodes and steps than ranks.
-                intake.restore(self, None)
-                return not dropped
-        intake.restore(self, state)
-        return self.replay.fits(state) and not dropped
+        return self.experience.load_states(states, world)

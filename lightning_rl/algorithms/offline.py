@@ -33,6 +33,7 @@ class OfflineAlgorithm(Algorithm):
     """
 
     data_module = "TrajectoryDataModule"
+    compile_safe = True
     uses_returns = False
     context_length: int
     sampler: Sampler

@@ -60,11 +60,13 @@ class PPO(Algorithm):
         encoder: A feed-forward network under both the actor and the critic, which both losses train.
     """
 
+    compile_safe = True
     mixed_actions = True
     default_num_envs = 8
     adam_eps = 1e-5
     for_other_agents = "MAPPO"
-    share_parameters, agent_ids = True, False
+    share_parameters = True
+    agent_ids = False
 
     def __init__(
         self,

@@ -95,7 +95,7 @@ class QMIX(VDN):
         present = torch.cat([step.data["mask"] for step in steps], -2).any(-2)
         return value, reward + discount * next_value, present
 
-    def observe(self, rollout: TensorDict) -> None:
+    def update_statistics(self, rollout: TensorDict) -> None:
         if not is_frozen(self.mixer):
             self.central.update(rollout, self.run.world)
-        super().observe(rollout)
+        super().update_statistics(rollout)

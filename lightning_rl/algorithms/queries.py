@@ -8,7 +8,8 @@ the env's `state()`, which a central critic needs.
 """
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,20 +17,32 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.errors import NotBuiltError, UsageError
-from lightning_rl.policy import NetworkActor
+from lightning_rl.policy import Actors, NetworkActor
 from lightning_rl.policy.history import HistoryActor
 from lightning_rl.policy.policy import batch_size, read_frames, read_masks
-from lightning_rl.spaces import Group
+from lightning_rl.spaces import Group, Spaces
 from lightning_rl.tensors import Arrays, to_tensordict
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 SOURCE = "the caller"
 
 
+class Answering(Protocol):
+    """What a question needs of an algorithm."""
+
+    actors: Actors
+    spaces: Spaces
+
+    @property
+    def built(self) -> bool: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def without_training(self) -> AbstractContextManager[None]: ...
+
+
 def ask(
-    model: "Algorithm",
+    model: Answering,
     question: Callable[[TensorDict], list[Tensor]],
     observations: Any,
     actions: Any,
@@ -39,7 +52,8 @@ def ask(
     """Put the arguments into an episode of `[1, time]`, and return `question`'s number for each step and agent."""
     if not model.built:
         raise NotBuiltError
-    spaces, given = model.spaces, (observations, actions, masks)
+    spaces = model.spaces
+    given = (observations, actions, masks)
     if not spaces.multi_agent:
         observations, actions, masks = ({"": value} for value in given)
     elif not all(x is None or (isinstance(x, Mapping) and x.keys() >= set(spaces.agents)) for x in given):
@@ -65,8 +79,10 @@ def ask(
 
 
 def _read(group: Group, observation: object, action: object, mask: object, size: int | None) -> Arrays:
-    steps, space = size or 1, group.action
-    frames, arrays = read_frames(group, observation, size, SOURCE, {}, np.ones(steps, bool)), {}
+    steps = size or 1
+    space = group.action
+    frames = read_frames(group, observation, size, SOURCE, {}, np.ones(steps, bool))
+    arrays = {}
     earlier = np.maximum(np.arange(steps)[:, None] + np.arange(1 - group.frame_stack, 1), 0)
     for part in group.observation:
         values = frames[part.name]
@@ -76,7 +92,8 @@ def _read(group: Group, observation: object, action: object, mask: object, size:
     if not space.continuous:
         arrays["action_mask",] = read_masks(group, observation, mask, size, SOURCE)
     if action is not None:
-        values, (low, high) = np.asarray(space.pick(action)), space.bounds
+        values = np.asarray(space.pick(action))
+        low, high = space.bounds
         if values.size != steps * space.size:
             raise UsageError(f"Give one action of {space} for each of the {steps} observations, not {values.shape}.")
         flat = values.reshape(steps, space.size)
@@ -87,13 +104,14 @@ def _read(group: Group, observation: object, action: object, mask: object, size:
     return arrays
 
 
-def log_probs(model: "Algorithm", episode: TensorDict) -> list[Tensor]:
+def log_probs(model: Answering, episode: TensorDict) -> list[Tensor]:
     """Return each group's log-probabilities of an episode's actions. A density is per unit of the env's actions."""
     answers = []
     for actor in model.actors:
         if not isinstance(actor, NetworkActor) or isinstance(actor, HistoryActor):
             raise UsageError(f"{type(model).__name__} acts on a context of steps, and gives no log-probabilities.")
-        space, data = actor.group.action, actor.group.of(episode)
+        space = actor.group.action
+        data = actor.group.of(episode)
         if "action" not in data:
             raise UsageError("log_prob_of needs the actions.")
         outputs = actor.episode_outputs(actor.encoder(data["observation"]), data["is_init"])

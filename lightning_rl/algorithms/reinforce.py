@@ -41,6 +41,7 @@ class REINFORCE(Algorithm):
         observation_scaling: By "running" statistics, by the space's "bounds", or "none".
     """
 
+    compile_safe = True
     mixed_actions = True
     default_num_envs = 4
     for_other_agents = "MAPPO"
@@ -73,7 +74,8 @@ class REINFORCE(Algorithm):
         self.gamma = check_number("gamma", gamma, 0, 1)
         self.episodes_per_update = check_count("episodes_per_update", episodes_per_update)
         require_episodes(self.episodes_per_update, "episodes_per_update")
-        self.baseline, self.normalize_returns = baseline, normalize_returns
+        self.baseline = baseline
+        self.normalize_returns = normalize_returns
         self.entropy_weight = check_number("entropy_weight", entropy_weight, 0)
         self.initial_std = check_positive("initial_std", initial_std)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)

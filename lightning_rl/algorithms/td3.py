@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.actor_critic import DeterministicActorCritic, smooth
 from lightning_rl.algorithms.critics import QCritics
-from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
+from lightning_rl.errors import check_count, check_number
 from lightning_rl.networks import Network
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.policy.exploration import Noise
 
 
-class TD3(OffPolicyAlgorithm):
+class TD3(DeterministicActorCritic):
     """DDPG with three guards against overestimated values: two critics, a smoothed target, and a slower actor.
 
     It takes all arguments of `OffPolicyAlgorithm`.
@@ -33,12 +33,7 @@ class TD3(OffPolicyAlgorithm):
         output_penalty: The weight of the actor's squared outputs in its loss, as in `DDPG`.
     """
 
-    num_critics = 2
     diverges_offline = True
-    output_penalty: float | None
-    target_noise_std: float
-    target_noise_clip: float
-    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
 
     def __init__(
         self,
@@ -55,16 +50,17 @@ class TD3(OffPolicyAlgorithm):
         output_penalty: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, **kwargs)
-        self.use_networks(actor, critic, critic_lr)
-        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty)
-        deterministic.use_delay_and_smoothing(self, actor_interval, target_noise_std, target_noise_clip)
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)
+        self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
+        self.actor_interval = check_count("actor_interval", actor_interval)
+        self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
+        self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
         with torch.no_grad():
             action = actor.target_action(step.next)
             if step.group.action.continuous:
-                action = deterministic.smooth(action, self.target_noise_std, self.target_noise_clip)
+                action = smooth(action, self.target_noise_std, self.target_noise_clip)
             next_value = critics.target(step.next, action).amin(0)
         critic_loss = step.td_loss(critics(step, step.action), step.reward + step.discount * next_value)
         if "actor" in self.frozen_groups:

@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms import deterministic
+from lightning_rl.algorithms.actor_critic import DeterministicActorCritic, smooth
 from lightning_rl.algorithms.critics import QCritics
-from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
-from lightning_rl.errors import check_number
+from lightning_rl.errors import check_count, check_number
 from lightning_rl.networks import Network
 from lightning_rl.networks.encoder import Scaling
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.policy.exploration import Noise
 
 
-class TD3BC(OffPolicyAlgorithm):
+class TD3BC(DeterministicActorCritic):
     """TD3 whose actor also stays near the logged action: it climbs `alpha * Q / mean|Q| - (actor(s) - a)^2`.
 
     It takes all arguments of `OffPolicyAlgorithm`. Those that are not listed here mean what they do in `TD3`.
@@ -28,12 +27,10 @@ class TD3BC(OffPolicyAlgorithm):
             one is taken off the next value.
     """
 
-    num_critics = 2
     action_kinds = ("continuous",)
-    data_module, for_other_actions, for_other_agents = "TrajectoryDataModule", "IQL", "MADDPG"
-    target_noise_std: float
-    target_noise_clip: float
-    build_actor, build_networks = deterministic.build_actor, deterministic.build_networks
+    data_module = "TrajectoryDataModule"
+    for_other_actions = "IQL"
+    for_other_agents = "MADDPG"
 
     def __init__(
         self,
@@ -53,10 +50,21 @@ class TD3BC(OffPolicyAlgorithm):
         normalize_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, observation_scaling=observation_scaling, normalize_rewards=normalize_rewards, **kwargs)
-        self.use_networks(actor, critic, critic_lr)
-        deterministic.use_noise(self, noise, noise_std, ou_theta, output_penalty=None)
-        deterministic.use_delay_and_smoothing(self, actor_interval, target_noise_std, target_noise_clip)
+        super().__init__(
+            noise,
+            noise_std,
+            ou_theta,
+            actor=actor,
+            critic=critic,
+            lr=lr,
+            critic_lr=critic_lr,
+            observation_scaling=observation_scaling,
+            normalize_rewards=normalize_rewards,
+            **kwargs,
+        )
+        self.actor_interval = check_count("actor_interval", actor_interval)
+        self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
+        self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
         self.alpha = check_number("alpha", alpha, 0)
         self.critic_penalty = check_number("critic_penalty", critic_penalty, 0)
 
@@ -66,7 +74,7 @@ class TD3BC(OffPolicyAlgorithm):
 
     def group_loss(self, actor: DeterministicActor, critics: QCritics, step: Transitions) -> Tensor:
         with torch.no_grad():
-            action = deterministic.smooth(actor.target_action(step.next), self.target_noise_std, self.target_noise_clip)
+            action = smooth(actor.target_action(step.next), self.target_noise_std, self.target_noise_clip)
             next_value = critics.target(step.next, action).amin(0)
             if self.critic_penalty:
                 distance = (action - step.next.data["action"]).square().sum(-1, keepdim=True)

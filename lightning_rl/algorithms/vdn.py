@@ -34,7 +34,8 @@ class VDN(DQN):
         **kwargs: Any,
     ) -> None:
         super().__init__(critic, **kwargs)
-        self.share_parameters, self.agent_ids = share_parameters, agent_ids
+        self.share_parameters = share_parameters
+        self.agent_ids = agent_ids
 
     @classmethod
     def misfit(cls, spaces: Spaces) -> str | None:

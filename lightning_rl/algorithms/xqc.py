@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.algorithms import soft
+from lightning_rl.algorithms.actor_critic import SoftActorCritic
 from lightning_rl.algorithms.categorical import CategoricalHead
 from lightning_rl.algorithms.critics import QCritics
-from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.networks import MLP, Network
@@ -22,10 +21,9 @@ from lightning_rl.networks.batch_norm import (
 )
 from lightning_rl.policy import SquashedActor
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.update import ParameterGroups
 
 
-class XQC(OffPolicyAlgorithm):
+class XQC(SoftActorCritic):
     """SAC with BatchNorm, weights of unit length and categorical critics. It needs fewer frames, and more computing.
 
     It takes all arguments of `OffPolicyAlgorithm`.
@@ -43,13 +41,8 @@ class XQC(OffPolicyAlgorithm):
         tau: The share by which the target networks move each time.
     """
 
-    num_critics = 2
-    diverges_offline = delays_actor = True
-    action_kinds = ("continuous",)
-    for_other_actions = "DQN, DDPG or PPO"
+    compile_safe = True
     value_head: CategoricalHead
-    log_temperature: nn.Parameter
-    build_actor = soft.build_actor
 
     def __init__(
         self,
@@ -65,27 +58,30 @@ class XQC(OffPolicyAlgorithm):
         tau: float = 0.03,
         **kwargs: Any,
     ) -> None:
-        super().__init__(lr=lr, tau=tau, **kwargs)
-        actor = MLP((128, 128), batch_norm=True) if actor is None else actor
-        self.use_networks(actor, MLP((256, 256), batch_norm=True) if critic is None else critic, critic_lr)
+        super().__init__(
+            temperature,
+            target_entropy,
+            actor=MLP((128, 128), batch_norm=True) if actor is None else actor,
+            critic=MLP((256, 256), batch_norm=True) if critic is None else critic,
+            lr=lr,
+            critic_lr=critic_lr,
+            tau=tau,
+            **kwargs,
+        )
         self.use_atoms(check_count("atoms", atoms, low=2), value_range)
-        soft.use_temperature(self, temperature, True, target_entropy)
         self.actor_interval = check_count("actor_interval", actor_interval)
 
     def build_networks(self, spaces: Spaces) -> None:
-        soft.build_networks(self, spaces)
+        super().build_networks(spaces)
         if batch_norms(self) and self.batch_size == 1:
             raise UsageError("BatchNorm needs several samples, so batch_size cannot be 1. Use 32 or more.")
-        self._actor_layers, self._critic_layers = normalized_layers(self.actors), normalized_layers(self.critics)
+        self._actor_layers = normalized_layers(self.actors)
+        self._critic_layers = normalized_layers(self.critics)
         normalize_weights(self._actor_layers + self._critic_layers)
         self.move_targets(1.0)
 
-    def parameter_groups(self) -> ParameterGroups:
-        return super().parameter_groups() | {"temperature": ([self.log_temperature], self.lr)}
-
-    @property
-    def frozen_groups(self) -> tuple[str, ...]:
-        return ("actor", "temperature") if super().frozen_groups else ()
+    def groups_to_freeze(self) -> tuple[str, ...]:
+        return ("actor", "temperature") if super().groups_to_freeze() else ()
 
     def group_loss(self, actor: SquashedActor, critics: QCritics, step: Transitions) -> Tensor:
         unit = self.value_head.reach / 5  # So that the temperature and the actor's loss suit rewards of any size.
@@ -106,7 +102,7 @@ class XQC(OffPolicyAlgorithm):
         with statistics(batch_norms(critics), of_batch=False):  # The batch's mean would hide a shift of all actions.
             actor_loss = step.mean(temperature * log_prob - critics.frozen(step, action).amin(0) / unit)
         self.record({"loss/actor": actor_loss}, step.group)
-        return critic_loss + actor_loss + soft.temperature_loss(self, step, log_prob, -step.group.action.size / 2)
+        return critic_loss + actor_loss + self.temperature_loss(step, log_prob, -step.group.action.size / 2)
 
     def after_update(self) -> None:
         # A clone's head has the size that gives the log's actions.

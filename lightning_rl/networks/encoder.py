@@ -77,6 +77,7 @@ class Encoder(nn.Module):
         trunk: A network without a head that the scaled observation then goes through, if `add_trunk` gave it one.
     """
 
+    synced_buffers = ("centre", "half_width")
     centre: Tensor
     half_width: Tensor
 

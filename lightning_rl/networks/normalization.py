@@ -11,6 +11,7 @@ CLIP = 10.0
 class RunningMoments(nn.Module):
     """The mean and variance of all values seen. Only `update` changes them, never a forward pass."""
 
+    synced_buffers = ("count", "mean", "variance", "deviation")
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -41,7 +42,8 @@ class RunningMoments(nn.Module):
             self._merge(moments[0].long(), *moments[1:].chunk(2))
 
     def _merge(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
-        share, shift = count / (self.count + count).clamp_min(1), mean - self.mean
+        share = count / (self.count + count).clamp_min(1)
+        shift = mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
         self.mean.add_(share * shift)
         self.deviation.copy_((self.variance + 1e-8).sqrt())

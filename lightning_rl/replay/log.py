@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl.datasets.arrays import LoggedActions
+from lightning_rl.datasets import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
 from lightning_rl.datasets.selection import require_order, require_transitions, rows_of
 from lightning_rl.datasets.windows import Windows

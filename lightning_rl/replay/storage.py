@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,16 @@ from lightning_rl.tensors import Key, to_tensordict
 Place = Literal["memory", "device", "memmap"]
 PLACES = ("memory", "device", "memmap")
 Layout = dict[Key, tuple[tuple[int, ...], np.dtype]]
+
+
+def check_folder(folder: str | None) -> str | None:
+    """Return `replay_folder`, unless it is a URL."""
+    if "://" in str(folder):
+        raise UsageError(
+            f"replay_folder must be on a local disk, since its files are mapped into memory, not {folder}. "
+            "Give a local folder, or leave it out for the temporary one."
+        )
+    return folder
 
 
 def row_bytes(layout: Layout) -> int:
@@ -74,7 +84,7 @@ def observed_layout(spaces: Spaces) -> Layout:
     return layout
 
 
-def replay_layout(spaces: Spaces, memories: dict[Key, tuple[int, ...]], infos: Sequence[InfoEntry] = ()) -> Layout:
+def replay_layout(spaces: Spaces, memories: Mapping[Key, tuple[int, ...]], infos: Sequence[InfoEntry] = ()) -> Layout:
     """Return all entries of a row, given the keys and shapes of the recurrent states, and what is kept of `info`."""
     layout = observed_layout(spaces) | {key: (shape, FLOAT) for key, shape in memories.items()}
     layout |= {entry.key: ((entry.size,), FLOAT) for entry in infos}

@@ -122,9 +122,9 @@ def check_transitions(batch, n_steps, stops, newest):
 def test_transitions_are_those_that_the_new_goal_would_have_given(stops, n_steps, options):
     model = sac(n_steps=n_steps, replay_size=60)  # It has wrapped around.
     data = after(model, partial(Walk, stops), **options)
-    stored = model.replay.storage.clone()
+    stored = model.experience.replay.storage.clone()
     check_transitions(draw(model), n_steps, stops, newest_places(data))
-    assert (model.replay.storage == stored).all()
+    assert (model.experience.replay.storage == stored).all()
 
 
 def test_goals_are_drawn_evenly_from_the_rest_of_the_episode_in_the_asked_share():
@@ -144,12 +144,12 @@ def test_the_steps_left_in_an_episode_stop_at_the_write_head(lengths, steps):
     model = lrl.DQN(lrl.MLP([]), replay_size=400, rollout_steps=steps // 4 + 1, prefill_frames=2 * steps - 1)
     envs = lambda: gym.vector.SyncVectorEnv([partial(toys.Counting, length) for length in lengths])  # noqa: E731
     after(model, envs, 2 * steps, num_envs=None)
-    starts = np.unique(model.replay.draw_starts(300, np.random.default_rng(0)))
-    counts = model.replay.storage["observation"][starts, 0].long().numpy()
+    starts = np.unique(model.experience.replay.draw_starts(300, np.random.default_rng(0)))
+    counts = model.experience.replay.storage["observation"][starts, 0].long().numpy()
     for env, length in enumerate(lengths):
         own = starts % 2 == env
-        times = (model.replay._heads[env] - starts[own] // 2) % 200
-        assert (model.replay.steps_left(starts)[own] == np.minimum(length - counts[own], times)).all()
+        times = (model.experience.replay._heads[env] - starts[own] // 2) % 200
+        assert (model.experience.replay.steps_left(starts)[own] == np.minimum(length - counts[own], times)).all()
 
 
 @pytest.mark.parametrize("stops", [False, True])
@@ -219,7 +219,7 @@ def test_rewards_follow_the_envs_attributes_wherever_those_live(options):
     batch = batch[batch["observation", "desired_goal"][:, 0] % 100 != 3]
     distance = (batch["next", "observation", "achieved_goal"] - batch["observation", "desired_goal"]).abs()
     assert distance.any() and torch.equal(batch["next", "reward"], -3 * distance)
-    assert copy.deepcopy(model).run.goals is None
+    assert copy.deepcopy(model).experience.goals is None
     data.kept_open.close()
 
 
@@ -326,7 +326,9 @@ def test_a_federations_clients_each_ask_their_own_env():
     dear = type("Dear", (Walk,), {"price": 5.0})
     model = lrl.Federated(runs.replaying(hindsight_goals=4), 2)
     runs.fit(model, lrl.FederatedDataModule([Walk, dear], num_envs=2, total_frames=32, seed=0, eval_episodes=1))
-    rewards = [x.model.run.goals.rewards(np.zeros((1, 1)), np.ones((1, 1))).item() for x in model.clients.values()]
+    rewards = [
+        x.model.experience.goals.rewards(np.zeros((1, 1)), np.ones((1, 1))).item() for x in model.clients.values()
+    ]
     assert rewards == [-1, -5]
 
 

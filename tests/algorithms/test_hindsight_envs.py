@@ -196,5 +196,7 @@ def test_a_replay_that_was_saved_without_them_opens_and_shows_its_endings():
     data.start(model, lrl.data.stream.Limits())
     model.load_replay_state([state], model.run.world)
     batch = draw(model)
-    assert model.replay.filled == earlier.replay.filled and torch.equal(batch["next", "discount"] == 0, met(batch))
+    assert model.experience.replay.filled == earlier.experience.replay.filled and torch.equal(
+        batch["next", "discount"] == 0, met(batch)
+    )
     data.close()

@@ -165,12 +165,12 @@ def test_the_actors_loss_gives_the_critic_no_gradient(critic):
 def test_a_critics_memory_advances_on_the_action_that_was_taken():
     model = lrl.DDPG(lrl.GRU(8), lrl.LSTM(8), sequence_length=3, burn_in=2, rollout_steps=4, noise_std=0.5)
     batch = first_batch(model, partial(Aim, length=9), num_envs=2)
-    rows, memory = model.replay.storage[0:18:2][None], model.critics[0][0].memory  # Env 0's first episode.
+    rows, memory = model.experience.replay.storage[0:18:2][None], model.critics[0][0].memory  # Env 0's first episode.
     taken = torch.cat([torch.zeros(1, 1, 2), rows["action"][:, :-1]], 1)
     (seen,) = model.actors.encode(rows)
     outputs, states = memory.unroll(seen.join(taken), None, rows["is_init"])
     assert_close(rows["critic_0_state"], states[:, :-1])
-    batch = model.replay.sample(500, model.run.rng)
+    batch = model.experience.replay.sample(500, model.run.rng)
     item = batch[(batch["observation"][:, 0] == rows["observation"][0, 3]).all(-1)][:1]
     (step,) = model.transitions(item)
     assert_close(step.recalled(memory, "critic_0_state"), outputs[:, 3:6])
@@ -242,7 +242,7 @@ def test_targets_move_softly_or_are_copied_at_an_interval():
 def test_updates_follow_frames_after_a_random_prefill(rate, envs, updates):
     model = lrl.DDPG(LINEAR, LINEAR, updates_per_frame=rate, prefill_frames=60, noise_std=0, lr=1e-9, batch_size=2)
     score(model, partial(Aim, length=1000), 120, num_envs=envs, eval_max_episode_steps=1)
-    actions = model.replay.storage["action"]
+    actions = model.experience.replay.storage["action"]
     assert model.updates == updates and actions[:60].std() > 0.4 and actions[60:120].abs().max() < 0.05
 
 
@@ -252,7 +252,9 @@ def test_priorities_follow_the_errors():
     constant(model.actors[0].tower, 3.0, 3.0, 3.0)
     model.loss(batch)
     model.finish_batch(batch)
-    assert_close(torch.tensor(model.replay._tree.weights[batch["index"]]).float(), 3 - batch["next", "reward"][:, 0])
+    assert_close(
+        torch.tensor(model.experience.replay._tree.weights[batch["index"]]).float(), 3 - batch["next", "reward"][:, 0]
+    )
 
 
 @pytest.mark.parametrize(

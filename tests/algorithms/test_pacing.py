@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_rl.algorithms.pacing import Pace
+from lightning_rl.replay.experience import Pace
 
 
 def test_frames_after_the_prefill_earn_updates_that_the_ranks_share():

@@ -170,7 +170,7 @@ def test_images_stay_bytes_and_a_frame_is_stored_once():
     model = lrl.DQN(replay_size=100)
     batch = first_batch(model, Lamp, frame_stack=4)
     assert (batch["observation", "image"].dtype, batch["observation", "image"].shape[1:]) == (torch.uint8, (4, 8, 8, 3))
-    images = [rows for rows in model.replay.storage.values(True, True) if rows.ndim > 2]
+    images = [rows for rows in model.experience.replay.storage.values(True, True) if rows.ndim > 2]
     assert [(rows.dtype, rows.shape) for rows in images] == [(torch.uint8, (100, 8, 8, 3))]
 
 

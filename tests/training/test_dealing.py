@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lightning_rl as lrl
-from lightning_rl.algorithms.samplers import open_replay
 from lightning_rl.distributed import World
 from lightning_rl.replay.dealing import deal
+from lightning_rl.replay.experience import Experience
 from tests import toys
 from tests.algorithms.federated import tiny
 from tests.runs import LAST, Watch, data, fit, replaying
@@ -30,7 +30,11 @@ def items(replay):
 
 
 def dealt(model, states, num_envs, ranks):
-    replays = [open_replay(model, replace(model.run, num_envs=num_envs)) for _ in range(ranks)]
+    own = model.experience
+    run = replace(model.run, num_envs=num_envs)
+    replays = [
+        Experience(model.replay_settings(), own.pace, run, own.rollout_steps, own.device).replay for _ in range(ranks)
+    ]
     for rank, replay in enumerate(replays):
         state, dropped = deal(states, replay, World(rank, ranks))
         replay.load_state_dict(state)
@@ -52,16 +56,16 @@ def test_every_sample_is_as_it_was(arguments, options, size):
     fit(model, data(total_frames=120, frames_per_epoch=120, **options))
     model.replay_size = 400 if "n_steps" in arguments or size == 400 else 240
     for num_envs, ranks in [(1, 1), (3, 1), (8, 1), (1, 3), (2, 2)]:
-        replays, dropped = dealt(model, [model.replay.state_dict()], num_envs, ranks)
-        assert not dropped and sum(map(items, replays), Counter()) == items(model.replay)
+        replays, dropped = dealt(model, [model.experience.replay.state_dict()], num_envs, ranks)
+        assert not dropped and sum(map(items, replays), Counter()) == items(model.experience.replay)
         (joined,), dropped = dealt(model, [replay.state_dict() for replay in replays], 2, 1)
-        assert not dropped and items(joined) == items(model.replay)
+        assert not dropped and items(joined) == items(model.experience.replay)
 
 
 def test_priorities_and_episode_ends_go_with_their_steps():
     model = replaying(prioritized=True)
     fit(model)
-    (replay,), _ = dealt(model, [model.replay.state_dict()], 3, 1)
+    (replay,), _ = dealt(model, [model.experience.replay.state_dict()], 3, 1)
 
     def by_step(replay):
         starts = np.flatnonzero(replay._starts)
@@ -69,7 +73,7 @@ def test_priorities_and_episode_ends_go_with_their_steps():
         steps = zip(batch["weight",].tolist(), replay.steps_left(starts).tolist(), strict=True)
         return dict(zip(batch["observation",][:, 0].tolist(), steps, strict=True))
 
-    assert by_step(replay) == by_step(model.replay) and len({x for x, _ in by_step(replay).values()}) > 10
+    assert by_step(replay) == by_step(model.experience.replay) and len({x for x, _ in by_step(replay).values()}) > 10
 
 
 @pytest.mark.parametrize("num_envs", [1, 3])
@@ -79,23 +83,26 @@ def test_a_resume_with_other_envs_trains_at_once_and_keeps_every_step(num_envs):
     watch = Watch(lambda trainer, model, batch: model.frames)
     fit(resumed, data(num_envs=num_envs, total_frames=96), LAST, root="run", callbacks=[watch])
     assert watch.seen[0] == 72 + 4 * num_envs
-    assert items(resumed.replay) > items(first.replay) and items(resumed.replay).total() == 96
+    assert (
+        items(resumed.experience.replay) > items(first.experience.replay)
+        and items(resumed.experience.replay).total() == 96
+    )
     assert len(list(LAST.parent.iterdir())) == 3
 
 
 def test_a_second_fit_with_other_envs_keeps_the_agents_steps():
     model = replaying(lrl.MADDPG)
     fitter = fit(model, data(toys.Shifts, env_kwargs={}))
-    before = items(model.replay)
+    before = items(model.experience.replay)
     fitter.fit(model, data(toys.Shifts, env_kwargs={}, num_envs=3, total_frames=84))
-    assert items(model.replay) > before
+    assert items(model.experience.replay) > before
 
 
 def test_a_federations_clients_keep_theirs():
     first = tiny.fit(default_root_dir="run")
     resumed = tiny.fit(data=tiny.pendulums(num_envs=2, total_frames=56), ckpt_path=LAST, default_root_dir="run")
     for before, after in zip(*map(tiny.client_models, (first, resumed)), strict=True):
-        assert items(after.replay) > items(before.replay)
+        assert items(after.experience.replay) > items(before.experience.replay)
 
 
 def test_a_clients_save_is_kept_if_its_steps_find_no_room():
@@ -113,8 +120,11 @@ def test_steps_that_find_no_room_are_the_oldest_and_their_save_is_kept():
     fit(whole, data(total_frames=96))
     first = replaying(replay_size=50)
     fit(first, root="run")
-    (replay,), dropped = dealt(first, [first.replay.state_dict()], 4, 1)
-    assert items(replay) < items(first.replay) and dropped == (items(first.replay) - items(replay)).total()
+    (replay,), dropped = dealt(first, [first.experience.replay.state_dict()], 4, 1)
+    assert (
+        items(replay) < items(first.experience.replay)
+        and dropped == (items(first.experience.replay) - items(replay)).total()
+    )
     fit(replaying(replay_size=50), data(num_envs=4, total_frames=96), LAST, root="run")
     (kept,) = LAST.parent.glob("kept-*.ckpt")
     fit(again, data(total_frames=96), kept)

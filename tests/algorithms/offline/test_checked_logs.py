@@ -172,7 +172,7 @@ def test_collect_writes_the_masks_and_demonstrations_use_them(source, output):
     log = read_trajectories(output)
     np.testing.assert_array_equal(log.masks, np.eye(5)[log.actions])
     toys.trainer().fit(model := learner(), data(demonstrations=output))
-    batch = model.log_sampler.sample(100, np.random.default_rng(0))
+    batch = model.experience.log.sample(100, np.random.default_rng(0))
     assert len(log.transition_rows()) == 12 and (batch["next", "action_mask"].sum(-1) == 1).all()
     with pytest.raises(lrl.UsageError, match="it has no masks, but the env does"):
         toys.trainer().fit(

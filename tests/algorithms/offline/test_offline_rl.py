@@ -269,5 +269,5 @@ def test_the_same_model_goes_on_in_an_env_and_fills_its_replay_with_its_own_poli
     train(model, ROOM, 2, {"eval_env": heating.Room, "eval_episodes": 1})
     before = model.policy()
     runs.fit(model, room())
-    rows = model.replay.storage[:8]
+    rows = model.experience.replay.storage[:8]
     np.testing.assert_allclose(50 + 50 * rows["action"], before(rows["observation"].numpy()), rtol=1e-4)
