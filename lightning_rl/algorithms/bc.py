@@ -80,7 +80,7 @@ class BC(OfflineAlgorithm):
     def read_description(self, description: State) -> None:
         """Let a stored actor with memory that acted on whole episodes go on doing so."""
         if self.recurrent:
-            self.actor.set_length(self.context_length if description.get("acts_on_windows") else None)
+            self.actor.set_length(self.context_length if description["acts_on_windows"] else None)
 
     def _has_stock_policy(self) -> bool:
         return super()._has_stock_policy() and not self._acts_on_whole_episodes

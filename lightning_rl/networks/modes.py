@@ -18,14 +18,21 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     Each goes back to its own mode afterwards. `train()` would also wake a layer that was left in evaluation mode.
     """
     training = [module for module in modules if module.training]
-    for module in training:
-        module.training = False
+    _set_training(training, False)
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in training:
-            module.training = True
+        _set_training(training, True)
+
+
+def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
+    for module in modules:
+        attributes = module.__dict__
+        if "training" in attributes:  # This runs for each layer at every rollout, and `Module.__setattr__` is slow.
+            attributes["training"] = training
+        else:  # A scripted or compiled module hands the flag on.
+            module.training = training
 
 
 @contextmanager

@@ -50,7 +50,8 @@ class Tower(nn.Module, ABC):
         """Step through sequences, returning the outputs and all `time + 1` states, from the first to the last."""
         if state is None:
             state = inputs.vector.new_zeros(*is_init[:, 0].shape[:-1], self.state_size)
-        outputs, states = [], [state]
+        outputs = []
+        states = [state]
         for time in range(is_init.shape[1]):
             output, after = self.step(inputs.at(slice(None), time), states[-1], is_init[:, time])
             outputs.append(output)
@@ -112,7 +113,8 @@ class SharedTower(Tower):
             features, state = self.body(features, state, is_init)
         else:
             features, after = self.body(_agents_to_batch(features), state.flatten(0, 1), _agents_to_batch(is_init))
-            features, state = features.unflatten(0, state.shape[:2]).transpose(1, 2), after.view(state.shape)
+            features = features.unflatten(0, state.shape[:2]).transpose(1, 2)
+            state = after.view(state.shape)
         with full_precision(features.device):
             outputs = self.head(features.float())
         return outputs if outputs.ndim > len(leading) else outputs.unflatten(0, leading), state
@@ -139,7 +141,8 @@ class SeparateTowers(Tower):
     def __init__(self, members: list[SharedTower]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
-        self.state_size, self.output_size = members[0].state_size, members[0].output_size
+        self.state_size = members[0].state_size
+        self.output_size = members[0].output_size
 
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
         results = []

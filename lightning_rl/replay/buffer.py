@@ -1,14 +1,17 @@
 """The replay: a ring of steps for each env, sampled as transitions or as windows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from lightning_rl.envs.goals import KEY_PREFIX
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.storage import read_rows, write_rows
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, move, send
@@ -31,27 +34,36 @@ class Replay(RowSampler):
     def __init__(
         self, spaces: Spaces, storage: TensorDict, num_envs: int, window: Window, prioritized: bool = False
     ) -> None:
-        super().__init__(spaces, len(storage), window, prioritized, flatten(storage), num_envs)
-        self.storage, self._rows = storage, flatten(storage)
-        self.device = self._rows[self._observed[0]].device
+        self.storage = storage
+        self._columns = flatten(storage)
+        super().__init__(spaces, len(storage), window, prioritized, self._columns, num_envs)
+        self.device = self._columns[self._observed[0]].device
         # On the CPU, numpy's indexing has less overhead than torch's.
-        self._views = as_arrays(self._rows) if self.device.type == "cpu" else {}
-        self._infos = [key for key in self._rows if key[0].startswith(KEY_PREFIX)]
+        self._views = as_arrays(self._columns) if self.device.type == "cpu" else {}
         self._envs = np.arange(num_envs)[:, None]
         self._heads = np.full(num_envs, -1)
         # Starts this close after the head would look back at rows that have been overwritten.
         self.look_back = self._stack + window.burn_in + bool(window.length)
         self._margin = np.arange(self.look_back)
+        # The entry of a rollout that each column takes, for a step's row and for the row after it.
+        self._step_sources = {key: _source(key, spaces) for key in self._columns}
+        self._after_sources = {key: ("next", *key) for key in self._observed}
 
     def extend(self, rollout: TensorDict) -> None:
         """Add a rollout of `[envs, time]`."""
-        flat: dict[Key, Any] = flatten(rollout)
+        steps = flatten(rollout)
         if self._views:
-            flat = flags = as_arrays(flat)
+            arrays = as_arrays(steps)
+            self.write(self._views, *self.reserve(arrays), arrays)
         else:
-            flags = as_arrays({key: values for key, values in flat.items() if key[-1] in FLAGS})
-            flat = move(flat, self.device)
-        is_init, time = flags["is_init",][..., 0], np.arange(rollout.shape[1])
+            flags = as_arrays({key: values for key, values in steps.items() if key[-1] in FLAGS})
+            rows, after = self.reserve(flags)
+            self.write(self._columns, send(rows, self.device), send(after, self.device), move(steps, self.device))
+
+    def reserve(self, flags: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Do the host's bookkeeping for a rollout, given its `FLAGS`. Return each step's row, and the row after it."""
+        is_init = flags["is_init",][..., 0]
+        time = np.arange(is_init.shape[1])
         if self.groups[0].agents:
             is_init = is_init | self._all_are_new(flags)
         if self._heads[0] < 0:
@@ -60,11 +72,15 @@ class Replay(RowSampler):
         rows = self._shift(self._envs, times)
         after = self._shift(rows, 1)
         ages = time - np.maximum.accumulate(np.where(is_init, time, -self._ages[rows[:, :1]]), 1)
-        self._write(flat, rows, after)
         acted = flags["mask",][..., 0] if ("mask",) in flags else True
-        self._acted[after], self._starts[after], self._ages[after] = False, False, ages + 1
-        self._acted[rows], self._ages[rows], self._cut[rows] = acted, ages, self._anyone_ended(flags)
+        # Within an episode the row after a step is the next step's, so the steps are marked last.
+        self._acted[after] = False
+        self._starts[after] = False
+        self._ages[after] = ages + 1
+        self._acted[rows] = acted
         self._starts[rows] = acted & (ages % self.window.length == 0) if self.window.length else acted
+        self._ages[rows] = ages
+        self._cut[rows] = self._anyone_ended(flags)
         self._heads = times[:, -1] + 1
         self.filled = min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
         unusable = self._shift(after[:, -1:], self._margin)
@@ -72,20 +88,27 @@ class Replay(RowSampler):
         if self._tree is not None:
             changed = np.concatenate([rows, after, unusable], 1).ravel()
             self._tree.set(changed, self._starts[changed] * self._top_priority)
+        return rows, after
 
-    def _write(self, flat: dict[Key, Any], rows: np.ndarray, after: np.ndarray) -> None:
-        final = {key: flat["next", *key] for key in self._observed}
-        flat |= {key: flat["next", *key] for key in self._infos}
-        for group in self.groups:
-            mask = flat["next", *group.key("mask")] if group.agents else ~flat["next", "terminated"]
-            flat[group.key("reward")], flat[group.key("continues")] = flat["next", *group.key("reward")], mask
-            if self._memories:
-                final[group.key("is_init")] = mask & ~(flat[group.key("mask")] if group.agents else mask)
-        for entries, where in ((final, after), ({key: flat[key] for key in self._rows}, rows)):
-            storage: Any = self._views or self._rows
-            index = where if self._views else send(where, self.device)
-            for key, values in entries.items():
-                storage[key][index] = values[:, :, -1] if self._stack > 1 and key[0] == "observation" else values
+    def write(self, columns: Mapping[Key, Any], rows: Any, after: Any, rollout: Mapping[Key, Any]) -> None:
+        """Put a flat rollout into the storage's columns, at what `reserve` gave.
+
+        All are tensors, or all are arrays. Nothing else is read or changed, so this can be traced.
+        """
+        steps = {key: rollout[source] for key, source in self._step_sources.items()}
+        final = {key: rollout[source] for key, source in self._after_sources.items()}
+        if not self.groups[0].agents:
+            steps["continues",] = ~steps["continues",]
+        if self._memories:
+            for group in self.groups:
+                continues = steps[group.key("continues")]
+                present = rollout[group.key("mask")] if group.agents else continues
+                final[group.key("is_init")] = continues & ~present  # An agent that joins.
+        if self._stack > 1:
+            steps = _newest_frames(steps)
+            final = _newest_frames(final)
+        write_rows(columns, after, final)
+        write_rows(columns, rows, steps)
 
     def _all_are_new(self, flat: Arrays) -> np.ndarray:
         """Return the steps at which every agent starts a life. What the step before led to needs a row of its own."""
@@ -101,23 +124,22 @@ class Replay(RowSampler):
 
     def steps_left(self, starts: np.ndarray) -> np.ndarray:
         times, envs = np.divmod(starts, self.num_envs)
-        to_head, ages = (self._heads[envs] - times) % (self.size // self.num_envs), self._ages[starts]
+        to_head = (self._heads[envs] - times) % (self.size // self.num_envs)
+        ages = self._ages[starts]
 
         def same_episode(ahead: np.ndarray | int) -> np.ndarray:
             return (ahead <= to_head) & (self._ages[self._shift(starts, ahead)] == ages + ahead)
 
-        stride, left = 1, np.zeros_like(starts)
+        stride = 1
+        left = np.zeros_like(starts)
         while same_episode(8 * stride).any():
             stride *= 8
         for halved in 4 * stride >> np.arange((4 * stride).bit_length()):  # A binary search for the final observation.
             left += halved * same_episode(left + halved)
         return left
 
-    def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
-        if self._views:
-            return {key: torch.from_numpy(self._views[key].take(rows, 0)) for key in keys}
-        index = send(rows, self.device)
-        return {key: self._rows[key][index] for key in keys}
+    def _read(self, keys: list[Key], rows: Tensor) -> Tensors:
+        return read_rows(self._columns, keys, rows)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {"acted": self._acted, "cut": self._cut, "starts": self._starts, "ages": self._ages}
@@ -128,7 +150,7 @@ class Replay(RowSampler):
         filled = self.filled
         # Through numpy, because torch.save would write the whole storage of a slice.
         return {
-            "rows": {key: torch.from_numpy(rows[:filled].cpu().numpy()) for key, rows in self._rows.items()},
+            "rows": {key: torch.from_numpy(rows[:filled].cpu().numpy()) for key, rows in self._columns.items()},
             "arrays": {name: torch.from_numpy(array[:filled]) for name, array in self._arrays().items()},
             "heads": self._heads.tolist(),
             "size": self.size,
@@ -140,14 +162,28 @@ class Replay(RowSampler):
         same = (state.get("size"), len(state.get("heads", ()))) == (self.size, self.num_envs)
         if not same or state["arrays"].keys() != self._arrays().keys():
             return False
-        return all(key[0].startswith(KEY_PREFIX) for key in state["rows"].keys() ^ self._rows.keys())
+        return all(key[0].startswith(KEY_PREFIX) for key in state["rows"].keys() ^ self._columns.keys())
 
     def load_state_dict(self, state: State) -> None:
         """Take back a saved replay. This one must be empty."""
         self._heads = np.array(state["heads"])
         self.filled = filled = len(state["arrays"]["acted"])
-        for key, rows in self._rows.items():
+        for key, rows in self._columns.items():
             rows[:filled] = state["rows"].get(key, np.nan)
         for name, array in self._arrays().items():
             array[:filled] = state["arrays"][name].numpy()
         self._load_priority_state(state)
+
+
+def _source(key: Key, spaces: Spaces) -> Key:
+    """Return the entry of a rollout that a column is made from. A single agent continues unless it "terminated"."""
+    for group in spaces.groups:
+        if key == group.key("reward"):
+            return ("next", *key)
+        if key == group.key("continues"):
+            return ("next", *group.key("mask" if group.agents else "terminated"))
+    return ("next", *key) if key[0].startswith(KEY_PREFIX) else key
+
+
+def _newest_frames(entries: dict[Key, Any]) -> dict[Key, Any]:
+    return {key: values[:, :, -1] if key[0] == "observation" else values for key, values in entries.items()}

@@ -16,7 +16,8 @@ from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, send
 CHECKED_ITEMS = 8
 # Stored steps are read in blocks of this many.
 BLOCK = 4096
-_REWARD, _CONTINUES = ("reward",), ("continues",)
+_REWARD = ("reward",)
+_CONTINUES = ("continues",)
 
 
 class Hindsight(Sampler):
@@ -30,8 +31,11 @@ class Hindsight(Sampler):
     """
 
     def __init__(self, source: RowSampler, goals: Goals, ratio: float) -> None:
-        self.source, self.goals, self.share = source, goals, ratio / (ratio + 1)
-        self.window, self.device = source.window, source.device
+        self.source = source
+        self.goals = goals
+        self.share = ratio / (ratio + 1)
+        self.window = source.window
+        self.device = source.device
 
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
         self.source.set_priorities(index, priorities)
@@ -39,12 +43,14 @@ class Hindsight(Sampler):
     def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
         starts = self.source.draw_starts(count, rng)
         batch = self.source.items_at(starts, beta)
-        if not len(items := np.flatnonzero(rng.random(count) < self.share)):
+        items = np.flatnonzero(rng.random(count) < self.share)
+        if not len(items):
             return batch
         starts = starts[items]
         left = self.source.steps_left(starts)[:, None]
         steps = np.arange(max(self.window.length, 1) + self.window.n_steps - 1)
-        taken, future = np.minimum(steps, left - 1), (rng.random(left.shape) * left).astype(np.int64)
+        taken = np.minimum(steps, left - 1)
+        future = (rng.random(left.shape) * left).astype(np.int64)
         results = self.source.led_to(ACHIEVED, starts, np.concatenate([taken, future], 1))
         keys = [DESIRED, _REWARD, _CONTINUES, *_info_keys(self.source, self.goals)]
         stored = as_arrays(self.source.entries(keys, starts, taken) | {ACHIEVED: results})
@@ -54,8 +60,10 @@ class Hindsight(Sampler):
         checked = np.s_[:CHECKED_ITEMS, 0]
         self.goals.check_rewards(achieved[checked], own_goal[checked], infos[checked], stored[_REWARD][checked][:, 0])
 
-        real, wanted = steps < left, np.broadcast_to(goal, achieved.shape)
-        rewards, ended = np.zeros(real.shape, np.float32), real & ~stored[_CONTINUES][..., 0]
+        real = steps < left
+        wanted = np.broadcast_to(goal, achieved.shape)
+        rewards = np.zeros(real.shape, np.float32)
+        ended = real & ~stored[_CONTINUES][..., 0]
         rewards[real] = self.goals.rewards(achieved[real], wanted[real], infos[real])
         if self.goals.can_terminate:  # An ending that the episode's own goal does not explain, such as a crash, stays.
             ended[ended] = ~self.goals.terminated(achieved[ended], own_goal[ended], infos[ended])
@@ -73,7 +81,8 @@ class Hindsight(Sampler):
 
         A sum that a new ending cuts short keeps the next observation of the whole one, which its discount of 0 hides.
         """
-        length, gamma = max(self.window.length, 1), self.window.gamma
+        length = max(self.window.length, 1)
+        gamma = self.window.gamma
         total, discount = np.zeros((2, len(real), length), np.float32)
         going = np.ones(total.shape, bool)
         for ahead in range(self.window.n_steps):

@@ -111,14 +111,21 @@ class LogSampler(RowSampler):
     ) -> None:
         require_transitions(data, episodes)
         assert data.rewards is not None
-        self.data, self._rewards, self._layout = data, data.rewards, replay_layout(spaces, dict(memories or {}))
-        self._episodes, self._lengths = episodes, data.usable_lengths[episodes]
+        self.data = data
+        self._rewards = data.rewards
+        self._layout = replay_layout(spaces, memories or {})
+        self._episodes = episodes
+        self._lengths = data.usable_lengths[episodes]
         finals = np.cumsum(self._lengths + 1) - 1
         super().__init__(spaces, int(finals[-1]) + 1, window, prioritized, self._layout)
-        self.filled, self._finals, group = self.size, finals, self.groups[0]
+        self.filled = self.size
+        self._finals = finals
+        group = self.groups[0]
         self._actions = LoggedActions(data, group.action)
-        self._acted[:], self._ages[1:] = True, 1
-        self._acted[finals], self._ages[finals[:-1] + 1] = False, -self._lengths[:-1]
+        self._acted[:] = True
+        self._acted[finals] = False
+        self._ages[1:] = 1
+        self._ages[finals[:-1] + 1] = -self._lengths[:-1]
         np.cumsum(self._ages, dtype=np.int32, out=self._ages)
         self._starts = self._acted & (self._ages % window.length == 0) if window.length else self._acted
         if self._tree is not None:
@@ -126,7 +133,8 @@ class LogSampler(RowSampler):
         self._paths = {group.key("observation", part.name): part.path for part in group.observation}
         # A policy that will act without masks must learn about every action.
         if data.masks is not None and not group.action.continuous and (group.masked or not data.checked):
-            self._paths[MASK], self._layout[MASK] = MASK, ((group.action.mask_size,), np.dtype(bool))
+            self._paths[MASK] = MASK
+            self._layout[MASK] = ((group.action.mask_size,), np.dtype(bool))
             self._observed = list(dict.fromkeys([*self._observed, MASK]))
         if data.observations[group.observation[0].path][0].size > group.observation[0].size:  # It logs whole stacks.
             for key in self._paths.keys() - {MASK}:
@@ -141,15 +149,17 @@ class LogSampler(RowSampler):
             if wanted:
                 require_order(data, user)
 
-    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _in_log(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's episode, and the log's row of its step. A final observation has the last step's."""
         place = np.searchsorted(self._finals, rows)
-        episode, age = self._episodes[place], np.minimum(self._ages[rows], self._lengths[place] - 1)
+        episode = self._episodes[place]
+        age = np.minimum(self._ages[rows], self._lengths[place] - 1)
         return episode, self.data.starts[episode] + np.maximum(age, 0)
 
-    def _gather(self, keys: list[Key], rows: np.ndarray) -> Tensors:
-        data, flat = self.data, rows.ravel()
-        episode, steps = self._locate(flat)
+    def _read(self, keys: list[Key], rows: Tensor) -> Tensors:
+        data = self.data
+        flat = rows.numpy().ravel()
+        episode, steps = self._in_log(flat)
         found: Arrays = {}
         if any(key in self._paths for key in keys):
             parts = {path: part.take(steps, 0) for path, part in data.observations.items()}
@@ -167,17 +177,18 @@ class LogSampler(RowSampler):
             found["is_init",] = self._ages[flat] == 0
         return self._shaped(found, keys, rows.shape)
 
-    def _observations_after(self, rows: np.ndarray) -> Tensors:
+    def _next_observations(self, places: Mapping[str, Tensor]) -> Tensors:
         if self._stack > 1:
-            return super()._observations_after(rows)
-        parts = self.data.next_observations(self._locate(rows.ravel())[1])  # They need not be those of the row below.
-        return self._shaped(self._by_key(parts), self._observed, rows.shape)
+            return super()._next_observations(places)
+        last = places["last"].numpy()
+        parts = self.data.next_observations(self._in_log(last.ravel())[1])  # They need not be those of the row below.
+        return self._shaped(self._by_key(parts), self._observed, last.shape)
 
     def steps_left(self, starts: np.ndarray) -> np.ndarray:
         return self._finals[np.searchsorted(self._finals, starts)] - starts
 
     def led_to(self, key: Key, starts: np.ndarray, ahead: np.ndarray) -> Tensor:
-        parts = self.data.next_observations(self._locate((starts[:, None] + ahead).ravel())[1])
+        parts = self.data.next_observations(self._in_log((starts[:, None] + ahead).ravel())[1])
         return self._shaped(self._by_key(parts), [key], ahead.shape)[key]
 
     def _by_key(self, parts: Parts) -> Arrays:
@@ -197,7 +208,8 @@ class LogSampler(RowSampler):
         block = max(1, BLOCK_BYTES // (self._stack * row_bytes(self._layout)))
         for start in range(0, self.size, block):
             if len(rows := start + np.flatnonzero(self._acted[start : start + block])):
-                yield nest(move(self._observations(rows), device))["observation"]
+                places = {"step": torch.from_numpy(rows), "step_frames": torch.from_numpy(self._frames(rows))}
+                yield nest(move(self._observations(places, "step"), device))["observation"]
 
     def state_dict(self) -> State | None:
         """Return the priorities, if there are any. Nothing else changes during a run."""

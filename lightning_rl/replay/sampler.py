@@ -70,8 +70,11 @@ class Mixture(Sampler):
     """
 
     def __init__(self, main: Sampler, added: Sampler, share: float) -> None:
-        self.main, self.added, self.share = main, added, share
-        self.window, self.device = main.window, main.device
+        self.main = main
+        self.added = added
+        self.share = share
+        self.window = main.window
+        self.device = main.device
 
     def _from_main(self, count: int) -> int:
         return count - min(max(round(self.share * count), 1), count - 1)
