@@ -443,9 +443,6 @@ class OffPolicyAlgorithm(Algorithm):
             )
         self._take_statistics(split, self.experience.add_log(split))
 
-    def adapt(self, split: TrainingSplit) -> None:  # TEMPORARY
-        self.learn_from_log(split)
-
     @property
     def replay(self) -> Any:  # TEMPORARY
         return self.experience.replay
