@@ -125,7 +125,7 @@ RUNS |= {
     "TD3BC": Run(lambda: lrl.TD3BC(mlp(), mlp(), **LOGGED), AIM, logged, {"max_steps": 15}),
     "SAC-hindsight": Run(lambda: lrl.SAC(mlp(), mlp(), hindsight_goals=2, **REPLAY), Reach),
     "SAC-demonstrations": Run(
-        lambda: lrl.SAC(mlp(), mlp(), prioritized=True, ou_theta=0.3, **REPLAY), AIM, demonstrated
+        lambda: lrl.SAC(mlp(), mlp(), prioritized=True, **REPLAY), AIM, demonstrated
     ),
     "TD3-handover": Run(from_a_log, AIM),
     "Federated-private": Run(
