@@ -210,7 +210,7 @@ def test_checkpoints_act_the_same_in_a_new_process_with_no_env(unbroken):
 
 def observed(trainer, model, batch):
     if hasattr(model, "clients"):
-        batch = next(iter(model.clients.values())).model.replay.storage
+        batch = next(iter(model.clients.values())).model.experience.replay.storage
     return [values.tolist() for key, values in flatten(batch).items() if "observation" in key]
 
 

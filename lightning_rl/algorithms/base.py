@@ -83,7 +83,6 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         updates: Gradient steps so far.
         recorded: What the last call of `loss` recorded.
         carry: Tensors that pass from one rollout to the next on this rank. They are saved with the run.
-        settled: Numbers that are worked out when a run starts and must stay the same when it is resumed.
         config: The command line's resolved config, if the run was started there.
         data_identity: What tells the data that it was last trained on from other data.
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
@@ -140,7 +139,6 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self._origin = Origin()
         self.recorded: dict[str, Tensor] = {}
         self.carry: dict[str, Tensor] = {}
-        self.settled: dict[str, int] = {}
         self.config: dict[str, Any] | None = None
         self.data_identity: dict[str, Any] | None = None
         self.run = Run()
@@ -239,11 +237,10 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def counters(self) -> State:
         """Return the run's own counters and resolved defaults, as primitives. They are the same on every rank."""
-        return dict(self.settled)
+        return {}
 
     def load_counters(self, counters: State) -> None:
         """Take back `counters` on a resume, after `begin`."""
-        self.settled |= counters
 
     def replay_state(self) -> State | None:
         """Return this rank's state that is too large for the checkpoint itself."""
@@ -496,7 +493,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         if learned_from_log(self.updates, self.frames):
             self._origin = Origin(from_log=True)
         self.frames = self.updates = 0
-        self.carry, self.settled = {}, {}
+        self.carry = {}
         if self.initial_weights is not None:
             self.load_weights(self.initial_weights)
 

@@ -132,6 +132,11 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         """The metric that picks the best checkpoint, and whether its "max" or "min" is best."""
         return self.best_metric or "eval/return", self.best_mode
 
+    @property
+    def reference_returns(self) -> Sequence[float] | None:
+        """The returns that count as a normalised score of 0 and of 100, if any are known."""
+        return None
+
     @abstractmethod
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         """Make a `Run` from `run_seed` and `world`, call `learner.begin` with it, and return its stream."""

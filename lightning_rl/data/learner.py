@@ -14,7 +14,6 @@ from lightning_rl.envs.goals import Goals
 from lightning_rl.policy import Actors
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.seeding import derive_seed
-from lightning_rl.state import State
 
 # A run has this many epochs unless their length is given.
 EPOCHS = 20
@@ -40,7 +39,6 @@ class Run:
         max_steps: The updates that schedules follow where there is no total.
         progress: The share of the run that is done, from 0 to 1, taken at the middle of the present rollout.
         rng: The generator for shuffling and sampling batches. Each rank has its own.
-        goals: What the env would pay for other goals, if the algorithm has `hindsight_goals`. A copy has none.
     """
 
     seed: int = 0
@@ -51,13 +49,9 @@ class Run:
     max_steps: int | None = None
     progress: float = 0.0
     rng: np.random.Generator = field(init=False)
-    goals: Goals | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.derive("batches"))
-
-    def __getstate__(self) -> State:
-        return vars(self) | {"goals": None}
 
     def derive(self, stream: str) -> int:
         """Return the seed of one of this rank's random streams."""

@@ -276,7 +276,9 @@ class RolloutDataModule(ExperienceDataModule):
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
         run = self._make_run(learner, limits)
-        logged = self.demonstrations and self.demonstrations.for_env(self.spaces, self.maker.name, self.reward_fn)
+        logged = None
+        if self.demonstrations is not None:
+            logged = self.demonstrations.for_env(self.spaces, self.maker.name, self.reward_fn)
         attributes = dict(self.training_envs.values)
         self._goal_infos = find_goal_infos(self.maker, self.spaces, attributes) if learner.needs_goals else None
         pool = self._make_pool(learner, run)

@@ -4,8 +4,8 @@ import io
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from functools import Sequence, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import lightning as L

@@ -164,7 +164,9 @@ class Client:
         """
         metrics = self.model.metrics.take() | learning_rates(self.optimizer)
         if with_replay and isinstance(self.model, OffPolicyAlgorithm):
-            metrics["train/replay_size"] = self.model.replay.filled
+            replay = self.model.experience.replay
+            assert replay is not None
+            metrics["train/replay_size"] = replay.filled
         fresh = self.episodes[self._reported :]
         if len(fresh) >= FEWEST_EPISODES:
             self._reported = len(self.episodes)

@@ -82,8 +82,8 @@ class RunCheckpoint(internals.KnowsItsLast):
         """Whether the score is a mean over agents that play against each other. Every rank calls this."""
         if self.monitor != "eval/return" or not data.spaces.multi_agent:
             return False
-        rivalry = data.stream and data.stream.rivalry  # Rank 0 alone has one.
-        verdict = data.world.gather(rivalry and rivalry.opposed())[0]
+        rivalry = None if data.stream is None else data.stream.rivalry  # Rank 0 alone has one.
+        verdict = data.world.gather(None if rivalry is None else rivalry.opposed())[0]
         if verdict is not None:
             self._opposed = verdict
         return self._opposed

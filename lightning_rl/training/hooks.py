@@ -26,7 +26,7 @@ GRADIENT_HOOKS = (
 )
 # An algorithm's own hooks, which are called in any case.
 UPDATE_HOOKS = ("after_batch", "after_update", "finish_batch", "move_targets")
-ROLLOUT_HOOKS = ("before_rollout", "store", "prepare", "observe", "batches")
+ROLLOUT_HOOKS = ("before_rollout", "store", "prepare", "observe", "update_statistics", "batches", "draw_batch")
 # Lightning's classes cannot declare anything. All of these would declare both.
 _STOCK = {getattr(callbacks, name) for name in callbacks.__all__} - {callbacks.LambdaCallback}
 

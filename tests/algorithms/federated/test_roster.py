@@ -41,7 +41,7 @@ def test_a_client_joins_from_the_servers_weights_and_ends_with_the_others():
     note = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda _, x: started.append(vector(x.clients[2].model)))
     model = resume(None, pendulums((8, 12, 10), total_frames=80), callbacks=[note])
     assert torch.equal(started[0], vector(before))
-    assert [(x.frames, int(x.settled["stored_frames"])) for x in client_models(model)] == [(80, 80), (80, 80), (80, 40)]
+    assert [(x.frames, int(x.counters()["stored_frames"])) for x in client_models(model)] == [(80, 80), (80, 80), (80, 40)]
     assert (model.frames, model.updates) == (200, 32 + 32 + 12)
     assert "eval/return/client_2" in model.trainer.callback_metrics
 
@@ -61,7 +61,7 @@ def test_a_client_that_is_left_out_comes_back_with_all_that_it_had():
 
     def check(_, model):
         returned = model.clients[0].model
-        assert torch.equal(vector(returned.critics), critics) and returned.settled["stored_frames"] == 40
+        assert torch.equal(vector(returned.critics), critics) and returned.counters()["stored_frames"] == 40
         assert torch.equal(vector(returned.actors), vector(alone.actors))
 
     with pytest.warns(UserWarning, match="the env of client_0 was"):
@@ -74,7 +74,7 @@ def test_a_client_leaves_and_returns_between_fits_of_one_trainer():
     model, fitter = lrl.Federated(algorithm(), 3), trainer()
     for total, left_out in ((20, []), (28, [1]), (36, [])):
         fitter.fit(model, pendulums(total_frames=total, left_out=left_out))
-    assert [int(x.settled["stored_frames"]) for x in client_models(model)] == [36, 28]
+    assert [int(x.counters()["stored_frames"]) for x in client_models(model)] == [36, 28]
     assert "return/client_1" in model.score(pendulums())
 
 
@@ -110,7 +110,7 @@ def test_a_failing_env_stops_the_run_unless_its_client_may_be_dropped():
     assert (model.frames, list(model.clients)) == (60, [0])
     with pytest.warns(UserWarning, match="The data is not"):
         mended = resume(None, fragile(None, None, total_frames=60))
-    assert [int(x.settled["stored_frames"]) for x in client_models(mended)] == [60, 40]
+    assert [int(x.counters()["stored_frames"]) for x in client_models(mended)] == [60, 40]
 
 
 def test_a_client_whose_evaluation_env_fails_is_dropped_too():

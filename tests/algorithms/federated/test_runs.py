@@ -85,7 +85,7 @@ def test_resuming_refuses_other_layouts_and_refills_a_lost_client(tmp_path):
         fit(lrl.Federated(algorithm(), None), ckpt_path=LAST)
     with pytest.warns(UserWarning, match="state of client_1 is missing"):
         model = fit(lrl.Federated(algorithm(lr=0.5), 3), pendulums(total_frames=60), ckpt_path=LAST)
-    assert [(x.frames, x.updates, x.replay.filled > 60) for x in client_models(model)] == [
+    assert [(x.frames, x.updates, x.experience.replay.filled > 60) for x in client_models(model)] == [
         (60, 22, True),
         (60, 14, False),
     ]
