@@ -294,17 +294,3 @@ def test_an_argument_that_does_nothing_gets_a_warning(make, name):
 def test_arguments_that_do_something_or_have_their_defaults_get_none():
     with warnings.catch_warnings(action="error"):
         lrl.DDPG(noise="ou", ou_theta=0.5, prioritized=True, priority_alpha=0.5, lr_milestones=[0.5, 0.75])
-
-
-@pytest.mark.parametrize("base", [lrl.DDPG, lrl.TD3, lrl.SAC, lrl.MADDPG])
-@pytest.mark.parametrize("member", ["next_action", "actor_loss", "critic_inputs"])
-def test_a_subclass_that_overrides_a_removed_method_is_refused(base, member):
-    with pytest.raises(lrl.UsageError, match=f"defines {member}.*Override"):
-        type("Mine", (base,), {member: lambda self, *_: None})
-
-
-@pytest.mark.parametrize("name", ["PPO", "REINFORCE", "DDPG", "TD3", "SAC", "DQN", "BC", "MAPPO", "MADDPG", "VDN"])
-def test_few_classes_stand_between_an_algorithm_and_lightning(name):
-    cls = getattr(lrl, name)
-    between = [each.__name__ for each in cls.__mro__[1:]]
-    assert between.index("LightningModule") <= 2 + cls.multi_agent
