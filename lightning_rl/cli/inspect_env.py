@@ -42,7 +42,7 @@ def inspect_env(env: str, kwargs: dict[str, object], dropped: Sequence[str] = ()
         "groups": groups,
         "state": describe_parts(spaces.state) or None,
         "turn_based": spaces.turn_based,
-        "step_limit": envs.step_limit,
+        "step_limit": envs.traits.step_limit,
         "algorithms": [name for name in lightning_rl.algorithms.__all__ if _fits(name, spaces)],
     }
 
@@ -60,13 +60,14 @@ def _fits(name: str, spaces: Spaces) -> bool:
 
 def describe_env(report: Report) -> str:
     """Word the report of `inspect_env`."""
-    lines = [report["env"] + ", turn-based" * report["turn_based"]]
+    lines = [f"{report['env']}, turn-based" if report["turn_based"] else report["env"]]
     for group in report["groups"]:
-        indent = "  " * bool(group["agents"])
+        indent = "  " if group["agents"] else ""
+        masks = ", with masks" if group["action_masks"] else ""
         if group["agents"]:
             lines.append(f"group {group['name']}: {', '.join(group['agents'])}")
         lines.append(f"{indent}observation: {group['observation']}")
-        lines.append(f"{indent}action: {group['action']}{', with masks' * group['action_masks']}")
+        lines.append(f"{indent}action: {group['action']}{masks}")
     if report["groups"][0]["agents"]:
         lines.append(f"state: {report['state'] or 'none; a central critic sees the joined observations'}")
     lines.append(f"step limit: {report['step_limit'] or 'none known'}")

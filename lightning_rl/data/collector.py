@@ -17,13 +17,14 @@ from lightning_rl.data.playing import LONGEST_UNLIMITED_EPISODE
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.arrays import as_numpy
-from lightning_rl.envs.batch import DONE, Envs, Episode, Probe
+from lightning_rl.envs.batch import Envs, Probe
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
+from lightning_rl.envs.stages import DONE
 from lightning_rl.errors import NotCompilableError, RunError, UsageError
 from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.actors import Acting, Actors
-from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Tensors, as_tensors, move, to_tensordict
 
@@ -55,7 +56,7 @@ class TightCollector(BaseCollector):
         self.precision, self.send_rollouts = precision, send_rollouts
         self.history = History(envs)
         self._modules = list(actors.modules())
-        self._to_compile = compile and envs.device is None
+        self._to_compile = compile and envs.traits.device is None
         self._compiled: CompiledActing | None = None
         self._graph: CompiledActing | None = None  # The same, in a rollout that it can take.
         self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
@@ -87,11 +88,11 @@ class TightCollector(BaseCollector):
             with self.precision(), torch.inference_mode():
                 actions = self.acting(self.envs.seen)
         for key, values in (*self.envs.seen.items(), *actions.items()):
-            arrays[key][:, time] = values if self.envs.device is None else as_numpy(values)
+            arrays[key][:, time] = values if self.envs.traits.device is None else as_numpy(values)
         self.envs.step(actions, active)
         self.history.add(actions)
         for key, values in self._outcome:
-            arrays[key][:, time] = values if self.envs.device is None else as_numpy(values)
+            arrays[key][:, time] = values if self.envs.traits.device is None else as_numpy(values)
         return memory
 
     def _allocate(self, steps: int) -> Arrays:
@@ -106,20 +107,20 @@ class TightCollector(BaseCollector):
     def _whole_episodes(self) -> tuple[Arrays, list[Tensors]]:
         """Play the set number of episodes in each env. Envs that finish early are padded, and "mask" says where."""
         envs, rows, memories = self.envs, [], []
-        if envs.lengths.any() or (envs.gaps and not envs.seen["mask",].all()):
-            envs.reset(np.arange(envs.num_envs))
-        left, counted = np.full(envs.num_envs, self.size.episodes), len(envs.finished)
+        if envs.progress.lengths.any() or (envs.traits.gaps and not envs.seen["mask",].all()):
+            envs.reset()
+        left, counted = np.full(envs.num_envs, self.size.episodes), len(envs.statistics.finished)
         while left.any():
-            check_episode_length(envs.lengths[left > 0].max(), envs.name)
+            check_episode_length(envs.progress.lengths[left > 0].max(), envs.name)
             row = self._allocate(1)
             memories.append(self._step(row, 0, np.flatnonzero(left)))
             row["mask",] = row.get(("mask",), True) & (left > 0).reshape(-1, 1, 1)
             row["next", *DONE] |= ~row["mask",]
             rows.append(row)
-            for episode in envs.finished[counted:]:
+            for episode in envs.statistics.finished[counted:]:
                 left[episode.env] -= 1
-            counted = len(envs.finished)
-        envs.reset(np.arange(envs.num_envs))
+            counted = len(envs.statistics.finished)
+        envs.reset()
         return {key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]}, memories
 
     def access(self) -> Access:
@@ -128,11 +129,11 @@ class TightCollector(BaseCollector):
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""
-        return self.envs.take_finished()
+        return self.envs.statistics.take_finished()
 
     def running_episodes(self) -> list[Episode]:
         """Return the episodes in progress, as far as they have come."""
-        return self.envs.running_episodes()
+        return self.envs.statistics.running()
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
@@ -231,12 +232,14 @@ class InstanceCollector(TightCollector):
         envs = self.envs
         if envs.num_envs > 1:
             return "the episodes of its envs do not end together"
-        if envs.lengths.any() and envs.step_limit is None and envs.episode_counts[0] <= 1:
+        if envs.progress.lengths.any() and envs.traits.step_limit is None and envs.progress.counts[0] <= 1:
             return "its episode has no step limit, and none has ended yet"
-        longest = (envs.step_limit or LONGEST_UNLIMITED_EPISODE) * envs.spaces.action_repeat  # A repeat may stop early.
-        while envs.lengths.any() and len(self._held) < longest:
+        longest = (
+            envs.traits.step_limit or LONGEST_UNLIMITED_EPISODE
+        ) * envs.spaces.action_repeat  # A repeat may stop early.
+        while envs.progress.lengths.any() and len(self._held) < longest:
             self._held.append(self._collect(1))
-        return "its episode has not ended" if envs.lengths.any() else ""
+        return "its episode has not ended" if envs.progress.lengths.any() else ""
 
     @contextmanager
     def lent(self) -> Iterator[bool]:
@@ -250,13 +253,6 @@ class InstanceCollector(TightCollector):
             )
             yield False
             return
-        seed, frames, counts, finished = envs.seed, envs.frames, envs.episode_counts.copy(), envs.take_finished()
-        statistics = envs.reward_statistics()
-        try:
-            yield True
-        finally:
-            envs.seed, envs.frames, envs.episode_counts[:], envs.finished = seed, frames, counts, finished
-        envs.load_reward_statistics(statistics)
-        envs.play_as(self.acting.actors, explore=True, training=True)
-        envs.reseed(derive_seed(seed, "after evaluation", frames))
-        envs.reset(envs.everyone)
+        statistics = envs.backend.reward_statistics()
+        yield True
+        envs.start_again("after evaluation", statistics)

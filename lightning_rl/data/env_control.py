@@ -9,18 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.arguments import secrets_in
 from lightning_rl.envs.access import (
     Access,
-    Attributes,
     LocalAccess,
     Values,
     WorkerAccess,
     dealt,
-    from_saved,
-    set_all,
-    to_saved,
 )
+from lightning_rl.envs.attributes import Attributes, can_be_saved, from_saved, to_saved
+from lightning_rl.envs.batch import Envs
 from lightning_rl.envs.episodes import SUCCESS, info_metrics
 from lightning_rl.envs.goals import METHODS, GoalInfos, GoalMethod, Goals, InfoTrial, goal_parts, show_info
 from lightning_rl.envs.making import EnvMaker
@@ -42,7 +39,8 @@ class EnvControl:
     """
 
     def __init__(self, reach: Callable[[bool], Access | None]) -> None:
-        self._reach, self._restored = reach, set[str]()
+        self._reach = reach
+        self._restored: set[str] = set()
         self.values: Values = {}
 
     def _access(self) -> Access:
@@ -66,7 +64,7 @@ class EnvControl:
             access.set_attr(name, dealt(own, access.count))
         if not own:
             raise UsageError(f"set_attr got no value for {name!r}. To give every env an empty list, pass [[]].")
-        if not _can_be_saved(name, own):
+        if not can_be_saved(name, own):
             warnings.warn(
                 f"A checkpoint cannot hold this value of {name!r}, so set it again on a resume.", stacklevel=1
             )
@@ -83,16 +81,12 @@ class EnvControl:
 
     def state_dict(self) -> State:
         """Return the values that a checkpoint can hold."""
-        return {name: list(map(to_saved, own)) for name, own in self.values.items() if _can_be_saved(name, own)}
+        return {name: list(map(to_saved, own)) for name, own in self.values.items() if can_be_saved(name, own)}
 
     def load_state_dict(self, state: State) -> None:
         """Take saved values, in place of any that were set before under their names."""
         self.values |= {name: [from_saved(value) for value in own] for name, own in state.items()}
         self._restored |= state.keys()
-
-
-def _can_be_saved(name: str, values: list[Any]) -> bool:
-    return all(map(to_saved, values)) and not secrets_in({name: values})
 
 
 def _check_length(name: str, values: list[Any], count: int, one_for_each: bool) -> None:
@@ -134,16 +128,14 @@ def find_goal_infos(maker: EnvMaker, spaces: Spaces, attributes: Values) -> Goal
     """Return the entries of `info` to store: `info_keys`, and those that an env's goal methods read in a trial."""
     achieved = goal_parts(spaces)[0]
     with isolated(0), ExitStack() as cleanup:
-        envs = cleanup.enter_context(closing(replace(maker, stepping="sync").open(1, seed=0)))
-        set_all(envs.attributes, attributes)
+        envs = cleanup.enter_context(closing(replace(maker, stepping="sync").open(1, seed=0, attributes=attributes)))
         trial = InfoTrial(functools.partial(show_info, _methods(maker, envs.attributes, attributes, cleanup), achieved))
         if trial.read:
             acting = Acting(Actors(map(RandomActor, envs.spaces.groups)), envs.num_envs, "cpu", explore=True)
-            envs.start(0)
-            envs.watch_steps(trial.note)
-            cleanup.callback(envs.watch_steps, None)
+            watched = Envs(envs.backend, watcher=trial)
+            watched.start(0)
             for _ in range(TRIAL_STEPS):
-                envs.step(acting(envs.seen))
+                watched.step(acting(watched.seen))
     return trial.result([metric.key for metric in info_metrics(maker.info_keys) if metric.key != SUCCESS])
 
 
@@ -151,12 +143,12 @@ def _methods(maker: EnvMaker, access: Access, attributes: Values, cleanup: ExitS
     live = isinstance(access, Attributes)
     if not isinstance(access, Attributes):
         access = cleanup.enter_context(closing(replace(maker, stepping="sync").open(1, seed=0))).attributes
-    if access.envs.raw_rewards or access.envs.reward_wrappers:
+    if access.backend.traits.shapes_rewards or access.backend.traits.reward_wrappers:
         raise UsageError(
             f"hindsight_goals takes its rewards from compute_reward, which the reward wrappers around {maker.name}"
             " do not change. Remove them, and use the DataModule's reward_scale, reward_shift or reward_fn."
         )
-    first = access.envs.access()
+    first = access.backend.access()
     if isinstance(first, LocalAccess):
         first = LocalAccess(first.name, first.envs[:1])
     elif isinstance(first, WorkerAccess) and not maker.is_instance:
@@ -171,7 +163,8 @@ class _FirstEnv:
     """Calls the methods of an env, once it has been given those of `attributes` that are new."""
 
     def __init__(self, access: Access, attributes: Values) -> None:
-        self.access, self.attributes = access, attributes
+        self.access = access
+        self.attributes = attributes
         self._given: Values = {}
         self._methods: dict[str, Callable[..., np.ndarray]] = {}
 

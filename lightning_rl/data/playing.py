@@ -11,8 +11,9 @@ from lightning_rl.datasets.arrays import as_mapping
 from lightning_rl.datasets.container import MASK, PartPath
 from lightning_rl.datasets.formats.writing import RecordedEpisode
 from lightning_rl.envs.arrays import Array, as_numpy
-from lightning_rl.envs.batch import Envs, Episode
-from lightning_rl.envs.episodes import SUCCESS, info_metrics
+from lightning_rl.envs.backends.base import SelfPlay
+from lightning_rl.envs.batch import Envs
+from lightning_rl.envs.episodes import SUCCESS, Episode, info_metrics
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.actors import Acting, Actors, random_action
@@ -32,7 +33,7 @@ def play(
     device: torch.device | str = "cpu",
     explore: bool = False,
     settings: Mapping[str, object] | None = None,
-    first_number: int | None = None,
+    first_number: int = 0,
 ) -> list[Episode]:
     """Play `episodes` episodes in all, stepping the envs as one batch. Training's random streams are not moved.
 
@@ -41,19 +42,19 @@ def play(
 
     Args:
         settings: Values for the actors' settings: one number, or one for each env.
+        first_number: As for `Envs.start`.
     """
     left = shares(episodes, envs.num_envs)
     played: list[Episode] = []
     with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
-        envs.play_as(actors, explore)
-        envs.start(seed, first_number)
+        envs.start(seed, first_number, SelfPlay(actors, explore))
+        envs.statistics.take_finished()
         while left.any():
-            envs.finished.clear()
             envs.step(in_env_units(acting(envs.seen), actors, envs.spaces), np.flatnonzero(left))
-            if envs.step_limit is None:
-                _cut_endless(envs, np.flatnonzero((envs.lengths >= LONGEST_UNLIMITED_EPISODE) & (left > 0)))
-            for episode in envs.finished:
+            if envs.traits.step_limit is None:
+                _cut_endless(envs, np.flatnonzero((envs.progress.lengths >= LONGEST_UNLIMITED_EPISODE) & (left > 0)))
+            for episode in envs.statistics.take_finished():
                 left[episode.env] -= 1
                 played.append(episode)
     return sorted(played, key=lambda episode: episode.env)
@@ -80,7 +81,7 @@ def _cut_endless(envs: Envs, endless: np.ndarray) -> None:
             "Choose one with eval_max_episode_steps, or with evaluate's --max_episode_steps.",
             stacklevel=1,
         )
-        envs.record(endless)
+        envs.statistics.record(endless)
         envs.reset(endless)
 
 
@@ -94,8 +95,8 @@ def normalized_score(metrics: dict[str, float], reference: Sequence[float] | Non
 
 def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
     """Warn of each of `info_keys` that the envs have not given."""
-    for metric in info_metrics(envs.info_keys):
-        if metric.reduction != "last" and not envs.info_report.given[metric.key].any():
+    for metric in info_metrics(envs.traits.info_keys):
+        if metric.reduction != "last" and not envs.statistics.infos.given[metric.key].any():
             warnings.warn(f"info_keys names {metric.key!r}, but no step had a number under it.", stacklevel=1)
         elif not any(metric.name in episode.info for episode in episodes):
             hint = " After a colon, it takes last, sum or mean." * (":" in metric.key)
@@ -107,8 +108,8 @@ def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
 def metric_names(envs: Envs) -> list[str]:
     """Return all that a summary of these envs' episodes may have."""
     returns = np.zeros(max(1, len(envs.spaces.agents)))
-    episode = Episode(0, returns, 0, dict.fromkeys(envs.metric_names, 0.0))
-    return [*summarize([episode], envs.spaces), *envs.metric_names]
+    episode = Episode(0, returns, 0, dict.fromkeys(envs.statistics.metric_names, 0.0))
+    return [*summarize([episode], envs.spaces), *envs.statistics.metric_names]
 
 
 def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
@@ -163,7 +164,7 @@ def record_agents(
     explore: bool = False,
     settings: Mapping[str, object] | None = None,
     device: torch.device | str = "cpu",
-    first_number: int | None = None,
+    first_number: int = 0,
 ) -> list[dict[str, RecordedEpisode]]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.
 
@@ -181,19 +182,17 @@ def record_agents(
         [_Recorder(group, env, name) for group in groups for name in group.agents or [""]] for env in range(len(left))
     ]
     finished = []
-    if envs.step_limit is None:
-        envs.cut_at = LONGEST_UNLIMITED_EPISODE
     with isolated(seed), evaluating(actors.modules()), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
-        envs.play_as(actors, explore)
-        envs.start(seed, first_number)
+        envs.start(seed, first_number, SelfPlay(actors, explore), LONGEST_UNLIMITED_EPISODE)
         while len(active := np.flatnonzero(left)):
             seen = _on_host(envs.seen)
             actions = in_env_units(acting(seen), actors, envs.spaces)
             actions = {x.key("action"): _disturb(actions[x.key("action")], x, seen, noise) for x in groups}
             present = [each for env in active for each in recorders[env] if each.note_choice(seen, actions)]
             envs.step(actions, active)
-            outcome, raw = _on_host(envs.outcome), {name: as_numpy(x) for name, x in envs.raw_rewards.items()}
+            outcome = _on_host(envs.outcome)
+            raw = {name: as_numpy(x) for name, x in envs.backend.buffers.raw_rewards.items()}
             for recorder in present:
                 recorder.note_outcome(outcome, raw)
             for env in active[outcome["done",][active, 0]]:

@@ -20,8 +20,9 @@ from torchrl.envs import EnvBase, ExplorationType
 from lightning_rl.data.collector import check_episode_length, check_rollout_fits, load_progress, save_progress
 from lightning_rl.data.learner import Learner, Run
 from lightning_rl.envs.access import Access, reach
-from lightning_rl.envs.as_torchrl import ENDINGS, EPISODE, PLACE, EnvMaker, episode_of, key_in_next
-from lightning_rl.envs.batch import Envs, Episode, Probe
+from lightning_rl.envs.as_torchrl import ENDINGS, EPISODE, PLACE, TorchRLEnvMaker, episode_of, key_in_next
+from lightning_rl.envs.batch import Envs, Probe
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import evaluating
@@ -175,7 +176,7 @@ class TorchRLCollector:
         first_seed = derive_seed(run.derive("envs"), learner.frames) if learner.frames else run.derive("envs")
         memory = learner.actors.initial_memory(1, "cpu")
         self._makers = [
-            EnvMaker(functools.partial(open_envs, number), seed, memory, Path(self._folder.name, str(number)))
+            TorchRLEnvMaker(functools.partial(open_envs, number), seed, memory, Path(self._folder.name, str(number)))
             for number, seed in enumerate(seeds or [first_seed])
         ]
         self._sources = {key: key for key in (*probe.seen, *memory, *(x.key("action") for x in probe.spaces.groups))}
@@ -325,11 +326,11 @@ class TorchRLCollector:
         if self._processes:
             episodes, self._episodes = self._episodes, []
             return episodes
-        return self._makers[0]().envs.take_finished()
+        return self._makers[0]().envs.statistics.take_finished()
 
     def running_episodes(self) -> list[Episode]:
         """Return the episodes in progress, as far as they had come in the last rollout."""
-        return self._running if self._processes else self._makers[0]().envs.running_episodes()
+        return self._running if self._processes else self._makers[0]().envs.statistics.running()
 
     def state_dict(self) -> State:
         """Return the episodes in progress. Those in other processes, or ahead of the learner, are not saved."""

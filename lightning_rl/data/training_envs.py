@@ -9,8 +9,9 @@ import numpy as np
 
 from lightning_rl.data.collector import InstanceCollector, TightCollector
 from lightning_rl.data.learner import Learner, Run
-from lightning_rl.envs.access import Values, set_all
+from lightning_rl.envs.access import Values
 from lightning_rl.envs.arrays import Array
+from lightning_rl.envs.backends.base import SelfPlay
 from lightning_rl.envs.batch import Envs, Probe
 from lightning_rl.envs.goals import GoalInfos
 from lightning_rl.envs.making import EnvMaker
@@ -31,6 +32,7 @@ class EnvOpener:
         frames_per_step: The frames that the whole run gains while these envs take a step.
         actors: The policy, for envs in which it meets itself.
         goal_infos: For `hindsight_goals`, the entries of `info` that go into rollouts.
+        opponents: The earlier versions of the policy to play against. The list may grow later.
     """
 
     maker: EnvMaker
@@ -43,24 +45,26 @@ class EnvOpener:
     opponents: Sequence[Actors] = ()
 
     def __call__(self, process: int, seed: int) -> Envs:
-        envs = self.maker.open(self.num_envs, seed, functools.partial(self._set_up, process))
-        if envs.user_owned:
-            envs.frames, envs.finished = 0, []
+        self_play = None
+        if self.actors is not None:
+            self_play = SelfPlay(self.actors, explore=True, training=True, versions=self.opponents)
+        envs = self.maker.open(
+            self.num_envs,
+            seed,
+            attributes=self.attributes,
+            batch_number=process,
+            reward_fn=self.reward_fn,
+            frames_per_step=self.frames_per_step,
+            self_play=self_play,
+            watcher=self.goal_infos,
+        )
+        if envs.num_envs != self.num_envs:
+            envs.close()
+            size = "one ready env" if envs.traits.user_owned and envs.num_envs == 1 else f"a batch of {envs.num_envs}"
+            raise UsageError(f"num_envs is {self.num_envs}, but {envs.name} is {size}. Leave num_envs out.")
+        if envs.traits.user_owned:
             envs.start(seed)
         return envs
-
-    def _set_up(self, process: int, envs: Envs) -> None:
-        if envs.num_envs != self.num_envs:
-            size = "one ready env" if envs.user_owned and envs.num_envs == 1 else f"a batch of {envs.num_envs}"
-            raise UsageError(f"num_envs is {self.num_envs}, but {envs.name} is {size}. Leave num_envs out.")
-        envs.reward_fn, envs.frames_per_step = self.reward_fn, self.frames_per_step or self.num_envs
-        set_all(envs.attributes, self.attributes, process)
-        envs.watch_steps(None)  # A ready env may have served another run.
-        if self.goal_infos is not None:
-            self.goal_infos.attach(envs)
-        vars(envs)["versions"] = self.opponents
-        if self.actors is not None:
-            envs.play_as(self.actors, explore=True, training=True)
 
 
 def shape_rewards(function: Callable[[float], float] | None, scale: float, shift: float, rewards: Array) -> Array:
@@ -116,13 +120,18 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
     envs = opener(0, run.derive("envs"))
     try:
         learner.begin(run)
-        kind = (
-            functools.partial(InstanceCollector, holds_steps=learner.accepts_stale_rollouts)
-            if envs.user_owned
-            else TightCollector
+        kind: Callable[..., TightCollector] = TightCollector
+        if envs.traits.user_owned:
+            kind = functools.partial(InstanceCollector, holds_steps=learner.accepts_stale_rollouts)
+        return kind(
+            envs,
+            learner.actors,
+            learner.rollout_size(),
+            learner.device,
+            learner.precision,
+            send_rollouts=False,
+            compile=learner.wants_compile,
         )
-        how = (learner.rollout_size(), learner.device, learner.precision)
-        return kind(envs, learner.actors, *how, send_rollouts=False, compile=learner.wants_compile)
     except BaseException:
         envs.close()
         raise

@@ -1,4 +1,4 @@
-"""Reaching the attributes and methods of the envs in a batch, wherever those live, and saving what was set."""
+"""Reaching the attributes and methods of the envs in a batch, wherever those live."""
 
 import inspect
 import itertools
@@ -12,19 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv
 from torch import nn
 
-from lightning_rl.arguments import to_plain, unsaved, untag
 from lightning_rl.errors import ActorDiedError, RunError, UsageError, suggestion
-
-if TYPE_CHECKING:
-    from lightning_rl.envs.batch import Envs
-
 
 # Where the wrappers of Gymnasium, PettingZoo and TorchRL keep what they wrap.
 INNER_ENVS = ("env", "aec_env", "base_env", "_env")
@@ -89,7 +82,10 @@ class LocalAccess(Access):
     """
 
     def __init__(self, name: str, envs: Sequence[object], hides_envs: bool = False) -> None:
-        self.name, self.envs, self.hides_envs, self.count = name, envs, hides_envs, len(envs)
+        self.name = name
+        self.envs = envs
+        self.hides_envs = hides_envs
+        self.count = len(envs)
 
     def _holder(self, env: object, name: str) -> object | None:
         return next((layer for layer in _layers(env) if _owns(layer, name)), None)
@@ -251,106 +247,3 @@ class _RemoteAccess(Access):
 
     def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
         return self._ask("call", name, args, kwargs)
-
-
-def to_saved(value: object) -> tuple[str, Any] | None:
-    """Return a copy of `value` as tensors and primitives, or None if it has no such form."""
-    if isinstance(value, torch.Tensor):
-        return str(value.device), value.detach().cpu().clone()
-    if isinstance(value, np.ndarray) and value.dtype.kind in "fib":
-        return "array", torch.from_numpy(value.copy())
-    plain = to_plain({"env_kwargs": {"value": value}})["env_kwargs"]["value"]  # An env's arguments keep their types.
-    return None if unsaved(plain) else ("plain", plain)
-
-
-def is_saved_form(saved: tuple[str, Any], value: object) -> bool:
-    """Whether `saved` is what `to_saved` gives for `value`."""
-    if (own := to_saved(value)) is None or own[0] != saved[0]:
-        return False
-    return bool(own[1] == saved[1]) if own[0] == "plain" else torch.equal(own[1], saved[1])
-
-
-def from_saved(saved: tuple[str, Any]) -> Any:
-    """Undo `to_saved`. A tensor goes back to its device if this machine has one of that kind."""
-    kind, value = saved
-    if kind == "plain":
-        return _from_plain(value)
-    if kind == "array":
-        return value.numpy().copy()
-    device = torch.device(kind)
-    here = torch.accelerator.current_accelerator(check_available=True)
-    return value.to(device.type if here is not None and here.type == device.type else "cpu", copy=True)
-
-
-def _from_plain(value: object) -> object:
-    if isinstance(value, list):
-        return [_from_plain(item) for item in value]
-    return untag({key: _from_plain(item) for key, item in value.items()}) if isinstance(value, dict) else value
-
-
-# The frame count at which an attribute was set, its name, and each env's value as `to_saved` gives it.
-Change = tuple[int, str, list[Any]]
-BEFORE_THE_START = -1
-
-
-class Attributes(Access):
-    """Reaches a batch's envs, and notes what is set.
-
-    Attributes:
-        changes: Those since the oldest running episode began, and each attribute's last one before that.
-    """
-
-    def __init__(self, envs: "Envs") -> None:
-        self.envs = envs
-        self.changes: list[Change] = []
-        self._latest: dict[str, Sequence[object]] = {}
-        self._due: list[Change] = []
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.envs.access().count
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.envs.access().get_attr(name)
-
-    def call(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
-        return self.envs.access().call(name, args, kwargs)
-
-    def set_attr(self, name: str, values: Sequence[object]) -> None:
-        envs = self.envs
-        started = envs.episode_counts.any()
-        if started and envs.replayable and name not in self._latest and all(map(to_saved, values)):
-            with suppress(UsageError):  # The attribute is new.
-                self._note(BEFORE_THE_START, name, self.get_attr(name))
-        envs.access().set_attr(name, values)
-        self._latest[name] = values
-        if envs.replayable:
-            self._note(envs.frames if started else BEFORE_THE_START, name, values)
-
-    def _note(self, frames: int, name: str, values: Sequence[object]) -> None:
-        oldest = self.envs.frames - int(self.envs.lengths.max()) * self.envs.frames_per_step
-        earlier = {each[1]: each for each in self.changes if each[0] < oldest}
-        self.changes = [*earlier.values(), *(each for each in self.changes if each[0] >= oldest)]
-        if all(saved := [to_saved(value) for value in values]):
-            self.changes.append((frames, name, saved))
-
-    def rewind(self, changes: Sequence[Change]) -> None:
-        """Take over saved changes, which `advance` then makes."""
-        self.changes, self._due = list(changes), sorted(changes, key=lambda change: change[0])
-
-    def advance(self, frames: float) -> None:
-        """Make the saved changes that came before the frame count reached `frames`."""
-        while self._due and self._due[0][0] < frames:
-            _, name, saved = self._due.pop(0)
-            self.envs.access().set_attr(name, [from_saved(each) for each in saved])
-
-    def catch_up(self) -> None:
-        """Make the remaining saved changes, and then set again what was set on these envs, if that is newer.
-
-        A value that the saved changes end with is not set twice, as the env may have moved on from it since.
-        """
-        self.advance(float("inf"))
-        made = {name: saved for _, name, saved in self.changes}
-        for name, values in self._latest.items():
-            if name not in made or not all(map(is_saved_form, made[name], values)):
-                self.set_attr(name, values)

@@ -18,7 +18,8 @@ from torchrl.envs import EnvBase
 
 from lightning_rl.envs.access import serve
 from lightning_rl.envs.arrays import as_numpy
-from lightning_rl.envs.batch import Envs, Episode
+from lightning_rl.envs.batch import Envs
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.history import History
 from lightning_rl.envs.processes import outlast_stop_signals
 from lightning_rl.seeding import derive_seed, seed_globals
@@ -47,8 +48,11 @@ class AsTorchRLEnv(EnvBase):
     """
 
     def __init__(self, envs: Envs, memory: Tensors, error_file: Path | None = None) -> None:
-        super().__init__(batch_size=[envs.num_envs], device=envs.device or "cpu")
-        self.envs, self.history, self.error_file, self.steps = envs, History(envs), error_file, 0
+        super().__init__(batch_size=[envs.num_envs], device=envs.traits.device or "cpu")
+        self.envs = envs
+        self.history = History(envs)
+        self.error_file = error_file
+        self.steps = 0
         self.memory = {key: x.repeat_interleave(envs.num_envs, 0).to(self.device) for key, x in memory.items()}
         self.stepping: AbstractContextManager[object] = nullcontext()
         if error_file is not None:
@@ -57,7 +61,9 @@ class AsTorchRLEnv(EnvBase):
         outcome = self._tensors(envs.outcome)
         self._not_ended = {key: torch.zeros_like(values) for key, values in outcome.items() if key[-1] in ENDINGS}
         self._not_ended["terminated",] = self._not_ended["done",]
-        self._no_episodes = torch.zeros(envs.num_envs, 2 + max(1, len(envs.spaces.agents)) + len(envs.metric_names))
+        self._no_episodes = torch.zeros(
+            envs.num_envs, 2 + max(1, len(envs.spaces.agents)) + len(envs.statistics.metric_names)
+        )
         self._no_episodes = self._no_episodes.to(self.device)
         only_results = outcome.keys() - envs.seen.keys() - self._not_ended.keys()
         further = [key for key in outcome if key[-1] == "mask" or (key in only_results and key[-1] != "reward")]
@@ -89,7 +95,9 @@ class AsTorchRLEnv(EnvBase):
         return {key: x.clone() if isinstance(x, Tensor) else torch.tensor(x) for key, x in arrays.items()}
 
     def _observe(self) -> Tensors:
-        place = move({PLACE: torch.tensor([self.envs.seed, self.steps]).repeat(self.envs.num_envs, 1)}, self.device)
+        place = move(
+            {PLACE: torch.tensor([self.envs.progress.seed, self.steps]).repeat(self.envs.num_envs, 1)}, self.device
+        )
         fixed = self._not_ended | self._further | {EPISODE: self._no_episodes}
         return self._tensors(self.envs.seen) | self.memory | fixed | place
 
@@ -97,8 +105,12 @@ class AsTorchRLEnv(EnvBase):
         return self._as_tensordict(self._tensors(self._observe()))
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
-        envs, given = self.envs, flatten(tensordict)
-        actions = {key: envs.arrays.of(given[key].clone()) for key in (x.key("action") for x in envs.spaces.groups)}
+        envs = self.envs
+        given = flatten(tensordict)
+        actions = {
+            key: envs.backend.buffers.arrays.of(given[key].clone())
+            for key in (x.key("action") for x in envs.spaces.groups)
+        }
         try:
             with self.stepping:
                 envs.step(actions)
@@ -109,7 +121,8 @@ class AsTorchRLEnv(EnvBase):
             self.error_file.write_text(f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
             raise SystemExit(1) from None
         self.history.add(actions)
-        self.steps, self.memory = self.steps + 1, {key: given["next", *key] for key in self.memory}
+        self.steps += 1
+        self.memory = {key: given["next", *key] for key in self.memory}
         self._upcoming = self._observe()
         outcome = {key_in_next(key)[1:]: values for key, values in self._tensors(envs.outcome).items()}
         return self._as_tensordict(self._upcoming | outcome | ({EPISODE: self._episodes()} if self.error_file else {}))
@@ -122,14 +135,14 @@ class AsTorchRLEnv(EnvBase):
         return to_tensordict(tensors, self.batch_size)
 
     def _episodes(self) -> Tensor:
-        envs, table = self.envs, np.full(self._no_episodes.shape, np.nan, np.float32)
-        returns = (as_numpy(each).reshape(envs.num_envs, -1) for each in envs.returns)
-        running = np.column_stack([np.zeros(envs.num_envs), envs.lengths, *returns])
+        envs = self.envs
+        table = np.full(self._no_episodes.shape, np.nan, np.float32)
+        returns = (as_numpy(each).reshape(envs.num_envs, -1) for each in envs.statistics.returns)
+        running = np.column_stack([np.zeros(envs.num_envs), envs.progress.lengths, *returns])
         table[:, : running.shape[1]] = running
-        for episode in envs.finished:
-            infos = (episode.info.get(key, np.nan) for key in envs.metric_names)
+        for episode in envs.statistics.take_finished():
+            infos = (episode.info.get(key, np.nan) for key in envs.statistics.metric_names)
             table[episode.env] = [1, episode.length, *episode.returns, *infos]
-        envs.finished.clear()
         return torch.from_numpy(table).to(self.device)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -150,7 +163,7 @@ def episode_of(env: int, row: np.ndarray, names: Sequence[str]) -> Episode:
     return Episode(env, returns.astype(np.float64), int(row[1]), info)
 
 
-class EnvMaker:
+class TorchRLEnvMaker:
     """What a collector calls to get its env, in the learner's process or in another.
 
     Attributes:
@@ -158,14 +171,17 @@ class EnvMaker:
     """
 
     def __init__(self, open_envs: Callable[[int], Envs], seed: int, memory: Tensors, error_file: Path) -> None:
-        self.open_envs, self.seed, self.memory, self.error_file = open_envs, seed, memory, error_file
+        self.open_envs = open_envs
+        self.seed = seed
+        self.memory = memory
+        self.error_file = error_file
         self.learner_pid = os.getpid()
         self.local: AsTorchRLEnv | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"local": None}
 
-    def __deepcopy__(self, memo: object) -> "EnvMaker":
+    def __deepcopy__(self, memo: object) -> "TorchRLEnvMaker":
         return self
 
     def __call__(self) -> AsTorchRLEnv:

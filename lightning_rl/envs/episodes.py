@@ -1,24 +1,127 @@
-"""The results of episodes, and the metrics that they take from `info`."""
+"""How far episodes have come, their results, and the metrics that they take from `info`."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_rl.envs.arrays import Array, NumpyArrays
 from lightning_rl.errors import UsageError
+from lightning_rl.seeding import derive_seed
 from lightning_rl.tensors import move
-
-if TYPE_CHECKING:
-    from lightning_rl.envs.opponents.roles import Scoreboard
-
 
 SUCCESS = "is_success"
 REDUCTIONS = ("last", "sum", "mean")
+
+
+class Start(NamedTuple):
+    """The seed of a new episode, and the number by which it takes its turn among the seats of a game."""
+
+    seed: int
+    number: int
+
+
+class Progress:
+    """Where a batch of envs stands.
+
+    Attributes:
+        frames: The frames of the whole run, which gains `frames_per_step` at each step.
+        counts: How many episodes each env has begun.
+        lengths: The steps so far in each env's episode.
+    """
+
+    def __init__(self, num_envs: int, frames_per_step: int) -> None:
+        self.frames_per_step = frames_per_step
+        self.seed = 0
+        self.frames = 0
+        self.counts = np.zeros(num_envs, np.int64)
+        self.lengths = np.zeros(num_envs, np.int64)
+        self._first_number = 0
+
+    def start(self, seed: int, first_number: int) -> None:
+        """Count episodes from the first again."""
+        self.seed = seed
+        self.counts[:] = 0
+        self._first_number = first_number
+
+    def go_to(self, seed: int, frames: int, counts: ArrayLike) -> None:
+        """Take up a saved place."""
+        self.seed = seed
+        self.frames = frames
+        self.counts[:] = counts
+
+    def starts(self, indices: np.ndarray) -> Iterator[Start]:
+        """Yield the next episode of each of these envs. Envs that take no seeds never ask, and so save the work."""
+        for index in indices.tolist():
+            count = int(self.counts[index])
+            yield Start(derive_seed(self.seed, index, count), self._first_number + index + count)
+
+    def begin(self, indices: np.ndarray) -> None:
+        """Count a new episode in these envs."""
+        self.counts[indices] += 1
+        self.lengths[indices] = 0
+
+    def step(self) -> None:
+        """Count a step in all envs."""
+        self.frames += self.frames_per_step
+        self.lengths += 1
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The raw result of a finished episode.
+
+    Attributes:
+        returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
+        info: Its other metrics by name, such as those from `info`.
+    """
+
+    env: int
+    returns: np.ndarray
+    length: int
+    info: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Some envs' episodes at one moment.
+
+    Attributes:
+        returns: `[envs, agents]`.
+        infos: For each env, the chosen `info` keys' values as it gave them.
+        players: For each env, who played each agent, as a `Scoreboard` takes it.
+    """
+
+    envs: np.ndarray
+    lengths: np.ndarray
+    returns: Array
+    infos: list[dict[str, object]]
+    players: list[list[int]] | None = None
+
+
+def read_episodes(
+    snapshots: Sequence[Snapshot], score: Callable[[Episode, list[int] | None], Episode] | None = None
+) -> list[Episode]:
+    """Return the snapshots' episodes, as `score` rates them. All their tensors come to the host in one copy."""
+    values = [x for each in snapshots for x in (each.returns, *(x for info in each.infos for x in info.values()))]
+    fetched = move({id(x): x for x in values if isinstance(x, Tensor)}, "cpu")
+
+    def on_host(value: object) -> Array:
+        return fetched[id(value)].double().tolist() if id(value) in fetched else value
+
+    episodes = []
+    for each in snapshots:
+        for row, (returns, info) in enumerate(zip(on_host(each.returns), each.infos, strict=True)):
+            numbers = {key: number for key, x in info.items() if math.isfinite(number := as_number(on_host(x)))}
+            episode = Episode(int(each.envs[row]), np.asarray(returns), int(each.lengths[row]), numbers)
+            players = each.players[row] if each.players else None
+            episodes.append(score(episode, players) if score else episode)
+    return episodes
 
 
 @dataclass(frozen=True)
@@ -97,24 +200,21 @@ class InfoReport:
     """
 
     def __init__(self, info_keys: Sequence[str], arrays: NumpyArrays, num_envs: int) -> None:
-        self.info_keys, self.metrics, self.arrays = info_keys, info_metrics([*info_keys, SUCCESS]), arrays
-        keys = self.totalled = totalled_keys(info_keys)
-        self.sums, self.counts = ({key: arrays.zeros((num_envs,), np.float64) for key in keys} for _ in range(2))
-        self.given = {key: arrays.zeros((num_envs,), bool) for key in keys}
+        self.metrics = info_metrics([*info_keys, SUCCESS])
+        self.totalled = totalled_keys(info_keys)
+        self.arrays = arrays
+        self.sums = {key: arrays.zeros((num_envs,), np.float64) for key in self.totalled}
+        self.counts = {key: arrays.zeros((num_envs,), np.float64) for key in self.totalled}
+        self.given = {key: arrays.zeros((num_envs,), bool) for key in self.totalled}
         self._tells_success = False
 
-    def add(self, key: str, values: Array, counts: Array = 1, rows: int | slice = slice(None)) -> None:
-        """Add a step's values, which are NaN where it had none."""
+    def add(self, key: str, values: Array, counts: Array) -> None:
+        """Add each env's sum of `counts` values, which is NaN where its step had none."""
         xp = self.arrays.xp
         given = xp.isfinite(values)
-        self.sums[key][rows] += xp.where(given, values, 0)
-        self.counts[key][rows] += xp.where(given, counts, 0)
-        self.given[key][rows] |= given
-
-    def add_step(self, column: Callable[[str], Array], held: bool) -> None:
-        """Add every env's last step, given each entry's `column`. With `held`, a step was several of the env's own."""
-        for key in self.totalled:
-            self.add(key, *map(column, held_step_keys(key) if held else (key,)))
+        self.sums[key] += xp.where(given, values, 0)
+        self.counts[key] += xp.where(given, counts, 0)
+        self.given[key] |= given
 
     def restart(self, rows: Array) -> None:
         """Start again in the envs whose flag is true."""
@@ -140,53 +240,3 @@ class InfoReport:
         """Return one env's sum, in which a step without the entry counts as 0, or its mean over the steps with it."""
         total, count = self.sums[metric.key][index], self.counts[metric.key][index]
         return total if metric.reduction == "sum" else total / self.arrays.xp.where(count > 0, count, np.nan)
-
-
-@dataclass(frozen=True)
-class Episode:
-    """The raw result of a finished episode.
-
-    Attributes:
-        returns: Each agent's summed reward, in the order of `Spaces.agents`; NaN for one that never took part.
-        info: Its other metrics by name, such as those from `info`.
-    """
-
-    env: int
-    returns: np.ndarray
-    length: int
-    info: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Some envs' episodes at one moment.
-
-    Attributes:
-        returns: `[envs, agents]`.
-        infos: For each env, the chosen `info` keys' values as it gave them.
-        players: For each env, who played each agent, as a `Scoreboard` takes it.
-    """
-
-    envs: np.ndarray
-    lengths: np.ndarray
-    returns: Array
-    infos: list[dict[str, object]]
-    players: list[list[int]] | None = None
-
-
-def read_episodes(snapshots: Sequence[Snapshot], scoreboard: "Scoreboard | None" = None) -> list[Episode]:
-    """Return the snapshots' episodes. All their tensors come to the host in one copy."""
-    values = [x for each in snapshots for x in (each.returns, *(x for info in each.infos for x in info.values()))]
-    fetched = move({id(x): x for x in values if isinstance(x, Tensor)}, "cpu")
-
-    def on_host(value: object) -> Array:
-        return fetched[id(value)].double().tolist() if id(value) in fetched else value
-
-    episodes = []
-    for each in snapshots:
-        for row, (returns, info) in enumerate(zip(on_host(each.returns), each.infos, strict=True)):
-            numbers = {key: number for key, x in info.items() if math.isfinite(number := as_number(on_host(x)))}
-            episode = Episode(int(each.envs[row]), np.asarray(returns), int(each.lengths[row]), numbers)
-            players = each.players[row] if each.players else None
-            episodes.append(scoreboard.score(episode, players) if scoreboard else episode)
-    return episodes

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.batch import Envs
 from lightning_rl.envs.episodes import SUCCESS
+from lightning_rl.envs.stages import DONE
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Space, Spaces
 from lightning_rl.tensors import Arrays, Key
@@ -97,21 +98,23 @@ class GoalInfos:
         """The entries' keys."""
         return [entry.key for entry in self.entries]
 
-    def attach(self, envs: Envs) -> None:
-        """Have some envs put the entries into their `outcome`."""
-        shapes = {entry.key: (entry.size,) for entry in self.entries}
-        envs.watch_steps(self._write, shapes)
+    @property
+    def shapes(self) -> dict[Key, tuple[int, ...]]:
+        """The shape of each entry in a step's outcome."""
+        return {entry.key: (entry.size,) for entry in self.entries}
 
-    def _write(self, envs: Envs) -> None:
-        if envs.lacks_final_observation():
+    def note(self, envs: Envs) -> Arrays:
+        """Return the entries for the step that some envs have just taken."""
+        if envs.backend.hides_final_observation() and envs.outcome[DONE].any():
             raise UsageError(
                 f"hindsight_goals needs what an episode's last step achieved, but {envs.name} resets itself and gives "
                 "no final observation. Have it give one, or set hindsight_goals to 0."
             )
+        stored = {}
         for entry in self.entries:
-            rows = np.full(envs.outcome[entry.key].shape, np.nan, np.float32)
+            rows = np.full((envs.num_envs, entry.size), np.nan, np.float32)
             for index in range(envs.num_envs):
-                if (value := as_numpy(envs.info(index, entry.name))) is None:
+                if (value := as_numpy(envs.backend.info(index, entry.name))) is None:
                     continue
                 if np.size(value) != rows.shape[1] or np.asarray(value).dtype.kind not in "fiub":
                     raise UsageError(
@@ -119,7 +122,8 @@ class GoalInfos:
                         f"a step gave {value!r}. Give it numbers of one shape at every step."
                     )
                 rows[index] = np.ravel(value)
-            envs.outcome[entry.key][:] = envs.arrays.of(rows)
+            stored[entry.key] = rows
+        return stored
 
     def unpack(self, stored: Arrays, shape: tuple[int, ...]) -> np.ndarray:
         """Return an `info` for each of some steps, from entries of `[*shape, size]`. Those of a log have none."""
@@ -154,16 +158,18 @@ class InfoTrial:
 
     def __init__(self, ask: Callable[[WatchedInfo], None]) -> None:
         self.ask = ask
+        self.shapes: dict[Key, tuple[int, ...]] = {}
         self.read: set[str] = set()
         self._entries: dict[str, InfoEntry] = {}
         self._examples: list[dict[str, Any]] = []
         ask(WatchedInfo({}, lambda _, name: self.read.add(name)))
 
-    def note(self, envs: Envs) -> None:
+    def note(self, envs: Envs) -> Arrays:
         """Show the methods the first env's last step."""
         info = WatchedInfo({}, functools.partial(self._look_up, envs))
         self.ask(info)
         self._examples.append(dict(info.items()))
+        return {}
 
     def _look_up(self, envs: Envs, info: WatchedInfo, name: str) -> None:
         self.read.add(name)
@@ -172,7 +178,7 @@ class InfoTrial:
 
     def _numbers(self, envs: Envs, path: tuple[str, ...]) -> Any:
         """Return a copy of an entry that holds numbers, or a dict of those beneath it, and note their shapes."""
-        value = as_numpy(envs.info(0, ".".join(path)))
+        value = as_numpy(envs.backend.info(0, ".".join(path)))
         if isinstance(value, Mapping):
             inner = {name: self._numbers(envs, (*path, name)) for name in map(str, value) if name[:1] != "_"}
             return {name: numbers for name, numbers in inner.items() if numbers is not None}

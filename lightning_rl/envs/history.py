@@ -12,7 +12,6 @@ import torch
 
 from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.batch import Envs
-from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, Key, as_arrays, as_tensors
 
@@ -24,68 +23,71 @@ class History:
 
     def __init__(self, envs: Envs) -> None:
         self.envs = envs
-        self._actions: deque[Mapping[Key, Array]] = deque(maxlen=LONGEST_EPISODE if envs.replayable else 0)
+        self._actions: deque[Mapping[Key, Array]] = deque(maxlen=LONGEST_EPISODE if envs.traits.replayable else 0)
 
     def add(self, actions: Mapping[Key, Array]) -> None:
         """Note the actions of a step that has just been taken."""
         self._actions.append(actions)
-        for _ in range(len(self._actions) - max(self.envs.lengths.tolist())):
+        for _ in range(len(self._actions) - max(self.envs.progress.lengths.tolist())):
             self._actions.popleft()
 
     def state_dict(self) -> State:
         """Return what `restore` needs, as tensors and primitives."""
-        envs, steps = self.envs, self._actions
+        envs = self.envs
+        steps = self._actions
         return {
-            "seed": envs.seed,
-            "frames": envs.frames,
-            "episode_counts": envs.episode_counts.tolist(),
-            "lengths": envs.lengths.tolist(),
-            "returns": [torch.tensor(as_numpy(returns)) for returns in envs.returns],
+            "seed": envs.progress.seed,
+            "frames": envs.progress.frames,
+            "episode_counts": envs.progress.counts.tolist(),
+            "lengths": envs.progress.lengths.tolist(),
+            "returns": [torch.tensor(as_numpy(returns)) for returns in envs.statistics.returns],
             "actions": as_tensors(
                 {key: np.stack([as_numpy(step[key]) for step in steps]) for key in (steps[0] if steps else ())}
             ),
             "seen": {key: torch.tensor(as_numpy(values)) for key, values in envs.seen.items()},
-            "reward_statistics": envs.reward_statistics(),
-            "reward_wrappers": list(envs.reward_wrappers),
+            "reward_statistics": envs.backend.reward_statistics(),
+            "reward_wrappers": list(envs.traits.reward_wrappers),
             "attributes": list(envs.attributes.changes),
-            "own": envs.own_state(),
+            "own": envs.backend.own_state(),
         }
 
     def restore(self, state: State) -> bool:
         """Play the saved episodes again. If the envs do not arrive where they were, start new ones and return False."""
         envs = self.envs
-        envs.seed = state["seed"]
         envs.attributes.rewind(state.get("attributes", ()))
-        restored = envs.replayable and self._replay(state) and self._matches(state)
-        envs.episode_counts[:] = state["episode_counts"]
-        envs.frames = state["frames"]
-        envs.finished.clear()
+        restored = envs.traits.replayable and self._replay(state) and self._matches(state)
+        envs.progress.go_to(state["seed"], state["frames"], state["episode_counts"])
+        envs.statistics.take_finished()
         envs.attributes.catch_up()
-        if not restored:
+        reward_statistics = state.get("reward_statistics", [])
+        if restored:
+            envs.backend.load_reward_statistics(reward_statistics)
+        else:
             self._actions.clear()
-            envs.reseed(derive_seed(envs.seed, "resumed", envs.frames))  # Or the run's first episodes would come again.
-        envs.load_reward_statistics(state.get("reward_statistics", []))
-        if not restored:
-            envs.reset(np.arange(envs.num_envs))
+            envs.start_again("resumed", reward_statistics)
         return restored
 
     def _replay(self, state: State) -> bool:
-        envs, actions = self.envs, as_arrays(state["actions"])
-        lengths, counts = np.array(state["lengths"]), np.array(state["episode_counts"])
+        envs = self.envs
+        actions = as_arrays(state["actions"])
+        lengths = np.array(state["lengths"])
+        earlier_episodes = np.array(state["episode_counts"]) - 1
         steps = len(next(iter(actions.values()), ()))
         if lengths.max() > steps:
             return False
         try:
-            with envs.replaying(state.get("own", {})):
+            with envs.backend.replaying(state.get("own", {})):
                 for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
-                    frames = state["frames"] - (steps - time) * envs.frames_per_step
+                    frames = state["frames"] - (steps - time) * envs.progress.frames_per_step
                     envs.attributes.advance(frames)
-                    if len(starting := np.flatnonzero(lengths == steps - time)):
-                        envs.episode_counts[starting] = counts[starting] - 1
+                    starting = np.flatnonzero(lengths == steps - time)
+                    if len(starting):
+                        envs.progress.go_to(state["seed"], frames, earlier_episodes)
                         envs.reset(starting)
                     envs.attributes.advance(frames + 1)
                     if time < steps:
-                        self._actions.append(step := {key: values[time] for key, values in actions.items()})
+                        step = {key: values[time] for key, values in actions.items()}
+                        self._actions.append(step)
                         started = lengths >= steps - time
                         envs.step(self._legal(step, ~started), np.flatnonzero(started))
         except Exception:  # An env that took another course may refuse the old actions in any way.
@@ -106,11 +108,11 @@ class History:
     def _matches(self, state: State) -> bool:
         envs = self.envs
         # A state with no reward statistics summed its returns above any reward wrappers, so they cannot be compared.
-        comparable = "reward_statistics" in state or not envs.raw_rewards
-        comparable &= state.get("reward_wrappers", []) == list(envs.reward_wrappers)
-        returns = zip(envs.returns, state["returns"], strict=True) if comparable else ()
+        comparable = "reward_statistics" in state or not envs.traits.shapes_rewards
+        comparable &= state.get("reward_wrappers", []) == list(envs.traits.reward_wrappers)
+        returns = zip(envs.statistics.returns, state["returns"], strict=True) if comparable else ()
         return (
-            envs.lengths.tolist() == state["lengths"]
+            envs.progress.lengths.tolist() == state["lengths"]
             and all(
                 np.array_equal(as_numpy(envs.seen[key]), values) for key, values in as_arrays(state["seen"]).items()
             )

@@ -4,23 +4,31 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lightning_rl.envs import sizes
 from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.access import Values, set_all
-from lightning_rl.envs.backends.gym_list import GymEnvs
-from lightning_rl.envs.backends.gym_vector import DECLARE_MODE, AsVectorEnv, EnvPoolEnvs, GymVectorEnvs, is_envpool
-from lightning_rl.envs.backends.pettingzoo import PettingZooEnvs, Turns
+from lightning_rl.envs.backends.base import Backend, BackendSettings, SelfPlay
+from lightning_rl.envs.backends.gym_list import GymListBackend
+from lightning_rl.envs.backends.gym_vector import (
+    DECLARE_MODE,
+    AsVectorEnv,
+    EnvPoolBackend,
+    GymVectorBackend,
+    is_envpool,
+)
+from lightning_rl.envs.backends.pettingzoo import PettingZooBackend
 from lightning_rl.envs.backends.tuple_agents import TupleAgents, has_tuple_of_agents
-from lightning_rl.envs.batch import EarlyLimit, Envs
+from lightning_rl.envs.backends.turns import Turns
+from lightning_rl.envs.batch import Envs, StepWatcher
 from lightning_rl.envs.episodes import totalled_keys
 from lightning_rl.envs.gym_spaces import DroppedParts
 from lightning_rl.envs.lookup import (
@@ -33,11 +41,12 @@ from lightning_rl.envs.lookup import (
     is_ready,
     refuse_old_env,
 )
-from lightning_rl.envs.members import Findings, prepare, unreachable_wrappers
-from lightning_rl.envs.opponents.matches import MatchEnvs
+from lightning_rl.envs.members import prepare
+from lightning_rl.envs.opponents.matches import MatchBackend
 from lightning_rl.envs.opponents.roles import AgentRoles
 from lightning_rl.envs.processes import EnvProcesses, safe_to_fork
 from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward
+from lightning_rl.envs.stages import RewardFunction
 from lightning_rl.envs.wrappers import lift_max_cycles, limit_steps, step_limit
 from lightning_rl.errors import (
     ActorDiedError,
@@ -71,7 +80,7 @@ class EnvMaker:
         already_trained: Whether the env is for a policy that was trained in it. A wrapper that would be refused for a
             new run is then only warned of, since the policy cannot do without it.
         device: What a factory with a required `device` argument is given.
-        _borrowed: A ready env's one batch, once it is open. `replace` hands the list on, so all copies share it.
+        _shared: A ready env's one backend, once it is open. `replace` hands the list on, so all copies share it.
     """
 
     env: EnvLike
@@ -86,7 +95,7 @@ class EnvMaker:
     info_keys: Sequence[str] = field(default=(), compare=False)
     drop_observations: Sequence[str] = ()
     roles: AgentRoles = field(default_factory=AgentRoles)
-    _borrowed: list[Envs] = field(default_factory=list, compare=False, repr=False)
+    _shared: list[Backend] = field(default_factory=list, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
@@ -115,7 +124,8 @@ class EnvMaker:
 
     def make(self, num_envs: int = 1) -> Any:
         """Make the env as the user described it: with its arguments, step limit and wrappers."""
-        found, kwargs = find_env(self.env), dict(self.kwargs)
+        found = find_env(self.env)
+        kwargs = dict(self.kwargs)
         offered = {"num_envs": num_envs, "device": self.device}
         env: object
         try:
@@ -155,62 +165,71 @@ class EnvMaker:
         self,
         num_envs: int,
         seed: int,
-        set_up: Callable[[Envs], None] | None = None,
         *,
         attributes: Values | None = None,
+        batch_number: int = 0,
+        reward_fn: RewardFunction | None = None,
+        frames_per_step: int | None = None,
+        self_play: SelfPlay | None = None,
+        watcher: StepWatcher | None = None,
     ) -> Envs:
         """Make a batch of envs and start their episodes. A vector env keeps its own number of envs.
 
-        A ready env gives the same batch each time, and is left where it is: whoever plays in it starts it.
+        A ready env gives the same backend each time, and is left where it is: whoever plays in it starts it. `Envs`
+        explains the last arguments.
 
         Args:
-            set_up: Gets the envs before they start.
+            attributes: What to set on the envs before they start.
+            batch_number: How many equal batches come before this one, and take their share of `attributes` first.
         """
+        self._check_size(num_envs, seed)
+        asked_steps = self.max_episode_steps and self.max_episode_steps // self.action_repeat
+        try:
+            with safe_to_fork(), ExitStack() as on_failure:
+                backend = self._shared[0] if self._shared else self._make_backend(num_envs, seed)
+                if not backend.traits.user_owned:
+                    on_failure.callback(backend.close)
+                self._check_faults(backend.traits.faults)
+                envs = Envs(backend, reward_fn, frames_per_step, asked_steps, self_play, watcher)
+                set_all(envs.attributes, attributes or {}, batch_number)
+                if not backend.traits.user_owned:
+                    envs.start(seed)
+                on_failure.pop_all()
+        except (TypeError, ActorDiedError) as error:
+            explain_old_api(error, self.name)
+            raise
+        return envs
+
+    def _check_size(self, num_envs: int, seed: int) -> None:
         processes = self.stepping == "subprocess"
         if num_envs > MANY_ENVS:
             with closing(self.open(1, seed)) as one:
                 sizes.check_num_envs(num_envs, one.spaces, processes)
         elif processes:
             sizes.check_num_envs(num_envs, processes=True)
-        try:
-            with safe_to_fork():
-                return self._open(num_envs, seed, set_up, attributes or {})
-        except (TypeError, ActorDiedError) as error:
-            explain_old_api(error, self.name)
-            raise
 
-    def _open(self, num_envs: int, seed: int, set_up: Callable[[Envs], None] | None, attributes: Values) -> Envs:
-        maker = BatchMaker(self, num_envs, seed)
+    def _make_backend(self, num_envs: int, seed: int) -> Backend:
+        maker = BackendMaker(self, num_envs, seed)
         with isolated(seed):
-            envs = self._borrowed[0] if self._borrowed else maker.make()
+            backend = maker.make()
         try:
-            if not self._borrowed:
-                maker.dropped.check_all_met(self.name)
-                self._check_agents(envs)
-                envs.info_keys = self.info_keys
-                envs.spaces = replace(envs.spaces, wrappers=describe_wrappers(self.wrappers))
-                envs.early_limit = (
-                    EarlyLimit(self.max_episode_steps // self.action_repeat) if self.max_episode_steps else None
-                )
-                self._borrowed.extend([envs] * envs.user_owned)
-            self._check_wrappers(envs)
-            set_all(envs.attributes, attributes)
-            if set_up is not None:
-                set_up(envs)
-            if not envs.user_owned:
-                envs.start(seed)
+            maker.settings.dropped.check_all_met(self.name)
+            self._check_agents(backend.traits.spaces.multi_agent)
         except BaseException:
-            envs.close()
+            if not backend.traits.user_owned:
+                backend.close()
             raise
-        return envs
+        if backend.traits.user_owned:
+            self._shared.append(backend)
+        return backend
 
-    def _check_agents(self, envs: Envs) -> None:
+    def _check_agents(self, multi_agent: bool) -> None:
         for name in ("teams", "fixed_agents", "eval_fixed_agents", "opponent_pool"):
-            if getattr(self.roles, name) and not envs.spaces.multi_agent:
+            if getattr(self.roles, name) and not multi_agent:
                 raise UsageError(f"{name} is for envs with many agents, and {self.name} has one. Leave it out.")
 
-    def _check_wrappers(self, envs: Envs) -> None:
-        for fault in envs.faults:
+    def _check_faults(self, faults: Sequence[str]) -> None:
+        for fault in faults:
             if not self.already_trained:
                 raise RefusedWrapperError(fault)
             warnings.warn(fault, stacklevel=1)
@@ -276,29 +295,43 @@ def _required_arguments(factory: Any) -> list[str]:
     return [name for name, each in parameters.items() if each.default is each.empty and name != "self"]
 
 
-class BatchMaker:
-    """Makes one batch of a recipe's envs. Their episodes are not started."""
+class BackendMaker:
+    """Chooses and makes the backend for one batch of an `EnvMaker`'s envs. Their episodes are not started."""
 
-    def __init__(self, maker: "EnvMaker", num_envs: int, seed: int) -> None:
-        self.maker, self.name, self.seed, self.is_instance = maker, maker.name, seed, maker.is_instance
+    def __init__(self, maker: EnvMaker, num_envs: int, seed: int) -> None:
+        self.maker = maker
+        self.name = maker.name
+        self.seed = seed
+        self.is_instance = maker.is_instance
         self.num_envs = 1 if self.is_instance else num_envs
-        self.dropped = DroppedParts(maker.drop_observations)
+        self.settings = BackendSettings(
+            name=maker.name,
+            frame_stack=maker.frame_stack,
+            action_repeat=maker.action_repeat,
+            max_episode_steps=maker.max_episode_steps,
+            info_keys=maker.info_keys,
+            dropped=DroppedParts(maker.drop_observations),
+            roles=maker.roles,
+            wrappers=(),
+            user_owned=self.is_instance,
+        )
 
-    def make(self) -> Envs:
-        """Return the batch."""
+    def make(self) -> Backend:
+        """Return the backend."""
         if self.is_instance:
             self._refuse("a ready env", "stepping")
         if self.maker.stepping == "envpool":
             return self._envpool()
         first = self.maker.make(self.num_envs)
         batched = isinstance(first, VectorEnv) or ("EnvBase" in kinds_of(first) and bool(first.batch_size))
-        envs = self._batch_of(first)
-        envs.keeps_its_size = self.is_instance or (batched and not self.maker.needs("num_envs"))
-        if self.is_instance:
-            envs.user_owned, envs.replayable = True, False
-        return envs
+        self.settings = replace(
+            self.settings,
+            wrappers=describe_wrappers(self.maker.wrappers),
+            keeps_its_size=batched and not self.maker.needs("num_envs"),
+        )
+        return self._backend_for(first)
 
-    def _batch_of(self, first: Any) -> Envs:
+    def _backend_for(self, first: Any) -> Backend:
         refuse_old_env(first, self.name)
         kinds = kinds_of(first)
         if "AECEnv" in kinds:
@@ -338,26 +371,19 @@ class BatchMaker:
                     f"{name} cannot be applied to {kind}, which {self.name} is. Leave it out, and set it up in the env."
                 )
 
-    def _vector(self, env: VectorEnv) -> Envs:
+    def _vector(self, env: VectorEnv) -> Backend:
         self._refuse("a vector env", "stepping", "action_repeat", "max_episode_steps")
-        maker, limit = self.maker, getattr(env.spec, "max_episode_steps", None)
+        limit = getattr(env.spec, "max_episode_steps", None)
         if is_envpool(env.unwrapped):
-            again = None if self.is_instance else lambda _: maker.make(self.num_envs)
-            return EnvPoolEnvs(self.name, env, again, limit, maker.frame_stack, self.dropped)
-        untouched = self.is_instance and isinstance(env.unwrapped, AsyncVectorEnv)  # Preparing makes its envs again.
-        envs = GymVectorEnvs(
-            self.name, env, limit, maker.frame_stack, 1, self.dropped, Findings() if untouched else None
-        )
-        if untouched and (names := unreachable_wrappers(env)):
-            envs.faults.append(
-                f"The processes of the ready {self.name} hold {' and '.join(names)}, which cannot be reached there, so "
-                "logged returns or a saved policy would be wrong. Pass a function that makes the vector env."
-            )
-        return envs
+            again = None if self.is_instance else lambda _: self.maker.make(self.num_envs)
+            return EnvPoolBackend(self.settings, env, limit, again)
+        return GymVectorBackend(self.settings, env, limit)
 
-    def _pettingzoo(self, envs: list[Any]) -> Envs:
-        kind = MatchEnvs if isinstance(envs[0], Turns) or self.maker.roles.has_other_players else PettingZooEnvs
-        return kind(self.maker, envs, self.dropped)
+    def _pettingzoo(self, envs: list[Any]) -> Backend:
+        backend = PettingZooBackend(self.settings, envs)
+        if backend.traits.spaces.turn_based or self.maker.roles.has_other_players:
+            return MatchBackend(self.settings, backend)
+        return backend
 
     def _adapt(self, env: gym.Env) -> gym.Env:
         maker = self.maker
@@ -369,40 +395,42 @@ class BatchMaker:
             env = gym_wrappers.ActionRepeat(env, maker.action_repeat, self.name, totalled_keys(maker.info_keys))
         return env
 
-    def _gymnasium(self, first: gym.Env) -> Envs:
+    def _gymnasium(self, first: gym.Env) -> Backend:
         maker = self.maker
         frame_stack = maker.frame_stack if maker.frame_stack > 1 else gym_wrappers.unstack(first)[1]
-        shared = (step_limit(first), frame_stack, maker.action_repeat, self.dropped)
+        settings = replace(self.settings, frame_stack=frame_stack)
+        limit = step_limit(first)
         if maker.stepping != "subprocess":
             threads = usable_cores(self.num_envs) if maker.stepping == "threads" else 1
-            return GymEnvs(self.name, [self._adapt(env) for env in self._copies(first)], *shared, threads=threads)
+            return GymListBackend(settings, [self._adapt(env) for env in self._copies(first)], limit, threads)
         with closing(self._adapt(first)) as sample:
-            self.dropped.kept(sample.observation_space, self.name)  # Gymnasium's own refusal names no way out.
+            settings.dropped.kept(sample.observation_space, self.name)  # Gymnasium's own refusal names no way out.
             findings = prepare(sample)
         vector = EnvProcesses(
-            self.name, lambda: self._adapt(maker.make()), sample, self.num_envs, self.seed, not self.dropped.names
+            self.name, lambda: self._adapt(maker.make()), sample, self.num_envs, self.seed, not settings.dropped.names
         )
-        return GymVectorEnvs(self.name, vector, *shared, findings)
+        return GymVectorBackend(settings, vector, limit, findings)
 
-    def _envpool(self) -> Envs:
-        envpool, maker = import_extra("envpool", "envpool"), self.maker
+    def _envpool(self) -> Backend:
+        envpool = import_extra("envpool", "envpool")
+        maker = self.maker
         if maker.wrappers or maker.action_repeat > 1 or maker.env not in envpool.list_all_envs():
             raise UsageError(
                 f"stepping='envpool' needs one of envpool's own ids, with no wrappers or action_repeat, not "
                 f"{self.name}. Use stepping='subprocess'."
             )
         limit = {"max_episode_steps": maker.max_episode_steps} if maker.max_episode_steps else {}
-        settings = {"num_threads": usable_cores(self.num_envs), **limit, **maker.kwargs}
+        options = {"num_threads": usable_cores(self.num_envs), **limit, **maker.kwargs}
 
         def make(seed: int) -> VectorEnv:
             # envpool seeds env i with seed + i, which must stay a 32-bit number.
-            return envpool.make_gymnasium(maker.env, num_envs=self.num_envs, seed=seed % 2**30, **settings)
+            return envpool.make_gymnasium(maker.env, num_envs=self.num_envs, seed=seed % 2**30, **options)
 
         pool: Any = make(self.seed)
-        return EnvPoolEnvs(self.name, pool, make, pool.config["max_episode_steps"], maker.frame_stack, self.dropped)
+        return EnvPoolBackend(self.settings, pool, pool.config["max_episode_steps"], make)
 
-    def _torchrl(self, first: "EnvBase") -> Envs:
-        from lightning_rl.envs.backends.torchrl import TorchRLEnvs, in_series
+    def _torchrl(self, first: "EnvBase") -> Backend:
+        from lightning_rl.envs.backends.torchrl import TorchRLBackend, in_series
 
         self._refuse("a TorchRL env", "stepping", "action_repeat")
         maker = self.maker
@@ -414,7 +442,7 @@ class BatchMaker:
         first_look = self.num_envs == 1 and not self.is_instance
         members = [] if first.batch_size else self._copies(first)
         batch = in_series(members) if members else first
-        return TorchRLEnvs(maker, batch, self.dropped, members, maker.make if first_look else None)
+        return TorchRLBackend(self.settings, batch, members, maker.make if first_look else None)
 
 
 def usable_cores(at_most: int) -> int:

@@ -45,7 +45,7 @@ def test_vmas_gives_what_its_own_rollout_does():
     env = VmasEnv("balance", num_envs=2)
     env.set_seed(0)
     start = env.reset()
-    source.envs.env.set_seed(0)
+    source.envs.backend.env.set_seed(0)
     source.envs.reset(torch.arange(2).numpy())
     ours = source.collect()
     actions = iter(ours["agents", "action"].unbind(1))

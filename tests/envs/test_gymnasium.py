@@ -27,8 +27,7 @@ def test_no_transition_crosses_an_episode_in_any_autoreset_mode(mode, kind):
         env = SyncVectorEnv(envs, autoreset_mode=mode)
         return VectorWrapper(env) if kind == "wrapped" else env
 
-    source = collector(make, steps=20)
-    source.envs.info_keys = ["count"]
+    source = collector(make, steps=20, info_keys=["count"])
     data = source.collect()
     source.shutdown()
     real = data.get("mask", torch.ones(2, 20, 1, dtype=torch.bool))

@@ -52,14 +52,14 @@ def vector(mode):
 def test_every_episode_has_the_last_value_the_sum_and_the_mean(env, recipe):
     with opened(env, info_keys=KEYS, **recipe) as envs:
         play(envs, 12)
-        episodes = [episode.info for episode in envs.finished if episode.env == 0]
+        episodes = [episode.info for episode in envs.statistics.finished if episode.env == 0]
     assert len(episodes) >= 3 and all(info == EXPECTED | {"is_success": 1} for info in episodes)
 
 
 def test_sums_are_read_from_torchrl_envs():
     with opened("vmas/navigation", info_keys=["pos_rew:sum", "final_rew:sum"], kwargs={"max_steps": 3}) as envs:
         play(envs, 3)
-        metrics = summarize(envs.finished, envs.spaces)
+        metrics = summarize(envs.statistics.finished, envs.spaces)
     assert metrics["pos_rew_sum"] == pytest.approx(metrics["return"], abs=1e-6) and metrics["return"] != 0
 
 

@@ -31,8 +31,7 @@ def test_agents_leave_and_join_and_each_ends_by_its_own_flag():
 
 
 def test_returns_are_counted_per_agent_as_a_mean_and_as_a_sum():
-    source = collector(Shifts, num_envs=1, steps=4)
-    source.envs.info_keys = ["steps", "note"]
+    source = collector(Shifts, num_envs=1, steps=4, info_keys=["steps", "note"])
     source.collect()
     figures = summarize(source.take_episodes(), source.envs.spaces)
     assert [figures[f"return/worker_{number}"] for number in range(3)] == [8, 4, 3]

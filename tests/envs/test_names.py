@@ -16,7 +16,7 @@ def with_team(name, **options):
     return runs.data(partial(toys.Team, toys.Match), teams=teams, total_frames=24, **options)
 
 
-@pytest.mark.parametrize("name", ["mask", "leash", "training"])
+@pytest.mark.parametrize("name", ["mask", "bc_radius", "training"])
 def test_a_team_may_have_any_name(name):
     for model in (lrl.MAPPO(rollout_steps=4, batch_size=8, update_epochs=1), runs.replaying(lrl.MADDPG)):
         assert f"eval/return/{name}" in runs.fit(model, with_team(name)).callback_metrics

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torchrl.envs import GymWrapper
 
 import lightning_rl as lrl
-from lightning_rl.envs.access import from_saved, to_saved
+from lightning_rl.envs.attributes import from_saved, to_saved
 from tests import runs, toys
 from tests.envs.helpers import opened, play
 

@@ -96,7 +96,7 @@ def test_envs_with_one_seed_do_not_go_through_their_first_episodes_again_after_a
 def test_max_episode_steps_also_lengthens_an_episode(env):
     with opened(env, num_envs=1, max_episode_steps=30) as envs:
         play(envs, 30)
-        assert [episode.length for episode in envs.finished] == [30]
+        assert [episode.length for episode in envs.statistics.finished] == [30]
 
 
 def test_an_env_that_keeps_data_under_the_name_state_trains():
@@ -136,10 +136,9 @@ class Masked(PettingZooWrapper):
 
 @pytest.mark.parametrize("env", [one_dies_early, lambda: Masked(one_dies_early(), use_mask=True, done_on_any=False)])
 def test_info_counts_an_agent_that_left_early(env):
-    with opened(env, num_envs=1) as envs:
-        envs.info_keys = ["died"]
+    with opened(env, num_envs=1, info_keys=["died"]) as envs:
         play(envs, 8)
-        assert [episode.info for episode in envs.finished] == [{"died": 0.5}] * 2
+        assert [episode.info for episode in envs.statistics.finished] == [{"died": 0.5}] * 2
 
 
 def test_a_limit_that_the_env_overrules_is_pointed_out_and_the_advice_lifts_it():
@@ -147,7 +146,7 @@ def test_a_limit_that_the_env_overrules_is_pointed_out_and_the_advice_lifts_it()
         kwargs = {"task_kwargs": {"time_limit": seconds}}
         with opened("dm_control/cartpole-balance-v0", kwargs=kwargs, max_episode_steps=8) as envs:
             play(envs, 8)
-            return {episode.length for episode in envs.finished}
+            return {episode.length for episode in envs.statistics.finished}
 
     with pytest.warns(UserWarning, match="cuts its episodes after 4 steps.*task_kwargs") as caught:
         assert lengths(0.04) == {4}

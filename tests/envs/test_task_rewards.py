@@ -54,7 +54,7 @@ def clipped(env):
 def first_reward_and_return(env, **recipe):
     with opened(env, **recipe) as envs:
         reward = play(envs, 6)["reward",][0, 0].item()
-        (total,) = {episode.returns.item() for episode in envs.finished}
+        (total,) = {episode.returns.item() for episode in envs.statistics.finished}
         return reward, total
 
 
@@ -94,7 +94,7 @@ def test_a_wrapper_above_the_clipping_keeps_its_own_counts():
 
     with opened(lambda: Tiring(clipped(Costs()))) as envs:
         assert play(envs, 3)["reward",][:, 0, 0].tolist() == [-1, -3, -5]
-        assert envs.finished[0].returns == 1 - 1 - 3
+        assert envs.statistics.finished[0].returns == 1 - 1 - 3
 
 
 def test_clipping_in_the_processes_of_a_ready_env_is_refused_until_they_can_be_made_again():
@@ -177,7 +177,7 @@ def test_torchrls_transforms_follow_the_same_rule(env, recipe, expected):
 def test_each_agent_of_a_torchrl_env_has_its_raw_return():
     with opened(lambda: Relay(2, "cpu").append_transform(RewardClipping(5, 6, [("runner", "reward")]))) as envs:
         assert (play(envs, 5)["runner", "reward"] == 5).all()
-        assert all(0 <= episode.returns[0] <= 5 for episode in envs.finished) and envs.finished
+        assert all(0 <= episode.returns[0] <= 5 for episode in envs.statistics.finished) and envs.statistics.finished
 
 
 def started():

@@ -48,7 +48,7 @@ def test_each_team_has_its_own_weights_and_its_own_team_reward(trained):
 def test_returns_and_win_rates_follow_each_episodes_result():
     with opened(partial(Duel, red=3), roles=AgentRoles(TEAMS)) as envs:
         leads = play(envs, 20)["red", "reward"][:, :, 0, 0].ravel()
-        episodes = envs.finished
+        episodes = envs.statistics.finished
     assert set(np.sign(leads)) == {-1, 0, 1}
     for lead, episode in zip(leads, episodes, strict=True):
         wanted = {"return/red": lead, "return/blue": -lead, "win_rate/red": lead > 0, "loss_rate/red": lead < 0}
@@ -64,7 +64,7 @@ def test_equal_returns_are_a_draw_between_teams_of_any_size():
 
     with opened(partial(Even, red=3, blue=1), roles=AgentRoles(TEAMS, {"blue": "random"})) as envs:
         play(envs, 1)
-        assert [value for name, value in envs.finished[0].info.items() if "_rate" in name] == [0] * 6
+        assert [value for name, value in envs.statistics.finished[0].info.items() if "_rate" in name] == [0] * 6
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -134,7 +134,7 @@ def test_a_fixed_policy_keeps_its_memory_and_its_frames_as_it_does_on_its_own():
     with opened(partial(Watched, length=3), roles=AgentRoles(fixed_agents={"robot_1": model.policy()})) as envs:
         play(envs, 6)
     alone = model.policy()
-    for _, step, observation, action in (row for row in seen if row[0] is envs.envs[1]):
+    for _, step, observation, action in (row for row in seen if row[0] is envs.backend.inner.envs[1]):
         if step == 0:
             alone.reset()
         assert alone(observation) == pytest.approx(action, abs=1e-5)
@@ -200,7 +200,9 @@ def test_a_torchrl_env_has_teams_if_its_groups_do():
     groups = {"adversary": "adversary_*", "prey": "agent_*"}
     with opened("vmas/simple_tag", roles=AgentRoles(groups), max_episode_steps=2) as envs:
         play(envs, 2)
-        assert [x.team for x in envs.spaces.groups] == list(groups) and "win_rate/prey" in envs.finished[0].info
+        assert [x.team for x in envs.spaces.groups] == list(groups) and "win_rate/prey" in envs.statistics.finished[
+            0
+        ].info
     with pytest.raises(lrl.UsageError, match="teams divides the group 'agents'"):
         opened("vmas/navigation", roles=AgentRoles({"a": "agent_[01]", "b": "agent_[23]"}))
 

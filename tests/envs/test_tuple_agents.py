@@ -65,7 +65,7 @@ def test_returns_are_summed_beneath_reward_wrappers(recipe):
     clip = {"ClipReward": {"min_reward": 0, "max_reward": 1}}
     with opened(partial(Pair, lambda _: [3.0, 5.0]), wrappers=[clip], **recipe) as envs:
         rewards = play(envs, 2)[envs.spaces.groups[-1].key("reward")]
-        first = envs.finished[0]
+        first = envs.statistics.finished[0]
     assert (rewards == 1).all()
     assert [*first.info.values(), *first.returns] == [3, 10]
 

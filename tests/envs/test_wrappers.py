@@ -108,7 +108,7 @@ def test_every_shipped_wrapper_acts_as_on_its_own_and_returns_stay_raw(module, n
                 seen = outcome[part.key("observation")][time]
                 assert np.array_equal(seen.ravel(), np.ravel(part.pick(observation)).astype(seen.dtype))
         is_the_task = (name, given) == ("TransformReward", "in the factory")
-        assert [episode.returns.item() for episode in envs.finished] == [10 if is_the_task else 20]
+        assert [episode.returns.item() for episode in envs.statistics.finished] == [10 if is_the_task else 20]
     assert module is wrappers.vector or resumes_exactly(**recipe)
 
 
@@ -146,7 +146,7 @@ def every_way(make):
 def test_returns_are_raw_wherever_the_reward_wrapper_is(recipe):
     with opened(**recipe) as envs:
         assert play(envs, 10)["reward",][0, 0] != 5
-        assert {episode.returns.item() for episode in envs.finished} == {20}
+        assert {episode.returns.item() for episode in envs.statistics.finished} == {20}
 
 
 def test_a_reward_wrapper_of_ones_own_still_reaches_the_env_beneath_it():
@@ -156,7 +156,7 @@ def test_a_reward_wrapper_of_ones_own_still_reaches_the_env_beneath_it():
 
     with opened(Counting, wrappers=[Bonus]) as envs:
         assert play(envs, 3)["reward",][:, 0, 0].tolist() == [2, 3, 4]
-        assert envs.finished[0].returns == 3
+        assert envs.statistics.finished[0].returns == 3
 
 
 def test_the_logs_hold_raw_returns():

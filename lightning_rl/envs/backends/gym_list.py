@@ -1,17 +1,16 @@
 """A list of Gymnasium envs, stepped in this process."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 
 from lightning_rl.envs.access import Access, LocalAccess
-from lightning_rl.envs.batch import Envs
-from lightning_rl.envs.episodes import find
-from lightning_rl.envs.gym_spaces import MASK, DroppedParts, describe_agent, find_mask
+from lightning_rl.envs.backends.base import Backend, BackendSettings, Buffers
+from lightning_rl.envs.episodes import Start, find
+from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.members import prepare_all
 from lightning_rl.envs.reward_wrappers import RAW_REWARD, Statistics, load_statistics, statistics_of
 from lightning_rl.envs.wrappers import Info
@@ -19,50 +18,41 @@ from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
 
-class GymEnvs(Envs):
+class GymListBackend(Backend):
     """Separate envs, stepped one after another, or on `threads` threads."""
 
     def __init__(
-        self,
-        name: str,
-        envs: list[gym.Env],
-        step_limit: int | None,
-        frame_stack: int,
-        action_repeat: int,
-        dropped: DroppedParts,
-        threads: int = 1,
+        self, settings: BackendSettings, envs: list[gym.Env], step_limit: int | None, threads: int = 1
     ) -> None:
-        self.envs, findings = envs, prepare_all(envs)
-        info = check_reset(envs[0].reset(seed=0), name)[1]
-        group = describe_agent(dropped.kept(envs[0].observation_space, name), envs[0].action_space, MASK in info, name)
-        self.group = replace(group, frame_stack=frame_stack)
-        limit = step_limit and math.ceil(step_limit / action_repeat)
-        super().__init__(name, Spaces((self.group,), action_repeat=action_repeat), len(envs), limit)
-        self.normalizes_rewards = findings.normalizes_rewards
-        self.faults += findings.faults(name, group.masked)
-        self.reward_wrappers = findings.task_wrappers
-        if findings.wraps_rewards:
-            self._keep_raw_rewards()
-        self._parts = [(part, self.frame[group.key("observation", part.name)]) for part in group.observation]
-        self._columns = [self.outcome[name,][:, 0] for name in ("reward", "terminated", "truncated")]
+        name = settings.name
+        findings = prepare_all(envs)
+        _, info = check_reset(envs[0].reset(seed=0), name)
+        observed = settings.dropped.kept(envs[0].observation_space, name)
+        group = describe_agent(observed, envs[0].action_space, MASK in info, name)
+        self.envs = envs
+        self.traits = settings.traits(
+            Spaces((group,)),
+            len(envs),
+            step_limit=step_limit and math.ceil(step_limit / settings.action_repeat),
+            shapes_rewards=findings.wraps_rewards,
+            normalizes_rewards=findings.normalizes_rewards,
+            reward_wrappers=findings.task_wrappers,
+            faults=tuple(findings.faults(name, group.masked)),
+        )
+        self.buffers = Buffers(self.traits)
+        self._name = name
+        self._group = group
+        self._parts = [(part, self.buffers.frame[group.key("observation", part.name)]) for part in group.observation]
+        self._columns = [self.buffers.results[key,][:, 0] for key in ("reward", "terminated", "truncated")]
         self._infos: list[Info] = [{}] * len(envs)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
 
-    def _write(self, index: int, observation: object, info: Info) -> None:
-        for part, rows in self._parts:
-            rows[index] = part.read(observation, self.name)
-        if self.group.masked or MASK in info:
-            mask = find_mask(self.group, observation, info, self.name)
-            if self.group.masked:
-                self.frame[MASK,][index] = self.group.read_mask(mask, self.name)
-        self._infos[index] = info
+    def reset(self, indices: np.ndarray, starts: Iterable[Start]) -> None:
+        for index, start in zip(indices, starts, strict=True):
+            self._write(index, *self.envs[index].reset(seed=start.seed))
 
-    def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
-        for index, seed in zip(indices, seeds, strict=True):
-            self._write(index, *self.envs[index].reset(seed=seed))
-
-    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+    def step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
         indices = active.tolist()
         if self._pool is None:
             return self._step_some(actions[0], indices)
@@ -78,29 +68,38 @@ class GymEnvs(Envs):
         for index in indices:
             result = self.envs[index].step(actions[index])
             if len(result) != 5:
-                raise UsageError(f"{self.name}.step() must return (observation, reward, terminated, truncated, info).")
+                raise UsageError(f"{self._name}.step() must return (observation, reward, terminated, truncated, info).")
             try:
                 reward[index], terminated[index], truncated[index] = result[1:4]
             except ValueError:
-                reward[index], terminated[index], truncated[index] = (_scalar(x, self.name) for x in result[1:4])
+                reward[index], terminated[index], truncated[index] = (_scalar(x, self._name) for x in result[1:4])
             self._write(index, result[0], result[4])
-            if self.raw_rewards:
-                self.raw_rewards[self.group.name][index] = result[4].get(RAW_REWARD, reward[index])
+            if self.buffers.raw_rewards:
+                self.buffers.raw_rewards[self._group.name][index] = result[4].get(RAW_REWARD, reward[index])
 
-    def _info(self, index: int, key: str) -> object:
+    def _write(self, index: int, observation: object, info: Info) -> None:
+        for part, rows in self._parts:
+            rows[index] = part.read(observation, self._name)
+        if self._group.masked or MASK in info:
+            mask = find_mask(self._group, observation, info, self._name)
+            if self._group.masked:
+                self.buffers.frame[MASK,][index] = self._group.read_mask(mask, self._name)
+        self._infos[index] = info
+
+    def info(self, index: int, key: str) -> object:
         return find(self._infos[index], key)
 
     def access(self) -> Access:
-        return LocalAccess(self.name, self.envs)
+        return LocalAccess(self._name, self.envs)
 
     def reward_statistics(self) -> list[Statistics]:
-        return [statistics_of(env) for env in self.envs] if self.normalizes_rewards else []
+        return [statistics_of(env) for env in self.envs] if self.traits.normalizes_rewards else []
 
     def load_reward_statistics(self, statistics: list[Statistics]) -> None:
         for env, own in zip(self.envs, statistics, strict=False):
             load_statistics(env, own)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown()
         for env in self.envs:

@@ -2,19 +2,19 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lightning_rl.envs.access import Access, LocalAccess
+from lightning_rl.envs.backends.base import RESERVED, Backend, BackendSettings, Buffers, EnvTraits, Farewell
 from lightning_rl.envs.backends.tuple_agents import TupleAgents
-from lightning_rl.envs.batch import RESERVED, Envs
-from lightning_rl.envs.episodes import as_number, find
+from lightning_rl.envs.backends.turns import ByAgent, Turns
+from lightning_rl.envs.episodes import Start, as_number, find, totalled_keys
 from lightning_rl.envs.gym_spaces import (
     MASK,
-    DroppedParts,
     describe_action,
     describe_agent,
     find_mask,
@@ -27,77 +27,10 @@ from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, stati
 from lightning_rl.envs.wrappers import own_copy
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces, group_name
+from lightning_rl.tensors import Key
 
 if TYPE_CHECKING:
     from pettingzoo import ParallelEnv
-
-    from lightning_rl.envs.making import EnvMaker
-
-
-ByAgent = dict[Hashable, Any]
-
-
-class Turns:
-    """Shows an AEC env as a parallel env in which only `movers` act. Agents that have ended are stepped out here.
-
-    A step gives the observations of the next mover and of the agents that ended, and everyone's reward for the move.
-
-    Attributes:
-        agents: The agents that are still in the game. Each read of the env's own goes through all its wrappers.
-        movers: The agent whose turn it is, or none once the game is over.
-    """
-
-    def __init__(self, env: Any) -> None:
-        self.env, self.possible_agents = env, getattr(env, "possible_agents", None)
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.unwrapped = env.unwrapped
-        self.agents: list[Hashable] = []
-        self.movers: list[Hashable] = []
-
-    @property
-    def state_space(self) -> object:
-        """The env's own, if it has one."""
-        return getattr(self.env, "state_space", None)
-
-    def state(self) -> object:
-        """Return the env's global state, or None if it has no such method."""
-        return self.env.state() if callable(self.unwrapped.state) else None
-
-    def reset(self, seed: int | None = None) -> tuple[ByAgent, ByAgent]:
-        """Start a game."""
-        self.env.reset(seed=seed)
-        observations, _, _, infos = self._go_to_next_mover()
-        return observations, infos
-
-    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
-        """Make the mover's move."""
-        self.env.step(actions[self.movers[0]])
-        rewards = dict(self.env.rewards)
-        observations, terminations, truncations, infos = self._go_to_next_mover()
-        return observations, rewards, terminations, truncations, infos
-
-    def _go_to_next_mover(self) -> tuple[ByAgent, ...]:
-        env, observations, terminations, truncations = self.env, {}, {}, {}
-        infos, self.agents, self.movers = dict(env.infos), list(env.agents), []
-        while self.agents:
-            agent = env.agent_selection
-            observations[agent] = env.observe(agent)
-            terminations[agent], truncations[agent] = env.terminations[agent], env.truncations[agent]
-            if not (terminations[agent] or truncations[agent]):
-                self.movers = [agent]
-                break
-            env.step(None)
-            self.agents = list(env.agents)
-            if agent in self.agents:
-                raise UsageError(
-                    f"{env} keeps {agent!r} in agents after it has ended. In step(), hand such an agent's action to "
-                    "self._was_dead_step, as PettingZoo asks."
-                )
-        return observations, terminations, truncations, infos
-
-    def close(self) -> None:
-        """Close the env."""
-        self.env.close()
 
 
 class Result(NamedTuple):
@@ -112,55 +45,73 @@ class Result(NamedTuple):
     raw: ByAgent
 
 
-class PettingZooEnvs(Envs):
+class PettingZooBackend(Backend):
     """Envs whose agents may leave and join. An episode ends when none is left.
 
-    TorchRL's wrapper takes over three times as long a step, and fails on text in `info`.
+    TorchRL's wrapper takes over three times as long a step, and fails on text in `info`. `reset` and `step` are made of
+    public parts, which `MatchBackend` puts together in another way.
+
+    Attributes:
+        roles: Who plays each agent. Only those that learn have a place in the buffers.
+        live: For each env, the learners that act next.
     """
 
-    def __init__(self, maker: "EnvMaker", envs: list[Any], dropped: DroppedParts) -> None:
-        self.envs, self.name, self._recipe, self._dropped = envs, maker.name, maker, dropped
-        name, repeat, first = self.name, maker.action_repeat, envs[0].reset(seed=0)
+    def __init__(self, settings: BackendSettings, envs: list[Any]) -> None:
+        name = settings.name
+        first = envs[0].reset(seed=0)
         if not (isinstance(first, tuple) and len(first) == 2):
             raise UsageError(f"{name}.reset() must return (observations, infos), as PettingZoo parallel envs do.")
         if not getattr(envs[0], "possible_agents", None):
             raise UsageError(f"{name} has no possible_agents. List every agent that can ever appear there.")
-        self.roles = maker.roles.roles([str(agent) for agent in envs[0].possible_agents], name)
+        self.envs = envs
+        self.roles = settings.roles.roles([str(agent) for agent in envs[0].possible_agents], name)
+        self.live: list[list[Hashable]] = [[] for _ in envs]
+        self._name = name
+        self._dropped = settings.dropped
         learners = [agent for agent in envs[0].possible_agents if str(agent) not in self.roles.fixed]
-        groups = tuple(replace(x, frame_stack=maker.frame_stack) for x in self._form_groups(learners, first[1]))
-        cut_at = maker.max_episode_steps and math.ceil(maker.max_episode_steps / repeat)
-        limit = cut_at or getattr(getattr(envs[0], "unwrapped", envs[0]), "max_cycles", None)
-        spaces = Spaces(groups, _state_parts(envs[0], name), repeat, turn_based=isinstance(envs[0], Turns))
-        super().__init__(name, spaces, len(envs), limit)
-        self.cut_at, roles = cut_at, maker.roles
-        if isinstance(envs[0], TupleAgents):
-            self.reward_wrappers = task_wrappers(envs[0].env)
-        if isinstance(envs[0], TupleAgents) and envs[0].wraps_rewards:
-            self._keep_raw_rewards()
-            self.normalizes_rewards = bool(statistics_of(envs[0].env))
-        competitive = bool(roles.teams or spaces.turn_based or roles.opponent_pool or self.roles.rotates)
-        if competitive or roles.has_other_players:
-            self.scoreboard = Scoreboard(self.roles, spaces, competitive)
+        groups = tuple(self._form_groups(learners, first[1]))
+        self.traits = self._find_traits(settings, groups)
+        self.buffers = Buffers(self.traits)
+
         places = {
             agent: (number, slot) for number, group in enumerate(groups) for slot, agent in enumerate(group.agents)
         }
         self._places = {agent: places[str(agent)] for agent in learners}
+        arrays = self.buffers.results | self.buffers.frame
         self._rows = [
-            {
-                **{name: self.outcome[group.key(name)] for name in ("reward", "terminated", "truncated")},
-                "mask": self.frame[group.key("mask")],
-            }
+            {entry: arrays[group.key(entry)] for entry in ("reward", "terminated", "truncated", "mask")}
             for group in groups
         ]
-        self._live: list[list[Hashable]] = [[] for _ in envs]
-        self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
         self._env_steps = np.zeros(len(envs), np.int64)  # In each episode, where a frame may be several.
         self._action_space = functools.cache(lambda agent: describe_action(envs[0].action_space(agent), name))
+        self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
         self._parting_infos: list[dict[Hashable, dict[str, object]]] = [{} for _ in envs]
+        # For each entry of `info` that is totalled, each env's sum and count within the last step.
+        self._info_totals = {key: np.zeros((2, len(envs))) for key in totalled_keys(settings.info_keys)}
 
-    def _describe(self, agent: Hashable) -> Group:
+    def _find_traits(self, settings: BackendSettings, groups: tuple[Group, ...]) -> EnvTraits:
+        env = self.envs[0]
+        asked = settings.roles
+        spaces = Spaces(groups, _state_parts(env, self._name), turn_based=isinstance(env, Turns))
+        cut_at = settings.max_episode_steps and math.ceil(settings.max_episode_steps / settings.action_repeat)
+        competitive = bool(asked.teams or spaces.turn_based or asked.opponent_pool or self.roles.rotates)
+        is_scored = competitive or asked.has_other_players
+        shapes_rewards = isinstance(env, TupleAgents) and env.wraps_rewards
+        return settings.traits(
+            spaces,
+            len(self.envs),
+            step_limit=cut_at or getattr(getattr(env, "unwrapped", env), "max_cycles", None),
+            cut_at=cut_at,
+            shapes_rewards=shapes_rewards,
+            normalizes_rewards=shapes_rewards and bool(statistics_of(env.env)),
+            reward_wrappers=task_wrappers(env.env) if isinstance(env, TupleAgents) else (),
+            scoreboard=Scoreboard(self.roles, spaces, competitive) if is_scored else None,
+        )
+
+    def describe(self, agent: Hashable) -> Group:
         """Return an agent's spaces and its team."""
-        env, source = self.envs[0], f"agent {agent!r} in {self.name}"
+        env = self.envs[0]
+        source = f"agent {agent!r} in {self._name}"
         observed = self._dropped.kept(env.observation_space(agent), source)
         described = describe_agent(observed, env.action_space(agent), False, source)
         return replace(described, team=self.roles.team_of(str(agent)))
@@ -169,14 +120,16 @@ class PettingZooEnvs(Envs):
         members: dict[Group, list[Hashable]] = {}
         masked: set[Group] = set()
         for agent in agents:
-            members.setdefault(described := self._describe(agent), []).append(agent)
+            described = self.describe(agent)
+            members.setdefault(described, []).append(agent)
             acts = agent in getattr(self.envs[0], "movers", self.envs[0].agents)
             shown = [infos.get(agent)] if acts else infos.values()
             if any(isinstance(info, Mapping) and MASK in info for info in shown) and not described.action.continuous:
                 masked.add(described)
         groups: list[Group] = []
         for described, own in members.items():
-            stems, team = {group_name(agent) for agent in own}, described.team
+            stems = {group_name(agent) for agent in own}
+            team = described.team
             label = stems.pop() if len(stems) == 1 else "agents"
             if team:
                 label = team if sum(other.team == team for other in members) == 1 else f"{team}_{label}"
@@ -186,114 +139,100 @@ class PettingZooEnvs(Envs):
             groups.append(replace(described, name=label, agents=names, masked=described.masked or described in masked))
         return groups
 
-    def _place(self, agent: Hashable) -> tuple[int, int]:
-        if agent not in self._places:
-            raise UsageError(f"{self.name} has an agent {agent!r} that is not in possible_agents. Add it there.")
-        return self._places[agent]
+    def reset(self, indices: np.ndarray, starts: Iterable[Start]) -> None:
+        for index, start in zip(indices.tolist(), starts, strict=True):
+            self.write(index, *self.reset_one(index, start.seed))
 
-    def _write(self, index: int, observations: Mapping, infos: Mapping, live: list[Hashable]) -> None:
-        for rows in self._rows:
-            rows["mask"][index] = False
-        for agent in live:
-            number, slot = self._place(agent)
-            self._rows[number]["mask"][index, slot] = True
-            if agent not in observations:
-                raise UsageError(f"{self.name} lists {agent!r} in agents but gave it no observation. Return one.")
-        for agent in dict.fromkeys([*live, *self._live[index]]):
-            if agent in observations:
-                self._write_agent(index, agent, observations[agent], infos.get(agent))
-        self._write_state(index)
-        self._live[index], self._infos[index] = live, infos
-
-    def _write_state(self, index: int) -> None:
-        if self.spaces.state:
-            state = self.envs[index].state()
-            for part in self.spaces.state:
-                self.frame[part.key("state")][index] = part.read(state, f"{self.name}.state()")
-
-    def _write_agent(self, index: int, agent: Hashable, observation: object, info: object) -> None:
-        number, slot = self._places[agent]
-        group, source = self.spaces.groups[number], f"agent {agent!r} in {self.name}"
-        for part in group.observation:
-            self.frame[group.key("observation", part.name)][index, slot] = part.read(observation, source)
-        if not group.action.continuous:
-            mask = find_mask(group, observation, info, source)
-            if group.masked:
-                self.frame[group.key(MASK)][index, slot] = group.read_mask(mask, source)
-
-    def _reset(self, indices: np.ndarray, seeds: list[int]) -> None:
-        for index, seed in zip(indices.tolist(), seeds, strict=True):
-            self._write(index, *self._reset_one(index, seed))
-
-    def _reset_one(self, index: int, seed: int) -> tuple[ByAgent, ByAgent, list[Hashable]]:
-        for values in self.frame.values():
+    def reset_one(self, index: int, seed: int) -> tuple[ByAgent, ByAgent, list[Hashable]]:
+        """Reset one env, and return its observations, its infos and its live agents."""
+        for values in self.buffers.frame.values():
             values[index] = 0
         observations, infos = self.envs[index].reset(seed=seed)
-        self._live[index], self._parting_infos[index] = [], {}
+        self.live[index] = []
+        self._parting_infos[index] = {}
         self._env_steps[index] = 0
         if not self.envs[index].agents:
-            raise UsageError(f"{self.name} has no live agent after reset(). Fill its agents list there.")
+            raise UsageError(f"{self._name} has no live agent after reset(). Fill its agents list there.")
         return observations, infos, list(self.envs[index].agents)
 
-    def _step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
-        self._clear_results()
+    def step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
+        self.clear_results()
         for index in active.tolist():
-            acting = self._live[index]
-            self._conclude(index, self._play(index, self._chosen(index, actions), acting, acting))
+            acting = self.live[index]
+            self.conclude(index, self.play(index, self.chosen(index, actions), acting, acting))
 
-    def _clear_results(self) -> None:
+    def clear_results(self) -> None:
+        """Forget the rewards, flags and totals of the last step."""
         for rows in self._rows:
             rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
-        for raw in self.raw_rewards.values():
-            raw[:] = 0
+        for sums in (*self.buffers.raw_rewards.values(), *self._info_totals.values()):
+            sums[:] = 0
 
-    def _chosen(self, index: int, actions: list[np.ndarray]) -> ByAgent:
+    def chosen(self, index: int, actions: list[np.ndarray]) -> ByAgent:
         """Return the actions of one env's live agents."""
-        return {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in self._live[index]}
+        return {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in self.live[index]}
 
-    def _play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
+    def play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
         """Step one env, and hold the actions for `action_repeat` steps.
 
         They are let go when the live agents change from `before`, or a mask forbids any of them.
         """
-        env, repeat, totals = self.envs[index], self.spaces.action_repeat, dict[Hashable, Any]()
+        env = self.envs[index]
+        repeat = self.traits.spaces.action_repeat
+        totals: ByAgent = {}
         raw: ByAgent = {}
         for _ in range(repeat):
             sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
             observations, rewards, terminations, truncations, infos = env.step(sent)
             self._env_steps[index] += 1
             totals = rewards if repeat == 1 else summed(totals, rewards)
-            if self.raw_rewards:
+            if self.buffers.raw_rewards:
                 raw = summed(raw, env.raw_rewards)
-            for key in self.info_report.totalled if learners else ():
-                values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
-                self.info_report.add(key, as_number(values or find(infos, key)), rows=index)
+            if learners and self._info_totals:
+                self._add_infos(index, infos, learners)
             live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
             if live != before or (repeat > 1 and self._any_forbidden(chosen, observations, infos)):
                 break
-        if live and live != before and not self.spaces.turn_based:
+        if live and live != before and not self.traits.spaces.turn_based:
             # An agent that has ended and is still listed may have been reset already, and show its new life.
             observations = {x: seen for x, seen in observations.items() if x in live or x not in env.agents}
         return Result(observations, terminations, truncations, infos, totals, live, raw)
 
+    def _add_infos(self, index: int, infos: ByAgent, learners: list[Hashable]) -> None:
+        for key, totals in self._info_totals.items():
+            values = [value for agent in learners if (value := find(infos.get(agent), key)) is not None]
+            mean = as_number(values or find(infos, key))
+            if math.isfinite(mean):
+                totals[:, index] += (mean, 1)
+
     def _any_forbidden(self, chosen: ByAgent, observations: ByAgent, infos: ByAgent) -> bool:
         for agent, action in chosen.items():
             mask = raw_mask(observations.get(agent), infos.get(agent))
-            if mask is not None and forbids(mask, action, self._action_space(agent), f"agent {agent!r} in {self.name}"):
+            if mask is not None and forbids(
+                mask, action, self._action_space(agent), f"agent {agent!r} in {self._name}"
+            ):
                 return True
         return False
 
-    def _elapsed(self) -> np.ndarray:
-        return self.lengths if self.spaces.turn_based else self._env_steps // self.spaces.action_repeat
+    def elapsed(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths if self.traits.spaces.turn_based else self.frames_played()
 
-    def _conclude(self, index: int, result: Result) -> None:
-        """Write one env's rewards, the flags of the agents that have left, and its next frame."""
+    def frames_played(self) -> np.ndarray:
+        """Return the steps of each env's episode, of which `action_repeat` count as one."""
+        return self._env_steps // self.traits.spaces.action_repeat
+
+    def conclude(self, index: int, result: Result, endings: Mapping[Hashable, str] | None = None) -> None:
+        """Write one env's rewards, the flags of the agents that have left, and its next frame.
+
+        Args:
+            endings: The flag that each agent first left with, if it may have come back since, and left again.
+        """
         for agent in result.rewards.keys() & self._places.keys():
             number, slot = self._places[agent]
             self._rows[number]["reward"][index, slot] = result.rewards[agent]
             if result.raw:
-                self.raw_rewards[self.spaces.groups[number].name][index, slot] = result.raw[agent]
-        for agent in self._live[index]:
+                self.buffers.raw_rewards[self.traits.spaces.groups[number].name][index, slot] = result.raw[agent]
+        for agent in self.live[index]:
             if agent not in result.live:
                 number, slot = self._places[agent]
                 truncated = bool(result.truncations.get(agent))
@@ -302,11 +241,64 @@ class PettingZooEnvs(Envs):
                 self._rows[number]["terminated"][index, slot] = result.terminations.get(agent) or not truncated
                 info = result.infos.get(agent, self._infos[index].get(agent))
                 self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
-        self._write(index, result.observations, result.infos, result.live)
+        for agent, ending in (endings or {}).items():
+            number, slot = self._places[agent]
+            for flag in ("terminated", "truncated"):
+                self._rows[number][flag][index, slot] = flag == ending
+        self.write(index, result.observations, result.infos, result.live)
 
-    def _info(self, index: int, key: str) -> object:
+    def _place(self, agent: Hashable) -> tuple[int, int]:
+        if agent not in self._places:
+            raise UsageError(f"{self._name} has an agent {agent!r} that is not in possible_agents. Add it there.")
+        return self._places[agent]
+
+    def write(self, index: int, observations: Mapping, infos: Mapping, live: list[Hashable]) -> None:
+        """Write one env's frame, in which the learners in `live` act next."""
+        for rows in self._rows:
+            rows["mask"][index] = False
+        for agent in live:
+            number, slot = self._place(agent)
+            self._rows[number]["mask"][index, slot] = True
+            if agent not in observations:
+                raise UsageError(f"{self._name} lists {agent!r} in agents but gave it no observation. Return one.")
+        for agent in dict.fromkeys([*live, *self.live[index]]):
+            if agent in observations:
+                self._write_agent(index, agent, observations[agent], infos.get(agent))
+        self._write_state(index)
+        self.live[index] = live
+        self._infos[index] = infos
+
+    def _write_state(self, index: int) -> None:
+        if self.traits.spaces.state:
+            state = self.envs[index].state()
+            for part in self.traits.spaces.state:
+                self.buffers.frame[part.key("state")][index] = part.read(state, f"{self._name}.state()")
+
+    def _write_agent(self, index: int, agent: Hashable, observation: object, info: object) -> None:
+        number, slot = self._places[agent]
+        group = self.traits.spaces.groups[number]
+        source = f"agent {agent!r} in {self._name}"
+        for part in group.observation:
+            self.buffers.frame[group.key("observation", part.name)][index, slot] = part.read(observation, source)
+        if not group.action.continuous:
+            mask = find_mask(group, observation, info, source)
+            if group.masked:
+                self.buffers.frame[group.key(MASK)][index, slot] = group.read_mask(mask, source)
+
+    def farewell(self, index: int, agent: Hashable, observation: object, info: object) -> list[Farewell]:
+        """Return the entries of the frame that a learner which has just left sees, and the state."""
+        self._write_agent(index, agent, observation, info)
+        self._write_state(index)
+        number, slot = self._places[agent]
+        group = self.traits.spaces.groups[number]
+        frame = self.buffers.frame
+        places: dict[Key, tuple[int, ...]] = {part.key("state"): (index,) for part in self.traits.spaces.state}
+        places |= {key: (index, slot) for key in frame if key[0] == group.name and key != group.key("mask")}
+        return [Farewell(key, place, frame[key][place].copy()) for key, place in places.items()]
+
+    def info(self, index: int, key: str) -> object:
         """Return the value of each agent that has one: from this step, or else from the step at which it left."""
-        parted = {agent: x for agent, x in self._parting_infos[index].items() if agent not in self._live[index]}
+        parted = {agent: x for agent, x in self._parting_infos[index].items() if agent not in self.live[index]}
         values = {
             agent: value
             for agent, info in (*parted.items(), *self._infos[index].items())
@@ -314,20 +306,21 @@ class PettingZooEnvs(Envs):
         }
         return list(values.values()) or find(self._infos[index], key)
 
-    def _add_infos(self) -> None:
-        """Do nothing: `_play` adds those of each of the env's own steps."""
+    def info_totals(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        sums, counts = self._info_totals[key]
+        return np.where(counts > 0, sums, np.nan), counts
 
     def access(self) -> Access:
-        return LocalAccess(self.name, [env.env if isinstance(env, TupleAgents | Turns) else env for env in self.envs])
+        return LocalAccess(self._name, [env.env if isinstance(env, TupleAgents | Turns) else env for env in self.envs])
 
     def reward_statistics(self) -> list[Statistics]:
-        return [statistics_of(env.env) for env in self.envs] if self.normalizes_rewards else []
+        return [statistics_of(env.env) for env in self.envs] if self.traits.normalizes_rewards else []
 
     def load_reward_statistics(self, statistics: list[Statistics]) -> None:
         for env, own in zip(self.envs, statistics, strict=False):
             load_statistics(env.env, own)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         for env in self.envs:
             env.close()
 
