@@ -1,7 +1,7 @@
 """`compile=True` for the collector: one step of all actors as a graph."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.actors import Acting, Actor
 from lightning_rl.policy.exploration import EpsilonActor
-from lightning_rl.released import is_ours
 from lightning_rl.tensors import Arrays, Key, as_tensors, nest
 
 
@@ -19,7 +18,7 @@ class CompiledActing:
     """Takes the steps of an `Acting`, with its memory and the live weights, for arrays that are refilled in place.
 
     Raises:
-        NotCompilableError: If the actors have to run eagerly. A user's actor does, since it may keep state in Python.
+        NotCompilableError: If the actors have to run eagerly, as those do that may keep state in Python.
     """
 
     def __init__(self, acting: Acting, seen: Arrays, precision: Callable[[], AbstractContextManager[object]]) -> None:
@@ -29,6 +28,7 @@ class CompiledActing:
         self._tree = nest(self._views)
         self._keys: list[Key] = []
         self._explorers = [actor for actor in acting.actors if isinstance(actor, EpsilonActor)]
+        self._random: list[EpsilonActor] = []
         self._graph: CheckedGraph | None = CheckedGraph(self._step, self._inputs())
 
     def _inputs(self) -> list[Tensor]:
@@ -38,18 +38,14 @@ class CompiledActing:
         """Do eagerly what the graph does. Return the new memory, and then the actions before any is made random."""
         acting = self._acting
         layers = list(acting.actors.modules())
-        own = all(is_ours(type(x)) and not any(map(callable, vars(x).values())) for x in layers if isinstance(x, Actor))
-        if not own or acting.device.type != "cpu":
-            raise NotCompilableError("only the library's own actors are compiled, and only on a CPU")
+        traceable = all(is_compile_safe(layer) for layer in layers if isinstance(layer, Actor))
+        if not traceable or acting.device.type != "cpu":
+            raise NotCompilableError("only actors that are compile_safe are compiled, and only on a CPU")
         step = dict(zip([*self._views, *acting.memory], inputs, strict=True)) | acting.settings
-        for explorer in self._explorers:
-            explorer.randomized_later = True
-        try:
-            with evaluating(layers), self._precision():
-                outputs = acting.actors(step, True)
-        finally:
+        with evaluating(layers), self._precision(), ExitStack() as stack:
             for explorer in self._explorers:
-                del explorer.randomized_later
+                stack.enter_context(explorer.randomizing_later())
+            outputs = acting.actors(step, True)
         memory = [outputs.pop(key).contiguous() for key in acting.memory]
         self._keys = list(outputs)
         return [*memory, *outputs.values()]
@@ -80,3 +76,23 @@ class CompiledActing:
         for actor in self._random:
             actions = [actor.randomize(actions[0], actor.group.of(self._tree))]
         return dict(zip(self._keys, map(torch.Tensor.numpy, actions), strict=True))
+
+
+def is_compile_safe(actor: Actor) -> bool:
+    """Whether an actor's class, or a parent whose methods it leaves as they are, declares `compile_safe`."""
+    if any(map(callable, vars(actor).values())):  # A method may have been replaced on the instance.
+        return False
+    classes = type(actor).__mro__
+    for place, cls in enumerate(classes):
+        if "compile_safe" in vars(cls):
+            return actor.compile_safe
+        if _overrides(cls, classes[place + 1 :]):
+            return False
+    return False
+
+
+def _overrides(cls: type, parents: Sequence[type]) -> bool:
+    """Whether a class replaces a method or a property of its parents, other than the constructor."""
+    own = {name for name, member in vars(cls).items() if callable(member) or hasattr(member, "__get__")}
+    inherited = {name for parent in parents for name in vars(parent)}
+    return bool((own & inherited) - {"__init__", "__dict__", "__weakref__"})

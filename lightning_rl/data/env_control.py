@@ -9,13 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.envs.access import (
-    Access,
-    LocalAccess,
-    Values,
-    WorkerAccess,
-    dealt,
-)
+from lightning_rl.envs.access import Access, LocalAccess, Values, WorkerAccess, dealt
 from lightning_rl.envs.attributes import Attributes, can_be_saved, from_saved, to_saved
 from lightning_rl.envs.batch import Envs
 from lightning_rl.envs.episodes import SUCCESS, info_metrics

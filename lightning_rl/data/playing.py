@@ -168,7 +168,8 @@ def record_agents(
 ) -> list[dict[str, RecordedEpisode]]:
     """Play `episodes` whole episodes, a fixed share in each env, and return them in the order that they ended.
 
-    Each holds the steps of every agent that took part, by its name. A single agent's name is empty.
+    Each holds the steps of every agent that took part, by its name. A single agent's name is empty. An agent that ends
+    and comes back has an entry for each life: the second is under "name#2", and so on.
 
     Args:
         noise: For continuous actions, the deviation of added Gaussian noise in half-widths of the bounds. For discrete
@@ -194,9 +195,9 @@ def record_agents(
             outcome = _on_host(envs.outcome)
             raw = {name: as_numpy(x) for name, x in envs.backend.buffers.raw_rewards.items()}
             for recorder in present:
-                recorder.note_outcome(outcome, raw)
+                recorder.note_outcome(outcome, envs.seen, raw)
             for env in active[outcome["done",][active, 0]]:
-                finished.append({each.name: each.take_episode() for each in recorders[env] if each.rewards})
+                finished.append({name: life for each in recorders[env] for name, life in each.take_lives().items()})
                 left[env] -= 1
     return finished
 
@@ -230,34 +231,47 @@ class _Recorder:
     """Keeps the steps of one agent in one env."""
 
     def __init__(self, group: Group, env: int, name: str) -> None:
-        self.group, self.name = group, name
+        self.group = group
+        self.name = name
         self.place = (env, group.agents.index(name)) if group.agents else (env,)
-        self.frames: list[dict[PartPath, np.ndarray]] = []
-        self.actions: list[np.ndarray] = []
-        self.rewards: list[float] = []
+        self._frames: list[dict[PartPath, np.ndarray]] = []
+        self._actions: list[np.ndarray] = []
+        self._rewards: list[float] = []
+        self._lives: list[RecordedEpisode] = []
 
     def note_choice(self, seen: Arrays, actions: Arrays) -> bool:
         """Keep what the agent sees and does, and return whether it is there."""
         if self.group.agents and not seen[self.group.key("mask")][self.place]:
             return False
-        self.frames.append(self._frame(seen))
-        self.actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
+        self._frames.append(self._frame(seen))
+        self._actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
         return True
 
-    def note_outcome(self, outcome: Arrays, raw_rewards: dict[str, np.ndarray]) -> None:
-        """Keep what the action led to, with the reward from beneath any reward wrappers."""
-        self.rewards.append(raw_rewards.get(self.group.name, outcome[self.group.key("reward")])[self.place][0])
-        self._final, self._terminated = self._frame(outcome), outcome[self.group.key("terminated")][self.place][0]
+    def note_outcome(self, outcome: Arrays, present: Mapping[Key, Array], raw_rewards: dict[str, np.ndarray]) -> None:
+        """Keep what the action led to, with the reward from beneath any reward wrappers.
 
-    def take_episode(self) -> RecordedEpisode:
-        """Return the steps so far, and start again."""
-        frames = (*self.frames, self._final)
-        observations = {path: np.stack([frame[path] for frame in frames]) for path in self._final}
-        actions = self.group.action.structured(np.stack(self.actions))
+        Args:
+            present: `Envs.seen` after the step, whose masks say who goes on.
+        """
+        group = self.group
+        self._rewards.append(raw_rewards.get(group.name, outcome[group.key("reward")])[self.place][0])
+        has_ended = outcome[group.key("done")][self.place][0]
+        has_left = bool(group.agents) and not present[group.key("mask")][self.place][0]
+        if has_ended or has_left or outcome["done",][self.place[0], 0]:
+            self._end_life(self._frame(outcome), bool(outcome[group.key("terminated")][self.place][0]))
+
+    def _end_life(self, final: dict[PartPath, np.ndarray], terminated: bool) -> None:
+        observations = {path: np.stack([frame[path] for frame in (*self._frames, final)]) for path in final}
+        actions = self.group.action.structured(np.stack(self._actions))
         masks = observations.pop(MASK) if self.group.masked else None
-        episode = RecordedEpisode(observations, actions, np.array(self.rewards), bool(self._terminated), masks)
-        self.frames, self.actions, self.rewards = [], [], []
-        return episode
+        self._lives.append(RecordedEpisode(observations, actions, np.array(self._rewards), terminated, masks))
+        self._frames, self._actions, self._rewards = [], [], []
+
+    def take_lives(self) -> dict[str, RecordedEpisode]:
+        """Return the agent's lives in an episode that has ended, and start again."""
+        lives = self._lives
+        self._lives = []
+        return {self.name if number == 1 else f"{self.name}#{number}": life for number, life in enumerate(lives, 1)}
 
     def _frame(self, arrays: Arrays) -> dict[PartPath, np.ndarray]:
         """Copy the newest frame, and its mask."""

@@ -21,7 +21,7 @@ from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.batch import Envs
 from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.history import History
-from lightning_rl.envs.processes import outlast_stop_signals
+from lightning_rl.processes import outlast_stop_signals
 from lightning_rl.seeding import derive_seed, seed_globals
 from lightning_rl.tensors import Key, Tensors, flatten, move, to_tensordict
 

@@ -44,7 +44,7 @@ from lightning_rl.envs.lookup import (
 from lightning_rl.envs.members import prepare
 from lightning_rl.envs.opponents.matches import MatchBackend
 from lightning_rl.envs.opponents.roles import AgentRoles
-from lightning_rl.envs.processes import EnvProcesses, safe_to_fork
+from lightning_rl.envs.processes import EnvProcesses
 from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward
 from lightning_rl.envs.stages import RewardFunction
 from lightning_rl.envs.wrappers import lift_max_cycles, limit_steps, step_limit
@@ -58,6 +58,7 @@ from lightning_rl.errors import (
     import_extra,
 )
 from lightning_rl.policy.wrappers import describe_wrappers
+from lightning_rl.processes import safe_to_fork
 from lightning_rl.seeding import isolated
 
 if TYPE_CHECKING:

@@ -17,11 +17,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
 from lightning_rl.errors import RunError, UsageError
+from lightning_rl.processes import end_with_parent, fatal_signal, first_to_end, kill_family
 
 T = TypeVar("T")
 # A function in a run's process calls this with a kind of news and its values, and gets the sweep's answer.
@@ -68,7 +69,8 @@ class Processes:
     def __init__(self, jobs: int, prelude: Callable[[], None], secrets: Sequence[str] = ()) -> None:
         import torch
 
-        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        count = torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = visible.split(",")[:count] if visible else list(map(str, range(count)))
         self._threads = max(1, torch.get_num_threads() // jobs)
         # An import may wake a GPU's driver, which then fails in a forked process.
@@ -76,7 +78,9 @@ class Processes:
         self._context: Any = multiprocessing.get_context("forkserver" if forking else "spawn")
         if forking:
             start_server()
-        self.jobs, self.stopping, self._prelude = jobs, threading.Event(), prelude
+        self.jobs = jobs
+        self.stopping = threading.Event()
+        self._prelude = prelude
         self._secrets = secrets
         self._live: set[psutil.Process] = set()
         self._slots: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -108,7 +112,7 @@ class Processes:
             pool.shutdown(cancel_futures=True)
         finally:  # After a second signal, nothing is waited for.
             for process in list(self._live):
-                _kill_family(process)
+                kill_family(process)
 
     def pause(self, seconds: float) -> None:
         """Wait, unless the sweep is stopping."""
@@ -121,7 +125,7 @@ class Processes:
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_share(self._gpus, slot, devices))} if self._gpus else {}
         ours, theirs = self._context.Pipe()
         arguments = (theirs, pickle.dumps((self._prelude, work)), os.environ | gpus, self._threads, log, self._secrets)
-        process = self._context.Process(target=_serve, args=arguments)
+        process = self._context.Process(target=_serve, args=(os.getpid(), *arguments))
         try:
             with ours:
                 with theirs:
@@ -129,9 +133,9 @@ class Processes:
                 try:
                     outcome = _listen(ours, handle, listeners)
                 finally:
-                    _kill_family(handle)
+                    kill_family(handle)
                     self._live.discard(handle)
-                    multiprocessing.connection.wait([process.sentinel])
+                    first_to_end([process])
                     with _STARTING:
                         process.join()
         finally:
@@ -145,12 +149,14 @@ class Processes:
         with _STARTING:
             self.pause(0)
             # With the command in its place, the new process does not run the user's script again.
-            script, sys.modules["__main__"] = sys.modules["__main__"], _command()
+            script = sys.modules["__main__"]
+            sys.modules["__main__"] = _command()
             try:
                 process.start()
             finally:
                 sys.modules["__main__"] = script
-            self._live.add(handle := psutil.Process(process.pid))
+            handle = psutil.Process(process.pid)
+            self._live.add(handle)
         return handle
 
 
@@ -182,18 +188,13 @@ def _death(status: int) -> str:
         return "The run's process was told to stop."
     if status >= 0:
         return f"The run's process exited with status {status}."
-    name = signal.Signals(-status).name
-    return f"The run's process was ended by {name}." + " It may have run out of memory." * (name == "SIGKILL")
-
-
-def _kill_family(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
-        for member in (*process.children(recursive=True), process):
-            with contextlib.suppress(psutil.Error):
-                member.kill()
+    name = fatal_signal(status)
+    hint = " It may have run out of memory." if name == "SIGKILL" else ""
+    return f"The run's process was ended by {name}.{hint}"
 
 
 def _serve(
+    sweep: int,
     pipe: Connection,
     pickled: bytes,
     variables: Mapping[str, str],
@@ -202,7 +203,7 @@ def _serve(
     secrets: Sequence[str],
 ) -> None:
     """The whole life of a run's process. Its work stays pickled, and so imports nothing, until its GPUs are set."""
-    threading.Thread(target=_end_with_sweep, daemon=True).start()
+    end_with_parent(sweep)
     os.environ.clear()
     os.environ.update(variables)
     with (log or Path(os.devnull)).open("ab") as file:
@@ -210,7 +211,8 @@ def _serve(
         os.dup2(file.fileno(), 2)
     multiprocessing.set_start_method(None, force=True)  # Env workers start as they do under `fit`.
     sys.modules["__main__"] = _command()  # Lightning starts further ranks by running this.
-    own, talking = os.getpid(), threading.Lock()
+    own = os.getpid()
+    talking = threading.Lock()
 
     def tell(*news: object) -> object:
         with talking:
@@ -247,11 +249,3 @@ def _serve(
         atexit._run_exitfuncs()  # A forked process would skip them, and W&B closes its run in one.
         sys.stdout.flush()
     pipe.send(("outcome", outcome))
-
-
-def _end_with_sweep() -> NoReturn:
-    sweep = multiprocessing.parent_process()
-    assert sweep is not None
-    sweep.join()
-    _kill_family(psutil.Process())
-    os._exit(1)

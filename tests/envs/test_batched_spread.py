@@ -5,7 +5,7 @@ import pytest
 import torch
 from mpe2 import simple_spread_v4
 
-from benchmarks.batched_spread import BatchedSpread
+from benchmarks.scores.batched_spread import BatchedSpread
 
 
 def places(envs, kind):

@@ -18,8 +18,8 @@ from torchrl.envs import GymWrapper, ParallelEnv
 
 import lightning_rl as lrl
 from lightning_rl.envs.history import History
-from lightning_rl.envs.processes import safe_to_fork
 from lightning_rl.errors import ActorDiedError
+from lightning_rl.processes import safe_to_fork
 from tests.envs.helpers import opened, play, stored
 from tests.runs import LAST, fit, ppo
 from tests.toys import Counting, OneLegal

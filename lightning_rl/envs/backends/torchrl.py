@@ -42,10 +42,10 @@ from lightning_rl.envs.backends.torchrl_transforms import (
 )
 from lightning_rl.envs.episodes import SUCCESS, Start, info_metrics
 from lightning_rl.envs.opponents.roles import Roles, Scoreboard
-from lightning_rl.envs.processes import requeue_signals_blocked
 from lightning_rl.envs.wrappers import lift_max_cycles, lift_time_limits
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec
+from lightning_rl.processes import end_all, requeue_signals_blocked
 from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Group, Space, Spaces, from_leaves
 from lightning_rl.tensors import Key
@@ -159,9 +159,7 @@ class TorchRLBackend(Backend):
             lost = isinstance(error, EOFError | ConnectionError) or re.search(words, str(error))
             if not (self._in_processes and lost):
                 raise
-            for process in self._processes & set(multiprocessing.active_children()):
-                process.kill()
-                process.join()
+            end_all(self._processes & set(multiprocessing.active_children()))
             cause = str(error).partition("\n")[0] or "its pipe was closed"
             cause = "TorchRL found it ended." if isinstance(error, ValueError) else cause
             raise ActorDiedError(f"A process of {self._name} died: {cause}") from None
