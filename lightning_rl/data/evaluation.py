@@ -37,6 +37,8 @@ class Evaluator:
         maker: Makes the envs. With None there are none, and playing is refused.
         check_spaces: Refuses envs that the policy cannot act in.
         also_trains: Whether the env is the only one that there is, and is lent by the run.
+        most_envs: How many envs play side by side.
+        env_seed: The seed that the envs are made with.
 
     Attributes:
         control: Has `call`, `get_attr` and `set_attr` for the envs.
@@ -52,6 +54,8 @@ class Evaluator:
         episodes: int,
         check_spaces: Callable[[Spaces], None] | None = None,
         also_trains: bool = False,
+        most_envs: int = MOST_ENVS,
+        env_seed: int = 0,
     ) -> None:
         self.maker = maker
         self.episodes = episodes
@@ -59,6 +63,8 @@ class Evaluator:
         self.reward_wrappers: tuple[str, ...] = ()
         self._check_spaces = check_spaces
         self._also_trains = also_trains
+        self._most_envs = most_envs
+        self._env_seed = env_seed
         self._world = World()
         self._envs: dict[int, Envs] = {}
 
@@ -75,7 +81,7 @@ class Evaluator:
         """Make one env, so that a fault shows before any training, and return the metrics that an evaluation gives."""
         self.envs(1)
         with closing(self._envs.pop(1)) as envs:
-            self.reward_wrappers = envs.reward_wrappers
+            self.reward_wrappers = envs.traits.reward_wrappers
             return metric_names(envs)
 
     def play(
@@ -123,7 +129,7 @@ class Evaluator:
         count = count or self._batch_size
         if count not in self._envs:
             with isolated():  # A resumed run makes them at another moment.
-                self._envs[count] = self.maker.open(count, 0, attributes=self.control.values)
+                self._envs[count] = self.maker.open(count, self._env_seed, attributes=self.control.values)
             if self._check_spaces is not None:
                 self._check_spaces(self._envs[count].spaces)
             self.spaces = self._envs[count].spaces
@@ -136,7 +142,7 @@ class Evaluator:
 
     @property
     def _batch_size(self) -> int:
-        return min(math.ceil(self.episodes / self._world.size), MOST_ENVS)
+        return min(math.ceil(self.episodes / self._world.size), self._most_envs)
 
     def _reach(self, needed: bool) -> Access | None:
         if self._also_trains and self.maker is not None:

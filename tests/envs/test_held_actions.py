@@ -65,7 +65,7 @@ def gates():
         (partial(Gate, "method"), {}),
         (partial(Gate, action="dict"), {}),
         (gates, {}),
-        (gates, {"lineup": AgentRoles(fixed_agents={"robot_1": "random"})}),
+        (gates, {"roles": AgentRoles(fixed_agents={"robot_1": "random"})}),
     ],
 )
 def test_a_repeat_stops_where_a_mask_forbids_the_action_and_the_limit_counts_the_envs_steps(env, options):

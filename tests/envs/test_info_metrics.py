@@ -84,9 +84,9 @@ def test_an_episode_that_does_not_tell_of_success_has_failed():
 
     with opened(partial(Sometimes, 1), num_envs=1) as envs:
         play(envs, 4)
-        assert summarize(envs.take_finished(), envs.spaces)["is_success"] == 0.25
+        assert summarize(envs.statistics.take_finished(), envs.spaces)["is_success"] == 0.25
         play(envs, 2)
-        assert summarize(envs.take_finished(), envs.spaces)["is_success"] == 0
+        assert summarize(envs.statistics.take_finished(), envs.spaces)["is_success"] == 0
 
 
 def test_a_metric_from_info_picks_the_best_checkpoint():

@@ -130,7 +130,7 @@ def test_episodes_whose_returns_were_saved_without_the_tasks_wrapper_go_on():
         state = stored(history)
         del state["reward_wrappers"]
         assert History(resumed).restore(state | {"returns": [-returns for returns in state["returns"]]})
-        assert resumed.episode(0).returns == -6
+        assert resumed.statistics.running()[0].returns == -6
 
 
 def costs(*transforms, length=3):

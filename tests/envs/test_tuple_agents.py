@@ -59,7 +59,7 @@ def test_a_shared_reward_goes_to_every_agent():
 
 
 @pytest.mark.parametrize(
-    "recipe", [{}, {"action_repeat": 2}, {"lineup": AgentRoles(fixed_agents={"agent_0": "random"})}]
+    "recipe", [{}, {"action_repeat": 2}, {"roles": AgentRoles(fixed_agents={"agent_0": "random"})}]
 )
 def test_returns_are_summed_beneath_reward_wrappers(recipe):
     clip = {"ClipReward": {"min_reward": 0, "max_reward": 1}}

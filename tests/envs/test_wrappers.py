@@ -175,7 +175,7 @@ def test_a_vector_wrappers_reward_statistics_are_resumed_though_its_episodes_are
     with opened(**recipe) as whole, opened(**recipe) as resumed:
         play(whole, 7, history := History(whole))
         assert not History(resumed).restore(stored(history))
-        assert resumed.env.return_rms.var == whole.env.return_rms.var != 1
+        assert resumed.backend.env.return_rms.var == whole.backend.env.return_rms.var != 1
 
 
 def test_a_state_whose_returns_were_summed_above_the_wrapper_resumes():
@@ -216,7 +216,7 @@ def test_normalize_observation_with_frozen_statistics_is_applied():
 @pytest.mark.filterwarnings("default:NormalizeObservation")
 def test_a_checkpoint_that_was_trained_with_normalize_observation_can_be_evaluated(monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(EnvMaker, "_check_wrappers", lambda *_: None)
+        patch.setattr(EnvMaker, "_check_faults", lambda *_: None)
         data = lrl.RolloutDataModule("Pendulum-v1", 2, 8, wrappers=["NormalizeObservation"], max_episode_steps=3)
         fit(ppo(), data, root="run")
     capsys.readouterr()
