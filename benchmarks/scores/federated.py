@@ -99,7 +99,7 @@ def pool(algorithm: dict, clients: lrl.FederatedDataModule) -> tuple[dict, lrl.R
 def score(model: lrl.Algorithm, data: lrl.RolloutDataModule, seed: int) -> float:
     """Return a model's mean return on one variant."""
     seed, episodes = derive_seed(seed, "after training"), EPISODES[data.arguments["env"]]
-    with closing(data.eval_maker.open(episodes, seed)) as envs:
+    with closing(data.evaluator.maker.open(episodes, seed)) as envs:
         return float(np.mean([episode.returns[0] for episode in play(envs, model.actors, episodes, seed)]))
 
 

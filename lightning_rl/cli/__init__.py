@@ -14,8 +14,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from lightning_rl import __version__
@@ -34,39 +35,89 @@ COMMANDS = {
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        if isinstance(cause := getattr(sys.exception(), "__context__", None), UsageError):
-            raise cause  # argparse words a refused value as "invalid", and repeats all of it.
-        raise UsageError(f"{message}. See {self.prog} --help.")
+# Exit statuses.
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return the exit status: 2 for bad input, 1 for a run that failed."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # So that a config can name the user's own modules.
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings(), _threads_quiet_on_full_disk():
-            warnings.showwarning = lambda message, *_, **__: print("warning:", *str(message).split(), file=sys.stderr)
-            _run(real_arguments(list(sys.argv[1:] if argv is None else argv)))
-    except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+            warnings.showwarning = _show_warning
+            _run(real_arguments(words))
+    except UsageError as error:
+        return _fail(error, BAD_INPUT)
+    except RunError as error:
+        return _fail(error, FAILED)
     except OSError as error:
         if error.errno in DISK_FULL:
-            print(f"error: Could not write {error.filename or 'a file'}: {error.strerror}.", file=sys.stderr)
-            return 1
-        if not (variable := _variable_behind(error.filename)):
+            return _fail(f"Could not write {error.filename or 'a file'}: {error.strerror}.", FAILED)
+        variable = _variable_behind(error.filename)
+        if variable is None:
             raise
-        print(
-            f"error: Cannot use {error.filename}: {error.strerror}. Set {variable} to another folder.", file=sys.stderr
-        )
-        return 2
+        return _fail(f"Cannot use {error.filename}: {error.strerror}. Set {variable} to another folder.", BAD_INPUT)
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     return 0
+
+
+def _run(words: list[str]) -> None:
+    if words == ["--version"]:
+        print(__version__)
+        return
+    if not words or words[0] in ("-h", "--help", "--version"):
+        listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: lightning-rl COMMAND ...\n\n{listing}\n\nEach command has its own --help.")
+        return
+    name, *rest = words
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}.{suggestion(name, COMMANDS)} See lightning-rl --help.")
+    command = importlib.import_module(f"lightning_rl.cli.{name}")
+    args = _parse(name, command, rest)
+    with _output_to_stderr() if args.json else nullcontext():
+        report = command.run(args)
+    if report is not None:
+        print(json.dumps(report) if args.json else command.describe(report))
+
+
+def _parse(name: str, command: ModuleType, words: list[str]) -> argparse.Namespace:
+    """Return a subcommand's arguments. One that has `settings` gets there the words that are not its own."""
+    parser = _Parser(prog=f"lightning-rl {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
+    )
+    # argparse takes -1e-3 for a flag, unless a space leads it.
+    spaced = {word: f" {word}" for word in words if re.fullmatch(r"-[\d.]+[eE][-+]?\d+", word)}
+    args, extra = parser.parse_known_args([spaced.get(word, word) for word in words])
+    extra = [word[1:] if word in spaced.values() else word for word in extra]
+    if extra and "settings" not in args:
+        flags = re.findall(r"--\w+", parser.format_help())
+        raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")
+    args.settings = extra
+    return args
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        handled = sys.exception()
+        if handled is not None and isinstance(handled.__context__, UsageError):
+            raise handled.__context__  # argparse words a refused value as "invalid", and repeats all of it.
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _show_warning(message: Warning | str, *details: object, **named: object) -> None:
+    print("warning:", *str(message).split(), file=sys.stderr)
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status
 
 
 def _variable_behind(filename: object) -> str | None:
@@ -81,40 +132,17 @@ def _variable_behind(filename: object) -> str | None:
     return None
 
 
-def _run(argv: list[str]) -> None:
-    if not argv or argv[0] in ("-h", "--help", "--version"):
-        listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
-        usage = f"usage: lightning-rl COMMAND ...\n\n{listing}\n\nEach command has its own --help."
-        print(__version__ if argv == ["--version"] else usage)
-        return
-    name, *rest = argv
-    if name not in COMMANDS:
-        raise UsageError(f"There is no command {name!r}.{suggestion(name, COMMANDS)} See lightning-rl --help.")
-    command = importlib.import_module(f"lightning_rl.cli.{name}")
-    parser = _Parser(prog=f"lightning-rl {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
-    )
-    # argparse takes -1e-3 for a flag, unless a space leads it.
-    spaced = {word: f" {word}" for word in rest if re.fullmatch(r"-[\d.]+[eE][-+]?\d+", word)}
-    args, extra = parser.parse_known_args([spaced.get(word, word) for word in rest])
-    extra = [word[1:] if word in spaced.values() else word for word in extra]
-    if extra and "settings" not in args:
-        flags = re.findall(r"--\w+", parser.format_help())
-        raise UsageError(f"{name} does not take {extra[0]!r}.{suggestion(extra[0], flags)}")
-    args.settings = extra
-    with _output_to_stderr(args.json):
-        report = command.run(args)
-    if report is not None:
-        print(json.dumps(report) if args.json else command.describe(report))
-
-
 @contextmanager
 def _threads_quiet_on_full_disk() -> Iterator[None]:
     """Drop the traceback of TensorBoard's writing thread. The same error is raised again in the main one."""
     usual = threading.excepthook
-    threading.excepthook = lambda args: None if getattr(args.exc_value, "errno", 0) in DISK_FULL else usual(args)
+
+    def hook(args: threading.ExceptHookArgs) -> None:
+        disk_is_full = isinstance(args.exc_value, OSError) and args.exc_value.errno in DISK_FULL
+        if not disk_is_full:
+            usual(args)
+
+    threading.excepthook = hook
     try:
         yield
     finally:
@@ -122,11 +150,8 @@ def _threads_quiet_on_full_disk() -> Iterator[None]:
 
 
 @contextmanager
-def _output_to_stderr(active: bool) -> Iterator[None]:
+def _output_to_stderr() -> Iterator[None]:
     """Keep standard output clear of whatever an env or a simulator prints, from Python or from C."""
-    if not active:
-        yield
-        return
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

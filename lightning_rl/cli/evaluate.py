@@ -38,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     watching = bool(args.video or args.render)
-    episodes = (1 if watching else 20) if args.episodes is None else args.episodes
-    episodes, seed = check_episodes(episodes), check_count("--seed", args.seed, low=0)
+    usual_episodes = 1 if watching else 20
+    episodes = check_episodes(usual_episodes if args.episodes is None else args.episodes)
+    seed = check_count("--seed", args.seed, low=0)
     if args.checkpoint is None and not args.random:
         raise UsageError("evaluate needs a checkpoint, or --random with --env.")
 
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> Report:
     from lightning_rl.seeding import derive_seed
 
     model = None if args.random else open_model(args)
-    maker, seed = open_env(args), derive_seed(seed, "after training")
+    seed = derive_seed(seed, "after training")
+    maker = open_env(args, args.fixed_agents)
     maker = replace(maker, info_keys=[*maker.info_keys, *args.info_keys])
     with ExitStack() as stack:
         if args.video:
@@ -60,9 +62,11 @@ def run(args: argparse.Namespace) -> Report:
         elif args.render:
             maker = in_a_window(maker)
         envs = stack.enter_context(closing(maker.open(1 if watching else min(episodes, MOST_ENVS), seed)))
-        if model is not None:
+        if model is None:
+            actors = Actors(map(RandomActor, envs.spaces.groups))
+        else:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
-        actors = Actors(map(RandomActor, envs.spaces.groups)) if model is None else model.actors.for_team(envs.spaces)
+            actors = model.actors.for_team(envs.spaces)
         settings = actor_settings(args)
         played = play(envs, actors, episodes, seed, explore=args.stochastic, settings=settings)
         warn_of_missing_infos(envs, played)

@@ -16,7 +16,8 @@ Any setting of a config file is also a flag, and flags win:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = EPILOG, argparse.RawDescriptionHelpFormatter
+    parser.epilog = EPILOG
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument(
         "-c", "--config", action="append", default=[], help="a YAML file, or a recipe such as ppo/hopper"
     )

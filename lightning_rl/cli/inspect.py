@@ -1,9 +1,10 @@
-"""`lightning-rl inspect`."""
+"""`lightning-rl inspect`. Only an env or a checkpoint loads torch."""
 
 import argparse
 import zipfile
 from pathlib import Path
 
+from lightning_rl.arguments import NOT_SAVED, to_plain
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
@@ -33,7 +34,8 @@ def run(args: argparse.Namespace) -> Report:
         return inspect_data(args)
     if path is None or _is_checkpoint(path):
         return _inspect_checkpoint(args.target)
-    if not (names_dataset(args.target) or args.target.endswith(("/", "\\"))):
+    names_files = names_dataset(args.target) or args.target.endswith(("/", "\\"))
+    if not names_files:
         from lightning_rl.cli.inspect_env import inspect_env, is_env
 
         if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
@@ -43,10 +45,15 @@ def run(args: argparse.Namespace) -> Report:
     return inspect_data(args)
 
 
-def _inspect_checkpoint(target: str) -> Report:
-    from lightning_rl.cli.inspect_checkpoint import inspect_checkpoint
+def describe(report: Report) -> str:
+    if "source" in report:
+        return format_summary(report)
+    if "checkpoint" in report:
+        return _describe_checkpoint(report)
 
-    return inspect_checkpoint(find_checkpoint(target))
+    from lightning_rl.cli.inspect_env import describe_env
+
+    return describe_env(report)
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -59,14 +66,43 @@ def _is_checkpoint(path: Path) -> bool:
         return path.suffix == ".ckpt"
 
 
-def describe(report: Report) -> str:
-    if "source" in report:
-        return format_summary(report)
-    if "checkpoint" in report:
-        from lightning_rl.cli.inspect_checkpoint import describe_checkpoint
+def _inspect_checkpoint(target: str) -> Report:
+    """Return a checkpoint's algorithm, data, spaces and progress. The model's code need not be at hand."""
+    from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
+    from lightning_rl.spaces import Spaces
 
-        return describe_checkpoint(report)
+    path = find_checkpoint(target)
+    checkpoint = read_checkpoint(path)
+    section = checkpoint[SECTION]
+    spaces = Spaces.from_dict(section["spaces"])
+    group = spaces.groups[0]
+    return {
+        "checkpoint": path,
+        "model": to_plain(section["model"]),
+        "data": to_plain(section.get("config", {}).get("data")),
+        "spaces": str(spaces),
+        "columns": {"observation": list(group.observation[0].columns), "action": list(group.action.columns)},
+        **{name: int(checkpoint["state_dict"].get(name, 0)) for name in COUNTERS},
+        "resumable": "run" in section and "optimizer_states" in checkpoint,
+    }
 
-    from lightning_rl.cli.inspect_env import describe_env
 
-    return describe_env(report)
+def _describe_checkpoint(report: Report) -> str:
+    lines = [
+        f"{report['checkpoint']}: a checkpoint after {report['frames']:,} frames and {report['updates']:,} updates",
+        *(f"{key}: {_as_call(report[key])}" for key in ("model", "data") if report[key]),
+        f"spaces: {report['spaces']}",
+        *(f"{role} columns: {', '.join(names)}" for role, names in report["columns"].items() if names),
+        "It holds a run that fit --ckpt_path can resume." if report["resumable"] else "It holds weights only.",
+    ]
+    return "\n".join(lines)
+
+
+def _as_call(value: object) -> str:
+    """Write a described class as the call that makes it, without the arguments that are None."""
+    if isinstance(value, dict) and "class_path" in value:
+        arguments = [f"{name}={_as_call(x)}" for name, x in value.get("init_args", {}).items() if x is not None]
+        return f"{str(value['class_path']).removeprefix('lightning_rl.')}({', '.join(arguments)})"
+    if isinstance(value, dict) and NOT_SAVED in value:
+        return f"<{value[NOT_SAVED]}>"
+    return repr(value)

@@ -43,7 +43,9 @@ def run(args: argparse.Namespace) -> Report:
     if not by_panel:
         raise UsageError(f"No run with {metric} logged {SECONDS}. Plot with --x frames.")
 
-    panels, rows, repeats = [], [], []
+    panels = []
+    rows = []
+    repeats = []
     for (env, unit), runs in sorted(by_panel.items()):
         groups = {}
         for label, group in group_runs(runs).items():

@@ -22,7 +22,8 @@ SECTIONS = ("model", "data", "trainer", "seed_everything")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog, parser.formatter_class = EPILOG, argparse.RawDescriptionHelpFormatter
+    parser.epilog = EPILOG
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("-c", "--config", action="append", default=[], help="a YAML file, or a recipe such as ppo/hopper")
     add("--seeds", type=int, nargs="+", help="the seeds of each setting (default: 1 2 3, or 0 for a search's trials)")
@@ -72,18 +73,21 @@ def _check_words(words: list[str]) -> None:
     """Catch the two slips that the settings' own errors would mislead about."""
     for index, word in enumerate(words):
         if word.startswith("--"):
-            name, values = word.removeprefix("--").partition("=")[0], words[index + 1 : index + 3]
+            name = word.removeprefix("--").partition("=")[0]
+            values = words[index + 1 : index + 3]
             is_setting = "." in name or name in SECTIONS or name.replace("-", "_") in FOREIGN.keys() - {"seed"}
-            if not is_setting and (near := suggestion(name, OWN_FLAGS)):
+            near = suggestion(name, OWN_FLAGS)
+            if near and not is_setting:
                 raise UsageError(f"sweep does not take --{name}.{near}")
             if len(values) == 2 and not any(value.startswith("--") for value in values):
                 raise UsageError(f"{word} takes one value. To compare several: --grid {name} {shlex.join(values)}")
 
 
 def describe(report: Report) -> str:
-    groups, lines = report["groups"], []
-    if search := report.get("search"):
-        lines += _describe_search(search)
+    groups = report["groups"]
+    lines = []
+    if "search" in report:
+        lines += _describe_search(report["search"])
     table = [["group", *(f"seed {run['seed']}" for run in groups[0]["runs"]), "mean", "interquartile mean"]]
     for group in sorted(groups, key=lambda group: group["rank"]):
         scores = [number(run["score"]) if "score" in run else "failed" for run in group["runs"]]
@@ -100,10 +104,11 @@ def describe(report: Report) -> str:
 
 
 def _describe_search(search: Report) -> list[str]:
-    from lightning_rl.sweeps.plan import Variant
+    from lightning_rl.sweeps.plan import rounded_label
 
-    trials, best = search["trials"], search["best"]
-    label = Variant({}, best["values"]).short_label
+    trials = search["trials"]
+    best = search["best"]
+    label = rounded_label(best["values"])
     unused = "seeds, and logged episodes," if search["scoring_half"] else "seeds"
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial["state"] for trial in trials).items())
     return [

@@ -64,13 +64,11 @@ def open_model(args: argparse.Namespace) -> Any:
     return loaded
 
 
-def open_env(args: argparse.Namespace) -> "EnvMaker":
+def open_env(args: argparse.Namespace, fixed_agents: dict[str, Any] | None = None) -> "EnvMaker":
     """Return the run's evaluation env, as changed by the arguments. `args.checkpoint` may be None."""
     from lightning_rl.settings.played_env import played_env
 
-    maker = played_env(
-        args.checkpoint, args.config, args.env, args.env_kwargs or {}, getattr(args, "fixed_agents", None)
-    )
+    maker = played_env(args.checkpoint, args.config, args.env, args.env_kwargs or {}, fixed_agents)
     limit = maker.max_episode_steps if args.max_episode_steps is None else args.max_episode_steps
     dropped = args.drop_observations or maker.drop_observations
     return replace(maker, max_episode_steps=limit, drop_observations=dropped, already_trained=True)

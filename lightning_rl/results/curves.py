@@ -23,7 +23,8 @@ FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES: tuple[Literal["-", "--", "-.", ":"], ...] = ("-", "--", "-.", ":")
 _COLUMNS = 3
-_THICK, _THIN = 2.0, 0.6
+_THICK = 2.0
+_THIN = 0.6
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,12 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter
 
-    keys, names = [], []
+    keys = []
+    names = []
     for label, runs in panel.groups.items():
         lap, place = divmod(labels.index(label), len(_COLOURS))
-        colour, dashes = _COLOURS[place], _DASHES[lap % len(_DASHES)]
+        colour = _COLOURS[place]
+        dashes = _DASHES[lap % len(_DASHES)]
         failed = panel.failed.get(label, 0)
         _draw_group(axes, [as_curve(*run) for run in runs], colour, dashes, apart=failed > 0)
         keys.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=_THICK))

@@ -109,7 +109,8 @@ def band(curves: Sequence[Curve]) -> Band:
 
     Curves are interpolated linearly and never extended. The band is empty if they share no stretch.
     """
-    start, end = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+    start = max(curve.x[0] for curve in curves)
+    end = min(curve.x[-1] for curve in curves)
     x = np.unique(np.concatenate([curve.x for curve in curves]))
     x = x[(x >= start) & (x <= end)]
     if x.size > BAND_POINTS:

@@ -10,10 +10,12 @@ import lightning as L
 import numpy as np
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.playing import play
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.envs.rendering import filmed, prepare_headless
 from lightning_rl.errors import UsageError, check_count, import_extra
+from lightning_rl.federated.module import Federated
 from lightning_rl.seeding import derive_seed, isolated
 
 # Browsers slow faster GIFs down, so frames are dropped to keep real time.
@@ -24,7 +26,7 @@ class VideoFile:
     """Writes every step that `maker`'s envs take to an .mp4 or a .gif file. Play in one env at a time.
 
     Attributes:
-        recipe: The env, set up to be filmed.
+        maker: The env, set up to be filmed.
     """
 
     def __init__(self, maker: EnvMaker, path: str | Path) -> None:
@@ -36,8 +38,13 @@ class VideoFile:
         if not is_gif:
             import_extra("imageio_ffmpeg", "video")
         self.maker, fps = filmed(maker, self._add)
-        self._stride, self._steps = math.ceil(fps / FASTEST_GIF) if is_gif else 1, 0
-        options = {"duration": 1000 * self._stride / fps, "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
+        self._steps = 0
+        if is_gif:
+            self._stride = math.ceil(fps / FASTEST_GIF)
+            options = {"duration": 1000 * self._stride / fps, "loop": 0}
+        else:
+            self._stride = 1
+            options = {"fps": fps, "macro_block_size": 2}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._writer = imageio.get_writer(self.path, **options)
@@ -68,10 +75,11 @@ class LogVideos(L.Callback):
 
     def setup(self, trainer: Any, pl_module: L.LightningModule, stage: str) -> None:
         import_extra("PIL", "video")
-        if getattr(trainer.datamodule, "eval_maker", None) is None:
+        data = trainer.datamodule
+        if not isinstance(data, ExperienceDataModule) or data.evaluator.maker is None:
             raise UsageError("LogVideos needs an env to film. Give the DataModule an eval_env.")
         with isolated():
-            self._recipe, self._fps = filmed(trainer.datamodule.eval_maker, self._pictures.append)
+            self._maker, self._fps = filmed(data.evaluator.maker, self._pictures.append)
 
     def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         if not (trainer.fast_dev_run or any(isinstance(logger, TensorBoardLogger) for logger in trainer.loggers)):
@@ -82,8 +90,10 @@ class LogVideos(L.Callback):
         if not due or trainer.sanity_checking or trainer.state.fn != "fit" or not trainer.is_global_zero:
             return
         seed = derive_seed(trainer.datamodule.run_seed, "video")
-        with isolated(), closing(self._recipe.open(1, seed)) as envs:
-            player = getattr(pl_module, "players", {}).get(0, pl_module)  # A federation's client may have its own.
+        player = pl_module
+        if isinstance(pl_module, Federated):  # Its first client may have weights of its own.
+            player = pl_module.players.get(0, pl_module)
+        with isolated(), closing(self._maker.open(1, seed)) as envs:
             play(envs, player.actors.for_team(envs.spaces), 1, seed, pl_module.device)
         summary = self._as_summary()
         for logger in trainer.loggers:
@@ -95,7 +105,8 @@ class LogVideos(L.Callback):
         from PIL import Image
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        stride, gif = math.ceil(self._fps / FASTEST_GIF), io.BytesIO()
+        stride = math.ceil(self._fps / FASTEST_GIF)
+        gif = io.BytesIO()
         first, *rest = (Image.fromarray(picture) for picture in self._pictures[::stride])
         self._pictures.clear()
         first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 * stride / self._fps, loop=0)

@@ -2,19 +2,54 @@
 
 import inspect
 import pkgutil
+import warnings
 from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import lightning as L
+import torch
+from lightning.pytorch.cli import ReduceLROnPlateau
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 import lightning_rl
+from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import Configurable, argument_defaults, class_path, untag
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import argument_hint, our_settings
-from lightning_rl.settings.optimizers import OPTIMIZER_KINDS
 
 Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class OptimizerKind:
+    """Optimisers or schedulers. The model gives the `first_argument` of each."""
+
+    module: ModuleType
+    base: type
+    first_argument: str
+
+    @property
+    def stock(self) -> dict[str, type]:
+        """The classes that go by their bare names. Lightning's `ReduceLROnPlateau` is torch's with a `monitor`."""
+        named = {name: getattr(self.module, name) for name in self.module.__all__ if name != self.base.__name__}
+        named["ReduceLROnPlateau"] = ReduceLROnPlateau
+        return {name: cls for name, cls in named.items() if isinstance(cls, type) and issubclass(cls, self.base)}
+
+    def path(self, cls: type) -> str:
+        """Return the import path that a config holds for a class. Torch's go by their public names."""
+        is_torchs = getattr(self.module, cls.__name__, None) is cls
+        return f"{self.module.__name__}.{cls.__name__}" if is_torchs else class_path(cls)
+
+
+OPTIMIZER_KINDS = {
+    "optimizer": OptimizerKind(torch.optim, Optimizer, "params"),
+    "lr_scheduler": OptimizerKind(torch.optim.lr_scheduler, LRScheduler, "optimizer"),
+}
 TOP_KEYS = ("seed_everything", "trainer", "model", "data", *OPTIMIZER_KINDS, "ckpt_path")
 NETWORK_KEYS = ("actor", "critic", "critic_head", "encoder", "before")
 # Settings whose values are classes with arguments, in any class that has them.
@@ -23,10 +58,16 @@ CLASS_KEYS = ("model", "data", "algorithm", "merge_rule", *NETWORK_KEYS)
 
 def find(path: object, key: str = "") -> Any:
     """Return what the user names as the setting `key`: one of the library's or torch's classes, or an import path."""
-    name, kind = short_path(path), OPTIMIZER_KINDS.get(key)
-    names = kind.stock if kind else lightning_rl.__all__
-    if name in names:
-        return kind.stock[name] if kind else getattr(lightning_rl, name)
+    name = short_path(path)
+    names: Collection[str]
+    if key in OPTIMIZER_KINDS:
+        names = stock = OPTIMIZER_KINDS[key].stock
+        if name in stock:
+            return stock[name]
+    else:
+        names = lightning_rl.__all__
+        if name in names:
+            return getattr(lightning_rl, name)
     if "." not in name and ":" not in name:
         raise UsageError(f"There is no class {path!r}.{suggestion(name, names)} Give your own as module.Class.")
     try:
@@ -64,10 +105,11 @@ def check_keys(settings: Settings) -> None:
         raise UsageError(
             "No model is given. Use --config with a file or recipe, or flags: --model PPO --data.env CartPole-v1."
         )
-    if not issubclass(_class_of(settings["model"], "model"), L.LightningModule):
+    model = _class_of(settings["model"], "model")
+    if not issubclass(model, Algorithm):
         raise UsageError(f"model cannot be {settings['model']['class_path']}. Name an algorithm, such as PPO.")
     data = settings["data"] = settings.get("data") or {}
-    data.setdefault("class_path", _data_module(find(settings["model"]["class_path"]), data.get("init_args")))
+    data.setdefault("class_path", _data_module(model, data.get("init_args")))
     for key in ("model", "data"):
         _point_to_section(settings, key)
         resolve_classes(settings[key], key)
@@ -76,13 +118,13 @@ def check_keys(settings: Settings) -> None:
             resolve_classes(settings[key], key)
 
 
-def _data_module(model: type, arguments: object) -> str:
+def _data_module(model: type[Algorithm], arguments: object) -> str:
     """Name the DataModule for a model. A replay algorithm learns from whichever of a log and an env is given."""
-    if getattr(model, "off_policy", False) and isinstance(arguments, dict):
+    if model.off_policy and isinstance(arguments, dict):
         for key, name in (("env", "RolloutDataModule"), ("source", "TrajectoryDataModule")):
             if key in arguments:
                 return name
-    return getattr(model, "data_module", "RolloutDataModule")
+    return model.data_module
 
 
 def _point_to_section(settings: Settings, section: str) -> None:
@@ -101,8 +143,11 @@ def _point_to_section(settings: Settings, section: str) -> None:
         for meant in (*same, *foreign):
             home, _, name = meant.partition(".")
             if name in takes[home]:
-                hint = f"Did you mean {meant!r}? {note * (meant not in same)}".rstrip()
-                raise UsageError(f"{section}{'.' * bool(section)}{key} is not a setting. {hint}")
+                written = f"{section}.{key}" if section else key
+                message = f"{written} is not a setting. Did you mean {meant!r}?"
+                if note and meant not in same:
+                    message += f" {note}"
+                raise UsageError(message.rstrip())
 
 
 def check_trainer_keys(keys: Iterable[str]) -> None:
@@ -117,7 +162,8 @@ def _class_of(node: object, where: str) -> type:
     bases: tuple[type, ...] = (Configurable, nn.Module) if where.endswith(NETWORK_KEYS) else (Configurable,)
     wanted = "one of lightning_rl's base classes"
     if kind := OPTIMIZER_KINDS.get(where):
-        bases, wanted = (kind.base,), f"torch's {kind.base.__name__}"
+        bases = (kind.base,)
+        wanted = f"torch's {kind.base.__name__}"
     if not (isinstance(cls, type) and issubclass(cls, bases)):
         raise UsageError(f"{where} cannot be {node['class_path']}. It must derive from {wanted}.")
     return cls
@@ -126,7 +172,8 @@ def _class_of(node: object, where: str) -> type:
 def resolve_classes(node: Settings, where: str) -> None:
     """Import the classes in a description, write their full paths, and check their arguments' names."""
     cls = _class_of(node, where)
-    node["class_path"], node["init_args"] = class_path(cls), node.get("init_args") or {}
+    node["class_path"] = class_path(cls)
+    node["init_args"] = node.get("init_args") or {}
     if not isinstance(node["init_args"], dict):
         raise UsageError(f"{where}.init_args must hold names and values, not {node['init_args']!r}.")
     known = argument_defaults(cls)
@@ -152,3 +199,27 @@ def _refuse_unknown(given: Iterable[str], known: Collection[str], prefix: str, o
 def short_path(path: object) -> str:
     """Return a class's path without the library's name."""
     return str(path).removeprefix("lightning_rl.")
+
+
+def check_optimizer_values(
+    optimizer: partial[Optimizer] | None = None, lr_scheduler: partial[LRScheduler] | None = None
+) -> None:
+    """Try torch's classes on one weight, so that a value which they refuse is reported before the run starts."""
+    given = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
+    if any(x is not None and x.func not in OPTIMIZER_KINDS[key].stock.values() for key, x in given.items()):
+        return  # A class of the user's may need the real networks.
+    weights = [torch.zeros(1, 1, requires_grad=True)]
+    try:
+        trial = (optimizer or torch.optim.AdamW)(weights)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"optimizer: {error}") from None
+    # A list may hold one value for each of the model's parameter groups, which the trial does not have.
+    if lr_scheduler is None or any(isinstance(value, list) for value in lr_scheduler.keywords.values()):
+        return
+    needs_total = "total_steps" in inspect.signature(lr_scheduler.func).parameters
+    total = {"total_steps": 1000} if needs_total else {}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            lr_scheduler(trial, **total)
+    except (ValueError, LookupError, ArithmeticError) as error:
+        raise UsageError(f"lr_scheduler: {error}") from None

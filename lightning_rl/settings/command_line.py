@@ -14,7 +14,8 @@ HIDDEN_ARGUMENTS = "LIGHTNING_RL_ARGUMENTS"
 
 def split_flags(words: Sequence[str]) -> list[tuple[str, str]]:
     """Turn `--a.b 1 --c=2` into pairs of key and text."""
-    pairs, rest = [], list(words)
+    pairs = []
+    rest = list(words)
     while rest:
         word = rest.pop(0)
         key, equals, value = word.removeprefix("--").partition("=")

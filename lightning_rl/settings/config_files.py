@@ -13,7 +13,9 @@ from lightning_rl.files import Location
 from lightning_rl.text import decode
 
 # The limits of a file or a flag's value. Aliases count as what they stand for.
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2_000_000, 50_000, 50
+MAX_BYTES = 2_000_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 50
 
 # YAML 1.1 takes 3e-4 and 1e6 for text, but 12:30 and 0420 for numbers in base 60 and base 8.
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
@@ -75,83 +77,6 @@ class _NamesAndNumbersLoader(_NamesLoader):
     numbers = re.compile("0|-?[1-9][0-9]*")
 
 
-def _load(text: str, loader: type[_Loader] = _Loader) -> Any:
-    """Read YAML, having first measured it as a stream of events, which builds nothing and needs no recursion."""
-    values = size = depth = 0
-    too_deep = f"lists and mappings are nested more than {MAX_DEPTH} deep"
-    too_large = f"there are more than {MAX_VALUES:,} values or {MAX_BYTES:,} characters, counting aliases in full"
-    try:
-        for event in _expand_aliases(yaml.parse(text, _Loader)):
-            values += isinstance(event, yaml.NodeEvent)
-            size += len(event.value) if isinstance(event, yaml.ScalarEvent) else 0
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or values > MAX_VALUES or size > MAX_BYTES:
-                raise _Refused(too_deep if depth > MAX_DEPTH else too_large, event.start_mark)
-    except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first.
-            raise _Refused(too_deep, error.problem_mark) from None
-        raise
-    return yaml.load(text, loader)
-
-
-def _expand_aliases(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
-    """Yield the events with each alias replaced by those of its anchor."""
-    expanded: list[yaml.Event] = []
-    unfinished: list[tuple[str | None, int]] = []
-    anchors: dict[str | None, slice] = {}
-    for event in events:
-        start = len(expanded)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor in dict(unfinished):
-                raise _Refused(f"the alias *{event.anchor} is inside the value that it stands for", event.start_mark)
-            expanded += expanded[anchors[event.anchor]] if event.anchor in anchors else [event]
-        else:
-            expanded.append(event)
-        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
-            unfinished.append((event.anchor, start))
-        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
-            anchor, first = unfinished.pop()
-            anchors[anchor] = slice(first, len(expanded))
-        yield from expanded[start:]
-
-
-def parse_value(text: str, loader: type[_Loader] = _Loader) -> Any:
-    """Read a flag's value as YAML. `1e6` is an integer. Bare text stays as typed, as does what is not YAML."""
-    is_bare = "\n" not in text and not text.lstrip().startswith(("'", '"', "[", "{"))
-    if not text.strip() or (is_bare and _MARKUP.search(text)):
-        return text
-    try:
-        value = _load(text, loader)
-    except _Refused as error:
-        raise UsageError(f"Cannot read the value {text[:40]!r}: {error.problem}.") from None
-    except (yaml.YAMLError, UnicodeError):
-        return text
-    return text if is_bare and isinstance(value, str) else value
-
-
-def parse_names(text: str, numbers: bool = True) -> Any:
-    """Read a flag's list or mapping of names, such as `[1e3, no]`. With `numbers`, one such as `7` is an integer."""
-    return parse_value(text, _NamesAndNumbersLoader if numbers else _NamesLoader)
-
-
-def parse_mapping(text: str, loader: type[_Loader] = _Loader) -> dict[str, Any]:
-    """Read a flag's value as keyword arguments."""
-    if not isinstance(value := parse_value(text, loader), dict):
-        raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {text[:40]!r}")
-    return value
-
-
-def parse_mapping_of_names(text: str) -> dict[str, Any]:
-    """Read a flag's mapping whose keys and values are names or paths."""
-    return parse_mapping(text, _NamesLoader)
-
-
-def recipes_folder() -> Path:
-    """Return the folder of recipes: inside the installed package, or beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
 def read_config(name: str) -> dict[str, Any]:
     """Read a config file, or one of the recipes by a name such as "ppo/hopper"."""
     folder = recipes_folder()
@@ -178,6 +103,44 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
+def recipes_folder() -> Path:
+    """Return the folder of recipes: inside the installed package, or beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def parse_value(text: str, loader: type[_Loader] = _Loader) -> Any:
+    """Read a flag's value as YAML. `1e6` is an integer. Bare text stays as typed, as does what is not YAML."""
+    is_bare = "\n" not in text and not text.lstrip().startswith(("'", '"', "[", "{"))
+    if not text.strip() or (is_bare and _MARKUP.search(text)):
+        return text
+    try:
+        value = _load(text, loader)
+    except _Refused as error:
+        raise UsageError(f"Cannot read the value {text[:40]!r}: {error.problem}.") from None
+    except (yaml.YAMLError, UnicodeError):
+        return text
+    return text if is_bare and isinstance(value, str) else value
+
+
+def parse_names(text: str, numbers: bool = True) -> Any:
+    """Read a flag's list or mapping of names, such as `[1e3, no]`. With `numbers`, one such as `7` is an integer."""
+    return parse_value(text, _NamesAndNumbersLoader if numbers else _NamesLoader)
+
+
+def parse_mapping(text: str, loader: type[_Loader] = _Loader) -> dict[str, Any]:
+    """Read a flag's value as keyword arguments."""
+    value = parse_value(text, loader)
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"it must be a mapping such as '{{g: 9.0}}', not {text[:40]!r}")
+    return value
+
+
+def parse_mapping_of_names(text: str) -> dict[str, Any]:
+    """Read a flag's mapping whose keys and values are names or paths."""
+    return parse_mapping(text, _NamesLoader)
+
+
 def _read_text(path: Location) -> str:
     try:
         with path.reading() as file:
@@ -193,3 +156,50 @@ def _read_text(path: Location) -> str:
     # Editors and web pages leave these behind: an end-of-file mark, tabs on empty lines, and no-break spaces.
     text = re.sub(r"(?<![^\r\n]) *+\t[ \t]*+(?![^\r\n])", "", text.rstrip("\x1a\0"))
     return re.sub(r"""("[^"\r\n]*"|'[^'\r\n]*')|\u00a0""", lambda found: found[1] or " ", text)
+
+
+def _load(text: str, loader: type[_Loader] = _Loader) -> Any:
+    """Read YAML, having first measured it as a stream of events, which builds nothing and needs no recursion."""
+    values = size = depth = 0
+    too_deep = f"lists and mappings are nested more than {MAX_DEPTH} deep"
+    too_large = f"there are more than {MAX_VALUES:,} values or {MAX_BYTES:,} characters, counting aliases in full"
+    try:
+        for event in _expand_aliases(yaml.parse(text, _Loader)):
+            if isinstance(event, yaml.NodeEvent):
+                values += 1
+            if isinstance(event, yaml.ScalarEvent):
+                size += len(event.value)
+            elif isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            if depth > MAX_DEPTH:
+                raise _Refused(too_deep, event.start_mark)
+            if values > MAX_VALUES or size > MAX_BYTES:
+                raise _Refused(too_large, event.start_mark)
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first.
+            raise _Refused(too_deep, error.problem_mark) from None
+        raise
+    return yaml.load(text, loader)
+
+
+def _expand_aliases(events: Iterable[yaml.Event]) -> Iterator[yaml.Event]:
+    """Yield the events with each alias replaced by those of its anchor."""
+    expanded: list[yaml.Event] = []
+    unfinished: list[tuple[str | None, int]] = []
+    anchors: dict[str | None, slice] = {}
+    for event in events:
+        start = len(expanded)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor in dict(unfinished):
+                raise _Refused(f"the alias *{event.anchor} is inside the value that it stands for", event.start_mark)
+            expanded += expanded[anchors[event.anchor]] if event.anchor in anchors else [event]
+        else:
+            expanded.append(event)
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, start))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, first = unfinished.pop()
+            anchors[anchor] = slice(first, len(expanded))
+        yield from expanded[start:]

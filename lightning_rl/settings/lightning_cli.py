@@ -37,12 +37,19 @@ from lightning_rl.checkpoints.models import check_shapes
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.run_layout import find_checkpoint
-from lightning_rl.settings.classes import Settings, build_value, check_keys, check_trainer_keys, find
+from lightning_rl.settings.classes import (
+    OPTIMIZER_KINDS,
+    Settings,
+    build_value,
+    check_keys,
+    check_optimizer_values,
+    check_trainer_keys,
+    find,
+)
 from lightning_rl.settings.command_line import hidden_arguments, split_flags
 from lightning_rl.settings.config_files import parse_names
 from lightning_rl.settings.merging import gather, read_flags, type_at
 from lightning_rl.settings.names import disguise, holds_names, read_flag, reveal
-from lightning_rl.settings.optimizers import OPTIMIZER_KINDS, check_values
 from lightning_rl.settings.saved import find_missing, saved_settings
 from lightning_rl.training.files import RunCheckpoint
 from lightning_rl.training.logging import RunProgressBar
@@ -70,7 +77,8 @@ class RunCLI(LightningCLI):
     """
 
     def __init__(self, settings: Settings, flags: Sequence[tuple[str, str]] = (), print_config: bool = False) -> None:
-        self.settings, self.print_config = settings, print_config
+        self.settings = settings
+        self.print_config = print_config
         arguments = settings.get("data", {}).get("init_args", {})
         self.for_env = {key: x for key, x in arguments.items() if is_for_env(key) and isinstance(x, dict | list)}
         outlines = {key: _outline(value) for key, value in self.for_env.items()}
@@ -101,7 +109,9 @@ class RunCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning's own warns whenever sys.argv has arguments too.
         for callback in _as_list(self.config.trainer.callbacks):
-            for key, value in list(callback.items()) if isinstance(callback, Namespace) else ():
+            if not isinstance(callback, Namespace):
+                continue
+            for key, value in list(callback.items()):
                 if isinstance(value, LightningEnum):  # Timer's default is one, which the parser cannot write as YAML.
                     callback[key] = value.value
         if self.print_config:
@@ -111,14 +121,15 @@ class RunCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         self.config_init = self.parser.instantiate(self.config, instantiators=[(self._make, object, True)])
         self.config_init.trainer = Namespace(**reveal(dict(vars(self.config_init.trainer))))
-        self.model, self.datamodule = self.config_init.model, self.config_init.data
+        self.model = self.config_init.model
+        self.datamodule = self.config_init.data
         factories = {
-            key: functools.partial(find(node["class_path"]), **self._written(key, self.config_init[key]))
+            key: functools.partial(find(self.settings[key]["class_path"]), **self._written(key, self.config_init[key]))
             for key in OPTIMIZER_KINDS
-            if (node := self.settings.get(key))
+            if self.settings.get(key)
         }
         if factories:
-            check_values(**factories)
+            check_optimizer_values(**factories)
             self.model.use_optimizer(**factories)
         self.trainer = self.instantiate_trainer(callbacks=self._callbacks())
 
@@ -158,6 +169,115 @@ class RunCLI(LightningCLI):
         return hide_secrets(self.parsed()) | whole
 
 
+def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool) -> Settings | None:
+    """Train, and return the report on rank 0."""
+    cli, resumed = prepare(files, ckpt_path, words, print_config)
+    with secrets_off_the_command_line(files, ckpt_path, words):
+        return train(cli, resumed)
+
+
+def prepare(
+    files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool = False
+) -> tuple[RunCLI, str | None]:
+    """Check the settings and make the model, the data and the Trainer. Return them and the checkpoint to resume."""
+    own, passed = _sort_flags(words)
+    settings = gather({}, files, own)
+    ckpt_path = ckpt_path or settings.get("ckpt_path")
+    if ckpt_path:
+        ckpt_path = find_checkpoint(str(ckpt_path), resuming=True)
+        checkpoint = read_checkpoint(ckpt_path)
+        saved = saved_settings(checkpoint)
+        settings = gather(saved, files, own)
+        if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
+            raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
+    settings.pop("ckpt_path", None)
+    for missing in find_missing(settings):
+        raise UsageError(f"{missing.cause} {missing.advice}")
+    check_keys(settings)
+    if ckpt_path:
+        check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
+    return _instantiate(settings, passed, print_config), ckpt_path
+
+
+def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
+    """Train what `prepare` made, and return the report on rank 0."""
+    model = cli.model
+    trainer = cli.trainer
+    model.config = cli.resolved()
+    _check_launched(trainer)
+    try:
+        trainer.fit(model, cli.datamodule, ckpt_path=ckpt_path)
+    except SystemExit as stop:  # Lightning answers a Ctrl-C that reaches it with status 1.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise stop from None
+    except MisconfigurationException as error:
+        raise UsageError(" ".join(str(error).split())) from None
+    report = {"frames": model.frames, "updates": model.updates}
+    report |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, RunCheckpoint):
+            report |= {"best": callback.best_model_path, "last": callback.last_model_path}
+    return report if trainer.is_global_zero else None
+
+
+def flags_as_layers(files: Sequence[str], words: Sequence[str]) -> list[Settings]:
+    """Return what the flags lay over the config files, with the parser's own syntax spelled out."""
+    own, passed = _sort_flags(words)
+    layers = read_flags(gather({}, files, ()), own)
+    if passed:  # The parser wants a whole run, though only its Trainer is read.
+        stand_in = [("model", "PPO"), ("data.env", "CartPole-v1")]
+        settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), stand_in)
+        check_keys(settings)
+        trainer = _instantiate(settings, passed, print_config=False).parsed()["trainer"]
+        names = dict.fromkeys(key.split(".")[1].rstrip("+") for key, _ in passed)
+        layers.append({"trainer": {name: trainer[name] for name in names}})
+    return layers
+
+
+def secrets_off_the_command_line(
+    files: Sequence[str], ckpt_path: str | None, words: Sequence[str]
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `sys.argv`, which trackers record, holds no secret of this `fit`."""
+    if not secrets_in([{key: parse_names(text)} for key, text in split_flags(words)]):
+        return contextlib.nullcontext()
+    resuming = [f"--ckpt_path={ckpt_path}"] if ckpt_path else []
+    return hidden_arguments(["fit", *(f"--config={file}" for file in files), *resuming, *words])
+
+
+def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Return the flags that we read, and those that the parser does. A request for help is answered here."""
+    _quieten()
+    flags = split_flags(words)
+    for key, name in flags:
+        if key in (f"{section}.help" for section in ("model", "data", *OPTIMIZER_KINDS)):
+            cls = find(name, key.removesuffix(".help"))
+            _instantiate({}, [(key, f"{cls.__module__}.{cls.__name__}")], print_config=False)
+    passed = [(key, value) for key, value in flags if key.startswith(PARSER_FLAGS)]
+    check_trainer_keys(key.split(".")[1].rstrip("+") for key, _ in passed)
+    return [flag for flag in flags if flag not in passed], passed
+
+
+def _check_launched(trainer: L.Trainer) -> None:
+    """Refuse to wait half an hour for hosts that nobody has started, as when a run of two is resumed on one."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    if trainer.num_nodes > 1 and isinstance(cluster, LightningEnvironment) and "MASTER_ADDR" not in os.environ:
+        raise UsageError(
+            f"trainer.num_nodes is {trainer.num_nodes}, but no other host is known. Launch with torchrun or srun, or "
+            "give --trainer.num_nodes 1."
+        )
+
+
+def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_config: bool) -> RunCLI:
+    try:
+        return RunCLI(settings, flags, print_config)
+    except (ArgumentError, ValueError, TypeError, ImportError, RecursionError, MisconfigurationException) as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, UsageError):
+            cause = cause.__cause__
+        raise cause or UsageError(_shorten(reveal(str(error)))) from None
+
+
 def _as_list(callbacks: T | list[T] | None) -> list[T]:
     if isinstance(callbacks, list):
         return callbacks
@@ -191,117 +311,15 @@ def _for_parser(settings: Settings, flags: Sequence[tuple[str, str]]) -> Iterato
         annotation = type_at({"trainer": trainer}, path)
         value = read_flag(path[-1], text, annotation)
         if len(path) == 2:  # It chooses the class that the following flags are for.
-            trainer[path[1]] = {"class_path": value} if isinstance(value, str) else value
-            value = value if isinstance(value, str) else _disguised(value, {"trainer": trainer}, tuple(path))
+            if isinstance(value, str):
+                trainer[path[1]] = {"class_path": value}
+            else:
+                trainer[path[1]] = value
+                value = _disguised(value, {"trainer": trainer}, tuple(path))
         elif isinstance(value, str) and (annotation is Any or holds_names(annotation)):
             value = disguise(value)
         written = value if isinstance(value, str) else to_yaml(value).removesuffix("...\n").strip()
         yield f"--{key}={written}"
-
-
-def fit(files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool) -> Settings | None:
-    """Train, and return the report on rank 0."""
-    cli, resumed = prepare(files, ckpt_path, words, print_config)
-    with secrets_off_the_command_line(files, ckpt_path, words):
-        return train(cli, resumed)
-
-
-def secrets_off_the_command_line(
-    files: Sequence[str], ckpt_path: str | None, words: Sequence[str]
-) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which `sys.argv`, which trackers record, holds no secret of this `fit`."""
-    if not secrets_in([{key: parse_names(text)} for key, text in split_flags(words)]):
-        return contextlib.nullcontext()
-    resuming = [f"--ckpt_path={ckpt_path}"] if ckpt_path else []
-    return hidden_arguments(["fit", *(f"--config={file}" for file in files), *resuming, *words])
-
-
-def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """Return the flags that we read, and those that the parser does. A request for help is answered here."""
-    _quieten()
-    flags = split_flags(words)
-    for key, name in flags:
-        if key in (f"{section}.help" for section in ("model", "data", *OPTIMIZER_KINDS)):
-            cls = find(name, key.removesuffix(".help"))
-            _instantiate({}, [(key, f"{cls.__module__}.{cls.__name__}")], print_config=False)
-    passed = [(key, value) for key, value in flags if key.startswith(PARSER_FLAGS)]
-    check_trainer_keys(key.split(".")[1].rstrip("+") for key, _ in passed)
-    return [flag for flag in flags if flag not in passed], passed
-
-
-def flags_as_layers(files: Sequence[str], words: Sequence[str]) -> list[Settings]:
-    """Return what the flags lay over the config files, with the parser's own syntax spelled out."""
-    own, passed = _sort_flags(words)
-    layers = read_flags(gather({}, files, ()), own)
-    if passed:  # The parser wants a whole run, though only its Trainer is read.
-        stand_in = [("model", "PPO"), ("data.env", "CartPole-v1")]
-        settings = gather({"trainer": gather({}, files, own).get("trainer")}, (), stand_in)
-        check_keys(settings)
-        trainer = _instantiate(settings, passed, print_config=False).parsed()["trainer"]
-        names = dict.fromkeys(key.split(".")[1].rstrip("+") for key, _ in passed)
-        layers.append({"trainer": {name: trainer[name] for name in names}})
-    return layers
-
-
-def prepare(
-    files: Sequence[str], ckpt_path: str | None, words: Sequence[str], print_config: bool = False
-) -> tuple[RunCLI, str | None]:
-    """Check the settings and make the model, the data and the Trainer. Return them and the checkpoint to resume."""
-    own, passed = _sort_flags(words)
-    settings = gather({}, files, own)
-    if ckpt_path := ckpt_path or settings.get("ckpt_path"):
-        ckpt_path = find_checkpoint(str(ckpt_path), resuming=True)
-        checkpoint = read_checkpoint(ckpt_path)
-        saved = saved_settings(checkpoint)
-        settings = gather(saved, files, own)
-        if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
-            raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
-    settings.pop("ckpt_path", None)
-    for missing in find_missing(settings):
-        raise UsageError(f"{missing.cause} {missing.advice}")
-    check_keys(settings)
-    if ckpt_path:
-        check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
-    return _instantiate(settings, passed, print_config), ckpt_path
-
-
-def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
-    """Train what `prepare` made, and return the report on rank 0."""
-    model, trainer = cli.model, cli.trainer
-    model.config = cli.resolved()
-    _check_launched(trainer)
-    try:
-        trainer.fit(model, cli.datamodule, ckpt_path=ckpt_path)
-    except SystemExit as stop:  # Lightning answers a Ctrl-C that reaches it with status 1.
-        raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
-    except MisconfigurationException as error:
-        raise UsageError(" ".join(str(error).split())) from None
-    report = {"frames": model.frames, "updates": model.updates}
-    report |= {name: float(value) for name, value in trainer.callback_metrics.items()}
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, RunCheckpoint):
-            report |= {"best": callback.best_model_path, "last": callback.last_model_path}
-    return report if trainer.is_global_zero else None
-
-
-def _check_launched(trainer: L.Trainer) -> None:
-    """Refuse to wait half an hour for hosts that nobody has started, as when a run of two is resumed on one."""
-    cluster = getattr(trainer.strategy, "cluster_environment", None)
-    if trainer.num_nodes > 1 and isinstance(cluster, LightningEnvironment) and "MASTER_ADDR" not in os.environ:
-        raise UsageError(
-            f"trainer.num_nodes is {trainer.num_nodes}, but no other host is known. Launch with torchrun or srun, or "
-            "give --trainer.num_nodes 1."
-        )
-
-
-def _instantiate(settings: Settings, flags: Sequence[tuple[str, str]], print_config: bool) -> RunCLI:
-    try:
-        return RunCLI(settings, flags, print_config)
-    except (ArgumentError, ValueError, TypeError, ImportError, RecursionError, MisconfigurationException) as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, UsageError):
-            cause = cause.__cause__
-        raise cause or UsageError(_shorten(reveal(str(error)))) from None
 
 
 def _shorten(message: str) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning_rl.arguments import NOT_SAVED, SECRET, argument_defaults
+from lightning_rl.checkpoints.migrations import migrate_settings
 from lightning_rl.errors import UsageError
-from lightning_rl.settings.classes import CLASS_KEYS, Settings, find, short_path
+from lightning_rl.settings.classes import CLASS_KEYS, OPTIMIZER_KINDS, Settings, find, short_path
 from lightning_rl.settings.config_files import MAX_DEPTH, parse_value, read_config
 from lightning_rl.settings.names import argument_type, item_type, read_flag
-from lightning_rl.settings.optimizers import OPTIMIZER_KINDS
 
 # The classes whose arguments a setting holds, where it names no class.
 USUAL_CLASSES = {
@@ -24,8 +24,15 @@ LIGHTNING_MODULES = ("callbacks", "loggers", "plugins", "profilers", "strategies
 
 def gather(base: Settings, files: Iterable[str], flags: Iterable[tuple[str, str]]) -> Settings:
     """Lay config files and then flags over `base`."""
-    base = overlay(base, map(read_config, files))
+    base = overlay(base, map(read_settings, files))
     return overlay(base, read_flags(base, flags))
+
+
+def read_settings(name: str) -> Settings:
+    """Read a config file or a recipe. One that an earlier release stored loses the arguments that no longer exist."""
+    settings = read_config(name)
+    migrate_settings(settings)
+    return settings
 
 
 def read_flags(base: Settings, flags: Iterable[tuple[str, str]]) -> list[Settings]:
@@ -53,10 +60,17 @@ def type_at(settings: Settings, path: Sequence[object]) -> Any:
             annotation = next((each for each in found if each is not Any), Any)
         else:
             annotation = item_type(annotation)
-        node = (node.get("init_args") or node) if isinstance(node, dict) else None
-        node = node.get(key) if isinstance(node, dict) else None
+        node = argument_of(node, key)
         owner = key
     return annotation
+
+
+def argument_of(node: object, name: object) -> Any:
+    """Return an argument of a class or of the Trainer, with or without "init_args" above it, or None."""
+    if not isinstance(node, dict):
+        return None
+    arguments = node.get("init_args") or node
+    return arguments.get(name) if isinstance(arguments, dict) else None
 
 
 def _classes_of(node: object, key: str) -> list[type]:
@@ -106,7 +120,8 @@ def _as_class(node: object) -> Any:
     for key, value in node.items():
         name, value = _nest(key, value)
         if name not in ("class_path", "init_args"):
-            name, value = "init_args", {name: value}
+            value = {name: value}
+            name = "init_args"
         merged = _merge(merged, {name: _as_arguments(value) if isinstance(value, dict) else value})
     return merged
 
@@ -122,10 +137,16 @@ def _as_arguments(node: Settings) -> Settings:
 def _merge(old: Any, new: Any, key: str = "") -> Any:
     if new == {NOT_SAVED: SECRET} and isinstance(old, str):
         return old
-    if not all(isinstance(node, dict) and not {NOT_SAVED, "python_type"} & node.keys() for node in (old, new)):
+    if not (_is_mapping(old) and _is_mapping(new)):
         return new
-    if "class_path" in old and "class_path" in new and short_path(old["class_path"]) != short_path(new["class_path"]):
+    both_name_a_class = "class_path" in old and "class_path" in new
+    if both_name_a_class and short_path(old["class_path"]) != short_path(new["class_path"]):
         known = argument_defaults(find(new["class_path"], key)) if "init_args" in old else {}
         # As in LightningCLI, another class keeps the arguments that it shares with the old one.
         old = {"init_args": {name: value for name, value in (old.get("init_args") or {}).items() if name in known}}
     return old | {name: _merge(old.get(name), value, name) for name, value in new.items()}
+
+
+def _is_mapping(node: object) -> bool:
+    """Whether it has entries to merge, and is not one value that is written as a mapping."""
+    return isinstance(node, dict) and NOT_SAVED not in node and "python_type" not in node

@@ -39,14 +39,7 @@ def played_env(
     data = {"class_path": "RolloutDataModule", "init_args": {}} | data
     known = argument_defaults(find(data["class_path"]))
     env_key = "env" if "env" in known else "eval_env"
-    # What only training needs, such as the logs or the held-out envs, is not asked for.
-    arguments = {
-        name: value
-        for name, value in data["init_args"].items()
-        if name not in (*CALLED_KEYS, "eval_episodes")
-        and not name.startswith("held_out")
-        and (name == env_key or is_for_env(name) or name in PLAYER_KEYS or not _can_do_without(name, value))
-    }
+    arguments = {name: x for name, x in data["init_args"].items() if name == env_key or _bears_on_env(name, x)}
     if env:
         arguments[env_key] = env
     if fixed_agents is not None:
@@ -56,8 +49,10 @@ def played_env(
     _settle_players(arguments)
     if not arguments.get(env_key):
         raise UsageError("There is no env to play in. Name one with --env.")
-    if missing := [x for x in find_missing(arguments, ("data",)) if not _is_given(x, env_kwargs)]:
-        if env is None or is_plain_id(env) or not inspect.isroutine(find_env(env)):
+    missing = [each for each in find_missing(arguments, ("data",)) if not _is_given(each, env_kwargs)]
+    if missing:
+        env_is_function = env is not None and not is_plain_id(env) and inspect.isroutine(find_env(env))
+        if not env_is_function:
             _refuse(missing)
         warnings.warn(f"{env} makes the whole env: the run's env_kwargs and wrappers are not applied.", stacklevel=1)
         arguments |= {name: _emptied(name, value) for name, value in arguments.items() if is_for_env(name)}
@@ -65,11 +60,19 @@ def played_env(
     required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
     data["init_args"] = required | arguments
     resolve_classes(data, "data")
-    maker = find(data["class_path"])(**data["init_args"]).eval_maker
+    maker = find(data["class_path"])(**data["init_args"]).evaluator.maker
     kwargs = _with_given(maker.kwargs, map_env_values(build_value, env_kwargs))
-    if missing := list(find_missing(kwargs, ("data", "env_kwargs"))):
+    missing = list(find_missing(kwargs, ("data", "env_kwargs")))
+    if missing:
         _refuse(missing)
     return replace(maker, kwargs=kwargs)
+
+
+def _bears_on_env(name: str, value: object) -> bool:
+    """Whether to keep an argument. What only training needs, such as logs or held-out envs, is not asked for."""
+    if name in (*CALLED_KEYS, "eval_episodes") or name.startswith("held_out"):
+        return False
+    return is_for_env(name) or name in PLAYER_KEYS or not _can_do_without(name, value)
 
 
 def _can_do_without(name: str, value: object) -> bool:
@@ -91,7 +94,8 @@ def _with_given(saved: Mapping[str, object], given: Settings) -> Settings:
 def _settle_players(arguments: Settings) -> None:
     """Refuse players that the checkpoint cannot name, unless evaluation has others under their names."""
     others = arguments.get("eval_fixed_agents") or {}
-    if isinstance(fixed := arguments.get("fixed_agents"), dict) and isinstance(others, dict):
+    fixed = arguments.get("fixed_agents")
+    if isinstance(fixed, dict) and isinstance(others, dict):
         arguments["fixed_agents"] = {name: others.get(name, player) for name, player in fixed.items()}
     for missing in find_missing({key: arguments.get(key) for key in PLAYER_KEYS}, ("data",)):
         opening = "Pass the run's own config with --config, or" if missing.in_config else "Instead,"

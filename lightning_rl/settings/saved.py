@@ -11,8 +11,7 @@ from lightning_rl.arguments import NOT_SAVED, SECRET, is_for_env, unsaved
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
 from lightning_rl.envs.opponents.roles import is_checkpoint
-from lightning_rl.settings.classes import CLASS_KEYS, Settings
-from lightning_rl.settings.optimizers import OPTIMIZER_KINDS
+from lightning_rl.settings.classes import CLASS_KEYS, OPTIMIZER_KINDS, Settings
 from lightning_rl.state import State
 
 LIBRARY_CLASSES = [f"lightning_rl.{name}" for name in lightning_rl.__all__]
@@ -42,6 +41,58 @@ class Withheld:
     value: object
 
 
+@dataclass(frozen=True)
+class Missing:
+    """A setting that the user has to give again: one that was withheld, or that a script gave as an object."""
+
+    path: KeyPath
+    name: str
+    from_script: bool
+
+    @property
+    def key(self) -> str:
+        """The setting's flag. A list is given whole."""
+        names = itertools.takewhile(lambda name: isinstance(name, str), self.path)
+        return ".".join(map(str, names))
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether it is a token or a password, which no file of a run holds."""
+        return self.from_script and self.name == SECRET
+
+    @property
+    def in_config(self) -> bool:
+        """Whether the run's config can supply it. An id alone does not say which module registers the env."""
+        bare_id = self.key.endswith("env") and re.fullmatch(r"[\w/-]+", self.name)
+        return not (self.from_script or bare_id)
+
+    @property
+    def cause(self) -> str:
+        """Why the run's own value cannot be used."""
+        if self.is_secret:
+            name = ".".join(name for name in self.path if isinstance(name, str))
+            return f"The run's {name} is a secret, which its files do not hold."
+        if "://" in self.name:
+            return f"The run's {self.key} is at a URL ({self.name}), which a checkpoint may not fetch."
+        if self.from_script:
+            return f"The run's script gave {self.name} in {self.key}, which a file cannot hold."
+        return f"The run's {self.key} is code outside this library ({self.name}), which a checkpoint may not import."
+
+    @property
+    def advice(self) -> str:
+        """How to give the setting to `fit`."""
+        if self.is_secret:
+            flag = "" if self.path[0] == "trainer" else f" with --{self.key}, or"
+            return f"Give it again{flag} in a --config file."
+        if self.in_config:
+            return "Pass the run's own config with --config."
+        if not self.from_script:
+            return f"Name the module that registers it, as --{self.key} module:{self.name}."
+        is_value = any(map(is_for_env, self.path)) and self.path[-2] != "wrappers"
+        form = "{class_path: module.function}, for a function that returns it," if is_value else "an import path"
+        return f"Give it as {form} with --{self.key}, or resume from the script."
+
+
 def saved_settings(checkpoint: State) -> Settings:
     """Return a checkpoint's config, with `Withheld` in place of all that is not safe to use."""
     config = checkpoint[SECTION].get("config") or {"model": checkpoint[SECTION]["model"]}
@@ -55,6 +106,25 @@ def saved_settings(checkpoint: State) -> Settings:
     if isinstance(config.get("seed_everything"), int):
         settings["seed_everything"] = config["seed_everything"]
     return settings
+
+
+def find_missing(node: object, path: KeyPath = ()) -> Iterator[Missing]:
+    """Yield each setting in `node` that is still to be given."""
+    if isinstance(node, Withheld):
+        if unsaved(node.value):
+            yield from find_missing(node.value, path)
+        else:
+            named = node.value.get("class_path", node.value) if isinstance(node.value, dict) else node.value
+            yield Missing(path, str(named)[:80], from_script=False)
+    elif isinstance(node, dict) and NOT_SAVED in node:
+        yield Missing(path, str(node[NOT_SAVED])[:80], from_script=True)
+    elif isinstance(node, dict):
+        for key, value in node.items():
+            is_syntax = key in ("init_args", "class_path") or "python_type" in node
+            yield from find_missing(value, path if is_syntax else (*path, key))
+    elif isinstance(node, list):
+        for index, value in enumerate(node):
+            yield from find_missing(value, (*path, index))
 
 
 def _screen_class(node: object) -> Any:
@@ -125,7 +195,9 @@ def _screen_optimizer(key: str, node: object) -> Any:
 
 
 def _is_numbers(value: object) -> bool:
-    return all(map(_is_numbers, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
+    if isinstance(value, list | tuple):
+        return all(map(_is_numbers, value))
+    return isinstance(value, int | float | None)
 
 
 def _is_data(value: object) -> bool:
@@ -133,91 +205,23 @@ def _is_data(value: object) -> bool:
         return NOT_SAVED not in value and _is_data([*value, *value.values()])
     if isinstance(value, str):  # The parser reads text as YAML, where a quoted escape can spell any word.
         return "class_path" not in value and not ('"' in value and "\\" in value)
-    return all(map(_is_data, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    return isinstance(value, int | float | None)
 
 
 def _is_safe_for_trainer(key: str, value: object) -> bool:
     if key not in TRAINER_CLASS_KEYS:
         return _is_data(value)
-    return all(
-        isinstance(item, bool | None)
-        or (isinstance(item, str) and item.isidentifier())
-        or (
-            isinstance(item, dict)
-            and item.keys() <= {"class_path", "init_args"}
-            and item.get("class_path") in STOCK_CLASSES
-            and _is_data(item.get("init_args"))
-        )
-        for item in (value if isinstance(value, list) else [value])
-    )
+    items = value if isinstance(value, list) else [value]
+    return all(map(_is_stock_for_trainer, items))
 
 
-@dataclass(frozen=True)
-class Missing:
-    """A setting that the user has to give again: one that was withheld, or that a script gave as an object."""
-
-    path: KeyPath
-    name: str
-    from_script: bool
-
-    @property
-    def key(self) -> str:
-        """The setting's flag. A list is given whole."""
-        names = itertools.takewhile(lambda name: isinstance(name, str), self.path)
-        return ".".join(map(str, names))
-
-    @property
-    def is_secret(self) -> bool:
-        """Whether it is a token or a password, which no file of a run holds."""
-        return self.from_script and self.name == SECRET
-
-    @property
-    def in_config(self) -> bool:
-        """Whether the run's config can supply it. An id alone does not say which module registers the env."""
-        bare_id = self.key.endswith("env") and re.fullmatch(r"[\w/-]+", self.name)
-        return not (self.from_script or bare_id)
-
-    @property
-    def cause(self) -> str:
-        """Why the run's own value cannot be used."""
-        if self.is_secret:
-            name = ".".join(name for name in self.path if isinstance(name, str))
-            return f"The run's {name} is a secret, which its files do not hold."
-        if "://" in self.name:
-            return f"The run's {self.key} is at a URL ({self.name}), which a checkpoint may not fetch."
-        if self.from_script:
-            return f"The run's script gave {self.name} in {self.key}, which a file cannot hold."
-        return f"The run's {self.key} is code outside this library ({self.name}), which a checkpoint may not import."
-
-    @property
-    def advice(self) -> str:
-        """How to give the setting to `fit`."""
-        if self.is_secret:
-            flag = "" if self.path[0] == "trainer" else f" with --{self.key}, or"
-            return f"Give it again{flag} in a --config file."
-        if self.in_config:
-            return "Pass the run's own config with --config."
-        if not self.from_script:
-            return f"Name the module that registers it, as --{self.key} module:{self.name}."
-        is_value = any(map(is_for_env, self.path)) and self.path[-2] != "wrappers"
-        form = "{class_path: module.function}, for a function that returns it," if is_value else "an import path"
-        return f"Give it as {form} with --{self.key}, or resume from the script."
-
-
-def find_missing(node: object, path: KeyPath = ()) -> Iterator[Missing]:
-    """Yield each setting in `node` that is still to be given."""
-    if isinstance(node, Withheld):
-        if unsaved(node.value):
-            yield from find_missing(node.value, path)
-        else:
-            named = node.value.get("class_path", node.value) if isinstance(node.value, dict) else node.value
-            yield Missing(path, str(named)[:80], from_script=False)
-    elif isinstance(node, dict) and NOT_SAVED in node:
-        yield Missing(path, str(node[NOT_SAVED])[:80], from_script=True)
-    elif isinstance(node, dict):
-        for key, value in node.items():
-            is_syntax = key in ("init_args", "class_path") or "python_type" in node
-            yield from find_missing(value, path if is_syntax else (*path, key))
-    elif isinstance(node, list):
-        for index, value in enumerate(node):
-            yield from find_missing(value, (*path, index))
+def _is_stock_for_trainer(item: object) -> bool:
+    """Whether it is a switch, a plain word, or one of `STOCK_CLASSES` with plain data as its arguments."""
+    if isinstance(item, str):
+        return item.isidentifier()
+    if isinstance(item, dict):
+        is_class = item.keys() <= {"class_path", "init_args"}
+        return is_class and item.get("class_path") in STOCK_CLASSES and _is_data(item.get("init_args"))
+    return isinstance(item, bool | None)

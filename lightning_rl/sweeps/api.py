@@ -1,9 +1,10 @@
-"""`lightning_rl.sweep`."""
+"""`lightning_rl.sweep`: from its arguments to the runs, and from their scores to a report and a picture."""
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,19 +14,32 @@ from lightning_rl.arguments import hide_secrets, secrets_in
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
+from lightning_rl.results.curves import Panel, draw_curves
 from lightning_rl.results.reports import Report, usual_mode
+from lightning_rl.results.statistics import ranks, summarize_scores
 from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.display import Display
 from lightning_rl.sweeps.folders import Run, lock
-from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum, script_definitions
+from lightning_rl.sweeps.inputs import script_definitions
+from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum
 from lightning_rl.sweeps.processes import Processes
 from lightning_rl.sweeps.ranges import extremes, read_ranges, warn_of_repeats, with_types
 from lightning_rl.sweeps.runner import Runner, failure
-from lightning_rl.sweeps.summary import draw_groups, summarize_groups
 from lightning_rl.sweeps.training import Checked, Scoring, check
 
 SUMMARY = "summary.json"
-TRIALS, FINAL_SEEDS = 20, 3
+PICTURE = "curves.png"
+TRIALS = 20
+FINAL_SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs of one variant, and the `values` that set it apart."""
+
+    label: str
+    values: Settings
+    runs: list[Run]
 
 
 def sweep(
@@ -65,10 +79,11 @@ def sweep(
         What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean", "rank",
         "failed" and "runs", and after a search "search", with its "trials", the "best" one and the winner's "config".
     """
-    plan, jobs, episodes = Plan(configs), check_count("jobs", jobs), check_count("episodes", episodes)
+    plan = Plan(configs)
+    jobs = check_count("jobs", jobs)
+    episodes = check_count("episodes", episodes)
     if seeds is None:
-        own = plan.given("data", "seed")
-        seeds = [own] if own is not None else [1, 2, 3] if search is None else [0]
+        seeds = _usual_seeds(plan, searching=search is not None)
     seeds = check_seeds("seeds", seeds)
     if search is None:
         if trials is not None or final_seeds is not None or storage is not None or not prune:
@@ -79,49 +94,71 @@ def sweep(
             raise UsageError("A sweep takes a grid or a search, not both. In the search, list the grid's values.")
         import_extra("optuna", "search")
         trials = check_count("trials", TRIALS if trials is None else trials)
-        final_seeds, ranges = _unused_seeds(seeds, final_seeds), read_ranges(search, plan)
+        final_seeds = _unused_seeds(seeds, final_seeds)
+        ranges = read_ranges(search, plan)
         variants = [plan.variant(values) for values in extremes(ranges)]
         warn_of_repeats(ranges, trials)
 
     candidates = [variant.seeded(seeds[0]) for variant in variants]
-    named = folder or plan.given("trainer", "default_root_dir") or _default_folder(candidates)
-    if "://" in str(named):
-        raise UsageError(
-            "A sweep's default_root_dir must be a local or mounted folder, as its workers take locks there."
-        )
-    root = Path(os.path.expanduser(str(named))).resolve()  # noqa: PTH111  (`Path` raises for a name such as "~x")
+    root = _local_folder(folder or plan.given("trainer", "default_root_dir") or _default_folder(candidates))
     processes = Processes(jobs, script_definitions(candidates), secrets_in(candidates))
     with Display(plan.given("trainer", "enable_progress_bar") is not False) as display:
         checked = processes.call(partial(check, candidates), {"warning": display.warn}, log=None)
         scoring = _scoring(checked, metric, mode, episodes)
         runner = Runner(root, processes, display, checked[-1].modules)
         report: Report = {"folder": str(root), **asdict(scoring)}
+        groups = []
         if search is None:
-            homes = {variant.label or _algorithm(variant): (variant, variant.folder_name) for variant in variants}
+            for variant in variants:
+                label = variant.label or variant.algorithm
+                groups.append(Group(label, variant.values, _runs(variant, root / variant.folder_name, seeds, scoring)))
         else:
             from lightning_rl.sweeps.search import Search
 
             assert trials is not None and final_seeds is not None
-            searching = Search(
-                plan, with_types(ranges, checked), seeds, trials, scoring, runner, _is_halved(checked, scoring)
-            )
-            winner, report["search"] = searching.run(storage, prune)
-            number, seeds = report["search"]["best"]["number"], final_seeds
-            homes = {f"{_algorithm(winner)}, trial {number}": (winner, f"winner_{number}")}
-        groups = {
-            label: [Run(root / home / f"seed_{seed}", variant.seeded(seed), scoring) for seed in seeds]
-            for label, (variant, home) in homes.items()
-        }
-        runs = [run for same_seed in zip(*groups.values(), strict=True) for run in same_seed]
+            ranges = with_types(ranges, checked)
+            halved = _is_halved(checked, scoring)
+            winner, report["search"] = Search(plan, ranges, seeds, trials, scoring, runner, halved).run(storage, prune)
+            number = report["search"]["best"]["number"]
+            final_runs = _runs(winner, root / f"winner_{number}", final_seeds, scoring)
+            groups.append(Group(f"{winner.algorithm}, trial {number}", winner.values, final_runs))
+        # Every group's first seed comes before any second one.
+        runs = [run for same_seed in zip(*(group.runs for group in groups), strict=True) for run in same_seed]
         runner.finish_all(runs, len(groups))
         runner.check_inputs((run.folder for run in runs), going_on=False)
     if not any("score" in run.result for run in runs):
         raise failure("Every run failed.", runs[0])
-    report["groups"] = summarize_groups(groups, [variant.values for variant, _ in homes.values()], scoring.mode)
+    report["groups"] = _summarize(groups, scoring.mode)
     with lock(root):
-        report["picture"] = draw_groups(report["groups"], scoring.metric, root)
+        report["picture"] = _draw(report["groups"], scoring.metric, root)
         write_atomically(json.dumps(report, indent=1, default=str), root / SUMMARY)
     return json.loads(json.dumps(report, default=str))
+
+
+def _usual_seeds(plan: Plan, searching: bool) -> list[int]:
+    own = plan.given("data", "seed")
+    if own is not None:
+        return [own]
+    return [0] if searching else [1, 2, 3]
+
+
+def _unused_seeds(used: list[int], given: Sequence[int] | None) -> list[int]:
+    if given is None:
+        first = max(used) + 1
+        given = range(first, first + FINAL_SEEDS)
+    seeds = check_seeds("final_seeds", given)
+    shared = sorted(set(seeds) & set(used))
+    if shared:
+        raise UsageError(f"The search uses seed {shared[0]}, which would flatter its winner. Give other --final_seeds.")
+    return seeds
+
+
+def _local_folder(name: object) -> Path:
+    if "://" in str(name):
+        raise UsageError(
+            "A sweep's default_root_dir must be a local or mounted folder, as its workers take locks there."
+        )
+    return Path(os.path.expanduser(str(name))).resolve()  # noqa: PTH111  (`Path` raises for a name such as "~x")
 
 
 def _default_folder(candidates: Sequence[Settings]) -> str:
@@ -141,17 +178,6 @@ def _is_halved(checked: Sequence[Checked], scoring: Scoring) -> bool:
     return bool(held_out) and scoring.metric.startswith(("loss/validation", "estimate/"))
 
 
-def _algorithm(variant: Variant) -> str:
-    return variant.settings["model"]["class_path"].rpartition(".")[2]
-
-
-def _unused_seeds(used: list[int], given: Sequence[int] | None) -> list[int]:
-    seeds = check_seeds("final_seeds", range(max(used) + 1, max(used) + 1 + FINAL_SEEDS) if given is None else given)
-    if shared := sorted(set(seeds) & set(used)):
-        raise UsageError(f"The search uses seed {shared[0]}, which would flatter its winner. Give other --final_seeds.")
-    return seeds
-
-
 def _scoring(checked: Sequence[Checked], metric: str | None, mode: str | None, episodes: int) -> Scoring:
     if metric is None and not all(each.monitor or each.has_env for each in checked):
         raise UsageError(
@@ -164,3 +190,45 @@ def _scoring(checked: Sequence[Checked], metric: str | None, mode: str | None, e
     metric = metric or next(iter(usual))
     mode = mode or usual.get(metric) or usual_mode(metric)
     return Scoring(metric, check_choice("mode", mode, ("max", "min")), episodes)
+
+
+def _runs(variant: Variant, folder: Path, seeds: Sequence[int], scoring: Scoring) -> list[Run]:
+    return [Run(folder / f"seed_{seed}", variant.seeded(seed), scoring) for seed in seeds]
+
+
+def _summarize(groups: Sequence[Group], mode: str) -> list[Report]:
+    """Return each group's results, its statistics, and its place among the groups."""
+    results = [list(map(_result, group.runs)) for group in groups]
+    scores = [[result.get("score") for result in own] for own in results]
+    places = ranks(scores, mode)
+    return [
+        {
+            "label": group.label,
+            "values": group.values,
+            **summarize_scores(scores[index], mode),
+            "failed": scores[index].count(None),
+            "rank": places[index],
+            "runs": results[index],
+        }
+        for index, group in enumerate(groups)
+    ]
+
+
+def _result(run: Run) -> Report:
+    return {"seed": run.settings["seed_everything"], "folder": str(run.folder)} | run.result
+
+
+def _draw(groups: Sequence[Report], metric: str, folder: Path) -> str | None:
+    """Draw one panel for each env, and return the picture's path. Runs that were never evaluated leave none."""
+    panels: dict[tuple[str, str], dict[str, list[tuple[list[int], list[float]]]]] = defaultdict(dict)
+    for group in groups:
+        for run in group["runs"]:
+            if curve := run.get("curve"):
+                lines = panels[run["env"], run["step_unit"]].setdefault(group["label"], [])
+                lines.append((list(map(int, curve)), list(curve.values())))
+    if not panels:
+        return None
+    failed = {group["label"]: group["failed"] for group in groups}
+    drawn = [Panel(lines, env, unit, metric, failed) for (env, unit), lines in panels.items()]
+    draw_curves(*drawn, path=folder / PICTURE)
+    return str(folder / PICTURE)

@@ -16,8 +16,13 @@ class Display:
     """Counts runs or trials, shows the latest evaluation of each live one, and prints a line as each ends."""
 
     def __init__(self, enabled: bool) -> None:
-        self.enabled, self._lock = enabled, threading.RLock()
+        self.enabled = enabled
+        self._lock = threading.RLock()
         self._bar = tqdm(disable=True)
+        self._unit = "runs"
+        self._done = 0
+        self._shares: dict[str, float] = {}
+        self._values: dict[str, str] = {}
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -31,9 +36,10 @@ class Display:
     def begin(self, total: int, done: int, unit: str) -> None:
         """Start a bar, of whose `total` some were `done` by an earlier command."""
         self._bar.close()
-        self._unit, self._done = unit, done
-        self._shares: dict[str, float] = {}
-        self._values: dict[str, str] = {}
+        self._unit = unit
+        self._done = done
+        self._shares.clear()
+        self._values.clear()
         self._bar = tqdm(
             desc=f"{done}/{total} {unit}",
             total=total,

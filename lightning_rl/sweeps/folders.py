@@ -11,6 +11,7 @@ import yaml
 from filelock import BaseFileLock, Timeout
 
 from lightning_rl.arguments import hide_secrets, to_yaml
+from lightning_rl.checkpoints.migrations import migrate_settings
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
 from lightning_rl.files import file_lock
@@ -21,63 +22,14 @@ from lightning_rl.sweeps.inputs import Checksums
 from lightning_rl.sweeps.plan import as_text
 from lightning_rl.sweeps.training import Scoring
 
-RECORD, INPUTS, LOG, CLAIM = "sweep.yaml", "inputs.json", "output.log", ".claim"
+RECORD = "sweep.yaml"
+INPUTS = "inputs.json"
+LOG = "output.log"
+CLAIM = ".claim"
 # Where a failed run's checkpoints go when it starts again with mended code or data.
 SET_ASIDE = "failed_checkpoints"
 FREE_TO_CHANGE = ("trainer.enable_progress_bar", "scoring_half")
 Result = dict[str, Any]
-
-
-def lock(folder: Path, name: str = CLAIM) -> BaseFileLock:
-    """Return a lock in a folder, which is made if need be."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return file_lock(folder / name)
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another default_root_dir.") from None
-
-
-def claim(folder: Path) -> BaseFileLock | None:
-    """Take a folder's lock, or return None if another job or worker has it."""
-    try:
-        (held := lock(folder)).acquire(blocking=False)
-    except Timeout:
-        return None
-    return held
-
-
-def read_record(file: Path) -> Settings:
-    """Return the settings that a run or a search was begun with."""
-    return yaml.safe_load(file.read_bytes())
-
-
-def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
-    """Refuse to go on with other settings than `file` records, if any of these runs has something to lose."""
-    if file.is_file() and any(map(has_work, folders)):
-        then = flatten(hide_secrets(read_record(file)))
-        now = flatten(hide_secrets(yaml.safe_load(to_yaml(wanted))))
-        for key in then | now:
-            before, after = (as_text(x[key]) if x.get(key) is not None else "not set" for x in (then, now))
-            if before != after and key not in FREE_TO_CHANGE:
-                raise UsageError(
-                    f"{file.parent} holds a sweep with other settings: {key} was {before[:60]} and is now "
-                    f"{after[:60]}. Choose another --trainer.default_root_dir."
-                )
-
-
-def has_work(folder: Path) -> bool:
-    """Whether a run has saved a checkpoint or a score."""
-    return (folder / CHECKPOINTS / LAST).is_file() or "score" in read_result(folder)
-
-
-def read_inputs(folder: Path) -> Checksums | None:
-    """Return the checksums of what a run has read, or None if it has no record of them."""
-    return json.loads((folder / INPUTS).read_bytes()) if (folder / INPUTS).is_file() else None
-
-
-def write_inputs(folder: Path, checksums: Checksums) -> None:
-    """Record what a run has read."""
-    write_atomically(json.dumps(checksums, indent=1), folder / INPUTS)
 
 
 @dataclass(frozen=True)
@@ -116,11 +68,77 @@ class Run:
             (self.folder / CHECKPOINTS).rename(self.folder / SET_ASIDE)
         if not has_work(self.folder):
             for path in list(self.folder.glob("*")):
-                if not path.name.startswith((CLAIM, RECORD, LOG, SET_ASIDE)):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.name.startswith((CLAIM, RECORD, LOG, SET_ASIDE)):
+                    continue
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
         (self.folder / RESULT).unlink(missing_ok=True)
         write_atomically(to_yaml(hide_secrets(self._record)), self.folder / RECORD)
 
     def end(self, result: Result) -> None:
         """Keep the run's result."""
         write_atomically(json.dumps(result, indent=1), self.folder / RESULT)
+
+
+def lock(folder: Path, name: str = CLAIM) -> BaseFileLock:
+    """Return a lock in a folder, which is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return file_lock(folder / name)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another default_root_dir.") from None
+
+
+def claim(folder: Path) -> BaseFileLock | None:
+    """Take a folder's lock, or return None if another job or worker has it."""
+    held = lock(folder)
+    try:
+        held.acquire(blocking=False)
+    except Timeout:
+        return None
+    return held
+
+
+def read_record(file: Path) -> Settings:
+    """Return the settings that a run or a search was begun with."""
+    return yaml.safe_load(file.read_bytes())
+
+
+def check_record(file: Path, wanted: Settings, folders: Iterable[Path]) -> None:
+    """Refuse to go on with other settings than `file` records, if any of these runs has something to lose."""
+    if not (file.is_file() and any(map(has_work, folders))):
+        return
+    recorded = read_record(file)
+    migrate_settings(recorded)
+    then = flatten(hide_secrets(recorded))
+    now = flatten(hide_secrets(yaml.safe_load(to_yaml(wanted))))
+    for key in then | now:
+        before = _shown(then.get(key))
+        after = _shown(now.get(key))
+        if before != after and key not in FREE_TO_CHANGE:
+            raise UsageError(
+                f"{file.parent} holds a sweep with other settings: {key} was {before[:60]} and is now "
+                f"{after[:60]}. Choose another --trainer.default_root_dir."
+            )
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else as_text(value)
+
+
+def has_work(folder: Path) -> bool:
+    """Whether a run has saved a checkpoint or a score."""
+    return (folder / CHECKPOINTS / LAST).is_file() or "score" in read_result(folder)
+
+
+def read_inputs(folder: Path) -> Checksums | None:
+    """Return the checksums of what a run has read, or None if it has no record of them."""
+    file = folder / INPUTS
+    return json.loads(file.read_bytes()) if file.is_file() else None
+
+
+def write_inputs(folder: Path, checksums: Checksums) -> None:
+    """Record what a run has read."""
+    write_atomically(json.dumps(checksums, indent=1), folder / INPUTS)

@@ -12,24 +12,26 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from lightning_rl.arguments import class_path, hide_secrets, is_for_env
 from lightning_rl.data.checksums import contents
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.sources import find_files
+from lightning_rl.envs.lookup import NAMESPACES
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.settings.classes import Settings
 from lightning_rl.settings.played_env import LOG_KEYS
 from lightning_rl.settings.saved import PLAYER_KEYS
-from lightning_rl.sweeps.plan import script_parts
 
 # A checksum for each input, under a name such as "log plant.csv" or "module my_env".
 Checksums = dict[str, str]
@@ -174,3 +176,42 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield instruction.argval
         elif isinstance(instruction.argval, CodeType):
             yield from _global_names(instruction.argval)
+
+
+def script_parts(settings: object) -> tuple[dict[str, object], dict[str, EnvSpec]]:
+    """Return what the settings name of this script: its classes and functions, and the env ids that it knows."""
+    texts = set(_all_texts(settings))
+    specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
+    texts |= set(_all_texts([spec.entry_point for spec in specs.values()]))
+    script = vars(sys.modules["__main__"])
+    names = {found[1] for text in texts if (found := re.match(r"__main__[.:](\w+)", text))} & script.keys()
+    return {name: script[name] for name in names}, specs
+
+
+def script_definitions(settings: object) -> Callable[[], None]:
+    """Return a function that gives the `script_parts` to another process."""
+    objects, specs = script_parts(settings)
+    try:
+        return functools.partial(_define, cloudpickle.dumps((objects, specs)))
+    except (TypeError, cloudpickle.pickle.PicklingError) as error:
+        raise UsageError(
+            f"{', '.join([*objects, *specs])} cannot be sent to the runs' processes: {error}. Move it to a module."
+        ) from None
+
+
+def _all_texts(value: object) -> Iterator[str]:
+    """Yield each text within the settings, keys included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _all_texts(item)
+    elif isinstance(value, dict):
+        yield from _all_texts([*value, *value.values()])
+
+
+def _define(pickled: bytes) -> None:
+    objects, specs = cloudpickle.loads(pickled)
+    vars(sys.modules["__main__"]).update(objects)
+    # A package that registers its own envs, as ALE does, is imported on the way.
+    gym.registry.update({key: spec for key, spec in specs.items() if key.partition("/")[0] not in NAMESPACES})

@@ -7,15 +7,9 @@ import itertools
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-import cloudpickle
-import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
 
 import lightning_rl
 from lightning_rl.algorithms.base import Algorithm
@@ -33,15 +27,12 @@ from lightning_rl.arguments import (
     unsaved,
 )
 from lightning_rl.data.base import ExperienceDataModule
-from lightning_rl.envs.lookup import NAMESPACES
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.settings.classes import Settings, check_keys
-from lightning_rl.settings.config_files import read_config
-from lightning_rl.settings.merging import overlay
+from lightning_rl.settings.merging import argument_of, overlay, read_settings
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 MOST_RUNS = 10_000
-CLASS_KEYS = {"class_path", "init_args"}
 SWEEPS_OWN = {
     "data.seed": "Give --seeds.",
     "seed_everything": "Give --seeds.",
@@ -61,18 +52,16 @@ class Variant:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{key}={as_label(value)}" for key, value in self.values.items())
+        return _label(self.values)
 
     @property
-    def short_label(self) -> str:
-        """The label with its numbers rounded, for values that were drawn."""
-        rounded = {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in self.values.items()}
-        return Variant({}, rounded).label
+    def algorithm(self) -> str:
+        return self.settings["model"]["class_path"].rpartition(".")[2]
 
     @property
     def folder_name(self) -> str:
         """The label, as far as any file system can hold it. Whatever that loses is made up for by a checksum."""
-        name = ",".join(f"{key}={as_label(value)}" for key, value in self.values.items())
+        name = _label(self.values, between=",")
         safe = re.sub(r"[^\w.,=+-]+", "_", name)[:100]
         return name if safe == name else f"{safe.rstrip('_')}-{checksum(self.values)}"
 
@@ -94,8 +83,7 @@ class Plan:
 
     def given(self, section: str, name: str) -> Any:
         """Return an argument of the Trainer or the data, or None."""
-        node = self.base.get(section)
-        return (node.get("init_args") or node).get(name) if isinstance(node, dict) else None
+        return argument_of(self.base.get(section), name)
 
     def variant(self, values: Settings, shown: Settings | None = None) -> Variant:
         """Lay `values` on top, each class before its arguments. A "config" goes after the files and below flags.
@@ -106,7 +94,7 @@ class Plan:
         layers = list(self._layers)
         for key in sorted(values, key=lambda key: key.removesuffix(".class_path").count(".")):
             if key == "config":
-                layers.insert(self._files, read_config(str(values[key])))
+                layers.insert(self._files, read_settings(str(values[key])))
             else:
                 layers.append({key: values[key]})
         settings = copy.deepcopy(overlay({}, layers))
@@ -116,23 +104,23 @@ class Plan:
                 "checkpoint's weights, give --model.initial_weights."
             )
         check_keys(settings)
-        settings["trainer"] = {
-            key: x for key, x in (settings.get("trainer") or {}).items() if key != "default_root_dir"
-        }
+        settings["trainer"] = trainer_without_folder(settings)
         return Variant(settings, hide_secrets(values) if shown is None else shown)
 
     def grid(self, grid: Mapping[str, Sequence[Any]]) -> list[Variant]:
         """Return a variant for each combination of values."""
-        lists, size = {}, 1
+        lists = {}
+        size = 1
         for key, values in grid.items():
             check_varies(key)
-            if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
+            if isinstance(values, str | Mapping) or not isinstance(values, Sized) or not len(values):
                 raise UsageError(f"The grid needs a list of values for {key}, as in --grid model.lr 1e-3 3e-4.")
             written = [plain({key: value})[key] for value in values]
             lists[key] = list(zip(written, without_secrets(key, written), strict=True))
             if len(set(map(as_label, written))) < len(values):
                 raise UsageError(f"The grid has a value of {key} twice. To repeat a run, give more --seeds.")
-            if (size := size * len(values)) > MOST_RUNS:
+            size *= len(values)
+            if size > MOST_RUNS:
                 raise UsageError(f"The grid has more than {MOST_RUNS:,} combinations. Use --search.")
         variants = []
         for combination in itertools.product(*lists.values()):
@@ -140,6 +128,11 @@ class Plan:
             shown = {key: label for key, (_, label) in chosen.items()}
             variants.append(self.variant({key: value for key, (value, _) in chosen.items()}, shown))
         return variants
+
+
+def trainer_without_folder(settings: Settings) -> Settings:
+    """Return the Trainer's settings, less the folder, which the sweep chooses for each run."""
+    return {key: value for key, value in (settings.get("trainer") or {}).items() if key != "default_root_dir"}
 
 
 def without_secrets(key: str, values: Sequence[object]) -> list[Any]:
@@ -151,7 +144,7 @@ def without_secrets(key: str, values: Sequence[object]) -> list[Any]:
 
 def _as_layer(config: object) -> Settings:
     if isinstance(config, str | os.PathLike):
-        return read_config(os.fspath(config))
+        return read_settings(os.fspath(config))
     if isinstance(config, Algorithm | ExperienceDataModule):
         return plain({"model" if isinstance(config, Algorithm) else "data": config})
     if not isinstance(config, Mapping):
@@ -170,12 +163,21 @@ def check_varies(key: str) -> None:
 
 def check_seeds(name: str, seeds: Sequence[int]) -> list[int]:
     """Return a list of different seeds."""
-    if not hasattr(seeds, "__len__") or not 0 < len(seeds) <= MOST_RUNS:
+    if not isinstance(seeds, Sized) or not 0 < len(seeds) <= MOST_RUNS:
         raise UsageError(f"{name} must be a list of 1 to {MOST_RUNS:,} seeds, such as [1, 2, 3].")
     checked = [check_count(f"Each of {name}", seed, low=0) for seed in seeds]
     if len(set(checked)) < len(checked) or max(checked) >= 2**32:
         raise UsageError(f"{name} must all differ and be below 2**32, not {checked}.")
     return checked
+
+
+def rounded_label(values: Settings) -> str:
+    """Return a label for values that were drawn."""
+    return _label({key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in values.items()})
+
+
+def _label(values: Settings, between: str = ", ") -> str:
+    return between.join(f"{key}={as_label(value)}" for key, value in values.items())
 
 
 def as_text(value: object) -> str:
@@ -185,9 +187,10 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def as_label(value: object) -> str:
+def as_label(value: Any) -> str:
     """Like `as_text`, but a class reads as a call, without the library's defaults: `GRU(hidden_size=32)`."""
-    if not (isinstance(value, dict) and value.keys() == CLASS_KEYS and isinstance(value["init_args"], dict)):
+    is_class = isinstance(value, dict) and value.keys() == {"class_path", "init_args"}
+    if not (is_class and isinstance(value["init_args"], dict)):
         return as_text(value).removeprefix("lightning_rl.")
     name = as_label(value["class_path"])
     cls = getattr(lightning_rl, name) if name in lightning_rl.__all__ else None
@@ -243,39 +246,3 @@ def _for_env(value: object) -> Any:
     if isinstance(value, Mapping | list):
         return to_plain_with_secrets({"env_kwargs": value})["env_kwargs"]
     return _for_env({"one": value})["one"]
-
-
-def script_parts(settings: object) -> tuple[dict[str, object], dict[str, EnvSpec]]:
-    """Return what the settings name of this script: its classes and functions, and the env ids that it knows."""
-    texts = set(_texts(settings))
-    specs = {key: spec for key, spec in gym.registry.items() if texts & {key, key.rpartition("-v")[0]}}
-    texts |= set(_texts([spec.entry_point for spec in specs.values()]))
-    script = vars(sys.modules["__main__"])
-    names = {found[1] for text in texts if (found := re.match(r"__main__[.:](\w+)", text))} & script.keys()
-    return {name: script[name] for name in names}, specs
-
-
-def script_definitions(settings: object) -> Callable[[], None]:
-    """Return a function that gives the `script_parts` to another process."""
-    objects, specs = script_parts(settings)
-    try:
-        return partial(_define, cloudpickle.dumps((objects, specs)))
-    except (TypeError, cloudpickle.pickle.PicklingError) as error:
-        raise UsageError(
-            f"{', '.join([*objects, *specs])} cannot be sent to the runs' processes: {error}. Move it to a module."
-        ) from None
-
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _texts(item)
-
-
-def _define(pickled: bytes) -> None:
-    objects, specs = cloudpickle.loads(pickled)
-    vars(sys.modules["__main__"]).update(objects)
-    # A package that registers its own envs, as ALE does, is imported on the way.
-    gym.registry.update({key: spec for key, spec in specs.items() if key.partition("/")[0] not in NAMESPACES})

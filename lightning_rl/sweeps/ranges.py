@@ -81,7 +81,8 @@ def read_ranges(search: Config, plan: Plan) -> Ranges:
 
 
 def _shipped(model: Settings, where: str) -> Settings:
-    cls, table = find(model["class_path"]), read_config(str(SHIPPED))
+    cls = find(model["class_path"])
+    table = read_config(str(SHIPPED))
     ranges = {name: x for base in reversed(cls.__mro__) for name, x in table.get(base.__name__, {}).items()}
     own = {f"{where}.{name}": x for name, x in ranges.items() if name in argument_defaults(cls)}
     inner = model["init_args"].get("algorithm")
@@ -94,7 +95,8 @@ def _read_range(key: str, written: object) -> Choices | Interval:
         return Choices([plain({key: value})[key] for value in written])
     if not isinstance(written, Mapping) or not {"low", "high"} <= written.keys():
         raise UsageError(f"The range of {key} cannot be {str(written)[:80]}. {FORMS}")
-    for name in written.keys() - (known := ["low", "high", "log", "step"]):
+    known = ["low", "high", "log", "step"]
+    for name in written.keys() - known:
         raise UsageError(f"The range of {key} has no {name!r}.{suggestion(str(name), known)} {FORMS}")
     span = Interval(**plain(written))
     for name, value in (("low", span.low), ("high", span.high)):

@@ -33,16 +33,16 @@ class Runner:
 
     Args:
         modules: The user's code, as `imported_inputs` names it, for stored runs that have no record of their own.
-
-    Attributes:
-        patience: How many of the first runs must fail for that, or None once any has succeeded.
     """
 
     def __init__(self, root: Path, processes: Processes, display: Display, modules: Sequence[str]) -> None:
-        self.root, self.processes, self.display = root, processes, display
+        self.root = root
+        self.processes = processes
+        self.display = display
         self.inputs = Inputs()
         self._modules = modules
-        self.patience: int | None = FIRST_FEW
+        # How many of the first runs must fail for the sweep to give up, or None once any has succeeded.
+        self._patience: int | None = FIRST_FEW
         self._started: list[Run] = []
         self._failed: set[Path] = set()
 
@@ -52,13 +52,54 @@ class Runner:
             run.check_folder()
         self.check_inputs(run.folder for run in runs)
         left = [run for run in runs if "score" not in run.result]
-        self.patience = self.patience and max(self.patience, variants) if len(left) == len(runs) else None
+        if len(left) < len(runs):
+            self.note_success()
+        elif self._patience:
+            self._patience = max(self._patience, variants)
         self.display.begin(len(runs), len(runs) - len(left), "runs")
         taken: list[Run] = []
-        self.processes.each(lambda run: None if self._finish_if_free(run) else taken.append(run), left)
+
+        def finish_or_put_off(run: Run) -> None:
+            if not self._finish_if_free(run):
+                taken.append(run)
+
+        self.processes.each(finish_or_put_off, left)
         if taken:
             self.display.say(f"Waiting for another worker, which has {', '.join(map(self._name, taken))}.")
         self.processes.each(self._finish_when_free, taken)
+
+    def finish(self, run: Run, listeners: Listeners) -> Result:
+        """Return a run's result, after training it if it has no score. A pruned run's is empty."""
+        run.check_folder()
+        result = run.result
+        if "score" not in result:
+            run.begin(afresh=bool(self.inputs.changed(read_inputs(run.folder) or {})))
+            self._note(run.folder, named_inputs(run.settings))
+            self._started.append(run)
+            work = partial(train_and_score, run.settings, self.root, run.folder, run.scoring)
+            listeners = {**listeners, "warning": self.display.warn, "modules": partial(self._note, run.folder)}
+            try:
+                result = self.processes.call(work, listeners, run.folder / LOG, run.settings["trainer"].get("devices"))
+            except (UsageError, RunError) as error:
+                result = {"error": " ".join(str(error).partition(" Go on with: ")[0].split())}
+                self._failed.add(run.folder)
+            finally:
+                self._forget_outputs(run.folder)
+            if result:
+                run.end(result)
+        if "error" not in result:
+            self.note_success()
+        return result
+
+    def note_success(self) -> None:
+        """Note that a run has worked, so that no later failures stop the sweep."""
+        self._patience = None
+
+    def check_not_hopeless(self) -> None:
+        """Stop the sweep if the first runs to start have all failed. The first to end say less: failures are quick."""
+        patience = self._patience
+        if patience and sum(run.folder in self._failed for run in self._started[:patience]) == patience:
+            raise failure(f"The first {patience} runs all failed, so the sweep has stopped.", self._started[0])
 
     def check_inputs(self, folders: Iterable[Path], going_on: bool = True) -> None:
         """Refuse runs that read different versions of their data or code. Those that failed start again instead.
@@ -101,7 +142,8 @@ class Runner:
             self.processes.pause(POLL_SECONDS)
 
     def _finish_if_free(self, run: Run) -> bool:
-        if (held := claim(run.folder)) is None:
+        held = claim(run.folder)
+        if held is None:
             return False
         name = self._name(run)
         show: Callable[..., None] = partial(self.display.progress, name)
@@ -112,34 +154,6 @@ class Runner:
         self.display.end(name, number(result["score"]) if "score" in result else f"failed. {result['error']}")
         self.check_not_hopeless()
         return True
-
-    def finish(self, run: Run, listeners: Listeners) -> Result:
-        """Return a run's result, after training it if it has no score. A pruned run's is empty."""
-        run.check_folder()
-        if "score" not in (result := run.result):
-            run.begin(afresh=bool(self.inputs.changed(read_inputs(run.folder) or {})))
-            self._note(run.folder, named_inputs(run.settings))
-            self._started.append(run)
-            work = partial(train_and_score, run.settings, self.root, run.folder, run.scoring)
-            listeners = {**listeners, "warning": self.display.warn, "modules": partial(self._note, run.folder)}
-            try:
-                result = self.processes.call(work, listeners, run.folder / LOG, run.settings["trainer"].get("devices"))
-            except (UsageError, RunError) as error:
-                result = {"error": " ".join(str(error).partition(" Go on with: ")[0].split())}
-                self._failed.add(run.folder)
-            finally:
-                self._forget_outputs(run.folder)
-            if result:
-                run.end(result)
-        if "error" not in result:
-            self.patience = None
-        return result
-
-    def check_not_hopeless(self) -> None:
-        """Stop the sweep if the first runs to start have all failed. The first to end say less: failures are quick."""
-        patience = self.patience
-        if patience and sum(run.folder in self._failed for run in self._started[:patience]) == patience:
-            raise failure(f"The first {patience} runs all failed, so the sweep has stopped.", self._started[0])
 
 
 def _counts(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import optuna
@@ -18,13 +18,14 @@ from lightning_rl.results.reports import Report, number
 from lightning_rl.settings.classes import Settings
 from lightning_rl.settings.merging import overlay
 from lightning_rl.sweeps.folders import Run, check_record, has_work, lock, read_inputs, read_record
-from lightning_rl.sweeps.plan import Plan, Variant, checksum
+from lightning_rl.sweeps.plan import Plan, Variant, checksum, rounded_label, trainer_without_folder
 from lightning_rl.sweeps.ranges import Ranges
 from lightning_rl.sweeps.runner import POLL_SECONDS, Runner
 from lightning_rl.sweeps.study import Claimed, Study
 from lightning_rl.sweeps.training import Scoring
 
-RECORD, BEST = "search_record.yaml", "best.yaml"
+RECORD = "search_record.yaml"
+BEST = "best.yaml"
 STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
@@ -34,6 +35,7 @@ class Search:
 
     Attributes:
         halved: Whether the score comes from logged episodes, half of which are then kept for the winner's report.
+        study: The trials, once `run` has opened them.
     """
 
     plan: Plan
@@ -43,6 +45,7 @@ class Search:
     scoring: Scoring
     runner: Runner
     halved: bool
+    study: Study = field(init=False)
 
     def run(self, storage: str | None, prune: bool) -> tuple[Variant, Report]:
         """Work until all trials have ended, here or elsewhere. Write best.yaml, and return the winner and a report."""
@@ -51,7 +54,7 @@ class Search:
             self.study = Study(runner.root, storage, self._take_folder(storage), self.scoring.mode, prune)
             self._check_inputs()
             if self.study.trials(TrialState.COMPLETE):
-                runner.patience = None
+                runner.note_success()
             ended = len(self.study.trials(*STATES))
             runner.display.begin(max(self.trials, ended), ended, "trials")
             runner.processes.each(self._work, range(runner.processes.jobs))
@@ -59,13 +62,13 @@ class Search:
         trials = [self._describe(trial) for trial in self.study.trials(*STATES)]
         if not self.study.trials(TrialState.COMPLETE):
             raise RunError(f"No trial has a score. Mend the cause, and raise --trials. {trials[-1].get('error', '')}")
-        best = self._describe(self.study.study.best_trial)
-        winner = self.plan.variant(self._values(self.study.study.best_trial), best["values"])
+        best = self._describe(self.study.best_trial)
+        winner = self.plan.variant(self._values(self.study.best_trial), best["values"])
         config = runner.root / BEST
         text = f"# The settings of trial {best['number']}.\n{to_yaml(hide_secrets(winner.settings))}"
         with lock(runner.root):
             write_atomically(text, config)
-        report: Report = {"study": self.study.study.study_name, "seeds": list(self.seeds), "trials": trials}
+        report: Report = {"study": self.study.name, "seeds": list(self.seeds), "trials": trials}
         report |= {"best": best, "config": str(config), "scoring_half": self.halved}
         return self._on_half(winner, "second"), report
 
@@ -92,16 +95,18 @@ class Search:
 
         A search that has begun keeps its record, and so its name and the episodes that score its trials.
         """
-        root, ranges = self.runner.root, {key: asdict(span) for key, span in self.ranges.items()}
+        root = self.runner.root
+        ranges = {key: asdict(span) for key, span in self.ranges.items()}
         settings = {key: x for key, x in self.plan.base.items() if key != "trainer"}
-        trainer = {key: x for key, x in (self.plan.base.get("trainer") or {}).items() if key != "default_root_dir"}
+        trainer = trainer_without_folder(self.plan.base)
         search = settings | {"trainer": trainer, "ranges": ranges, "seeds": list(self.seeds)} | asdict(self.scoring)
         if self.halved:
             search["scoring_half"] = True
         record = search | {"storage": storage and storage.rpartition("@")[2].partition("?")[0]}  # With no password.
         with lock(root):
             check_record(root / RECORD, record, self._folders())
-            if not ((root / RECORD).is_file() and any(map(has_work, self._folders()))):
+            has_begun = (root / RECORD).is_file() and any(map(has_work, self._folders()))
+            if not has_begun:
                 write_atomically(to_yaml(hide_secrets(record)), root / RECORD)
             record = read_record(root / RECORD)
         self.halved = "scoring_half" in record
@@ -112,7 +117,8 @@ class Search:
         while True:
             self.runner.processes.pause(0)
             self.runner.display.count(len(self.study.trials(*STATES)))
-            if claimed := self.study.claim(self.ranges, self.trials, self.plan.base.get("seed_everything") or 0):
+            claimed = self.study.claim(self.ranges, self.trials, self.plan.base.get("seed_everything") or 0)
+            if claimed:
                 try:
                     with contextlib.suppress(UpdateFinishedTrialError):  # Another host took it over, and was quicker.
                         self._try(claimed)
@@ -125,25 +131,28 @@ class Search:
                 return
 
     def _try(self, claimed: Claimed) -> None:
-        trial, scores = claimed.trial, []
+        trial = claimed.trial
+        scores = []
         for index in range(len(self.seeds)):
-            if "score" not in (result := self._run_seed(claimed, index)):
+            result = self._run_seed(claimed, index)
+            if "score" not in result:
                 break
             scores.append(result["score"])
         if "score" in result:
             trial.set_user_attr("scores", scores)
             trial.set_user_attr("inputs", read_inputs(self._folder(claimed, 0)) or {})
-            self.study.study.tell(trial, mean := statistics.fmean(scores), skip_if_finished=True)
+            mean = statistics.fmean(scores)
+            self.study.complete(trial, mean)
             outcome = number(mean)
         elif "error" in result:
             trial.set_user_attr("error", result["error"])
             # Optuna's sampler learns nothing from a trial in its state FAIL, but ranks a pruned one below all scores.
-            self.study.study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
+            self.study.prune(trial)
             outcome = f"failed. {result['error']}"
         else:
-            self.study.study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
+            self.study.prune(trial)
             outcome = "pruned"
-        label = Variant({}, self._shown(claimed.values)).short_label
+        label = rounded_label(self._shown(claimed.values))
         self.runner.display.end(f"trial_{trial.number}", f"{outcome} ({label})")
 
     def _folder(self, claimed: Claimed, index: int) -> Path:

@@ -24,9 +24,11 @@ from lightning_rl.sweeps.ranges import Ranges
 JOURNAL = "study.log"
 # A run reports its evaluations in this many steps, so that trials with other rollouts and epochs can be compared.
 STEPS = 20
-UNPRUNED_TRIALS, UNPRUNED_STEPS = 5, STEPS // 4
+UNPRUNED_TRIALS = 5
+UNPRUNED_STEPS = STEPS // 4
 # A trial with no folder here is another host's, and is taken over once it has shown no sign of life for this long.
-SILENCE_SECONDS, HEARTBEAT_SECONDS = 600.0, 30.0
+SILENCE_SECONDS = 600.0
+HEARTBEAT_SECONDS = 30.0
 OPEN_ATTEMPTS = 3
 
 
@@ -55,38 +57,13 @@ class Claimed:
         return share != 1 and self.trial.should_prune()
 
 
-class Journal(JournalFileBackend):
-    """Optuna's journal file, less any line that a full disk or a power cut has left unfinished."""
-
-    def __init__(self, root: Path) -> None:
-        self.path = root / JOURNAL
-        self.writing = lock(root, f".{JOURNAL}.lock")  # Optuna's own lock is a file that a killed worker leaves behind.
-        super().__init__(str(self.path), self.writing)  # type: ignore[arg-type]
-        with self.writing:
-            lines = self.path.read_text().splitlines(keepends=True)
-            if (whole := list(filter(_is_whole, lines))) != lines:
-                write_atomically("".join(whole), self.path)
-
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with self.writing:  # Another worker's line may have been cut off since the file was opened.
-            with self.path.open("r+b") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
-                if file.read() not in (b"", b"\n"):
-                    file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
-            super().append_logs(logs)
-
-
-def _is_whole(line: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return line.endswith("\n") and isinstance(json.loads(line), dict)
-    return False
-
-
 class Study:
     """The trials of one search, in the sweep's folder or at a storage's URL."""
 
     def __init__(self, root: Path, url: str | None, name: str, mode: str, prune: bool) -> None:
-        self.root, self._one_folder = root, url is None
+        self.root = root
+        self.name = name
+        self._one_folder = url is None
         self._silent: dict[int, tuple[object, float]] = {}
         pruner = optuna.pruners.MedianPruner(UNPRUNED_TRIALS, UNPRUNED_STEPS) if prune else optuna.pruners.NopPruner()
         for attempts_left in reversed(range(OPEN_ATTEMPTS)):  # Hosts that start together race to make the tables.
@@ -117,6 +94,18 @@ class Study:
         """Return the trials in these states, or all."""
         return self.study.get_trials(deepcopy=False, states=states or None)
 
+    @property
+    def best_trial(self) -> FrozenTrial:
+        return self.study.best_trial
+
+    def complete(self, trial: optuna.Trial, score: float) -> None:
+        """End a trial with its score, unless another host has ended it."""
+        self.study.tell(trial, score, skip_if_finished=True)
+
+    def prune(self, trial: optuna.Trial) -> None:
+        """End a trial without a score, unless another host has ended it."""
+        self.study.tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
+
     def claim(self, ranges: Ranges, budget: int, seed: int) -> Claimed | None:
         """Return an abandoned trial, or else a new one if the budget allows."""
         with lock(self.root):
@@ -135,8 +124,9 @@ class Study:
     def _abandoned(self) -> tuple[optuna.Trial, BaseFileLock, int] | None:
         for running in self.trials(TrialState.RUNNING):
             folder = self.folder(running.number)
-            if (self._one_folder or folder.is_dir() or self._has_fallen_silent(running)) and (held := claim(folder)):
-                study_id = self._storage.get_study_id_from_name(self.study.study_name)
+            may_be_taken = self._one_folder or folder.is_dir() or self._has_fallen_silent(running)
+            if may_be_taken and (held := claim(folder)):
+                study_id = self._storage.get_study_id_from_name(self.name)
                 trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, running.number)
                 if not self._storage.get_trial(trial_id).state.is_finished():
                     return optuna.Trial(self.study, trial_id), held, running.last_step or 0
@@ -149,3 +139,31 @@ class Study:
         if trial.number not in self._silent or self._silent[trial.number][0] != heartbeat:
             self._silent[trial.number] = heartbeat, time.monotonic()
         return time.monotonic() - self._silent[trial.number][1] > SILENCE_SECONDS
+
+
+class Journal(JournalFileBackend):
+    """Optuna's journal file, less any line that a full disk or a power cut has left unfinished."""
+
+    def __init__(self, root: Path) -> None:
+        self.path = root / JOURNAL
+        self.writing = lock(root, f".{JOURNAL}.lock")  # Optuna's own lock is a file that a killed worker leaves behind.
+        super().__init__(str(self.path), self.writing)  # type: ignore[arg-type]
+        with self.writing:
+            lines = self.path.read_text().splitlines(keepends=True)
+            whole = list(filter(_is_whole, lines))
+            if whole != lines:
+                write_atomically("".join(whole), self.path)
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self.writing:  # Another worker's line may have been cut off since the file was opened.
+            with self.path.open("r+b") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+                if file.read() not in (b"", b"\n"):
+                    file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+            super().append_logs(logs)
+
+
+def _is_whole(line: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return line.endswith("\n") and isinstance(json.loads(line), dict)
+    return False

@@ -18,6 +18,7 @@ from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import argument_defaults, to_yaml
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import RunError, UsageError, suggestion
 from lightning_rl.files import file_lock
@@ -30,7 +31,8 @@ from lightning_rl.sweeps.inputs import imported_inputs
 from lightning_rl.sweeps.processes import Tell
 from lightning_rl.training.setup import choose_monitor
 
-CURVE, LOGGERS_LOCK = "curve.json", ".loggers.lock"
+CURVE = "curve.json"
+LOGGERS_LOCK = ".loggers.lock"
 NEWS_SECONDS = 0.5
 
 
@@ -61,21 +63,20 @@ class Checked:
     modules: list[str]
 
 
-def _as_flags(settings: Settings) -> list[str]:
-    return [f"--{key}={to_yaml(value)}" for key, value in settings.items()]
-
-
 def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
     """Make each candidate's model and data without training, so that `fit`'s refusals come before any run."""
-    checked, data, data_settings = [], None, None
+    checked = []
+    data = None
+    data_settings = None
     for settings in candidates:
         cli, _ = prepare([], None, _as_flags(settings))
         _check_ends(cli)
         if data is None or settings["data"] != data_settings:  # Logs are slow to read, and large to keep.
-            data, data_settings = cli.datamodule, settings["data"]
+            data = cli.datamodule
+            data_settings = settings["data"]
         monitor = held_out = None
         try:
-            data.check_serves(cli.model)
+            cli.model.check_data(data)
             cli.model.build(data.spaces)
             monitor = choose_monitor(cli.trainer, cli.model, data)
             if isinstance(data, TrajectoryDataModule):
@@ -84,59 +85,9 @@ def check(candidates: Sequence[Settings], tell: Tell) -> list[Checked]:
             raise
         except Exception:  # The user's own code has crashed, which its run will record.
             pass
-        has_env = data.eval_maker is not None
+        has_env = data.evaluator.maker is not None
         checked.append(Checked(flatten(cli.parsed()), has_env, monitor, held_out, imported_inputs(settings)))
     return checked
-
-
-def _check_ends(cli: RunCLI) -> None:
-    trainer: Any = cli.trainer
-    if trainer.num_nodes > 1:
-        raise UsageError("Each run of a sweep stays on one host. Remove num_nodes, and start the sweep on each host.")
-    limits = (getattr(cli.datamodule, "total_frames", None), trainer.max_steps, trainer.max_epochs)
-    stoppers = [callback for callback in trainer.callbacks if isinstance(callback, EarlyStopping | Timer)]
-    if not (any((limit or 0) > 0 for limit in limits) or stoppers or trainer.fast_dev_run):
-        key = "data.total_frames" if hasattr(cli.datamodule, "total_frames") else "trainer.max_steps"
-        raise UsageError(f"The runs would never end. Give --{key}.")
-
-
-class Reporting(L.Callback):
-    """Tells the sweep how the run is going, keeps its curve whatever the logger, and stops it if it is pruned."""
-
-    def __init__(self, settings: Settings, folder: Path, metric: str, tell: Tell) -> None:
-        self.settings = settings
-        self.file, self.metric, self.tell = folder / CURVE, metric, tell
-        self.curve: dict[str, float] = json.loads(self.file.read_text()) if self.file.is_file() else {}
-        self.pruned, self._next_news = False, 0.0
-
-    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
-        self.tell("modules", imported_inputs(self.settings))
-
-    def on_train_batch_end(self, trainer: Any, *args: object, **kwargs: object) -> None:
-        if time.monotonic() > self._next_news:
-            self.tell("progress", _share_done(trainer))
-            self._next_news = time.monotonic() + NEWS_SECONDS
-
-    def on_validation_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
-        if trainer.sanity_checking:
-            return
-        if self.metric not in trainer.callback_metrics:
-            logged = sorted(trainer.callback_metrics)
-            raise UsageError(
-                f"The run logs no {self.metric}.{suggestion(self.metric, logged)} Give --metric one of: "
-                f"{', '.join(logged)}."
-            )
-        step, value = trainer.datamodule.stream.step, float(trainer.callback_metrics[self.metric])
-        self.curve = {key: x for key, x in self.curve.items() if int(key) < step} | {str(step): value}
-        write_atomically(json.dumps(self.curve), self.file)
-        if self.tell("evaluation", value, _share_done(trainer), trainer.current_epoch):
-            self.pruned = True
-            signal.raise_signal(signal.SIGTERM)  # The run saves, on all its ranks, and stops.
-
-
-def _share_done(trainer: Any) -> float | None:
-    stream = trainer.datamodule.stream
-    return min(1.0, stream.position / stream.run.total) if stream.run.total else None
 
 
 def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scoring, tell: Tell) -> dict[str, Any]:
@@ -161,7 +112,8 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
         raise
     finally:
         tell("modules", imported_inputs(settings))  # An env may import more as it runs.
-    cpu_seconds, stream = time.process_time() - started, cli.datamodule.stream
+    cpu_seconds = time.process_time() - started
+    step_unit = cli.datamodule.stream.unit
     fresh = _play_fresh_episodes(cli.model, cli.datamodule, scoring.episodes)
     score = fresh.get(scoring.metric, next(reversed(reporting.curve.values()), math.nan))
     if not math.isfinite(score):
@@ -173,10 +125,75 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
         "frames": cli.model.frames,
         "updates": cli.model.updates,
         "cpu_seconds": None if resumed else round(cpu_seconds, 1),
-        "env": cli.datamodule.eval_maker.name if fresh else "",
-        "step_unit": stream.unit,
+        "env": cli.datamodule.evaluator.maker.name if fresh else "",
+        "step_unit": step_unit,
         "curve": {step: value for step, value in reporting.curve.items() if math.isfinite(value)},
     }
+
+
+class Reporting(L.Callback):
+    """Tells the sweep how the run is going, keeps its curve whatever the logger, and stops it if it is pruned."""
+
+    compile_safe = True
+    every_update = False
+
+    def __init__(self, settings: Settings, folder: Path, metric: str, tell: Tell) -> None:
+        self.settings = settings
+        self.file = folder / CURVE
+        self.metric = metric
+        self.tell = tell
+        self.curve: dict[str, float] = json.loads(self.file.read_text()) if self.file.is_file() else {}
+        self.pruned = False
+        self._next_news = 0.0
+
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        self.tell("modules", imported_inputs(self.settings))
+
+    def on_train_batch_end(self, trainer: Any, *args: object, **kwargs: object) -> None:
+        if time.monotonic() > self._next_news:
+            self.tell("progress", _share_done(trainer))
+            self._next_news = time.monotonic() + NEWS_SECONDS
+
+    def on_validation_end(self, trainer: Any, pl_module: L.LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        if self.metric not in trainer.callback_metrics:
+            logged = sorted(trainer.callback_metrics)
+            raise UsageError(
+                f"The run logs no {self.metric}.{suggestion(self.metric, logged)} Give --metric one of: "
+                f"{', '.join(logged)}."
+            )
+        step = trainer.datamodule.stream.step
+        value = float(trainer.callback_metrics[self.metric])
+        self.curve = {key: x for key, x in self.curve.items() if int(key) < step} | {str(step): value}
+        write_atomically(json.dumps(self.curve), self.file)
+        if self.tell("evaluation", value, _share_done(trainer), trainer.current_epoch):
+            self.pruned = True
+            signal.raise_signal(signal.SIGTERM)  # The run saves, on all its ranks, and stops.
+
+
+def _share_done(trainer: Any) -> float | None:
+    stream = trainer.datamodule.stream
+    return min(1.0, stream.position / stream.run.total) if stream.run.total else None
+
+
+def _as_flags(settings: Settings) -> list[str]:
+    return [f"--{key}={to_yaml(value)}" for key, value in settings.items()]
+
+
+def _check_ends(cli: RunCLI) -> None:
+    trainer: Any = cli.trainer
+    if trainer.num_nodes > 1:
+        raise UsageError("Each run of a sweep stays on one host. Remove num_nodes, and start the sweep on each host.")
+    limits = [trainer.max_steps, trainer.max_epochs]
+    key = "trainer.max_steps"
+    if isinstance(cli.datamodule, RolloutDataModule):
+        limits.append(cli.datamodule.total_frames)
+        key = "data.total_frames"
+    has_limit = any((limit or 0) > 0 for limit in limits)
+    has_stopper = any(isinstance(callback, EarlyStopping | Timer) for callback in trainer.callbacks)
+    if not (has_limit or has_stopper or trainer.fast_dev_run):
+        raise UsageError(f"The runs would never end. Give --{key}.")
 
 
 def _open_loggers(trainer: L.Trainer, root: Path) -> None:
@@ -188,7 +205,7 @@ def _open_loggers(trainer: L.Trainer, root: Path) -> None:
 
 def _play_fresh_episodes(model: Algorithm, trained_on: ExperienceDataModule, episodes: int) -> dict[str, float]:
     """Play the episodes of `Trainer.test`, in this process alone and with nothing logged."""
-    if trained_on.eval_maker is None:
+    if trained_on.evaluator.maker is None:
         return {}
     kind: Any = type(trained_on)
     count = {"eval_episodes": episodes} if "eval_episodes" in argument_defaults(kind) else {}

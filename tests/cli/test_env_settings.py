@@ -45,7 +45,7 @@ def received(command, monkeypatch):
     def make_envs(trainer, model, data, ckpt_path=None):
         for module in [*getattr(data, "clients", [data]), *getattr(data, "held_out", [])]:
             module.maker.make()
-            module.eval_maker.make()
+            module.evaluator.maker.make()
 
     def run(*words):
         RECEIVED.clear()
