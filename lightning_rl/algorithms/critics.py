@@ -129,7 +129,9 @@ class QCritic(nn.Module):
             target: Whether this is a target network, which reads through the target encoder.
             learn: Whether gradients flow into the memory and the encoder.
         """
-        return _as_value(step.model, self.tower(self.inputs(step, action, target, learn))[0])
+        outputs, _ = self.tower(self.inputs(step, action, target, learn))
+        head = step.model.value_head
+        return outputs if head is None else head(outputs)
 
     def inputs(self, step: Transitions, action: Tensor, target: bool = False, learn: bool = True) -> Inputs:
         """Return what `tower` takes in to value `action`."""
@@ -147,10 +149,6 @@ class QCritic(nn.Module):
         """Return the value of `action`, with a gradient for the action alone."""
         with frozen(self.tower.parameters()):
             return self(step, action, learn=False)
-
-
-def _as_value(model: ReplayModel, outputs: Tensor) -> Tensor:
-    return outputs if model.value_head is None else model.value_head(outputs)
 
 
 class StateValue(nn.Module):
@@ -179,7 +177,7 @@ class QCritics(nn.ModuleList):
 
     def forward(self, step: Transitions, action: Tensor, target: bool = False) -> Tensor:
         """Return the values of `action`."""
-        return torch.stack([critic(step, action, target) for critic in self])
+        return _side_by_side([critic(step, action, target) for critic in self])
 
     def target(self, step: Transitions, action: Tensor) -> Tensor:
         """Return the target networks' values of `action`."""
@@ -187,7 +185,7 @@ class QCritics(nn.ModuleList):
 
     def frozen(self, step: Transitions, action: Tensor) -> Tensor:
         """Return the values of `action`, with a gradient for the action alone."""
-        return torch.stack([critic.frozen(step, action) for critic in self])
+        return _side_by_side([critic.frozen(step, action) for critic in self])
 
     def logits(self, step: Transitions, action: Tensor, target: bool = False) -> Tensor:
         """Return what categorical critics, or their target networks, give for `action`: `[critics, ..., atoms]`."""
@@ -205,6 +203,10 @@ class QCritics(nn.ModuleList):
             logits.append(critic.tower(Inputs(torch.cat([now.vector, following.vector]), images))[0].chunk(2))
         taken, after = map(torch.stack, zip(*logits, strict=True))
         return taken, after
+
+
+def _side_by_side(values: list[Tensor]) -> Tensor:
+    return torch.stack(values) if len(values) > 1 else values[0].unsqueeze(0)
 
 
 def memory_weights(groups: Sequence[QCritics]) -> list[nn.Parameter]:
@@ -261,6 +263,7 @@ def episode_q_values(model: ReplayModel, q_critics: Sequence[QCritics], episode:
                 inputs = Inputs(inputs.vector).join(
                     critic.memory.run_episode(history[index], group.of(episode)["is_init"])
                 )
-            values.append(_as_value(model, critic.tower(inputs.join(action))[0]))
+            outputs, _ = critic.tower(inputs.join(action))
+            values.append(outputs if model.value_head is None else model.value_head(outputs))
         lowest.append(torch.stack(values).amin(0))
     return lowest

@@ -145,15 +145,17 @@ class DecisionTransformer(OfflineAlgorithm):
             self.actor.settings["target_return"] = self.target_returns[0]
 
     def adapt(self, split: TrainingSplit) -> None:
-        actor, data = self.actor, split.data
+        actor = self.actor
+        data = split.data
         returns = data.returns[split.episodes]
         self.logged_returns.copy_(torch.tensor([returns.min(), returns.max()], dtype=torch.float32))
         self._aim()
         actor.delayed.fill_(split.delayed or self.spread_rewards)
         last = min(int(data.lengths[split.episodes].max()), self.max_timestep) - 1
         actor.last_timestep.fill_(max(last, int(actor.last_timestep * self.adapted)))
-        for windows in split.every_window(1, self.device) if actor.encoder.moments and not self.adapted else ():
-            actor.encoder.update(windows["observation"])
+        if actor.encoder.moments is not None and not self.adapted:
+            for windows in split.every_window(1, self.device):
+                actor.encoder.update(windows["observation"])
         if self.spread_rewards and not actor.reward_weights.any():
             fit_rewards(actor, split)
         if not self.adapted:
@@ -224,7 +226,8 @@ def fit_rewards(actor: DecisionActor, split: TrainingSplit) -> None:
 
 def with_estimated_rewards(actor: DecisionActor, split: TrainingSplit) -> Trajectories:
     """Return the log with the actor's estimates as rewards. Each last step makes up the rest of its return."""
-    data, rewards = split.data, np.zeros(split.data.steps, np.float32)
+    data = split.data
+    rewards = np.zeros(split.data.steps, np.float32)
     for rows, features in _features(actor, split):
         rewards[rows] = (features * actor.reward_weights).sum(-1).cpu().numpy()
     rewards[data.last_rows] += data.returns - np.add.reduceat(rewards, data.starts, dtype=np.float64)
@@ -233,7 +236,8 @@ def with_estimated_rewards(actor: DecisionActor, split: TrainingSplit) -> Trajec
 
 def _features(actor: DecisionActor, split: TrainingSplit) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Yield the rows of the split's steps and their features, in large batches."""
-    starts, lengths = split.data.starts[split.episodes], split.data.lengths[split.episodes]
+    starts = split.data.starts[split.episodes]
+    lengths = split.data.lengths[split.episodes]
     rows = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
     for steps in split.every_window(1, actor.reward_weights.device):
         yield rows[: len(steps)], actor.reward_features(steps["observation"], steps["action"])[:, 0]

@@ -30,6 +30,7 @@ class MADDPG(DDPG):
         output_penalty: The weight of the actor's squared outputs in its loss.
     """
 
+    compile_safe = True
     multi_agent = True
     for_other_agents = "DDPG"
 

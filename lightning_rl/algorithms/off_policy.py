@@ -22,7 +22,7 @@ from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import normalized_score
-from lightning_rl.datasets.fitting import check_same_categories, categories_of
+from lightning_rl.datasets.fitting import categories_of, check_same_categories
 from lightning_rl.datasets.selection import require_order
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
@@ -475,7 +475,7 @@ class OffPolicyAlgorithm(Algorithm):
             yield log.sample(batch_items(settings), rng, self.device)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
-        return normalized_score(super().score(data), getattr(data, "reference_returns", None))
+        return normalized_score(super().score(data), data.reference_returns)
 
     # Rollouts.
 

@@ -79,11 +79,14 @@ class OfflineAlgorithm(Algorithm):
 
     def action_loss(self, policy: Distribution, batch: Step) -> Tensor:
         """Return the squared error of continuous parts plus the cross-entropy of choices, over the real steps."""
-        space, action, mask = self.spaces.groups[0].action, batch["action"], batch["mask"]
+        action = batch["action"]
+        mask = batch["mask"]
         if isinstance(policy, Joint):
             reals, choices = policy.split(action)
             return _squared_error(policy.reals, reals, mask) + self._cross_entropy(policy.choices, choices, mask)
-        return _squared_error(policy, action, mask) if space.continuous else self._cross_entropy(policy, action, mask)
+        if self.spaces.groups[0].action.continuous:
+            return _squared_error(policy, action, mask)
+        return self._cross_entropy(policy, action, mask)
 
     def _cross_entropy(self, policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:
         hits = (policy.mode() == action).all(-1, keepdim=True)
@@ -95,7 +98,7 @@ class OfflineAlgorithm(Algorithm):
 
     def episode_metrics(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
-        return normalized_score(summarize(episodes, self.spaces), getattr(data, "reference_returns", None))
+        return normalized_score(summarize(episodes, self.spaces), data.reference_returns)
 
 
 def _squared_error(policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:

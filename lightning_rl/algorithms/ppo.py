@@ -183,8 +183,10 @@ class PPO(Algorithm):
         return min(self.sequence_length, self.batch_size, steps) if self.recurrent else None
 
     def _add_advantages(self, index: int, rollout: TensorDict, reward: Tensor, now: Inputs, following: Inputs) -> None:
-        group, critic = self.spaces.groups[index], self.critics[index]
-        data, outcome = group.of(rollout), group.of(rollout["next"])
+        group = self.spaces.groups[index]
+        critic = self.critics[index]
+        data = group.of(rollout)
+        outcome = group.of(rollout["next"])
         mask = data.get("mask", None)
         if self.normalize_rewards:
             before = self.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0]))

@@ -56,6 +56,7 @@ class QMIX(VDN):
         mixer_size: The width of the mixer's hidden layer.
     """
 
+    compile_safe = True
     fixed_arguments = (*VDN.fixed_arguments, "hypernetwork", "mixer_size")
 
     def __init__(
@@ -84,7 +85,8 @@ class QMIX(VDN):
 
     def value_and_target(self, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor | None]:
         steps = self.transitions(batch)
-        groups, team = list(zip(self.actors, steps, strict=True)), steps[0]
+        groups = list(zip(self.actors, steps, strict=True))
+        team = steps[0]
         values = torch.cat([self.taken_value(actor, step) * step.data["mask"] for actor, step in groups], -2)
         value = self.mixer(values, team.critic_inputs())
         with torch.no_grad():

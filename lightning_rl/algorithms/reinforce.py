@@ -98,13 +98,15 @@ class REINFORCE(Algorithm):
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Add each step's return, less the baseline."""
-        outcome, mask = rollout["next"], rollout["mask"]
+        outcome = rollout["next"]
+        mask = rollout["mask"]
         with self.without_training():
             self.actors.update_statistics(rollout, self.run.world)
             if self.critic is None:
                 rollout["advantage"] = discounted_returns(outcome["reward"], outcome["done"], self.gamma)
             else:
-                (now,), (following,) = self.actors.encode(rollout), self.actors.encode(outcome)
+                (now,) = self.actors.encode(rollout)
+                (following,) = self.actors.encode(outcome)
                 value, next_value = self.critic.values(now, following, rollout, carry={})
                 rest = torch.where(outcome["truncated"] & ~outcome["terminated"], self.gamma * next_value, 0.0)
                 returns = discounted_returns(outcome["reward"] + rest, outcome["done"], self.gamma)
@@ -116,7 +118,9 @@ class REINFORCE(Algorithm):
         return steps
 
     def loss(self, batch: TensorDict) -> Tensor:
-        (actor,), (inputs,), mask = self.actors, self.actors.encode(batch), batch["mask"]
+        (actor,) = self.actors
+        (inputs,) = self.actors.encode(batch)
+        mask = batch["mask"]
         policy = actor.distribution(inputs, batch)
         advantage = standardize(batch["advantage"], mask) if self.normalize_returns else batch["advantage"]
         actor_loss = -masked_mean(policy.log_prob(batch["action"]) * advantage, mask)

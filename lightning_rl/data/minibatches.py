@@ -15,7 +15,8 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
 
     Where `length` does not divide the time, each env's last sequence is padded with masked copies of its last step.
     """
-    flat, (envs, steps) = flatten(rollout), rollout.shape
+    flat = flatten(rollout)
+    envs, steps = rollout.shape
     if length is None:
         return to_tensordict({key: values.flatten(0, 1) for key, values in flat.items()}, [envs * steps])
     if steps % length:
@@ -29,8 +30,9 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
 
 def minibatches(experience: TensorDict, items: int, rng: np.random.Generator) -> Iterator[TensorDict]:
     """Yield every item once, in random order, at least `items` at a time. None is left with a remnant of one or two."""
-    flat, count = flatten(experience), max(1, len(experience) // items)
+    flat = flatten(experience)
     order = send(rng.permutation(len(experience)), flat["is_init",].device)
-    pieces = [values.index_select(0, order).tensor_split(count) for values in flat.values()]
-    for values in zip(*pieces, strict=True):
-        yield to_tensordict(dict(zip(flat, values, strict=True)), (len(values[0]), *experience.shape[1:]))
+    shuffled = to_tensordict({key: values.index_select(0, order) for key, values in flat.items()}, experience.shape)
+    count = max(1, len(experience) // items)
+    size, larger = divmod(len(experience), count)
+    yield from shuffled.split([size + 1] * larger + [size] * (count - larger))

@@ -41,12 +41,14 @@ def statistics(layers: list[BatchNorm], of_batch: bool) -> Iterator[None]:
     """Normalise by the batch's own statistics, or else by the running ones. Either way those stay as they are."""
     before = [(layer, layer.training, layer.track_running_stats) for layer in layers]
     for layer in layers:
-        layer.training, layer.track_running_stats = of_batch, False
+        layer.training = of_batch
+        layer.track_running_stats = False
     try:
         yield
     finally:
         for layer, training, tracks in before:
-            layer.training, layer.track_running_stats = training, tracks
+            layer.training = training
+            layer.track_running_stats = tracks
 
 
 @torch.no_grad()

@@ -83,7 +83,9 @@ class Encoder(nn.Module):
 
     def __init__(self, parts: tuple[Space, ...], scaling: Scaling, frame_stack: int = 1, agent_ids: int = 0) -> None:
         super().__init__()
-        self.scaling, self.frame_stack, self.agent_ids = scaling, frame_stack, agent_ids
+        self.scaling = scaling
+        self.frame_stack = frame_stack
+        self.agent_ids = agent_ids
         self.images = [part for part in parts if part.is_image]
         self.reals = [part for part in parts if part.continuous and not part.is_image]
         self.discretes = [part for part in parts if not part.continuous]
@@ -104,7 +106,8 @@ class Encoder(nn.Module):
 
     def add_trunk(self, trunk: nn.Module, features: int) -> None:
         """Give the outputs of `trunk`, a tower, in place of the scaled observation."""
-        self.trunk, self.shape = trunk, InputShape(features)
+        self.trunk = trunk
+        self.shape = InputShape(features)
 
     def update(self, observation: Any, mask: Tensor | None = None, world: World | None = None) -> None:
         """Add observations to the running statistics, if there are any."""
@@ -227,7 +230,8 @@ class CentralView(nn.Module):
 
     def forward(self, data: TensorDict, own: Sequence[Inputs]) -> list[Inputs]:
         """Return each group's view, `[..., agents, size]`, given its own encoded observations."""
-        scene, views = self.scene(data, own), []
+        scene = self.scene(data, own)
+        views = []
         for inputs in own:
             agents = inputs.vector.shape[-2]
             vector = torch.cat([inputs.vector, agent_codes(inputs.vector), for_each_agent(scene.vector, agents, 1)], -1)

@@ -57,7 +57,8 @@ class MLP(Network):
         self.activation = activation
         if layer_norm and batch_norm:
             raise UsageError("An MLP takes layer_norm or batch_norm, not both. Turn one of them off.")
-        self.layer_norm, self.batch_norm = layer_norm, batch_norm
+        self.layer_norm = layer_norm
+        self.batch_norm = batch_norm
         for name, known in ACTIVATIONS.items():
             if known is activation and "activation" in self.arguments:
                 self.arguments["activation"] = name  # A checkpoint can hold the name, but not the class.
@@ -110,7 +111,8 @@ class CNN(MLP):
         self.layers = layers and [[check_count("Each number in layers", size) for size in layer] for layer in layers]
 
     def build_image(self, shape: tuple[int, int, int]) -> nn.Module:
-        channels, side = shape[0], min(shape[1:])
+        channels = shape[0]
+        side = min(shape[1:])
         default = ATARI_LAYERS if side >= ATARI_SMALLEST_SIDE else ((16, min(3, side), 1),)
         layers = self.layers or default
         inputs = [channels, *(layer[0] for layer in layers)]
@@ -122,5 +124,6 @@ class CNN(MLP):
                 raise UsageError(f"An image of {shape[1]} x {shape[2]} is too small for {self}. Use smaller kernels.")
             convolutions.append(orthogonal(nn.Conv2d(channels, out_channels, kernel_size, stride)))
             convolutions.append(self.activation())
-            channels, side = out_channels, (side - kernel_size) // stride + 1
+            channels = out_channels
+            side = (side - kernel_size) // stride + 1
         return convolutions.append(nn.Flatten())

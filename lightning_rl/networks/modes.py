@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 # True while an update is recorded as one graph, where nothing may branch on a tensor's values.
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
+_NO_CHANGE = nullcontext()
 
 
 @contextmanager
@@ -57,4 +58,6 @@ def is_frozen(*modules: nn.Module) -> bool:
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Leave mixed precision. bf16 rounds 0.999 to 1, which ruins log-probabilities, values and memory."""
     kind = device.type
-    return torch.autocast(kind, enabled=False) if kind != "meta" and torch.is_autocast_enabled(kind) else nullcontext()
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return _NO_CHANGE

@@ -23,7 +23,9 @@ class RecurrentCore(Memory):
 
     def __init__(self, before: nn.Module, rnn: nn.GRU | nn.LSTM, dropout: float) -> None:
         super().__init__()
-        self.before, self.rnn, self.dropout = before, rnn, nn.Dropout(dropout)
+        self.before = before
+        self.rnn = rnn
+        self.dropout = nn.Dropout(dropout)
         self.parts = 2 if isinstance(rnn, nn.LSTM) else 1
         self.state_size = self.parts * rnn.num_layers * rnn.hidden_size
 
@@ -54,7 +56,10 @@ class RecurrentCore(Memory):
 
     def _without_branches(self, inputs: Tensor, hidden: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
         """Do the same with no branch on values, as a compiled or exported graph requires."""
-        inputs, is_init, size, final = inputs.transpose(0, 1), is_init.transpose(0, 1), self.rnn.hidden_size, []
+        inputs = inputs.transpose(0, 1)
+        is_init = is_init.transpose(0, 1)
+        size = self.rnn.hidden_size
+        final = []
         for layer in range(self.rnn.num_layers):
             input_weight, weight, input_bias, bias = (
                 getattr(self.rnn, f"{name}_l{layer}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -64,9 +69,8 @@ class RecurrentCore(Memory):
             from_input = F.linear(inputs, input_weight, input_bias)
             if len(inputs) == 1:
                 parts = hidden[:, layer].masked_fill(is_init[0], 0.0).unbind()
-                states = torch.cat(CELLS[self.parts](from_input[0], F.linear(parts[0], weight, bias), parts[-1]), 1)[
-                    None
-                ]
+                after = CELLS[self.parts](from_input[0], F.linear(parts[0], weight, bias), parts[-1])
+                states = torch.cat(after, 1)[None]
             else:
                 from lightning_rl.networks.scan import scan  # Defining its operators would slow a policy's start.
 
@@ -111,7 +115,10 @@ class Recurrent(Network):
         rnn = self.rnn(size, self.hidden_size, self.num_layers, batch_first=True, dropout=between_layers)
         for name, parameter in rnn.named_parameters():
             for gate in parameter.detach().split(self.hidden_size):
-                nn.init.orthogonal_(gate) if name.startswith("weight") else nn.init.zeros_(gate)
+                if name.startswith("weight"):
+                    nn.init.orthogonal_(gate)
+                else:
+                    nn.init.zeros_(gate)
         return RecurrentCore(before, rnn, self.dropout)
 
     def build_image(self, shape: tuple[int, int, int]) -> nn.Module | None:

@@ -93,7 +93,6 @@ class SharedTower(Tower):
         self.state_size = self.body.state_size if isinstance(self.body, Memory) else 0
         self.feature_size = output_size(self.body, size)
         self.set_head(outputs, gain)
-        self.register_load_state_dict_pre_hook(_load_released_names)
 
     def set_head(self, outputs: int | None, gain: float) -> None:
         """Put a new head on the body."""
@@ -116,19 +115,15 @@ class SharedTower(Tower):
             features = features.unflatten(0, state.shape[:2]).transpose(1, 2)
             state = after.view(state.shape)
         with full_precision(features.device):
-            outputs = self.head(features.float())
-        return outputs if outputs.ndim > len(leading) else outputs.unflatten(0, leading), state
+            outputs = self.head(features if features.dtype == torch.float32 else features.float())
+        if outputs.ndim <= len(leading):
+            outputs = outputs.unflatten(0, leading)
+        return outputs, state
 
 
 def _image_encoder(network: Network, shape: tuple[int, int, int]) -> nn.Module:
     own = network.build_image(shape)
     return CNN().build_image(shape) if own is None else own
-
-
-def _load_released_names(tower: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Take weights that were saved when the image encoders were called "eyes"."""
-    for name in [name for name in state_dict if name.startswith(f"{prefix}eyes.")]:
-        state_dict[f"{prefix}image_encoders.{name.removeprefix(f'{prefix}eyes.')}"] = state_dict.pop(name)
 
 
 def _agents_to_batch(values: Tensor) -> Tensor:

@@ -64,8 +64,10 @@ class Replay(RowSampler):
         """Do the host's bookkeeping for a rollout, given its `FLAGS`. Return each step's row, and the row after it."""
         is_init = flags["is_init",][..., 0]
         time = np.arange(is_init.shape[1])
+        ended = flags["next", "done"][..., 0]
         if self.groups[0].agents:
             is_init = is_init | self._all_are_new(flags)
+            ended = ended | self._an_agent_ended(flags)
         if self._heads[0] < 0:
             is_init = is_init | (time == 0)
         times = self._heads[:, None] + is_init.cumsum(1) + time
@@ -80,7 +82,7 @@ class Replay(RowSampler):
         self._acted[rows] = acted
         self._starts[rows] = acted & (ages % self.window.length == 0) if self.window.length else acted
         self._ages[rows] = ages
-        self._cut[rows] = self._anyone_ended(flags)
+        self._cut[rows] = ended
         self._heads = times[:, -1] + 1
         self.filled = min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
         unusable = self._shift(after[:, -1:], self._margin)
@@ -115,12 +117,9 @@ class Replay(RowSampler):
         going_on = [(flat[group.key("mask")] & ~flat[group.key("is_init")]).any((2, 3)) for group in self.groups]
         return ~np.any(going_on, 0)
 
-    def _anyone_ended(self, flat: Arrays) -> np.ndarray:
-        ended = flat["next", "done"][..., 0]
-        for group in self.groups:
-            if group.agents:
-                ended = ended | (flat["next", *group.key("done")] & flat[group.key("mask")]).any((2, 3))
-        return ended
+    def _an_agent_ended(self, flat: Arrays) -> np.ndarray:
+        ended = [(flat["next", *group.key("done")] & flat[group.key("mask")]).any((2, 3)) for group in self.groups]
+        return np.any(ended, 0)
 
     def steps_left(self, starts: np.ndarray) -> np.ndarray:
         times, envs = np.divmod(starts, self.num_envs)

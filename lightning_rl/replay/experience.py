@@ -189,11 +189,11 @@ class Experience:
     @property
     def sampler(self) -> Sampler:
         """The replay, the log, or a mixture of the two, with hindsight if that is asked for."""
-        sources = [self._with_hindsight(source) for source in (self.replay, self.log) if source is not None]
-        if len(sources) == 1:
-            return sources[0]
-        replay, log = sources
-        return Mixture(replay, log, self._log_share)
+        if self.log is None:
+            assert self.replay is not None
+            return self._with_hindsight(self.replay)
+        log = self._with_hindsight(self.log)
+        return log if self.replay is None else Mixture(self._with_hindsight(self.replay), log, self._log_share)
 
     def _with_hindsight(self, source: RowSampler) -> Sampler:
         if not self.settings.hindsight_goals:
