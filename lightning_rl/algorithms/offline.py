@@ -11,7 +11,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Run
 from lightning_rl.data.playing import normalized_score, summarize
 from lightning_rl.datasets import Trajectories
-from lightning_rl.envs.batch import Episode
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.errors import check_count
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.memory import require_memory

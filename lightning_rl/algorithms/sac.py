@@ -36,7 +36,6 @@ class SAC(SoftActorCritic):
         target_entropy: float | None = None,
         lr: float = 1e-3,
         critic_lr: float | None = None,
-        ou_theta: float = 0.15,  # TEMPORARY
         **kwargs: Any,
     ) -> None:
         super().__init__(temperature, target_entropy, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)

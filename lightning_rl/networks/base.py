@@ -60,7 +60,8 @@ def output_size(module: nn.Module, *input_shape: int) -> int:
     try:
         with evaluating(module.modules()):
             if isinstance(module, Memory):
-                state, is_init = inputs.new_zeros(2, module.state_size), inputs.new_ones(2, 1, 1, dtype=torch.bool)
+                state = inputs.new_zeros(2, module.state_size)
+                is_init = inputs.new_ones(2, 1, 1, dtype=torch.bool)
                 outputs = module(inputs.unsqueeze(1), state, is_init)[0][:, 0]
             else:
                 outputs = module(inputs)

@@ -39,8 +39,10 @@ class GivenModule(Network):
         return module
 
     def _take(self) -> nn.Module:
-        used, self._used = self._used, True
-        return with_fresh_weights(self.module) if used else self.module
+        if self._used:
+            return with_fresh_weights(self.module)
+        self._used = True
+        return self.module
 
 
 def as_network(name: str, body: Body) -> Network:

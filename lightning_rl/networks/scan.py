@@ -34,7 +34,8 @@ class _ThroughTime(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), (from_input, from_state, last, weight, is_init) = outer, context.saved_tensors
+        (gradient,) = outer
+        from_input, from_state, last, weight, is_init = context.saved_tensors
         size = weight.shape[1]
         with torch.enable_grad():
             sources = [from_state.detach().requires_grad_(), last.detach().requires_grad_()]
@@ -49,7 +50,8 @@ class _ThroughTime(torch.autograd.Function):
 
 @torch.library.custom_op("lightning_rl::forward_in_time", mutates_args=())
 def _forward_in_time(from_input: Tensor, state: Tensor, weight: Tensor, bias: Tensor, is_init: Tensor) -> Tensor:
-    states, transposed = state.new_empty(len(from_input), *state.shape), weight.T
+    states = state.new_empty(len(from_input), *state.shape)
+    transposed = weight.T
     cell = CELLS[count := state.shape[1] // weight.shape[1]]
     for gates, reset, after in zip(from_input, is_init, states, strict=True):
         parts = state.masked_fill(reset, 0.0).chunk(count, 1)
@@ -61,7 +63,9 @@ def _forward_in_time(from_input: Tensor, state: Tensor, weight: Tensor, bias: Te
 def _backward_in_time(gradient: Tensor, jacobian: Tensor, to_state: Tensor) -> Tensor:
     """`jacobian` is `[time, batch, parts, sources, units]`, and `to_state` takes the sources back to the state."""
     total = gradient.clone(memory_format=torch.contiguous_format)
-    steps, by_part, slopes = total.unbind(), total.view(*jacobian.shape[:3], 1, -1).unbind(), jacobian.unbind()
+    steps = total.unbind()
+    by_part = total.view(*jacobian.shape[:3], 1, -1).unbind()
+    slopes = jacobian.unbind()
     for time in range(len(steps) - 1, 0, -1):
         steps[time - 1].addmm_((by_part[time] * slopes[time]).sum(1).flatten(1), to_state)
     return total

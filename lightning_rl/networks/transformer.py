@@ -13,7 +13,8 @@ class CausalTransformer(nn.Module, Configurable):
 
     def __init__(self, width: int, layers: int, heads: int, activation: str | type[nn.Module], dropout: float) -> None:
         super().__init__()
-        self.width, activation = width, ACTIVATIONS[activation] if isinstance(activation, str) else activation
+        self.width = width
+        activation = ACTIVATIONS[activation] if isinstance(activation, str) else activation
         self.enter = nn.Sequential(nn.LayerNorm(width), Dropout(dropout))
         self.blocks = nn.ModuleList(_Block(width, heads, activation, dropout) for _ in range(layers))
         self.leave = nn.LayerNorm(width)
@@ -42,7 +43,8 @@ class CausalTransformer(nn.Module, Configurable):
 class _Block(nn.Module):
     def __init__(self, width: int, heads: int, activation: type[nn.Module], dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads = heads
+        self.dropout = dropout
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width)

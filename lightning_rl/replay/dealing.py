@@ -39,7 +39,9 @@ class _SavedRows:
     """
 
     def __init__(self, states: Sequence[State]) -> None:
-        rows, sources, ago = [], [], []
+        rows = []
+        sources = []
+        ago = []
         for source, state in enumerate(states):
             envs = len(state["heads"])
             ring = state["size"] // envs

@@ -55,7 +55,8 @@ class Hindsight(Sampler):
         keys = [DESIRED, _REWARD, _CONTINUES, *_info_keys(self.source, self.goals)]
         stored = as_arrays(self.source.entries(keys, starts, taken) | {ACHIEVED: results})
         achieved, own_goal = (_newest(stored[key], self.goals) for key in (ACHIEVED, DESIRED))
-        achieved, goal = achieved[:, :-1], achieved[:, -1:]
+        goal = achieved[:, -1:]
+        achieved = achieved[:, :-1]
         infos = self.goals.infos.unpack(stored, taken.shape)
         checked = np.s_[:CHECKED_ITEMS, 0]
         self.goals.check_rewards(achieved[checked], own_goal[checked], infos[checked], stored[_REWARD][checked][:, 0])

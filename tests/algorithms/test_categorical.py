@@ -10,7 +10,7 @@ import torch
 
 import lightning_rl as lrl
 from tests import runs
-from tests.algorithms.test_off_policy import SMALL, constant
+from tests.algorithms.helpers import SMALL, gives
 from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Team, first_batch, same_weights, score, trainer
 
 WIDE = {"atoms": 3, "value_range": [0, 20]}
@@ -28,10 +28,6 @@ class Lottery(gym.Env):
 
     def step(self, action):
         return 0, 8.0 * (self.np_random.uniform() < 0.25) if action else 1.0, True, False, {}
-
-
-def gives(tower, *probabilities):
-    constant(tower, *(math.log(max(share, 1e-30)) for shares in probabilities for share in shares))
 
 
 @pytest.mark.parametrize(("truncate", "target"), [(True, [0, 1, 0]), (False, [0.9, 0.1, 0])])

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 import lightning_rl as lrl
 from lightning_rl.compile import inductor
 from tests import runs, test_contract, toys
+from tests.algorithms.helpers import GAMMA, after, draw, sac
 from tests.processes import on_ranks
 from tests.second_device.test_emulated import emulated
 from tests.training.test_compiled import as_traced
 
 pytestmark = pytest.mark.filterwarnings("error:A step of")
-GAMMA = 0.5
 
 
 class Walk(gym.Env):
@@ -59,24 +59,6 @@ class Walk(gym.Env):
         goals = seen["achieved_goal"], seen["desired_goal"], {}
         crashed = over and self.length % 2 == 0
         return seen, self.compute_reward(*goals), crashed or self.compute_terminated(*goals), over, {}
-
-
-def after(model, env, frames=120, **options):
-    """Collect, and return the DataModule with its envs still open."""
-    data = lrl.RolloutDataModule(env, **{"num_envs": 3, "total_frames": frames, "seed": 0} | options)
-    batches = data.batches(model.build(data.spaces))
-    next(batches)
-    data.kept_open = batches
-    return data
-
-
-def sac(frames=120, **arguments):
-    small = {"actor": lrl.MLP([4]), "critic": lrl.MLP([4]), "gamma": GAMMA, "prefill_frames": frames - 1}
-    return lrl.SAC(**small | {"hindsight_goals": 4} | arguments)
-
-
-def draw(model, count=400):
-    return model.sampler.sample(count, np.random.default_rng(0))
 
 
 def played(place, left, goal, n_steps, stops, newest):

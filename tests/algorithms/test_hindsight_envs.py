@@ -12,7 +12,7 @@ from torchrl.collectors import Collector
 
 import lightning_rl as lrl
 from tests import runs, toys
-from tests.algorithms.test_hindsight import after, draw, sac
+from tests.algorithms.helpers import after, draw, sac
 
 pytestmark = pytest.mark.filterwarnings("error:A step of", "error:The replay")
 

@@ -1,6 +1,5 @@
 import copy
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
@@ -11,10 +10,10 @@ from torchrl.objectives import DDPGLoss, ValueEstimators
 
 import lightning_rl as lrl
 from lightning_rl.networks.distributions import Normal
-from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, same_weights, score, trainer
+from tests.algorithms.helpers import SMALL, constant, moves, shake, snapshots
+from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, score, trainer
 
 LINEAR = lrl.MLP([])
-SMALL = {"actor": lrl.MLP([32]), "critic": lrl.MLP([32, 32]), "batch_size": 64, "lr": 3e-3}
 
 
 @pytest.mark.parametrize("algorithm", [lrl.DDPG, lrl.TD3, lrl.SAC])
@@ -53,11 +52,6 @@ def test_only_memory_solves_a_task_that_needs_it(algorithm, network):
     assert found < 0.65 if isinstance(network, lrl.MLP) else found > 0.9
 
 
-def shake(model):
-    for weights in model.parameters():
-        weights.data += 0.2 * torch.randn_like(weights)
-
-
 class Plain(nn.Module):
     """A tower's layers on plain tensors."""
 
@@ -90,11 +84,6 @@ def test_ddpgs_loss_agrees_with_torchrl():
         parts = theirs(given)
     assert_close(model.loss(batch), parts["loss_actor"] + parts["loss_value"])
     assert_close(model.recorded["loss/actor"], parts["loss_actor"].detach())
-
-
-def constant(tower, *values):
-    tower.head.weight.data.zero_()
-    tower.head.bias.data = torch.tensor(values)
 
 
 @pytest.mark.parametrize(("truncate", "target"), [(True, 10.0), (False, 1.0)])
@@ -177,16 +166,6 @@ def test_a_critics_memory_advances_on_the_action_that_was_taken():
     assert_close(step.next.recalled(memory, "critic_0_state"), outputs[:, 4:7])
 
 
-def snapshots(model, steps):
-    """Return the weights before the first update and after each."""
-    seen, after_update = [], model.after_update
-    model.build(lrl.RolloutDataModule(Aim).spaces)
-    seen.append(copy.deepcopy(model.state_dict()))
-    model.after_update = lambda: (after_update(), seen.append(copy.deepcopy(model.state_dict())))
-    trainer(max_steps=steps).fit(model, lrl.RolloutDataModule(Aim, total_frames=400, seed=0))
-    return seen
-
-
 @pytest.mark.parametrize("algorithm", [lrl.DDPG, lrl.SAC])
 @pytest.mark.parametrize(("given", "rate"), [(1e-4, 1e-4), (None, 1e-2)])
 def test_a_critics_memory_learns_at_its_own_rate(algorithm, given, rate):
@@ -213,14 +192,6 @@ def test_the_action_joins_a_critics_memory_in_its_head(tmp_path):
         low, middle, high = (model.critics[0](step, torch.full_like(step.action, x)) for x in (-1, 0, 1))
         assert not torch.allclose(low, high)
         assert torch.allclose(low + high, 2 * middle, atol=1e-5) == linear
-
-
-def moves(seen, prefix):
-    parts = [
-        {name: value for name, value in each.items() if name.startswith(prefix) and "epsilon" not in name}
-        for each in seen
-    ]
-    return [not same_weights(before, after) for before, after in pairwise(parts)]
 
 
 def test_td3s_actor_and_targets_sit_every_other_update_out():

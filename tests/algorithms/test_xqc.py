@@ -11,8 +11,7 @@ from torch.testing import assert_close
 import lightning_rl as lrl
 from lightning_rl.networks.distributions import Normal
 from tests import runs
-from tests.algorithms.test_categorical import gives
-from tests.algorithms.test_off_policy import moves, shake, snapshots
+from tests.algorithms.helpers import gives, moves, shake, snapshots
 from tests.processes import on_ranks
 from tests.toys import Aim, Match, first_batch, same_weights, score
 from tests.training.test_compiled import assert_same_as_eager, traced_only  # noqa: F401
