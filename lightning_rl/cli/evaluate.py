@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> Report:
 
     import numpy as np
 
-    from lightning_rl.data.playing import play, summarize, warn_of_missing_infos
+    from lightning_rl.data.evaluation import Evaluator
+    from lightning_rl.data.playing import summarize
     from lightning_rl.envs.rendering import in_a_window
     from lightning_rl.policy.actors import Actors, RandomActor
     from lightning_rl.results.video import VideoFile
@@ -61,15 +62,15 @@ def run(args: argparse.Namespace) -> Report:
             maker = stack.enter_context(closing(VideoFile(maker, args.video))).maker
         elif args.render:
             maker = in_a_window(maker)
-        envs = stack.enter_context(closing(maker.open(1 if watching else min(episodes, MOST_ENVS), seed)))
+        evaluator = Evaluator(maker, episodes, most_envs=1 if watching else MOST_ENVS, env_seed=seed)
+        stack.callback(evaluator.close)
+        envs = evaluator.envs()
         if model is None:
             actors = Actors(map(RandomActor, envs.spaces.groups))
         else:
             model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
-            actors = model.actors.for_team(envs.spaces)
-        settings = actor_settings(args)
-        played = play(envs, actors, episodes, seed, explore=args.stochastic, settings=settings)
-        warn_of_missing_infos(envs, played)
+            actors = model.actors
+        (played,) = evaluator.play(actors, seed, settings=[actor_settings(args)], explore=args.stochastic)
     returns = [float(np.nanmean(episode.returns)) for episode in played]
     return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}
 

@@ -203,7 +203,7 @@ def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
     """Train what `prepare` made, and return the report on rank 0."""
     model = cli.model
     trainer = cli.trainer
-    model.config = cli.resolved()
+    model.use_config(cli.resolved())
     _check_launched(trainer)
     try:
         trainer.fit(model, cli.datamodule, ckpt_path=ckpt_path)

@@ -9,11 +9,12 @@ import sys
 from ctypes.util import find_library
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import lightning_rl as lrl
 from tests import runs, toys
-from tests.training.test_data_changes import log, table
 
 FIT = "fit -c tiny.yaml --print_config"
 OWN = "tests.cli.own_code"
@@ -167,7 +168,10 @@ def test_an_endless_episode_ends_at_the_commands_own_step_limit(command, monkeyp
 
 
 def test_inspect_and_export_list_the_columns_of_a_policy(command):
-    runs.fit(lrl.BC(lrl.MLP([8])), log(table()), root="run", max_steps=1)
+    values = np.random.default_rng(0).normal(size=(60, 4))
+    table = pd.DataFrame(values, columns=["inside", "outside", "valve", "reward"]).assign(episode=np.arange(60) // 6)
+    log = lrl.TrajectoryDataModule(table, columns={"observations": ["inside", "outside"], "actions": "valve"})
+    runs.fit(lrl.BC(lrl.MLP([8])), log, root="run", max_steps=1)
     for words in (["inspect"], ["export", "-o", "policy.pt2"]):
         assert command(*words, runs.LAST) == 0
         assert "observation columns: inside, outside\naction columns: valve" in command.out

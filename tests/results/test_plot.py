@@ -148,7 +148,7 @@ def test_a_label_keeps_its_colour_across_panels():
 
 def test_reading_and_drawing_need_neither_torch_nor_lightning(write_run):
     code = (
-        "import sys; from lightning_rl.results import curves, groups, runs;"
+        "import sys; from lightning_rl.results import curves, runs;"
         "runs.find_runs(sys.argv[1:]); sys.exit(bool({'torch', 'lightning'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code, write_run("a")], check=True)
