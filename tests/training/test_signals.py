@@ -153,7 +153,7 @@ def spoil_the_second_rank():
         model.loss = lambda batch: loss(batch) * torch.nan
 
     def spoil_the_env():
-        module.stream.collector.envs.envs[0].offset = torch.nan
+        module.stream.collector.envs.backend.envs[0].offset = torch.nan
 
     said = []
     for spoil in (spoil_the_loss, spoil_the_env):

@@ -9,7 +9,7 @@ from torch import nn
 
 import lightning_rl as lrl
 from lightning_rl.distributed import World
-from lightning_rl.envs.batch import Episode
+from lightning_rl.envs.episodes import Episode
 from tests.algorithms.federated.tiny import LAST, algorithm, client_models, fit, pendulums, ppo
 from tests.runs import ListLogger, Watch
 from tests.toys import Aim
