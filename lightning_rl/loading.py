@@ -1,29 +1,19 @@
 """From a checkpoint to a model or a policy, with no env, Trainer or config."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+import lightning_rl
 from lightning_rl.arguments import unsaved
-from lightning_rl.checkpoints.actors import rebuild_actors
-from lightning_rl.checkpoints.format import SECTION, PathLike, read_checkpoint
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.policies import rebuild_policy
+from lightning_rl.files import PathLike
 from lightning_rl.policy import Policy
-from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy
 from lightning_rl.policy.wrappers import name_wrapper
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
-
-def _algorithm() -> type["Algorithm"]:
-    """Import the algorithms, which takes seconds. A checkpoint can name only classes that are defined by then."""
-    import lightning_rl.federated.module  # noqa: F401
-    from lightning_rl.algorithms.base import Algorithm
-
-    return Algorithm
 
 
 def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **arguments: object) -> Any:
@@ -47,7 +37,12 @@ def load_policy(
         checkpoint: As for `load_model`.
         arguments: As for `load_model`. A critic that was a plain module is needed only where it also acts, as DQN's.
     """
-    policy = _policy_in(read_checkpoint(checkpoint), deterministic, device, arguments)
+    contents = read_checkpoint(checkpoint)
+    arguments.pop("weights_only", None)  # Lightning's switch. Here it is always on.
+    strict = arguments.pop("strict", None) is not False
+    policy = None if arguments else rebuild_policy(contents, deterministic, device)
+    if policy is None:
+        policy = _acting_model(contents, arguments, strict).to(device).policy(deterministic)
     _name_wrappers(policy.spaces)
     return policy
 
@@ -61,18 +56,21 @@ def _name_wrappers(spaces: Spaces) -> None:
         )
 
 
-def _policy_in(contents: State, deterministic: bool, device: torch.device | str, arguments: dict[str, Any]) -> Policy:
-    saved = contents[SECTION]["model"]["init_args"]
-    arguments.pop("weights_only", None)  # Lightning's switch. Here it is always on.
-    strict = arguments.pop("strict", None) is not False
-    if not arguments and (found := rebuild_actors(contents)):
-        if reachable := Reachable.saved_in(contents[SECTION]):
-            return TargetCheckingPolicy(reachable, *found, deterministic, device)
-        return Policy(*found, deterministic, device)
+def _acting_model(contents: State, arguments: dict[str, object], strict: bool) -> Any:
+    """Rebuild as much of a model as its policy needs."""
     from lightning_rl.checkpoints.models import rebuild_model
 
-    if "actor" in saved and "critic" not in arguments and unsaved(saved.get("critic")):
-        model = rebuild_model(_algorithm(), contents, arguments | {"critic": None}, strict, part="actors")
-    else:
-        model = _algorithm().from_checkpoint(contents, arguments, strict)
-    return model.to(device).policy(deterministic)
+    saved = contents[SECTION]["model"]["init_args"]
+    lacks_critic = "actor" in saved and "critic" not in arguments and unsaved(saved.get("critic"))
+    if lacks_critic:
+        return rebuild_model(_algorithm(), contents, arguments | {"critic": None}, strict, part="actors")
+    return _algorithm().from_checkpoint(contents, arguments, strict)
+
+
+def _algorithm() -> Any:
+    """Return the base of all models. A file names its class by a public name, and finds only those that are defined.
+
+    Asking the package for these names defines them, which takes seconds.
+    """
+    _ = lightning_rl.PPO, lightning_rl.Federated
+    return lightning_rl.Algorithm

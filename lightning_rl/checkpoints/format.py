@@ -18,7 +18,10 @@ from lightning_rl.state import State
 FORMAT = 2
 # Our part of Lightning's checkpoint dict.
 SECTION = "lightning_rl"
+# The counts that a model's state dict holds beside its weights.
 COUNTERS = ("frames", "updates")
+# The optimiser's group for the trainable weights that an algorithm's `parameter_groups` leaves out.
+OTHER = "other"
 
 
 def read_checkpoint(path: PathLike) -> State:
@@ -85,10 +88,7 @@ def _check_sums(path: Path) -> None:
                         pass
 
 
-def activations(model: nn.Module) -> dict[str, str]:
-    """Name a model's activation layers, which leave no trace in its state dict."""
-    return {
-        name: type(module).__name__
-        for name, module in model.named_modules()
-        if type(module).__module__ == nn.ReLU.__module__
-    }
+def activations(layers: Any) -> dict[str, str]:
+    """Name the activations among a model's named layers. They leave no trace in its state dict."""
+    layers = layers.named_modules() if isinstance(layers, nn.Module) else layers
+    return {name: type(layer).__name__ for name, layer in layers if type(layer).__module__ == nn.ReLU.__module__}

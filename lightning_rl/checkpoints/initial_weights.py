@@ -4,22 +4,20 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.checkpoints.format import COUNTERS, SECTION, PathLike, activations, read_checkpoint
-from lightning_rl.datasets.fitting import categories_of
+from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations, read_checkpoint
+from lightning_rl.checkpoints.protocols import Model
 from lightning_rl.errors import UsageError
+from lightning_rl.files import PathLike
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Group, Space, Spaces
 from lightning_rl.state import State
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 # A log seldom quite reaches an env's bounds. They count as its own if each is within this many half-widths.
 NEARLY_THE_SAME_BOUNDS = 0.1
@@ -31,13 +29,18 @@ class Origin:
 
     Attributes:
         from_log: Whether they were trained, but never in an env.
-        words: The words that they learned for each column of categories.
+        categories: Those that they learned for each column that has them.
         fresh: The networks that did not fit, and start afresh.
     """
 
     from_log: bool = False
-    words: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fresh: Sequence[str] = ()
+
+    @property
+    def words(self) -> Mapping[str, tuple[str, ...]]:
+        """The `categories`."""
+        return self.categories
 
 
 def learned_from_log(updates: int, frames: int) -> bool:
@@ -45,45 +48,58 @@ def learned_from_log(updates: int, frames: int) -> bool:
     return updates > 0 and frames == 0
 
 
-def copy_weights(model: "Algorithm", path: PathLike | Mapping[str, PathLike]) -> Origin:
-    """Load the actors from a checkpoint, and each other network that fits whole.
+def starting_weights(model: Model, path: PathLike | Mapping[str, PathLike]) -> tuple[dict[str, Tensor], Origin]:
+    """Return a model's state dict with the actors from a checkpoint, and with each other network that fits whole.
 
     An actor parameter outside its network, such as a Normal's deviation, may be missing from the file.
 
     Args:
-        path: A checkpoint, or one for each of some teams. Then only those teams' actors are loaded.
+        path: A checkpoint, or one for each of some teams. Then only those teams' actors are taken.
     """
     if isinstance(path, Mapping):
+        weights = model.state_dict()
         for team, own in path.items():
-            _copy_team(model, team, own)
-        return Origin()
+            weights = _with_team(model, weights, team, own)
+        return weights, Origin()
     checkpoint = read_checkpoint(path)
     weights, fresh = _fitting_weights(model, checkpoint, path)
+    saved = checkpoint["state_dict"]
+    from_log = learned_from_log(int(saved.get("updates", 0)), int(saved.get("frames", 0)))
+    return weights, Origin(from_log, Spaces.from_dict(checkpoint[SECTION]["spaces"]).categories, fresh)
+
+
+def copy_weights(model: Any, path: PathLike | Mapping[str, PathLike]) -> Origin:
+    """Load `starting_weights`."""
+    weights, origin = starting_weights(model, path)
     model.load_state_dict(weights)
-    from_log = learned_from_log(*(int(checkpoint["state_dict"].get(name, 0)) for name in ("updates", "frames")))
-    return Origin(from_log, categories_of(Spaces.from_dict(checkpoint[SECTION]["spaces"])), fresh)
+    return origin
 
 
-def _copy_team(model: "Algorithm", team: str, path: PathLike) -> None:
-    groups, checkpoint = model.spaces.groups, read_checkpoint(path)
+def _with_team(model: Model, weights: dict[str, Tensor], team: str, path: PathLike) -> dict[str, Tensor]:
+    """Return `weights` with one team's actors taken from a checkpoint."""
+    groups = model.spaces.groups
+    checkpoint = read_checkpoint(path)
     places = [place for place, group in enumerate(groups) if team == (group.team or group.name)]
     if not (places and model.spaces.multi_agent):
         known = ", ".join(dict.fromkeys(group.team or group.name for group in groups)) or "one agent, so give one path"
         raise UsageError(f"The model has no team {team!r}. It has {known}.")
-    saved = Spaces.from_dict(checkpoint[SECTION]["spaces"])
+    section = checkpoint[SECTION]
+    saved = Spaces.from_dict(section["spaces"])
     for place in places:
         source = _counterpart(groups[place], saved, path)
-        weights, layers = (
-            {
-                name.replace(f"actors.{source}.", f"actors.{place}.", 1): value
-                for name, value in named.items()
-                if name.startswith(f"actors.{source}.")
-            }
-            for named in (checkpoint["state_dict"], checkpoint[SECTION]["activations"])
-        )
-        others = {name: x for name, x in model.state_dict().items() if not name.startswith(f"actors.{place}.")}
-        alone = {"state_dict": others | weights, SECTION: checkpoint[SECTION] | {"activations": layers}}
-        model.load_state_dict(_fitting_weights(model, alone, path, {place: saved.groups[source]})[0])
+        others = {name: x for name, x in weights.items() if not name.startswith(f"actors.{place}.")}
+        alone = {
+            "state_dict": others | _renumbered(checkpoint["state_dict"], source, place),
+            SECTION: section | {"activations": _renumbered(section["activations"], source, place)},
+        }
+        weights, _ = _fitting_weights(model, alone, path, {place: source})
+    return weights
+
+
+def _renumbered(named: Mapping[str, Any], source: int, place: int) -> dict[str, Any]:
+    """Return the entries of the actor at `source`, under the names that they have at `place`."""
+    old = f"actors.{source}."
+    return {f"actors.{place}.{name.removeprefix(old)}": x for name, x in named.items() if name.startswith(old)}
 
 
 def _counterpart(group: Group, saved: Spaces, path: PathLike) -> int:
@@ -100,7 +116,7 @@ def _counterpart(group: Group, saved: Spaces, path: PathLike) -> int:
     )
 
 
-def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
+def can_start_from(model: Model, checkpoint: State) -> bool:
     """Whether a model that is built could take a checkpoint as its `initial_weights`."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -111,24 +127,40 @@ def can_start_from(model: "Algorithm", checkpoint: State) -> bool:
 
 
 def _fitting_weights(
-    model: "Algorithm", checkpoint: State, path: PathLike, groups: Mapping[int, Group] | None = None
+    model: Model, checkpoint: State, path: PathLike, sources: Mapping[int, int] | None = None
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """Return all of the model's weights, and the networks that keep theirs. `groups` has each saved actor's."""
-    saved, own = dict(checkpoint["state_dict"]), model.state_dict()
-    every = Spaces.from_dict(checkpoint[SECTION]["spaces"]).groups[: len(model.actors)]
-    for index, group in groups.items() if groups else enumerate(every):
-        actor = model.actors[index]
+    """Return all of the model's weights, and the networks that keep theirs.
+
+    Args:
+        sources: The saved group that each of some actors comes from. By default each comes from that in its own place.
+    """
+    section = checkpoint[SECTION]
+    saved = dict(checkpoint["state_dict"])
+    own = {name: values for name, values in model.state_dict().items() if not name.endswith(".cloned")}
+    groups = Spaces.from_dict(section["spaces"]).groups
+    if sources is None:
+        sources = {place: place for place in range(min(len(groups), len(model.actors)))}
+    for place, source in sources.items():
+        actor = model.actors[place]
+        group = groups[source]
         _check_columns(path, group, actor.group)
-        _check_scaling(path, _saved_scaling(checkpoint, index), group, actor)
-        if f"actors.{index}.log_std" in saved:
-            _keep_critic_inputs(saved, model, index, group.action)
-        _keep_env_units(saved, f"actors.{index}.", group.action, actor.group.action)
-        _keep_squashing(saved, f"actors.{index}.", actor)
+        _check_scaling(path, section.get("observation_scalings", [None])[source], group, actor)
+        if f"actors.{place}.log_std" in saved:
+            _keep_critic_inputs(saved, model, place, group.action)
+        _keep_env_units(saved, f"actors.{place}.", group.action, actor.group.action)
+        _keep_squashing(saved, f"actors.{place}.", actor)
     _keep_value_units(saved, own)
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
-    own = {name: value for name, value in own.items() if not name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
-    unused = {name for name in saved if name.startswith("actors.") and name not in own}
+    _check_actors_fit(path, saved, own, unfit)
+    other = _other_activations(path, section.get("activations", {}), activations(model.named_modules()))
+    fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
+    chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
+    return own | chosen | flags, sorted(fresh - {"reward_unit"})
+
+
+def _check_actors_fit(path: PathLike, saved: dict[str, Tensor], own: dict[str, Tensor], unfit: set[str]) -> None:
+    unused = saved.keys() - own.keys()
     for name in sorted(unfit | unused):
         outside_the_network = name.count(".") == 2 and not (name in saved and name in own)
         if name.startswith("actors.") and not outside_the_network:
@@ -137,7 +169,10 @@ def _fitting_weights(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
                 "Use the same actor network and spaces."
             )
-    theirs, ours = checkpoint[SECTION]["activations"], activations(model)
+
+
+def _other_activations(path: PathLike, theirs: Mapping[str, str], ours: Mapping[str, str]) -> list[str]:
+    """Return the layers whose activations differ, or refuse them if one is an actor's."""
     other = sorted(name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name])
     for name in other:
         if name.startswith("actors."):
@@ -145,9 +180,7 @@ def _fitting_weights(
                 f"The actor in {path} has {theirs[name]} activations, and this model's has {ours[name]}. "
                 "Use the same actor network."
             )
-    fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
-    chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    return own | chosen | flags, sorted(fresh - {"reward_unit"})
+    return other
 
 
 def _check_columns(path: PathLike, old: Group, new: Group) -> None:
@@ -164,20 +197,24 @@ def _check_columns(path: PathLike, old: Group, new: Group) -> None:
         then.check_order(now.columns, role, f"The data for the weights in {path}")
         then.check_codes(now, "this run's env or log")
         if then.categories and now.categories and then.categories != now.categories:
-            words = {name: list(each) for name, each in then.categories}
-            raise UsageError(f"The weights in {path} learned other words. Give the data categories: {words}.")
+            categories = {name: list(each) for name, each in then.categories}
+            raise UsageError(f"The weights in {path} learned other words. Give the data categories: {categories}.")
 
 
 def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
     """Return the ratio and the shift that restate an action against other bounds, if those differ."""
-    then, now = old.reals, new.reals
+    then = old.reals
+    now = new.reals
     if then is None or now is None or then.size != now.size or np.allclose(then.scaling, now.scaling):
         return None
-    ratio, shift = then.scaling[1] / now.scaling[1], (then.scaling[0] - now.scaling[0]) / now.scaling[1]
+    old_centre, old_half_width = then.scaling
+    new_centre, new_half_width = now.scaling
+    ratio = old_half_width / new_half_width
+    shift = (old_centre - new_centre) / new_half_width
     return torch.tensor(ratio).float(), torch.tensor(shift).float()
 
 
-def _keep_critic_inputs(weights: dict[str, Tensor], model: "Algorithm", index: int, old: Space) -> None:
+def _keep_critic_inputs(weights: dict[str, Tensor], model: Model, index: int, old: Space) -> None:
     """Let critics value actions in new bounds as before. Where no first layer can undo the change, they are dropped."""
     change = _change_of_units(old, model.spaces.groups[index].action)
     if change is None or not (critics := getattr(model, "q_critics", None)):
@@ -204,20 +241,12 @@ def _keep_value_units(weights: dict[str, Tensor], own: dict[str, Tensor]) -> Non
         weights |= {name: weights[name] * unit for name in heads}
 
 
-def _saved_scaling(checkpoint: State, index: int) -> str | None:
-    """Return how a saved actor scaled its observations, or None where only a user's own class knows."""
-    if f"actors.{index}.encoder.moments.count" in checkpoint["state_dict"]:
-        return "running"
-    saved = checkpoint[SECTION]["model"]
-    saved = saved["init_args"]["algorithm"] if saved["class_path"] == "lightning_rl.Federated" else saved
-    default = "bounds" if saved.get("class_path", "").startswith("lightning_rl.") else None
-    return saved.get("init_args", {}).get("observation_scaling", default)
-
-
 def _check_scaling(path: PathLike, then: str | None, old: Group, actor: Actor) -> None:
     """Name the `observation_scaling` under which the weights get the inputs that they learned on."""
-    now, new = getattr(getattr(actor, "encoder", None), "scaling", None), actor.group
-    learned, plain = _scaling_map(then, old), _scaling_map("none", old)
+    now = actor.observation_scaling
+    new = actor.group
+    learned = _scaling_map(then, old)
+    plain = _scaling_map("none", old)
     if None in (then, now) or plain != _scaling_map("none", new) or learned == _scaling_map(now, new):
         return  # Observations of another size show in the weights' shapes.
     fitting = [name for name in (then, "none") if _scaling_map(name, new) == learned]
@@ -256,9 +285,11 @@ def _keep_env_units(weights: dict[str, Tensor], actor: str, old: Space, new: Spa
         return
     weights[f"{actor}log_std"] = weights[f"{actor}log_std"] + ratio.log()
     logits = torch.zeros(old.mask_size)  # Those of any choices come last, and stay as they are.
-    ratio, shift = torch.cat([ratio, logits + 1]), torch.cat([shift, logits])
+    ratio = torch.cat([ratio, logits + 1])
+    shift = torch.cat([shift, logits])
     for matrix, name in _heads(weights, actor):
-        weights[matrix], weights[name] = weights[matrix] * ratio[:, None], weights[name] * ratio + shift
+        weights[matrix] = weights[matrix] * ratio[:, None]
+        weights[name] = weights[name] * ratio + shift
 
 
 def _keep_squashing(weights: dict[str, Tensor], prefix: str, actor: Actor) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol, cast
 
 import lightning as L
 import torch
@@ -13,17 +13,14 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchChec
 from lightning_rl import internals
 from lightning_rl.checkpoints.format import SECTION, in_present_format, read_checkpoint
 from lightning_rl.checkpoints.models import describe_in
+from lightning_rl.checkpoints.protocols import TrainedModel
 from lightning_rl.checkpoints.requeue import Job
 from lightning_rl.checkpoints.saving import Part, on_every_rank, parts_beside, remove_parts, set_aside, write_atomically
-from lightning_rl.data.base import world_of
 from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
 from lightning_rl.files import Location, PathLike
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 
 class HasParts(Protocol):
@@ -65,8 +62,8 @@ class RunIO(CheckpointIO):
         self._still_needed: dict[Location, list[Part]] = {}
 
     @property
-    def _model(self) -> "Algorithm":
-        return cast("Algorithm", self.trainer.lightning_module)
+    def _model(self) -> TrainedModel:
+        return cast(TrainedModel, self.trainer.lightning_module)
 
     # What `internals.hook_checkpoints` calls, on every rank.
 
@@ -88,7 +85,10 @@ class RunIO(CheckpointIO):
             describe_in(checkpoint, self._model)
         if self.job is not None:
             checkpoint[SECTION]["job"] = self.job.key
-        self._world = world_of(self.trainer) if torch.distributed.is_initialized() else World()
+        self._world = World()
+        if torch.distributed.is_initialized():
+            trainer = self.trainer
+            self._world = World(trainer.global_rank, trainer.world_size, str(trainer.strategy.root_device))
         if self._world.rank > 0:
             self._save(checkpoint, None)
 

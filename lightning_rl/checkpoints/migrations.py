@@ -7,7 +7,6 @@ what a file holds and not by its number. Each leaves a file of the present forma
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_rl.policy.reachable import Reachable
 from lightning_rl.state import State
 
 # The arguments that SAC took and did not use, with their defaults. It refused other values, except for `ou_theta`.
@@ -21,10 +20,13 @@ def migrate(checkpoint: State, section: State) -> None:
     """Change a checkpoint, and our `section` of it, in place."""
     section.setdefault("config", {})
     section.setdefault("activations", {})
+    section.setdefault("scoring", {})
     if section["format"] == 1:
         _rename_image_encoders(checkpoint, section)
     _migrate_arguments(checkpoint, section)
     _migrate_policy(section)
+    if "observation_scalings" not in section:
+        section["observation_scalings"] = _guess_scalings(checkpoint, section)
     _migrate_data_identity(section)
     if section.get("run"):
         _migrate_run(checkpoint, section)
@@ -49,7 +51,7 @@ def migrate_client(state: State) -> State:
 
 
 def migrate_settings(settings: object) -> None:
-    """Take the arguments that no longer exist out of a config, or out of any part of one, in place.
+    """Take the arguments that were dropped out of a config, or out of any part of one, in place.
 
     A class is written as `{"class_path": ..., "init_args": ...}`. A value that never worked stays, and is refused.
     """
@@ -105,10 +107,23 @@ def _migrate_policy(section: State) -> None:
     section.setdefault("acts_on_windows", False)
     # A Decision Transformer held the log's first observations themselves.
     if logged := section.pop("reachable", None):
+        from lightning_rl.policy.reachable import Reachable  # Not above, since configs are read without torch.
+
         section["reachable_returns"] = vars(Reachable.fit(logged["starts"], logged["returns"]))
     # Actors that were described without their outline cannot be checked, and come from the rebuilt model.
-    if "each" not in (section.get("actors") or {}):
+    if "outline" not in (section.get("actors") or {}):
         section["actors"] = None
+
+
+def _guess_scalings(checkpoint: State, section: State) -> list[str | None]:
+    """Return how each actor scaled its observations, or None where only a user's own class knows."""
+    model = section["model"]
+    if model["class_path"] == "lightning_rl.Federated":
+        model = model["init_args"].get("algorithm", {})
+    default = "bounds" if model.get("class_path", "").startswith("lightning_rl.") else None
+    chosen = model.get("init_args", {}).get("observation_scaling", default)
+    places = range(len(section["spaces"].get("groups", ())))
+    return ["running" if f"actors.{x}.encoder.moments.count" in checkpoint["state_dict"] else chosen for x in places]
 
 
 # The data.
@@ -171,7 +186,7 @@ def _migrate_run(checkpoint: State, section: State) -> None:
     section.setdefault("attributes", [{}])
     section.setdefault("chosen", {})
     section.setdefault("episode_metrics", {})
-    section.setdefault("scoring", {})
+    section.setdefault("optimizers", None)  # Their classes were not recorded.
     section.setdefault("seconds", 0.0)
     section.setdefault("trained", [])
     run = section["run"]
@@ -189,14 +204,20 @@ def _rename_counters(state: State) -> None:
 def _migrate_ranks(run: State) -> None:
     for rank in run["ranks"]:
         stream = rank["stream"]
-        is_on_a_log = "position" in stream
-        if is_on_a_log and stream.get("round"):
-            tensors = stream["round"][0]["tensors"]
-            if ("batches",) in tensors:
-                tensors["updates",] = tensors["batches",]
+        for packed in stream.get("round") or ():
+            if isinstance(packed, dict) and "tensors" in packed:
+                _rename_entries(packed["tensors"], on_a_log="position" in stream)
         if envs := (stream.get("collector") or {}).get("envs"):
             envs.setdefault("attributes", [])
             envs.setdefault("own", {})
+
+
+def _rename_entries(tensors: dict[tuple[str, ...], Any], on_a_log: bool) -> None:
+    """A run that was saved within a round holds that round's experience and its next batch."""
+    if on_a_log and ("batches",) in tensors:
+        tensors["updates",] = tensors.pop(("batches",))
+    if ("leash",) in tensors:
+        tensors["bc_radius",] = tensors.pop(("leash",))
 
 
 def _migrate_federation(run: State, rounds: int) -> None:

@@ -1,27 +1,21 @@
-"""A model's part of a checkpoint: its description and its counters, and rebuilding it from them."""
+"""A model's part of a checkpoint: its description and its counts, and rebuilding it from them."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import lightning as L
 import torch
 from torch import Tensor, nn
 
 from lightning_rl import internals
-from lightning_rl.arguments import (
-    NOT_SAVED,
-    SECRET,
-    Configurable,
-    find_class,
-    hide_secrets,
-    names_a_secret,
-    rebuild,
-    secrets_in,
-    to_plain,
-    unsaved,
-)
-from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations
+from lightning_rl.arguments import Configurable, find_class, hide_secrets, rebuild, secrets_in, to_plain, unsaved
+from lightning_rl.checkpoints.format import COUNTERS, FORMAT, SECTION, activations
+from lightning_rl.checkpoints.guards import AllocationLimit, OverLimitError, refuse_other_classes
+from lightning_rl.checkpoints.policies import describe_policy
+from lightning_rl.checkpoints.protocols import Model, TrainedModel
 from lightning_rl.data.base import limits_of
 from lightning_rl.errors import NotBuiltError, UsageError
 from lightning_rl.networks.given import copy_modules
@@ -29,14 +23,177 @@ from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
-
 M = TypeVar("M", bound=Configurable)
+# A build that allocates more numbers than these, beyond a few times the saved ones, has its shapes checked first.
+SPARE_NUMBERS = 2**12
+
+
+# Saving.
+
+
+def describe_model(model: Model) -> State:
+    """Return what a checkpoint needs, beside the weights, to rebuild a model or its policy, or to start from it."""
+    section = {
+        "format": FORMAT,
+        "model": model.describe(),
+        "spaces": model.spaces.to_dict(),
+        "activations": activations(model.named_modules()),
+        "observation_scalings": [actor.observation_scaling for actor in model.actors],
+    }
+    return section | {"actors": describe_policy(model, section)}
+
+
+def describe_in(checkpoint: State, model: TrainedModel) -> None:
+    """Add to Lightning's checkpoint what it takes to rebuild the model and its run."""
+    section = checkpoint.setdefault(SECTION, {})
+    section |= model.description() | describe_model(model)
+    data: Any = model.trainer.datamodule
+    if isinstance(data, Configurable):
+        known = model.data_identity
+        section["data"] = model.trainer.datamodule.identity() if known is None else known
+        section["config"] = model.run_config(model.trainer)
+    checkpoint["state_dict"].update(counts_of(model))  # A callback may have put an averaged copy's weights there.
+    for key in (L.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, L.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
+        if secrets_in(checkpoint.get(key)):  # A subclass has called `save_hyperparameters`.
+            checkpoint[key] = hide_secrets(checkpoint[key])
+
+
+def counts_of(model: TrainedModel, prefix: str = "") -> dict[str, Tensor]:
+    """Return the frame and update counts as entries of a state dict."""
+    return {f"{prefix}frames": torch.tensor(model.frames), f"{prefix}updates": torch.tensor(model.updates)}
+
+
+def add_hyperparameters(owner: L.LightningModule | L.LightningDataModule, described: Mapping[str, object]) -> None:
+    """Put described arguments into `hparams`. A secret that a subclass has put there stays, for its own code to use."""
+    kept = {name for name, value in owner.hparams.items() if secrets_in({name: value})}
+    owner.save_hyperparameters({name: value for name, value in described.items() if name not in kept})
+
+
+# Rebuilding.
+
+
+def build_described(cls: type[M], checkpoint: State, arguments: Mapping[str, object], strict: bool) -> M:
+    """Return the model of `cls` that a checkpoint describes, with its `hparams` and with networks of fresh weights.
+
+    Args:
+        arguments: They win over the saved ones, and modules among them are copied.
+        strict: Whether to refuse a checkpoint that declares larger networks than it holds.
+    """
+    described = checkpoint[SECTION]["model"]
+    saved = described["init_args"]
+    chosen = _choose_class(cls, described["class_path"])
+    refuse_other_classes({name: value for name, value in saved.items() if name not in arguments})
+    modules = copy_modules({name: value for name, value in arguments.items() if isinstance(value, nn.Module)})
+    build = partial(_build, chosen, saved, {**arguments, **modules}, checkpoint)
+    with isolated():
+        model = _build_if_small(build, checkpoint) if strict and not arguments else None
+        if model is None:
+            model = build()
+    _restore_hyperparameters(model, checkpoint, arguments)
+    return model
+
+
+def load_saved_weights(
+    model: nn.Module, checkpoint: State, arguments: Mapping[str, object], strict: bool, part: str = ""
+) -> None:
+    """Load a checkpoint's weights into what `build_described` made of it.
+
+    Args:
+        part: The one network whose weights are loaded. By default all are.
+    """
+    prefix = f"{part}." if part else ""
+    weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
+    try:
+        model.get_submodule(part).load_state_dict(weights, strict=strict)
+    except RuntimeError as error:
+        if not arguments:
+            _compare_shapes(model.state_dict(), checkpoint)
+        cause = str(error).splitlines()[1].strip()
+        raise UsageError(f"The saved weights do not fit these arguments: {cause}") from None
+
+
+def check_shapes(checkpoint: State, described: Mapping[str, Any] | None = None) -> None:
+    """Refuse a checkpoint that declares larger networks than it holds, before they are allocated.
+
+    Args:
+        described: The model's class and arguments, if they are not taken from the checkpoint's own description.
+    """
+    described = described or checkpoint[SECTION]["model"]
+    cls = find_class(described.get("class_path", ""), Configurable)
+    if cls is None or not issubclass(cls, L.LightningModule):
+        return
+
+    def build() -> Any:
+        with suppress(UsageError):  # The real build is refused as early, and its caller words the cause.
+            refuse_other_classes(described["init_args"])
+            return _build(cls, described["init_args"], {}, checkpoint)
+        return None
+
+    with isolated(), warnings.catch_warnings(action="ignore"):
+        _build_if_small(build, checkpoint)
+
+
+def _choose_class(cls: type[M], path: str) -> type[M]:
+    """Return the class that a checkpoint names, or `cls` if that is the more special one."""
+    named: Any = find_class(path, Configurable)
+    if named is None:
+        if path.rpartition(".")[2] != cls.__name__:
+            raise UsageError(
+                f"The checkpoint is of {path}, and opening one imports nothing. Import that class first "
+                "(on the command line: pass the run's --config)."
+            )
+        return cls
+    if issubclass(named, cls):
+        return named
+    if issubclass(cls, named) and issubclass(named, L.LightningModule):
+        return cls
+    raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
+
+
+def _build(cls: type[Configurable], saved: State, given: Mapping[str, object], checkpoint: State) -> Any:
+    model: Any = rebuild(cls, saved, given)
+    model.build(Spaces.from_dict(checkpoint[SECTION]["spaces"]))
+    return model
+
+
+def _build_if_small(build: Callable[[], Any], checkpoint: State) -> Any:
+    """Return the model if it is about as large as the saved weights. Otherwise check its shapes, and return None."""
+    with suppress(OverLimitError), AllocationLimit(checkpoint["state_dict"], SPARE_NUMBERS):
+        return build()
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            declared = build().state_dict()
+    except Exception:  # Its code needs real tensors, or the real build fails alike.
+        return None
+    _compare_shapes(declared, checkpoint)
+    return None
+
+
+def _compare_shapes(declared: Mapping[str, Tensor], checkpoint: State) -> None:
+    for name, wanted in declared.items():
+        held = checkpoint["state_dict"].get(name)
+        if name in COUNTERS or (held is not None and held.shape == wanted.shape):
+            continue
+        has = "missing" if held is None else tuple(held.shape)
+        raise UsageError(
+            f"The saved weights do not fit the checkpoint's own arguments: {name} is {has}, not "
+            f"{tuple(wanted.shape)}. Use another checkpoint."
+        ) from None
+
+
+def _restore_hyperparameters(model: L.LightningModule, checkpoint: State, arguments: Mapping[str, object]) -> None:
+    """Give the model the saved `hparams`, but for the arguments that were given anew."""
+    saved = checkpoint.get(model.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    kept = {name: value for name, value in saved.items() if name not in arguments}
+    anew = {name: value for name, value in arguments.items() if name not in model.hparams}
+    add_hyperparameters(model, kept | to_plain(anew))
+
+
+# These become methods of `Algorithm`.
 TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
 
 
-def run_config(model: "Algorithm", trainer: Any) -> dict[str, Any]:
+def run_config(model: Any, trainer: Any) -> dict[str, Any]:
     """Return a run's settings in the form of a config file."""
     described = model.describe()
     if model.config is not None:
@@ -51,68 +208,15 @@ def run_config(model: "Algorithm", trainer: Any) -> dict[str, Any]:
     return {"trainer": settings, "model": described, "data": data} | model.optimizer_choice.describe()
 
 
-def describe_in(checkpoint: State, model: "Algorithm") -> None:
-    """Add to Lightning's checkpoint what it takes to rebuild the model and its run."""
-    section = checkpoint.setdefault(SECTION, {})
-    section |= model.description() | {"activations": activations(model)}
-    if isinstance(getattr(model.trainer, "datamodule", None), Configurable):
-        known = model.data_identity
-        section["data"] = model.trainer.datamodule.identity() if known is None else known
-        section["config"] = model.run_config(model.trainer)
-    checkpoint["state_dict"].update(counters_of(model))  # A callback may have put an averaged copy's weights there.
-    for key in (L.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, L.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
-        if secrets_in(checkpoint.get(key)):  # A subclass has called `save_hyperparameters`.
-            checkpoint[key] = hide_secrets(checkpoint[key])
-
-
-def add_hyperparameters(owner: L.LightningModule | L.LightningDataModule, described: Mapping[str, object]) -> None:
-    """Put described arguments into `hparams`. A secret that a subclass has put there stays, for its own code to use."""
-    kept = {name for name, value in owner.hparams.items() if secrets_in({name: value})}
-    owner.save_hyperparameters({name: value for name, value in described.items() if name not in kept})
-
-
-def check_secrets_given(section: State, data: Configurable) -> None:
-    """Refuse to resume in the same env without a secret that the run was given, as the env may have a default."""
-    saved = section.get("config", {}).get("data", {}).get("init_args", {})
-    now = data.describe()["init_args"]
-    if any(saved.get(name) != now.get(name) for name in ("env", "eval_env")):
-        return
-    given = {key for key, _ in _entries(now)}
-    for key, value in _entries(saved):
-        was_secret = value == {NOT_SAVED: SECRET} or (names_a_secret(key) and SECRET in unsaved(value))
-        if was_secret and key not in given:
-            raise UsageError(
-                f"The run had {key}, a secret that no checkpoint holds. Give it to the DataModule again, or give None "
-                "in its place."
-            )
-
-
-def _entries(plain: object) -> Iterator[tuple[str, object]]:
-    """Yield the keys and values of all mappings within a description."""
-    if isinstance(plain, dict):
-        yield from plain.items()
-        yield from _entries(list(plain.values()))
-    elif isinstance(plain, list):
-        for item in plain:
-            yield from _entries(item)
-
-
-def counters_of(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    """Return the frame and update counts as entries of a state dict."""
-    return {prefix + name: torch.tensor(getattr(model, name)) for name in COUNTERS}
-
-
-def save_counters(model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, object]) -> None:
+def save_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, object]) -> None:
     """Add the counters to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
-    state_dict.update(counters_of(model, prefix))
+    state_dict.update(counts_of(model, prefix))
     trainer = internals.trainer_of(model)
     if model.built and trainer is not None and trainer.state.finished:
         metadata["spaces"] = model.spaces.to_dict()
 
 
-def load_counters(
-    model: "Algorithm", state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object
-) -> None:
+def load_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
     """Undo `save_counters`. Under ddp_spawn the weights come home to a model that was built only in other processes."""
     if not model.built:
         if "spaces" not in metadata:
@@ -123,94 +227,10 @@ def load_counters(
         setattr(model, name, int(state_dict.pop(prefix + name, getattr(model, name))))
 
 
-def rebuild_model(cls: type[M], checkpoint: State, arguments: Mapping[str, object], strict: bool, part: str = "") -> M:
-    """Rebuild a model of `cls` from a checkpoint's contents. `arguments` win, and modules among them are copied.
-
-    Args:
-        part: The one network whose weights are loaded. By default all are.
-    """
-    section = checkpoint[SECTION]
-    path, saved = section["model"]["class_path"], section["model"]["init_args"]
-    named: Any = find_class(path, Configurable)
-    if named is None and path.rpartition(".")[2] != cls.__name__:
-        raise UsageError(
-            f"The checkpoint is of {path}, and opening one imports nothing. Import that class first "
-            "(on the command line: pass the run's --config)."
-        )
-    if named is not None and not (issubclass(named, cls) or (issubclass(cls, named) and _is_algorithm(named))):
-        raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
-    _refuse_other_classes({key: value for key, value in saved.items() if key not in arguments})
-    if not arguments and strict:
-        check_shapes(checkpoint)
-    modules = copy_modules({name: value for name, value in arguments.items() if isinstance(value, nn.Module)})
-    model: Any = rebuild(named if named and issubclass(named, cls) else cls, saved, {**arguments, **modules})
-    with isolated():
-        model.build(Spaces.from_dict(section["spaces"]))
-    model.data_identity = section.get("data", {})
-    model.read_description(section)
-    _restore_hyperparameters(model, checkpoint, arguments)
-    prefix = f"{part}." if part else ""
-    weights = {name.removeprefix(prefix): x for name, x in checkpoint["state_dict"].items() if name.startswith(prefix)}
-    try:
-        model.get_submodule(part).load_state_dict(weights, strict=strict)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()
-        raise UsageError(f"The saved weights do not fit these arguments: {cause}") from None
+def rebuild_model(cls: Any, checkpoint: State, arguments: Mapping[str, object], strict: bool, part: str = "") -> Any:
+    """Rebuild a model of `cls` from a checkpoint's contents."""
+    model = build_described(cls, checkpoint, arguments, strict)
+    model.data_identity = checkpoint[SECTION]["data"]
+    model.read_description(checkpoint[SECTION])
+    load_saved_weights(model, checkpoint, arguments, strict, part)
     return model
-
-
-def _restore_hyperparameters(model: "Algorithm", checkpoint: State, arguments: Mapping[str, object]) -> None:
-    """Give the model the saved `hparams`, but for the arguments that were given anew."""
-    saved = checkpoint.get(model.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    anew = {name: value for name, value in arguments.items() if name not in model.hparams}
-    add_hyperparameters(model, {name: x for name, x in saved.items() if name not in arguments} | to_plain(anew))
-
-
-def check_shapes(checkpoint: State, described: Mapping[str, Any] | None = None) -> None:
-    """Refuse a checkpoint that declares larger networks than it holds, by building them on the meta device.
-
-    Args:
-        described: The model's class and arguments, if they are not taken from the checkpoint's own description.
-    """
-    section = checkpoint[SECTION]
-    described = described or section["model"]
-    cls = find_class(described.get("class_path", ""), Configurable)
-    if cls is None or not _is_algorithm(cls) or not _only_the_librarys(described):
-        return  # Code of the user's own may need real tensors.
-    try:
-        _refuse_other_classes(described["init_args"])
-        with isolated(), torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model: Any = rebuild(cls, described["init_args"], {})
-            model.to("meta").build(Spaces.from_dict(section["spaces"]))
-    except UsageError:
-        return  # The real build is refused as early, and its caller words the cause.
-    for name, declared in model.state_dict().items():
-        held = checkpoint["state_dict"].get(name)
-        if name not in COUNTERS and (held is None or held.shape != declared.shape):
-            has = "missing" if held is None else tuple(held.shape)
-            raise UsageError(
-                f"The saved weights do not fit the checkpoint's own arguments: {name} is {has}, not "
-                f"{tuple(declared.shape)}. Use another checkpoint."
-            )
-
-
-def _only_the_librarys(plain: object) -> bool:
-    if isinstance(plain, dict):
-        foreign = NOT_SAVED in plain or not str(plain.get("class_path", "lightning_rl.")).startswith("lightning_rl.")
-        return not foreign and _only_the_librarys(list(plain.values()))
-    return all(map(_only_the_librarys, plain)) if isinstance(plain, list) else True
-
-
-def _is_algorithm(cls: type) -> bool:
-    return issubclass(cls, L.LightningModule)
-
-
-def _refuse_other_classes(plain: object) -> None:
-    """Let a model's saved arguments name only its own kinds of parts. A DataModule imports what it is given."""
-    if isinstance(plain, dict) and "class_path" in plain:
-        named = find_class(plain["class_path"], Configurable)
-        if named and not named.part_of_model:
-            raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
-    if isinstance(plain, dict | list):
-        for part in plain.values() if isinstance(plain, dict) else plain:
-            _refuse_other_classes(part)

@@ -4,20 +4,18 @@ import functools
 import os
 import re
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.protocols import Model
 from lightning_rl.checkpoints.resume import changed_arguments
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.run_layout import CHECKPOINTS, CONFIG, LAST
-
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
 
 
 class Job:
@@ -30,7 +28,7 @@ class Job:
     """
 
     def __init__(self, trainer: Any) -> None:
-        self.model: Algorithm = trainer.lightning_module
+        self.model: Model = trainer.lightning_module
         self.root = Location(trainer.default_root_dir).resolve()
         self._data = trainer.datamodule.describe()["init_args"]
         self._data.pop("total_frames", None)
@@ -87,6 +85,6 @@ class Job:
         if "job" in section:
             return section["job"] == self.key
         # A file that names no job is known by its settings.
-        env = section.get("config", {}).get("data", {}).get("init_args", {}).get("env")
+        env = section["config"].get("data", {}).get("init_args", {}).get("env")
         same_class = section["model"]["class_path"] == self.model.describe()["class_path"]
         return same_class and env == self._data.get("env") and not changed_arguments(self.model, section)

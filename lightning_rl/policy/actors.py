@@ -64,6 +64,11 @@ class Actor(nn.Module, ABC):
         self.settings: dict[str, float] = {}
         self.interchangeable = True
 
+    @property
+    def observation_scaling(self) -> Scaling | None:
+        """How it scales its observations, if it says."""
+        return None
+
     @abstractmethod
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
         """Return "action", in policy units, and the new value of each memory.
@@ -108,6 +113,10 @@ class NetworkActor(Actor):
         self.interchangeable = shared and not agent_ids
         if self.tower.state_size:
             self.memory["actor_state"] = self.tower.state_size
+
+    @property
+    def observation_scaling(self) -> Scaling:
+        return self.encoder.scaling
 
     @abstractmethod
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:

@@ -68,6 +68,10 @@ class DecisionActor(Actor):
         self.memory = {"context": length * 3 * self.width, "return_to_go": 1, "timestep": 1}
         self.settings = {"target_return": 0.0}
 
+    @property
+    def observation_scaling(self) -> Scaling:
+        return self.encoder.scaling
+
     def distribution(self, window: Step) -> Distribution:
         """Return the policy at every step of `[batch, time]` windows."""
         time = self._time(window["timestep"])

@@ -13,6 +13,7 @@ from lightning_rl.errors import UsageError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy.actors import Actor, Actors, expand_settings
+from lightning_rl.policy.reachable import Reachable, as_vectors
 from lightning_rl.policy.wrappers import apply_wrappers, name_wrapper
 from lightning_rl.spaces import Composite, Group, Space, Spaces, group_name, mask_row
 from lightning_rl.spaces.composite import is_legal
@@ -46,12 +47,23 @@ class Policy:
     It works on a frozen copy of the actors, and owns their memory. It also stacks frames and repeats actions as in
     training, so it is called once for each step of the plain env. Observations with a leading axis stand for that many
     envs, and each has its own memory.
+
+    Args:
+        reachable: For a Decision Transformer, the returns that its log achieved. A target far beyond gets one warning.
     """
 
     def __init__(
-        self, actors: Actors, spaces: Spaces, deterministic: bool = True, device: torch.device | str = "cpu"
+        self,
+        actors: Actors,
+        spaces: Spaces,
+        deterministic: bool = True,
+        device: torch.device | str = "cpu",
+        reachable: Reachable | None = None,
     ) -> None:
-        self.spaces, self.deterministic, self.device = spaces, deterministic, torch.device(device)
+        self.spaces = spaces
+        self.deterministic = deterministic
+        self.device = torch.device(device)
+        self._reachable = reachable
         self.actors = copy_modules(actors).to(device).eval().requires_grad_(False)
         self.reset()
 
@@ -211,6 +223,10 @@ class Policy:
         inputs = {key: torch.as_tensor(values, device=self.device) for key, values in arrays.items()}
         for key in agent.actor.settings:
             inputs[key,] = self._settings[group.key(key)].flatten(1)[:, :1].expand(len(is_init), 1)
+        if self._reachable is not None and is_init.any():
+            starts = {key: values.cpu()[is_init] for key, values in inputs.items()}
+            if self._reachable.warn_if_far(starts["target_return",][:, 0], as_vectors(starts, group)):
+                self._reachable = None
         return inputs | {(key,): values for key, values in agent.memory.items()}
 
     def _decide(self, actor: Actor, inputs: dict[Hashable, Tensors], explore: bool) -> None:

@@ -1,7 +1,7 @@
 """Which returns a Decision Transformer can be asked for: those that logged episodes with a similar start achieved."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_rl.functional.regression import ridge
-from lightning_rl.policy.policy import Policy
 from lightning_rl.spaces import Group
-from lightning_rl.tensors import Key, Tensors
+from lightning_rl.tensors import Key
 
 MOST_NUMBERS = 256
-SIMILAR_SHARE, FEWEST_SIMILAR = 0.2, 5
+SIMILAR_SHARE = 0.2
+FEWEST_SIMILAR = 5
 
 
 def nearby_returns(starts: Tensor, returns: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +64,18 @@ class Reachable:
         """Return about the best return from each start."""
         return starts.double() @ self.slopes + self.intercept
 
+    def warn_if_far(self, targets: Tensor, starts: Tensor) -> bool:
+        """Warn if the log gives no reason to expect a target from its start, and return whether it did."""
+        best = self.best(starts)
+        far = targets > best + self.margin
+        if far.any():
+            warnings.warn(
+                f"The target return {targets[far][0]:.4g} is far beyond {best[far][0]:.4g}, about the best that "
+                "logged episodes with a similar start achieved. The policy may do worse than with a lower target.",
+                stacklevel=1,
+            )
+        return bool(far.any())
+
 
 def as_vectors(entries: Mapping[Key, Tensor], group: Group) -> Tensor:
     """Join the parts of a batch of observations. Of a large one, only evenly spaced numbers are kept."""
@@ -72,25 +84,8 @@ def as_vectors(entries: Mapping[Key, Tensor], group: Group) -> Tensor:
     return joined[:, :: -(-joined.shape[1] // MOST_NUMBERS)].float()
 
 
-class TargetCheckingPolicy(Policy):
-    """Warns, once, when an episode starts with a target that the log gives no reason to expect from there."""
+def TargetCheckingPolicy(reachable: Reachable | None, *arguments: Any) -> Any:
+    """Replaced by `Policy(..., reachable)`."""
+    import lightning_rl
 
-    def __init__(self, reachable: Reachable | None, *arguments: Any) -> None:
-        self._reachable = reachable
-        super().__init__(*arguments)
-
-    def _inputs(self, name: Hashable, observation: object, mask: object, size: int | None) -> Tensors:
-        inputs, starting = super()._inputs(name, observation, mask, size), self._agents[name].calls == 0
-        if self._reachable is not None and starting.any():
-            here = {key: values.cpu()[starting] for key, values in inputs.items()}
-            targets = here["target_return",][:, 0]
-            best = self._reachable.best(as_vectors(here, self.spaces.groups[0]))
-            far = targets > best + self._reachable.margin
-            if far.any():
-                self._reachable = None
-                warnings.warn(
-                    f"The target return {targets[far][0]:.4g} is far beyond {best[far][0]:.4g}, about the best that "
-                    "logged episodes with a similar start achieved. The policy may do worse than with a lower target.",
-                    stacklevel=1,
-                )
-        return inputs
+    return lightning_rl.Policy(*arguments, reachable)

@@ -91,6 +91,12 @@ class Spaces:
         """Every agent's name, group by group."""
         return tuple(agent for group in self.groups for agent in group.agents)
 
+    @property
+    def categories(self) -> dict[str, tuple[str, ...]]:
+        """The categories of each column that has them, if the spaces are a table's."""
+        group = self.groups[0]
+        return {name: each for space in (*group.observation, group.action) for name, each in space.categories}
+
     def to_dict(self) -> dict[str, Any]:
         """Return the description as dicts, tuples and primitives."""
         return asdict(self)
@@ -106,8 +112,7 @@ class Spaces:
             Group(**{**group, "observation": parts(group["observation"]), "action": from_fields(group["action"])})
             for group in plain["groups"]
         )
-        wrappers = tuple(plain.get("wrappers", ()))
-        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain.get("turn_based", False), wrappers)
+        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain["turn_based"], tuple(plain["wrappers"]))
 
     def check_names(self) -> None:
         """Refuse two parts of an observation or a state that a rollout would store under one key."""

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lightning_rl as lrl
-from lightning_rl.checkpoints.actors import rebuild_actors
+from lightning_rl.checkpoints.policies import rebuild_policy
 from lightning_rl.data.playing import play
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.policy.exploration import Epsilon
@@ -153,13 +153,13 @@ def saved_policy():
 
 def test_the_short_cut_to_a_policy_is_not_taken_once_its_checkpoint_is_edited_or_from_another_release(monkeypatch):
     checkpoint = saved_policy()
-    assert rebuild_actors(checkpoint) is not None
+    assert rebuild_policy(checkpoint) is not None
     checkpoint["lightning_rl"]["model"]["init_args"]["actor"]["init_args"]["activation"] = "tanh"
     torch.save(checkpoint, "edited.ckpt")
     assert any(isinstance(layer, torch.nn.Tanh) for layer in lrl.load_policy("edited.ckpt").actors.modules())
     checkpoint = saved_policy()
     monkeypatch.setattr(lrl, "__version__", "99")
-    assert rebuild_actors(checkpoint) is None
+    assert rebuild_policy(checkpoint) is None
 
 
 def test_the_short_cut_builds_no_large_network_and_nothing_but_networks(monkeypatch):
@@ -167,7 +167,7 @@ def test_the_short_cut_builds_no_large_network_and_nothing_but_networks(monkeypa
     (network, *_), _ = checkpoint["lightning_rl"]["actors"]["each"][0]["made_with"]
     network["init_args"]["hidden_sizes"] = [5000, 5000]
     monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda layer: built.append(layer.weight.numel()))
-    assert rebuild_actors(checkpoint) is None and built == [3 * 5000]
+    assert rebuild_policy(checkpoint) is None and built == [3 * 5000]
     monkeypatch.setattr(lrl.RolloutDataModule, "__init__", lambda self: built.append(self))
     network |= {"class_path": "lightning_rl.RolloutDataModule", "init_args": {}}
-    assert rebuild_actors(checkpoint) is None and len(built) == 1
+    assert rebuild_policy(checkpoint) is None and len(built) == 1

@@ -1,0 +1,40 @@
+"""Constructor arguments as plain data: how algorithms, networks and DataModules are written to a checkpoint."""
+
+from lightning_rl.arguments.configurable import (
+    Configurable,
+    argument_defaults,
+    class_path,
+    find_class,
+    from_plain,
+    rebuild,
+    to_plain,
+    to_plain_with_secrets,
+    to_yaml,
+    with_defaults,
+)
+from lightning_rl.arguments.env_values import is_for_env, map_env_values, untag
+from lightning_rl.arguments.markers import NOT_SAVED, SECRET, unsaved
+from lightning_rl.arguments.secrets import hide_secrets, map_secrets, names_a_secret, secrets_in
+
+__all__ = [
+    "NOT_SAVED",
+    "SECRET",
+    "Configurable",
+    "argument_defaults",
+    "class_path",
+    "find_class",
+    "from_plain",
+    "hide_secrets",
+    "is_for_env",
+    "map_env_values",
+    "map_secrets",
+    "names_a_secret",
+    "rebuild",
+    "secrets_in",
+    "to_plain",
+    "to_plain_with_secrets",
+    "to_yaml",
+    "unsaved",
+    "untag",
+    "with_defaults",
+]
