@@ -19,14 +19,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.arguments import Configurable, hide_secrets
+from lightning_rl.arguments import Configurable, hide_secrets, unsaved
 from lightning_rl.checkpoints import models, resume
-from lightning_rl.checkpoints.actors import describe_actors
-from lightning_rl.checkpoints.format import FORMAT, PathLike, read_checkpoint
-from lightning_rl.checkpoints.initial_weights import Origin, copy_weights, learned_from_log
-from lightning_rl.data.base import ExperienceDataModule
+from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.checkpoints.initial_weights import Origin, learned_from_log, starting_weights
+from lightning_rl.data.base import ExperienceDataModule, limits_of
 from lightning_rl.data.learner import Limits, RolloutSize, Run
 from lightning_rl.data.playing import summarize
+from lightning_rl.data.scoring import scoring_of
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import (
@@ -38,10 +38,10 @@ from lightning_rl.errors import (
     check_positive,
     optional,
 )
+from lightning_rl.files import PathLike
 from lightning_rl.networks.batch_norm import refuse_batch_norm_with_memory
 from lightning_rl.networks.modes import TRACING, evaluating
 from lightning_rl.policy import Actors, Policy
-from lightning_rl.released import is_ours
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.seeding import derive_seed, isolated, one_thread
 from lightning_rl.spaces import Group, Spaces
@@ -145,8 +145,8 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.metrics = MetricMeans()
         self.updater = Update(self)
         self.optimizer_choice = Optimizers()
-        self.register_state_dict_post_hook(models.save_counters)
-        self.register_load_state_dict_pre_hook(models.load_counters)
+        self.register_state_dict_post_hook(Algorithm._save_counts)
+        self.register_load_state_dict_pre_hook(Algorithm._load_counts)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Lightning notes the name of each hook on the model, 40 times an update. That needs none of torch's checks."""
@@ -323,6 +323,7 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         self.take_over_attributes()
         self.build_networks(spaces)
         self.spaces = spaces
+        self.forget_assignments()
         return self.to(self.device)
 
     @property
@@ -374,7 +375,8 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:
         """Take the actors' weights from another run, which may be of another algorithm or team, and others that fit."""
-        self._origin = copy_weights(self, checkpoint)
+        weights, self._origin = starting_weights(self, checkpoint)
+        self.load_state_dict(weights)
         if fresh := self._origin.fresh:
             rank_zero_info(f"Took the weights in {checkpoint}, except for {', '.join(fresh)}, which start afresh.")
 
@@ -656,15 +658,27 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def description(self) -> State:
         """Return what a checkpoint needs, beside the weights, for `from_checkpoint` to rebuild the model."""
-        section = {"format": FORMAT, "model": self.describe(), "spaces": self.spaces.to_dict()}
-        return section | {"actors": describe_actors(self.actors, section) if self._has_stock_policy() else None}
+        return models.describe_model(self)
 
     def read_description(self, description: State) -> None:
         """Take back what a subclass added to `description`, before the weights are loaded."""
 
-    def _has_stock_policy(self) -> bool:
-        """Whether the policy is just the actors, as the library builds them."""
-        return is_ours(type(self))
+    def _save_counts(self, state_dict: dict[str, Tensor], prefix: str, metadata: State) -> None:
+        """Add the counts to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
+        state_dict.update(models.counts_of(self, prefix))
+        trainer = internals.trainer_of(self)
+        if self.built and trainer is not None and trainer.state.finished:
+            metadata["spaces"] = self.spaces.to_dict()
+
+    def _load_counts(self, state_dict: dict[str, Tensor], prefix: str, metadata: State, *_: object) -> None:
+        """Undo `_save_counts`. Under ddp_spawn the weights come home to a model that only other processes built."""
+        if not self.built:
+            if "spaces" not in metadata:
+                raise NotBuiltError
+            with isolated():
+                self.build(Spaces.from_dict(metadata["spaces"]))
+        self.frames = int(state_dict.pop(f"{prefix}frames", self.frames))
+        self.updates = int(state_dict.pop(f"{prefix}updates", self.updates))
 
     def use_config(self, config: dict[str, Any]) -> None:
         """Take the command line's resolved config, which the run's files then hold."""
@@ -672,14 +686,31 @@ class Algorithm(L.LightningModule, Configurable, ABC):
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""
-        return models.run_config(self, trainer)
+        described = self.describe()
+        if self.config is not None:
+            return self.config if unsaved(described) else self.config | {"model": described}
+        data = trainer.datamodule.describe()  # type: ignore[attr-defined]
+        data["init_args"]["seed"] = trainer.datamodule.run_seed  # type: ignore[attr-defined]
+        config = {"trainer": _trainer_settings(trainer), "model": described, "data": data}
+        return config | self.optimizer_choice.describe()
 
     def on_save_checkpoint(self, checkpoint: State) -> None:
         models.describe_in(checkpoint, self)
 
     def accept_checkpoint(self, checkpoint: State) -> None:
         """Refuse a checkpoint that the Trainer is about to load, unless it fits. This follows `on_load_checkpoint`."""
-        resume.check_checkpoint(self, checkpoint)
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        section = checkpoint[SECTION]
+        spaces = Spaces.from_dict(section["spaces"])
+        data.adopt(spaces, section["data"])
+        reads_log_otherwise = data.spaces == spaces and data.spaces.to_dict() != self.spaces.to_dict()
+        if reads_log_otherwise:
+            with isolated():
+                self.build(data.spaces)
+        if self.trainer.state.fn == "fit":
+            resume.check_same_run(self, data, checkpoint)
+            resume.notice_changed_data(data, scoring_of(data), checkpoint)
+        self.read_description(section)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -696,6 +727,29 @@ class Algorithm(L.LightningModule, Configurable, ABC):
         return cls.from_checkpoint(read_checkpoint(checkpoint_path), arguments, strict).to(map_location or "cpu")
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: State, arguments: Mapping[str, object], strict: bool = True) -> Self:
-        """Rebuild a model from the contents of a checkpoint."""
-        return models.rebuild_model(cls, checkpoint, arguments, strict)
+    def from_checkpoint(
+        cls, checkpoint: State, arguments: Mapping[str, object], strict: bool = True, part: str = ""
+    ) -> Self:
+        """Rebuild a model from the contents of a checkpoint, with all its weights or with those of one `part`."""
+        model = models.build_described(cls, checkpoint, arguments, strict)
+        model.data_identity = checkpoint[SECTION]["data"]
+        model.read_description(checkpoint[SECTION])
+        models.load_saved_weights(model, checkpoint, arguments, strict, part)
+        return model
+
+
+def _trainer_settings(trainer: L.Trainer) -> dict[str, Any]:
+    """Return those that bear on what is learned, in the form of a config file."""
+    limits = limits_of(trainer)
+    settings = {
+        "precision": trainer.precision,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "gradient_clip_val": trainer.gradient_clip_val,
+        "num_nodes": trainer.num_nodes,
+        "devices": trainer.num_devices,
+        "max_steps": limits.max_steps or -1,
+        "max_epochs": limits.max_epochs or -1,
+    }
+    if trainer.gradient_clip_algorithm is not None:
+        settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
+    return settings

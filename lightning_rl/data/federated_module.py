@@ -144,13 +144,8 @@ class FederatedDataModule(RolloutDataModule):
         """Refuse to go on if a client now has the env that another had, as each has its own replay and optimiser.
 
         Args:
-            saved: An earlier `identity`. One from a release, with all clients in one entry, is brought up to date.
+            saved: An earlier `identity`.
         """
-        if "client_env_kwargs" in saved and "env" in saved:
-            envs, each = saved["env"], saved["client_env_kwargs"]
-            envs = envs if isinstance(envs, list) else [envs] * len(each)
-            for number, (env, kwargs) in enumerate(zip(envs, each or [{}] * len(envs), strict=True)):
-                saved[_env_keys(number)[0]] = {"env": env, "env_kwargs": kwargs}
         now = self.identity()
 
         def had(number: int, other: int) -> bool:

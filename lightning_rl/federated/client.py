@@ -12,8 +12,7 @@ from tensordict import TensorDict
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
 from lightning_rl.checkpoints import resume
-from lightning_rl.checkpoints.format import SECTION, activations
-from lightning_rl.checkpoints.migrations import migrate_client
+from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.data.federated_module import FEWEST_EPISODES
 from lightning_rl.data.learner import Limits
 from lightning_rl.data.rollout_module import RolloutDataModule
@@ -217,7 +216,7 @@ class Client:
         self._load_optimizer(kept["optimizer"], state.get("optimizer_layout", self._layout))
         if state["scaler"] and self._scaler is not None:
             self._scaler.load_state_dict(state["scaler"])
-        model.load_counters(migrate_client(state)["counters"])
+        model.load_counters(state["counters"])
         self.took_all = model.load_replay_state([state["replay"]] if state["replay"] else [], World())
         if kept["run"]:
             with isolated():
@@ -232,5 +231,5 @@ def small_checkpoint(model: Algorithm, data: RolloutDataModule) -> State:
     return {
         "pytorch-lightning_version": L.__version__,
         "state_dict": model.state_dict(),
-        SECTION: model.description() | {"config": config, "activations": activations(model)},
+        SECTION: model.description() | {"config": config},
     }

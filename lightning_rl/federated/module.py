@@ -188,9 +188,6 @@ class Federated(Algorithm):
         self.require_policy()
         return self.server.policy(deterministic)
 
-    def _has_stock_policy(self) -> bool:
-        return super()._has_stock_policy() and self.server._has_stock_policy() and self.shares_policy
-
     def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
         self.require_policy()
         return super().log_prob_of(observations, actions, action_mask)
@@ -480,10 +477,10 @@ class Federated(Algorithm):
         return []  # Lightning would put the clients' optimisers in the server's checkpoint.
 
     def accept_checkpoint(self, checkpoint: State) -> None:
-        section = checkpoint.get(SECTION, {})
+        section = checkpoint[SECTION]
         fitting = self.trainer.state.fn == "fit"
         if fitting:
-            self.data.check_order(section.get("data", {}))
+            self.data.check_order(section["data"])
         super().accept_checkpoint(checkpoint)
         self.client_models = {}
         self.away = {}
@@ -491,10 +488,10 @@ class Federated(Algorithm):
             self.client_models = load_client_models(self.server, self.data, Location(self.trainer.ckpt_path or ""))
         elif fitting and section["run"]:
             saved = section["model"]["init_args"]
-            inner = {"model": saved["algorithm"], "spaces": section["spaces"]}
+            inner = section | {"model": saved["algorithm"]}
             check_same_model(self.server, inner, checkpoint["state_dict"])
-            self.roster = Roster({"merges": checkpoint["global_step"]} | section["run"])
-            same_rule = section["run"].get("merge_rule") == self.merge_rule.describe()["class_path"]
+            self.roster = Roster(section["run"])
+            same_rule = section["run"]["merge_rule"] == self.merge_rule.describe()["class_path"]
             state = section["run"]["merge_state"] if same_rule else {}
             self.merge_state = {name: value.to(self.trainer.strategy.root_device) for name, value in state.items()}
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
 from lightning_rl.arguments import class_path, to_plain
+from lightning_rl.checkpoints.format import OTHER
 from lightning_rl.errors import UsageError, check_choice, check_number
 from lightning_rl.networks import Target
 from lightning_rl.state import State
@@ -87,8 +88,6 @@ class ProgressLR(LRScheduler):
         self.step()
 
 
-# The group of the trainable weights that an algorithm's `parameter_groups` leaves out.
-OTHER = "other"
 FUSING_DEVICES = ("cpu", "cuda")
 
 

@@ -8,12 +8,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl import internals
 from lightning_rl.checkpoints import resume
-from lightning_rl.checkpoints import resume as changes
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.checkpoints.saving import read_part, saved_parts
 from lightning_rl.data.base import limits_of
 from lightning_rl.data.learner import Run
+from lightning_rl.data.scoring import scoring_of
 from lightning_rl.distributed import World
 from lightning_rl.files import Location
 from lightning_rl.seeding import global_state, restore_globals
@@ -58,7 +58,7 @@ class RunState(RunCallback):
             return
         resume.forget_foreign_paths(checkpoint)
         self.data.take_seed(section["run"]["seed"])
-        self._load_attributes(section.get("attributes", [{}]))
+        self._load_attributes(section["attributes"])
         checkpoint.pop("loops", None)
         internals.resume_at_epoch_start(trainer, section["epochs"], checkpoint["global_step"])
         self._checkpoint = checkpoint
@@ -94,7 +94,7 @@ class RunState(RunCallback):
     def _open(self) -> None:
         self.model.start(self.data, limits_of(self.trainer))
         self._started = True
-        self._scoring = changes.scoring_of(self.data)
+        self._scoring = scoring_of(self.data)
 
     def _start_afresh(self) -> None:
         if self.model.updates:
@@ -167,6 +167,8 @@ class RunState(RunCallback):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._random_state = global_state()  # For a save, or another `fit`, that comes later.
+        self.model.forget_assignments()
+        self.data.forget_assignments()
 
     def on_save_checkpoint(self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: State) -> None:
         section = checkpoint.setdefault(SECTION, {})
