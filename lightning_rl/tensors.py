@@ -45,21 +45,29 @@ def to_tensordict(flat: Mapping[Key, Tensor], batch_size: Sequence[int]) -> "Ten
     """Turn a flat dict of tensors into a TensorDict that shares their memory."""
     import tensordict  # Not above, since a policy starts sooner without it.
 
-    def wrap(tree: dict[str, Any]) -> "TensorDict":  # TensorDict takes several times as long over a nested dict.
-        return tensordict.TensorDict({name: wrap(x) if type(x) is dict else x for name, x in tree.items()}, batch_size)
+    return _wrap(nest(flat), tensordict.TensorDict, torch.Size(batch_size))
 
-    return wrap(nest(flat))
+
+def _wrap(tree: dict[str, Any], kind: type["TensorDict"], batch_size: torch.Size) -> "TensorDict":
+    for name, branch in tree.items():
+        if type(branch) is dict:  # TensorDict itself takes several times as long over a nested dict.
+            tree[name] = _wrap(branch, kind, batch_size)
+    return kind(tree, batch_size)
 
 
 def as_tensors(arrays: Mapping[Key, np.ndarray]) -> Tensors:
     """View arrays as tensors."""
-    return {key: torch.from_numpy(value) for key, value in arrays.items()}
+    return dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
 
 
 def as_arrays(tensors: Mapping[Key, Tensor]) -> Arrays:
     """View tensors as arrays, copying those that are not on the CPU."""
-    there = tensors if all(value.is_cpu for value in tensors.values()) else move(tensors, "cpu")
-    return {key: value.numpy(force=value.requires_grad) for key, value in there.items()}
+    arrays = {}
+    for key, value in tensors.items():
+        if not value.is_cpu:
+            return as_arrays(move(tensors, "cpu"))
+        arrays[key] = value.numpy(force=value.requires_grad)
+    return arrays
 
 
 def move(tensors: Mapping[K, Tensor], device: torch.device | str) -> dict[K, Tensor]:

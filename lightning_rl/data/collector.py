@@ -16,7 +16,7 @@ from lightning_rl.data.learner import RolloutSize
 from lightning_rl.data.playing import LONGEST_UNLIMITED_EPISODE
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
-from lightning_rl.envs.arrays import as_numpy
+from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.batch import Envs, Probe
 from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.history import LONGEST_EPISODE, History
@@ -26,7 +26,7 @@ from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.actors import Acting, Actors
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, Tensors, as_tensors, move, to_tensordict
+from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, to_tensordict
 
 
 class TightCollector(BaseCollector):
@@ -36,8 +36,8 @@ class TightCollector(BaseCollector):
     between arrays and builds one per rollout. Each step's entries hold the memory from before that step.
 
     Args:
+        device: Where the actors are. Of a rollout, only the memory is there.
         precision: Returns the autocast for the actors. It stays off for the envs, which may simulate in torch.
-        send_rollouts: Whether rollouts go to `device`. If not, only the memory is there.
         compile: Whether to act through a graph where that is possible.
     """
 
@@ -48,36 +48,48 @@ class TightCollector(BaseCollector):
         size: RolloutSize,
         device: torch.device | str = "cpu",
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
-        send_rollouts: bool = True,
         compile: bool = False,
     ) -> None:
-        self.envs, self.size, self.device = envs, size, torch.device(device)
+        check_rollout_fits(Probe.of(envs), envs.num_envs, size.steps)
+        self.envs = envs
+        self.size = size
+        self.precision = precision
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
-        self.precision, self.send_rollouts = precision, send_rollouts
         self.history = History(envs)
+        self._in_tensors = envs.traits.device is not None
         self._modules = list(actors.modules())
-        self._to_compile = compile and envs.traits.device is None
+        self._to_compile = compile and not self._in_tensors
         self._compiled: CompiledActing | None = None
         self._graph: CompiledActing | None = None  # The same, in a rollout that it can take.
-        self._outcome = [(("next", *key), values) for key, values in envs.outcome.items()]
-        self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (*envs.seen.items(), *self._outcome)}
+        self._next = {("next", *key): values for key, values in envs.outcome.items()}
+        self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (envs.seen | self._next).items()}
         for group in envs.spaces.groups:
             self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), group.action.policy_dtype)
-        check_rollout_fits(Probe.of(envs), envs.num_envs, size.steps)
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
+        return self._rollout(self.size)
+
+    def _rollout(self, size: RolloutSize) -> TensorDict:
         if self._to_compile:
             self._to_compile = False
             with suppress(NotCompilableError):  # Eager acting gives the same actions.
                 self._compiled = CompiledActing(self.acting, self.envs.seen, self.precision)
         self._graph = self._compiled if self._compiled is not None and self._compiled.ready() else None
         with evaluating(() if self._graph else self._modules):
-            arrays, memories = self._whole_episodes() if self.size.episodes else self._steps()
-        rollout = as_tensors(arrays) | {key: torch.stack([each[key] for each in memories], 1) for key in memories[0]}
-        if self.send_rollouts and self.device.type != "cpu":
-            rollout = move(rollout, self.device)
+            if size.episodes:
+                arrays, memories = self._whole_episodes(size.episodes)
+            else:
+                arrays = self._allocate(size.steps)
+                memories = [self._step(arrays, time) for time in range(size.steps)]
+        rollout = as_tensors(arrays)
+        for key in memories[0]:
+            rollout[key] = torch.stack([memory[key] for memory in memories], 1)
         return to_tensordict(rollout, rollout["is_init",].shape[:2])
+
+    def _allocate(self, steps: int) -> Arrays:
+        leading = (self.envs.num_envs, steps)
+        return {key: np.empty(leading + shape, dtype) for key, (shape, dtype) in self._layout.items()}
 
     def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
         """Take one step, write it at `time`, and return the memory from before."""
@@ -87,29 +99,27 @@ class TightCollector(BaseCollector):
         else:
             with self.precision(), torch.inference_mode():
                 actions = self.acting(self.envs.seen)
-        for key, values in (*self.envs.seen.items(), *actions.items()):
-            arrays[key][:, time] = values if self.envs.traits.device is None else as_numpy(values)
+        self._write(arrays, time, self.envs.seen | actions)
         self.envs.step(actions, active)
         self.history.add(actions)
-        for key, values in self._outcome:
-            arrays[key][:, time] = values if self.envs.traits.device is None else as_numpy(values)
+        self._write(arrays, time, self._next)
         return memory
 
-    def _allocate(self, steps: int) -> Arrays:
-        return {
-            key: np.empty((self.envs.num_envs, steps, *shape), dtype) for key, (shape, dtype) in self._layout.items()
-        }
+    def _write(self, arrays: Arrays, time: int, entries: Mapping[Key, Array]) -> None:
+        place = (slice(None), time)
+        for key, values in entries.items():
+            arrays[key][place] = as_numpy(values) if self._in_tensors else values
 
-    def _steps(self) -> tuple[Arrays, list[Tensors]]:
-        arrays = self._allocate(self.size.steps)
-        return arrays, [self._step(arrays, time) for time in range(self.size.steps)]
-
-    def _whole_episodes(self) -> tuple[Arrays, list[Tensors]]:
-        """Play the set number of episodes in each env. Envs that finish early are padded, and "mask" says where."""
-        envs, rows, memories = self.envs, [], []
-        if envs.progress.lengths.any() or (envs.traits.gaps and not envs.seen["mask",].all()):
+    def _whole_episodes(self, count: int) -> tuple[Arrays, list[Tensors]]:
+        """Play `count` episodes in each env. Envs that finish early are padded, and "mask" says where."""
+        envs = self.envs
+        under_way = envs.progress.lengths.any() or (envs.traits.gaps and not envs.seen["mask",].all())
+        if under_way:
             envs.reset()
-        left, counted = np.full(envs.num_envs, self.size.episodes), len(envs.statistics.finished)
+        rows = []
+        memories = []
+        left = np.full(envs.num_envs, count)
+        counted = len(envs.statistics.finished)
         while left.any():
             check_episode_length(envs.progress.lengths[left > 0].max(), envs.name)
             row = self._allocate(1)
@@ -163,6 +173,62 @@ class TightCollector(BaseCollector):
         self.envs.close()
 
 
+class InstanceCollector(TightCollector):
+    """Lends its env to an evaluation between two training episodes.
+
+    To get there it plays the running episode to its end, and those steps open the next rollout.
+
+    Args:
+        holds_steps: Whether held steps may wait through an update. If not, the next rollout grows to take them all.
+    """
+
+    def __init__(self, *args: Any, holds_steps: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.holds_steps = holds_steps
+        self._held: list[TensorDict] = []
+
+    def collect(self) -> TensorDict:
+        if not self._held:
+            return self._rollout(self.size)
+        count = self.size.steps if self.holds_steps else len(self._held)
+        parts = self._held[:count]
+        del self._held[:count]
+        missing = self.size.steps - len(parts)
+        if missing > 0:
+            parts.append(self._rollout(RolloutSize(steps=missing)))
+        return torch.cat(parts, 1)
+
+    def _reach_an_end(self) -> str:
+        """Play until no episode is running. Return why that cannot be done, or ""."""
+        envs = self.envs
+        if envs.num_envs > 1:
+            return "the episodes of its envs do not end together"
+        if envs.progress.lengths.any() and envs.traits.step_limit is None and envs.progress.counts[0] <= 1:
+            return "its episode has no step limit, and none has ended yet"
+        longest = (
+            envs.traits.step_limit or LONGEST_UNLIMITED_EPISODE
+        ) * envs.spaces.action_repeat  # A repeat may stop early.
+        while envs.progress.lengths.any() and len(self._held) < longest:
+            self._held.append(self._rollout(RolloutSize(steps=1)))
+        return "its episode has not ended" if envs.progress.lengths.any() else ""
+
+    @contextmanager
+    def lent(self) -> Iterator[bool]:
+        """Return a context that says whether the env is free. After it, training goes on with a new episode."""
+        envs = self.envs
+        if obstacle := self._reach_an_end():
+            warnings.warn(
+                f"There is only one {envs.name}, which is evaluated between training episodes, but {obstacle}. The "
+                "evaluation is skipped. Give eval_episodes=0 to train without any, and use trainer.test afterwards.",
+                stacklevel=1,
+            )
+            yield False
+            return
+        statistics = envs.backend.reward_statistics()
+        yield True
+        envs.start_again("after evaluation", statistics)
+
+
 def check_rollout_fits(probe: Probe, num_envs: int, steps: int) -> None:
     """Refuse rollouts that do not fit in memory, for `num_envs` envs of a kind."""
     needed = 2 * steps * num_envs * probe.step_bytes  # Batches are made from a copy.
@@ -196,63 +262,3 @@ def check_one_instance(env_name: str, world: World, arguments: Mapping[str, obje
     for name in ("eval_env_kwargs", "eval_max_episode_steps"):
         if arguments.get(name):
             raise UsageError(f"{name} needs an env of its own, and there is only one {env_name}. Leave it out.")
-
-
-class InstanceCollector(TightCollector):
-    """Lends its env to an evaluation between two training episodes.
-
-    To get there it plays the running episode to its end, and those steps open the next rollout.
-
-    Args:
-        holds_steps: Whether held steps may wait through an update. If not, the next rollout grows to take them all.
-    """
-
-    def __init__(self, *args: Any, holds_steps: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.holds_steps = holds_steps
-        self._held: list[TensorDict] = []
-
-    def collect(self) -> TensorDict:
-        if not self._held:
-            return super().collect()
-        count = self.size.steps if self.holds_steps else len(self._held)
-        parts, self._held = self._held[:count], self._held[count:]
-        missing = self.size.steps - len(parts)
-        return torch.cat([*parts, self._collect(missing)] if missing > 0 else parts, 1)
-
-    def _collect(self, steps: int) -> TensorDict:
-        size, self.size = self.size, RolloutSize(steps=steps)
-        try:
-            return super().collect()
-        finally:
-            self.size = size
-
-    def _reach_an_end(self) -> str:
-        """Play until no episode is running. Return why that cannot be done, or ""."""
-        envs = self.envs
-        if envs.num_envs > 1:
-            return "the episodes of its envs do not end together"
-        if envs.progress.lengths.any() and envs.traits.step_limit is None and envs.progress.counts[0] <= 1:
-            return "its episode has no step limit, and none has ended yet"
-        longest = (
-            envs.traits.step_limit or LONGEST_UNLIMITED_EPISODE
-        ) * envs.spaces.action_repeat  # A repeat may stop early.
-        while envs.progress.lengths.any() and len(self._held) < longest:
-            self._held.append(self._collect(1))
-        return "its episode has not ended" if envs.progress.lengths.any() else ""
-
-    @contextmanager
-    def lent(self) -> Iterator[bool]:
-        """Return a context that says whether the env is free. After it, training goes on with a new episode."""
-        envs = self.envs
-        if obstacle := self._reach_an_end():
-            warnings.warn(
-                f"There is only one {envs.name}, which is evaluated between training episodes, but {obstacle}. The "
-                "evaluation is skipped. Give eval_episodes=0 to train without any, and use trainer.test afterwards.",
-                stacklevel=1,
-            )
-            yield False
-            return
-        statistics = envs.backend.reward_statistics()
-        yield True
-        envs.start_again("after evaluation", statistics)

@@ -21,6 +21,9 @@ from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 
+# So many steps are taken to see the `info` of an env whose goal reward reads it.
+TRIAL_STEPS = 20
+
 
 class EnvControl:
     """Reaches the training envs or the evaluation envs, as a Gymnasium vector env reaches its own.
@@ -91,10 +94,6 @@ def _check_length(name: str, values: list[Any], count: int, one_for_each: bool) 
         )
 
 
-# So many steps are taken to see the `info` of an env whose goal reward reads it.
-TRIAL_STEPS = 20
-
-
 def open_goals(
     maker: EnvMaker,
     spaces: Spaces,
@@ -148,7 +147,8 @@ def _methods(maker: EnvMaker, access: Access, attributes: Values, cleanup: ExitS
     elif isinstance(first, WorkerAccess) and not maker.is_instance:
         env = cleanup.enter_context(closing(first.vector.env_fns[0]()))
         env.reset(seed=0)
-        first, live = LocalAccess(first.name, [env]), False
+        first = LocalAccess(first.name, [env])
+        live = False
     asked = _FirstEnv(first, {} if live else attributes)
     return {name: functools.partial(asked.call, name) for name in METHODS if asked.has(name)}
 

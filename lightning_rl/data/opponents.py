@@ -12,6 +12,11 @@ from lightning_rl.policy.actors import Actors
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 
+# Two agents look opposed if their returns correlate below this, over the latest episodes.
+OPPOSED = -0.8
+FEWEST_EPISODES = 30
+MOST_EPISODES = 500
+
 
 class OpponentPool:
     """Keeps a copy of the actors from the run's start and after every `interval` frames. The oldest gives way.
@@ -21,7 +26,9 @@ class OpponentPool:
     """
 
     def __init__(self, actors: Actors, size: int, interval: int) -> None:
-        self.actors, self.size, self.interval = actors, size, interval
+        self.actors = actors
+        self.size = size
+        self.interval = interval
         self.versions: list[Actors] = []
         self._taken = self._due_at = 0
 
@@ -29,7 +36,8 @@ class OpponentPool:
         """Take a copy if one is due."""
         if frames >= self._due_at:
             self._keep(self._taken % self.size, self.actors.state_dict())
-            self._taken, self._due_at = self._taken + 1, (frames // self.interval + 1) * self.interval
+            self._taken = self._taken + 1
+            self._due_at = (frames // self.interval + 1) * self.interval
 
     def _keep(self, slot: int, weights: State) -> None:
         if slot == len(self.versions):
@@ -45,11 +53,8 @@ class OpponentPool:
         """Undo `state_dict`."""
         for slot, weights in enumerate(state["weights"]):
             self._keep(slot, weights)
-        self._taken, self._due_at = state["taken"], state["due_at"]
-
-
-# Two agents look opposed if their returns correlate below this, over at least the first number of episodes.
-OPPOSED, FEWEST_EPISODES, MOST_EPISODES = -0.8, 30, 500
+        self._taken = state["taken"]
+        self._due_at = state["due_at"]
 
 
 class Rivalry:

@@ -99,7 +99,7 @@ def warn_of_missing_infos(envs: Envs, episodes: Sequence[Episode]) -> None:
         if metric.reduction != "last" and not envs.statistics.infos.given[metric.key].any():
             warnings.warn(f"info_keys names {metric.key!r}, but no step had a number under it.", stacklevel=1)
         elif not any(metric.name in episode.info for episode in episodes):
-            hint = " After a colon, it takes last, sum or mean." * (":" in metric.key)
+            hint = " After a colon, it takes last, sum or mean." if ":" in metric.key else ""
             warnings.warn(
                 f"info_keys names {metric.key!r}, but no episode ended with a number under it.{hint}", stacklevel=1
             )
@@ -121,7 +121,8 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
     if not episodes:
         return {}
     returns = np.stack([episode.returns for episode in episodes])
-    means, lengths = np.nanmean(returns, 1), [episode.length for episode in episodes]
+    means = np.nanmean(returns, 1)
+    lengths = [episode.length for episode in episodes]
     metrics = {
         "return": means.mean(),
         "return_std": means.std(),
@@ -265,7 +266,9 @@ class _Recorder:
         actions = self.group.action.structured(np.stack(self._actions))
         masks = observations.pop(MASK) if self.group.masked else None
         self._lives.append(RecordedEpisode(observations, actions, np.array(self._rewards), terminated, masks))
-        self._frames, self._actions, self._rewards = [], [], []
+        self._frames = []
+        self._actions = []
+        self._rewards = []
 
     def take_lives(self) -> dict[str, RecordedEpisode]:
         """Return the agent's lives in an episode that has ended, and start again."""

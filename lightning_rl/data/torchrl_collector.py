@@ -32,72 +32,7 @@ from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, Tensors, as_arrays, flatten, move, to_tensordict
 
-
-class Sequencer:
-    """Queues the steps of each process's envs, and hands out the same number of steps from all of them.
-
-    Args:
-        share: The envs in each process.
-        checked: Whether to make sure that every step arrives once and in order. That makes the host wait for a device.
-
-    Attributes:
-        taken: The steps of each env that have been handed out.
-    """
-
-    def __init__(self, share: int, processes: int, checked: bool) -> None:
-        self.share, self.processes, self.checked, self.taken = share, processes, checked, 0
-        self._queues: dict[int, list[Tensors]] = {}
-        self._counts: dict[int, int] = {}
-
-    @property
-    def ready(self) -> int:
-        """How many steps of each env are waiting."""
-        return min(self._counts.values()) - self.taken if len(self._counts) == self.processes else 0
-
-    def add(self, batch: Tensors) -> None:
-        """Take in a batch whose leading axes have been flattened. Within one process, time was the last of them."""
-        if not self.checked:
-            return self._queue(0, batch)
-        seeds = batch[PLACE][:, 0]
-        for seed in seeds.unique().tolist():
-            own = seeds == seed
-            self._queue(seed, {key: values[own] for key, values in batch.items()})
-        return None
-
-    def _queue(self, seed: int, steps: Tensors) -> None:
-        first, count = self._counts.get(seed, 0), len(steps[PLACE]) // self.share
-        self._counts[seed] = first + count
-        if self.checked:
-            in_order = torch.arange(first, first + count, device=steps[PLACE].device).repeat(self.share)
-            if len(self._counts) > self.processes or not torch.equal(steps[PLACE][:, 1], in_order):
-                raise UsageError(
-                    "The collector must yield each step of its envs once and in order, with time as the last axis. One "
-                    "that steps them in several processes must give their number as its num_workers."
-                )
-        self._queues.setdefault(seed, []).append({key: x.unflatten(0, (self.share, count)) for key, x in steps.items()})
-
-    def take(self, count: int) -> Tensors:
-        """Return the next `count` steps of every env, as `[envs, time]`."""
-        self.taken += count
-        return _join([self._take_from(queue, count) for _, queue in sorted(self._queues.items())], 0)
-
-    @staticmethod
-    def _take_from(queue: list[Tensors], count: int) -> Tensors:
-        parts = []
-        while count:
-            part = queue.pop(0)
-            if part[PLACE].shape[1] > count:
-                queue.insert(0, {key: values[:, count:] for key, values in part.items()})
-                part = {key: values[:, :count] for key, values in part.items()}
-            parts.append(part)
-            count -= part[PLACE].shape[1]
-        return _join(parts, 1)
-
-
-def _join(parts: list[Tensors], axis: int) -> Tensors:
-    return parts[0] if len(parts) == 1 else {key: torch.cat([x[key] for x in parts], axis) for key in parts[0]}
-
-
+EnvMakers = Callable[[], EnvBase] | Sequence[Callable[[], EnvBase]]
 CollectorFactory = Callable[..., Iterable[TensorDict]]
 # The number of the rollout whose weights an action was chosen with.
 VERSION = ("policy_version",)
@@ -113,33 +48,6 @@ TORCHRL_NAMES = {"shape", "device", "dtype", "space", "_reset", "_step"}
 TAKEN_FOR_PARTS = {*TORCHRL_NAMES, *ENDINGS, "reward"}
 TAKEN_FOR_GROUPS = {*TORCHRL_NAMES, *PLACE, *EPISODE, *VERSION, "terminated"}
 STOCK = functools.partial(Collector, use_buffers=False, track_traj_ids=False, auto_register_policy_transforms=False)
-
-
-class ExploringActors(TensorDictModuleBase):
-    """The policy that a collector gets. It writes each group's action, and the new memory under "next"."""
-
-    version: Tensor
-
-    def __init__(self, actors: Actors, seen: Sequence[Key], device: torch.device) -> None:
-        super().__init__()
-        self.actors, self._seen, self._memory = actors, seen, list(actors.initial_memory(1, "cpu"))
-        self.register_buffer("version", torch.zeros((), dtype=torch.int64, device=device))
-        self.precision: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.in_keys = [key for key in (*seen, *self._memory) if key[-1] != "is_init"]  # Or TorchRL adds a tracker.
-        self.out_keys = [*(x.group.key("action") for x in actors), *(("next", *key) for key in self._memory), VERSION]
-
-    def __getstate__(self) -> State:
-        """Leave the Trainer's autocast out of a copy for another process."""
-        return {**super().__getstate__(), "precision": nullcontext}
-
-    def forward(self, tensordict: TensorDict) -> TensorDict:
-        given = flatten(tensordict)
-        with torch.no_grad(), self.precision():
-            outputs = self.actors(move({x: given[x] for x in (*self._seen, *self._memory)}, self.version.device), True)
-        outputs[VERSION] = self.version.repeat(tensordict.shape)
-        for key, values in move(outputs, given["is_init",].device).items():
-            tensordict.set(("next", *key) if key in self._memory else key, values)
-        return tensordict
 
 
 class TorchRLCollector:
@@ -163,7 +71,11 @@ class TorchRLCollector:
         workers: int = 0,
         refresh_interval: int = 1,
     ) -> None:
-        self.factory, self.learner, self.run, self.share, self.probe = factory, learner, run, share, probe
+        self.factory = factory
+        self.learner = learner
+        self.run = run
+        self.share = share
+        self.probe = probe
         self.refresh_interval = refresh_interval if learner.accepts_stale_rollouts else 1
         self._class = factory.func if isinstance(factory, functools.partial) else factory
         self._refuse_if_stale(self._class)
@@ -182,7 +94,9 @@ class TorchRLCollector:
         self._sources = {key: key for key in (*probe.seen, *memory, *(x.key("action") for x in probe.spaces.groups))}
         self._sources |= {("next", *key): key_in_next(key) for key in probe.outcome}
         self._collector: Any = None
-        self._rollouts, self._episodes, self._running = 0, list[Episode](), list[Episode]()
+        self._rollouts = 0
+        self._episodes: list[Episode] = []
+        self._running: list[Episode] = []
         try:
             check_rollout_fits(probe, run.num_envs, learner.rollout_size().steps)
             self._start()
@@ -192,11 +106,11 @@ class TorchRLCollector:
 
     def _make_policy(self, probe: Probe, in_processes: bool) -> None:
         learner = self.learner
-        actors, device = learner.actors, torch.device("cpu") if in_processes else learner.device
+        actors = learner.actors
+        device = torch.device("cpu") if in_processes else learner.device
         if self.factory is not None:
             actors = copy_modules(actors).to(device).eval().requires_grad_(False)
-        self.policy = ExploringActors(actors, probe.seen, device)
-        self.policy.precision = learner.precision
+        self.policy = ExploringActors(actors, probe.seen, device, learner.precision)
         if self.factory is not None and device.type == "cpu":
             self.policy.share_memory()
 
@@ -211,9 +125,12 @@ class TorchRLCollector:
         )
 
     def _start(self) -> None:
-        makers, learner, run = self._makers, self.learner, self.run
+        makers = self._makers
+        learner = self.learner
+        run = self.run
         several = len(makers) > 1 or (_is_a(self._class, MultiCollector) and not _is_a(self._class, AsyncCollector))
-        frames, threads = self.share * len(makers) * max(1, learner.rollout_size().steps), torch.get_num_threads()
+        frames = self.share * len(makers) * max(1, learner.rollout_size().steps)
+        threads = torch.get_num_threads()
         with isolated(), evaluating(self.policy.modules()):  # A collector tries its policy out.
             envs = makers if several else makers[0]
             try:
@@ -243,7 +160,8 @@ class TorchRLCollector:
         """Return the next rollout, `[envs, time]`, on the envs' device."""
         if self.factory is not None and self._rollouts % self.refresh_interval == 0:
             self.update_policy_weights_()
-        self._rollouts, size = self._rollouts + 1, self.learner.rollout_size()
+        self._rollouts += 1
+        size = self.learner.rollout_size()
         with evaluating(self.policy.modules()):
             rollout = self._whole_episodes(size.episodes) if size.episodes else self._steps(size.steps)
         return to_tensordict(rollout, rollout["is_init",].shape[:2])
@@ -308,23 +226,23 @@ class TorchRLCollector:
             real = part.get(("mask",), True)
             numbers = begun + (part["is_init",] & real).cumsum(1)
             part["mask",] = (numbers >= 1) & (numbers <= count) & real
-            begun, left = numbers[:, -1:], left - (part["next", "done"] & part["mask",]).sum(1)
+            begun = numbers[:, -1:]
+            left = left - (part["next", "done"] & part["mask",]).sum(1)
             part["next", "done"] = part["next", "done"] | ~part["mask",]
             parts.append(part)
         return {key: torch.cat([part[key] for part in parts], 1) for key in parts[0]}
 
     def access(self) -> Access:
         """Return the way to the envs' attributes and methods."""
-        return (
-            reach([maker.error_file for maker in self._makers])
-            if self._processes
-            else self._makers[0]().envs.attributes
-        )
+        if self._processes:
+            return reach([maker.error_file for maker in self._makers])
+        return self._makers[0]().envs.attributes
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that ended since the last call."""
         if self._processes:
-            episodes, self._episodes = self._episodes, []
+            episodes = self._episodes
+            self._episodes = []
             return episodes
         return self._makers[0]().envs.statistics.take_finished()
 
@@ -345,12 +263,15 @@ class TorchRLCollector:
             return False
         env = self._makers[0]()
         self._stop()  # It holds the observations from before.
-        restored, env.steps = load_progress(state, env.history, env.memory), 0
+        restored = load_progress(state, env.history, env.memory)
+        env.count_from_zero()
         self._start()
         return restored
 
     def _stop(self) -> None:
-        collector, self._collector, threads = self._collector, None, torch.get_num_threads()
+        collector = self._collector
+        self._collector = None
+        threads = torch.get_num_threads()
         if isinstance(collector, MultiCollector):
             collector.shutdown(timeout=3, raise_on_error=False)
         elif hasattr(collector, "shutdown"):
@@ -366,32 +287,108 @@ class TorchRLCollector:
         self._folder.cleanup()
 
 
-def _refuse_taken_names(spaces: Spaces) -> None:
-    for name in TAKEN_FOR_GROUPS & {group.name for group in spaces.groups}:
-        raise UsageError(f"TorchRL's collectors cannot hold a group called {name!r}. Give it another name with teams.")
-    parts = [*spaces.state, *(part for group in spaces.groups for part in group.observation)]
-    for name in TAKEN_FOR_PARTS & {part.name for part in parts}:
-        raise UsageError(
-            f"TorchRL's collectors cannot hold a part of an observation called {name!r}. Rename it in the env."
-        )
+class ExploringActors(TensorDictModuleBase):
+    """The policy that a collector gets. It writes each group's action, and the new memory under "next"."""
+
+    version: Tensor
+
+    def __init__(
+        self,
+        actors: Actors,
+        seen: Sequence[Key],
+        device: torch.device,
+        precision: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        super().__init__()
+        self.actors = actors
+        self._seen = seen
+        self._memory = list(actors.initial_memory(1, "cpu"))
+        self.register_buffer("version", torch.zeros((), dtype=torch.int64, device=device))
+        self.precision = precision
+        self.in_keys = [key for key in (*seen, *self._memory) if key[-1] != "is_init"]  # Or TorchRL adds a tracker.
+        self.out_keys = [*(x.group.key("action") for x in actors), *(("next", *key) for key in self._memory), VERSION]
+
+    def __getstate__(self) -> State:
+        """Leave the Trainer's autocast out of a copy for another process."""
+        return {**super().__getstate__(), "precision": nullcontext}
+
+    def forward(self, tensordict: TensorDict) -> TensorDict:
+        given = flatten(tensordict)
+        with torch.no_grad(), self.precision():
+            outputs = self.actors(move({x: given[x] for x in (*self._seen, *self._memory)}, self.version.device), True)
+        outputs[VERSION] = self.version.repeat(tensordict.shape)
+        for key, values in move(outputs, given["is_init",].device).items():
+            tensordict.set(("next", *key) if key in self._memory else key, values)
+        return tensordict
 
 
-def _refuse_options(collector: object) -> None:
-    """Refuse the options of TorchRL's collectors that would do, behind its back, what the library does itself."""
-    advice = {name: fix for name, fix in TAKEN_OVER.items() if (getattr(collector, name, None) or 0) > 0}
-    if isinstance(getattr(collector, "postproc", None), MultiStep):
-        advice["postproc=MultiStep"] = "Give the algorithm n_steps."
-    if getattr(collector, "exploration_type", None) not in (None, ExplorationType.RANDOM):
-        advice["exploration_type"] = "The algorithm's own arguments set its exploration."
-    for name, fix in advice.items():
-        raise UsageError(f"The collector's {name} cannot be used, so leave it out. {fix}")
+class Sequencer:
+    """Queues the steps of each process's envs, and hands out the same number of steps from all of them.
+
+    Args:
+        share: The envs in each process.
+        checked: Whether to make sure that every step arrives once and in order. That makes the host wait for a device.
+
+    Attributes:
+        taken: The steps of each env that have been handed out.
+    """
+
+    def __init__(self, share: int, processes: int, checked: bool) -> None:
+        self.share = share
+        self.processes = processes
+        self.checked = checked
+        self.taken = 0
+        self._queues: dict[int, list[Tensors]] = {}
+        self._counts: dict[int, int] = {}
+
+    @property
+    def ready(self) -> int:
+        """How many steps of each env are waiting."""
+        return min(self._counts.values()) - self.taken if len(self._counts) == self.processes else 0
+
+    def add(self, batch: Tensors) -> None:
+        """Take in a batch whose leading axes have been flattened. Within one process, time was the last of them."""
+        if not self.checked:
+            self._queue(0, batch)
+            return
+        seeds = batch[PLACE][:, 0]
+        for seed in seeds.unique().tolist():
+            own = seeds == seed
+            self._queue(seed, {key: values[own] for key, values in batch.items()})
+
+    def _queue(self, seed: int, steps: Tensors) -> None:
+        first = self._counts.get(seed, 0)
+        count = len(steps[PLACE]) // self.share
+        self._counts[seed] = first + count
+        if self.checked:
+            in_order = torch.arange(first, first + count, device=steps[PLACE].device).repeat(self.share)
+            if len(self._counts) > self.processes or not torch.equal(steps[PLACE][:, 1], in_order):
+                raise UsageError(
+                    "The collector must yield each step of its envs once and in order, with time as the last axis. One "
+                    "that steps them in several processes must give their number as its num_workers."
+                )
+        self._queues.setdefault(seed, []).append({key: x.unflatten(0, (self.share, count)) for key, x in steps.items()})
+
+    def take(self, count: int) -> Tensors:
+        """Return the next `count` steps of every env, as `[envs, time]`."""
+        self.taken += count
+        return _join([self._take_from(queue, count) for _, queue in sorted(self._queues.items())], 0)
+
+    @staticmethod
+    def _take_from(queue: list[Tensors], count: int) -> Tensors:
+        parts = []
+        while count:
+            part = queue.pop(0)
+            if part[PLACE].shape[1] > count:
+                queue.insert(0, {key: values[:, count:] for key, values in part.items()})
+                part = {key: values[:, :count] for key, values in part.items()}
+            parts.append(part)
+            count -= part[PLACE].shape[1]
+        return _join(parts, 1)
 
 
-def _is_a(cls: object, kind: type) -> bool:
-    return isinstance(cls, type) and issubclass(cls, kind)
-
-
-EnvMakers = Callable[[], EnvBase] | Sequence[Callable[[], EnvBase]]
+def _join(parts: list[Tensors], axis: int) -> Tensors:
+    return parts[0] if len(parts) == 1 else {key: torch.cat([x[key] for x in parts], axis) for key in parts[0]}
 
 
 class ActorProcesses:
@@ -426,6 +423,31 @@ class ActorProcesses:
         """End the processes."""
         while self._collectors:
             self._collectors.pop().shutdown(timeout=3, raise_on_error=False)
+
+
+def _refuse_taken_names(spaces: Spaces) -> None:
+    for name in TAKEN_FOR_GROUPS & {group.name for group in spaces.groups}:
+        raise UsageError(f"TorchRL's collectors cannot hold a group called {name!r}. Give it another name with teams.")
+    parts = [*spaces.state, *(part for group in spaces.groups for part in group.observation)]
+    for name in TAKEN_FOR_PARTS & {part.name for part in parts}:
+        raise UsageError(
+            f"TorchRL's collectors cannot hold a part of an observation called {name!r}. Rename it in the env."
+        )
+
+
+def _refuse_options(collector: object) -> None:
+    """Refuse the options of TorchRL's collectors that would do, behind its back, what the library does itself."""
+    advice = {name: fix for name, fix in TAKEN_OVER.items() if (getattr(collector, name, None) or 0) > 0}
+    if isinstance(getattr(collector, "postproc", None), MultiStep):
+        advice["postproc=MultiStep"] = "Give the algorithm n_steps."
+    if getattr(collector, "exploration_type", None) not in (None, ExplorationType.RANDOM):
+        advice["exploration_type"] = "The algorithm's own arguments set its exploration."
+    for name, fix in advice.items():
+        raise UsageError(f"The collector's {name} cannot be used, so leave it out. {fix}")
+
+
+def _is_a(cls: object, kind: type) -> bool:
+    return isinstance(cls, type) and issubclass(cls, kind)
 
 
 def first_line(error: Exception) -> str:

@@ -123,15 +123,8 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
         kind: Callable[..., TightCollector] = TightCollector
         if envs.traits.user_owned:
             kind = functools.partial(InstanceCollector, holds_steps=learner.accepts_stale_rollouts)
-        return kind(
-            envs,
-            learner.actors,
-            learner.rollout_size(),
-            learner.device,
-            learner.precision,
-            send_rollouts=False,
-            compile=learner.wants_compile,
-        )
+        size = learner.rollout_size()
+        return kind(envs, learner.actors, size, learner.device, learner.precision, learner.wants_compile)
     except BaseException:
         envs.close()
         raise

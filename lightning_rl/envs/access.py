@@ -127,7 +127,10 @@ class WorkerAccess(Access):
     """
 
     def __init__(self, name: str, vector: AsyncVectorEnv, watched: AbstractContextManager[None]) -> None:
-        self.name, self.vector, self.watched, self.count = name, vector, watched, vector.num_envs
+        self.name = name
+        self.vector = vector
+        self.watched = watched
+        self.count = vector.num_envs
 
     def _ask(self, method: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
         if self.vector.closed:
@@ -160,7 +163,8 @@ class JoinedAccess(Access):
     """For several batches, one after another."""
 
     def __init__(self, parts: Sequence[Access]) -> None:
-        self.parts, self.count = parts, sum(part.count for part in parts)
+        self.parts = parts
+        self.count = sum(part.count for part in parts)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return tuple(value for part in self.parts for value in part.get_attr(name))
@@ -224,7 +228,8 @@ def reach(notes: Sequence[Path]) -> Access:
 
 class _RemoteAccess(Access):
     def __init__(self, address: str, count: int) -> None:
-        self.address, self.count = address, count
+        self.address = address
+        self.count = count
 
     def _ask(self, method: str, *arguments: object) -> Any:
         try:

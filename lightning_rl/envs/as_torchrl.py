@@ -56,7 +56,8 @@ class AsTorchRLEnv(EnvBase):
         self.memory = {key: x.repeat_interleave(envs.num_envs, 0).to(self.device) for key, x in memory.items()}
         self.stepping: AbstractContextManager[object] = nullcontext()
         if error_file is not None:
-            serve(envs.attributes, lock := threading.Lock(), error_file)
+            lock = threading.Lock()
+            serve(envs.attributes, lock, error_file)
             self.stepping = lock
         outcome = self._tensors(envs.outcome)
         self._not_ended = {key: torch.zeros_like(values) for key, values in outcome.items() if key[-1] in ENDINGS}
@@ -81,13 +82,17 @@ class AsTorchRLEnv(EnvBase):
 
         actions = {}
         for group in self.envs.spaces.groups:
-            shape, space = (*self.batch_size, *group.agent_shape, group.action.size), group.action
-            reals, dtype = space.size - len(space.choices), getattr(torch, space.policy_dtype.name)
-            lowest, highest = [-1] * reals + [0] * len(space.choices), [1] * reals + [n - 1 for n in space.choices]
+            shape = (*self.batch_size, *group.agent_shape, group.action.size)
+            space = group.action
+            reals = space.size - len(space.choices)
+            dtype = getattr(torch, space.policy_dtype.name)
+            lowest = [-1] * reals + [0] * len(space.choices)
+            highest = [1] * reals + [n - 1 for n in space.choices]
             bounds = (torch.tensor(bound, dtype=dtype).expand(shape) for bound in (lowest, highest))
             actions[group.key("action")] = Bounded(*bounds, shape, self.device, dtype)
         self.observation_spec = specs({key: x for key, x in self._observe().items() if key[-1] not in ENDINGS})
-        self.full_done_spec, self.full_reward_spec = specs(self._not_ended), specs(rewards)
+        self.full_done_spec = specs(self._not_ended)
+        self.full_reward_spec = specs(rewards)
         self.full_action_spec = specs(actions)
 
     def _tensors(self, arrays: dict[Key, Any]) -> Tensors:
@@ -130,6 +135,10 @@ class AsTorchRLEnv(EnvBase):
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         """Step. Nothing is left to reset, and asking again which episodes ended would make the host wait."""
         return self.step(tensordict), self._as_tensordict(self._upcoming)
+
+    def count_from_zero(self) -> None:
+        """Number the coming steps as a new collector expects them."""
+        self.steps = 0
 
     def _as_tensordict(self, tensors: Tensors) -> TensorDict:
         return to_tensordict(tensors, self.batch_size)

@@ -69,7 +69,8 @@ class Envs:
         self_play: SelfPlay | None = None,
         watcher: StepWatcher | None = None,
     ) -> None:
-        traits, buffers = backend.traits, backend.buffers
+        traits = backend.traits
+        buffers = backend.buffers
         self.backend = backend
         self.traits = traits
         self.progress = Progress(traits.num_envs, frames_per_step or traits.num_envs)

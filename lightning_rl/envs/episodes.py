@@ -238,5 +238,6 @@ class InfoReport:
 
     def _total(self, metric: InfoMetric, index: int) -> Array:
         """Return one env's sum, in which a step without the entry counts as 0, or its mean over the steps with it."""
-        total, count = self.sums[metric.key][index], self.counts[metric.key][index]
+        total = self.sums[metric.key][index]
+        count = self.counts[metric.key][index]
         return total if metric.reduction == "sum" else total / self.arrays.xp.where(count > 0, count, np.nan)

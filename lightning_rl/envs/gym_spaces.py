@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium import spaces as gym_spaces
 
 from lightning_rl.envs.lookup import is_from_old_gym
 from lightning_rl.errors import UsageError, suggestion
@@ -16,14 +15,14 @@ MASK = "action_mask"
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
 
 
-def _array_space(space: object, path: tuple[str | int, ...]) -> Space | None:
-    if isinstance(space, gym_spaces.Box):
+def _array_space(space: object, path: Path) -> Space | None:
+    if isinstance(space, spaces.Box):
         return Space.of("box", space.shape, space.dtype, space.low, space.high, path)
-    if isinstance(space, gym_spaces.Discrete):
+    if isinstance(space, spaces.Discrete):
         return Space.of("discrete", (), space.dtype, space.start, space.start + space.n - 1, path)
-    if isinstance(space, gym_spaces.MultiDiscrete):
+    if isinstance(space, spaces.MultiDiscrete):
         return Space.of("multi_discrete", space.shape, space.dtype, space.start, space.start + space.nvec - 1, path)
-    if isinstance(space, gym_spaces.MultiBinary):
+    if isinstance(space, spaces.MultiBinary):
         return Space.of("multi_binary", space.shape, space.dtype, 0, 1, path)
     return None
 
@@ -33,10 +32,10 @@ def _refuse_old_space(space: object, source: str) -> None:
         raise UsageError(f"{source} has a space of the old gym package. Use gymnasium.spaces.{type(space).__name__}.")
 
 
-def observation_parts(space: object, source: str, path: tuple[str | int, ...] = ()) -> tuple[Space, ...]:
+def observation_parts(space: object, source: str, path: Path = ()) -> tuple[Space, ...]:
     """Return the arrays in an observation space, however it nests them."""
-    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return tuple(part for key, child in children for part in observation_parts(child, source, (*path, key)))
     if (part := _array_space(space, path)) is None:
         _refuse_old_space(space, source)
@@ -50,14 +49,14 @@ def observation_parts(space: object, source: str, path: tuple[str | int, ...] = 
 
 def describe_action(space: object, source: str, path: Path = ()) -> Space:
     """Return an action space as plain data."""
-    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) and len(space):
-        named = isinstance(space, gym_spaces.Dict)
-        children = space.items() if isinstance(space, gym_spaces.Dict) else enumerate(space)
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+        named = isinstance(space, spaces.Dict)
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         parts = [describe_action(child, source, (*path, key)) for key, child in children]
         return Composite.join("dict" if named else "tuple", parts, path)
     if (action := _array_space(space, path)) is None:
         _refuse_old_space(space, source)
-        kind = f"{'an empty' if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple) else 'a'} {type(space).__name__}"
+        kind = f"{'an empty' if isinstance(space, spaces.Dict | spaces.Tuple) else 'a'} {type(space).__name__}"
         found = f"holds {kind} at {'.'.join(map(str, path))!r}" if path else f"is {kind}"
         raise UsageError(
             f"The action space of {source} {found}, which is not supported. "
@@ -99,14 +98,12 @@ def forbids(mask: object, action: object, space: Space, source: str) -> bool:
     return not is_legal(space, chosen, space.mask_flags(mask, source))
 
 
-Path = tuple[str | int, ...]
-
-
 class DroppedParts:
     """The parts that `drop_observations` names. A part is read by its path, so the env's observations stay whole."""
 
     def __init__(self, names: Sequence[str] = ()) -> None:
-        self.names, self._met = names, dict[str, None]()
+        self.names = names
+        self._met = dict[str, None]()
         if MASK in names:
             raise UsageError(
                 f"{MASK!r} says which actions are legal, and is not observed. Remove it from drop_observations."

@@ -28,7 +28,8 @@ class History:
     def add(self, actions: Mapping[Key, Array]) -> None:
         """Note the actions of a step that has just been taken."""
         self._actions.append(actions)
-        for _ in range(len(self._actions) - max(self.envs.progress.lengths.tolist())):
+        longest = max(self.envs.progress.lengths.tolist())
+        while len(self._actions) > longest:
             self._actions.popleft()
 
     def state_dict(self) -> State:

@@ -33,38 +33,6 @@ SYMPTOMS = {
 }
 
 
-def explain_old_api(error: Exception, name: str) -> None:
-    """Raise a `UsageError` that names the fix, if `error` comes from an env with the old `reset` or `step`."""
-    for symptom, message in SYMPTOMS.items():
-        if re.search(symptom, str(error)):
-            raise UsageError(message.format(name=name)) from error
-
-
-def is_from_old_gym(thing: object) -> bool:
-    """Whether this env or space is of a class of the old `gym` package."""
-    return any(cls.__module__.partition(".")[0] == "gym" for cls in type(thing).__mro__)
-
-
-def refuse_old_env(env: object, name: str) -> None:
-    """Refuse an env of the old `gym` package, naming the bridge that suits its version."""
-    if not is_from_old_gym(env):
-        return
-    inner = getattr(env, "unwrapped", env)
-    takes_seed = "seed" in inspect.signature(getattr(inner, "reset")).parameters  # noqa: B009
-    bridge = "GymV26CompatibilityV0" if takes_seed else "GymV21CompatibilityV0" if hasattr(inner, "seed") else None
-    wrap = f"Pass a function that returns shimmy.{bridge}(env=your_env), or port it" if bridge else "Port it"
-    raise UsageError(f"{name} is an env of the old gym package. {wrap}: {PORT}.")
-
-
-def refuse_old_id(env_id: str) -> None:
-    """Refuse an id that only the old `gym` package knows."""
-    if env_id in getattr(getattr(sys.modules.get("gym.envs"), "registry", None), "keys", tuple)():
-        raise UsageError(
-            f"{env_id} is registered with the old gym package, not with Gymnasium. Pass a function that returns "
-            f"shimmy.GymV26CompatibilityV0({env_id!r})."
-        )
-
-
 EnvLike = str | Callable[..., Any]
 WrapperLike = str | Mapping[str, Any] | Callable[..., Any]
 
@@ -224,3 +192,35 @@ def find_wrapper(wrapper: WrapperLike) -> Callable[[Any], Any]:
 def find_function(function: str | Callable[..., object], what: str) -> Callable[..., Any]:
     """Return a function that is given as itself or by its import path."""
     return function if callable(function) else _import(function, f"{what} {function!r}")
+
+
+def explain_old_api(error: Exception, name: str) -> None:
+    """Raise a `UsageError` that names the fix, if `error` comes from an env with the old `reset` or `step`."""
+    for symptom, message in SYMPTOMS.items():
+        if re.search(symptom, str(error)):
+            raise UsageError(message.format(name=name)) from error
+
+
+def is_from_old_gym(thing: object) -> bool:
+    """Whether this env or space is of a class of the old `gym` package."""
+    return any(cls.__module__.partition(".")[0] == "gym" for cls in type(thing).__mro__)
+
+
+def refuse_old_env(env: object, name: str) -> None:
+    """Refuse an env of the old `gym` package, naming the bridge that suits its version."""
+    if not is_from_old_gym(env):
+        return
+    inner = getattr(env, "unwrapped", env)
+    takes_seed = "seed" in inspect.signature(getattr(inner, "reset")).parameters  # noqa: B009
+    bridge = "GymV26CompatibilityV0" if takes_seed else "GymV21CompatibilityV0" if hasattr(inner, "seed") else None
+    wrap = f"Pass a function that returns shimmy.{bridge}(env=your_env), or port it" if bridge else "Port it"
+    raise UsageError(f"{name} is an env of the old gym package. {wrap}: {PORT}.")
+
+
+def refuse_old_id(env_id: str) -> None:
+    """Refuse an id that only the old `gym` package knows."""
+    if env_id in getattr(getattr(sys.modules.get("gym.envs"), "registry", None), "keys", tuple)():
+        raise UsageError(
+            f"{env_id} is registered with the old gym package, not with Gymnasium. Pass a function that returns "
+            f"shimmy.GymV26CompatibilityV0({env_id!r})."
+        )

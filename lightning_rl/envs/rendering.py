@@ -29,7 +29,7 @@ def prepare_headless() -> None:
 
 
 def in_a_window(maker: EnvMaker) -> EnvMaker:
-    """Return the recipe for an env that shows itself on the screen."""
+    """Return the maker of an env that shows itself on the screen."""
     if not has_screen():
         raise UsageError("There is no screen to render on. Use --video out.mp4, or run under xvfb-run.")
     return _rendering(maker, "human")
@@ -44,7 +44,7 @@ def _rendering(maker: EnvMaker, mode: str) -> EnvMaker:
 
 
 def filmed(maker: EnvMaker, take: Callable[[np.ndarray], None]) -> tuple[EnvMaker, float]:
-    """Return a recipe whose env hands `take` a picture after every step, and the env's frames per second.
+    """Return a maker whose env hands `take` a picture after every step, and the env's frames per second.
 
     One picture is drawn now, so that an env that cannot render is refused before anything is played.
     """

@@ -77,10 +77,12 @@ class _RawReward:
     """Sums the task's rewards during one step of `outer`, which may be several of `inner`, and puts them in `info`."""
 
     def __init__(self, outer: gym.Env, inner: gym.Env) -> None:
-        self.outer_step, self.inner_step = outer.step, inner.step
+        self.outer_step = outer.step
+        self.inner_step = inner.step
         self.task_layers = _task_layers(outer, inner)
         self.total: float | np.ndarray = 0.0
-        vars(outer)["step"], vars(inner)["step"] = self.report, self.record
+        vars(outer)["step"] = self.report
+        vars(inner)["step"] = self.record
 
     def record(self, action: object) -> Step:
         result = self.inner_step(action)
@@ -106,7 +108,8 @@ class RawVectorRewards:
     """Sums the task's rewards in a vector env, without its own shaping or that of the envs in it."""
 
     def __init__(self, outer: VectorEnv, inner: VectorEnv) -> None:
-        self.inner_step, self.total = inner.step, np.zeros(inner.num_envs)
+        self.inner_step = inner.step
+        self.total = np.zeros(inner.num_envs)
         self.task_layers = _task_layers(outer, inner)
         vars(inner)["step"] = self.record
 
@@ -118,7 +121,8 @@ class RawVectorRewards:
 
     def record(self, actions: object) -> VectorStep:
         result = self.inner_step(actions)
-        rewards, infos = result[1], result[4]
+        rewards = result[1]
+        infos = result[4]
         for source in (infos, infos.get("final_info", {})) if isinstance(infos, dict) else ():
             if RAW_REWARD in source:
                 rewards = np.where(source[f"_{RAW_REWARD}"], source[RAW_REWARD], rewards)
@@ -127,7 +131,8 @@ class RawVectorRewards:
 
     def take(self) -> np.ndarray:
         """Return each env's sum since the last call."""
-        total, self.total = self.total, np.zeros_like(self.total)
+        total = self.total
+        self.total = np.zeros_like(self.total)
         return total
 
 
@@ -153,6 +158,8 @@ def load_statistics(env: Layer, statistics: Sequence[Sequence[float]]) -> None:
     """Undo `statistics_of`."""
     for layer, (mean, variance, count, *returns) in zip(_normalizers(env), statistics, strict=False):
         moments = layer.return_rms
-        moments.mean, moments.var, moments.count = np.array(mean), np.array(variance), count
+        moments.mean = np.array(mean)
+        moments.var = np.array(variance)
+        moments.count = count
         if len(returns) == len(running := _running_returns(layer)):
             running[:] = returns

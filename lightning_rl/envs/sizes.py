@@ -11,9 +11,12 @@ from lightning_rl.memory import gigabytes, require_memory
 from lightning_rl.spaces import Space, Spaces
 
 # Far above real use. A large machine has the memory for more, but would take many minutes to get going.
-MOST_ENVS, MOST_PROCESSES, MOST_STACKED_FRAMES = 500_000, 4096, 100_000
+MOST_ENVS = 500_000
+MOST_PROCESSES = 4096
+MOST_STACKED_FRAMES = 100_000
 # The least that one env takes beside its observations, in this process and in one of its own.
-ENV_BYTES, PROCESS_BYTES = 4_000, 5_000_000
+ENV_BYTES = 4_000
+PROCESS_BYTES = 5_000_000
 # Smaller changes in a process's size are mostly the allocator's.
 MEASURABLE_BYTES = 50_000_000
 
@@ -67,7 +70,8 @@ def check_batch(num_envs: int, spaces: Spaces) -> None:
 
 def make_copies(first: AnyEnv, make: Callable[[], AnyEnv], num_envs: int) -> list[AnyEnv]:
     """Return `first` and enough others. Only making a few tells what a simulator takes, so stop when it is clear."""
-    envs, process = [first], psutil.Process()
+    envs = [first]
+    process = psutil.Process()
     before = process.memory_info().rss
     try:
         while len(envs) < num_envs:

@@ -112,7 +112,8 @@ class Stacking:
     def step(self) -> None:
         """Take in the newest frame."""
         for key, newest in self._newest.items():
-            seen, outcome = self.seen[key], self.outcome[key]
+            seen = self.seen[key]
+            outcome = self.outcome[key]
             if key in self._stacked:
                 axis = _stack_axis(self._stacked[key])
                 older = seen[(ALL,) * axis + (slice(1, None),)]
@@ -179,8 +180,8 @@ class Endings:
         self._groups = traits.spaces.groups
         self._gaps = traits.gaps
         self._multi_agent = traits.spaces.multi_agent
-        self.seen = {IS_INIT: ~buffers.zeros((1,), bool)}
-        self.outcome = {DONE: buffers.zeros((1,), bool)}
+        self.seen: dict[Key, Array] = {IS_INIT: ~buffers.zeros((1,), bool)}
+        self.outcome: dict[Key, Array] = {DONE: buffers.zeros((1,), bool)}
         self._flags: list[tuple[Array, Array, Array]] = []
         for group in self._groups:
             shape = (*group.agent_shape, 1)
@@ -218,7 +219,8 @@ class Endings:
 
     def _follow_presence(self, group: Group, terminated: Array, done: Array, cut: Array | None) -> None:
         mask = group.key("mask")
-        acted, acts_next = self.seen[mask], self._buffers.frame[mask]
+        acted = self.seen[mask]
+        acts_next = self._buffers.frame[mask]
         if group.agents:
             going_on = acted & ~done
             self.seen[group.key("is_init")][:] = acts_next & ~going_on
@@ -240,7 +242,8 @@ class EpisodeStatistics:
     """
 
     def __init__(self, backend: Backend, progress: Progress, seen: Mapping[Key, Array]) -> None:
-        traits, buffers = backend.traits, backend.buffers
+        traits = backend.traits
+        buffers = backend.buffers
         groups = traits.spaces.groups
         self.returns = [buffers.zeros((*group.agent_shape, 1), np.float64) for group in groups]
         self.infos = InfoReport(traits.info_keys, buffers.arrays, traits.num_envs)

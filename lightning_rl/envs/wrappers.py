@@ -114,7 +114,8 @@ class ActionRepeat(gym.Wrapper):
         self._actions = describe_action(env.action_space, name)
 
     def step(self, action: object) -> Step:
-        total, sums = 0.0, dict[str, float]()
+        total = 0.0
+        sums = dict[str, float]()
         for _ in range(self._repeat):
             observation, reward, terminated, truncated, info = self.env.step(own_copy(action))
             total += as_float(reward)

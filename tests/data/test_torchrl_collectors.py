@@ -331,5 +331,5 @@ def test_processes_that_wait_for_each_update_feed_ppo_with_distinct_envs_and_fre
 def test_processes_that_run_ahead_feed_a_replay_in_order():
     model = runs.replaying(lrl.DQN, n_steps=1)
     runs.fit(model, runs.data(toys.Counting, collector=MultiAsyncCollector, num_workers=2))
-    batch = model.replay.sample(200, np.random.default_rng(0))
+    batch = model.sampler.sample(200, np.random.default_rng(0))
     assert model.frames == 72 and torch.equal(batch["observation"] + 1, batch["next", "observation"])

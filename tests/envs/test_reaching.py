@@ -1,11 +1,14 @@
 import warnings
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
+import lightning as L
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from lightning.pytorch.callbacks import LambdaCallback
 from torchrl.envs import GymWrapper
 
 import lightning_rl as lrl
@@ -189,3 +192,21 @@ def test_mistakes_are_named():
 def test_a_saved_value_keeps_its_type(value):
     torch.save(to_saved(value), "value.pt")
     assert repr(from_saved(torch.load("value.pt", weights_only=True))) == repr(value)
+
+
+class Guarded(toys.Counting):
+    api_token = "the-first-token"
+
+
+@pytest.mark.parametrize("during_the_run", [False, True])
+def test_a_secret_that_was_set_is_in_no_checkpoint(during_the_run):
+    data = lrl.RolloutDataModule(Guarded, 2, 32, seed=0, eval_episodes=1)
+    set_secret = lambda *_: data.set_attr("api_token", "the-second-token")  # noqa: E731
+    with pytest.warns(UserWarning, match="cannot hold this value of 'api_token'"):
+        if not during_the_run:
+            set_secret()
+        callbacks = [LambdaCallback(on_train_start=set_secret)] if during_the_run else []
+        L.Trainer(logger=False, callbacks=callbacks).fit(runs.ppo(), data)
+    files = list(Path().rglob("*.ckpt"))
+    assert files
+    assert not any(b"-token" in file.read_bytes() for file in files)

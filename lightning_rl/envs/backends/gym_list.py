@@ -55,13 +55,13 @@ class GymListBackend(Backend):
     def step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
         indices = active.tolist()
         if self._pool is None:
-            return self._step_some(actions[0], indices)
+            self._step_some(actions[0], indices)
+            return
         shares = [indices[thread :: self._threads] for thread in range(self._threads)]
         others = [self._pool.submit(self._step_some, actions[0], share) for share in shares[1:]]
         self._step_some(actions[0], shares[0])
         for other in others:
             other.result()
-        return None
 
     def _step_some(self, actions: np.ndarray, indices: list[int]) -> None:
         reward, terminated, truncated = self._columns

@@ -146,7 +146,8 @@ class GymVectorBackend(Backend):
             )
 
     def _put(self, key: Key, rows: Tensor, values: Array, what: str) -> None:
-        frame, values = self.buffers.frame[key], self.buffers.arrays.of(values)
+        frame = self.buffers.frame[key]
+        values = self.buffers.arrays.of(values)
         if values.shape != frame.shape and not values.numel() == frame.numel() == self.traits.num_envs:
             raise UsageError(
                 f"The {what} of {self._name} has shape {tuple(values.shape)}, but its declared space needs "
@@ -257,7 +258,8 @@ class GymVectorBackend(Backend):
             return None
         if isinstance(infos[key], int | float | Mapping) or getattr(infos[key], "ndim", None) == 0:  # For all envs.
             return infos[key]
-        value, given = infos[key][index], infos[f"_{key}"][index] if f"_{key}" in infos else True
+        value = infos[key][index]
+        given = infos[f"_{key}"][index] if f"_{key}" in infos else True
         return torch.where(given, value.float(), np.nan) if isinstance(given, Tensor) else value if given else None
 
     def info_column(self, key: str) -> Array:

@@ -150,7 +150,8 @@ class TorchRLBackend(Backend):
     def _simulating(self) -> Iterator[None]:
         """Give VMAS this batch's own random state, and tell of a dead worker in one line."""
         shared = _shared_vmas_state()
-        others, shared[:] = list(shared), self._vmas_state or shared
+        others = list(shared)
+        shared[:] = self._vmas_state or shared
         try:
             yield
         except (RuntimeError, ValueError, EOFError, ConnectionError) as error:
@@ -164,7 +165,8 @@ class TorchRLBackend(Backend):
             cause = "TorchRL found it ended." if isinstance(error, ValueError) else cause
             raise ActorDiedError(f"A process of {self._name} died: {cause}") from None
         finally:
-            self._vmas_state, shared[:] = list(shared), others
+            self._vmas_state = list(shared)
+            shared[:] = others
 
     def reseed(self, seed: int) -> None:
         # Some envs seed torch's global generator. A ParallelEnv starts its workers at its first call, which is this.
@@ -284,10 +286,8 @@ class TorchRLBackend(Backend):
         self._write(self._last, ~over[:, 0, 0] if self._hides_final else None)
         for group in self.traits.spaces.groups:
             if group.agents:
-                terminated, truncated = (
-                    self.buffers.results[group.key("terminated")],
-                    self.buffers.results[group.key("truncated")],
-                )
+                terminated = self.buffers.results[group.key("terminated")]
+                truncated = self.buffers.results[group.key("truncated")]
                 truncated |= over & ~terminated
                 self.buffers.frame[group.key("mask")] &= ~(terminated | truncated)
 
@@ -425,7 +425,8 @@ def _space(spec: TensorSpec, axes: int, name: str) -> Space:
         )
     if isinstance(spec, OneHot | MultiOneHot):
         spec = spec.to_categorical_spec()
-    shape, first = tuple(spec.shape[axes:]), (0,) * axes
+    shape = tuple(spec.shape[axes:])
+    first = (0,) * axes
     if isinstance(spec, Binary):
         return Space.of("multi_binary", shape, "int64", 0, 1)
     if isinstance(spec, MultiCategorical):
@@ -467,5 +468,6 @@ def _take_over_vmas_limit(env: EnvBase, cut_at: int | None) -> int | None:
     base = base_of(env)
     if not isinstance(base, VmasWrapper):
         return cut_at
-    own, base._env.max_steps = base._env.max_steps, None
+    own = base._env.max_steps
+    base._env.max_steps = None
     return cut_at or own

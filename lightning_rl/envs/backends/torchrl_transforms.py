@@ -32,6 +32,10 @@ from lightning_rl.envs.reward_wrappers import IS_GIVEN
 from lightning_rl.envs.wrappers import drifting_observations
 from lightning_rl.policy.module import as_key
 
+SHAPING = (RewardClipping, ClipTransform, VecNorm, VecNormV2)
+# The method that each member of a batch gets. TorchRL passes a call of it on to all members, in any process.
+MEMBER_REWARDS = "lightning_rl_raw_rewards"
+
 
 def base_of(env: EnvBase) -> EnvBase:
     """Return the env beneath all transforms."""
@@ -142,11 +146,6 @@ def _scalings_differ(envs: Sequence[EnvBase], make: Callable[[], EnvBase] | None
 def _scalings(env: EnvBase) -> list[Tensor]:
     scalers = [each for each in transforms_of(env) if isinstance(each, ObservationNorm)]
     return [values for each in scalers for values in (each.loc, each.scale) if not is_lazy(values)]
-
-
-SHAPING = (RewardClipping, ClipTransform, VecNorm, VecNormV2)
-# The method that each member of a batch gets. TorchRL passes a call of it on to all members, in any process.
-MEMBER_REWARDS = "lightning_rl_raw_rewards"
 
 
 def _reward_transforms(env: EnvBase) -> list[Transform]:

@@ -21,7 +21,8 @@ def has_tuple_of_agents(env: gym.Env, may_try: bool = True) -> bool:
 
     Its `n_agents` says so. Without that, one step is tried, to see whether each place gets a reward of its own.
     """
-    observations, actions = env.observation_space, env.action_space
+    observations = env.observation_space
+    actions = env.action_space
     if not (isinstance(observations, gym.spaces.Tuple) and isinstance(actions, gym.spaces.Tuple)):
         return False
     if len(observations) != len(actions):
@@ -61,9 +62,11 @@ class TupleAgents:
     """
 
     def __init__(self, env: Any, name: str, wraps_rewards: bool = False) -> None:
-        self.wraps_rewards, self.raw_rewards = wraps_rewards, ByAgent()
+        self.wraps_rewards = wraps_rewards
+        self.raw_rewards = ByAgent()
         self.env: Any = MaskInInfo(env) if env.has_wrapper_attr("action_masks") else env
-        self.name, self.max_cycles = name, step_limit(env)
+        self.name = name
+        self.max_cycles = step_limit(env)
         self.possible_agents = [f"agent_{number}" for number in range(len(env.action_space))]
         self.agents: list[str] = []
         self._actions: ByAgent = {}

@@ -51,14 +51,17 @@ class Turns:
 
     def _go_to_next_mover(self) -> tuple[ByAgent, ...]:
         env = self.env
-        observations, terminations, truncations = {}, {}, {}
+        observations = {}
+        terminations = {}
+        truncations = {}
         infos = dict(env.infos)
         self.agents = list(env.agents)
         self.movers = []
         while self.agents:
             agent = env.agent_selection
             observations[agent] = env.observe(agent)
-            terminations[agent], truncations[agent] = env.terminations[agent], env.truncations[agent]
+            terminations[agent] = env.terminations[agent]
+            truncations[agent] = env.truncations[agent]
             if not (terminations[agent] or truncations[agent]):
                 self.movers = [agent]
                 break

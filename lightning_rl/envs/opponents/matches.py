@@ -162,7 +162,8 @@ class MatchBackend(Backend):
         game = self._games[index]
         for agent in self.inner.live[index]:
             if agent in game.left and agent not in game.farewells:
-                observation, info = game.latest.observations[agent], game.latest.infos.get(agent)
+                observation = game.latest.observations[agent]
+                info = game.latest.infos.get(agent)
                 game.farewells[agent] = self.inner.farewell(index, agent, observation, info)
 
     def farewells(self) -> Iterator[Farewell]:

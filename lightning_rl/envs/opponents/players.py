@@ -52,7 +52,8 @@ class FunctionPlayer:
     """Calls a function on each raw observation. One with an `action_mask` argument gets that too."""
 
     def __init__(self, function: Callable[..., object], space: gym.Space) -> None:
-        self.function, self.space = function, space
+        self.function = function
+        self.space = space
         try:
             self._takes_mask = MASK in inspect.signature(function).parameters
         except ValueError:  # Some built-in functions have no signature.
@@ -85,7 +86,8 @@ class NetworkPlayer:
     """
 
     def __init__(self, actors: Mapping[str, Actor], explore: bool) -> None:
-        self.actors, self.explore = actors, explore
+        self.actors = actors
+        self.explore = explore
         self._modules = {actor: list(actor.modules()) for actor in actors.values()}
 
     @classmethod
@@ -102,7 +104,8 @@ class NetworkPlayer:
         return [actions[number] for number in range(len(turns))]
 
     def _act(self, actor: Actor, turns: Sequence[Turn]) -> list[Any]:
-        group, rows = actor.group, [_inputs(actor, turn) for turn in turns]
+        group = actor.group
+        rows = [_inputs(actor, turn) for turn in turns]
         step = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
         if group.agents:  # Agents do not see each other, so a turn fills the whole agent axis where its place matters.
             width = 1 if actor.interchangeable else len(group.agents)
@@ -122,7 +125,9 @@ class NetworkPlayer:
 
 def _inputs(actor: Actor, turn: Turn) -> Arrays:
     """Return what an actor takes for one turn, each entry as `[1, ...]`."""
-    group, memory, source = actor.group, turn.memory, f"agent {turn.agent!r}"
+    group = actor.group
+    memory = turn.memory
+    source = f"agent {turn.agent!r}"
     if not memory:
         memory |= {(name,): np.zeros((1, size), np.float32) for name, size in actor.memory.items()}
         memory["is_init",] = np.ones((1, 1), bool)

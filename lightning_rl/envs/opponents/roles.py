@@ -37,7 +37,7 @@ def _pinned(player: Any) -> PlayerLike:
 
 @dataclass(frozen=True)
 class Roles:
-    """A `AgentRoles` for the agents of one env.
+    """`AgentRoles`, matched with the agents of one env.
 
     Attributes:
         teams: Each team's agents. It is empty where there are no teams.
@@ -149,7 +149,7 @@ def _is_named(given: object) -> bool:
 def _matching(pattern: str, agents: Sequence[str], argument: str, source: str, teams: Sequence[str] = ()) -> list[str]:
     found = [pattern] if pattern in agents else [agent for agent in agents if fnmatchcase(agent, pattern)]
     if not found:
-        listed = ", ".join(agents[:8]) + ", ..." * (len(agents) > 8)
+        listed = ", ".join([*agents[:8], "..."] if len(agents) > 8 else agents)
         raise UsageError(
             f"{argument} names {pattern!r}, which matches no agent of {source}."
             f"{suggestion(pattern, [*agents, *teams])} Its agents are {listed}."
@@ -174,7 +174,8 @@ class Scoreboard:
     """
 
     def __init__(self, roles: Roles, spaces: Spaces, competitive: bool) -> None:
-        self.roles, self.competitive = roles, competitive and len(roles.sides) > 1
+        self.roles = roles
+        self.competitive = competitive and len(roles.sides) > 1
         place = {agent: number for number, agent in enumerate(roles.agents)}
         self._learners = [place[agent] for agent in spaces.agents]
         self._sides = {name: [place[agent] for agent in agents] for name, agents in roles.sides.items()}
@@ -182,7 +183,8 @@ class Scoreboard:
     @property
     def names(self) -> list[str]:
         """All metrics that it may give."""
-        roles, kinds = self.roles, ("win_rate", "loss_rate") if self.competitive else ()
+        roles = self.roles
+        kinds = ("win_rate", "loss_rate") if self.competitive else ()
         returns = dict.fromkeys([*roles.fixed, *roles.eval_fixed, *(x for x in roles.teams if x not in roles.agents)])
         return [
             *(f"return/{name}" for name in returns),
