@@ -17,7 +17,7 @@ from lightning_rl.arguments import Configurable, argument_defaults, hide_secrets
 from lightning_rl.data.checksums import VERSION, contents
 from lightning_rl.data.env_control import EnvControl, open_goals
 from lightning_rl.data.evaluation import Evaluator
-from lightning_rl.data.learner import Learner, Limits, Run, blaming_divergence
+from lightning_rl.data.learner import Learner, Limits, Player, Run, blaming_divergence
 from lightning_rl.data.streams import Stream
 from lightning_rl.distributed import World
 from lightning_rl.envs.episodes import Episode, as_info_keys
@@ -234,7 +234,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def _check_eval_spaces(self, spaces: Spaces) -> None:
         self.spaces.check_fits(spaces, "the training data", "the evaluation env")
 
-    def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+    def evaluate(self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
         """Play `eval_episodes` deterministic episodes for each choice of settings.
 
         Every call starts from the same states, which training never sees. `Trainer.test` has others again.
@@ -243,7 +243,7 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         with blaming_divergence(learner):
             return self.evaluator.play(learner.actors, seed, learner.device, settings)
 
-    def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
+    def play_episode(self, learner: Player, number: int) -> dict[str, Any]:
         """Play an episode of `Trainer.predict`, and return its steps."""
         seed = derive_seed(self.run_seed, "prediction", number)
         return self.evaluator.record(learner.actors, seed, learner.device, number)

@@ -10,7 +10,7 @@ from lightning_rl.data import checksums
 from lightning_rl.data.base import world_of
 from lightning_rl.data.env_control import EnvControl
 from lightning_rl.data.evaluation import Evaluator
-from lightning_rl.data.learner import Learner, Limits, Run
+from lightning_rl.data.learner import Learner, Limits, Player, Run
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.streams import Stream
 from lightning_rl.distributed import World
@@ -245,7 +245,7 @@ class FederatedDataModule(RolloutDataModule):
             raise UsageError(f"All clients of process {self.world.rank} are left out. Predict with one process.")
         return own[episode // self.world.size % len(own)]
 
-    def play_episode(self, learner: Learner, number: int) -> dict[str, Any]:
+    def play_episode(self, learner: Player, number: int) -> dict[str, Any]:
         return self.clients[self.client_of(number)].play_episode(learner, number)
 
     def batches(self, model: Learner, max_steps: int | None = None) -> Iterator[TensorDict]:

@@ -81,17 +81,24 @@ class RolloutSize:
     episodes: int = 0
 
 
-class Learner(Protocol):
-    """An algorithm. `Algorithm` documents the members."""
+class Player(Protocol):
+    """What an evaluation needs of an algorithm. `Algorithm` documents the members."""
 
-    frames: int
-    updates: int
     actors: Actors
-    action_kinds: tuple[str, ...]
-    default_num_envs: int
 
     @property
     def device(self) -> torch.device: ...
+
+    def check_finite(self, value: float) -> None: ...
+
+
+class Learner(Player, Protocol):
+    """What a run's data needs of an algorithm."""
+
+    frames: int
+    updates: int
+    action_kinds: tuple[str, ...]
+    default_num_envs: int
 
     @property
     def accepts_stale_rollouts(self) -> bool: ...
@@ -121,13 +128,11 @@ class Learner(Protocol):
 
     def batches_for_own_loop(self, data: Any, max_steps: int | None) -> Iterator[TensorDict]: ...
 
-    def check_finite(self, value: float) -> None: ...
-
     def precision(self) -> AbstractContextManager[object]: ...
 
 
 @contextmanager
-def blaming_divergence(learner: Learner) -> Iterator[None]:
+def blaming_divergence(learner: Player) -> Iterator[None]:
     """Name the loss as the cause if the envs fail on the actions of weights that are no longer finite."""
     try:
         yield
@@ -136,7 +141,7 @@ def blaming_divergence(learner: Learner) -> Iterator[None]:
         raise
 
 
-def check_actors(learner: Learner) -> None:
+def check_actors(learner: Player) -> None:
     """Stop the run if the actors have diverged. On a GPU the loss is checked only when it is logged."""
     for weights in learner.actors.parameters():
         learner.check_finite(weights.abs().max().item() if weights.numel() else 0.0)

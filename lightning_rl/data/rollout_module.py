@@ -12,7 +12,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.collector import InstanceCollector, check_one_instance
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl, find_goal_infos, open_goals
-from lightning_rl.data.learner import Learner, Limits, Run, blaming_divergence
+from lightning_rl.data.learner import Learner, Limits, Player, Run, blaming_divergence
 from lightning_rl.data.opponents import OpponentPool, Rivalry
 from lightning_rl.data.streams import RolloutStream, Stream
 from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rewards
@@ -229,7 +229,7 @@ class RolloutDataModule(ExperienceDataModule):
             return super().monitor
         return f"eval/{self._probed.best_metric}", self.best_mode
 
-    def evaluate(self, learner: Learner, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+    def evaluate(self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
         collector = self.stream.collector if isinstance(self.stream, RolloutStream) and not self.stream.closed else None
         if not isinstance(collector, InstanceCollector):
             return super().evaluate(learner, settings)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import cast
 
 import lightning as L
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -10,6 +11,7 @@ from lightning_rl import internals
 from lightning_rl.checkpoints import resume
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.checkpoints.io import RunIO
+from lightning_rl.checkpoints.models import TrainedModel
 from lightning_rl.checkpoints.saving import read_part, saved_parts
 from lightning_rl.data.base import limits_of
 from lightning_rl.data.learner import Run
@@ -70,13 +72,14 @@ class RunState(RunCallback):
             control.load_state_dict(saved.get(name, {}))
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        module = cast(TrainedModel, pl_module)
         checkpoint = self._checkpoint
         earlier = self._earlier
         self._checkpoint = self._earlier = None
-        self._trained = resume.trained_weights(pl_module, trainer.optimizers)
+        self._trained = resume.trained_weights(module, trainer.optimizers)
         if checkpoint is not None:
             self._open()
-            resume.keep_new_settings(pl_module, trainer.optimizers, checkpoint)
+            resume.keep_new_settings(module, trainer.optimizers, checkpoint)
             self._restore(checkpoint[SECTION])
         elif trainer.global_step == 0:
             self._start_afresh()
