@@ -118,11 +118,6 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         return self.evaluator.maker
 
     @property
-    def eval_spaces(self) -> Spaces:
-        """The spaces of the evaluation envs."""
-        return self.evaluator.spaces
-
-    @property
     @abstractmethod
     def spaces(self) -> Spaces:
         """The observations, actions and agents, as `model.build` takes them."""
