@@ -18,6 +18,7 @@ import numpy as np
 import yaml
 
 from lightning_rl.arguments import hide_secrets
+from lightning_rl.checkpoints.migrations import migrate_settings
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.results.statistics import Curve
@@ -179,6 +180,7 @@ def _read_settings(file: Path) -> dict[str, object]:
         config = None
     if not isinstance(config, dict):
         raise UsageError(f"{file} is not a YAML mapping of settings. Mend it, or leave this run's folder out.")
+    migrate_settings(config)
     return flatten(hide_secrets(config))
 
 

@@ -1,28 +1,24 @@
 """What a run read beside its settings: logs, checkpoints, files and code. A sweep never mixes two versions of them."""
 
 import ast
-import dis
 import functools
 import hashlib
 import importlib.util
-import inspect
 import json
 import os
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType
-from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from lightning_rl.arguments import class_path, hide_secrets, is_for_env
-from lightning_rl.data.checksums import contents
+from lightning_rl.arguments import hide_secrets, is_for_env
+from lightning_rl.data.checksums import outline
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.sources import find_files
 from lightning_rl.envs.lookup import NAMESPACES
@@ -113,9 +109,12 @@ class Inputs:
         if kind == "module":
             return self._module(name)
         if kind == "env" and (spec := gym.registry.get(name)):
-            return [_outline([spec.entry_point, spec.kwargs, spec.max_episode_steps], [])]
+            return [outline([spec.entry_point, spec.kwargs, spec.max_episode_steps])]
         script = vars(sys.modules["__main__"])
-        return [_outline(script[name], [])] if kind == "definition" and name in script else []
+        if kind == "definition" and name in script:
+            # The script's own file would not do, as it is edited to add seeds, and a notebook has none.
+            return [outline(script[name])]
+        return []
 
     def _file(self, path: Path) -> str:
         status = path.stat()
@@ -132,50 +131,6 @@ class Inputs:
             return []
         path = Path(spec.origin)
         return [ast.unparse(ast.parse(path.read_bytes())) if path.suffix == ".py" else self._file(path)]
-
-
-def _outline(value: Any, seen: list[object]) -> object:
-    """Return as plain data what a script has defined, with all else of the script's that it uses.
-
-    The script's own file would not do, as it is edited to add seeds, and a notebook has none.
-    """
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, _outline(value.co_consts, seen)]
-    if isinstance(value, Mapping):
-        return _outline(list(hide_secrets(value).items()), seen)
-    if isinstance(value, list | tuple):
-        return [_outline(item, seen) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(json.dumps(_outline(item, seen)) for item in value)
-    if isinstance(value, property):
-        return _outline([value.fget, value.fset], seen)
-    if isinstance(value, staticmethod | classmethod):
-        return _outline(value.__func__, seen)
-    if isinstance(value, functools.cached_property):
-        return _outline(value.func, seen)
-    if isinstance(value, functools.partial):
-        return _outline([value.func, value.args, value.keywords], seen)
-    if inspect.ismodule(value):
-        return value.__name__
-    if not (inspect.isclass(value) or inspect.isfunction(value)):
-        return [_outline(type(value), seen), contents(value)]
-    if value in seen or (value.__module__ != "__main__" and "<" not in value.__qualname__):
-        return class_path(value)  # type: ignore[arg-type]
-    seen.append(value)
-    if inspect.isclass(value):
-        members = {name: x for name, x in vars(value).items() if callable(x) or not name.startswith("__")}
-        return _outline([value.__bases__, members], seen)
-    used = {name: value.__globals__[name] for name in _global_names(value.__code__) if name in value.__globals__}
-    enclosed = dict(zip(value.__code__.co_freevars, (x.cell_contents for x in value.__closure__ or ()), strict=True))
-    return _outline([value.__code__, value.__defaults__, value.__kwdefaults__, used, enclosed], seen)
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _global_names(instruction.argval)
 
 
 def script_parts(settings: object) -> tuple[dict[str, object], dict[str, EnvSpec]]:

@@ -65,6 +65,12 @@ def test_seeds_folders_and_reporting_do_not_split_a_group(tmp_path, write_run):
     assert sizes(tmp_path) == {"PPO": 3}
 
 
+def test_arguments_that_no_longer_exist_do_not_split_a_group(tmp_path, write_run):
+    write_run("stored", model="SAC", seed=0, noise="gaussian", noise_std=0.2, ou_theta=0.15, output_penalty=None)
+    write_run("new", model="SAC", seed=1)
+    assert sizes(tmp_path) == {"SAC": 2}
+
+
 def test_labels_name_only_what_differs_among_the_same_classes(tmp_path, write_run):
     write_run("a", lr=0.1, gamma=0.9)
     write_run("b", lr=0.2, gamma=0.9)

@@ -28,7 +28,7 @@ def test_a_stored_config_trains_and_a_value_that_never_worked_is_refused(command
     assert command("evaluate", last, "--config", "out/config.yaml", "--episodes", 1) == 0, command.err
     assert command("fit", "--config", "out/config.yaml", "--trainer.default_root_dir", "again") == 0, command.err
     add_to_model("out/config.yaml", {"noise_std": 0.5})
-    assert "noise" in command.refusal("fit", "--config", "out/config.yaml")
+    assert "model.noise_std is not a setting" in command.refusal("fit", "--config", "out/config.yaml")
 
 
 def test_a_stored_sweep_goes_on():

@@ -1,1 +1,0 @@
-from lightning_rl.settings.classes import build_value  # noqa: F401
