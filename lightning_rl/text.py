@@ -8,7 +8,10 @@ from pathlib import Path
 
 import charset_normalizer
 
-_BLOCK, _LONGEST_SAMPLE = 2**16, 2**22
+_BLOCK = 2**16
+_LONGEST_SAMPLE = 2**22
+# No word of a Western language has four accents or signs in a row. Other alphabets do, and so do characters of UTF-8.
+_GARBLED = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
 _PLAIN = re.compile(r"[ -~\s]+", re.ASCII)
 
 
@@ -36,6 +39,17 @@ def find_encoding(path: Path) -> str:
             if not block.isascii():
                 sample += block
     return _encoding(sample)
+
+
+def looks_garbled(name: str) -> bool:
+    """Whether a name looks like one in another encoding that was read as Windows-1252.
+
+    Other Latin code pages pass, as their accents are as plausible as the right ones.
+    """
+    try:
+        return bool(_GARBLED.search(name.encode("cp1252")))
+    except UnicodeError:
+        return False
 
 
 def _encoding(raw: bytes) -> str:

@@ -5,7 +5,6 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from lightning_rl.cli import Report
 from lightning_rl.cli.trained import (
     MOST_ENVS,
     actor_settings,
@@ -16,6 +15,7 @@ from lightning_rl.cli.trained import (
     open_model,
 )
 from lightning_rl.errors import UsageError, check_count, check_number, import_extra
+from lightning_rl.results.reports import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from lightning_rl.cli import Report
 from lightning_rl.cli.inspect_data import add_reading_arguments, reading_arguments
 from lightning_rl.cli.trained import add_model_arguments, open_model
+from lightning_rl.results.reports import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

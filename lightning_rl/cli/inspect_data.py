@@ -4,11 +4,11 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from lightning_rl.cli import Report
-from lightning_rl.cli.config_files import parse_names, parse_value
 from lightning_rl.datasets import ReadOptions, read_trajectories
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.summary import summarize_data
+from lightning_rl.results.reports import Report
+from lightning_rl.settings.config_files import parse_names, parse_value
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from decimal import Decimal
 import numpy as np
 
 from lightning_rl.datasets.arrays import as_parts, blocks, count_rows, declared_size
-from lightning_rl.datasets.columns import END_FLAGS, Roles
+from lightning_rl.datasets.columns import END_FLAGS, Roles, listed
 from lightning_rl.datasets.container import MASK, Ending, Parts, Trajectories, Unreadable, part_labels
 from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.options import ReadOptions
@@ -38,9 +38,8 @@ def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts,
         following = as_parts(source, names)
     except Unreadable:
         return None
-    for path in () if earlier else following.keys() & observations.keys():
-        if following[path].squeeze().shape == observations[path].squeeze().shape:
-            following[path] = following[path].reshape(observations[path].shape)
+    if not earlier and following.keys() == observations.keys():
+        following = {path: _shaped_like(part, observations[path], names) for path, part in following.items()}
     shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
     if shapes[0] != shapes[1]:
         return None
@@ -50,20 +49,37 @@ def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts,
     return following | masks
 
 
-def ends_within(flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | bool) -> np.ndarray:
+def _shaped_like(following: np.ndarray, observations: np.ndarray, names: list[str]) -> np.ndarray:
+    if following.squeeze().shape == observations.squeeze().shape:
+        return following.reshape(observations.shape)
+    if len(following) == len(observations):
+        raise Unreadable(
+            f"the rows of {listed(names)} have shape {following.shape[1:]}, but the observations' have "
+            f"{observations.shape[1:]}. If those are no next observations, give columns: {{next_observations: []}}"
+        )
+    return following
+
+
+def ends_within(
+    flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | None, rewards: np.ndarray | None
+) -> np.ndarray:
     """Flag the rows at which an end flag is set, given each flag by its role and the `last` row of each recording.
 
-    A `done` that comes on and stays on to the last row marks one end, as robots' logs do after a success.
+    A flag that comes on and stays on to the last row marks one end, as it does in padding and after a robot's success.
     """
     ends = np.zeros(len(last), bool)
     for role in flags.keys() & END_FLAGS:
         ends |= flags[role]
-    if "dones" not in flags or not (ends & ~last).any():
+    if not (ends & ~last).any():
         return ends
     first = np.roll(last, 1)
-    held = np.roll(flags["dones"], -1) & ~first & ~np.asarray(unjoined)
-    for role in flags.keys() & {"terminals", "timeouts"}:
-        held &= ~flags[role]
+    held = ~first
+    if unjoined is not None:
+        held &= ~unjoined
+    for role in flags.keys() & END_FLAGS:
+        held &= ~flags[role] | np.roll(flags[role], -1)
+        if role != "dones" and rewards is not None:  # One more row, which pays, is an episode of one step.
+            held &= ~(flags[role] & ~np.roll(ends, 1) & np.roll(last & (rewards != 0), -1))
     recording = np.cumsum(first) - 1
     divided = np.bincount(recording, ends & ~last & ~held) > 0
     return ends & (last | divided[recording])
@@ -161,7 +177,7 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
         id_ends[:-1] &= ~_goes_on(markers, unjoined)
     last = _last_rows(markers, id_ends, options)
     if markers.whole and not options.earlier and (order is None or following is not None):
-        last |= ends_within(markers.flags, last, False if unjoined is None else unjoined)
+        last |= ends_within(markers.flags, last, unjoined, steps.rewards)
     gap_rows = np.zeros(0, np.int64)
     if markers.steps is not None:
         gap_rows = find_gaps(markers, markers.steps, last, options, notes)
@@ -183,10 +199,58 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
     data = options.cut(data)
     flags = {role: values[data.last_rows] for role, values in markers.flags.items() if role in END_FLAGS}
     data = replace(data, endings=endings_of(flags, data.episodes))
+    if not options.earlier:
+        data = with_time_limits(data, _true_lengths(data, markers, unjoined), options)
     if following is None:
         return data
     jump_rows, jump_observations = kept_apart(data.observations, following, data.lengths)
     return replace(data, jump_rows=jump_rows, jump_observations=jump_observations)
+
+
+def _true_lengths(data: Trajectories, markers: Markers, unjoined: np.ndarray | None) -> np.ndarray:
+    """Return how many steps each episode took, where its step numbers or its id show more than its rows."""
+    if "dones" not in markers.flags:
+        return data.lengths
+    if markers.steps is not None and not markers.timed:
+        return lengths_by_numbers(data, markers.steps)
+    shuffled = unjoined is not None and unjoined.mean() > 0.5
+    if shuffled and markers.whole and markers.ids is not None:
+        dones_of_id = np.bincount(markers.ids, markers.flags["dones"])
+        if dones_of_id.max() == 1:
+            return np.bincount(markers.ids)[markers.ids[data.last_rows]]
+    return data.lengths
+
+
+def lengths_by_numbers(data: Trajectories, numbers: np.ndarray) -> np.ndarray:
+    """Return each episode's length with the rows that its step numbers skip."""
+    rows = np.arange(min(data.steps, _SAMPLED_INTERVALS))
+    rows = rows[~data.is_last(rows)]
+    intervals = numbers[rows + 1] - numbers[rows]
+    is_count = len(rows) and intervals.min() >= 1 and not (intervals % intervals.min()).any()
+    if not is_count:
+        return data.lengths
+    firsts = numbers[data.starts].astype(np.float64)
+    if (firsts == firsts.min()).mean() > 0.5:  # The count starts afresh, so a later start has lost rows.
+        firsts[:] = firsts.min()
+    return np.round((numbers[data.last_rows] - firsts) / intervals.min()).astype(np.int64) + 1
+
+
+def with_time_limits(data: Trajectories, true_lengths: np.ndarray, options: ReadOptions) -> Trajectories:
+    """Settle which `done` is a time limit, where the rows of an episode do not show how long it was."""
+    done = data.known_endings == Ending.DONE
+    if not done.any() or np.array_equal(true_lengths, data.lengths):
+        return data
+    limit = options.episode_steps or true_lengths.max()
+    at_limit = (true_lengths == limit) | (data.lengths == limit)
+    if not options.episode_steps and (at_limit & done).sum() < 2:
+        return data
+    endings = data.known_endings.copy()
+    endings[done] = np.where(at_limit[done], Ending.CUT, Ending.TERMINAL)
+    note = (
+        f"A done after {limit} steps, counting those that are missing or elsewhere, is taken to be a time limit. "
+        "If it is a terminal state, name the flag with columns: {terminals: NAME}."
+    )
+    return replace(data, endings=endings, notes=[*data.notes, note])
 
 
 def _order(markers: Markers, ids: np.ndarray) -> np.ndarray | None:

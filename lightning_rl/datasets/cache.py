@@ -13,11 +13,12 @@ import numpy as np
 
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions, TooLargeForMemory, is_large
+from lightning_rl.datasets.sources import local_path
 from lightning_rl.datasets.storage import on_disk
 from lightning_rl.files import file_lock
 from lightning_rl.spaces import Spaces
 
-_FORMAT = 2  # Raise it when a source would be read differently, so that older conversions are made again.
+_FORMAT = 3  # Raise it when a source would be read differently, so that older conversions are made again.
 _INDEX = "index.json"
 
 
@@ -33,7 +34,7 @@ def read_or_map(
     root = options.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lightning_rl", "logs")
     what = repr((sources, replace(options, cache_dir=None, max_gigabytes=1, clip_actions=False)))
     name = f"{files[0].stem[:40]}-{hashlib.sha256(what.encode()).hexdigest()[:16]}"
-    folder = Path(os.path.expanduser(root), name)  # noqa: PTH111 - pathlib's raises where there is no such home.
+    folder = local_path(root) / name
     stats = [file.stat() for file in files]
     stamp = [_FORMAT, *([str(x.resolve()), y.st_size, y.st_mtime_ns] for x, y in zip(files, stats, strict=True))]
     if options.cache_dir is None and _index(folder, stamp) is None and not is_large(sum(x.st_size for x in stats)):

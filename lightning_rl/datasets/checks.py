@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_rl.datasets.arrays import row_hashes
-from lightning_rl.datasets.columns import listed
+from lightning_rl.datasets.columns import listed, marked_twins
 from lightning_rl.datasets.container import MASK, Ending, Trajectories, Unreadable
 from lightning_rl.datasets.masks import with_masks_delayed, with_next_masks, without_masks
 from lightning_rl.datasets.missing import settle_missing, without_incomplete_jumps
@@ -22,6 +22,7 @@ _PROBED = 8  # The rows of one probe.
 # The share of rows that must agree. The others may be ends of episodes that the log does not flag.
 _AGREEING = 0.7
 _LEAST_CHANCE = 1e-6
+_FEW_RECURRING = 0.02
 
 
 def find_next_columns(data: Trajectories, options: ReadOptions) -> dict[str, list[str]]:
@@ -33,6 +34,8 @@ def find_next_columns(data: Trajectories, options: ReadOptions) -> dict[str, lis
         columns = _Columns(data, role, names)
         if pairs := columns.marked_pairs():
             now, later = list(pairs), list(pairs.values())
+            if [data.widths[name] for name in now] != [data.widths[name] for name in later]:
+                raise _doubt(role, now, later, "may be")
             if columns.follow(now, later) or columns.recur(now, later) > _AGREEING:
                 found[role] = now
                 found |= {"next_observations": later} if role == "observations" else {}
@@ -71,6 +74,10 @@ class _Columns:
 
     def marked_pairs(self) -> dict[str, str]:
         """Return each name's marked twin, if one mark puts all the names into pairs."""
+        half = len(self.names) // 2
+        twins = marked_twins(self.names[:half], self.names[half:])
+        if 2 * len(twins) == len(self.names):
+            return dict(zip(self.names, twins, strict=False))
         for mark in _MARKS:
             pairs = {
                 plain: name
@@ -114,7 +121,25 @@ class _Columns:
         """Whether a 2 in the names only numbers a second quantity: steps follow each other, and no value recurs."""
         numbered = later[0].count("2") > now[0].count("2")
         in_episodes = 2 * len(self.rows) >= len(self.sample)
-        return bool(numbered and in_episodes and (self._occurrences(now, later) > 0).mean() < 1 - _AGREEING)
+        if not (numbered and in_episodes) or (self._occurrences(now, later) > 0).mean() >= 1 - _AGREEING:
+            return False
+        return not self._may_be_a_sample(now, later)
+
+    def _may_be_a_sample(self, now: list[str], later: list[str]) -> bool:
+        """Whether the rows look like transitions drawn from a larger log, few of which find their next step here."""
+        seen, twin = (self.rows[:, self._elements(names)].astype(np.float64) for names in (now, later))
+        below = self.below[:, self._elements(now)]
+        spread = seen.std(axis=0)
+        varies = spread > 0
+        if not varies.any():
+            return False
+
+        def is_near(others: np.ndarray) -> bool:
+            distances = np.sqrt(np.square(others - seen).mean(axis=0))
+            return bool(np.median(distances[varies] / spread[varies]) < 1)  # Unrelated rows are 1.4 spreads apart.
+
+        in_order = is_near(below)
+        return not in_order and (is_near(twin) or self.recur(now, later) > _FEW_RECURRING)
 
     def lagging(self) -> Iterator[tuple[list[str], list[str]]]:
         """Yield names whose values alone show that the second ones hold the first one step later."""
@@ -135,8 +160,8 @@ class _Columns:
                         yield [other], [name]
 
 
-# Two observations are one if they differ by less than this share of the values' range, as they do after rounding.
-_ROUNDING = 1e-3
+# Two observations are one if they differ by less than this share of the usual range, as they do after rounding.
+_ROUNDING = 2e-3
 # Rows are in no order if more than this share of them does not lead to the row below.
 _MOST_BREAKS = 0.1
 
@@ -206,7 +231,13 @@ def _cut_at_breaks(data: Trajectories, options: ReadOptions) -> Trajectories:
     breaks = np.setdiff1d(np.union1d(unjoined, data.gap_rows), data.last_rows)
     if len(breaks):
         data = data.cut_after(breaks)
-    return replace(data, gap_rows=breaks[:0], breaks=data.breaks + len(breaks), notes=data.notes + notes)
+    return replace(
+        data,
+        gap_rows=breaks[:0],
+        breaks=data.breaks + len(breaks),
+        break_rows=np.union1d(data.break_rows, breaks),
+        notes=data.notes + notes,
+    )
 
 
 def _unjoined_rows(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
@@ -215,14 +246,30 @@ def _unjoined_rows(data: Trajectories) -> tuple[np.ndarray, np.ndarray]:
     rows = data.jump_rows[places]
     differs = np.zeros(len(rows), bool)
     unknown = np.zeros(len(rows), bool)
+    if not len(rows):
+        return rows, rows
     for path in data.jump_observations.keys() - {MASK}:
         size = block_rows(data.observations[path])
+        tolerance = np.fmin(_ROUNDING * _usual_range(data.observations[path]), 0.5)
         for start in range(0, len(rows), size):
             block = slice(start, start + size)
             below = data.observations[path][rows[block] + 1].astype(np.float64)
             logged = data.jump_observations[path][places[block]]
             with np.errstate(invalid="ignore"):
-                tolerance = np.fmin(_ROUNDING * (np.fmax.reduce(below) - np.fmin.reduce(below)), 0.5)
                 differs[block] |= (np.abs(logged - below) > tolerance).reshape(len(below), -1).any(axis=1)
             unknown[block] |= np.isnan(logged).reshape(len(below), -1).any(axis=1)
     return rows[differs], rows[unknown]
+
+
+def _usual_range(array: np.ndarray) -> np.ndarray:
+    """Return the range of each element's different values, without the outer tenths, where a -9999 would lie."""
+    count = min(len(array), _SAMPLED, max(block_rows(array), 16))
+    rows = np.random.default_rng(0).choice(len(array), count, replace=False)
+    values = np.sort(array[rows].astype(np.float64), axis=0)
+    is_new = np.isfinite(values)
+    is_new[1:] &= values[1:] != values[:-1]
+    ranks = is_new.cumsum(axis=0)
+    outer = (ranks[-1] + 6) // 10  # At least one from four values on.
+    low = np.take_along_axis(values, (ranks > outer).argmax(axis=0)[None], axis=0)
+    high = np.take_along_axis(values, (ranks >= ranks[-1] - outer).argmax(axis=0)[None], axis=0)
+    return (high - low)[0]

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.errors import suggestion
+from lightning_rl.text import looks_garbled
 
 Roles = dict[str, list[str]]
 Columns = Mapping[str, str | Sequence[str]]
@@ -100,6 +101,10 @@ def match_columns(names: Iterable[str], given: Columns | None, noun: str, earlie
         raise MissingRoles(". ".join(faults))
     if "next_observations" not in given:
         roles["next_observations"] = _next_of(roles["observations"], free) or roles["next_observations"]
+        if not (roles["next_observations"] or "observations" in given or earlier):
+            # The check of the log's values takes them apart again, or asks.
+            others = [name for name in free if name not in roles["observations"]]
+            roles["observations"] += marked_twins(roles["observations"], others)
     if "next_action_mask" not in given and not earlier:
         roles["next_action_mask"] = _next_of(roles["action_mask"], free) or roles["next_action_mask"]
     if (count := sum(map(len, roles.values()))) > MOST_COLUMNS:
@@ -131,11 +136,23 @@ def _lacking(roles: Roles, given: Columns, names: list[str], noun: str) -> list[
     return sentences
 
 
-def _next_of(observations: list[str], free: Mapping[str, str]) -> list[str]:
-    """Return the name that adds "next" to each of the observations', in their order, or none if one lacks it."""
-    by_rest = {bare.replace("next", "", 1): name for name, bare in free.items() if "next" in bare}
+def _next_of(observations: Sequence[str], free: Mapping[str, str], mark: str = "next") -> list[str]:
+    """Return the name that adds `mark` to each of the observations', in their order, or none if one lacks it."""
+    by_rest = {bare.replace(mark, "", 1): name for name, bare in free.items() if mark in bare}
     found = [by_rest[bare] for bare in map(plain, observations) if bare in by_rest]
     return found if len(set(found)) == len(observations) else []
+
+
+def marked_twins(observations: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Return the names among `others` that may be the observations' of the next step, as obs_tp1, sp and ns may."""
+    marks = ["tp1", "prime"]
+    if all(re.fullmatch(r"s\d*", plain(name)) for name in observations):
+        marks += ["p", "n"]
+    free = {name: plain(name) for name in others}
+    for mark in marks:
+        if twins := _next_of(observations, free, mark):
+            return twins
+    return []
 
 
 def in_numeric_order(names: Sequence[str]) -> list[str]:
@@ -240,7 +257,10 @@ def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, ea
         else:
             matches = spellings[_spaced(one)]
         if not matches:
-            raise MissingRoles(f"no {noun} {one!r} among {listed(list(names))}.{suggestion(one, names)}")
+            hint = suggestion(one, names)
+            if looks_garbled(one):
+                hint = " If a config gave that name with other letters, save the config as UTF-8."
+            raise MissingRoles(f"no {noun} {one!r} among {listed(list(names))}.{hint}")
         found += matches if earlier else in_numeric_order(matches)
     return found
 

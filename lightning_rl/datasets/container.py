@@ -71,6 +71,7 @@ class Trajectories:
         checked: Whether the log was checked against itself, which it is unless an earlier run needs it as it was.
         breaks: How often the check cut an episode, since the row below was not the next step.
         shuffled: Whether that was so often that the rows are single transitions.
+        break_rows: The rows after which an episode was cut, there or at a missing value, and goes on in the next piece.
         ends_settled: Whether the user said if episodes end for good.
     """
 
@@ -102,6 +103,7 @@ class Trajectories:
     checked: bool = False
     breaks: int = 0
     shuffled: bool = False
+    break_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     ends_settled: bool = False
 
     @property
@@ -128,6 +130,12 @@ class Trajectories:
     def last_rows(self) -> np.ndarray:
         """The last row of each episode."""
         return np.cumsum(self.lengths) - 1
+
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """For each episode, the one that it began in: itself, unless it is a later piece of one that was broken."""
+        goes_on = np.isin(self.starts - 1, self.break_rows)
+        return np.maximum.accumulate(np.where(goes_on, 0, np.arange(self.episodes)))
 
     @cached_property
     def terminated(self) -> np.ndarray:

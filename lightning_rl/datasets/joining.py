@@ -35,6 +35,7 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
         own: dict[Any, Any] = {
             "jump_rows": log.jump_rows + arrays["actions"].rows,
             "gap_rows": log.gap_rows + arrays["actions"].rows,
+            "break_rows": log.break_rows + arrays["actions"].rows,
             **{name: getattr(log, name) for name in ("actions", "rewards", "lengths")},
             "endings": log.known_endings,
             **{("observations", path): part for path, part in log.observations.items()},
@@ -58,7 +59,7 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
         observations={path: joined["observations", path] for path in first.observations},
         jump_observations={path: joined["jumps", path] for path in first.observations},
         rewards=joined.get("rewards"),
-        **{name: joined[name] for name in ("actions", "lengths", "endings", "jump_rows", "gap_rows")},
+        **{name: joined[name] for name in ("actions", "lengths", "endings", "jump_rows", "gap_rows", "break_rows")},
         format=", ".join(formats),
         labels=labels,
         groups=groups if len(groups) == len(labels) else None,

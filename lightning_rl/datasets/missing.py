@@ -116,9 +116,12 @@ def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
     ends, holes = np.flatnonzero(last & ~dropped), np.flatnonzero(dropped)
     kept = data.ending_at(ends).with_jumps(np.flatnonzero(~dropped[data.jump_rows])).at(np.flatnonzero(~dropped))
     note = f"{len(holes)} rows with missing values are left out and end their episodes, from {data.locate(holes[0])}."
+    last_rows = ends - np.searchsorted(holes, ends)
+    goes_on = (np.diff(data.origins[data.episode_of(ends)]) == 0) & data.checked
     return replace(
         kept,
         jump_rows=kept.jump_rows - np.searchsorted(holes, kept.jump_rows),
-        lengths=np.diff(ends - np.searchsorted(holes, ends), prepend=-1),
+        lengths=np.diff(last_rows, prepend=-1),
+        break_rows=last_rows[:-1][goes_on],
         notes=[*data.notes, note],
     )

@@ -16,7 +16,7 @@ from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.archives import read_hdf5, read_npz
 from lightning_rl.datasets.formats.csv import LayoutFinder, csv_table, text_file
 from lightning_rl.datasets.formats.json import is_json, read_json
-from lightning_rl.datasets.formats.minari import cached_folder, data_folder, is_minari_id, read_minari
+from lightning_rl.datasets.formats.minari import read_minari
 from lightning_rl.datasets.formats.objects import from_object
 from lightning_rl.datasets.formats.parquet import parquet_table
 from lightning_rl.datasets.formats.pickles import is_torch_file, load_tensors, read_pickle
@@ -26,9 +26,13 @@ from lightning_rl.datasets.one_hot import with_codes, with_one_hot
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.sources import (
     SUFFIXES,
+    cached_folder,
+    data_folder,
     find_files,
     holds_many,
+    is_minari_id,
     is_pattern,
+    local_path,
     partition_columns,
     refuse_compressed,
 )
@@ -78,7 +82,7 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
 
 def names_dataset(name: str) -> bool:
     """Whether `name` means logged data rather than an env."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.is_file() or data_folder(path) or name.lower().endswith(SUFFIXES) or name.startswith(("/", ".", "~")):
         return True
     if path.is_dir():  # A folder of runs may be named after their env.
@@ -151,7 +155,7 @@ def _read(source: object, options: ReadOptions) -> Trajectories:
         return read(options)
     folders = [data_folder(path) or path for path in map(Path, pieces)]
     files = [file for x in folders for file in (sorted(filter(Path.is_file, x.rglob("*"))) if x.is_dir() else [x])]
-    return read_or_map([str(Path(path).expanduser().absolute()) for path in paths], files, options, read)
+    return read_or_map([str(local_path(path).absolute()) for path in paths], files, options, read)
 
 
 def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptions) -> Trajectories:

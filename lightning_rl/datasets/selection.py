@@ -102,7 +102,8 @@ def best_episodes(data: Trajectories, fraction: float, among: np.ndarray | None 
     if fraction >= 1:
         return episodes
     require_episodes(data, "top_fraction")
-    ranked = episodes[np.argsort(-data.returns[episodes], kind="stable")]
+    returns = np.bincount(data.origins, data.returns)[data.origins]  # A piece has that of its whole episode.
+    ranked = episodes[np.argsort(-returns[episodes], kind="stable")]
     steps = np.cumsum(data.lengths[ranked])
     count = np.searchsorted(steps, fraction * steps[-1] + 1e-6, side="right")
     return np.sort(ranked[: max(int(count), 1)])

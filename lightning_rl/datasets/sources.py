@@ -4,6 +4,7 @@ import bz2
 import glob
 import gzip
 import lzma
+import os
 import re
 import zlib
 from collections import deque
@@ -13,9 +14,8 @@ from typing import Any
 
 from lightning_rl.datasets.columns import as_list, listed, plain
 from lightning_rl.datasets.container import Unreadable
-from lightning_rl.datasets.formats.minari import cached_folder, data_folder, download, is_minari_id
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.errors import suggestion
+from lightning_rl.errors import UsageError, import_extra, suggestion
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _KINDS: dict[bytes, tuple[str, Any]] = {b"\x1f\x8b": ("gzip", gzip), b"BZh9": ("bz2", bz2), b"\xfd7zXZ": ("xz", lzma)}
@@ -32,15 +32,21 @@ def refuse_compressed(path: Path, head: bytes) -> None:
             continue
         try:
             with module.open(path, "rt", encoding="utf-8-sig") as file:
-                start = file.read(200).lstrip()
+                start = file.read(200)
         except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error):
             raise Unreadable(_UNPACK) from None
-        arguments = f"{str(path)!r}, compression={compression!r}"
-        if start.startswith(("{", "[")):
-            call = f"read_json({arguments}, lines={start.startswith('{')}, precise_float=True)"
-        else:
-            call = f"read_csv({arguments}, sep=None, engine='python')"
-        raise Unreadable(f"{_UNPACK}, or if it has a row for each step, pass this as the source: pandas.{call}")
+        raise compressed_table(path, compression, start)
+
+
+def compressed_table(path: Path, compression: str, start: str) -> Unreadable:
+    """Return the refusal of a compressed text with this start."""
+    start = start.lstrip()
+    arguments = f"{str(path)!r}, compression={compression!r}"
+    if start.startswith(("{", "[")):
+        call = f"read_json({arguments}, lines={start.startswith('{')}, precise_float=True)"
+    else:
+        call = f"read_csv({arguments}, sep=None, engine='python')"
+    return Unreadable(f"{_UNPACK}, or if it has a row for each step, pass this as the source: pandas.{call}")
 
 
 _LOG_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".pkl", ".pickle", ".npz", ".h5", ".hdf5")
@@ -50,20 +56,47 @@ SUFFIXES = (*_LOG_SUFFIXES, *(suffix for kind in _DOUBTFUL_SUFFIXES for suffix i
 _WILDCARD = re.compile(r"[*?[]")
 
 
+def local_path(name: str | os.PathLike) -> Path:
+    """Return a path with "~" as the home folder. A name such as "~plant.csv", for which pathlib raises, stays."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def is_minari_id(name: str) -> bool:
+    """Whether `name` has the form of an id, such as "mujoco/hopper/medium-v0"."""
+    return re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name) is not None
+
+
+def cached_folder(dataset_id: str) -> Path:
+    """Return where Minari keeps a dataset on this machine."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"), dataset_id)
+
+
+def data_folder(path: Path) -> Path | None:
+    """Return the folder of Minari's metadata, if `path` is a dataset, its `data` folder or one of the files there."""
+    folders = [path.parent] if path.name in ("main_data.hdf5", "metadata.json") else [path / "data", path]
+    return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
+
+
 def fetch(name: str) -> None:
     """Download the Minari dataset that `name` means, unless it is here already or `name` looks like a local path."""
-    if is_minari_id(name) and not Path(name).parent.exists() and not cached_folder(name).is_dir():
-        download(name)
+    if not is_minari_id(name) or Path(name).parent.exists() or cached_folder(name).is_dir():
+        return
+    minari = import_extra("minari", "offline")
+    try:
+        minari.download_dataset(name)
+    except Exception as error:  # Each of Minari's hosts has a client with errors of its own.
+        cause = " ".join(str(error).split())
+        raise UsageError(f"{name}: there is no such file, and Minari could not download it ({cause}).") from None
 
 
 def is_pattern(name: str) -> bool:
     """Whether `name` is a glob, and not the name of something that is there."""
-    return bool(_WILDCARD.search(name)) and not Path(name).expanduser().exists()
+    return bool(_WILDCARD.search(name)) and not local_path(name).exists()
 
 
 def holds_many(name: str) -> bool:
     """Whether `name` stands for any number of files."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     return is_pattern(name) or (path.is_dir() and not data_folder(path))
 
 
@@ -73,7 +106,7 @@ def find_files(name: str, notes: list[str], earlier: bool = False) -> list[Path]
     Args:
         earlier: Whether to leave out what a run that an earlier release stored did not read.
     """
-    path = Path(name).expanduser()
+    path = local_path(name)
     if is_pattern(name):
         if not earlier:
             # A pattern finds nothing behind a link that leads nowhere, so the links are looked for by themselves.
@@ -138,7 +171,8 @@ def _walk(top: Path, follow_links: bool) -> list[Path]:
 
 
 def _check_link(path: Path) -> None:
-    if path.is_symlink() and not path.exists():
+    # In a loop of links the system gives up on a long path, so the link is looked up from its real folder.
+    if path.is_symlink() and not (path.parent.resolve() / path.name).exists():
         raise Unreadable(f"{path} is a link to {path.readlink()}, which is not there. Mend the link, or remove it")
 
 
@@ -167,7 +201,7 @@ def partition_columns(file: Path, source: str, options: ReadOptions) -> dict[str
     Args:
         source: The folder or the pattern that led to the file. A folder above that counts only if `columns` names it.
     """
-    above = Path(source).expanduser().parts
+    above = local_path(source).parts
     if is_pattern(source):
         above = tuple(takewhile(lambda part: not _WILDCARD.search(part), above))
     named = {plain(name) for names in (options.columns or {}).values() for name in as_list(names)}

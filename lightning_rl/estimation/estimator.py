@@ -100,7 +100,8 @@ class Estimator:
         self.log = log = data.trajectories
         self._episodes = np.arange(log.episodes) if episodes is None else episodes
         self._clip_actions = data.options.clip_actions
-        self.horizon = int(log.lengths.max()) if horizon is None else check_count("horizon", horizon)
+        self._lengths = np.bincount(log.origins, log.lengths).astype(np.int64)  # With all the pieces of each.
+        self.horizon = int(self._lengths.max()) if horizon is None else check_count("horizon", horizon)
         if self.horizon > LONGEST_HORIZON:
             raise UsageError(
                 f"The horizon may be up to {LONGEST_HORIZON:,} steps, not {self.horizon:,}. Give a lower one."
@@ -118,8 +119,9 @@ class Estimator:
             self._fits = [FittedQ(self.steps, self._resample(rng)) for _ in range(FITS)]
         assert log.rewards is not None
         totals = np.concatenate([[0.0], np.cumsum(log.rewards, dtype=np.float64)])
-        starts = log.starts[self._episodes]
-        self._returns = totals[starts + np.minimum(log.lengths[self._episodes], self.horizon)] - totals[starts]
+        started = np.intersect1d(self._episodes, log.origins)
+        starts = log.starts[started]
+        self._returns = totals[starts + np.minimum(self._lengths[started], self.horizon)] - totals[starts]
 
     def _common_spaces(self, policies: Mapping[str, Policy]) -> Spaces | None:
         first: Spaces | None = None
@@ -162,20 +164,41 @@ class Estimator:
         return Estimate(name, *figures, float(length), uncovered, self._doubts(uncovered, margin))
 
     def _doubts(self, uncovered: float, margin: float) -> tuple[str, ...]:
-        log, dimensions = self.log, sum(part.size for part in self.steps.group.observation)
-        doubts = {
-            f"At {uncovered:.0%} of its steps the policy does what the log never tried in a like situation, so the "
-            "estimate is a guess. Log some of its actions, or keep it closer to the log.": uncovered > MOST_UNCOVERED,
-            "The interval is wider than the spread of the logged returns, so it tells little. More episodes would "
-            "narrow it.": margin > np.ptp(self._returns) / 2 + 1e-3 * np.abs(self._returns).max(),
-            f"The log has only {len(self._episodes)} episodes, too few for an interval. If they are long "
-            "recordings, cut them with episode_steps.": len(self._episodes) < FEWEST_EPISODES,
-            f"No logged episode is longer than {log.lengths.max()} steps, so the rest of the horizon is "
-            "extrapolated.": self.horizon > log.lengths.max() and not log.terminated.all(),
-            f"The observation has {dimensions} numbers. In so many dimensions even the nearest logged steps are far "
-            "apart, which draws the estimate towards the log's own return.": dimensions > MOST_DIMENSIONS,
-        }
-        return tuple(doubt for doubt, holds in doubts.items() if holds)
+        log = self.log
+        longest = self._lengths.max()
+        dimensions = sum(part.size for part in self.steps.group.observation)
+        idle = np.count_nonzero((log.lengths == 1) & (log.returns == 0))
+        doubts = []
+        if uncovered > MOST_UNCOVERED:
+            doubts.append(
+                f"At {uncovered:.0%} of its steps the policy does what the log never tried in a like situation, so the "
+                "estimate is a guess. Log some of its actions, or keep it closer to the log."
+            )
+        if margin > np.ptp(self._returns) / 2 + 1e-3 * np.abs(self._returns).max():
+            doubts.append(
+                "The interval is wider than the spread of the logged returns, so it tells little. More episodes would "
+                "narrow it."
+            )
+        if len(self._returns) < FEWEST_EPISODES:
+            doubts.append(
+                f"The log has only {len(self._returns)} episodes, too few for an interval. If they are long "
+                "recordings, cut them with episode_steps."
+            )
+        if longest > 1 and idle > log.episodes / 2:
+            doubts.append(
+                f"{idle} of {log.episodes} episodes have one step that pays nothing. If those rows are padding, leave "
+                "them out."
+            )
+        if self.horizon > longest and not log.terminated.all():
+            doubts.append(
+                f"No logged episode is longer than {longest} steps, so the rest of the horizon is extrapolated."
+            )
+        if dimensions > MOST_DIMENSIONS:
+            doubts.append(
+                f"The observation has {dimensions} numbers. In so many dimensions even the nearest logged steps are "
+                "far apart, which draws the estimate towards the log's own return."
+            )
+        return tuple(doubts)
 
 
 def as_log(data: Any) -> TrajectoryDataModule:

@@ -53,7 +53,8 @@ class Steps:
                 f"{group.action}. Evaluate the policy in an env."
             )
         rows = _at_most(data.steps, MOST_STEPS, rng)
-        self.started = _at_most(data.episodes, MOST_STARTS, rng)
+        origins = np.unique(data.origins)
+        self.started = origins[_at_most(len(origins), MOST_STARTS, rng)]
         self.data, self.group, self.episodes = data, group, data.episode_of(rows)
         self.rewards, self.terminal = rewards[rows].astype(np.float32), data.is_terminal(rows)
         self.open_ended = rows - data.starts[self.episodes] == data.usable_lengths[self.episodes]

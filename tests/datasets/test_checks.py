@@ -7,7 +7,7 @@ import pytest
 
 from lightning_rl.datasets import ReadOptions, cache, read_trajectories
 from lightning_rl.datasets.fitting import check_fits, infer_spaces
-from lightning_rl.datasets.selection import require_episodes, require_order, require_transitions
+from lightning_rl.datasets.selection import best_episodes, require_episodes, require_order, require_transitions
 from lightning_rl.datasets.summary import summarize_data
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Space, Spaces
@@ -306,3 +306,77 @@ def test_a_conversion_under_other_rules_is_not_served(monkeypatch):
 def test_a_cache_folder_that_cannot_be_made_gives_one_line(folder, refusal):
     np.savez("log.npz", **GAP)
     assert "Choose another cache_dir" in refusal("log.npz", cache_dir=folder)
+
+
+@pytest.mark.parametrize("name", ["terminals", "timeouts"])
+def test_padding_whose_flag_stays_on_is_no_episode(name):
+    steps = np.arange(8)
+    episodes = [{"obs": steps, "action": steps / 9, "reward": steps <= end, name: steps >= end} for end in (2, 6, 7)]
+    table = pd.concat([pd.DataFrame(episode).assign(episode=number) for number, episode in enumerate(episodes)])
+    for source in (episodes, table):
+        assert read(source).returns.tolist() == [3, 7, 8]
+
+
+def drifting():
+    seen = np.random.default_rng(0).normal(size=(500, 21, 2)).cumsum(axis=1)
+    return walk(500, 20) | {"obs": seen[:, :-1].reshape(-1, 2), "next_obs": seen[:, 1:].reshape(-1, 2)}
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_a_sample_of_transitions_with_a_numbered_twin_is_refused(rows, refusal):
+    log = at(shuffled(drifting()), np.arange(rows))
+    assert "'obs2' may be 'obs' one step later" in refusal(without(log, "next_obs") | {"obs2": log["next_obs"]})
+
+
+def test_a_second_sensor_that_agrees_with_the_first_is_kept_in_ordered_rows():
+    log = without(drifting(), "next_obs")
+    assert read(log | {"obs2": log["obs"] + 0.01}).observations[()].shape[1] == 4
+
+
+@pytest.mark.parametrize(("now", "later"), [("obs", "obs_tp1"), ("State", "statePrime"), ("s", "sp"), ("s", "ns")])
+def test_other_usual_names_of_the_next_observation(now, later, refusal):
+    log = shuffled(walk())
+    rest = without(log, "obs", "next_obs")
+    assert read(rest | {now: log["obs"], later: log["next_obs"]}).shuffled
+    assert "may be" in refusal(rest | {now: log["obs"], later: log["obs"] * 3})
+    assert "may be" in refusal(rest | {now: log["obs"], later: log["next_obs"][:, :1]})
+
+
+def test_next_observations_of_another_width_are_refused_until_they_are_ignored(refusal):
+    log = walk() | {"next_obs": walk(width=3)["next_obs"]}
+    assert "columns: {next_observations: []}" in refusal(log)
+    assert read(log, columns={"next_observations": []}).episodes == 20
+
+
+def test_one_wild_value_does_not_hide_that_rows_are_shuffled():
+    log = shuffled(walk())
+    log["obs"] /= 100
+    log["next_obs"] /= 100
+    log["obs"][50] = -9999
+    assert read(log).shuffled
+
+
+@pytest.mark.parametrize("episode_steps", [None, 10])
+@pytest.mark.parametrize("lost", [[13], [10], list(range(3, 190, 10))], ids=["one", "a first", "in all"])
+def test_a_time_limit_stays_one_when_rows_are_lost(lost, episode_steps):
+    log = at(without(walk(), "next_obs") | {"step": np.arange(200) % 10}, np.delete(np.arange(195), lost))
+    log["done"][-1] = True
+    episodes = [at(log, rows) for rows in np.split(np.arange(len(log["done"])), np.flatnonzero(log["done"])[:-1] + 1)]
+    for source in (log, episodes):
+        data = read(source, episode_steps=episode_steps)
+        assert np.flatnonzero(data.terminated).tolist() == [data.episodes - 1]
+
+
+def test_a_time_limit_stays_one_when_rows_are_shuffled_with_their_ids():
+    log = at(walk() | {"episode": np.arange(200) // 10}, np.arange(195))
+    log["done"][-1] = True
+    assert read(shuffled(log)).terminated.sum() == 1
+
+
+@pytest.mark.parametrize("missing", [None, "drop"])
+def test_the_pieces_of_an_episode_are_ranked_together(missing):
+    log = walk() | {"reward": -np.repeat(np.arange(1.0, 21), 10)}
+    log["obs"][191] = np.nan
+    data = read(log if missing else at(log, np.delete(np.arange(200), 191)), missing=missing)
+    assert data.origins[-3:].tolist() == [18, 19, 19]
+    assert best_episodes(data, 0.25).tolist() == [0, 1, 2, 3]

@@ -1,4 +1,4 @@
-"""Cost follows the columns that are used. benchmarks/table_costs.py measures the same at full size."""
+"""Cost follows the columns that are used. benchmarks/speed/table_costs.py measures the same at full size."""
 
 import json
 import tracemalloc
@@ -18,6 +18,7 @@ from lightning_rl.datasets.summary import summarize_data
 from tests import toys
 
 STEP = {"obs": 0.5, "action": 1, "reward": 1.0, "episode": 0}
+POOL = pa.proxy_memory_pool(pa.default_memory_pool())  # It must outlive what it allocates.
 
 
 def lines(records):
@@ -144,3 +145,41 @@ def test_long_cells(refusal):
     for source in (frame, "log.csv", "log.parquet"):
         assert read_trajectories(source).steps == 2
         assert "an id or a word may have 1,000" in refusal(source, columns={"episode": "time"})
+
+
+def test_a_new_key_of_the_observation_in_each_row_is_refused(refusal):
+    path = lines(STEP | {"obs": {f"key_{row}": 1}} for row in range(2500))
+    assert "a row has only about 4 of them" in refusal(path, missing=0)
+
+
+@pytest.mark.parametrize("text", ["x" * 300_000, "0." + "1" * 300_000], ids=["letters", "digits"])
+@pytest.mark.parametrize("form", ["plain", "list", "struct"])
+def test_a_long_text_in_every_row_of_parquet_is_not_written_out(form, text, refusal):
+    rows = 50_000
+    column = pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), [text])
+    if form == "list":
+        column = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32), column)
+    if form == "struct":
+        column = pa.StructArray.from_arrays([column], ["gear"])
+    table = pa.Table.from_pylist([STEP] * rows).set_column(1, "action", column)
+    pq.write_table(table, "log.parquet", store_schema=False)
+    default = pa.default_memory_pool()
+    pa.set_memory_pool(POOL)
+    try:
+        assert "this machine's memory" not in refusal("log.parquet")
+    finally:
+        pa.set_memory_pool(default)
+    assert POOL.max_memory() < 500e6  # 15 GB, written out.
+
+
+@pytest.mark.parametrize("name", ["obs", "action"])
+def test_the_limit_on_nesting_holds_for_parquet_structs(name, refusal):
+    def save(name, depth):
+        cell = 1.0
+        for _ in range(depth):
+            cell = {"a": cell}
+        pq.write_table(pa.Table.from_pylist([STEP | {name: cell}] * 2), "log.parquet")
+        return "log.parquet"
+
+    assert read_trajectories(save(name, 16)).steps == read_trajectories(save("info", 30)).steps == 2
+    assert "nested beyond the limit of 16" in refusal(save(name, 17))

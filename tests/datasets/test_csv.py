@@ -194,3 +194,23 @@ IDS, FLAGS = "episode,obs,action,reward\n", "obs,action,reward,done\n"
 )
 def test_bad_tables(text, expected, saved, refusal):
     assert expected in refusal(saved(text))
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("тепло", "cp1251"), ("制冷", "gbk"), ("κρύο", "cp1253")])
+def test_categories_in_another_alphabet_are_not_garbled(word, encoding, saved, refusal):
+    path = saved(f"obs,action,reward,done\n{word},0,1,1\n", encoding)
+    assert "set encoding" in refusal(path)
+    assert read_trajectories(path, ReadOptions(encoding=encoding)).categories == {"obs": (word,)}
+
+
+def test_a_stray_byte_does_not_garble_utf_8(saved, refusal):
+    path = saved("obs,action,reward,done,remark\nété,0,1,1,")
+    path.write_bytes(path.read_bytes() + b"\xb0\n")
+    assert "set encoding" in refusal(path)
+
+
+def test_a_garbled_name_points_at_the_config(saved, refusal):
+    path = saved("Рост,action,reward,done\n1,0,1,1\n")
+    assert "save the config as UTF-8" in refusal(
+        path, columns={"observations": "Рост".encode("cp1251").decode("cp1252")}
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, read_trajectories
+from lightning_rl.datasets import ReadOptions, names_dataset, read_trajectories
 
 
 def write(path, rows=3, **columns):
@@ -72,3 +72,16 @@ def test_flags_that_only_a_later_file_has_are_not_left_out_unasked(refusal):
     assert "logs/2.csv: it has 'terminated', which the first rows" in refusal("logs")
     assert "{terminals: []}" in refusal("logs")
     assert lengths("logs", columns={"terminals": []}) == lengths("logs", earlier=True) == [3, 3]
+
+
+def test_a_name_that_starts_with_a_tilde_and_names_no_home():
+    Path("~plant.csv").write_text("obs,action,reward,done\n1,0,1,1\n")
+    assert names_dataset("~plant.csv")
+    assert read_trajectories("~plant.csv").steps == read_trajectories("~pla*.csv").steps == 1
+
+
+def test_a_pattern_over_a_loop_of_links():
+    Path("logs/jan").mkdir(parents=True)
+    Path("logs/jan/a.csv").write_text("obs,action,reward,done\n1,0,1,1\n")
+    Path("logs/jan/loop").symlink_to("..")
+    assert read_trajectories("logs/**/*.csv").steps == 1

@@ -115,7 +115,7 @@ def save(kind, log):
 def test_a_mapped_source_equals_one_in_memory(kind, log, monkeypatch):
     path = save(kind, log)
     plain = read_trajectories(path, ReadOptions(missing="drop"))
-    for module in ("storage", "container", "flat", "ids"):
+    for module in ("storage", "container", "formats.arrays", "boundaries"):
         monkeypatch.setattr(f"lightning_rl.datasets.{module}.BLOCK_ELEMENTS", 3)
     mapped = read_trajectories(path, ReadOptions(missing="drop", cache_dir="cache"))
     assert isinstance(mapped.observations[()].base, np.memmap)
@@ -127,6 +127,7 @@ def test_a_mapped_source_equals_one_in_memory(kind, log, monkeypatch):
 
 def test_a_large_source_is_converted_once_and_again_when_it_changes(log, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    del log.flat["next_observations"]
     np.savez_compressed("log.npz", **log.flat | {"observations": np.zeros((8, 10_000))})
     assert read_trajectories("log.npz").folder is None
     monkeypatch.setattr("lightning_rl.datasets.options.MAPPED_ABOVE_BYTES", 100_000)  # The file is smaller than that.

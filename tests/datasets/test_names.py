@@ -166,3 +166,13 @@ def test_a_run_of_an_earlier_release_resumes_with_its_columns_and_its_policy_kee
     assert data.trajectories.observation_names == stored
     policy = lrl.load_policy("old.ckpt")
     np.testing.assert_array_equal(policy(frame), policy(frame[list(stored)].to_numpy()))
+
+
+def test_a_row_of_units_with_dashes_is_no_total(refusal):
+    Path("log.csv").write_text("episode,obs,action,reward\n-,m,N,EUR\n" + "1,0.5,0.5,1\n" * 4)
+    assert "a row of units" in refusal("log.csv")
+
+
+def test_a_zipped_table_is_named_with_a_call_that_works(refusal):
+    pandas.DataFrame({"obs": [1, 2], "action": 0, "reward": 1, "episode": 0}).to_csv("log.csv.zip", index=False)
+    assert read_trajectories(advised(refusal("log.csv.zip"))).returns == [2]

@@ -166,3 +166,27 @@ def test_a_log_is_read_with_the_words_that_the_policy_learned():
     )
     runs.fit(model, data, max_steps=20)
     assert lrl.estimate(model, table(["idle", "low"] * 20)).value == pytest.approx(1, abs=1e-3)
+
+
+def counting(episodes=100):
+    steps = np.tile(np.arange(10.0), episodes)
+    actions = np.random.default_rng(0).uniform(-1, 1, len(steps))
+    frame = pd.DataFrame({"step": steps, "obs": steps, "action": actions, "reward": steps, "next_obs": steps + 1})
+    return frame.assign(episode=frame.index // 10, terminated=steps == 9)
+
+
+@pytest.mark.parametrize("missing", [None, "drop"])
+def test_a_later_piece_of_an_episode_is_no_start(missing):
+    frame = counting()
+    lost = (frame.episode < 9) & (frame.step == 7)
+    frame = frame.assign(action=frame.action.mask(lost)) if missing else frame[~lost]
+    result = lrl.estimate(lambda seen: np.zeros(len(seen)), lrl.TrajectoryDataModule(frame, missing=missing))
+    assert result.value == pytest.approx(45, abs=0.3)
+    assert result.log_return == pytest.approx(45 - 9 * 7 / 100)
+
+
+def test_padding_that_passes_for_episodes_is_doubted():
+    frame = counting(20).drop(columns=["episode", "step", "next_obs"])
+    frame = frame.assign(terminated=frame.obs >= 3, reward=frame.obs <= 3)
+    with pytest.warns(UserWarning, match="If those rows are padding"):
+        lrl.estimate(lambda seen: np.zeros(len(seen)), frame)

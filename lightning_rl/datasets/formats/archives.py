@@ -16,6 +16,7 @@ from lightning_rl.datasets.boundaries import endings_of
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.arrays import from_episodes, from_flat
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.sources import compressed_table
 from lightning_rl.errors import import_extra
 
 if TYPE_CHECKING:
@@ -140,6 +141,10 @@ def read_npz(path: Path, options: ReadOptions) -> Trajectories:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name[:-4]: _member(archive, name) for name in archive.namelist() if name.endswith(".npy")}
+            names = archive.namelist()
+            if len(names) == 1 and names[0].lower().endswith((".csv", ".tsv", ".txt", ".json", ".jsonl")):
+                with archive.open(names[0]) as file:
+                    raise compressed_table(path, "zip", file.read(200).decode("utf-8-sig", "replace"))
             if not members:
                 raise Unreadable("it is a zip archive with no arrays. Save a spreadsheet as CSV")
             if {"obs", "acts", "indices"} <= members.keys():

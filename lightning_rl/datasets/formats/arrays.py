@@ -29,7 +29,9 @@ from lightning_rl.datasets.boundaries import (
     form_episodes,
     jumps,
     kept_apart,
+    lengths_by_numbers,
     logged_next,
+    with_time_limits,
 )
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, listed, match_columns
 from lightning_rl.datasets.container import (
@@ -97,7 +99,8 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         }
         labels.append(index)
         observations = {path[1:]: part for path, part in arrays.items() if path[0] == "observations"}
-        own_lengths, own_endings = _divide(_flags(episode, roles, steps), observations, following, options)
+        flags = _flags(episode, roles, steps)
+        own_lengths, own_endings = _divide(flags, observations, following, arrays.get(_REWARDS), options)
         lengths.append(own_lengths)
         endings.append(own_endings)
         numbers.add(_step_numbers(episode, roles, steps))
@@ -139,13 +142,18 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
 
 
 def _divide(
-    flags: dict[str, np.ndarray], observations: Parts, following: Parts | None, options: ReadOptions
+    flags: dict[str, np.ndarray],
+    observations: Parts,
+    following: Parts | None,
+    rewards: np.ndarray | None,
+    options: ReadOptions,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the length and the `Ending` of each episode that the flags of one dict mark."""
     last = np.zeros(count_rows(observations), bool)
     last[-1] = True
     if not options.earlier and any(values[:-1].any() for values in flags.values()):
-        last |= ends_within(flags, last, following is not None and jumps(observations, following))
+        unjoined = None if following is None else jumps(observations, following)
+        last |= ends_within(flags, last, unjoined, rewards)
     lengths = np.diff(np.flatnonzero(last), prepend=-1)
     return lengths, endings_of({role: values[last] for role, values in flags.items()}, len(lengths))
 
@@ -159,7 +167,9 @@ def _with_gaps(data: Trajectories, numbers: np.ndarray, options: ReadOptions) ->
     notes = list(data.notes)
     gap_rows = find_gaps(Markers({}), numbers, last, options, notes)
     data = replace(data, notes=notes, gap_rows=gap_rows)
-    return data.cut_after(gap_rows) if options.max_gap is not None and len(gap_rows) else data
+    if options.max_gap is not None and len(gap_rows):
+        return data.cut_after(gap_rows)
+    return with_time_limits(data, lengths_by_numbers(data, numbers), options)
 
 
 def _flags(episode: Mapping[str, object], roles: Roles, steps: int) -> dict[str, np.ndarray]:

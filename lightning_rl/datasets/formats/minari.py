@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,38 +12,12 @@ from lightning_rl.datasets.columns import MASKS
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.arrays import from_episodes
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.errors import MissingExtraError, UsageError, import_extra
+from lightning_rl.errors import MissingExtraError, import_extra
 from lightning_rl.spaces import Spaces
 
 if TYPE_CHECKING:
     import gymnasium
     from minari.dataset.minari_storage import MinariStorage
-
-
-def is_minari_id(name: str) -> bool:
-    """Whether `name` has the form of an id, such as "mujoco/hopper/medium-v0"."""
-    return re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", name) is not None
-
-
-def cached_folder(dataset_id: str) -> Path:
-    """Return where Minari keeps a dataset on this machine."""
-    return Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"), dataset_id)
-
-
-def download(dataset_id: str) -> None:
-    """Fetch a dataset into Minari's cache."""
-    minari = import_extra("minari", "offline")
-    try:
-        minari.download_dataset(dataset_id)
-    except Exception as error:  # Each of Minari's hosts has a client with errors of its own.
-        cause = " ".join(str(error).split())
-        raise UsageError(f"{dataset_id}: there is no such file, and Minari could not download it ({cause}).") from None
-
-
-def data_folder(path: Path) -> Path | None:
-    """Return the folder of the metadata, if `path` is a dataset, its `data` folder or one of the two files there."""
-    folders = [path.parent] if path.name in ("main_data.hdf5", "metadata.json") else [path / "data", path]
-    return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
 
 
 def read_minari(folder: Path, options: ReadOptions) -> Trajectories:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.formats.json import PACKED_COLUMNS, unpacked
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.tables.cells import GLANCED, first_cell
+from lightning_rl.datasets.tables.cells import GLANCED, MOST_DEPTH, first_cell
 from lightning_rl.datasets.tables.rows import Choose, Table, from_frame, is_action, is_nested, split
 
 if TYPE_CHECKING:
@@ -37,6 +37,9 @@ def _frames(location: Path, options: ReadOptions, choose: Choose) -> Iterator["D
             sources = _sources(file, options)
             chosen = choose([name for name, _ in sources])
             kinds = {path: field.type for path, field in _leaves(file.schema_arrow)}
+        for name, path in sources:
+            if name in chosen.used and pa.types.is_struct(kinds[path]) and not is_action(path):
+                raise Unreadable(f"{name!r} is nested beyond the limit of {MOST_DEPTH} lists and dicts")
         # A glance is for the labels of totals and for timestamps.
         glanced = {path for name, path in sources if name in chosen.glanced and not pa.types.is_nested(kinds[path])}
         paths = list(dict.fromkeys(path for name, path in sources if name in chosen.used or path in glanced))
@@ -45,7 +48,7 @@ def _frames(location: Path, options: ReadOptions, choose: Choose) -> Iterator["D
         never_empty = any(chunk.is_stats_set and chunk.statistics.null_count == 0 for chunk in others)
         renamed = {path: name for name, path in sources if path == _INDEX}
         start = 0
-        for batch in _batches(location, metadata, paths, read):
+        for batch in _batches(location, metadata, paths, read, options):
             for frame in _as_frames(batch, paths, glanced, options):
                 frame.index += start
                 start += len(frame)
@@ -58,7 +61,9 @@ def _frames(location: Path, options: ReadOptions, choose: Choose) -> Iterator["D
         raise Unreadable(f"the Parquet file is cut off or damaged ({error})") from None
 
 
-def _batches(file: Path, metadata: Any, paths: list[str], chunks: list[Any]) -> Iterator["pa.RecordBatch"]:
+def _batches(
+    file: Path, metadata: Any, paths: list[str], chunks: list[Any], options: ReadOptions
+) -> Iterator["pa.RecordBatch"]:
     """Yield those columns. A text may be stored once for many rows, and then either stays so or comes in few rows."""
     import pyarrow.parquet as pq
 
@@ -67,25 +72,34 @@ def _batches(file: Path, metadata: Any, paths: list[str], chunks: list[Any]) -> 
     shared = (texts - deltas) & set(paths)
     values = sum(max(chunk.num_values, chunk.total_uncompressed_size // 8) for chunk in chunks)
     rows = max(1, BATCH_VALUES * metadata.num_rows // max(values, 1))
-    if texts - shared:
-        rows = min(rows, _FEW_ROWS)
     with pq.ParquetFile(
         file, metadata=metadata, read_dictionary=list(shared), buffer_size=2**20, pre_buffer=False
     ) as opened:
+        if texts - shared:
+            sample = next(opened.iter_batches(_SAMPLED_ROWS, columns=sorted(texts - shared)), None)
+            row_size = sample.nbytes // len(sample) if sample else 0
+            if texts - set(paths):  # Those within lists and actions.
+                options.check_size(row_size * metadata.num_rows)
+            rows = min(rows, _FEW_ROWS, _BATCH_CHARACTERS // (row_size + 1) + 1)
         yield from opened.iter_batches(rows, columns=paths)
 
 
-def _leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, "pa.Field"]]:
-    """Yield the path of each column, and in place of a struct that is no action, those of its fields."""
+def _leaves(fields: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, "pa.Field"]]:
+    """Yield the path of each column, and in place of a struct that is no action, those of its fields.
+
+    A struct beyond the limit on nesting stays one column, which is refused if it is read.
+    """
     import pyarrow as pa
 
     for field in fields:
-        if not pa.types.is_struct(field.type) or (not prefix and is_action(field.name)):
-            yield prefix + field.name, field
-        elif prefix:
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
-        else:  # As in a cell that is a dict.
-            yield from _leaves(sorted(field.type, key=lambda part: pa.types.is_struct(part.type)), f"{field.name}.")
+        path = prefix + field.name
+        if not pa.types.is_struct(field.type) or depth == MOST_DEPTH or (depth == 0 and is_action(path)):
+            yield path, field
+            continue
+        parts = list(field.type)
+        if depth == 0:  # As in a cell that is a dict.
+            parts.sort(key=lambda part: pa.types.is_struct(part.type))
+        yield from _leaves(parts, f"{path}.", depth + 1)
 
 
 def _sources(file: "ParquetFile", options: ReadOptions) -> list[tuple[str, str]]:
@@ -145,7 +159,9 @@ def _as_frames(
                 cut = pc.utf8_slice_codeunits if _is_text(texts.type) else pc.binary_slice
                 texts = cut(texts, 0, GLANCED)
             columns[path] = pa.DictionaryArray.from_arrays(column.indices, texts)
-            characters += pc.max(pc.binary_length(texts)).as_py() or 0
+            lengths = pc.binary_length(texts)
+            options.check_size(pc.sum(lengths.take(column.indices)).as_py() or 0)
+            characters += pc.max(lengths).as_py() or 0
     size = max(1, _BATCH_CHARACTERS // characters)
     for start in range(0, len(batch), size):
         pieces = [columns[path].slice(start, size) for path in paths]

@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import as_mapping
 from lightning_rl.datasets.container import PartPath
-from lightning_rl.datasets.formats.minari import is_minari_id
+from lightning_rl.datasets.sources import is_minari_id
 from lightning_rl.errors import UsageError, import_extra
 from lightning_rl.spaces import Composite, Group, Space
 

@@ -126,6 +126,9 @@ Cells = dict[int, Any]
 
 FRAME_CELLS = 2**22
 LONGEST_NAME = 500
+# A table of more cells than `FRAME_CELLS` is refused if its rows have a smaller share of the keys that are read.
+_LEAST_FILLED = 0.01
+_SAMPLED_ROWS = 16
 
 
 class Part(NamedTuple):
@@ -193,12 +196,26 @@ def _frames(source: "DataFrame", columns: list[Column], choose: Choose) -> Itera
     if len(places) == len(columns):
         yield source.iloc[:, places].set_axis(names, axis="columns")
         return
+    _refuse_sparse([(name, cells) for name, cells in columns if not isinstance(cells, int)], len(source))
     size = max(1, FRAME_CELLS // (len(columns) - len(places)))
     for start in range(0, len(source), size):
         rows = source.iloc[start : start + size]
         numbers = range(start, start + len(rows))
         cells = [rows.iloc[:, x].array if isinstance(x, int) else list(map(x.get, numbers)) for _, x in columns]
         yield pd.DataFrame(dict(enumerate(cells)), rows.index).set_axis(names, axis="columns")
+
+
+def _refuse_sparse(columns: list[tuple[str, Cells | Part]], rows: int) -> None:
+    """Refuse keys that change from row to row, whose table grows with the square of the source."""
+    if rows * len(columns) <= FRAME_CELLS or len(columns) * _LEAST_FILLED < 1:
+        return
+    sample = range(0, rows, rows // _SAMPLED_ROWS + 1)
+    filled = sum(cells.get(row) is not None for _, cells in columns for row in sample) / len(sample)
+    if filled < _LEAST_FILLED * len(columns):
+        raise Unreadable(
+            f"{len(columns):,} keys would be read, but a row has only about {filled:.0f} of them: "
+            f"{listed([name for name, _ in columns], 4)}. Give all rows the same keys, or name fewer with columns"
+        )
 
 
 def is_action(name: str) -> bool:

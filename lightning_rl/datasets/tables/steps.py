@@ -36,6 +36,7 @@ from lightning_rl.datasets.tables.rows import (
     locate_row,
     row_name,
 )
+from lightning_rl.text import looks_garbled
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -208,6 +209,9 @@ class _Steps:
 
     def _without_totals(self, piece: _Piece) -> _Piece:
         totals = labelled_totals(piece.frame, piece.roles, piece.above, piece.below)
+        if not self.options.earlier:
+            for position in np.flatnonzero(totals[:_UNITS_WITHIN]).tolist():
+                totals[position] = not _about_units(piece, position)
         self.totals += map(piece.place, np.flatnonzero(totals).tolist())
         return replace(piece, frame=piece.frame[~totals]) if totals.any() else piece
 
@@ -261,7 +265,11 @@ class _Steps:
         texts = [*data.widths, *(word for words in data.categories.values() for word in words)]
         if all(map(str.isascii, texts)):
             return []
-        return [f"{doubt}." for doubt in self.doubts if doubt]
+        doubts = [doubt for doubt in self.doubts if doubt]
+        garbled = list(filter(looks_garbled, texts))
+        if doubts and garbled and not self.options.earlier:
+            raise Unreadable(f"{listed(garbled, 3)} may be garbled. {doubts[0]}. If they are right, set it to 'cp1252'")
+        return [f"{doubt}." for doubt in doubts]
 
     def _column_notes(self) -> list[str]:
         notes = []
