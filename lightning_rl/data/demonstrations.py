@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.datasets.fitting import check_fits
+from lightning_rl.datasets import Rules
 from lightning_rl.errors import UsageError, check_positive
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
@@ -25,19 +24,21 @@ class Demonstrations:
             raise UsageError(f"demonstration_options must be a dict such as {{top_fraction: 0.5}}, not {options!r}.")
         self.log = TrajectoryDataModule(source, **{"validation_fraction": 0.0, **(options or {})})
 
-    def adopt(self, fingerprint: Mapping[str, object] | None) -> None:
+    def adopt(self, fingerprint: Mapping[str, Any] | None) -> None:
         """Read the log as did the stored run whose demonstrations had this fingerprint."""
-        if fingerprint is not None and "checked" not in fingerprint:
-            self.log.read_as_earlier()
+        if fingerprint:
+            self.log.read_by_rules(Rules.of(fingerprint))
 
     def for_env(self, spaces: Spaces, name: str, shape_rewards: Callable[[Any], Any] | None) -> TrainingSplit:
         """Refuse episodes that cannot be of this env, and give them the rewards that training sees there."""
-        data, group = self.log.trajectories, spaces.groups[0]
+        log = self.log.log
+        data = log.trajectories
+        group = spaces.groups[0]
         first = group.observation[0]
         stacked = first.path in data.observations and data.observations[first.path][0].size > first.size
-        logged = spaces if stacked else replace(spaces, groups=(replace(group, frame_stack=1),))
-        for note in check_fits(data, logged, name, self.log.options.clip_actions):
-            rank_zero_info(f"{data.source}: {note}")
+        if not stacked:
+            spaces = replace(spaces, groups=(replace(group, frame_stack=1),))
+        log.check_fits(data, spaces, name)
         if shape_rewards is not None and data.rewards is not None:
             data = replace(data, rewards=np.asarray(shape_rewards(data.rewards), np.float32))
-        return TrainingSplit(data, self.log.split[0], group, self.log.delayed_rewards, self.share)
+        return TrainingSplit(data, log.split[0], group, log.delayed_rewards, self.share)

@@ -1,37 +1,30 @@
 """Experience from a log."""
 
-import dataclasses
-import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from tensordict import TensorDict
 
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Learner, Limits, Run
+from lightning_rl.data.log import Log, report
 from lightning_rl.data.streams import LogStream, Stream
-from lightning_rl.datasets import ReadOptions, Trajectories, read_trajectories
-from lightning_rl.datasets.columns import as_list, listed
+from lightning_rl.datasets import ReadOptions, Rules, Trajectories
 from lightning_rl.datasets.fitting import (
     bounded,
     check_columns,
-    check_fits,
-    check_same_words,
     infer_spaces,
     whole_number_notes,
     with_names,
-    words_of,
 )
 from lightning_rl.datasets.masks import check_masks
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.reading import listed_paths, named_paths
-from lightning_rl.datasets.selection import best_episodes, groups_of, require_episodes, split_episodes, split_groups
+from lightning_rl.datasets.selection import split_episodes
 from lightning_rl.datasets.sources import fetch
-from lightning_rl.datasets.summary import column_ranges, reading_notes, sentinel_notes
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.replay.log import TrainingSplit
@@ -48,6 +41,13 @@ D4RL_RETURNS = {
     "Walker2d": (1.629008, 4592.3),
     "HalfCheetah": (-280.178953, 12135.0),
 }
+
+
+class _Refusal(NamedTuple):
+    """A log that today's rules refuse, and why."""
+
+    log: Log
+    error: UsageError
 
 
 def _rereadable(source: object) -> object:
@@ -150,17 +150,16 @@ class TrajectoryDataModule(ExperienceDataModule):
         scoring_half: Literal["first", "second"] | None = None,
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
-        maker = (
-            None
-            if eval_env is None
-            else EnvMaker(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
-        )
+        maker = None
+        if eval_env is not None:
+            maker = EnvMaker(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
         super().__init__(seed, maker, eval_episodes, info_keys, best_metric, best_mode)
-        self.source, self.validation_source = map(_rereadable, (source, validation_source))
+        self.source = _rereadable(source)
+        self.validation_source = _rereadable(validation_source)
         for name, given in (("source", self.source), ("validation_source", self.validation_source)):
             # Checkpoints describe the data, and must not hold it.
             self.arguments[name] = given if given is None or named_paths(given) else type(given)
-        self.options = ReadOptions(
+        options = ReadOptions(
             columns,
             decimal,
             episode_steps,
@@ -175,15 +174,23 @@ class TrajectoryDataModule(ExperienceDataModule):
             episodes_end=episodes_end,
             clip_actions=clip_actions,
         )
-        self.validation_groups = [validation_groups] if isinstance(validation_groups, str | int) else validation_groups
-        if sum(map(bool, (validation_fraction, self.validation_groups, validation_source is not None))) > 1:
+        if isinstance(validation_groups, str | int):
+            validation_groups = [validation_groups]
+        if sum(map(bool, (validation_fraction, validation_groups, validation_source is not None))) > 1:
             raise UsageError("Give only one of validation_fraction, validation_groups and validation_source.")
-        self.top_fraction = check_positive("top_fraction", top_fraction, 1)
         if validation_fraction is None:
             validation_fraction = 0.0 if maker or validation_source is not None else 0.1
-        self.validation_fraction = check_number("validation_fraction", validation_fraction, 0, 0.99)
-        self.delayed_rewards, self.discrete_actions = delayed_rewards, discrete_actions
-        self.split_seed = check_count("split_seed", split_seed, low=0)
+        self.log = Log(
+            self.source,
+            self.validation_source,
+            options,
+            delayed_rewards,
+            top_fraction=check_positive("top_fraction", top_fraction, 1),
+            validation_fraction=check_number("validation_fraction", validation_fraction, 0, 0.99),
+            validation_groups=list(validation_groups or ()),
+            split_seed=check_count("split_seed", split_seed, low=0),
+        )
+        self.discrete_actions = discrete_actions
         self.updates_per_epoch = optional(check_count, "updates_per_epoch", updates_per_epoch)
         if reference_returns is None and maker is not None:
             reference_returns = D4RL_RETURNS.get(re.sub(r"-v\d+$", "", maker.name))
@@ -193,132 +200,92 @@ class TrajectoryDataModule(ExperienceDataModule):
         self.scoring_half = check_choice("scoring_half", scoring_half, (None, "first", "second"))
         self._trained_on = False
         self._many_choices = True
-        self._objection: UsageError | None = None
+        self._spaces: Spaces | None = None
+        self._validation: tuple[Trajectories, np.ndarray] | None = None
+        self._held_back: _Refusal | None = None
 
-    @functools.cached_property
+    @property
     def trajectories(self) -> Trajectories:
         """Every episode of the source, read when it is first needed."""
-        return self._read(self.source, self.options)
+        return self.log.trajectories
 
-    @functools.cached_property
+    @property
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the training episodes and of the validation episodes."""
+        return self.log.split
+
+    @property
+    def spaces(self) -> Spaces:
+        if self._spaces is None:
+            self._spaces = self._find_spaces()
+        return self._spaces
+
+    def _find_spaces(self) -> Spaces:
+        data = self.trajectories
+        maker = self.evaluator.maker
+        if maker is not None:
+            envs = maker.open(1, seed=0)
+            envs.close()
+            self.log.check_fits(data, envs.spaces, maker.name)
+            return with_names(bounded(envs.spaces, data), data, of_env=True)
+        spaces = with_names(infer_spaces(data, self.discrete_actions, self._many_choices), data)
+        check_masks(data, spaces.groups[0], "the logged actions")
+        if self.discrete_actions is None:
+            report(data, whole_number_notes(data, spaces.groups[0].action))
+        return spaces
+
+    @property
     def validation(self) -> tuple[Trajectories, np.ndarray]:
         """The log that holds the validation episodes, and their indices in it."""
         if self.validation_source is None:
             return self.trajectories, self.scored(self.split[1])
-        options = dataclasses.replace(self.options, categories=self.trajectories.categories)
-        data = self._read(self.validation_source, options)
-        self._check_fits(data, self.spaces, "the training data")
-        check_columns(data, self.spaces)
-        return data, self.scored(np.arange(data.episodes))
+        if self._validation is None:
+            data = self.log.validation_trajectories
+            self.log.check_fits(data, self.spaces, "the training data")
+            check_columns(data, self.spaces)
+            self._validation = (data, self.scored(np.arange(data.episodes)))
+        return self._validation
 
     def scored(self, episodes: np.ndarray) -> np.ndarray:
         """Return those of `episodes` that are in the `scoring_half`, or all."""
         if self.scoring_half is None or not len(episodes):
             return episodes
-        first, second = split_episodes(episodes, 0.5, self.split_seed)
+        first, second = split_episodes(episodes, 0.5, self.log.split_seed)
         return first if self.scoring_half == "first" else second
 
-    def _check_fits(self, data: Trajectories, spaces: Spaces, owner: str) -> None:
-        self._report(data, check_fits(data, spaces, owner, self.options.clip_actions))
-
-    def _read(self, source: object, options: ReadOptions) -> Trajectories:
-        data = read_trajectories(source, options)
-        self._report(data, [*reading_notes(data), *sentinel_notes(column_ranges(data))])
-        if not self.delayed_rewards:
-            return data
-        require_episodes(data, "delayed_rewards")
-        return data.delayed()
-
-    @functools.cached_property
-    def split(self) -> tuple[np.ndarray, np.ndarray]:
-        """The indices of the training episodes and of the validation episodes."""
-        data = self.trajectories
-        if self.options.as_released:
-            return split_episodes(best_episodes(data, self.top_fraction), self.validation_fraction, self.split_seed)
-        if self.validation_groups or len(set(data.groups or ())) > 1:
-            training, held_out = split_groups(data, self.validation_fraction, self.split_seed, self.validation_groups)
-            if groups := sorted(groups_of(data, held_out)):
-                self._report(data, [f"These groups are held out for validation: {listed(groups)}."])
-        else:
-            training, held_out = split_episodes(np.arange(data.episodes), self.validation_fraction, self.split_seed)
-        best = best_episodes(data, self.top_fraction, among=training)
-        if lost := sorted(groups_of(data, training) - groups_of(data, best)):
-            rank_zero_warn(
-                f"{data.source}: top_fraction={self.top_fraction:g} leaves out every episode of {listed(lost)}. "
-                "Their returns may be lower for reasons that no action can change."
-            )
-        return best, held_out
-
-    def read_as_released(self) -> None:
-        """Form and split the episodes as version 0.1 did, so that a run which it began resumes on the same ones."""
-        if not self.options.as_released:
-            self._read_again(as_released=True)
-
-    def read_as_earlier(self) -> None:
-        """Read the log unchecked, so that a run which began that way resumes on the same episodes."""
-        self._objection = None
-        if not self.options.earlier:
-            self._read_again(earlier=True)
-
-    def _read_again(self, **options: Any) -> None:
-        self.options = dataclasses.replace(self.options, **options)
-        for cached in ("trajectories", "split", "validation", "_fingerprint", "spaces"):
-            vars(self).pop(cached, None)
-
-    @functools.cached_property
-    def spaces(self) -> Spaces:
-        data = self.trajectories
-        if self.evaluator.maker is None:
-            spaces = with_names(infer_spaces(data, self.discrete_actions, self._many_choices), data)
-            check_masks(data, spaces.groups[0], "the logged actions")
-            if self.discrete_actions is None:
-                self._report(data, whole_number_notes(data, spaces.groups[0].action))
-            return spaces
-        envs = self.evaluator.maker.open(1, seed=0)
-        envs.close()
-        self._check_fits(data, envs.spaces, self.evaluator.maker.name)
-        return with_names(bounded(envs.spaces, data), data, words=False)
-
-    @functools.cached_property
-    def _fingerprint(self) -> dict[str, int | str]:
-        return self.trajectories.fingerprint()
-
     def identity(self) -> dict[str, Any]:
-        return super().identity() | self._fingerprint | {"as_released": self.options.as_released}
+        return super().identity() | self.log.fingerprint
 
-    def adopt(self, spaces: Spaces, identity: Mapping[str, object] | None = None) -> None:
-        if identity is not None and identity.get("as_released", not identity):
-            self.read_as_released()
-        if identity is not None and (self.options.as_released or ("steps" in identity and "checked" not in identity)):
-            self.read_as_earlier()
-        self._raise_objection()
-        self._take_columns(spaces)
-        read, words = vars(self).get("trajectories"), words_of(spaces)
-        if words and self.evaluator.maker is not None and self.options.categories:  # They are in the env's order.
-            check_same_words(self.trajectories, words, "the model, which would act wrongly in the eval_env")
-        if words and (read is None or read.categories != words):
-            self._read_again(categories=words)
-        self._trained_on = self._fingerprint.items() <= (identity or {}).items()
-        if self.evaluator.maker is None:
-            if spaces != vars(self).get("spaces"):
-                self._check_fits(self.trajectories, spaces, "the model")
+    def adopt(self, spaces: Spaces, identity: Mapping[str, Any] | None = None) -> None:
+        if identity is not None:
+            self.read_by_rules(Rules.of(identity))
+        self._raise_refusal()
+        has_env = self.evaluator.maker is not None
+        self._use(self.log.for_model(spaces, has_env))
+        self._trained_on = self.log.fingerprint.items() <= (identity or {}).items()
+        if not has_env:
+            if spaces != self._spaces:
+                self.log.check_fits(self.trajectories, spaces, "the model")
             check_columns(self.trajectories, spaces)
-            self.spaces = spaces
+            self._spaces = spaces
 
-    def _take_columns(self, spaces: Spaces) -> None:
-        """Read the columns that a model learned from, in its order, unless the user has listed others."""
-        group = spaces.groups[0]
-        for role, known in (("observations", group.observation[0].columns), ("actions", group.action.columns)):
-            read = getattr(self.trajectories, f"{role[:-1]}_names") or ()
-            given = (self.options.columns or {}).get(role, "*")
-            guessed = any("*" in name for name in as_list(given))
-            if guessed and read != known and not set(known).isdisjoint(read):
-                self._read_again(columns={**(self.options.columns or {}), role: list(known)})
+    def read_by_rules(self, rules: Rules) -> None:
+        """Read the log as did a run that began under those rules, so that it resumes on the same episodes."""
+        if rules < Rules.CURRENT:
+            self._held_back = None
+            self._use(self.log.with_options(rules=min(rules, self.log.options.rules)))
+
+    def _use(self, log: Log) -> None:
+        if log is not self.log:
+            self.log = log
+            self._spaces = None
+            self._validation = None
 
     def prepare_for(self, learner: Learner) -> None:
-        if self._many_choices != ("discrete" in learner.action_kinds):
-            self._many_choices = not self._many_choices
-            vars(self).pop("spaces", None)
+        many_choices = "discrete" in learner.action_kinds
+        if many_choices != self._many_choices:
+            self._many_choices = many_choices
+            self._spaces = None
         self._read_for_any_run()
 
     def setup(self, stage: str) -> None:
@@ -329,31 +296,27 @@ class TrajectoryDataModule(ExperienceDataModule):
         """Hold back a refusal that a stored run is spared. Its checkpoint is loaded only after the model is built."""
         try:
             _ = self.spaces, self.split
-        except UsageError as objection:
-            if self.options.earlier:
+        except UsageError as error:
+            if self.log.options.rules < Rules.CURRENT:
                 raise
-            self._objection = objection
-            self._read_again(earlier=True)
+            self._held_back = _Refusal(self.log, error)
+            self._use(self.log.with_options(rules=Rules.FORMAT_2))
             try:
                 _ = self.spaces, self.split
             except UsageError:
-                self._raise_objection()
+                self._raise_refusal()
 
-    def _raise_objection(self) -> None:
-        objection, self._objection = self._objection, None
-        if objection is not None:
-            self._read_again(earlier=False)
-            raise objection from None
+    def _raise_refusal(self) -> None:
+        refusal = self._held_back
+        if refusal is not None:
+            self._held_back = None
+            self._use(refusal.log)
+            raise refusal.error from None
 
     @property
     def reference_returns(self) -> Sequence[float] | None:
         """The returns that count as a normalised score of 0 and of 100, if any are known."""
         return self._reference_returns or self.trajectories.reference_returns
-
-    @staticmethod
-    def _report(data: Trajectories, notes: list[str]) -> None:
-        for note in notes:
-            rank_zero_info(f"{data.source}: {note}")
 
     def prepare_data(self) -> None:
         for name in (*named_paths(self.source), *named_paths(self.validation_source)):
@@ -376,21 +339,21 @@ class TrajectoryDataModule(ExperienceDataModule):
         return Run(self.run_seed, self.world, total=total, epoch_length=epoch_length)
 
     def open_stream(self, learner: Learner, limits: Limits) -> Stream:
-        self._raise_objection()
+        self._raise_refusal()
         run = self.planned_run(learner, limits)
         learner.begin(run)
         learner.learn_from_log(self._part(self.trajectories, self.split[0]))
         return LogStream(learner, run)
 
     def _part(self, data: Trajectories, episodes: np.ndarray) -> TrainingSplit:
-        return TrainingSplit(data, episodes, self.spaces.groups[0], self.delayed_rewards)
+        return TrainingSplit(data, episodes, self.spaces.groups[0], self.log.delayed_rewards)
 
     def validation_batches(self, learner: Learner) -> Iterator[TensorDict]:
         """Yield a few batches of the held-out episodes.
 
         `Trainer.test` gets every window, and every episode of a log that the model was not trained on.
         """
-        self._raise_objection()
+        self._raise_refusal()
         testing = self._episodes_for == "test"
         data, unseen = self.validation
         if testing and not self._trained_on:

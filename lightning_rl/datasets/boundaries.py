@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import as_parts, blocks, count_rows, declared_size
 from lightning_rl.datasets.columns import END_FLAGS, Roles, listed
-from lightning_rl.datasets.container import MASK, Ending, Parts, Trajectories, Unreadable, part_labels
+from lightning_rl.datasets.container import MASK, Ending, Parts, Rules, Trajectories, Unreadable, part_labels
 from lightning_rl.datasets.masks import as_masks
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import BLOCK_ELEMENTS, Growing, by_blocks, take
@@ -29,7 +29,7 @@ def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
     return endings
 
 
-def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, earlier: bool) -> Parts | None:
+def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, rules: Rules) -> Parts | None:
     """Return the next observations, if the source has them in the shapes of the observations."""
     names = roles.get("next_observations", [])
     if not names or sum(declared_size(source[name]) for name in names) > 8 * declared_size(observations):
@@ -38,7 +38,7 @@ def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts,
         following = as_parts(source, names)
     except Unreadable:
         return None
-    if not earlier and following.keys() == observations.keys():
+    if rules == Rules.CURRENT and following.keys() == observations.keys():
         following = {path: _shaped_like(part, observations[path], names) for path, part in following.items()}
     shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
     if shapes[0] != shapes[1]:
@@ -142,6 +142,23 @@ class Markers:
         present = [self.flags[role] for role in END_FLAGS if role in self.flags]
         return np.logical_or.reduce(present) if present else None
 
+    @property
+    def are_lacking(self) -> bool:
+        """Whether there are no flags, step numbers or ids of episodes."""
+        return not (self.flags or self.whole or self.steps is not None)
+
+    @property
+    def steps_give_order(self) -> bool:
+        """Whether the rows of an id can be sorted by their steps, which do not start again within it."""
+        return self.steps is not None and (self.whole or self.timed)
+
+    def at(self, rows: np.ndarray) -> "Markers":
+        """Return those of some rows."""
+        flags = {role: values[rows] for role, values in self.flags.items()}
+        steps = None if self.steps is None else take(self.steps, rows)
+        ids = None if self.ids is None else take(self.ids, rows)
+        return replace(self, flags=flags, steps=steps, ids=ids)
+
     def show(self, step: float) -> str:
         """Write a step number or a time for a message."""
         if self.timed and 1e8 < step < 1e10:
@@ -155,51 +172,46 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
     Args:
         following: The next observations, if the source has them.
     """
-    notes: list[str] = []
-    unmarked = not (markers.flags or markers.whole or markers.steps is not None)
-    if unmarked and markers.ids is None and following is None and options.episode_steps is None:
+    if markers.are_lacking and markers.ids is None and following is None and options.episode_steps is None:
         raise Unreadable(NO_MARKERS)
+    notes: list[str] = []
+    checked = options.rules == Rules.CURRENT
     if markers.timed and markers.ids is None:
         markers = replace(markers, ids=np.broadcast_to(0, steps.steps), names=[0])
-    order = None if markers.ids is None else _order(markers, markers.ids)
-    if order is not None and markers.ids is not None:
-        by = " and step" * (markers.steps is not None and (markers.whole or markers.timed))
-        notes.append(f"The rows were out of order, and are sorted by episode{by}.")
-        steps, following = steps.at(order), following and {path: take(x, order) for path, x in following.items()}
-        flags = {role: values[order] for role, values in markers.flags.items()}
-        numbers = None if markers.steps is None else take(markers.steps, order)
-        markers = replace(markers, flags=flags, steps=numbers, ids=take(markers.ids, order))
+    order = _order(markers)
+    if order is not None:
+        by = "episode and step" if markers.steps_give_order else "episode"
+        notes.append(f"The rows were out of order, and are sorted by {by}.")
+        steps = steps.at(order)
+        markers = markers.at(order)
+        if following is not None:
+            following = {path: take(part, order) for path, part in following.items()}
 
+    unjoined = None if following is None else jumps(steps.observations, following)
     id_ends = np.ones(steps.steps, bool)
     id_ends[:-1] = markers.ids is not None and markers.ids[1:] != markers.ids[:-1]
-    unjoined = None if following is None else jumps(steps.observations, following)
-    if not options.earlier:
+    if checked:
         id_ends[:-1] &= ~_goes_on(markers, unjoined)
     last = _last_rows(markers, id_ends, options)
-    if markers.whole and not options.earlier and (order is None or following is not None):
+    # In rows that had to be sorted, a flag within an id may as well show that two episodes share the id.
+    may_share_ids = order is not None and following is None
+    if checked and markers.whole and not may_share_ids:
         last |= ends_within(markers.flags, last, unjoined, steps.rewards)
+    gaps_end = markers.timed or options.max_gap is not None  # Other gaps only break episodes.
     gap_rows = np.zeros(0, np.int64)
-    if markers.steps is not None:
+    if markers.steps is not None and (checked or gaps_end):
         gap_rows = find_gaps(markers, markers.steps, last, options, notes)
-    if markers.timed or options.max_gap is not None:  # These gaps end episodes. The others break them.
+    if gaps_end:
         last[gap_rows] = True
-    if unmarked or (markers.flags.keys() == {"terminals"} and not markers.whole and markers.steps is None):
+    only_terminals = markers.flags.keys() == {"terminals"} and not markers.whole and markers.steps is None
+    if markers.are_lacking or only_terminals:
         last |= _resets(unjoined, markers, options, notes)
-    last_rows, ends = np.flatnonzero(last), markers.ends
-    data = replace(steps, lengths=np.diff(last_rows, prepend=-1), notes=notes, gap_rows=gap_rows)
-    if markers.ids is not None:
-        data = _named(data, markers, markers.ids[last_rows])
-    if ends is not None:
-        if order is not None and following is None and len(inside := np.flatnonzero(ends & ~last)):
-            label = (data.labels or ())[int(data.episode_of(inside[0]))]
-            raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
-        ends_are_flagged = markers.ids is None or ends.any() or "timeouts" in markers.flags
-        data = replace(data, last_unfinished=bool(ends_are_flagged and not ends[-1]))
 
-    data = options.cut(data)
+    data = replace(steps, lengths=np.diff(np.flatnonzero(last), prepend=-1), notes=notes, gap_rows=gap_rows)
+    data = options.cut(_labelled(data, markers, may_share_ids))
     flags = {role: values[data.last_rows] for role, values in markers.flags.items() if role in END_FLAGS}
     data = replace(data, endings=endings_of(flags, data.episodes))
-    if not options.earlier:
+    if checked:
         data = with_time_limits(data, _true_lengths(data, markers, unjoined), options)
     if following is None:
         return data
@@ -253,22 +265,41 @@ def with_time_limits(data: Trajectories, true_lengths: np.ndarray, options: Read
     return replace(data, endings=endings, notes=[*data.notes, note])
 
 
-def _order(markers: Markers, ids: np.ndarray) -> np.ndarray | None:
+def _order(markers: Markers) -> np.ndarray | None:
     """Return the order that gathers each id's rows and sorts them by step, or None if they are in it."""
-    steps = markers.steps if markers.whole or markers.timed else None
-    if not (ids[1:] < ids[:-1]).any() and (steps is None or not ((steps[1:] < steps[:-1]) & _same(ids)).any()):
+    ids = markers.ids
+    steps = markers.steps
+    if ids is None:
         return None
-    return np.argsort(ids, kind="stable") if steps is None else np.lexsort((steps, ids))
+    interleaved = (ids[1:] < ids[:-1]).any()
+    if steps is None or not markers.steps_give_order:
+        return np.argsort(ids, kind="stable") if interleaved else None
+    if interleaved or ((steps[1:] < steps[:-1]) & _same(ids)).any():
+        return np.lexsort((steps, ids))
+    return None
 
 
 def _same(values: np.ndarray) -> np.ndarray:
     return values[1:] == values[:-1]
 
 
-def _named(data: Trajectories, markers: Markers, ids: np.ndarray) -> Trajectories:
-    parts = np.bincount(ids, minlength=len(markers.names))
-    groups = None if markers.groups is None else [markers.groups[each] for each in ids.tolist()]
-    return replace(data, labels=part_labels(markers.names, parts), groups=groups)
+def _labelled(data: Trajectories, markers: Markers, may_share_ids: bool) -> Trajectories:
+    """Give the episodes their names and groups, and note whether the last is unfinished."""
+    if markers.ids is not None:
+        ids = markers.ids[data.last_rows]
+        data = replace(data, labels=part_labels(markers.names, np.bincount(ids, minlength=len(markers.names))))
+        if markers.groups is not None:
+            data = replace(data, groups=[markers.groups[each] for each in ids.tolist()])
+    ends = markers.ends
+    if ends is None:
+        return data
+    if may_share_ids:
+        inside = np.setdiff1d(np.flatnonzero(ends), data.last_rows)
+        if len(inside):
+            label = (data.labels or ())[int(data.episode_of(inside[0]))]
+            raise Unreadable(f"episode {label}: rows follow its end flag, so two episodes share that id")
+    ends_are_flagged = markers.ids is None or ends.any() or "timeouts" in markers.flags
+    return replace(data, last_unfinished=bool(ends_are_flagged and not ends[-1]))
 
 
 def _goes_on(markers: Markers, unjoined: np.ndarray | None) -> np.ndarray | np.bool_:
@@ -290,7 +321,7 @@ def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions) -> n
     """Flag the last row of each episode, given the last row of each id."""
     last, steps = id_ends.copy(), markers.steps
     # Ids that outlast the time limit name something that holds many episodes, such as a site.
-    limit = np.inf if options.as_released else options.episode_steps or np.inf
+    limit = np.inf if options.rules == Rules.FORMAT_1 else options.episode_steps or np.inf
     if not markers.whole or markers.timed or np.diff(np.flatnonzero(last), prepend=-1).max() > limit:
         if (ends := markers.ends) is not None:
             last |= ends
@@ -326,7 +357,7 @@ def find_gaps(
     """Return the rows within episodes after which the step numbers or the times skip some."""
     sample = np.arange(0, len(steps) - 1, len(steps) // _SAMPLED_INTERVALS + 1)
     sample = sample[~last[sample]]
-    if not len(sample) or (options.earlier and not markers.timed and options.max_gap is None):
+    if not len(sample):
         return sample[:0]
     intervals = steps[sample + 1] - steps[sample]
     # A count shows its stride even where most of its steps are missing.
@@ -346,19 +377,22 @@ def find_gaps(
 
 def _resets(unjoined: np.ndarray | None, markers: Markers, options: ReadOptions, notes: list[str]) -> np.ndarray | bool:
     """Find the resets of a log that flags no time limits: rows whose next observation is not the next row's."""
-    if unjoined is not None and (markers.flags or not options.as_released):
-        if options.earlier:
-            are_resets = unjoined.mean() < 0.5 or not (markers.flags or options.episode_steps)
-        else:  # Time limits do not come a step apart, as the breaks in a shuffled log do.
+    if unjoined is not None:
+        if options.rules == Rules.CURRENT:  # Time limits do not come a step apart, as the breaks in a shuffled log do.
             unflagged = unjoined if markers.ends is None else unjoined & ~markers.ends
             are_resets = (unflagged[1:] & unflagged[:-1]).sum() <= max(_MOST_SINGLE * unflagged.sum(), 1)
             if not are_resets:
                 return False
+        elif markers.flags:
+            are_resets = unjoined.mean() < 0.5
+        else:
+            are_resets = options.rules == Rules.FORMAT_2 and (unjoined.mean() < 0.5 or not options.episode_steps)
         if are_resets:
-            lacking, also = ("timeouts", "also ") if markers.flags else ("end flags", "")
-            notes.append(
-                f"There are no {lacking}, so episodes {also}end where the next observation is not the next row."
-            )
+            where = "end where the next observation is not the next row"
+            if markers.flags:
+                notes.append(f"There are no timeouts, so episodes also {where}.")
+            else:
+                notes.append(f"There are no end flags, so episodes {where}.")
             return unjoined
     if markers.flags and options.episode_steps is None and not options.one_of_many:
         notes.append(

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import row_hashes
 from lightning_rl.datasets.columns import listed, marked_twins
-from lightning_rl.datasets.container import MASK, Ending, Trajectories, Unreadable
+from lightning_rl.datasets.container import MASK, Ending, Rules, Trajectories, Unreadable
 from lightning_rl.datasets.masks import with_masks_delayed, with_next_masks, without_masks
 from lightning_rl.datasets.missing import settle_missing, without_incomplete_jumps
 from lightning_rl.datasets.options import ReadOptions
@@ -168,8 +168,9 @@ _MOST_BREAKS = 0.1
 
 def read_checked(read: Callable[[ReadOptions], Trajectories], options: ReadOptions) -> Trajectories:
     """Return what `read` gives, with all that the reading assumed put to the test."""
-    if options.earlier:
-        return settle_missing(without_incomplete_jumps(read(options)), options)
+    if options.rules < Rules.CURRENT:
+        data = read(options.with_columns({"action_mask": [], "next_action_mask": []}))
+        return settle_missing(replace(without_incomplete_jumps(data), rules=options.rules), options)
     given = options.columns or {}
     no_masks = "action_mask" in given and not given["action_mask"]
     only_next_masks = no_masks and bool(given.get("next_action_mask"))
@@ -184,7 +185,7 @@ def read_checked(read: Callable[[ReadOptions], Trajectories], options: ReadOptio
     elif no_masks:
         data = without_masks(data)
     data = with_next_masks(without_incomplete_jumps(data))
-    return settle_missing(replace(data, checked=True, ends_settled=options.episodes_end is not None), options)
+    return settle_missing(replace(data, rules=options.rules, ends_settled=options.episodes_end is not None), options)
 
 
 def _read_again(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.errors import suggestion
 from lightning_rl.text import looks_garbled
 
@@ -48,6 +48,8 @@ FLAGS = (*END_FLAGS, "episode_starts")
 MARKERS = (*FLAGS, "episode", "step")
 VECTORS = ("observations", "actions", "next_observations")
 MASKS = ("action_mask", "next_action_mask")
+# The roles that hold what a step led to, each with the role whose columns it repeats.
+BEFORE = {"next_observations": "observations", "next_action_mask": "action_mask"}
 
 MOST_COLUMNS = 20_000  # That are read.
 
@@ -56,8 +58,8 @@ _NOT_A_PART = re.compile(
     r"\b(next|prev(ious)?|last|is pad(ded|ding)?|(log)?prob(a?s?|abilit(y|ies))|(log)?(std|stdd?ev)s?|masked"
     r"|(log ?p|logit|mask|q?value|space|name|label|noise|mean)s?)\b"
 )
-# What did so anywhere in a name, when the runs of earlier releases were stored.
-_EARLIER_NOT_A_PART = re.compile(r"next|prev|last|prob|logp|logit|mask|value|space|name|label|noise|mean|std")
+# What does so anywhere in a name, by the rules of formats 1 and 2.
+_NOT_A_PART_IN_FORMAT_2 = re.compile(r"next|prev|last|prob|logp|logit|mask|value|space|name|label|noise|mean|std")
 # A dash after a letter only joins, and the dots in "f.1.2" only divide.
 _NUMBER = re.compile(r"(?:(?<![^\W_])-)?(?:(?<![.\d])\d+\.\d+(?![.\d])|\d+)")
 
@@ -72,23 +74,22 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def match_columns(names: Iterable[str], given: Columns | None, noun: str, earlier: bool = False) -> Roles:
+def match_columns(names: Iterable[str], given: Columns | None, noun: str, rules: Rules = Rules.CURRENT) -> Roles:
     """Return the names that play each role: those `given`, and a guess for the others. Absent roles are left out.
 
     Args:
         noun: "column" or "key", for messages.
-        earlier: Whether to choose and order the names as a run that an earlier release stored had them.
     """
     given = given or {}
     every = dict.fromkeys(names)
-    roles = {role: _named(every, wanted, noun, earlier) for role, wanted in given.items()}
+    roles = {role: _named(every, wanted, noun, rules) for role, wanted in given.items()}
     taken = {name for role, found in roles.items() if role != "group" for name in found}
     free = {name: plain(name) for name in every if name not in taken}
     doubts = []
     for role in ALIASES:
         if role in given:
             continue
-        families = _families(role, free, earlier)
+        families = _families(role, free, rules)
         roles[role] = [name for family in families for name in family]
         if len(families) > 1 and role in ("observations", "actions"):
             firsts = listed([family[0] for family in families])
@@ -97,17 +98,18 @@ def match_columns(names: Iterable[str], given: Columns | None, noun: str, earlie
     for role, found in roles.items():
         if len(found) > 1 and role not in several:
             doubts.append(f"{listed(found)} could each be the {role}. Choose one with columns: {{{role}: NAME}}")
-    if faults := [*_lacking(roles, given, list(every), noun), *doubts]:
+    faults = [*_lacking(roles, given, list(every), noun), *doubts]
+    if faults:
         raise MissingRoles(". ".join(faults))
-    if "next_observations" not in given:
-        roles["next_observations"] = _next_of(roles["observations"], free) or roles["next_observations"]
-        if not (roles["next_observations"] or "observations" in given or earlier):
-            # The check of the log's values takes them apart again, or asks.
-            others = [name for name in free if name not in roles["observations"]]
-            roles["observations"] += marked_twins(roles["observations"], others)
-    if "next_action_mask" not in given and not earlier:
-        roles["next_action_mask"] = _next_of(roles["action_mask"], free) or roles["next_action_mask"]
-    if (count := sum(map(len, roles.values()))) > MOST_COLUMNS:
+    for role, before in BEFORE.items():
+        if role not in given:
+            roles[role] = _next_of(roles[before], free) or roles[role]
+    may_have_twins = not roles["next_observations"] and given.keys().isdisjoint(("observations", "next_observations"))
+    if may_have_twins and rules == Rules.CURRENT:  # The check of the log's values takes them apart again, or asks.
+        observations = set(roles["observations"])
+        roles["observations"] += marked_twins(roles["observations"], [x for x in free if x not in observations])
+    count = sum(map(len, roles.values()))
+    if count > MOST_COLUMNS:
         raise Unreadable(
             f"{count:,} {noun}s would be read, over the limit of {MOST_COLUMNS:,}. Name fewer with columns, or put "
             f"the numbers of one vector into one {noun}"
@@ -162,10 +164,14 @@ def in_numeric_order(names: Sequence[str]) -> list[str]:
         series[without_numbers(name)].append(place)
     ordered = list(names)
     for places in series.values():
-        members = sorted((names[place] for place in places), key=lambda name: list(map(float, _NUMBER.findall(name))))
+        members = sorted((names[place] for place in places), key=_numbers_in)
         for place, name in zip(places, members, strict=True):
             ordered[place] = name
     return ordered
+
+
+def _numbers_in(name: str) -> list[float]:
+    return list(map(float, _NUMBER.findall(name)))
 
 
 def without_numbers(name: str) -> tuple[str, ...]:
@@ -173,19 +179,20 @@ def without_numbers(name: str) -> tuple[str, ...]:
     return tuple(map(plain, _NUMBER.split(name)))
 
 
-def format_columns(names: Sequence[str], earlier: bool = False) -> Columns:
+def format_columns(names: Sequence[str], rules: Rules = Rules.CURRENT) -> Columns:
     """Return the roles that LeRobot or RLlib give these columns, if one of them wrote the table."""
     if {"episode_index", "frame_index", "action"} <= set(names):
         seen = [name for name in names if name.startswith("observation.")]
-        if earlier:
+        if rules < Rules.CURRENT:
             seen = [name for name in seen if not name.startswith("observation.image")]
         else:
             seen = in_numeric_order([name for name in seen if not _is_camera_or_padding(name)])
         roles = {"observations": seen, "actions": ["action"], "rewards": ["next.reward"], "dones": ["next.done"]}
         roles |= {"episode": ["episode_index"], "step": ["frame_index"]}
     elif {"eps_id", "obs", "actions"} <= set(names):
-        seen, agents = ["obs"], ["agent_index"]
-        roles = {"observations": seen, "actions": ["actions"], "episode": ["eps_id", *agents * (agents[0] in names)]}
+        seen = ["obs"]
+        ids = [name for name in ("eps_id", "agent_index") if name in names]
+        roles = {"observations": seen, "actions": ["actions"], "episode": ids}
         roles |= {"terminals": ["terminateds"], "timeouts": ["truncateds"], "next_observations": ["new_obs"]}
     else:
         return {}
@@ -242,7 +249,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
-def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, earlier: bool) -> list[str]:
+def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, rules: Rules) -> list[str]:
     """Return the names that the user gave, in that order. Those that one pattern finds are in numeric order."""
     spellings = defaultdict(list)
     for name in names:
@@ -261,30 +268,33 @@ def _named(names: Mapping[str, None], wanted: str | Sequence[str], noun: str, ea
             if looks_garbled(one):
                 hint = " If a config gave that name with other letters, save the config as UTF-8."
             raise MissingRoles(f"no {noun} {one!r} among {listed(list(names))}.{hint}")
-        found += matches if earlier else in_numeric_order(matches)
+        found += matches if rules < Rules.CURRENT else in_numeric_order(matches)
     return found
 
 
 def guess(role: str, names: Iterable[str]) -> list[str]:
     """Return the names that would be taken for a role."""
-    return [name for family in _families(role, {name: plain(name) for name in names}, False) for name in family]
+    families = _families(role, {name: plain(name) for name in names}, Rules.CURRENT)
+    return [name for family in families for name in family]
 
 
-def _families(role: str, free: Mapping[str, str], earlier: bool) -> list[list[str]]:
+def _families(role: str, free: Mapping[str, str], rules: Rules) -> list[list[str]]:
     """Return the names that each alias of a role finds. `free` holds each name's plain form."""
     if role in MASKS:
-        return [] if earlier else _mask_family(role, free)
-    # A single letter counts only where no longer name does.
-    for aliases in ([a for a in ALIASES[role] if len(a) > 1], [a for a in ALIASES[role] if len(a) == 1]):
-        if families := [family for alias in aliases if (family := _family(alias, free, role in VECTORS, earlier))]:
-            return families
+        return _mask_family(role, free)
+    words = [alias for alias in ALIASES[role] if len(alias) > 1]
+    letters = [alias for alias in ALIASES[role] if len(alias) == 1]
+    for aliases in (words, letters):  # A single letter counts only where no longer name does.
+        families = [_family(alias, free, role in VECTORS, rules) for alias in aliases]
+        if any(families):
+            return list(filter(None, families))
     return []
 
 
 def _mask_family(role: str, free: Mapping[str, str]) -> list[list[str]]:
     """A "mask" that is not numbered is something else, such as 1 - done."""
     for alias in ALIASES[role]:
-        family = _family(alias, free, vector=True, earlier=False)
+        family = _family(alias, free, vector=True, rules=Rules.CURRENT)
         if alias in ("mask", "next_mask"):
             family = [name for name in family if free[name].removeprefix(plain(alias)).isdecimal()]
         if family:
@@ -292,7 +302,7 @@ def _mask_family(role: str, free: Mapping[str, str]) -> list[list[str]]:
     return []
 
 
-def _family(alias: str, free: Mapping[str, str], vector: bool, earlier: bool) -> list[str]:
+def _family(alias: str, free: Mapping[str, str], vector: bool, rules: Rules) -> list[str]:
     """Return the names that are `alias` itself or, for a vector, its numbered or named elements."""
     stem = plain(alias)
     endings = {name: bare.removeprefix(stem) for name, bare in free.items() if bare.startswith(stem)}
@@ -300,20 +310,19 @@ def _family(alias: str, free: Mapping[str, str], vector: bool, earlier: bool) ->
     if not vector or not endings:
         return whole
     numbered = [name for name, ending in endings.items() if ending.isdecimal()]
-    if earlier:
+    rests = {}  # What follows the alias in the names of elements that are not just numbered.
+    if len(alias) > 1 and (numbered or not whole):
+        start = re.compile(r"\s*" + alias.replace("_", r"[\W_]") + r"[\W_]+(?=\w)", re.IGNORECASE)
+        matches = (start.match(name) for name, ending in endings.items() if not ending.isdecimal())
+        rests = {match.string: match.string[match.end() :] for match in matches if match}
+    if rules < Rules.CURRENT:
         numbered.sort(key=lambda name: list(map(float, re.findall(r"\d+", name))))
+        named = [name for name, rest in rests.items() if not _NOT_A_PART_IN_FORMAT_2.search(rest.casefold())]
     else:
-        numbered.sort(key=lambda name: list(map(float, _NUMBER.findall(name))))
-    if len(alias) == 1 or (whole and not numbered):
-        return whole + numbered
-    start = re.compile(r"\s*" + alias.replace("_", r"[\W_]") + r"[\W_]+(?=\w)", re.IGNORECASE)
-    others = (name for name, ending in endings.items() if not ending.isdecimal())
-    rests = {name: name[match.end() :] for name in others if (match := start.match(name))}
-    if earlier:
-        return whole + numbered + [name for name in rests if not _EARLIER_NOT_A_PART.search(rests[name].casefold())]
-    known = set(endings.values())
-    named = [name for name, rest in rests.items() if _is_part(rest, known)]
-    return whole + numbered + in_numeric_order(named)
+        numbered.sort(key=_numbers_in)
+        known = set(endings.values())
+        named = in_numeric_order([name for name, rest in rests.items() if _is_part(rest, known)])
+    return whole + numbered + named
 
 
 def _is_part(rest: str, known: set[str]) -> bool:

@@ -1,12 +1,13 @@
 """Episodes in memory, laid end to end."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,21 @@ ActionParts = dict[PartPath, tuple[tuple[int, ...], bool]]
 # The part of an observation that flags the legal actions. Networks are not shown it.
 MASK = ("action_mask",)
 _CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
+
+
+class Rules(IntEnum):
+    """By which rules a log is read. A stored run needs those of its format to resume on the same episodes."""
+
+    FORMAT_1 = 1  # As below. Also, rows of totals are steps, and `episode_steps` cuts only a flat log with no ids.
+    FORMAT_2 = 2  # The log is not checked against itself, no masks are looked for, and names are sorted otherwise.
+    CURRENT = 3
+
+    @classmethod
+    def of(cls, identity: Mapping[str, Any]) -> "Rules":
+        """Return those of the run that stored this identity of its data. Format 1 stored none."""
+        if not identity:
+            return cls.FORMAT_1
+        return cls(identity.get("log_rules", cls.CURRENT))
 
 
 class Ending(IntEnum):
@@ -68,7 +84,7 @@ class Trajectories:
         action_parts: The shape of each such part, by its path, and whether it holds integers.
         folder: Where the arrays are mapped from, if they are not in memory.
         gap_rows: The rows after which the step numbers skip some. The check cuts episodes there, and empties this.
-        checked: Whether the log was checked against itself, which it is unless an earlier run needs it as it was.
+        rules: Those by which it was read.
         breaks: How often the check cut an episode, since the row below was not the next step.
         shuffled: Whether that was so often that the rows are single transitions.
         break_rows: The rows after which an episode was cut, there or at a missing value, and goes on in the next piece.
@@ -100,7 +116,7 @@ class Trajectories:
     folder: Path | None = None
     action_parts: ActionParts = field(default_factory=dict)
     gap_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    checked: bool = False
+    rules: Rules = Rules.CURRENT
     breaks: int = 0
     shuffled: bool = False
     break_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -110,6 +126,11 @@ class Trajectories:
     def masks(self) -> np.ndarray | None:
         """The legal actions at each step, if the log has them."""
         return self.observations.get(MASK)
+
+    @property
+    def checked(self) -> bool:
+        """Whether the log was checked against itself, which it is unless a stored run needs it as it was."""
+        return self.rules == Rules.CURRENT
 
     @property
     def episodes(self) -> int:
@@ -151,6 +172,10 @@ class Trajectories:
     def usable_lengths(self) -> np.ndarray:
         """How many of each episode's steps are transitions: all, if it is known what the last one led to."""
         return self.lengths - ~(self.terminated | self.has_final_observation)
+
+    def names_of(self, role: str) -> tuple[str, ...]:
+        """Return the columns of the "observations" or the "actions", or none if they have no names."""
+        return {"observations": self.observation_names, "actions": self.action_names}.get(role) or ()
 
     def episode_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the index of each row's episode."""
@@ -291,7 +316,7 @@ class Trajectories:
             **{part_name(path): _checksum(part) for path, part in self.observations.items()},
             "actions": _checksum(self.actions),
             "rewards": "none" if self.rewards is None else _checksum(self.rewards),
-            **({"checked": True} if self.checked else {}),
+            "log_rules": int(self.rules),
         }
 
     def locate(self, row: int) -> str:

@@ -172,24 +172,24 @@ def bounded(spaces: Spaces, data: Trajectories) -> Spaces:
     return replace(spaces, groups=(replace(group, action=action),))
 
 
-def with_names(spaces: Spaces, data: Trajectories, words: bool = True) -> Spaces:
-    """Give the observation and the action the names of the columns that they were read from, and their `words`."""
+def with_names(spaces: Spaces, data: Trajectories, of_env: bool = False) -> Spaces:
+    """Give the observation and the action the names of the columns that they were read from.
 
-    def named(space: Space, names: tuple[str, ...] | None) -> Space:
-        categories = _categories(data, names) if words else ()
+    Args:
+        of_env: Whether the spaces are an env's, which has numbers in place of the log's categories.
+    """
+
+    def named(space: Space, names: tuple[str, ...]) -> Space:
+        categories = tuple((name, data.categories[name]) for name in names if name in data.categories and not of_env)
         guessed = tuple(name for name, _ in categories if name in data.guessed_order)
-        return replace(space, columns=names or (), categories=categories, guessed_order=guessed)
+        return replace(space, columns=names, categories=categories, guessed_order=guessed)
 
     group = spaces.groups[0]
     if data.observation_names and len(group.observation) == 1 and not group.observation[0].path:
         group = replace(group, observation=(named(group.observation[0], data.observation_names),))
-    if words or not isinstance(group.action, Composite):  # An env's parts have names of their own.
-        group = replace(group, action=named(group.action, data.action_names))
+    if not (of_env and isinstance(group.action, Composite)):  # An env's parts have names of their own.
+        group = replace(group, action=named(group.action, data.names_of("actions")))
     return replace(spaces, groups=(group,))
-
-
-def _categories(data: Trajectories, names: tuple[str, ...] | None) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    return tuple((name, data.categories[name]) for name in names or () if name in data.categories)
 
 
 def categories_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
@@ -301,7 +301,3 @@ def _first(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> int |
         if found.any():
             return start + int(found.argmax())
     return None
-
-
-words_of = categories_of
-check_same_words = check_same_categories

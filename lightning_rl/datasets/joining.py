@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import describe_actions
 from lightning_rl.datasets.columns import listed
-from lightning_rl.datasets.container import MASK, Trajectories, Unreadable, part_name
+from lightning_rl.datasets.container import MASK, Rules, Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import Growing
 
@@ -29,7 +29,11 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
     for log in logs:
         first = first or log
         _check_alike(log, first)
-        if before is not None and not (options.earlier or options.episode_steps) and _goes_on(before, log):
+        if (
+            before is not None
+            and not (options.rules < Rules.CURRENT or options.episode_steps)
+            and _goes_on(before, log)
+        ):
             unended.append(len(labels) - 1)
         before = log
         own: dict[Any, Any] = {

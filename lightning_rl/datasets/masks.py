@@ -20,7 +20,7 @@ _IGNORE = "ignore the masks with columns: {action_mask: []}"
 
 def with_found_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping[str, Any]:
     """Return named arrays with a key for masks that no name shows: those in the infos, or a "mask" of several flags."""
-    if options.earlier:
+    if (options.columns or {}).get("action_mask") == []:
         return source
     for name in ("mask", "masks"):
         value: Any = source.get(name)

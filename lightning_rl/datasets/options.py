@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from lightning_rl.datasets.columns import ALIASES, Columns
-from lightning_rl.datasets.container import Trajectories, Unreadable
+from lightning_rl.datasets.container import Rules, Trajectories, Unreadable
 from lightning_rl.errors import UsageError, check_choice, check_count, check_positive, suggestion
 
 MAX_GIGABYTES = 8.0
@@ -38,10 +38,7 @@ class ReadOptions:
         decimal: A CSV file's decimal mark, "." or ",".
         episode_steps: The time limit of a log that does not flag it. Longer runs of rows are cut there.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
-        as_released: Whether to form the episodes as version 0.1 did, which a run that it began needs to resume. Rows
-            of totals then count as steps, and `episode_steps` cuts only a flat log that has no ids.
-        earlier: Whether to read by the rules from before logs were checked against themselves, which a run that began
-            under them needs to resume.
+        rules: Those of the format in which a run was stored, if it is to resume.
         episodes_end: Whether no reward follows the end of any episode, whatever its flags say. False accepts that the
             last steps of episodes that are cut off are left out, even if their rewards stand out.
         clip_actions: Whether actions that lie mostly outside an env's bounds are clipped, and not refused.
@@ -64,7 +61,7 @@ class ReadOptions:
     decimal: str | None = None
     episode_steps: int | None = None
     max_gigabytes: float = MAX_GIGABYTES
-    as_released: bool = False
+    rules: Rules = Rules.CURRENT
     missing: Rule | Mapping[str, Rule] | None = None
     missing_values: Sequence[float | str] = ()
     max_gap: float | str | None = None
@@ -74,7 +71,6 @@ class ReadOptions:
     categories: Mapping[str, Sequence[str | int]] | None = None
     one_of_many: bool = False
     may_map: bool = False
-    earlier: bool = False
     episodes_end: bool | None = None
     clip_actions: bool = False
 
@@ -86,7 +82,6 @@ class ReadOptions:
                 raise UsageError(f"columns takes {', '.join(ALIASES)}, not {role!r}.{suggestion(str(role), ALIASES)}")
         check_choice("decimal", self.decimal, (None, ".", ","))
         check_choice("episodes_end", self.episodes_end, (None, True, False))
-        object.__setattr__(self, "earlier", self.earlier or self.as_released)
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:
             check_count("episode_steps", self.episode_steps)
@@ -138,7 +133,7 @@ class ReadOptions:
 
     def cut(self, data: Trajectories) -> Trajectories:
         """Return the episodes, divided at the time limit if there is one."""
-        if self.episode_steps is None or (self.as_released and data.labels is not None):
+        if self.episode_steps is None or (self.rules == Rules.FORMAT_1 and data.labels is not None):
             return data
         return data.cut(int(self.episode_steps))
 

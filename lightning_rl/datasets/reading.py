@@ -144,7 +144,7 @@ def _read(source: object, options: ReadOptions) -> Trajectories:
             pieces[f"table {index}"] = _Piece(item)
             continue
         try:
-            found = find_files(str(item), notes, options.earlier)
+            found = find_files(str(item), notes, options.rules)
         except Unreadable as error:
             raise Unreadable(f"{item}: {error}" if len(items) > 1 else error) from None
         for file in found:

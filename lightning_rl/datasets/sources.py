@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.datasets.columns import as_list, listed, plain
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import UsageError, import_extra, suggestion
 
@@ -100,23 +100,26 @@ def holds_many(name: str) -> bool:
     return is_pattern(name) or (path.is_dir() and not data_folder(path))
 
 
-def find_files(name: str, notes: list[str], earlier: bool = False) -> list[Path]:
-    """Return the files and Minari folders that `name` stands for, in the order of their names, with 2 before 10.
+def find_files(name: str, notes: list[str], rules: Rules = Rules.CURRENT) -> list[Path]:
+    """Return the files and Minari folders that `name` stands for, in the order of their names, with 2 before 10."""
+    if rules < Rules.CURRENT:
+        return _find(name, notes, thorough=False)
+    if is_pattern(name):
+        # A pattern finds nothing behind a link that leads nowhere, so the links are looked for by themselves.
+        for folder in filter(is_pattern, map(str, local_path(name).parents)):
+            for match in _matches(folder):
+                _check_link(match)
+    return _each_once(_find(name, notes, thorough=True))
 
-    Args:
-        earlier: Whether to leave out what a run that an earlier release stored did not read.
-    """
+
+def _find(name: str, notes: list[str], thorough: bool) -> list[Path]:
+    """A `thorough` search of a folder follows links, and counts compressed logs."""
     path = local_path(name)
     if is_pattern(name):
-        if not earlier:
-            # A pattern finds nothing behind a link that leads nowhere, so the links are looked for by themselves.
-            for folder in filter(is_pattern, map(str, path.parents)):
-                for match in _matches(folder):
-                    _check_link(match)
-        if not (matches := _matches(str(path))):
+        matches = _matches(str(path))
+        if not matches:
             raise Unreadable("no file matches this pattern")
-        files = list(dict.fromkeys(file for match in matches for file in find_files(str(match), notes, earlier)))
-        return files if earlier else _each_once(files)
+        return list(dict.fromkeys(file for match in matches for file in _find(str(match), notes, thorough)))
     if not path.exists():
         _check_link(path)
         fetch(name)
@@ -124,7 +127,7 @@ def find_files(name: str, notes: list[str], earlier: bool = False) -> list[Path]
             return [cached_folder(name)]
         neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         raise Unreadable(f"there is no such file or folder.{suggestion(path.name, neighbours)}")
-    return _in_folder(path, notes, earlier) if holds_many(name) else [path]
+    return _in_folder(path, notes, thorough) if holds_many(name) else [path]
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -132,20 +135,22 @@ def _matches(pattern: str) -> list[Path]:
     return _in_order([match for match in matches if not _is_hidden(match.name)])
 
 
-def _in_folder(folder: Path, notes: list[str], earlier: bool) -> list[Path]:
+def _in_folder(folder: Path, notes: list[str], thorough: bool) -> list[Path]:
     if (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir():
         folder = folder / "data"  # LeRobot's.
-    files = _walk(folder, follow_links=not earlier)
+    files = _walk(folder, follow_links=thorough)
     suffixes = {file: file.suffix.lower() for file in files}
     for file, suffix in suffixes.items():
         # A compressed log counts as one, and so is refused, unless it also lies there unpacked.
-        if suffix in COMPRESSED_SUFFIXES and file.with_suffix("") not in suffixes and not earlier:
+        if thorough and suffix in COMPRESSED_SUFFIXES and file.with_suffix("") not in suffixes:
             suffixes[file] = file.with_suffix("").suffix.lower()
     for kind in (_LOG_SUFFIXES, *_DOUBTFUL_SUFFIXES):
-        if logs := [file for file in files if suffixes[file] in kind]:
-            if others := _in_order([file.relative_to(folder) for file in files if suffixes[file] not in kind]):
+        logs = [file for file in files if suffixes[file] in kind]
+        if logs:
+            others = _in_order([file.relative_to(folder) for file in files if suffixes[file] not in kind])
+            if others:
                 notes.append(f"These files are not read: {listed(others)}.")
-            return _in_order(logs) if earlier else _each_once(_in_order(logs))
+            return _in_order(logs)
     raise Unreadable(f"it is a folder, but not a Minari dataset, and none of its files ends in {', '.join(SUFFIXES)}")
 
 
@@ -208,6 +213,6 @@ def partition_columns(file: Path, source: str, options: ReadOptions) -> dict[str
     columns = {}
     for depth, folder in enumerate(file.parent.parts):
         found = re.fullmatch(r"(\w+)=(.+)", folder)
-        if found and (depth >= len(above) or plain(found[1]) in named or options.earlier):
+        if found and (depth >= len(above) or plain(found[1]) in named or options.rules < Rules.CURRENT):
             columns[found[1]] = found[2]
     return columns

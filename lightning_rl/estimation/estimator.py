@@ -95,11 +95,11 @@ class Estimator:
         seed: int = 0,
         episodes: np.ndarray | None = None,
     ) -> None:
-        if data.delayed_rewards:
+        if data.log.delayed_rewards:
             raise UsageError("The estimate needs each reward at its own step. Give it the log without delayed_rewards.")
         self.log = log = data.trajectories
         self._episodes = np.arange(log.episodes) if episodes is None else episodes
-        self._clip_actions = data.options.clip_actions
+        self._clip_actions = data.log.options.clip_actions
         self._lengths = np.bincount(log.origins, log.lengths).astype(np.int64)  # With all the pieces of each.
         self.horizon = int(self._lengths.max()) if horizon is None else check_count("horizon", horizon)
         if self.horizon > LONGEST_HORIZON:
@@ -108,7 +108,7 @@ class Estimator:
             )
         spaces = self._common_spaces({name: x for name, x in policies.items() if isinstance(x, Policy)})
         if spaces is None:  # A function may give any number, also between the many whole ones of a log.
-            guessed = data.eval_maker is None and data.discrete_actions is None
+            guessed = data.evaluator.maker is None and data.discrete_actions is None
             spaces = with_names(infer_spaces(log, many_choices=False), log) if guessed else data.spaces
         rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
         self.steps = Steps(log, spaces.groups[0], rng)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl.datasets.arrays import LoggedActions
+from lightning_rl.datasets import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
 from lightning_rl.datasets.selection import require_episodes, require_rewards
 from lightning_rl.errors import UsageError

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, cache, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, cache, read_trajectories
 from lightning_rl.datasets.fitting import check_fits, infer_spaces
 from lightning_rl.datasets.selection import best_episodes, require_episodes, require_order, require_transitions
 from lightning_rl.datasets.summary import summarize_data
@@ -101,7 +101,7 @@ def test_a_gap_in_the_step_numbers_cuts_the_episode(source):
     assert (data.lengths.tolist(), data.terminated.tolist()) == ([3, 2], [False, True])
     assert data.transition_rows().tolist() == [0, 1, 3, 4]
     assert read(source, episodes_end=True).terminated.tolist() == [False, True]
-    assert read(source, max_gap=100).lengths.tolist() == read(source, earlier=True).lengths.tolist() == [5]
+    assert read(source, max_gap=100).lengths.tolist() == read(source, rules=Rules.FORMAT_2).lengths.tolist() == [5]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_an_end_flag_within_an_episode_cuts_it(name, flags, lengths):
     for source in ([episode, episode], pd.concat([pd.DataFrame(episode).assign(episode=x) for x in (0, 1)])):
         data = read(source)
         assert data.lengths.tolist() == lengths * 2
-        assert read(source, earlier=True).lengths.tolist() == [5, 5]
+        assert read(source, rules=Rules.FORMAT_2).lengths.tolist() == [5, 5]
         if name != "dones":
             assert data.terminated.tolist() == [name == "terminals"] * 4
 
@@ -146,7 +146,7 @@ def test_a_marked_twin_of_the_observation_is_the_next_one(now, later, order):
         data = read(source)
         np.testing.assert_array_equal(data.observations[()], log["obs"])
         np.testing.assert_array_equal(data.next_observations(np.arange(200))[()], log["next_obs"])
-    assert read("log.npz", earlier=True).observations[()].shape == (200, 4)
+    assert read("log.npz", rules=Rules.FORMAT_2).observations[()].shape == (200, 4)
 
 
 def columns_of(log, names):
@@ -208,7 +208,11 @@ def test_values_are_not_learned_without_rewards_that_stand_out(last, rest):
     log, every = ending_in(last, rest), np.arange(40)
     with pytest.raises(UsageError, match="set episodes_end=True"):
         require_transitions(read(log), every)
-    for options, steps in (({"episodes_end": True}, 400), ({"episodes_end": False}, 360), ({"earlier": True}, 360)):
+    for options, steps in (
+        ({"episodes_end": True}, 400),
+        ({"episodes_end": False}, 360),
+        ({"rules": Rules.FORMAT_2}, 360),
+    ):
         require_transitions(data := read(log, **options), every)
         assert len(data.transition_rows()) == steps
 
@@ -293,9 +297,9 @@ def test_actions_mostly_outside_the_bounds_are_refused_unless_they_are_to_be_cli
 
 def test_a_conversion_under_other_rules_is_not_served(monkeypatch):
     np.savez("log.npz", **GAP)
-    assert read("log.npz", cache_dir="cache", earlier=True).episodes == 1
+    assert read("log.npz", cache_dir="cache", rules=Rules.FORMAT_2).episodes == 1
     assert read("log.npz", cache_dir="cache").episodes == 2
-    (index,) = (x for x in cache.Path("cache").glob("*/index.json") if '"checked": true' in x.read_text())
+    (index,) = (x for x in cache.Path("cache").glob("*/index.json") if '"rules": 3' in x.read_text())
     index.write_text(index.read_text().replace('"breaks": 1', '"breaks": 99'))
     assert read("log.npz", cache_dir="cache").breaks == 99
     monkeypatch.setattr(cache, "_FORMAT", cache._FORMAT + 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, names_dataset, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, names_dataset, read_trajectories
 
 
 def write(path, rows=3, **columns):
@@ -39,7 +39,7 @@ def test_a_circle_of_links_a_link_to_a_file_and_a_stored_run(refusal):
     assert lengths("logs") == [3, 4, 5]
     Path("logs/d.csv").symlink_to("gone.csv")
     assert "logs/d.csv is a link" in refusal("logs")
-    assert lengths("logs", earlier=True) == [3, 5]
+    assert lengths("logs", rules=Rules.FORMAT_2) == [3, 5]
 
 
 @pytest.mark.parametrize("above", ["t=5", "done=1"])
@@ -50,7 +50,7 @@ def test_only_folders_beneath_the_source_are_partitions(above):
     for source in (f"{above}/logs", Path(above).absolute(), f"{above}/*/site=*/*.csv", files):
         assert lengths(source) == [3, 3]
         assert read_trajectories(source, ReadOptions({"group": "site"})).groups == ["a", "b"]
-    assert lengths(f"{above}/logs", earlier=True) == [1] * 6
+    assert lengths(f"{above}/logs", rules=Rules.FORMAT_2) == [1] * 6
 
 
 def test_each_of_many_small_files_keeps_its_own_marks_totals_and_lines(refusal):
@@ -71,7 +71,7 @@ def test_flags_that_only_a_later_file_has_are_not_left_out_unasked(refusal):
     write("logs/2.csv", terminated=[0, 1, 0])
     assert "logs/2.csv: it has 'terminated', which the first rows" in refusal("logs")
     assert "{terminals: []}" in refusal("logs")
-    assert lengths("logs", columns={"terminals": []}) == lengths("logs", earlier=True) == [3, 3]
+    assert lengths("logs", columns={"terminals": []}) == lengths("logs", rules=Rules.FORMAT_2) == [3, 3]
 
 
 def test_a_name_that_starts_with_a_tilde_and_names_no_home():

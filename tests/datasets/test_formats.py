@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, names_dataset, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, names_dataset, read_trajectories
 from lightning_rl.datasets.formats.writing import RecordedEpisode, write_minari, write_pickle
 from lightning_rl.datasets.summary import format_summary, summarize_data
 from lightning_rl.errors import install_command
@@ -80,7 +80,7 @@ def test_episode_steps_cuts_episodes_that_are_stored_apart(log):
     data = read_trajectories(log.episodes, ReadOptions(episode_steps=3))
     assert data.lengths.tolist() == [3, 1, 3, 1]
     assert data.locate(7) == "episode 2 (part 2), step 0"
-    log.check(log.episodes, episode_steps=3, as_released=True)
+    log.check(log.episodes, episode_steps=3, rules=Rules.FORMAT_1)
 
 
 def test_keys_that_are_joined_keep_one_order_and_their_names(log):

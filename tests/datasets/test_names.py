@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import lightning_rl as lrl
-from lightning_rl.datasets import ReadOptions, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, read_trajectories
 from tests import toys
 
 REST = {"action": [0.5, 1.5], "reward": [1.0, 2.0], "done": [0, 1]}
@@ -39,7 +39,7 @@ def observed(names, kind="frame", **options):
 def test_numbered_names_are_in_numeric_order(kind):
     joints = ["obs_joint_1", "obs_joint_10", "obs_joint_2"]
     assert observed(joints, kind) == ["obs_joint_1", "obs_joint_2", "obs_joint_10"]
-    assert observed(joints, kind, earlier=True) == joints
+    assert observed(joints, kind, rules=Rules.FORMAT_2) == joints
     assert observed(joints, kind, columns={"observations": joints}) == joints
     assert observed(["f.2", "f.1", "f.0"], kind, columns={"observations": "f.*"}) == ["f.0", "f.1", "f.2"]
 
@@ -72,7 +72,7 @@ def test_whole_words_decide_what_is_observed():
     kept = ["obs_x", "obs_probe_temp", "obs_elasticity", "obs_pad_wear", "obs_n_ext", "obs_meander", "obs_preview"]
     dropped = ["obs_last_x", "obs_logProb", "obs_x_is_pad", "obs_xnext", "obs_std2", "obs_names", "obs_logstd"]
     assert observed(kept + dropped) == kept
-    assert observed(kept + dropped, earlier=True) == ["obs_x", "obs_pad_wear", "obs_n_ext", "obs_x_is_pad"]
+    assert observed(kept + dropped, rules=Rules.FORMAT_2) == ["obs_x", "obs_pad_wear", "obs_n_ext", "obs_x_is_pad"]
 
 
 def test_lerobots_padding_and_cameras_are_not_observed():
@@ -147,7 +147,7 @@ def test_a_bad_next_observation_is_refused_and_does_not_drop_the_others(refusal)
     frame = pandas.DataFrame({"obs": [1, 2], "next_obs": ["2", "ERR"], **REST})
     assert "'next_obs' is 'ERR'" in refusal(frame)
     assert "{next_observations: []}" in refusal(frame)
-    for options in ({"columns": {"next_observations": []}}, {"earlier": True}, {"missing_values": ["ERR"]}):
+    for options in ({"columns": {"next_observations": []}}, {"rules": Rules.FORMAT_2}, {"missing_values": ["ERR"]}):
         assert read_trajectories(frame, ReadOptions(**options)).returns == [3]
 
 
@@ -157,7 +157,7 @@ def test_a_run_of_an_earlier_release_resumes_with_its_columns_and_its_policy_kee
     frame = pandas.DataFrame(rng.normal(size=(40, 6)), columns=[*names, "action", "reward"]).assign(episode=0)
     stored = ("obs_joint_1", "obs_joint_10", "obs_joint_2")
     data = lrl.TrajectoryDataModule(frame)
-    data.read_as_earlier()
+    data.read_by_rules(Rules.FORMAT_2)
     (trainer := toys.trainer(max_steps=2)).fit(lrl.BC(actor=lrl.MLP([4])), data)
     trainer.save_checkpoint("old.ckpt")
     data, model = lrl.TrajectoryDataModule(frame), lrl.BC(actor=lrl.MLP([4]))

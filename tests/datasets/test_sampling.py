@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_rl import TrajectoryDataModule
-from lightning_rl.datasets import read_trajectories
+from lightning_rl.datasets import Rules, read_trajectories
 from lightning_rl.datasets.fitting import bounded, check_fits, infer_spaces
 from lightning_rl.datasets.selection import best_episodes, split_episodes
 from lightning_rl.datasets.windows import Windows
@@ -134,7 +134,7 @@ def test_the_top_fraction_does_not_change_what_is_held_out():
 def test_a_released_run_can_have_its_split_again():
     module = TrajectoryDataModule(episodes_of([[score] for score in range(50)]), top_fraction=0.2, split_seed=3)
     assert len(module.split[1]) == 5
-    module.read_as_released()
+    module.read_by_rules(Rules.FORMAT_1)
     assert [part.tolist() for part in module.split] == [list(range(40, 49)), [49]]
 
 

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
-from lightning_rl.datasets.arrays import LoggedActions
+from lightning_rl.datasets import LoggedActions
 from tests import runs, toys
 from tests.structured import Drive, InParts, drive_log
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, read_trajectories
 
 MASK = ("action_mask",)
 MASKS = np.array([[1, 0, 1], [0, 1, 1], [1, 1, 0], [0, 0, 1]], bool)
@@ -33,7 +33,7 @@ def test_masks_are_read_from_every_kind_of_table(columns):
         assert data.observation_names == ("obs",)
         np.testing.assert_array_equal(data.observations[MASK], MASKS[:3], strict=True)
         np.testing.assert_array_equal(data.next_observations(np.arange(3))[MASK], MASKS[1:])
-    assert MASK not in read_trajectories(frame, ReadOptions(earlier=True)).observations
+    assert MASK not in read_trajectories(frame, ReadOptions(rules=Rules.FORMAT_2)).observations
 
 
 def test_a_mask_in_info_is_read_and_a_single_flag_is_no_mask():

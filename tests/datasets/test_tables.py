@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_rl.datasets import ReadOptions, read_trajectories
+from lightning_rl.datasets import ReadOptions, Rules, read_trajectories
 from lightning_rl.datasets.fitting import infer_spaces
 from lightning_rl.errors import UsageError
 
@@ -75,7 +75,7 @@ def test_real_episodes_are_not_taken_for_totals(rows, lengths, read):
 
 
 def test_a_released_run_keeps_the_episodes_that_it_had(read):
-    data = read([HEADER, *steps(1, 2), "Total,900,100.00,2100"], episode_steps=2, as_released=True)
+    data = read([HEADER, *steps(1, 2), "Total,900,100.00,2100"], episode_steps=2, rules=Rules.FORMAT_1)
     assert data.lengths.tolist() == [3, 3, 1]
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+from lightning_rl.datasets import Rules
 from tests import runs, toys
 
 SMALL = lrl.MLP([4])
@@ -36,12 +37,12 @@ def test_a_stored_run_goes_on_as_it_would_have(model, changes, arguments):
     def data(earlier):
         module = lrl.TrajectoryDataModule(LOG | changes, seed=0, updates_per_epoch=2, **arguments)
         if earlier:
-            module.read_as_earlier()
+            module.read_by_rules(Rules.FORMAT_2)
         return module
 
     runs.fit(straight := model(), data(earlier=True), max_steps=4)
     runs.fit(model(), data(earlier=True), root="run", max_steps=2)
-    assert "checked" not in read_checkpoint(runs.LAST)[SECTION]["data"]
+    assert read_checkpoint(runs.LAST)[SECTION]["data"]["log_rules"] == 2
     runs.fit(resumed := model(), data(earlier=False), runs.LAST, max_steps=4)
     assert resumed.spaces == straight.spaces and toys.same_weights(resumed, straight)
 
@@ -51,9 +52,9 @@ def test_a_stored_run_keeps_its_demonstrations():
     log = SHUFFLED | {key: np.tile(SHUFFLED[key], len(sample)) for key in ("obs", "next_obs")}
     log["action"] = np.tile(toys.Aim().action_space.sample(), (400, 1))
     earlier = runs.data(demonstrations=log)
-    earlier.demonstrations.log.read_as_earlier()
+    earlier.demonstrations.log.read_by_rules(Rules.FORMAT_2)
     runs.fit(runs.replaying(n_steps=3), earlier, root="run", max_epochs=1)
     runs.fit(resumed := runs.replaying(n_steps=3), runs.data(demonstrations=log), runs.LAST)
-    assert resumed.log_sampler.data.episodes == 40
+    assert resumed.experience.log.data.episodes == 40
     with pytest.raises(lrl.UsageError, match="single transitions"):
         runs.fit(runs.replaying(n_steps=3), runs.data(demonstrations=log))

@@ -14,6 +14,7 @@ import torch
 
 import lightning_rl as lrl
 from lightning_rl.cli import main
+from lightning_rl.datasets import Rules
 from tests import toys
 from tests.runs import LAST, data, fit, ppo, replaying
 
@@ -112,7 +113,7 @@ def test_a_run_of_format_1_keeps_its_split_through_every_resume():
         return log(table(20), top_fraction=0.5, validation_fraction=0.3)
 
     released = module()
-    released.read_as_released()
+    released.read_by_rules(Rules.FORMAT_1)
     fit(clone(), released, root="run", max_steps=3)
     checkpoint = torch.load(LAST)
     del checkpoint["lightning_rl"]["data"]

@@ -39,6 +39,7 @@ from lightning_rl.datasets.container import (
     ActionParts,
     PartPath,
     Parts,
+    Rules,
     Trajectories,
     Unreadable,
     cut_lengths,
@@ -76,13 +77,13 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
                 sorted((x for x in episode if isinstance(x, str)), key=lambda x: seen.setdefault(x, len(seen)))
             )
             if keys not in roles_by_keys:
-                roles_by_keys[keys] = match_columns(keys, options.columns, "key", options.earlier)
+                roles_by_keys[keys] = match_columns(keys, options.columns, "key", options.rules)
             roles = roles_by_keys[keys]
             size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
             options.check_size(size)
             with on_disk(None):
                 actions, own_parts = as_actions(episode, roles)
-                arrays, following = _load(episode, roles, actions, options.earlier)
+                arrays, following = _load(episode, roles, actions, options.rules)
             if (steps := len(arrays[_ACTIONS])) == 0:
                 empty.append(index)
                 continue
@@ -107,7 +108,7 @@ def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajector
         groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
         precision.add_source(episode, roles)
         if following is not None:
-            if options.episode_steps and not options.earlier:  # Each part will need its final observation.
+            if options.episode_steps and options.rules == Rules.CURRENT:  # Each part will need its final observation.
                 own_lengths = cut_lengths(own_lengths, options.episode_steps)
             with on_disk(None):
                 rows, parts = kept_apart(observations, following, own_lengths)
@@ -151,7 +152,7 @@ def _divide(
     """Return the length and the `Ending` of each episode that the flags of one dict mark."""
     last = np.zeros(count_rows(observations), bool)
     last[-1] = True
-    if not options.earlier and any(values[:-1].any() for values in flags.values()):
+    if options.rules == Rules.CURRENT and any(values[:-1].any() for values in flags.values()):
         unjoined = None if following is None else jumps(observations, following)
         last |= ends_within(flags, last, unjoined, rewards)
     lengths = np.diff(np.flatnonzero(last), prepend=-1)
@@ -160,7 +161,7 @@ def _divide(
 
 def _with_gaps(data: Trajectories, numbers: np.ndarray, options: ReadOptions) -> Trajectories:
     """Note where the step numbers skip some, if each episode has them."""
-    if options.earlier or len(numbers) < data.steps:
+    if options.rules < Rules.CURRENT or len(numbers) < data.steps:
         return data
     last = np.zeros(data.steps, bool)
     last[data.last_rows] = True
@@ -193,7 +194,7 @@ def _step_numbers(episode: Mapping[str, object], roles: Roles, steps: int) -> np
 
 
 def _load(
-    episode: Mapping[str, object], roles: Roles, actions: np.ndarray, earlier: bool
+    episode: Mapping[str, object], roles: Roles, actions: np.ndarray, rules: Rules
 ) -> tuple[_Episode, Parts | None]:
     """Return an episode's arrays, and its next observations if it has them."""
     arrays: _Episode = {_ACTIONS: actions}
@@ -211,7 +212,7 @@ def _load(
     if all(len(part) == steps + 1 for part in parts.values()):
         following: Parts | None = {path: part[1:] for path, part in parts.items()}
     else:
-        following = logged_next(episode, roles, parts, earlier)
+        following = logged_next(episode, roles, parts, rules)
     if following is not None and masks and len(masks[MASK]) == steps + 1:
         following[MASK] = masks[MASK][1:]
     return arrays, following
@@ -234,7 +235,7 @@ def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
 def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectories:
     """Read named arrays of equal length. Those with no role are never loaded."""
     source = with_found_masks(source, options)
-    roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key", options.earlier)
+    roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key", options.rules)
     if options.one_of_many and _is_one_episode(source, roles):
         return from_episodes([source], options)
     counted = [name for role, names in roles.items() if role != "next_observations" for name in names]
@@ -247,7 +248,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         for name in roles.get(role, ())
     }
     flags = {role: _column_flags(columns, roles[role]) for role in FLAGS if role in roles}
-    following = logged_next(source, roles, observations, options.earlier)
+    following = logged_next(source, roles, observations, options.rules)
     observations |= as_masks(source, roles.get("action_mask", ()))
     parts = {part_name(path): part for path, part in observations.items()}
     _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), flags)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from lightning_rl.datasets.columns import count_known
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.tables.cells import DECIMAL_WITHIN, decimal_mark, number
 from lightning_rl.datasets.tables.rows import BadRow, Choose, EmptyTable, Table, table_roles
@@ -62,7 +62,7 @@ def text_file(path: Path, options: ReadOptions) -> TextFile:
     doubt = ""
     if encoding == "cp1252" and not options.encoding:
         doubt = f"The text is read as Windows-1252. If its letters come out wrong, {_SET_ENCODING}"
-    return TextFile(path, encoding, "replace" if options.earlier else "strict", doubt)
+    return TextFile(path, encoding, "replace" if options.rules < Rules.CURRENT else "strict", doubt)
 
 
 LONGEST_CELL = 10**7  # In characters. It bounds what a quote that is never closed takes in.

@@ -73,8 +73,8 @@ def is_step(item: object, options: ReadOptions) -> bool:
         return isinstance(item, list | tuple) and len(item) in _TUPLE_SIZES
     names = [name for name in item if isinstance(name, str)]
     try:
-        given = options.with_columns(format_columns(names, options.earlier)).columns
-        roles = match_columns(names, given, "key", options.earlier)
+        given = options.with_columns(format_columns(names, options.rules)).columns
+        roles = match_columns(names, given, "key", options.rules)
     except Unreadable:
         return not all(map(_is_list, item.values())) and not any(map(_is_matrix, item.values()))
     seen, action, reward, after = (item[roles[role][0]] if role in roles else None for role in _PARTS)
@@ -111,7 +111,7 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
         options = options.with_columns({"episode": "episode"})
         for row, episode in zip(rows, ids.tolist(), strict=True):
             row["episode"] = episode
-    roles = match_columns(chain(*rows), options.columns, "key", options.earlier)
+    roles = match_columns(chain(*rows), options.columns, "key", options.rules)
     options.check_size(len(rows) * sum(declared_size(rows[0].get(name)) for name in chain(*roles.values())))
     if "next_observations" in roles and not roles.keys() & {"terminals", "dones"}:
         ends = [row.get(roles["next_observations"][0]) is None for row in rows]

@@ -11,8 +11,8 @@ import numpy as np
 
 from lightning_rl.datasets.arrays import Precision
 from lightning_rl.datasets.boundaries import similar_spellings
-from lightning_rl.datasets.columns import FLAGS, MASKS, VECTORS, Roles, listed, plain
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.columns import BEFORE, FLAGS, MASKS, VECTORS, Roles, listed, plain
+from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.missing import ADVICE, blanked
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import by_blocks
@@ -122,17 +122,13 @@ def renumbered(array: np.ndarray, columns: Mapping[int, Words]) -> np.ndarray:
     return by_blocks(renumber, array)
 
 
-# The roles that hold what a step led to, each with the role whose columns it repeats.
-_BEFORE = {"next_observations": "observations", "next_action_mask": "action_mask"}
-
-
 class Parser:
     """Reads frame after frame alike. Columns are known by their names in the first frame."""
 
     def __init__(self, first: "DataFrame", roles: Roles, options: ReadOptions) -> None:
         self.roles, self.options, self.precision = roles, options, Precision()
         timed = "step" in roles and (
-            options.time_format or holds_times(_as_one(first, roles["step"]), not options.as_released)
+            options.time_format or holds_times(_as_one(first, roles["step"]), options.rules > Rules.FORMAT_1)
         )
         self.clock = Clock(options.time_format) if timed else None
         self.words: dict[str, Words] = {}
@@ -153,14 +149,14 @@ class Parser:
         """
         columns: dict[str, list[np.ndarray]] = {role: [] for role in roles}
         faults = []
-        for role in sorted(columns, key=lambda role: role in _BEFORE):
-            firsts = self.roles[_BEFORE.get(role, role)]
+        for role in sorted(columns, key=lambda role: role in BEFORE):
+            firsts = self.roles[BEFORE.get(role, role)]
             cells = [_as_one(frame, roles[role])] if role == "step" else [frame[name] for name in roles[role]]
             for column, first in zip(cells, firsts, strict=False):
                 try:
                     columns[role].append(self._column(column, role, first, decimal))
                 except BadCell as bad:
-                    if role == "next_observations" and self.options.earlier:
+                    if role == "next_observations" and self.options.rules < Rules.CURRENT:
                         self._has_next = False
                     else:
                         faults.append(BadCell(bad.index, f"{column.name!r} {bad.cause}{self._advice(bad, role)}"))
@@ -225,7 +221,7 @@ class Parser:
         """Return the arrays of all the frames, with the words in their final order, and the masks in that order too."""
         arrays = {role: values for role, values in arrays.items() if self._has_next or role != "next_observations"}
         for role in arrays.keys() & VECTORS:
-            names = self.roles[_BEFORE.get(role, role)]
+            names = self.roles[BEFORE.get(role, role)]
             ends = np.cumsum([math.prod(self._shapes[name]) for name in names]).tolist()
             worded = {end - 1: self.words[name] for name, end in zip(names, ends, strict=True) if name in self.words}
             if worded:

@@ -18,7 +18,7 @@ from lightning_rl.datasets.columns import (
     match_columns,
     plain,
 )
-from lightning_rl.datasets.container import Unreadable
+from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.tables.cells import MOST_DEPTH, TIME_NAMES, first_cell, is_too_deep, labels, number
 
@@ -63,7 +63,7 @@ class ColumnChoice:
                 self.roles = table_roles(names, self._options)
             used = frozenset(name for each in self.own_roles(names).values() for name in each if name)
             passed_over = [name for name in names if name and name not in used and name not in self._passed_over]
-            if settled and not self._options.earlier:
+            if settled and self._options.rules == Rules.CURRENT:
                 self._refuse_new_markers(passed_over)
             self._passed_over |= dict.fromkeys(passed_over)
             times = [name for name in names if plain(name) in TIME_NAMES and "step" not in self.roles]
@@ -108,8 +108,8 @@ class ColumnChoice:
 
 def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
     """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
-    given = options.with_columns(format_columns(names, options.earlier)).columns
-    roles = match_columns(filter(None, names), given, "column", options.earlier)
+    given = options.with_columns(format_columns(names, options.rules)).columns
+    roles = match_columns(filter(None, names), given, "column", options.rules)
     counts = Counter(names)
     following = roles.get("next_observations", ())
     if len(following) != len(roles["observations"]) or any(counts[name] > 1 for name in following):
@@ -297,7 +297,7 @@ def in_memory(table: Any, options: ReadOptions) -> Table:
         table = table.to_pandas()
     if not isinstance(table, pd.DataFrame):
         table = as_frame({name: table[name].to_numpy() for name in table.columns})
-    if not options.as_released:
+    if options.rules > Rules.FORMAT_1:
         index = table.index.to_frame(index=False)
         index = index.rename(columns={0: "timestamp"} if isinstance(table.index, pd.DatetimeIndex) else {})
         named = [name for name in index.columns if isinstance(name, str) and name not in table.columns]

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_rl.datasets.boundaries import Ids, Markers, form_episodes
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, listed, plain, without_numbers
-from lightning_rl.datasets.container import Parts, Trajectories, Unreadable
+from lightning_rl.datasets.container import Parts, Rules, Trajectories, Unreadable
 from lightning_rl.datasets.options import MEASURED, ReadOptions
 from lightning_rl.datasets.storage import Growing, take
 from lightning_rl.datasets.tables.cells import (
@@ -176,7 +176,7 @@ class _Steps:
         self._waiting = []
         first = pieces[0]
         frame = _joined(pieces)
-        if not self.options.as_released and may_hold_totals(frame, first.roles):
+        if self.options.rules > Rules.FORMAT_1 and may_hold_totals(frame, first.roles):
             pieces = [self._without_totals(piece) for piece in pieces]
             frame = _joined(pieces)
         if first.above is None:
@@ -209,7 +209,7 @@ class _Steps:
 
     def _without_totals(self, piece: _Piece) -> _Piece:
         totals = labelled_totals(piece.frame, piece.roles, piece.above, piece.below)
-        if not self.options.earlier:
+        if self.options.rules == Rules.CURRENT:
             for position in np.flatnonzero(totals[:_UNITS_WITHIN]).tolist():
                 totals[position] = not _about_units(piece, position)
         self.totals += map(piece.place, np.flatnonzero(totals).tolist())
@@ -222,7 +222,7 @@ class _Steps:
         if not self.arrays:
             raise Unreadable("it holds no steps")
         arrays, kept = {role: array.finish() for role, array in self.arrays.items()}, None
-        if summed := [] if self.options.as_released else self._sums(arrays):
+        if summed := [] if self.options.rules == Rules.FORMAT_1 else self._sums(arrays):
             kept = np.delete(np.arange(len(arrays["actions"])), summed)
             arrays = {role: take(values, kept) for role, values in arrays.items()}
         arrays = self.parser.finished(arrays)
@@ -267,7 +267,7 @@ class _Steps:
             return []
         doubts = [doubt for doubt in self.doubts if doubt]
         garbled = list(filter(looks_garbled, texts))
-        if doubts and garbled and not self.options.earlier:
+        if doubts and garbled and self.options.rules == Rules.CURRENT:
             raise Unreadable(f"{listed(garbled, 3)} may be garbled. {doubts[0]}. If they are right, set it to 'cp1252'")
         return [f"{doubt}." for doubt in doubts]
 
