@@ -6,7 +6,7 @@ import torch
 
 import lightning_rl as lrl
 from lightning_rl.checkpoints.format import SECTION
-from lightning_rl.data.trajectory_stream import TrainingSplit
+from lightning_rl.replay.log import TrainingSplit
 
 SEEN = np.random.default_rng(0).normal(size=(9, 2)).astype(np.float32)
 LOG = [{"observations": SEEN, "actions": np.linspace(-1, 1, 9), "rewards": np.ones(9)}] * 2
