@@ -70,20 +70,14 @@ class BC(OfflineAlgorithm):
         """The one `StochasticActor`."""
         return self.actors[0]
 
-    @property
-    def _acts_on_whole_episodes(self) -> bool:
-        return self.recurrent and self.actor.length is None
-
     def description(self) -> State:
-        return super().description() | {"acts_on_windows": not self._acts_on_whole_episodes}
+        acts_on_whole_episodes = self.recurrent and self.actor.length is None
+        return super().description() | {"acts_on_windows": not acts_on_whole_episodes}
 
     def read_description(self, description: State) -> None:
         """Let a stored actor with memory that acted on whole episodes go on doing so."""
         if self.recurrent:
             self.actor.set_length(self.context_length if description["acts_on_windows"] else None)
-
-    def _has_stock_policy(self) -> bool:
-        return super()._has_stock_policy() and not self._acts_on_whole_episodes
 
     def adapt(self, split: TrainingSplit) -> None:
         encoder = self.actor.encoder

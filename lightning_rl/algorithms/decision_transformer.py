@@ -33,9 +33,9 @@ from lightning_rl.memory import require_weights
 from lightning_rl.networks.encoder import SCALINGS, Scaling
 from lightning_rl.networks.feedforward import ACTIVATIONS
 from lightning_rl.networks.transformer import CausalTransformer
-from lightning_rl.policy.actors import Actors
+from lightning_rl.policy import Actors, Policy
 from lightning_rl.policy.decision import DecisionActor
-from lightning_rl.policy.reachable import Reachable, TargetCheckingPolicy, as_vectors, nearby_returns
+from lightning_rl.policy.reachable import Reachable, as_vectors, nearby_returns
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
@@ -180,10 +180,10 @@ class DecisionTransformer(OfflineAlgorithm):
     def relabel(self, split: TrainingSplit) -> Trajectories:
         return with_estimated_rewards(self.actor, split) if self.spread_rewards else split.data
 
-    def policy(self, deterministic: bool = True) -> TargetCheckingPolicy:
+    def policy(self, deterministic: bool = True) -> Policy:
         if not self.built:
             raise NotBuiltError
-        return TargetCheckingPolicy(self.reachable, self.actors, self.spaces, deterministic, self.device)
+        return Policy(self.actors, self.spaces, deterministic, self.device, self.reachable)
 
     def description(self) -> State:
         return super().description() | ({"reachable_returns": vars(self.reachable)} if self.reachable else {})

@@ -432,7 +432,7 @@ class OffPolicyAlgorithm(Algorithm):
     def learn_from_log(self, split: TrainingSplit) -> None:
         """Draw the run's batches, or `split.share` of each, from these episodes."""
         data = split.data
-        check_same_categories(data, categories_of(self.spaces) or self._origin.words, "the weights")
+        check_same_categories(data, categories_of(self.spaces) or self._origin.categories, "the weights")
         if self.hindsight_goals:
             require_order(data, "hindsight_goals")
         if self.diverges_offline and split.group.masked and data.checked and data.masks is None:
@@ -442,14 +442,6 @@ class OffPolicyAlgorithm(Algorithm):
                 "actions."
             )
         self._take_statistics(split, self.experience.add_log(split))
-
-    @property
-    def replay(self) -> Any:  # TEMPORARY
-        return self.experience.replay
-
-    @property
-    def log_sampler(self) -> Any:  # TEMPORARY
-        return self.experience.log
 
     def _take_statistics(self, split: TrainingSplit, log: LogSampler) -> None:
         """Take the scales of rewards, returns and observations from a log, unless some came with saved weights."""

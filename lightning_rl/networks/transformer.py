@@ -11,6 +11,8 @@ from lightning_rl.networks.feedforward import ACTIVATIONS
 class CausalTransformer(nn.Module, Configurable):
     """GPT-2's pre-norm blocks. A token sees itself and the real tokens before it, and never padding."""
 
+    part_of_model = True
+
     def __init__(self, width: int, layers: int, heads: int, activation: str | type[nn.Module], dropout: float) -> None:
         super().__init__()
         self.width = width

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from torchrl.collectors import Collector
 
 import lightning_rl as lrl
+from lightning_rl.data.learner import Limits
 from tests import runs, toys
 from tests.algorithms.helpers import after, draw, sac
 
@@ -193,7 +194,7 @@ def test_a_replay_that_was_saved_without_them_opens_and_shows_its_endings():
     del state["endings"]
     data = lrl.RolloutDataModule(Line, 3, 120, 0, info_keys=["near"])
     model = sac().build(data.spaces)
-    data.start(model, lrl.data.stream.Limits())
+    data.start(model, Limits())
     model.load_replay_state([state], model.run.world)
     batch = draw(model)
     assert model.experience.replay.filled == earlier.experience.replay.filled and torch.equal(

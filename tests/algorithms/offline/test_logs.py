@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 
 import lightning_rl as lrl
-from lightning_rl.checkpoints.initial_weights import copy_weights
 from lightning_rl.cli import main
 from lightning_rl.errors import UsageError
 from lightning_rl.results.export import export_policy
@@ -81,7 +80,7 @@ def test_a_policy_of_alphabetical_words_is_refused_in_an_env(valve, fit):
     with pytest.raises(UsageError, match=r"alphabetically.*categories: {'action': \['open', 'shut'\]}"):
         guessed.spaces.check_fits(spaces, "the model", "the env")
     with pytest.raises(UsageError, match="alphabetically"):
-        copy_weights(model().build(spaces), "guessed.ckpt")
+        model().build(spaces).load_weights("guessed.ckpt")
     listed = lrl.TrajectoryDataModule(log, categories={"action": ["open", "shut"]}).spaces
     with warnings.catch_warnings(action="error"):
         listed.check_fits(spaces, "the model", "the env")
