@@ -1,4 +1,4 @@
-"""Putting values that carry their columns' names into the order that a model learned, and words into their codes."""
+"""Putting values that carry their columns' names into the order that a model learned, and categories into codes."""
 
 import math
 import unicodedata
@@ -26,8 +26,8 @@ def by_name(
     DataFrame or a dict of columns.
 
     Args:
-        categories: The words of the columns that hold them. With any, a row may also be a list of its cells.
-        one_hot: Whether a word becomes a one-hot code, or else its index.
+        categories: Those of the columns that have them. With any, a row may also be a list of its cells.
+        one_hot: Whether a category becomes a one-hot code, or else its index.
     """
     if hasattr(given, "_asdict"):
         given = given._asdict()
@@ -73,8 +73,8 @@ def word_key(word: str) -> str:
     return key.casefold() if len(key) > 1 else key
 
 
-def in_words(indices: np.ndarray, columns: Sequence[str], categories: Categories) -> np.ndarray:
-    """Turn `[rows]` or `[rows, columns]` discrete actions into objects, with a word for each index that has one."""
+def in_categories(indices: np.ndarray, columns: Sequence[str], categories: Categories) -> np.ndarray:
+    """Turn `[rows]` or `[rows, columns]` discrete actions into objects, with a category for each index that has one."""
     cells = indices.reshape(len(indices), -1).astype(object)
     for place, name in enumerate(columns):
         if name in categories:
@@ -87,14 +87,14 @@ def _named_cells(given: Any, columns: Sequence[str], shape: tuple[int, ...]) -> 
     given = given.tolist() if isinstance(given, np.ndarray) else given
     if not isinstance(given, list | tuple):
         return {columns[0]: given} if len(columns) == 1 and (isinstance(given, str) or shape) else given
-    holds_words = any(isinstance(cell, str) for cell in given)
-    if not holds_words and not all(isinstance(cell, int | float | np.number) for cell in given):
+    holds_text = any(isinstance(cell, str) for cell in given)
+    if not holds_text and not all(isinstance(cell, int | float | np.number) for cell in given):
         return given
-    if len(given) == len(columns) and (holds_words or len(given) < math.prod(shape)):
+    if len(given) == len(columns) and (holds_text or len(given) < math.prod(shape)):
         return dict(zip(columns, given, strict=True))
-    if holds_words and len(columns) > 1:
+    if holds_text and len(columns) > 1:
         raise UsageError(f"The input has {len(given)} values. It needs {', '.join(columns)}.")
-    return given if holds_words else np.array(given)
+    return given if holds_text else np.array(given)
 
 
 def _unnested(given: Any, columns: Sequence[str]) -> Any:
@@ -112,14 +112,18 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _codes(cells: object, name: str, words: Sequence[str], one_hot: bool) -> np.ndarray:
-    by_key = {word_key(word): index for index, word in enumerate(words)}
+def _codes(cells: object, name: str, categories: Sequence[str], one_hot: bool) -> np.ndarray:
+    by_key = {word_key(category): index for index, category in enumerate(categories)}
 
-    def index_of(word: str) -> int:
-        if word not in words and word_key(word) not in by_key:
-            raise UsageError(f"The input's {name!r} is {word[:40]!r}, not one of {', '.join(map(repr, words))}.")
-        return words.index(word) if word in words else by_key[word_key(word)]
+    def index_of(text: str) -> int:
+        if text in categories:
+            return categories.index(text)
+        if word_key(text) not in by_key:
+            raise UsageError(f"The input's {name!r} is {text[:40]!r}, not one of {', '.join(map(repr, categories))}.")
+        return by_key[word_key(text)]
 
     texts = np.asarray(cells, object)
     indices = np.array([index_of(as_word(cell)) for cell in texts.flat], np.int64).reshape(texts.shape)
-    return (indices[..., None] == np.arange(len(words))).astype(np.float64) if one_hot else indices
+    if not one_hot:
+        return indices
+    return (indices[..., None] == np.arange(len(categories))).astype(np.float64)

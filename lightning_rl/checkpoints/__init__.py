@@ -1,1 +1,1 @@
-"""The checkpoint format, saving, resuming and the run's folder."""
+"""The checkpoint format and its migrations, saving, loading, resuming and the run's folder."""

@@ -260,7 +260,8 @@ def check_checkpoint(model: Any, checkpoint: State) -> None:
     trainer = model.trainer
     if SECTION not in checkpoint:
         raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
-    data, section = trainer.datamodule, checkpoint[SECTION]
+    data = trainer.datamodule
+    section = checkpoint[SECTION]
     spaces = Spaces.from_dict(section["spaces"])
     data.adopt(spaces, section["data"])
     if data.spaces == spaces and data.spaces.to_dict() != model.spaces.to_dict():  # A new run reads the log otherwise.

@@ -102,7 +102,7 @@ class NetworkActor(Actor):
     ) -> None:
         super().__init__(group)
         agents = len(group.agents)
-        self.encoder = Encoder(group.observation, scaling, group.frame_stack, agents * agent_ids)
+        self.encoder = Encoder(group.observation, scaling, group.frame_stack, agents if agent_ids else 0)
         separate = 0 if shared else agents
         if encoder is not None:
             trunk = build_tower(encoder, self.encoder.shape, None, separate=separate)
@@ -162,18 +162,21 @@ class StochasticActor(NetworkActor):
         agent_ids: bool = False,
         encoder: Body | None = None,
     ) -> None:
-        action, reals = group.action, group.action.size - len(group.action.choices)
+        action = group.action
+        reals = group.action.size - len(group.action.choices)
         fitting = ("normal", "beta") if reals else ("categorical",)
         kind = fitting[0] if distribution == "auto" else distribution
         if kind not in fitting:
             raise UsageError(f"distribution={kind!r} does not fit actions of {action}. Use {fitting[0]!r} or 'auto'.")
         if kind == "beta":
             require_bounds(group, "A Beta policy", "use distribution='normal'")
-        outputs = action.width + reals * (kind == "beta")
+        outputs = action.width
+        if kind == "beta":  # It has two parameters for each element.
+            outputs += reals
         super().__init__(group, network, outputs, scaling, shared, agent_ids, encoder=encoder)
         self.kind = kind
         if kind == "normal":
-            shape = (*(() if shared else group.agent_shape), reals)
+            shape = (reals,) if shared else (*group.agent_shape, reals)
             self.log_std = nn.Parameter(torch.full(shape, math.log(initial_std)))
 
     def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
@@ -204,8 +207,10 @@ def random_action(group: Group, step: Step) -> Tensor:
     if action.continuous:
         return 2 * noise - 1
     reals = action.width - action.mask_size
-    choices = by_choice(noise[..., reals:] if reals else noise, action.choices, step.get("action_mask")).argmax(-1)
-    return torch.cat([2 * noise[..., :reals] - 1, choices.float()], -1) if reals else choices
+    choices = by_choice(noise[..., reals:], action.choices, step.get("action_mask")).argmax(-1)
+    if not reals:
+        return choices
+    return torch.cat([2 * noise[..., :reals] - 1, choices.float()], -1)
 
 
 def require_bounds(group: Group, user: str, alternative: str) -> None:
@@ -264,11 +269,12 @@ class Actors(nn.ModuleList):
     def forward(self, inputs: Tensors, explore: bool) -> Tensors:
         """Act for every group. Keys are those of a rollout."""
         tree = nest(inputs)
-        return {
-            actor.group.key(name): value
-            for actor in self
-            for name, value in actor(actor.group.of(tree), explore).items()
-        }
+        outputs = {}
+        for actor in self:
+            group = actor.group
+            for name, value in actor(group.of(tree), explore).items():
+                outputs[group.key(name)] = value
+        return outputs
 
 
 class Acting:
@@ -288,24 +294,30 @@ class Acting:
         explore: bool,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self.actors, self.device, self.explore = actors, torch.device(device), explore
+        self.actors = actors
+        self.device = torch.device(device)
+        self.explore = explore
         self.memory = actors.initial_memory(num_envs, device)
         self.settings = expand_settings(actors, settings or {}, num_envs, self.device)
+        self._on_cpu = self.device.type == "cpu"
         self._seen: Arrays | None = None
         self._views: Tensors = {}
 
     def __call__(self, seen: dict[Key, Any]) -> dict[Key, Any]:
         """Return each group's action for what its agents see now: arrays for arrays, and tensors for tensors."""
-        if isinstance(is_init := seen["is_init",], Tensor):
-            return move(self._act(move(seen, self.device)), is_init.device)
-        if seen is not self._seen:  # `Envs` refill the same arrays, so their tensors serve again.
-            self._seen, self._views = seen, as_tensors(seen)
-        return as_arrays(self._act(self._views if self.device.type == "cpu" else move(self._views, self.device)))
-
-    def _act(self, inputs: Tensors) -> Tensors:
+        is_init = seen["is_init",]
+        sees_tensors = isinstance(is_init, Tensor)
+        if sees_tensors:
+            inputs = move(seen, self.device)
+        else:
+            if seen is not self._seen:  # `Envs` refill the same arrays, so their tensors serve again.
+                self._seen = seen
+                self._views = as_tensors(seen)
+            inputs = self._views if self._on_cpu else move(self._views, self.device)
         outputs = self.actors({**inputs, **self.memory, **self.settings}, self.explore)
-        self.memory = {key: outputs.pop(key) for key in self.memory}
-        return outputs
+        if self.memory:
+            self.memory = {key: outputs.pop(key) for key in self.memory}
+        return move(outputs, is_init.device) if sees_tensors else as_arrays(outputs)
 
 
 def expand_settings(actors: Actors, chosen: Mapping[str, object], num_envs: int, device: torch.device) -> Tensors:

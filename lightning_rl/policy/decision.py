@@ -15,7 +15,8 @@ from lightning_rl.policy.actors import Actor, Step
 from lightning_rl.spaces import Group
 
 # Each step is three tokens: return-to-go, state, action. The output at a state predicts that step's action.
-STATES, LAST_STATE = slice(1, None, 3), slice(-1, None)
+STATES = slice(1, None, 3)
+LAST_STATE = slice(-1, None)
 
 
 class DecisionActor(Actor):
@@ -49,7 +50,8 @@ class DecisionActor(Actor):
         spread_rewards: bool = False,
     ) -> None:
         super().__init__(group)
-        self.length, self.width = length, transformer.width
+        self.length = length
+        self.width = transformer.width
         self.encoder = Encoder(group.observation, scaling, group.frame_stack)
         self.embed_state = SharedTower(MLP(()), self.encoder.shape, self.width, gain=1.0)
         cast(nn.Linear, self.embed_state.head).reset_parameters()  # Like the other two embeddings.

@@ -95,11 +95,12 @@ class EpsilonActor(NetworkActor):
     def randomize(self, action: Tensor, step: Step) -> Tensor:
         """Replace each agent's action with probability `epsilon`."""
         # On a device the choice is always made, since asking whether it is needed would make the host wait.
-        if not action.is_cpu or self.epsilon.item() > 0:
-            random = torch.rand(*action.shape[:-1], 1, device=action.device) < self.epsilon
-            if not action.is_cpu or random.any():
-                return torch.where(random, random_action(self.group, step), action)
-        return action
+        if action.is_cpu and self.epsilon.item() <= 0:
+            return action
+        random = torch.rand(*action.shape[:-1], 1, device=action.device) < self.epsilon
+        if action.is_cpu and not random.any():
+            return action
+        return torch.where(random, random_action(self.group, step), action)
 
 
 class GreedyActor(EpsilonActor):
@@ -115,8 +116,10 @@ class GreedyActor(EpsilonActor):
     def __init__(
         self, group: Group, network: Body, dueling: bool = False, atoms: int | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(group, network, (group.action.width + dueling) * (atoms or 1), gain=0.1, **kwargs)
-        self.dueling, self.atoms = dueling, atoms
+        values = group.action.width + 1 if dueling else group.action.width
+        super().__init__(group, network, values * (atoms or 1), gain=0.1, **kwargs)
+        self.dueling = dueling
+        self.atoms = atoms
 
     def logits(self, outputs: Tensor) -> Tensor:
         """Return `[..., options of all choices, atoms]`."""
@@ -192,7 +195,8 @@ class DeterministicActor(TanhActor):
         **kwargs: Any,
     ) -> None:
         super().__init__(group, network, group.action.width, **kwargs)
-        self.noise_std, self.kept = noise_std, 1 - ou_theta
+        self.noise_std = noise_std
+        self.kept = 1 - ou_theta
         if noise == "ou" and group.action.continuous:
             self.memory["noise"] = group.action.size
 
@@ -221,12 +225,14 @@ class DeterministicActor(TanhActor):
         if not self.group.action.continuous:
             choice = self.distribution_of(outputs, step)
             return {"action": choice.sample() if explore else choice.mode()}
-        action, memory = self.propose(outputs, step), {"noise": step["noise"]} if "noise" in self.memory else {}
+        action = self.propose(outputs, step)
+        memory = {"noise": step["noise"]} if "noise" in self.memory else {}
         if explore:
             noise = self.noise_std * torch.randn_like(action)
             if memory:
                 moved = self.kept * memory["noise"] + math.sqrt(1 - self.kept**2) * noise
-                noise = memory["noise"] = torch.where(step["is_init"], noise, moved)
+                noise = torch.where(step["is_init"], noise, moved)
+                memory["noise"] = noise
             action = (action + noise).clamp(-1, 1)
         return {"action": action, **memory}
 
@@ -242,7 +248,9 @@ class SquashedActor(TanhActor):
     def gaussian(self, outputs: Tensor) -> Normal:
         """Return the distribution before squashing."""
         mean, log_std = outputs.chunk(2, -1)
-        return Normal(self.before_tanh(mean), log_std.clamp(*LOG_STD_RANGE))
+        if self.cloned:
+            mean = self.before_tanh(mean)
+        return Normal(mean, log_std.clamp(*LOG_STD_RANGE))
 
     def sample(self, step: Observations) -> tuple[Tensor, Tensor]:
         """Draw an action, with gradients, and return it with its log-probability."""

@@ -55,7 +55,9 @@ class GroupGraph(nn.Module):
 
     def __init__(self, actor: Actor, explore: bool = False) -> None:
         super().__init__()
-        self.actor, self.group, self.explore = actor, actor.group, explore
+        self.actor = actor
+        self.group = actor.group
+        self.explore = explore
         group = actor.group
         self.stacked = group.observation if group.frame_stack > 1 else ()
         self.memory = {name: size for name, size in actor.memory.items() if name != "noise" or explore}

@@ -19,7 +19,8 @@ class HistoryActor(StochasticActor):
 
     def __init__(self, group: Group, network: Network, length: int, scaling: Scaling) -> None:
         super().__init__(replace(group, frame_stack=length * group.frame_stack), network, scaling=scaling)
-        self.group, self.length = group, length
+        self.group = group
+        self.length = length
         for index, part in enumerate(group.observation):
             self.memory[f"history_{index}"] = length * group.frame_stack * part.size
 
@@ -32,7 +33,8 @@ class HistoryActor(StochasticActor):
         return parts.get("", parts)
 
     def forward(self, step: Step, explore: bool) -> dict[str, Tensor]:
-        memory, parts = {}, {}
+        memory = {}
+        parts = {}
         for index, part in enumerate(self.group.observation):
             now = step["observation"][part.name] if part.path else step["observation"]
             now = now.reshape(now.shape[0], self.group.frame_stack * part.size).float()
@@ -79,7 +81,8 @@ class WindowActor(StochasticActor):
 
     def _advance(self, inputs: Inputs, states: Tensor, is_init: Tensor) -> tuple[Tensor, Tensor]:
         """Start a window in place of the oldest, and show them all one observation. Return the oldest's outputs."""
-        envs, size = len(is_init), self.tower.state_size
+        envs = len(is_init)
+        size = self.tower.state_size
         states = torch.cat([torch.zeros_like(states[:, :size]), states[:, :-size]], 1).reshape(-1, size)
         rows = torch.arange(len(states), device=states.device) // (len(states) // envs)
         outputs, states = self.tower.step(inputs.at(rows), states, is_init[rows])

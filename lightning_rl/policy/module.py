@@ -79,9 +79,11 @@ class PolicyModule(TensorDictModule):
             [x.key(*map(str, part.path or ["observation"])) for x in groups for part in x.observation],
             [*(_action_key(x, leaf) for x in groups for leaf in x.action.leaves), *remembering],
         )
-        self.repeat, self.settings = repeat, dict(settings)
+        self.repeat = repeat
+        self.settings = dict(settings)
         self._last: list[TensorDictBase] = []  # In a list, or it would count as a part of this module.
-        self._remembering, self._memory_came = remembering, False
+        self._remembering = remembering
+        self._memory_came = False
         self._observable: set[Key] = set()
         self._specs: dict[Key, tuple[Key, TensorSpec, int]] = {}  # By `_action_key`.
         if env is not None:
@@ -100,9 +102,12 @@ class PolicyModule(TensorDictModule):
         for graph in self.module:
             group = graph.group
             for leaf in group.action.leaves:
-                ours, own = _action_key(group, leaf), _keys_for(group, leaf, keys)
+                ours = _action_key(group, leaf)
+                own = _keys_for(group, leaf, keys)
                 if len(own) != 1:
-                    what = f"{leaf.name!r} of " * bool(leaf.path) + (group.name or "its agent")
+                    what = group.name or "its agent"
+                    if leaf.path:
+                        what = f"{leaf.name!r} of {what}"
                     raise UsageError(f"The policy needs one action key for {what}, not {keys}.")
                 self._specs[ours] = (own[0], env.full_action_spec[own[0]], len(env.batch_size))
                 self.out_keys = [own[0] if as_key(key) == ours else key for key in self.out_keys]
@@ -115,7 +120,8 @@ class PolicyModule(TensorDictModule):
         inputs = {graph: self._inputs(graph, tensordict, earlier) for graph in self.module}
         may_repeat = self._may_repeat(inputs)
         for graph, given in inputs.items():
-            group, device = graph.group, graph.in_env_units.low.device
+            group = graph.group
+            device = graph.in_env_units.low.device
             with full_precision(device):
                 action, state = self._act(graph, move(given | may_repeat, device))
             home = next(iter(given.values())).device
@@ -130,7 +136,8 @@ class PolicyModule(TensorDictModule):
 
     def _recover_memory(self, tensordict: TensorDictBase, earlier: TensorDictBase | None) -> None:
         """Put back the memory that a `ParallelEnv` drops at every step. Its envs are where the last step left them."""
-        came_before, self._memory_came = self._memory_came, all(key in tensordict for key in self._remembering)
+        came_before = self._memory_came
+        self._memory_came = all(key in tensordict for key in self._remembering)
         if came_before or self._memory_came or earlier is None or "done" not in earlier:
             return
         if not (_jumped(tensordict, earlier) & ~earlier["done"].reshape(-1)).any():
@@ -191,20 +198,27 @@ class PolicyModule(TensorDictModule):
         self, graph: GroupGraph, tensordict: TensorDictBase, earlier: TensorDictBase | None, leading: tuple[int, ...]
     ) -> Tensors:
         """Return "state", "is_init", "previous_reward" and the actor's settings."""
-        group, like = graph.group, next(iter(tensordict.values(True, True)))
+        group = graph.group
+        like = next(iter(tensordict.values(True, True)))
         state = tensordict.get(group.key(MEMORY), None)
 
         def entry(data: TensorDictBase | None, name: str) -> Tensor | None:
-            values = None if data is None else data.get(group.key(name), data.get(name, None))
-            return (
-                None if values is None else values.reshape(leading[0], -1, *[1] * len(leading[1:])).expand(*leading, 1)
-            )
+            if data is None:
+                return None
+            values = data.get(group.key(name), data.get(name, None))
+            if values is None:
+                return None
+            return values.reshape(leading[0], -1, *[1] * len(leading[1:])).expand(*leading, 1)
 
-        reward, is_init = entry(earlier, "reward"), entry(tensordict, "is_init")
+        reward = entry(earlier, "reward")
+        is_init = entry(tensordict, "is_init")
         if state is None:
-            size = sum(graph.sizes) + (2 + group.action.size) * (self.repeat > 1)
+            size = sum(graph.sizes)
+            if self.repeat > 1:  # The count of calls, the reward so far, and the action that is held.
+                size += 2 + group.action.size
             state = torch.zeros(*leading, size, device=like.device)
-            is_init, reward = torch.ones_like(state[..., :1], dtype=torch.bool), torch.zeros_like(state[..., :1])
+            is_init = torch.ones_like(state[..., :1], dtype=torch.bool)
+            reward = torch.zeros_like(state[..., :1])
         elif is_init is None and earlier is not None and "done" in earlier:
             ended = earlier["done"].reshape(-1) | _jumped(tensordict, earlier)
             is_init = ended.view(-1, *[1] * len(leading)).expand(*leading, 1)

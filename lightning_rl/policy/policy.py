@@ -81,12 +81,14 @@ class Policy:
         if restart.dtype != bool or restart.ndim != 1:
             raise UsageError(f"reset takes one flag for each env, such as terminated | truncated, not {mask!r}.")
         self._resize(len(restart))
-        self._announced_envs, flags = len(restart), torch.tensor(restart, device=self.device)
+        self._announced_envs = len(restart)
+        flags = torch.tensor(restart, device=self.device)
         for key, values in expand_settings(self.actors, settings, len(restart), self.device).items():
             if key[-1] in settings:
                 self._settings[key] = _where(flags, values, self._settings[key])
         for agent in self._agents.values():
-            agent.calls[restart], agent.reward[restart] = 0, 0.0
+            agent.calls[restart] = 0
+            agent.reward[restart] = 0.0
             agent.memory = {name: _where(flags, torch.zeros_like(x), x) for name, x in agent.memory.items()}
 
     def __call__(
@@ -170,7 +172,10 @@ class Policy:
         remembers = self.spaces.action_repeat > 1 or any(
             actor.memory.keys() - {"noise"} or actor.group.frame_stack > 1 for actor in self.actors
         )
-        if wrong := (sizes if remembers else set()) | ({len(x) for x in self._settings.values()} - {1, envs}):
+        wrong = {len(values) for values in self._settings.values()} - {1, envs}
+        if remembers:
+            wrong |= sizes
+        if wrong:
             raise UsageError(f"The policy is acting for {min(wrong)} envs, not {envs}. Call policy.reset() first.")
         if sizes:
             self._agents = {}
@@ -209,7 +214,9 @@ class Policy:
 
     def _inputs(self, name: Hashable, observation: object, mask: object, size: int | None) -> Tensors:
         agent = self._agents[name]
-        group, is_init, repeating = agent.actor.group, agent.calls == 0, ~self._due(agent)
+        group = agent.actor.group
+        is_init = agent.calls == 0
+        repeating = ~self._due(agent)
         source = _source(group, name)
         frames = read_frames(group, observation, size, source, agent.frames, is_init, self.spaces.action_repeat)
         for part, earlier in agent.frames.items():
@@ -230,18 +237,22 @@ class Policy:
         return inputs | {(key,): values for key, values in agent.memory.items()}
 
     def _decide(self, actor: Actor, inputs: dict[Hashable, Tensors], explore: bool) -> None:
-        group, rows = actor.group, list(inputs.values())
+        group = actor.group
+        rows = list(inputs.values())
         slots = list(range(len(rows)))
         if group.agents and not actor.interchangeable:
             # Each agent has its own place on the agent axis. Agents do not see each other, so any row fills a gap.
             slots = [group.agents.index(str(name)) for name in inputs]
             rows = [rows[slots.index(slot)] if slot in slots else rows[0] for slot in range(len(group.agents))]
-        step = {key: torch.stack([row[key] for row in rows], 1) for key in rows[0]} if group.agents else rows[0]
+        step = rows[0]
+        if group.agents:
+            step = {key: torch.stack([row[key] for row in rows], 1) for key in step}
         with torch.no_grad(), full_precision(self.device):
             outputs = actor(nest(step), explore)
         for name, slot in zip(inputs, slots, strict=True):
             agent = self._agents[name]
-            own, due = {key: x[:, slot] if group.agents else x for key, x in outputs.items()}, self._due(agent)
+            own = {key: x[:, slot] if group.agents else x for key, x in outputs.items()}
+            due = self._due(agent)
             agent.action[due] = group.action.to_env(own.pop("action").cpu().numpy())[due]
             agent.reward[due] = 0.0
             if not due.all():
@@ -263,7 +274,7 @@ def _as_returned(agent: _Agent, size: int | None) -> Any:
 
 
 def _array_as_returned(space: Space, actions: np.ndarray, size: int | None) -> Any:
-    actions = space.spoken(actions)
+    actions = space.in_categories(actions)
     if size is not None:
         return actions
     return actions.tolist()[0] if space.kind == "discrete" else actions[0]
@@ -289,9 +300,12 @@ def batch_size(group: Group, observation: object, expected: int | None = None) -
         return None  # Reading it will say what is wrong.
     batched = all(shape and _fits(group, part, shape[1:]) for part, shape in shapes)
     single = all(_fits(group, part, shape) for part, shape in shapes)
-    if batched and not shapes[0][1][0]:
+    if not batched:
+        return None
+    _, (size, *_) = shapes[0]
+    if size == 0:
         raise UsageError("The batch of observations is empty. Give at least one.")
-    return shapes[0][1][0] if batched and (not single or shapes[0][1][0] == expected) else None
+    return None if single and size != expected else size
 
 
 def _fits(group: Group, part: Space, shape: tuple[int, ...]) -> bool:
@@ -319,7 +333,9 @@ def read_frames(
         is_init: `[envs]`, true where an episode starts. There the stack is filled with the first frame.
         repeat: The env's steps between two frames of a stack. With several, only a given stack's newest frame serves.
     """
-    frames, depth, leading = {}, group.frame_stack, () if size is None else (size,)
+    frames = {}
+    depth = group.frame_stack
+    leading = () if size is None else (size,)
     for part in group.observation:
         whole = depth > 1 and not part.path and _is_stack(group, part, np.shape(part.pick(observation))[len(leading) :])
         values = part.read(observation, source, (*leading, depth) if whole else leading).astype(part.stored_dtype)
@@ -330,7 +346,8 @@ def read_frames(
             values = values[:, -1]
             whole = False
         if depth > 1 and not whole:
-            newest, values = values, np.repeat(values[:, None], depth, 1)
+            newest = values
+            values = np.repeat(newest[:, None], depth, 1)
             if part.name in earlier:
                 values[~is_init] = np.concatenate([earlier[part.name][:, 1:], newest[:, None]], 1)[~is_init]
         frames[part.name] = values

@@ -17,21 +17,6 @@ SIMILAR_SHARE = 0.2
 FEWEST_SIMILAR = 5
 
 
-def nearby_returns(starts: Tensor, returns: Tensor) -> tuple[Tensor, Tensor]:
-    """Return, for each logged episode, the best return from similar starts, and the limit of what is not far beyond it.
-
-    Far means by more than the deviation of those returns.
-    """
-    scaled = starts / starts.std(0, correction=0).clamp_min(1e-6)
-    count = min(len(returns), max(FEWEST_SIMILAR, round(SIMILAR_SHARE * len(returns))))
-    distances = torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist")
-    similar = distances <= distances.kthvalue(count, keepdim=True).values  # Equal starts all count.
-    nearby = torch.where(similar, returns, torch.nan)
-    best = nearby.nan_to_num(-torch.inf).amax(1)
-    deviation = (nearby - nearby.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
-    return best, best + deviation + 0.05 * best.abs()
-
-
 @dataclass(frozen=True, eq=False)
 class Reachable:
     """The best return from a start, as a linear function of it. A checkpoint holds this, and no start of the log.
@@ -75,6 +60,21 @@ class Reachable:
                 stacklevel=1,
             )
         return bool(far.any())
+
+
+def nearby_returns(starts: Tensor, returns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return, for each logged episode, the best return from similar starts, and the limit of what is not far beyond it.
+
+    Far means by more than the deviation of those returns.
+    """
+    scaled = starts / starts.std(0, correction=0).clamp_min(1e-6)
+    count = min(len(returns), max(FEWEST_SIMILAR, round(SIMILAR_SHARE * len(returns))))
+    distances = torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist")
+    similar = distances <= distances.kthvalue(count, keepdim=True).values  # Equal starts all count.
+    nearby = torch.where(similar, returns, torch.nan)
+    best = nearby.nan_to_num(-torch.inf).amax(1)
+    deviation = (nearby - nearby.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+    return best, best + deviation + 0.05 * best.abs()
 
 
 def as_vectors(entries: Mapping[Key, Tensor], group: Group) -> Tensor:

@@ -28,7 +28,8 @@ class AgentGraph(nn.Module):
         super().__init__()
         if actor.interchangeable:
             actor.group = replace(actor.group, agents=(agent,))
-        self.graph, self.slot = GroupGraph(actor), actor.group.agents.index(agent)
+        self.graph = GroupGraph(actor)
+        self.slot = actor.group.agents.index(agent)
         self.group = replace(actor.group, name="", agents=())
 
     def examples(self, batch_size: int) -> Tensors:

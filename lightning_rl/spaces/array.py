@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from lightning_rl.errors import UsageError
-from lightning_rl.labelled import by_name, in_words, word_key
+from lightning_rl.labelled import by_name, in_categories, word_key
 
 Kind = Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
 Path = tuple[str | int, ...]
@@ -32,9 +32,9 @@ class Space:
         high: The largest value, included.
         path: The keys and indices that lead to this part in a Dict or Tuple observation.
         columns: The names of the table's columns that it was read from, in their order.
-        categories: The words of each of those columns that holds them. In an observation a word is a one-hot code,
-            and in an action it is an index.
-        guessed_order: Those columns whose words nobody put in order, or None if that was not recorded.
+        categories: Those of each column that has them. In an observation a category is a one-hot code, and in an
+            action it is an index.
+        guessed_order: Those columns whose categories nobody put in order, or None if that was not recorded.
         whole: The elements of a Box of floats that take only whole numbers.
         deciles: For a Box whose bounds are those of a log's actions, a row for each of their nine deciles.
     """
@@ -100,7 +100,7 @@ class Space:
         """The number of elements."""
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def continuous(self) -> bool:
         """Whether this is a Box, or has nothing else."""
         return self.kind == "box"
@@ -115,7 +115,7 @@ class Space:
         """The continuous elements of an action, which come first in policy units."""
         return self if self.continuous else None
 
-    @property
+    @cached_property
     def mixed(self) -> bool:
         """Whether an action has both continuous elements and choices."""
         return self.reals is not None and not self.continuous
@@ -139,7 +139,8 @@ class Space:
     @cached_property
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and half-width of the bounds, each `[size]`: 0 and 1 where a bound is missing."""
-        low, high = np.where(self.finite, self.bounds[0], -1.0), np.where(self.finite, self.bounds[1], 1.0)
+        low = np.where(self.finite, self.bounds[0], -1.0)
+        high = np.where(self.finite, self.bounds[1], 1.0)
         return (high + low) / 2, np.where(high > low, (high - low) / 2, 1.0)
 
     @cached_property
@@ -254,17 +255,20 @@ class Space:
                     "the env the log's units with wrappers such as RescaleAction. If the env is meant to clip them, "
                     "train with it as the eval_env and clip_actions=True."
                 )
-        for name, words in () if other.categories else self.categories:
+        if other.categories:
+            return
+        for name, categories in self.categories:
             if name in (self.guessed_order or ()):
                 raise UsageError(
                     f"The policy numbers the words of {name!r} alphabetically, and {theirs} has only numbers. Train it "
-                    f"again with the words in the order of those, as in categories: {{{name!r}: {list(words)}}}."
+                    "again with the words in the order of those, as in "
+                    f"categories: {{{name!r}: {list(categories)}}}."
                 )
-            if self.guessed_order is None and list(words) == sorted(words, key=word_key):
+            if self.guessed_order is None and list(categories) == sorted(categories, key=word_key):
                 warnings.warn(
-                    f"The policy numbers the words of {name!r} alphabetically, as {list(words)}, and {theirs} has only "
-                    "numbers. If its order is another, the policy acts wrongly: train it again with categories that "
-                    "list the words in that order.",
+                    f"The policy numbers the words of {name!r} alphabetically, as {list(categories)}, and {theirs} has "
+                    "only numbers. If its order is another, the policy acts wrongly: train it again with categories "
+                    "that list the words in that order.",
                     stacklevel=1,
                 )
 
@@ -278,9 +282,9 @@ class Space:
             return observation
         return by_name(observation, self.columns, self.shape, dict(self.categories), one_hot=self.continuous)
 
-    def spoken(self, actions: np.ndarray) -> np.ndarray:
-        """Return `[rows, *shape]` actions in the env's units with the words that they stand for, if they have any."""
-        return in_words(actions, self.columns, dict(self.categories)) if self.categories else actions
+    def in_categories(self, actions: np.ndarray) -> np.ndarray:
+        """Return `[rows, *shape]` actions in the env's units as the categories that they stand for, if they have any."""
+        return in_categories(actions, self.columns, dict(self.categories)) if self.categories else actions
 
     def read(self, observation: object, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""
@@ -297,7 +301,8 @@ class Space:
                 raise self._mismatch(source, f"has shape {values.shape}")
             values = values.reshape(leading + self.shape)
         if not self.continuous:
-            flat, (low, high) = values.reshape(-1, self.size), self.bounds
+            flat = values.reshape(-1, self.size)
+            low, high = self.bounds
             if ((flat < low) | (flat > high) | (flat % 1 != 0)).any():
                 raise self._mismatch(source, f"is {values.tolist()}")
         elif self.dtype == "uint8" and values.dtype != np.uint8 and (values != values.astype(np.uint8)).any():
@@ -313,7 +318,8 @@ class Space:
 
     def __str__(self) -> str:
         if self.kind == "discrete":
-            return f"Discrete({self.choices[0]}{f', start={self.low[0]:g}' * (self.low[0] != 0)})"
+            start = f", start={self.low[0]:g}" if self.low[0] != 0 else ""
+            return f"Discrete({self.choices[0]}{start})"
         if self.kind == "multi_discrete":
             return f"MultiDiscrete({list(self.choices)})"
         if self.kind == "multi_binary":
@@ -329,7 +335,10 @@ def mostly_outside(shares: np.ndarray) -> bool:
 def _show(bound: tuple[float, ...]) -> str:
     if len(bound) == 1:
         return f"{bound[0]:g}"
-    return "[" + ", ".join(f"{value:.4g}" for value in bound[:8]) + ", ..." * (len(bound) > 8) + "]"
+    shown = [f"{value:.4g}" for value in bound[:8]]
+    if len(bound) > 8:
+        shown.append("...")
+    return f"[{', '.join(shown)}]"
 
 
 @cache

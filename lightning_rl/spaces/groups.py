@@ -137,22 +137,27 @@ class Spaces:
         self.check_codes(other, theirs)
 
     def check_codes(self, other: "Spaces", theirs: str) -> None:
-        """Warn where words whose order may be a guess stand for the plain numbers of `other`."""
+        """Warn where categories whose order may be a guess stand for the plain numbers of `other`."""
         for own, given in zip(self.groups, other.groups, strict=True):
             own.observation[0].check_codes(given.observation[0], theirs)
             own.action.check_codes(given.action, theirs)
 
     def __str__(self) -> str:
-        return "; ".join(
-            f"{group.name} x {len(group.agents)}" * bool(group.agents)
-            + f" ({', '.join(group.agents)})" * bool(group.team)
-            + ": " * bool(group.agents)
-            + f"observation {describe_parts(group.observation)}"
-            + f" stacked {group.frame_stack} deep" * (group.frame_stack > 1)
-            + f", action {group.action}"
-            + " with masks" * group.masked
-            for group in self.groups
-        )
+        return "; ".join(map(_describe_group, self.groups))
+
+
+def _describe_group(group: Group) -> str:
+    text = ""
+    if group.agents:
+        members = f" ({', '.join(group.agents)})" if group.team else ""
+        text = f"{group.name} x {len(group.agents)}{members}: "
+    text += f"observation {describe_parts(group.observation)}"
+    if group.frame_stack > 1:
+        text += f" stacked {group.frame_stack} deep"
+    text += f", action {group.action}"
+    if group.masked:
+        text += " with masks"
+    return text
 
 
 def _masks_differ(one: Group, other: Group) -> bool:
