@@ -5,20 +5,89 @@ import logging
 import warnings
 from dataclasses import replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.checkpoints.protocols import Model
 from lightning_rl.errors import UsageError, import_extra
 from lightning_rl.files import Location, PathLike
 from lightning_rl.networks.given import copy_modules
+from lightning_rl.policy import Policy
 from lightning_rl.policy.actors import Actor, Actors
 from lightning_rl.policy.graph import GroupGraph
 from lightning_rl.tensors import Key, Tensors
 
-if TYPE_CHECKING:
-    from lightning_rl.algorithms.base import Algorithm
+
+def export_policy(model: Model, path: PathLike, batch_size: int = 1, agent: str | None = None) -> dict[str, Any]:
+    """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
+
+    The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
+
+    Args:
+        agent: With many agents, the one to export. Its inputs and outputs then have no agent axis.
+    """
+    path = Location(path)
+    suffix = PurePath(path.name).suffix
+    if suffix not in (".onnx", ".pt2"):
+        raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
+    if suffix == ".onnx":
+        import_extra("onnxscript", "export")
+        asks_for_torchvision = logging.getLogger("torch.onnx._internal.exporter._registration")
+        asks_for_torchvision.setLevel(logging.ERROR)
+    if agent is not None and agent not in model.spaces.agents:
+        known = ", ".join(model.spaces.agents) or "one agent, so leave agent out"
+        raise UsageError(f"The model has no agent {agent!r}. It has {known}.")
+    policy = model.policy()
+    graph = PolicyGraph(policy.actors, batch_size, agent)
+    inputs, outputs = graph.interface()
+    interface = {"inputs": _describe(inputs), "outputs": _describe(outputs)} | _describe_use(policy, agent)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        program = torch.export.export(graph, tuple(inputs.values()))
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It would put this machine's paths in the file.
+        try:
+            with path.replacing() as draft, draft.open("wb") as file:
+                if suffix == ".pt2":
+                    torch.export.save(program, file, extra_files={"lightning_rl": json.dumps(interface)})
+                else:
+                    onnx: Any = torch.onnx.export(
+                        program, input_names=list(inputs), output_names=list(outputs), verbose=False
+                    )
+                    onnx.model.metadata_props["lightning_rl"] = json.dumps(interface)
+                    file.write(onnx.model_proto.SerializeToString())
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return {"path": str(path), **interface}
+
+
+def _describe_use(policy: Policy, agent: str | None) -> dict[str, Any]:
+    """Return what the graph's caller needs to know beside its inputs and outputs."""
+    spaces = policy.spaces
+    use: dict[str, Any] = {
+        "agents": {group.name: list(group.agents) for group in spaces.groups if group.agents and not agent},
+        "defaults": {name: value for actor in policy.actors for name, value in actor.settings.items()},
+        "action_repeat": spaces.action_repeat,
+    }
+    if policy.wrappers:
+        use["wrappers"] = policy.wrappers
+    if agent is not None:
+        use["agent"] = agent
+    roles = {"observation": spaces.groups[0].observation[0], "action": spaces.groups[0].action}
+    if columns := {role: list(space.columns) for role, space in roles.items() if space.columns}:
+        use["columns"] = columns
+    if categories := {name: list(each) for space in roles.values() for name, each in space.categories}:
+        use["categories"] = categories
+    return use
+
+
+def _describe(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {
+        name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        for name, value in tensors.items()
+    }
 
 
 class AgentGraph(nn.Module):
@@ -89,72 +158,3 @@ class PolicyGraph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(value for own in self.by_group(*inputs) for value in own.values())
-
-
-def export_policy(model: "Algorithm", path: PathLike, batch_size: int = 1, agent: str | None = None) -> dict[str, Any]:
-    """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
-
-    The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
-
-    Args:
-        agent: With many agents, the one to export. Its inputs and outputs then have no agent axis.
-    """
-    path = Location(path)
-    suffix = PurePath(path.name).suffix
-    if suffix not in (".onnx", ".pt2"):
-        raise UsageError(f"{path} must end in .onnx, or in .pt2 for torch.export.")
-    if suffix == ".onnx":
-        import_extra("onnxscript", "export")
-        asks_for_torchvision = logging.getLogger("torch.onnx._internal.exporter._registration")
-        asks_for_torchvision.setLevel(logging.ERROR)
-    if agent is not None and agent not in model.spaces.agents:
-        known = ", ".join(model.spaces.agents) or "one agent, so leave agent out"
-        raise UsageError(f"The model has no agent {agent!r}. It has {known}.")
-    policy = model.policy()
-    graph = PolicyGraph(policy.actors, batch_size, agent)
-    inputs, outputs = graph.interface()
-    interface = {
-        "inputs": _describe(inputs),
-        "outputs": _describe(outputs),
-        "agents": {group.name: list(group.agents) for group in model.spaces.groups if group.agents and not agent},
-        "defaults": {name: value for actor in policy.actors for name, value in actor.settings.items()},
-        "action_repeat": model.spaces.action_repeat,
-    }
-    if policy.wrappers:
-        interface["wrappers"] = policy.wrappers
-    if agent is not None:
-        interface["agent"] = agent
-    group = model.spaces.groups[0]
-    if columns := {
-        name: list(x.columns)
-        for name, x in (("observation", group.observation[0]), ("action", group.action))
-        if x.columns
-    }:
-        interface["columns"] = columns
-    if categories := {name: list(words) for x in (group.observation[0], group.action) for name, words in x.categories}:
-        interface["categories"] = categories
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        program = torch.export.export(graph, tuple(inputs.values()))
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # It would put this machine's paths in the file.
-        try:
-            with path.replacing() as draft, draft.open("wb") as file:
-                if suffix == ".pt2":
-                    torch.export.save(program, file, extra_files={"lightning_rl": json.dumps(interface)})
-                else:
-                    onnx: Any = torch.onnx.export(
-                        program, input_names=list(inputs), output_names=list(outputs), verbose=False
-                    )
-                    onnx.model.metadata_props["lightning_rl"] = json.dumps(interface)
-                    file.write(onnx.model_proto.SerializeToString())
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    return {"path": str(path), **interface}
-
-
-def _describe(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    return {
-        name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
-        for name, value in tensors.items()
-    }

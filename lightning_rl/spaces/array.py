@@ -283,7 +283,7 @@ class Space:
         return by_name(observation, self.columns, self.shape, dict(self.categories), one_hot=self.continuous)
 
     def in_categories(self, actions: np.ndarray) -> np.ndarray:
-        """Return `[rows, *shape]` actions in the env's units as the categories that they stand for, if they have any."""
+        """Return `[rows, *shape]` actions in the env's units as their categories, if they have any."""
         return in_categories(actions, self.columns, dict(self.categories)) if self.categories else actions
 
     def read(self, observation: object, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:

@@ -16,7 +16,7 @@ from tests.release import surface
 
 RELEASE = json.loads(surface.SNAPSHOT.read_text())
 # The breaks that CHANGELOG.md gives an upgrade step for.
-DROPPED = []
+DROPPED = [f"lightning_rl.SAC: {name} is gone" for name in ("noise", "noise_std", "ou_theta", "output_penalty")]
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 
 
