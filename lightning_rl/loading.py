@@ -58,12 +58,10 @@ def _name_wrappers(spaces: Spaces) -> None:
 
 def _acting_model(contents: State, arguments: dict[str, object], strict: bool) -> Any:
     """Rebuild as much of a model as its policy needs."""
-    from lightning_rl.checkpoints.models import rebuild_model
-
     saved = contents[SECTION]["model"]["init_args"]
     lacks_critic = "actor" in saved and "critic" not in arguments and unsaved(saved.get("critic"))
     if lacks_critic:
-        return rebuild_model(_algorithm(), contents, arguments | {"critic": None}, strict, part="actors")
+        return _algorithm().from_checkpoint(contents, arguments | {"critic": None}, strict, part="actors")
     return _algorithm().from_checkpoint(contents, arguments, strict)
 
 

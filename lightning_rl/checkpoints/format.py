@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,6 @@ def _check_sums(path: Path) -> None:
                         pass
 
 
-def activations(layers: Any) -> dict[str, str]:
+def activations(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, str]:
     """Name the activations among a model's named layers. They leave no trace in its state dict."""
-    layers = layers.named_modules() if isinstance(layers, nn.Module) else layers
     return {name: type(layer).__name__ for name, layer in layers if type(layer).__module__ == nn.ReLU.__module__}

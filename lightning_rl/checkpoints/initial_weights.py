@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations, read_checkpoint
-from lightning_rl.checkpoints.protocols import Model
+from lightning_rl.checkpoints.protocols import HasQCritics, Model
 from lightning_rl.errors import UsageError
 from lightning_rl.files import PathLike
 from lightning_rl.policy import Actor, SquashedActor
@@ -144,7 +144,7 @@ def _fitting_weights(
         actor = model.actors[place]
         group = groups[source]
         _check_columns(path, group, actor.group)
-        _check_scaling(path, section.get("observation_scalings", [None])[source], group, actor)
+        _check_scaling(path, section["observation_scalings"][source], group, actor)
         if f"actors.{place}.log_std" in saved:
             _keep_critic_inputs(saved, model, place, group.action)
         _keep_env_units(saved, f"actors.{place}.", group.action, actor.group.action)
@@ -153,7 +153,7 @@ def _fitting_weights(
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
     _check_actors_fit(path, saved, own, unfit)
-    other = _other_activations(path, section.get("activations", {}), activations(model.named_modules()))
+    other = _other_activations(path, section["activations"], activations(model.named_modules()))
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
     return own | chosen | flags, sorted(fresh - {"reward_unit"})
@@ -217,10 +217,10 @@ def _change_of_units(old: Space, new: Space) -> tuple[Tensor, Tensor] | None:
 def _keep_critic_inputs(weights: dict[str, Tensor], model: Model, index: int, old: Space) -> None:
     """Let critics value actions in new bounds as before. Where no first layer can undo the change, they are dropped."""
     change = _change_of_units(old, model.spaces.groups[index].action)
-    if change is None or not (critics := getattr(model, "q_critics", None)):
+    if change is None or not isinstance(model, HasQCritics) or not model.q_critics:
         return
     ratio, shift = change
-    for number, critic in enumerate(critics[index]):
+    for number, critic in enumerate(model.q_critics[index]):
         name, first = next((name, x) for name, x in critic.tower.named_modules() if list(x.parameters(recurse=False)))
         matrix, bias = (f"critics.{index}.{number}.tower.{name}.{part}" for part in ("weight", "bias"))
         plain = isinstance(first, nn.Linear) and name in ("body.0", "head") and critic.memory is None

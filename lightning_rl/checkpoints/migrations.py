@@ -45,11 +45,6 @@ def migrate_part(state: State) -> None:
         _migrate_ranks(state["run"])
 
 
-def migrate_client(state: State) -> State:
-    """Return the saved state of a federation's client."""
-    return state
-
-
 def migrate_settings(settings: object) -> None:
     """Take the arguments that were dropped out of a config, or out of any part of one, in place.
 
@@ -164,10 +159,11 @@ def _name_client_envs(identity: State) -> None:
     if "client_env_kwargs" not in identity or "env" not in identity:
         return
     envs = identity["env"]
-    kwargs = identity["client_env_kwargs"]
+    kwargs: Any = identity["client_env_kwargs"]
     if not isinstance(envs, list):
         envs = [envs] * len(kwargs)
-    for number, (env, own) in enumerate(zip(envs, kwargs or [{}] * len(envs), strict=True)):
+    kwargs = kwargs or [{} for _ in envs]
+    for number, (env, own) in enumerate(zip(envs, kwargs, strict=True)):
         identity[f"the env of client_{number}"] = {"env": env, "env_kwargs": own}
 
 

@@ -10,14 +10,12 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from lightning_rl import internals
-from lightning_rl.arguments import Configurable, find_class, hide_secrets, rebuild, secrets_in, to_plain, unsaved
+from lightning_rl.arguments import Configurable, find_class, hide_secrets, rebuild, secrets_in, to_plain
 from lightning_rl.checkpoints.format import COUNTERS, FORMAT, SECTION, activations
 from lightning_rl.checkpoints.guards import AllocationLimit, OverLimitError, refuse_other_classes
 from lightning_rl.checkpoints.policies import describe_policy
-from lightning_rl.checkpoints.protocols import Model, TrainedModel
-from lightning_rl.data.base import limits_of
-from lightning_rl.errors import NotBuiltError, UsageError
+from lightning_rl.checkpoints.protocols import Data, Model, TrainedModel
+from lightning_rl.errors import UsageError
 from lightning_rl.networks.given import copy_modules
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
@@ -46,11 +44,10 @@ def describe_model(model: Model) -> State:
 def describe_in(checkpoint: State, model: TrainedModel) -> None:
     """Add to Lightning's checkpoint what it takes to rebuild the model and its run."""
     section = checkpoint.setdefault(SECTION, {})
-    section |= model.description() | describe_model(model)
-    data: Any = model.trainer.datamodule
-    if isinstance(data, Configurable):
-        known = model.data_identity
-        section["data"] = model.trainer.datamodule.identity() if known is None else known
+    section |= model.description()
+    data = model.trainer.datamodule
+    if isinstance(data, Data):
+        section["data"] = data.identity() if model.data_identity is None else model.data_identity
         section["config"] = model.run_config(model.trainer)
     checkpoint["state_dict"].update(counts_of(model))  # A callback may have put an averaged copy's weights there.
     for key in (L.LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, L.LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY):
@@ -187,50 +184,3 @@ def _restore_hyperparameters(model: L.LightningModule, checkpoint: State, argume
     kept = {name: value for name, value in saved.items() if name not in arguments}
     anew = {name: value for name, value in arguments.items() if name not in model.hparams}
     add_hyperparameters(model, kept | to_plain(anew))
-
-
-# These become methods of `Algorithm`.
-TRAINER_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "num_nodes")
-
-
-def run_config(model: Any, trainer: Any) -> dict[str, Any]:
-    """Return a run's settings in the form of a config file."""
-    described = model.describe()
-    if model.config is not None:
-        return model.config if unsaved(described) else model.config | {"model": described}
-    settings = {name: getattr(trainer, name) for name in TRAINER_SETTINGS} | {"devices": trainer.num_devices}
-    limits = limits_of(trainer)
-    settings |= {"max_steps": limits.max_steps or -1, "max_epochs": limits.max_epochs or -1}
-    if trainer.gradient_clip_algorithm is not None:
-        settings["gradient_clip_algorithm"] = trainer.gradient_clip_algorithm.value
-    data = trainer.datamodule.describe()
-    data["init_args"]["seed"] = trainer.datamodule.run_seed
-    return {"trainer": settings, "model": described, "data": data} | model.optimizer_choice.describe()
-
-
-def save_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, object]) -> None:
-    """Add the counters to a state dict. After a run the spaces go with it, for a model that has yet to be built."""
-    state_dict.update(counts_of(model, prefix))
-    trainer = internals.trainer_of(model)
-    if model.built and trainer is not None and trainer.state.finished:
-        metadata["spaces"] = model.spaces.to_dict()
-
-
-def load_counters(model: Any, state_dict: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *_: object) -> None:
-    """Undo `save_counters`. Under ddp_spawn the weights come home to a model that was built only in other processes."""
-    if not model.built:
-        if "spaces" not in metadata:
-            raise NotBuiltError
-        with isolated():
-            model.build(Spaces.from_dict(metadata["spaces"]))
-    for name in COUNTERS:
-        setattr(model, name, int(state_dict.pop(prefix + name, getattr(model, name))))
-
-
-def rebuild_model(cls: Any, checkpoint: State, arguments: Mapping[str, object], strict: bool, part: str = "") -> Any:
-    """Rebuild a model of `cls` from a checkpoint's contents."""
-    model = build_described(cls, checkpoint, arguments, strict)
-    model.data_identity = checkpoint[SECTION]["data"]
-    model.read_description(checkpoint[SECTION])
-    load_saved_weights(model, checkpoint, arguments, strict, part)
-    return model

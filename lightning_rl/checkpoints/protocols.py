@@ -1,7 +1,7 @@
 """What saving and loading need of a model and of its data."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import nn
 
@@ -55,6 +55,14 @@ class TrainedModel(Model, Protocol):
     def accept_checkpoint(self, checkpoint: State) -> None: ...
 
 
+@runtime_checkable
+class HasQCritics(Protocol):
+    """A model whose critics take the action as an input, with a list of them for each group."""
+
+    q_critics: Sequence[Any]
+
+
+@runtime_checkable
 class Data(Protocol):
     """One of the library's DataModules."""
 

@@ -19,10 +19,8 @@ from lightning_rl.arguments import (
 from lightning_rl.checkpoints.format import OTHER, SECTION
 from lightning_rl.checkpoints.initial_weights import can_start_from
 from lightning_rl.checkpoints.protocols import Data, Model, TrainedModel
-from lightning_rl.data.scoring import scoring_of
 from lightning_rl.errors import UsageError
 from lightning_rl.files import PathLike
-from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 
@@ -250,24 +248,3 @@ def take_over_state(optimizers: Sequence[Optimizer], earlier: Sequence[Optimizer
         if type(optimizer) is type(old):
             state = {number: old.state[each] for number, each in enumerate(weights) if each in old.state}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-
-# These move to training/ and algorithms/.
-
-
-def check_checkpoint(model: Any, checkpoint: State) -> None:
-    """Refuse a checkpoint that the model's Trainer is about to load, unless it fits."""
-    trainer = model.trainer
-    if SECTION not in checkpoint:
-        raise UsageError("This is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
-    data = trainer.datamodule
-    section = checkpoint[SECTION]
-    spaces = Spaces.from_dict(section["spaces"])
-    data.adopt(spaces, section["data"])
-    if data.spaces == spaces and data.spaces.to_dict() != model.spaces.to_dict():  # A new run reads the log otherwise.
-        with isolated():
-            model.build(data.spaces)
-    if trainer.state.fn == "fit":
-        check_same_run(model, data, checkpoint)
-        notice_changed_data(data, scoring_of(data), checkpoint)
-    model.read_description(section)

@@ -66,7 +66,7 @@ def _env_checksum(env: EnvLike) -> int:
     spec = gym.registry.get(maker)
     if spec is None:
         return 0
-    creator = spec.entry_point
+    creator: Any = spec.entry_point
     if isinstance(creator, str):
         creator = gym.envs.registration.load_env_creator(creator)
     return checksums.own_code([creator, spec.kwargs, spec.max_episode_steps])
