@@ -22,7 +22,9 @@ def migrate(checkpoint: State, section: State) -> None:
     section.setdefault("activations", {})
     section.setdefault("scoring", {})
     if section["format"] == 1:
-        _rename_image_encoders(checkpoint, section)
+        weights = checkpoint["state_dict"]
+        checkpoint["state_dict"] = _with_image_encoders(weights, weights)
+        section["activations"] = _with_image_encoders(section["activations"], weights)
     _migrate_arguments(checkpoint, section)
     _migrate_policy(section)
     if "observation_scalings" not in section:
@@ -39,6 +41,8 @@ def migrate_part(state: State) -> None:
         _migrate_replay(state)
         return
     _rename_counters(state)
+    if "optimizer_layout" not in state:  # Format 1.
+        state["weights"] = _with_image_encoders(state["weights"], state["weights"])
     if state["replay"]:
         _migrate_replay(state["replay"])
     if state["run"]:
@@ -81,9 +85,8 @@ def _migrate_arguments(checkpoint: State, section: State) -> None:
     migrate_settings([section["model"], section["config"], hyperparameters])
 
 
-def _rename_image_encoders(checkpoint: State, section: State) -> None:
-    """Format 1 called the image encoders of a tower "eyes". A tower is known by its head."""
-    weights = checkpoint["state_dict"]
+def _with_image_encoders(named: Mapping[str, Any], weights: Mapping[str, Any]) -> State:
+    """Rename the image encoders of a tower, which format 1 called "eyes". A tower is known by its head."""
 
     def renamed(name: str) -> str:
         tower, eyes, rest = name.partition(".eyes.")
@@ -91,8 +94,7 @@ def _rename_image_encoders(checkpoint: State, section: State) -> None:
             return f"{tower}.image_encoders.{rest}"
         return name
 
-    checkpoint["state_dict"] = {renamed(name): values for name, values in weights.items()}
-    section["activations"] = {renamed(name): kind for name, kind in section["activations"].items()}
+    return {renamed(name): value for name, value in named.items()}
 
 
 def _migrate_policy(section: State) -> None:

@@ -17,7 +17,7 @@ from tests.release import surface
 RELEASE = json.loads(surface.SNAPSHOT.read_text())
 # The breaks that CHANGELOG.md gives an upgrade step for.
 DROPPED = [f"lightning_rl.SAC: {name} is gone" for name in ("noise", "noise_std", "ou_theta", "output_penalty")]
-DROPPED += ["lightning_rl.Transitions: shared is gone", "lightning_rl.Transitions: batch is new and required"]
+DROPPED += ["lightning_rl.Transitions: shared is gone", "lightning_rl.Transitions: reader is new and required"]
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 
 
