@@ -9,7 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_rl.arguments import Configurable, find_class
 from lightning_rl.errors import UsageError
-from lightning_rl.networks.transformer import CausalTransformer
 
 # Building may make a network more than once, and runs it to measure its output.
 TIMES_THE_WEIGHTS = 4
@@ -51,6 +50,6 @@ def refuse_other_classes(plain: object) -> None:
             refuse_other_classes(item)
     elif isinstance(plain, dict):
         named = find_class(plain["class_path"], Configurable) if "class_path" in plain else None
-        if named and not named.part_of_model and named is not CausalTransformer:
+        if named and not named.part_of_model:
             raise UsageError(f"The checkpoint gives a {plain['class_path']} as part of its model, and was not opened.")
         refuse_other_classes(list(plain.values()))

@@ -37,11 +37,6 @@ class Origin:
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fresh: Sequence[str] = ()
 
-    @property
-    def words(self) -> Mapping[str, tuple[str, ...]]:
-        """The `categories`."""
-        return self.categories
-
 
 def learned_from_log(updates: int, frames: int) -> bool:
     """Whether weights with these counts were trained, but never in an env."""
@@ -66,13 +61,6 @@ def starting_weights(model: Model, path: PathLike | Mapping[str, PathLike]) -> t
     saved = checkpoint["state_dict"]
     from_log = learned_from_log(int(saved.get("updates", 0)), int(saved.get("frames", 0)))
     return weights, Origin(from_log, Spaces.from_dict(checkpoint[SECTION]["spaces"]).categories, fresh)
-
-
-def copy_weights(model: Any, path: PathLike | Mapping[str, PathLike]) -> Origin:
-    """Load `starting_weights`."""
-    weights, origin = starting_weights(model, path)
-    model.load_state_dict(weights)
-    return origin
 
 
 def _with_team(model: Model, weights: dict[str, Tensor], team: str, path: PathLike) -> dict[str, Tensor]:

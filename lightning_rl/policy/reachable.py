@@ -82,10 +82,3 @@ def as_vectors(entries: Mapping[Key, Tensor], group: Group) -> Tensor:
     parts = [entries[part.key("observation")] for part in group.observation]
     joined = torch.cat([part.reshape(len(part), -1) for part in parts], 1)
     return joined[:, :: -(-joined.shape[1] // MOST_NUMBERS)].float()
-
-
-def TargetCheckingPolicy(reachable: Reachable | None, *arguments: Any) -> Any:
-    """Replaced by `Policy(..., reachable)`."""
-    import lightning_rl
-
-    return lightning_rl.Policy(*arguments, reachable)

@@ -72,3 +72,16 @@ def test_a_stored_run_resumes_through_a_plugin_of_the_users_own():
 def test_migrating_a_config_loads_no_torch():
     program = "import sys, lightning_rl.checkpoints.migrations; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_order_of_clients_is_also_known_where_one_entry_had_all_their_envs():
+    def pendulums(*gravities):
+        return lrl.FederatedDataModule("Pendulum-v1", client_env_kwargs=[{"g": g} for g in gravities])
+
+    checkpoint = torch.load(folder(2) / "Federated/checkpoints/last.ckpt")
+    checkpoint[SECTION]["data"] = {"env": "Pendulum-v1", "client_env_kwargs": [{"g": 8}, {"g": 12}]}
+    torch.save(checkpoint, "released.ckpt")
+    identity = read_checkpoint("released.ckpt")[SECTION]["data"]
+    pendulums(8, 12).check_order(identity)
+    with pytest.raises(lrl.UsageError, match="client_0 now has the env that client_1 had"):
+        pendulums(12, 8).check_order(identity)
