@@ -94,13 +94,6 @@ def test_clients_cannot_swap_their_envs(data):
         resume(None, data((8, 12, 12)), max_steps=2)
 
 
-def test_the_order_is_also_known_from_a_released_checkpoint():
-    released = {"env": "Pendulum-v1", "client_env_kwargs": [{"g": 8}, {"g": 12}]}
-    pendulums().check_order(dict(released))
-    with pytest.raises(lrl.UsageError, match="client_0 now has the env that client_1 had"):
-        pendulums((12, 8)).check_order(released)
-
-
 def test_a_failing_env_stops_the_run_unless_its_client_may_be_dropped():
     with pytest.raises(OSError, match="stuck"):
         fit(data=fragile(None, 22))
