@@ -9,7 +9,7 @@ import numpy as np
 from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.attributes import Attributes
 from lightning_rl.envs.backends.base import Backend, SelfPlay
-from lightning_rl.envs.episodes import Episode, Progress  # noqa: F401
+from lightning_rl.envs.episodes import Progress
 from lightning_rl.envs.lookup import explain_old_api
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.envs.stages import (

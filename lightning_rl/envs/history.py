@@ -55,7 +55,7 @@ class History:
     def restore(self, state: State) -> bool:
         """Play the saved episodes again. If the envs do not arrive where they were, start new ones and return False."""
         envs = self.envs
-        envs.attributes.rewind(state.get("attributes", ()))
+        envs.attributes.rewind(state["attributes"])
         restored = envs.traits.replayable and self._replay(state) and self._matches(state)
         envs.progress.go_to(state["seed"], state["frames"], state["episode_counts"])
         envs.statistics.take_finished()
@@ -77,7 +77,7 @@ class History:
         if lengths.max() > steps:
             return False
         try:
-            with envs.backend.replaying(state.get("own", {})):
+            with envs.backend.replaying(state["own"]):
                 for time in range(steps + 1):  # Each env starts late enough for all to arrive together.
                     frames = state["frames"] - (steps - time) * envs.progress.frames_per_step
                     envs.attributes.advance(frames)

@@ -119,11 +119,11 @@ class PettingZooBackend(Backend):
     def _form_groups(self, agents: list[Hashable], infos: Mapping) -> list[Group]:
         members: dict[Group, list[Hashable]] = {}
         masked: set[Group] = set()
+        acting = self.envs[0].movers if isinstance(self.envs[0], Turns) else self.envs[0].agents
         for agent in agents:
             described = self.describe(agent)
             members.setdefault(described, []).append(agent)
-            acts = agent in getattr(self.envs[0], "movers", self.envs[0].agents)
-            shown = [infos.get(agent)] if acts else infos.values()
+            shown = [infos.get(agent)] if agent in acting else infos.values()
             if any(isinstance(info, Mapping) and MASK in info for info in shown) and not described.action.continuous:
                 masked.add(described)
         groups: list[Group] = []

@@ -9,11 +9,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-import lightning_rl
 from lightning_rl.envs.gym_spaces import MASK
 from lightning_rl.envs.lookup import find_function
 from lightning_rl.envs.opponents.roles import RANDOM, PlayerLike, is_checkpoint
 from lightning_rl.errors import UsageError
+from lightning_rl.loading import load_policy
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy import Policy
 from lightning_rl.policy.actors import Actor, Actors, RandomActor
@@ -159,7 +159,7 @@ def open_players(
             players |= dict.fromkeys(agents, NetworkPlayer({x: actors[describe(x)] for x in agents}, True))
         elif isinstance(player, Policy) or is_checkpoint(player):
             with isolated():
-                policy = player if isinstance(player, Policy) else lightning_rl.load_policy(player)  # type: ignore[arg-type]
+                policy = player if isinstance(player, Policy) else load_policy(player)  # type: ignore[arg-type]
             own = {agent: _actor_for(agent, describe(agent), policy, repeat) for agent in agents}
             players |= dict.fromkeys(agents, NetworkPlayer(own, not policy.deterministic))
         else:
