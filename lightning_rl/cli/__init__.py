@@ -21,7 +21,6 @@ from typing import NoReturn
 
 from lightning_rl import __version__
 from lightning_rl.errors import RunError, UsageError, suggestion
-from lightning_rl.results.reports import Report as Report
 from lightning_rl.settings.command_line import real_arguments
 
 COMMANDS = {

@@ -49,7 +49,7 @@ def test_a_name_reaches_the_classes_and_comes_back_from_the_saved_settings(comma
     Path("saved.yaml").write_text(to_yaml(first.resolved()))
     for cli in (first, prepare(["saved.yaml"], None, [])[0]):
         data, trainer = cli.datamodule, cli.trainer
-        got = [data.source, data.validation_source, data.options.cache_dir, data.arguments["columns"]["rewards"]]
+        got = [data.source, data.validation_source, data.log.options.cache_dir, data.arguments["columns"]["rewards"]]
         got += [cli.model.initial_weights, trainer.default_root_dir, trainer.logger.save_dir, trainer.logger.name]
         assert [*got, trainer.checkpoint_callback.filename] == [name] * 9
         assert cli.resolved()["trainer"]["callbacks"][0]["init_args"]["every_n_train_steps"] == 1000
