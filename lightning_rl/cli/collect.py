@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    count, seed = check_episodes(args.episodes), check_count("--seed", args.seed, low=0)
+    count = check_episodes(args.episodes)
+    seed = check_count("--seed", args.seed, low=0)
     noise = check_number("--noise", args.noise, 0)
     output = Path(os.path.expanduser(args.output))  # noqa: PTH111 - pathlib's raises for a name such as ~log.pkl.
     as_pickle = args.format == "pickle" or (args.format is None and output.suffix.lower() in (".pkl", ".pickle"))
@@ -53,7 +54,9 @@ def run(args: argparse.Namespace) -> Report:
     from lightning_rl.envs.making import EnvMaker
     from lightning_rl.seeding import derive_seed
 
-    model, maker, seed = open_model(args), open_env(args), derive_seed(seed, "collection")
+    model = open_model(args)
+    maker = open_env(args)
+    seed = derive_seed(seed, "collection")
     settings = actor_settings(args)
     with closing(maker.open(min(count, MOST_ENVS), seed)) as envs:
         model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)

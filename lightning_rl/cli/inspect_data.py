@@ -37,5 +37,6 @@ def reading_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def inspect_data(args: argparse.Namespace) -> Report:
     """Describe the episodes in `args.target`."""
-    options, more = ReadOptions(**reading_arguments(args)), args.more
+    options = ReadOptions(**reading_arguments(args))
+    more = args.more
     return summarize_data(read_trajectories([args.target, *more] if more else args.target, options))

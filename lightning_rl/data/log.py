@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_rl.datasets import ReadOptions, Rules, Trajectories, read_trajectories
 from lightning_rl.datasets.columns import as_list, listed
-from lightning_rl.datasets.fitting import categories_of, check_fits, check_same_categories
+from lightning_rl.datasets.fitting import check_fits, check_same_categories
 from lightning_rl.datasets.selection import best_episodes, groups_of, require_episodes, split_episodes, split_groups
 from lightning_rl.datasets.summary import column_ranges, reading_notes, sentinel_notes
 from lightning_rl.spaces import Spaces
@@ -76,7 +76,7 @@ class Log:
     def for_model(self, spaces: Spaces, acts_in_env: bool) -> "Log":
         """Return the log with the columns and the categories that a model learned from, in its order."""
         log = self._with_columns_of(spaces)
-        categories = categories_of(spaces)
+        categories = spaces.categories
         if not categories:
             return log
         if acts_in_env and log.options.categories:  # They are in the env's order.

@@ -13,13 +13,7 @@ from lightning_rl.data.learner import Learner, Limits, Run
 from lightning_rl.data.log import Log, report
 from lightning_rl.data.streams import LogStream, Stream
 from lightning_rl.datasets import ReadOptions, Rules, Trajectories
-from lightning_rl.datasets.fitting import (
-    bounded,
-    check_columns,
-    infer_spaces,
-    whole_number_notes,
-    with_names,
-)
+from lightning_rl.datasets.fitting import bounded, check_columns, infer_spaces, whole_number_notes, with_names
 from lightning_rl.datasets.masks import check_masks
 from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.reading import listed_paths, named_paths

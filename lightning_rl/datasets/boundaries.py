@@ -9,102 +9,20 @@ from decimal import Decimal
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import as_parts, blocks, count_rows, declared_size
-from lightning_rl.datasets.columns import END_FLAGS, Roles, listed
-from lightning_rl.datasets.container import MASK, Ending, Parts, Rules, Trajectories, Unreadable, part_labels
-from lightning_rl.datasets.masks import as_masks
+from lightning_rl.datasets.columns import END_FLAGS, Roles, id_columns
+from lightning_rl.datasets.container import (
+    MASK,
+    Ending,
+    Parts,
+    Rules,
+    Trajectories,
+    Unreadable,
+    lengths_of,
+    no_rows,
+    part_labels,
+)
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.storage import BLOCK_ELEMENTS, Growing, by_blocks, take
-
-
-def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
-    """Return each episode's `Ending`, from the flags that the log has for its last step, by their roles."""
-    endings = np.full(episodes, Ending.CUT if flags else Ending.UNKNOWN, np.int8)
-    if "dones" in flags and "terminals" not in flags:
-        endings[flags["dones"]] = Ending.TERMINAL if "timeouts" in flags else Ending.DONE
-    if "timeouts" in flags:
-        endings[flags["timeouts"]] = Ending.CUT
-    if "terminals" in flags:
-        endings[flags["terminals"]] = Ending.TERMINAL
-    return endings
-
-
-def logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, rules: Rules) -> Parts | None:
-    """Return the next observations, if the source has them in the shapes of the observations."""
-    names = roles.get("next_observations", [])
-    if not names or sum(declared_size(source[name]) for name in names) > 8 * declared_size(observations):
-        return None
-    try:
-        following = as_parts(source, names)
-    except Unreadable:
-        return None
-    if rules == Rules.CURRENT and following.keys() == observations.keys():
-        following = {path: _shaped_like(part, observations[path], names) for path, part in following.items()}
-    shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
-    if shapes[0] != shapes[1]:
-        return None
-    masks = as_masks(source, roles.get("next_action_mask", ()) if "action_mask" in roles else ())
-    if masks and masks[MASK].shape != (count_rows(following), *as_masks(source, roles["action_mask"])[MASK].shape[1:]):
-        raise Unreadable("its next masks have another shape than its masks")
-    return following | masks
-
-
-def _shaped_like(following: np.ndarray, observations: np.ndarray, names: list[str]) -> np.ndarray:
-    if following.squeeze().shape == observations.squeeze().shape:
-        return following.reshape(observations.shape)
-    if len(following) == len(observations):
-        raise Unreadable(
-            f"the rows of {listed(names)} have shape {following.shape[1:]}, but the observations' have "
-            f"{observations.shape[1:]}. If those are no next observations, give columns: {{next_observations: []}}"
-        )
-    return following
-
-
-def ends_within(
-    flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | None, rewards: np.ndarray | None
-) -> np.ndarray:
-    """Flag the rows at which an end flag is set, given each flag by its role and the `last` row of each recording.
-
-    A flag that comes on and stays on to the last row marks one end, as it does in padding and after a robot's success.
-    """
-    ends = np.zeros(len(last), bool)
-    for role in flags.keys() & END_FLAGS:
-        ends |= flags[role]
-    if not (ends & ~last).any():
-        return ends
-    first = np.roll(last, 1)
-    held = ~first
-    if unjoined is not None:
-        held &= ~unjoined
-    for role in flags.keys() & END_FLAGS:
-        held &= ~flags[role] | np.roll(flags[role], -1)
-        if role != "dones" and rewards is not None:  # One more row, which pays, is an episode of one step.
-            held &= ~(flags[role] & ~np.roll(ends, 1) & np.roll(last & (rewards != 0), -1))
-    recording = np.cumsum(first) - 1
-    divided = np.bincount(recording, ends & ~last & ~held) > 0
-    return ends & (last | divided[recording])
-
-
-def jumps(observations: Parts, following: Parts) -> np.ndarray:
-    """Flag the rows whose next observation is not the observation of the row below. The last row has none below."""
-    found = np.zeros(len(next(iter(observations.values()))), bool)
-    for path in following.keys() - {MASK}:
-        pairs = zip(blocks(observations[path][1:]), blocks(following[path][:-1]), strict=True)
-        for (start, after), (_, expected) in pairs:
-            found[start : start + len(after)] |= ((after != expected) & ~np.isnan(after)).any(axis=1)
-    return found
-
-
-def kept_apart(observations: Parts, following: Parts, lengths: np.ndarray) -> tuple[np.ndarray, Parts]:
-    """Return the rows that end an episode or jump, and their next observations. An unknown mask is all false."""
-    keep = jumps(observations, following)
-    keep[np.cumsum(lengths) - 1] = True
-    rows = np.flatnonzero(keep)
-    parts = {path: take(part, rows) for path, part in following.items()}
-    if MASK in observations:
-        parts.setdefault(MASK, np.zeros((len(rows), *observations[MASK].shape[1:]), bool))
-    return rows, parts
-
+from lightning_rl.datasets.storage import BLOCK_ELEMENTS, Growing, blocks, by_blocks, take
 
 NO_MARKERS = (
     "nothing says where episodes end. Name the ids, the end flags or the timestamps with columns: {episode: NAME}, "
@@ -198,7 +116,7 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
     if checked and markers.whole and not may_share_ids:
         last |= ends_within(markers.flags, last, unjoined, steps.rewards)
     gaps_end = markers.timed or options.max_gap is not None  # Other gaps only break episodes.
-    gap_rows = np.zeros(0, np.int64)
+    gap_rows = no_rows()
     if markers.steps is not None and (checked or gaps_end):
         gap_rows = find_gaps(markers, markers.steps, last, options, notes)
     if gaps_end:
@@ -207,7 +125,7 @@ def form_episodes(steps: Trajectories, following: Parts | None, markers: Markers
     if markers.are_lacking or only_terminals:
         last |= _resets(unjoined, markers, options, notes)
 
-    data = replace(steps, lengths=np.diff(np.flatnonzero(last), prepend=-1), notes=notes, gap_rows=gap_rows)
+    data = replace(steps, lengths=lengths_of(last), notes=notes, gap_rows=gap_rows)
     data = options.cut(_labelled(data, markers, may_share_ids))
     flags = {role: values[data.last_rows] for role, values in markers.flags.items() if role in END_FLAGS}
     data = replace(data, endings=endings_of(flags, data.episodes))
@@ -319,22 +237,29 @@ def _goes_on(markers: Markers, unjoined: np.ndarray | None) -> np.ndarray | np.b
 
 def _last_rows(markers: Markers, id_ends: np.ndarray, options: ReadOptions) -> np.ndarray:
     """Flag the last row of each episode, given the last row of each id."""
-    last, steps = id_ends.copy(), markers.steps
+    last = id_ends.copy()
+    steps = markers.steps
     # Ids that outlast the time limit name something that holds many episodes, such as a site.
-    limit = np.inf if options.rules == Rules.FORMAT_1 else options.episode_steps or np.inf
-    if not markers.whole or markers.timed or np.diff(np.flatnonzero(last), prepend=-1).max() > limit:
-        if (ends := markers.ends) is not None:
+    limit = options.episode_steps
+    outlast = limit is not None and options.rules > Rules.FORMAT_1 and lengths_of(last).max() > limit
+    if not markers.whole or markers.timed or outlast:
+        ends = markers.ends
+        if ends is not None:
             last |= ends
         if "episode_starts" in markers.flags:
             last[:-1] |= markers.flags["episode_starts"][1:]
     if steps is None:
         return last
-    if markers.ids is None or not (markers.whole or markers.timed):
+    if markers.ids is None or not markers.steps_give_order:
         last[:-1] |= _restarts(markers, steps, last)
-    elif (repeated := _same(steps) & ~id_ends[:-1]).any():
+        return last
+    repeated = _same(steps) & ~id_ends[:-1]
+    if repeated.any():
         row = repeated.argmax()
-        advice = ". If the rows are of several sites, name them with columns: {episode: NAME}" * (not markers.whole)
-        raise Unreadable(f"episode {markers.names[markers.ids[row]]}: {markers.show(steps[row])} occurs twice{advice}")
+        cause = f"episode {markers.names[markers.ids[row]]}: {markers.show(steps[row])} occurs twice"
+        if not markers.whole:
+            cause += ". If the rows are of several sites, name them with columns: {episode: NAME}"
+        raise Unreadable(cause)
     return last
 
 
@@ -401,27 +326,71 @@ def _resets(unjoined: np.ndarray | None, markers: Markers, options: ReadOptions,
     return False
 
 
-def similar_spellings(labels: Iterable[object], noun: str, kind: str) -> list[str]:
-    """Warn of labels that differ only in letter case, spacing, punctuation or the way that a number is written."""
-    first_spelling: dict[tuple[object, ...], str] = {}
-    for label in labels:
-        label = label.decode(errors="replace") if isinstance(label, bytes) else label
-        if isinstance(label, str):
-            tokens = re.findall(r"^-|\d+(?:\.\d+)?|[^\W\d_]+", unicodedata.normalize("NFKC", label).casefold())
-            key = tuple(Decimal(token) if token[0].isdecimal() else token for token in tokens)
-            if (other := first_spelling.setdefault(key, label)) != label:
-                return [
-                    f"The {noun} {other!r} and {label!r} are read as two {kind}. If they are one, spell them alike."
-                ]
-    return []
+def endings_of(flags: Mapping[str, np.ndarray], episodes: int) -> np.ndarray:
+    """Return each episode's `Ending`, from the flags that the log has for its last step, by their roles."""
+    endings = np.full(episodes, Ending.CUT if flags else Ending.UNKNOWN, np.int8)
+    if "dones" in flags and "terminals" not in flags:
+        endings[flags["dones"]] = Ending.TERMINAL if "timeouts" in flags else Ending.DONE
+    if "timeouts" in flags:
+        endings[flags["timeouts"]] = Ending.CUT
+    if "terminals" in flags:
+        endings[flags["terminals"]] = Ending.TERMINAL
+    return endings
+
+
+def ends_within(
+    flags: Mapping[str, np.ndarray], last: np.ndarray, unjoined: np.ndarray | None, rewards: np.ndarray | None
+) -> np.ndarray:
+    """Flag the rows at which an end flag is set, given each flag by its role and the `last` row of each recording.
+
+    A flag that comes on and stays on to the last row marks one end, as it does in padding and after a robot's success.
+    """
+    ends = np.zeros(len(last), bool)
+    for role in flags.keys() & END_FLAGS:
+        ends |= flags[role]
+    if not (ends & ~last).any():
+        return ends
+    first = np.roll(last, 1)
+    held = ~first
+    if unjoined is not None:
+        held &= ~unjoined
+    for role in flags.keys() & END_FLAGS:
+        held &= ~flags[role] | np.roll(flags[role], -1)
+        if role != "dones" and rewards is not None:  # One more row, which pays, is an episode of one step.
+            held &= ~(flags[role] & ~np.roll(ends, 1) & np.roll(last & (rewards != 0), -1))
+    recording = np.cumsum(first) - 1
+    divided = np.bincount(recording, ends & ~last & ~held) > 0
+    return ends & (last | divided[recording])
+
+
+def jumps(observations: Parts, following: Parts) -> np.ndarray:
+    """Flag the rows whose next observation is not the observation of the row below. The last row has none below."""
+    found = np.zeros(len(next(iter(observations.values()))), bool)
+    for path in following.keys() - {MASK}:
+        pairs = zip(blocks(observations[path][1:]), blocks(following[path][:-1]), strict=True)
+        for (start, after), (_, expected) in pairs:
+            found[start : start + len(after)] |= ((after != expected) & ~np.isnan(after)).any(axis=1)
+    return found
+
+
+def kept_apart(observations: Parts, following: Parts, lengths: np.ndarray) -> tuple[np.ndarray, Parts]:
+    """Return the rows that end an episode or jump, and their next observations. An unknown mask is all false."""
+    keep = jumps(observations, following)
+    keep[np.cumsum(lengths) - 1] = True
+    rows = np.flatnonzero(keep)
+    parts = {path: take(part, rows) for path, part in following.items()}
+    if MASK in observations:
+        parts.setdefault(MASK, np.zeros((len(rows), *observations[MASK].shape[1:]), bool))
+    return rows, parts
 
 
 class Ids:
     """Gives each row the number of its file, group and episode id, counting in the order of first appearance."""
 
     def __init__(self, roles: Roles) -> None:
-        self._groups, self._whole = len(roles.get("group", ())), "episode" in roles
-        self.columns = [*roles.get("group", ()), *roles.get("episode", ())]
+        self._groups = len(roles.get("group", ()))
+        self._whole = "episode" in roles
+        self.columns = id_columns(roles)
         self._numbers: dict[tuple[str, tuple[object, ...]], int] = {}
         self._rows = Growing()
 
@@ -442,7 +411,10 @@ class Ids:
         Args:
             rows: The rows that are kept, if not all.
         """
-        ids, pieces = self._rows.finish()[slice(None) if rows is None else rows], list(self._numbers)
+        ids = self._rows.finish()
+        if rows is not None:
+            ids = ids[rows]
+        pieces = list(self._numbers)
         if not self.columns and not pieces[0][0]:
             return markers
         keys = list(dict.fromkeys(key for _, key in pieces))
@@ -454,7 +426,8 @@ class Ids:
         elif len(keys) < len(pieces):
             merged = np.array([numbers[key] for _, key in pieces], np.int32)
             if markers.timed or (markers.steps is not None and _counts_on(merged, ids, markers.steps)):
-                ids, pieces = by_blocks(merged.take, ids), [("", key) for key in keys]
+                ids = by_blocks(merged.take, ids)
+                pieces = [("", key) for key in keys]
                 names = list(map(_label, keys))
             else:
                 names = [f"{name} of {file}" for name, (file, _) in zip(names, pieces, strict=True)]
@@ -473,10 +446,29 @@ def _label(key: tuple[object, ...]) -> object:
 def _counts_on(merged: np.ndarray, ids: np.ndarray, steps: np.ndarray) -> bool:
     """Whether each id's step numbers, taken from all the files, follow each other with none twice and none left out."""
     size = merged.max() + 1
-    low, high, count = np.full(size, np.inf), np.full(size, -np.inf), np.zeros(size)
+    low = np.full(size, np.inf)
+    high = np.full(size, -np.inf)
+    count = np.zeros(size)
     for start in range(0, len(ids), BLOCK_ELEMENTS):
-        block, numbers = merged[ids[start : start + BLOCK_ELEMENTS]], steps[start : start + BLOCK_ELEMENTS]
+        block = merged[ids[start : start + BLOCK_ELEMENTS]]
+        numbers = steps[start : start + BLOCK_ELEMENTS]
         np.minimum.at(low, block, numbers)
         np.maximum.at(high, block, numbers)
         count += np.bincount(block, minlength=size)
     return bool((count == high - low + 1)[np.bincount(merged) > 1].all())
+
+
+def similar_spellings(labels: Iterable[object], noun: str, kind: str) -> list[str]:
+    """Warn of labels that differ only in letter case, spacing, punctuation or the way that a number is written."""
+    first_spelling: dict[tuple[object, ...], str] = {}
+    for label in labels:
+        label = label.decode(errors="replace") if isinstance(label, bytes) else label
+        if isinstance(label, str):
+            tokens = re.findall(r"^-|\d+(?:\.\d+)?|[^\W\d_]+", unicodedata.normalize("NFKC", label).casefold())
+            key = tuple(Decimal(token) if token[0].isdecimal() else token for token in tokens)
+            other = first_spelling.setdefault(key, label)
+            if other != label:
+                return [
+                    f"The {noun} {other!r} and {label!r} are read as two {kind}. If they are one, spell them alike."
+                ]
+    return []

@@ -152,7 +152,8 @@ def marked_twins(observations: Sequence[str], others: Sequence[str]) -> list[str
         marks += ["p", "n"]
     free = {name: plain(name) for name in others}
     for mark in marks:
-        if twins := _next_of(observations, free, mark):
+        twins = _next_of(observations, free, mark)
+        if twins:
             return twins
     return []
 
@@ -208,6 +209,21 @@ def _is_camera_or_padding(name: str) -> bool:
     return words[1:2] in (["image"], ["images"]) or words[-2:] == ["is", "pad"]
 
 
+def used_names(roles: Roles) -> list[str]:
+    """Return the names that play any role."""
+    return [name for names in roles.values() for name in names]
+
+
+def given_names(given: Columns | None) -> list[str]:
+    """Return the names and patterns that the user gave for any role."""
+    return [name for names in (given or {}).values() for name in as_list(names)]
+
+
+def id_columns(roles: Roles) -> list[str]:
+    """Return the names that together say which episode a row is of."""
+    return [*roles.get("group", ()), *roles.get("episode", ())]
+
+
 def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
     """Return the keys that are joined into one vector. A single key stands for a whole array, and names no column."""
     return tuple(keys) if len(keys) > 1 else None
@@ -215,7 +231,7 @@ def joined_names(keys: Sequence[str]) -> tuple[str, ...] | None:
 
 def count_known(names: Sequence[str], given: Columns | None) -> int:
     """Count the names that look like a header's."""
-    wanted = {_spaced(name) for each in (given or {}).values() for name in as_list(each)}
+    wanted = set(map(_spaced, given_names(given)))
     patterns = [_pattern(name) for name in wanted if "*" in name]
     words = {plain(alias) for aliases in ALIASES.values() for alias in aliases}
     return sum(
@@ -228,7 +244,19 @@ def count_known(names: Sequence[str], given: Columns | None) -> int:
 
 def listed(names: Sequence[object], most: int = 12) -> str:
     """Write names for a message."""
-    return ", ".join(repr(str(name)[:40]) for name in names[:most]) + ", ..." * (len(names) > most) or "nothing"
+    return first_few([repr(str(name)[:40]) for name in names[: most + 1]], most) or "nothing"
+
+
+def first_few(texts: Sequence[str], most: int = 12) -> str:
+    """Join some texts for a message."""
+    if len(texts) > most:
+        texts = [*texts[:most], "..."]
+    return ", ".join(texts)
+
+
+def element_name(name: str, element: int, width: int) -> str:
+    """Name one element of a column or an array, for a message."""
+    return f"{name}[{element}]" if width > 1 else name
 
 
 def as_list(wanted: object) -> list[str]:

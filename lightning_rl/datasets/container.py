@@ -21,7 +21,8 @@ ActionParts = dict[PartPath, tuple[tuple[int, ...], bool]]
 
 # The part of an observation that flags the legal actions. Networks are not shown it.
 MASK = ("action_mask",)
-_CHECKSUM_ROWS, _CHECKSUM_ELEMENTS = 2**16, 2**20
+_CHECKSUM_ROWS = 2**16
+_CHECKSUM_ELEMENTS = 2**20
 
 
 class Rules(IntEnum):
@@ -46,6 +47,11 @@ class Ending(IntEnum):
     CUT = 1  # A time limit, or the end of the recording.
     TERMINAL = 2
     DONE = 3  # One flag stands for both a terminal state and a time limit.
+
+
+def no_rows() -> np.ndarray:
+    """Return an empty array of indices."""
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +113,7 @@ class Trajectories:
     observation_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
     endings: np.ndarray | None = None
-    jump_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    jump_rows: np.ndarray = field(default_factory=no_rows)
     jump_observations: Parts = field(default_factory=dict)
     groups: Sequence[str] | None = None
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -115,11 +121,11 @@ class Trajectories:
     widths: dict[str, int] = field(default_factory=dict)
     folder: Path | None = None
     action_parts: ActionParts = field(default_factory=dict)
-    gap_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    gap_rows: np.ndarray = field(default_factory=no_rows)
     rules: Rules = Rules.CURRENT
     breaks: int = 0
     shuffled: bool = False
-    break_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    break_rows: np.ndarray = field(default_factory=no_rows)
     ends_settled: bool = False
 
     @property
@@ -215,18 +221,21 @@ class Trajectories:
     def ending_notes(self) -> list[str]:
         """What is assumed about the ends of episodes, which matters only to those who learn from transitions."""
         notes = []
-        if unknown := np.count_nonzero(self.known_endings == Ending.UNKNOWN):
+        unknown = np.count_nonzero(self.known_endings == Ending.UNKNOWN)
+        if unknown:
             notes.append(
                 f"{unknown} episodes have no end flags, so they are taken to be cut off, and values bootstrap past "
                 "their ends. If some ended in a terminal state, add a `terminated` flag, or if all did, set "
                 "episodes_end=True."
             )
-        if limited := np.count_nonzero(self._done_at_limit):
+        limited = np.count_nonzero(self._done_at_limit)
+        if limited:
             notes.append(
                 f"{limited} episodes are done after {self.lengths.max()} steps, which is taken to be a time limit. "
                 "If those are terminal states, set episodes_end=True."
             )
-        if lacking := np.count_nonzero(~(self.terminated | self.has_final_observation)):
+        lacking = np.count_nonzero(~(self.terminated | self.has_final_observation))
+        if lacking:
             notes.append(f"{lacking} episodes are cut off with no final observation, so their last steps are not used.")
         return notes
 
@@ -345,6 +354,11 @@ class Unreadable(Exception):
     """What is wrong with a source. `read_trajectories` puts the source's name in front."""
 
 
+def lengths_of(last: np.ndarray) -> np.ndarray:
+    """Return the lengths of the episodes whose `last` rows are flagged."""
+    return np.diff(np.flatnonzero(last), prepend=-1)
+
+
 def cut_lengths(lengths: np.ndarray, limit: int) -> np.ndarray:
     """Return the lengths of the parts that result when episodes are divided after every `limit` steps."""
     parts = -(-lengths // limit)
@@ -367,4 +381,9 @@ def _checksum(array: np.ndarray) -> str:
 
 def part_name(path: PartPath) -> str:
     """Name a part of the observation, for a message."""
-    return ".".join(map(str, ("observations", *path)))
+    return dotted("observations", *path)
+
+
+def dotted(*keys: object) -> str:
+    """Name what lies at a path of keys."""
+    return ".".join(map(str, keys))

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import LoggedActions, blocks, extremes, positional_note
-from lightning_rl.datasets.container import MASK, Trajectories, part_name
+from lightning_rl.datasets.actions import LoggedActions, positional_note
+from lightning_rl.datasets.container import MASK, Trajectories, dotted, part_name
 from lightning_rl.datasets.masks import check_masks
+from lightning_rl.datasets.storage import blocks, extremes
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Composite, Group, Kind, Space, Spaces, from_leaves
 from lightning_rl.spaces.array import mostly_outside
@@ -54,14 +55,16 @@ def _action_space(data: Trajectories, discrete: bool | None, many_choices: bool)
     actions = data.actions
     low, high = (bound.astype(np.float64) for bound in extremes(actions))
     fractional = _first(data.actions, lambda block: block % 1 != 0) if actions.dtype.kind == "f" else None
-    words = [data.categories.get(name, ()) for name in data.action_names or ()]
-    if any(words) and fractional is not None and discrete is None:
-        return _words_and_numbers(data)
-    if any(words):
-        if discrete is False or len(words) != len(low):
+    counts = np.array([len(data.categories.get(name, ())) for name in data.names_of("actions")])
+    has_categories = counts.any()
+    if has_categories:
+        if fractional is not None and discrete is None:
+            return _categories_and_numbers(data)
+        if discrete is False or len(counts) != len(low):
             raise UsageError(f"{data.source}: its actions hold words, so each must be one choice, and not continuous.")
-        discrete, counts = True, np.array([len(each) for each in words])
-        low, high = np.where(counts, 0, low), np.where(counts, counts - 1, high)
+        discrete = True
+        low = np.where(counts, 0, low)
+        high = np.where(counts, counts - 1, high)
     flags = data.masks[0].size if data.checked and data.masks is not None else 0
     if discrete is None:
         span = (high - np.minimum(low, 0)).max()
@@ -73,7 +76,7 @@ def _action_space(data: Trajectories, discrete: bool | None, many_choices: bool)
         raise UsageError(f"{data.source}: {data.locate(fractional)}: the action is not whole, so it is no choice.")
     # A source that declares choices counts them from 0. Elsewhere, values below the logged ones may not be allowed.
     first = np.minimum(low, 0) if data.discrete else low
-    if flags and not any(words) and flags != (high - first + 1).sum():  # The masks know of choices never made.
+    if flags and not has_categories and flags != (high - first + 1).sum():  # The masks know of choices never made.
         first = np.minimum(low, 0)
         if len(low) == 1:
             high = np.maximum(high, first + flags - 1)
@@ -116,9 +119,9 @@ def whole_number_notes(data: Trajectories, action: Space) -> list[str]:
             f"Its actions are whole numbers, and are taken to be the choices of {action}. If any number between them "
             "would do, set discrete_actions=False."
         ]
-    which = (
-        f"The elements {list(action.whole)} of its actions" if 0 < len(action.whole) < action.size else "Its actions"
-    )
+    which = "Its actions"
+    if 0 < len(action.whole) < action.size:
+        which = f"The elements {list(action.whole)} of its actions"
     return [
         f"{which} are whole numbers, so the policy rounds its own. If any number between them would do, set "
         "discrete_actions=False."
@@ -127,26 +130,32 @@ def whole_number_notes(data: Trajectories, action: Space) -> list[str]:
 
 def _part_spaces(data: Trajectories, discrete: bool | None) -> list[Space]:
     """Describe each part of the actions. One of floats is continuous, and one of integers may be a choice."""
-    found, start = [], 0
+    found = []
+    start = 0
     for path, (shape, whole) in data.action_parts.items():
-        values = data.actions[:, start : (start := start + math.prod(shape))]
+        values = data.actions[:, start : start + math.prod(shape)]
+        start += values.shape[1]
         own = replace(data, observations={}, actions=values.astype(np.int64) if whole else values, action_parts={})
         flat = _action_space(own, False if discrete is None and not whole else discrete, many_choices=True)
         low, high = (bound.reshape(shape) for bound in flat.bounds)
-        kind: Kind = "box" if flat.continuous else "multi_discrete" if shape else "discrete"
+        kind: Kind = "box"
+        if not flat.continuous:
+            kind = "multi_discrete" if shape else "discrete"
         found.append(
             replace(Space.of(kind, shape, flat.dtype, low, high, path), whole=flat.whole, deciles=flat.deciles)
         )
     return found
 
 
-def _words_and_numbers(data: Trajectories) -> Space:
+def _categories_and_numbers(data: Trajectories) -> Space:
     """Describe a table's actions as a Dict of its columns, in which those with words are the choices."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     for name in data.action_names or ():
         width = data.widths.get(name, 1)
-        if words := data.categories.get(name):
-            part = replace(Space.discrete(len(words)), columns=(name,), categories=((name, words),))
+        categories = data.categories.get(name)
+        if categories:
+            part = replace(Space.discrete(len(categories)), columns=(name,), categories=((name, categories),))
         else:
             part = _box(data, data.actions[:, start : start + width], (width,) if width > 1 else (), rounded=True)
         parts.append(replace(part, path=(name,)))
@@ -192,13 +201,6 @@ def with_names(spaces: Spaces, data: Trajectories, of_env: bool = False) -> Spac
     return replace(spaces, groups=(group,))
 
 
-def categories_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
-    """Return the words of each column of categories that a model knows."""
-    return {
-        name: words for x in (*spaces.groups[0].observation, spaces.groups[0].action) for name, words in x.categories
-    }
-
-
 def check_columns(data: Trajectories, spaces: Spaces) -> None:
     """Refuse data whose columns are those of a model, but in another order."""
     group = spaces.groups[0]
@@ -214,7 +216,7 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str, clip: bool = False)
     """
     if spaces.multi_agent:
         raise UsageError(f"{data.source}: it logs one agent, but {env} has several.")
-    _check_words(data, spaces, env)
+    _check_categories(data, spaces, env)
     group = spaces.groups[0]
     paths = [part.path for part in group.observation]
     if {*data.observations, MASK} != {*paths, MASK}:
@@ -222,11 +224,14 @@ def check_fits(data: Trajectories, spaces: Spaces, env: str, clip: bool = False)
         raise UsageError(f"{data.source}: every episode has {ours}, but {env} has {theirs}.")
     for part in group.observation:
         _check_array(data, part_name(part.path), data.observations[part.path], part, logged_shape(group, part), env)
-    action, notes = group.action, positional_note(data, group.action, env)  # It refuses other parts.
+    # It refuses other parts.
+    action = group.action
+    notes = positional_note(data, group.action, env)
     if isinstance(action, Composite) and data.actions[0].size != action.size:
         raise UsageError(f"{data.source}: its actions have {data.actions[0].size} numbers, but {env} has {action}.")
     for leaf in action.leaves:
-        values, name = LoggedActions(data, action).of_leaf(leaf), ".".join(map(str, ("actions", *leaf.path)))
+        values = LoggedActions(data, action).of_leaf(leaf)
+        name = dotted("actions", *leaf.path)
         _check_array(data, name, values, leaf, (leaf.size,) if leaf.path else leaf.shape, env)
         notes += _clipping_note(data, values, leaf, env, clip)
     check_masks(data, group, env)
@@ -238,14 +243,16 @@ def _check_array(
 ) -> None:
     if _without_ones(array.shape[1:]) != _without_ones(shape):
         raise UsageError(f"{data.source}: every episode has {name} of shape {array.shape[1:]}, but {env} has {space}.")
-    if not space.continuous and (row := _first_outside(array, space)) is not None:
+    row = None if space.continuous else _first_outside(array, space)
+    if row is not None:
         raise UsageError(
             f"{data.source}: {data.locate(row)}: {array[row].tolist()} is not among the {name} of {env}, {space}."
         )
 
 
 def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: str, clip: bool) -> list[str]:
-    if (row := _first_outside(actions, space)) is None:
+    row = _first_outside(actions, space)
+    if row is None:
         return []
     low, high = space.bounds
     share = sum(((block < low) | (block > high)).sum() for _, block in blocks(actions)) / actions.size
@@ -253,7 +260,7 @@ def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: s
     outside = f"{share:.1%} of the action values{part} lie outside {space} of {env}"
     shares = np.sum([space.outside(block).sum(axis=0) for _, block in blocks(actions)], axis=0) / len(actions)
     if data.checked and not clip and mostly_outside(shares):
-        worst = f", and {shares.max():.1%} of element {shares.argmax()}" * (space.size > 1)
+        worst = f", and {shares.max():.1%} of element {shares.argmax()}" if space.size > 1 else ""
         raise UsageError(
             f"{data.source}: from {data.locate(row)}: {outside}{worst}. Convert them to its units. If they are in "
             "those, and are meant to be clipped, set clip_actions=True."
@@ -264,12 +271,13 @@ def _clipping_note(data: Trajectories, actions: np.ndarray, space: Space, env: s
 def check_same_categories(data: Trajectories, known: Mapping[str, Sequence[str]], owner: str) -> None:
     """Refuse a log that numbers its words otherwise than `owner` does, if both have any."""
     if known and data.categories and data.categories != known:
-        words = {name: list(each) for name, each in known.items()}
-        raise UsageError(f"{data.source}: its words are not those of {owner}. Give categories: {words}.")
+        lists = {name: list(each) for name, each in known.items()}
+        raise UsageError(f"{data.source}: its words are not those of {owner}. Give categories: {lists}.")
 
 
-def _check_words(data: Trajectories, spaces: Spaces, env: str) -> None:
-    if known := categories_of(spaces):
+def _check_categories(data: Trajectories, spaces: Spaces, env: str) -> None:
+    known = spaces.categories
+    if known:
         check_same_categories(data, known, env)
     elif data.guessed_order:
         name = data.guessed_order[0]
@@ -301,3 +309,7 @@ def _first(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> int |
         if found.any():
             return start + int(found.argmax())
     return None
+
+
+def categories_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
+    return spaces.categories

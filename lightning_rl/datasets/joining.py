@@ -25,29 +25,16 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
     notes: dict[str, list[str]] = defaultdict(list)
     formats: dict[str, None] = {}
     first = before = None
+    may_join = options.rules == Rules.CURRENT and not options.episode_steps
     unended = []  # The episodes that go on in the next log.
     for log in logs:
         first = first or log
         _check_alike(log, first)
-        if (
-            before is not None
-            and not (options.rules < Rules.CURRENT or options.episode_steps)
-            and _goes_on(before, log)
-        ):
+        if before is not None and may_join and _goes_on(before, log):
             unended.append(len(labels) - 1)
         before = log
-        own: dict[Any, Any] = {
-            "jump_rows": log.jump_rows + arrays["actions"].rows,
-            "gap_rows": log.gap_rows + arrays["actions"].rows,
-            "break_rows": log.break_rows + arrays["actions"].rows,
-            **{name: getattr(log, name) for name in ("actions", "rewards", "lengths")},
-            "endings": log.known_endings,
-            **{("observations", path): part for path, part in log.observations.items()},
-            **{("jumps", path): log.jump_observations.get(path, part[:0]) for path, part in log.observations.items()},
-        }
-        for name, array in own.items():
-            if array is not None:
-                arrays[name].add(array)
+        for name, array in _arrays(log, first_row=arrays["actions"].rows).items():
+            arrays[name].add(array)
         options.check_size(sum(array.nbytes for array in arrays.values()))
         labels += [f"{label} of {log.source}" for label in log.labels or range(log.episodes)]
         groups += log.groups or ()
@@ -80,6 +67,24 @@ def concatenate(logs: Iterable[Trajectories], options: ReadOptions) -> Trajector
     )
 
 
+def _arrays(log: Trajectories, first_row: int) -> dict[object, np.ndarray]:
+    """Return all that a log adds to the joined arrays."""
+    arrays: dict[object, np.ndarray] = {
+        "actions": log.actions,
+        "lengths": log.lengths,
+        "endings": log.known_endings,
+        "jump_rows": first_row + log.jump_rows,
+        "gap_rows": first_row + log.gap_rows,
+        "break_rows": first_row + log.break_rows,
+    }
+    if log.rewards is not None:
+        arrays["rewards"] = log.rewards
+    for path, part in log.observations.items():
+        arrays["observations", path] = part
+        arrays["jumps", path] = log.jump_observations.get(path, part[:0])
+    return arrays
+
+
 def _goes_on(before: Trajectories, after: Trajectories) -> bool:
     """Whether one log's last episode has no end flag, and led to the first observation of the next log."""
     if not (before.last_unfinished and before.has_final_observation[-1]):
@@ -92,17 +97,20 @@ def _goes_on(before: Trajectories, after: Trajectories) -> bool:
 
 def _check_alike(log: Trajectories, first: Trajectories) -> None:
     """Refuse a log whose steps cannot stand beside those of the `first`."""
-    ours, theirs = _outline(log), _outline(first)
-    for name in ("observation_names", "action_names"):
-        if getattr(log, name) and getattr(first, name) and getattr(log, name) != getattr(first, name):
-            ours, theirs = (f"the columns {listed(getattr(each, name))}" for each in (log, first))
+    ours = _outline(log)
+    theirs = _outline(first)
+    for role in ("observations", "actions"):
+        if log.names_of(role) and first.names_of(role) and log.names_of(role) != first.names_of(role):
+            ours, theirs = (f"the columns {listed(each.names_of(role))}" for each in (log, first))
     if ours != theirs:
         raise Unreadable(f"{log.source} has {ours}, but {first.source} has {theirs}")
 
 
 def _outline(log: Trajectories) -> str:
     arrays = {part_name(path): part for path, part in log.observations.items()} | {"actions": log.actions}
-    shapes = [f"{name} of shape {array.shape[1:]}" for name, array in arrays.items()]
-    shapes += [describe_actions(log.action_parts)] * bool(log.action_parts)
-    words = [f"the words {listed(words, 1000)} in {name!r}" for name, words in log.categories.items()]
-    return ", ".join([*shapes, *words, "no " * (log.rewards is None) + "rewards"])
+    outline = [f"{name} of shape {array.shape[1:]}" for name, array in arrays.items()]
+    if log.action_parts:
+        outline.append(describe_actions(log.action_parts))
+    outline += [f"the words {listed(categories, 1000)} in {name!r}" for name, categories in log.categories.items()]
+    outline.append("no rewards" if log.rewards is None else "rewards")
+    return ", ".join(outline)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import LoggedActions, as_vectors, blocks, row_hashes
-from lightning_rl.datasets.columns import as_list, listed
+from lightning_rl.datasets.actions import LoggedActions
+from lightning_rl.datasets.arrays import as_vectors, has_rows_of
+from lightning_rl.datasets.columns import given_names, listed
 from lightning_rl.datasets.container import MASK, Parts, Trajectories, Unreadable
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.storage import by_blocks
+from lightning_rl.datasets.storage import blocks, by_blocks, row_hashes
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group
 from lightning_rl.spaces.composite import is_legal
@@ -24,9 +25,8 @@ def with_found_masks(source: Mapping[str, Any], options: ReadOptions) -> Mapping
         return source
     for name in ("mask", "masks"):
         value: Any = source.get(name)
-        is_flags = getattr(getattr(value, "dtype", None), "kind", "") in ("b", "i", "u") and len(value.shape) == 2
-        is_named = any(name in as_list(names) for names in (options.columns or {}).values())
-        if is_flags and value.shape[1] > 1 and not is_named:
+        is_flags = has_rows_of(value, "biu") and len(value.shape) == 2 and value.shape[1] > 1
+        if is_flags and name not in given_names(options.columns):
             return {"action_mask": value, **source}
     for name in ("info", "infos"):
         infos = source.get(name)
@@ -103,8 +103,10 @@ def check_masks(data: Trajectories, group: Group, owner: str) -> None:
             f"{data.source}: its masks have {data.masks[0].size} flags, but {action} of {owner} needs "
             f"{action.mask_size}. Give the env that they are of as the eval_env, or {_IGNORE}."
         )
+    if not group.masked:
+        return
     actions = LoggedActions(data, action)
-    for start, masks in blocks(data.masks) if group.masked else ():
+    for start, masks in blocks(data.masks):
         legal = is_legal(action, actions[start + np.arange(len(masks))], masks != 0)
         if not legal.all():
             raise UsageError(

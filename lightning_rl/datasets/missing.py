@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import blocks
+from lightning_rl.datasets.columns import element_name
 from lightning_rl.datasets.container import Trajectories, Unreadable, part_name
 from lightning_rl.datasets.options import ReadOptions
-from lightning_rl.datasets.storage import Growing, by_blocks, row_blocks
+from lightning_rl.datasets.storage import Growing, blocks, by_blocks, row_blocks
 
 ADVICE = "To go on, set missing to 'drop', 'previous' or a number"
 
@@ -25,7 +25,7 @@ def settle_missing(data: Trajectories, options: ReadOptions) -> Trajectories:
         if rule == "previous":
             notes.append(f"{count} missing values of the {name} repeat the previous one of their episode, if any.")
             return _carried_forward(array, data.starts)
-        if any(column in data.categories for column in getattr(data, f"{role[:-1]}_names", None) or ()):
+        if any(column in data.categories for column in data.names_of(role)):
             raise Unreadable(f"the {name} have words, for which a number cannot stand. Use 'drop' or 'previous'")
         notes.append(f"{count} missing values of the {name} are set to {rule:g}.")
         return by_blocks(lambda block: np.where(np.isnan(block), np.float32(rule), block), array)
@@ -39,7 +39,8 @@ def settle_missing(data: Trajectories, options: ReadOptions) -> Trajectories:
     data = replace(data, notes=data.notes + notes)
     if options.missing is None:
         return data
-    dropped = _incomplete([*data.observations.values(), data.actions, *[data.rewards] * (data.rewards is not None)])
+    arrays = (*data.observations.values(), data.actions, data.rewards)
+    dropped = _incomplete([array for array in arrays if array is not None])
     return _without(data, dropped) if dropped.any() else data
 
 
@@ -72,24 +73,27 @@ def without_incomplete_jumps(data: Trajectories) -> Trajectories:
 
 
 def _count_missing(data: Trajectories, name: str, array: np.ndarray, allowed: bool) -> int:
+    if array.dtype.kind != "f":
+        return 0
     count = 0
-    for start, block in blocks(array) if array.dtype.kind == "f" else ():
-        if not np.isfinite(block).all():
-            count += int(np.isnan(block).sum())
-            for row, column in np.argwhere(np.isinf(block) if allowed else ~np.isfinite(block))[:1]:
-                value = (
-                    f"NaN or missing. {ADVICE}"
-                    if np.isnan(block[row, column])
-                    else "infinite, or too large for float32"
-                )
-                element = f"[{column}]" * (block.shape[1] > 1)
-                raise Unreadable(f"{data.locate(start + row)}: {name}{element} is {value}")
+    for start, block in blocks(array):
+        if np.isfinite(block).all():
+            continue
+        count += int(np.isnan(block).sum())
+        refused = np.isinf(block) if allowed else ~np.isfinite(block)
+        if refused.any():
+            row, column = np.argwhere(refused)[0]
+            place = f"{data.locate(start + row)}: {element_name(name, column, block.shape[1])}"
+            if np.isnan(block[row, column]):
+                raise Unreadable(f"{place} is NaN or missing. {ADVICE}")
+            raise Unreadable(f"{place} is infinite, or too large for float32")
     return count
 
 
 def _carried_forward(array: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Fill each NaN with the value above it, but never from another episode."""
-    filled, above = Growing(), np.full((1, array[0].size), np.nan, array.dtype)
+    filled = Growing()
+    above = np.full((1, array[0].size), np.nan, array.dtype)
     for start, block in blocks(array):
         rows = np.arange(len(block))
         kept = ~np.isnan(block) | np.isin(start + rows, starts)[:, None]
@@ -113,7 +117,8 @@ def _without(data: Trajectories, dropped: np.ndarray) -> Trajectories:
         raise Unreadable("every row has a missing value. Leave out the columns that are empty")
     last = np.append(dropped[1:], True)
     last[data.last_rows] = True
-    ends, holes = np.flatnonzero(last & ~dropped), np.flatnonzero(dropped)
+    ends = np.flatnonzero(last & ~dropped)
+    holes = np.flatnonzero(dropped)
     kept = data.ending_at(ends).with_jumps(np.flatnonzero(~dropped[data.jump_rows])).at(np.flatnonzero(~dropped))
     note = f"{len(holes)} rows with missing values are left out and end their episodes, from {data.locate(holes[0])}."
     last_rows = ends - np.searchsorted(holes, ends)

@@ -1,4 +1,4 @@
-"""Observations that hold the index of each word, and give its one-hot code for the rows that are asked for."""
+"""Observations that hold the index of each category, and give its one-hot code for the rows that are asked for."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,8 +17,8 @@ class OneHot:
     """Stands for a float32 array of `[rows, width]`. Only choosing rows, by index or `take`, does not build it whole.
 
     Args:
-        codes: `[rows, elements]` numbers, and indices of words.
-        counts: For each element, the words that it chooses among, or 0 if it is a number.
+        codes: `[rows, elements]` numbers, and indices of categories.
+        counts: For each element, the categories that it chooses among, or 0 if it is a number.
     """
 
     ndim = 2
@@ -31,7 +31,7 @@ class OneHot:
         self.size = math.prod(self.shape)
         self.nbytes = codes.nbytes
         self._starts = np.cumsum(widths) - widths
-        self._is_word = np.array(counts) > 0
+        self._is_category = np.array(counts) > 0
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -61,18 +61,20 @@ class OneHot:
 
     def _expanded(self, codes: np.ndarray) -> np.ndarray:
         values = np.zeros((*codes.shape[:-1], self.shape[1]), np.float32)
-        values[..., self._starts[~self._is_word]] = codes[..., ~self._is_word]
-        np.put_along_axis(values, self._starts[self._is_word] + codes[..., self._is_word].astype(np.intp), 1, axis=-1)
+        values[..., self._starts[~self._is_category]] = codes[..., ~self._is_category]
+        np.put_along_axis(
+            values, self._starts[self._is_category] + codes[..., self._is_category].astype(np.intp), 1, axis=-1
+        )
         return values
 
 
 def stored(array: Any) -> np.ndarray:
-    """Return an array as it is held: a `OneHot` has one element for each column of words."""
+    """Return an array as it is held: a `OneHot` has one element for each column of categories."""
     return array.codes if isinstance(array, OneHot) else array
 
 
 def with_one_hot(data: Trajectories) -> Trajectories:
-    """Return episodes that were just read, whose observations hold the indices of words, as networks see them."""
+    """Return episodes that were just read, whose observations hold the indices of categories, as networks see them."""
 
     def expanded(codes: np.ndarray, counts: list[int]) -> Any:
         array = OneHot(codes, counts)
@@ -90,7 +92,7 @@ def with_codes(data: Trajectories) -> Trajectories:
 
 
 def _as_codes(array: Any, counts: list[int]) -> np.ndarray:
-    """Return observations with one element for each column of words, which holds the word's index."""
+    """Return observations with one element for each column of categories, which holds the index."""
     if isinstance(array, OneHot):
         return array.codes
     widths = np.maximum(counts, 1)

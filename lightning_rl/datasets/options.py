@@ -85,26 +85,36 @@ class ReadOptions:
         check_positive("max_gigabytes", self.max_gigabytes)
         if self.episode_steps is not None:
             check_count("episode_steps", self.episode_steps)
-        for role in self.missing if isinstance(self.missing, Mapping) else ():
-            check_choice("A key of missing", role, MEASURED)
-        for rule in map(self.rule_for, MEASURED):
-            if rule not in (None, "drop", "previous") and not (isinstance(rule, int | float) and math.isfinite(rule)):
-                raise UsageError(f"missing must be 'drop', 'previous' or a number, not {rule!r}.")
-        marks: Any = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
-        if not all(isinstance(mark, str | Real) for mark in marks):
-            raise UsageError(f"missing_values must list numbers or texts, as [-9999, ERR], not {marks!r}.")
-        object.__setattr__(self, "missing_values", tuple(x if isinstance(x, str) else float(x) for x in marks))
-        lists = self.categories.values() if isinstance(self.categories, Mapping) else [self.categories or []]
-        if not isinstance(self.categories, Mapping | None) or not all(isinstance(x, list | tuple) for x in lists):
-            raise UsageError(f"categories must be a mapping such as {{gear: [R, N, D]}}, not {self.categories!r}.")
-        if any(isinstance(word, bool) for words in lists for word in words):
-            raise UsageError("categories holds true or false. In YAML, put words such as 'on' and 'off' in quotes.")
+        self._check_missing()
+        self._check_categories()
         if self.max_gap is not None and not 0 < self.longest_gap < math.inf:
             raise UsageError(f"max_gap must be a positive number or a time such as '20min', not {self.max_gap!r}.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"encoding must be one of Python's, such as 'cp1250', not {self.encoding!r}.") from None
+
+    def _check_missing(self) -> None:
+        if isinstance(self.missing, Mapping):
+            for role in self.missing:
+                check_choice("A key of missing", role, MEASURED)
+        for rule in map(self.rule_for, MEASURED):
+            is_number = isinstance(rule, int | float) and math.isfinite(rule)
+            if rule not in (None, "drop", "previous") and not is_number:
+                raise UsageError(f"missing must be 'drop', 'previous' or a number, not {rule!r}.")
+        marks: Any = self.missing_values if isinstance(self.missing_values, list | tuple) else [self.missing_values]
+        if not all(isinstance(mark, str | Real) for mark in marks):
+            raise UsageError(f"missing_values must list numbers or texts, as [-9999, ERR], not {marks!r}.")
+        object.__setattr__(self, "missing_values", tuple(x if isinstance(x, str) else float(x) for x in marks))
+
+    def _check_categories(self) -> None:
+        given = self.categories
+        if given is None:
+            return
+        if not isinstance(given, Mapping) or not all(isinstance(each, list | tuple) for each in given.values()):
+            raise UsageError(f"categories must be a mapping such as {{gear: [R, N, D]}}, not {given!r}.")
+        if any(isinstance(category, bool) for each in given.values() for category in each):
+            raise UsageError("categories holds true or false. In YAML, put words such as 'on' and 'off' in quotes.")
 
     @property
     def longest_gap(self) -> float:

@@ -14,8 +14,8 @@ from lightning_rl.datasets.checks import read_checked
 from lightning_rl.datasets.columns import listed
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.archives import read_hdf5, read_npz
-from lightning_rl.datasets.formats.csv import LayoutFinder, csv_table, text_file
-from lightning_rl.datasets.formats.json import is_json, read_json
+from lightning_rl.datasets.formats.csv import LayoutFinder, csv_table
+from lightning_rl.datasets.formats.json import read_json
 from lightning_rl.datasets.formats.minari import read_minari
 from lightning_rl.datasets.formats.objects import from_object
 from lightning_rl.datasets.formats.parquet import parquet_table
@@ -26,6 +26,7 @@ from lightning_rl.datasets.one_hot import with_codes, with_one_hot
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.sources import (
     SUFFIXES,
+    TextFile,
     cached_folder,
     data_folder,
     find_files,
@@ -35,6 +36,7 @@ from lightning_rl.datasets.sources import (
     local_path,
     partition_columns,
     refuse_compressed,
+    text_file,
 )
 from lightning_rl.datasets.tables.cells import MOST_DEPTH
 from lightning_rl.datasets.tables.rows import EmptyTable, Table, about, in_memory
@@ -67,7 +69,8 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
         source: A file, a folder, a glob, a Minari id, a DataFrame, or a list of those. It may also be a dict of flat
             arrays, or a list of episodes or of transitions.
     """
-    options, source = options or ReadOptions(), listed_paths(source)
+    options = options or ReadOptions()
+    source = listed_paths(source)
     name = _name(source)
     try:
         # A number too large for float32 becomes infinite, and is refused with its place.
@@ -77,7 +80,9 @@ def read_trajectories(source: object, options: ReadOptions | None = None) -> Tra
         raise UsageError(f"{name}: it is nested beyond the limit of {MOST_DEPTH} lists and dicts.") from None
     except (Unreadable, OSError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
-        raise UsageError(f"{name}: {cause}{'.' * (cause[-1] not in '.?')}") from None
+        if not cause.endswith((".", "?")):
+            cause += "."
+        raise UsageError(f"{name}: {cause}") from None
 
 
 def names_dataset(name: str) -> bool:
@@ -97,7 +102,9 @@ def listed_paths(source: object) -> object:
         return source
     first = list(islice(source, 1))
     items = chain(first, source)
-    return sorted(items) if any(map(_is_path, first)) else list(items) if any(map(_is_table, first)) else items
+    if any(map(_is_path, first)):
+        return sorted(items)
+    return list(items) if any(map(_is_table, first)) else items
 
 
 def named_paths(source: object) -> list[str]:
@@ -122,8 +129,11 @@ def _items(source: object) -> Sequence[object]:
 
 
 def _name(source: object) -> str:
-    if paths := named_paths(source):
-        return paths[0] + f" and {len(paths) - 1} more" * (len(paths) > 1)
+    paths = named_paths(source)
+    if len(paths) > 1:
+        return f"{paths[0]} and {len(paths) - 1} more"
+    if paths:
+        return paths[0]
     return source.source if isinstance(source, Trajectories) else "the arrays"
 
 
@@ -136,7 +146,8 @@ class _Piece:
 
 
 def _read(source: object, options: ReadOptions) -> Trajectories:
-    items, notes = _items(source), list[str]()
+    items = _items(source)
+    notes = list[str]()
     many = items[0] is not source or (_is_path(source) and holds_many(str(source)))
     pieces: dict[str, _Piece] = {}
     for index, item in enumerate(items):
@@ -151,11 +162,17 @@ def _read(source: object, options: ReadOptions) -> Trajectories:
             pieces[str(file)] = _Piece(file, partition_columns(file, str(item), options) if many else {})
     read = partial(read_checked, partial(_read_pieces, pieces, notes))
     options = replace(options, one_of_many=many)
-    if not (paths := named_paths(source)):
+    paths = named_paths(source)
+    if not paths:
         return read(options)
-    folders = [data_folder(path) or path for path in map(Path, pieces)]
-    files = [file for x in folders for file in (sorted(filter(Path.is_file, x.rglob("*"))) if x.is_dir() else [x])]
+    files = [file for name in pieces for file in _files_of(Path(name))]
     return read_or_map([str(local_path(path).absolute()) for path in paths], files, options, read)
+
+
+def _files_of(path: Path) -> list[Path]:
+    """Return a file, or all those of a Minari dataset."""
+    path = data_folder(path) or path
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
 
 
 def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptions) -> Trajectories:
@@ -177,7 +194,7 @@ def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptio
                 empty.append(name)
                 continue
             if isinstance(opened, Table):
-                tables.append(replace(opened, name=name * options.one_of_many, constants=piece.constants))
+                tables.append(replace(opened, name=name if options.one_of_many else "", constants=piece.constants))
             else:
                 yield replace(with_blanks(options.cut(opened), options), source=name)
         if tables:
@@ -188,7 +205,9 @@ def _read_pieces(pieces: dict[str, _Piece], notes: list[str], options: ReadOptio
     if not first:
         raise Unreadable("its files are empty")
     data = first[0] if len(first) == 1 else concatenate(chain(first, each), options)
-    return replace(data, notes=notes + [f"These files are empty: {listed(empty)}."] * bool(empty) + data.notes)
+    if empty:
+        notes = [*notes, f"These files are empty: {listed(empty)}."]
+    return replace(data, notes=notes + data.notes)
 
 
 def _open(piece: _Piece, options: ReadOptions, layouts: LayoutFinder) -> Trajectories | Table:
@@ -201,7 +220,8 @@ def _open(piece: _Piece, options: ReadOptions, layouts: LayoutFinder) -> Traject
 
 
 def _open_binary(path: Path, options: ReadOptions) -> Trajectories | Table | None:
-    if folder := data_folder(path):
+    folder = data_folder(path)
+    if folder:
         return read_minari(folder, options)
     with path.open("rb") as file:
         head = file.read(520)
@@ -224,7 +244,7 @@ def _open_binary(path: Path, options: ReadOptions) -> Trajectories | Table | Non
 def _open_text(path: Path, constants: list[str], options: ReadOptions, layouts: LayoutFinder) -> Trajectories | Table:
     file = text_file(path, options)
     try:
-        opened = read_json(file, options) if is_json(file) else csv_table(layouts.find(file, constants))
+        opened = read_json(file, options) if _is_json(file) else csv_table(layouts.find(file, constants))
     except Unreadable as error:
         raise about(error, "", file.doubt) from None
     return replace(opened, doubt=file.doubt) if isinstance(opened, Table) else opened
@@ -235,3 +255,11 @@ def _read_loaded(
 ) -> Trajectories:
     data = from_object(load(path, options), options)
     return replace(data, format=f"{kind} of {data.format}")
+
+
+def _is_json(file: TextFile) -> bool:
+    """Whether a text file starts with an object, or with a list of objects or lists."""
+    with file.open() as text:
+        start = "".join(text.read(200).split()).lstrip("\ufeff")
+    # A file that is named as JSON, and has a comment above it, gets JSON's error.
+    return start.startswith(('{"', "[{", "[[")) or (file.path.suffix.lower().startswith(".json") and '{"' in start)

@@ -122,7 +122,8 @@ def split_groups(
     """Return training and validation episodes that share no group: those `held_out`, or else a `fraction` of them."""
     if data.groups is None:
         raise UsageError(f"{data.source}: validation_groups needs the groups' column. Give columns: {{group: NAME}}.")
-    names, chosen = sorted(set(data.groups)), [as_word(name) for name in held_out]
+    names = sorted(set(data.groups))
+    chosen = [as_word(name) for name in held_out]
     for name in chosen:
         if name not in names:
             raise UsageError(f"{data.source}: it has no group {name!r} among {listed(names)}.{suggestion(name, names)}")

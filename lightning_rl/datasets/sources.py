@@ -1,4 +1,4 @@
-"""Which files a folder or a pattern stands for, and what to say of those that are compressed."""
+"""The files of a source: finding them, and telling how one is encoded or compressed."""
 
 import bz2
 import glob
@@ -8,14 +8,18 @@ import os
 import re
 import zlib
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from lightning_rl.datasets.columns import as_list, listed, plain
+from lightning_rl.datasets.columns import given_names, listed, plain
 from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.errors import UsageError, import_extra, suggestion
+from lightning_rl.text import find_encoding
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 _KINDS: dict[bytes, tuple[str, Any]] = {b"\x1f\x8b": ("gzip", gzip), b"BZh9": ("bz2", bz2), b"\xfd7zXZ": ("xz", lzma)}
@@ -23,37 +27,13 @@ _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _UNPACK = "it is compressed. Unpack it first"
 
 
-def refuse_compressed(path: Path, head: bytes) -> None:
-    """Refuse a file that starts as a compressed one does, with the call that reads it if it holds a table."""
-    if head.startswith(_ZSTANDARD):
-        raise Unreadable(_UNPACK)
-    for signature, (compression, module) in _KINDS.items():
-        if not head.startswith(signature):
-            continue
-        try:
-            with module.open(path, "rt", encoding="utf-8-sig") as file:
-                start = file.read(200)
-        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error):
-            raise Unreadable(_UNPACK) from None
-        raise compressed_table(path, compression, start)
-
-
-def compressed_table(path: Path, compression: str, start: str) -> Unreadable:
-    """Return the refusal of a compressed text with this start."""
-    start = start.lstrip()
-    arguments = f"{str(path)!r}, compression={compression!r}"
-    if start.startswith(("{", "[")):
-        call = f"read_json({arguments}, lines={start.startswith('{')}, precise_float=True)"
-    else:
-        call = f"read_csv({arguments}, sep=None, engine='python')"
-    return Unreadable(f"{_UNPACK}, or if it has a row for each step, pass this as the source: pandas.{call}")
-
-
 _LOG_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".jsonl", ".ndjson", ".pkl", ".pickle", ".npz", ".h5", ".hdf5")
 # Beside other logs, these are more likely to be notes, settings and weights.
 _DOUBTFUL_SUFFIXES = ((".pt", ".pth"), (".json",), (".txt", ".log", ".dat"))
 SUFFIXES = (*_LOG_SUFFIXES, *(suffix for kind in _DOUBTFUL_SUFFIXES for suffix in kind))
 _WILDCARD = re.compile(r"[*?[]")
+NOT_A_LOG = "it is not a pickle, npz, HDF5, Parquet, JSON or torch file, nor a CSV table with a header row"
+_SET_ENCODING = "set encoding to its code page, such as 'cp1250' or 'cp932'"
 
 
 def local_path(name: str | os.PathLike) -> Path:
@@ -209,10 +189,73 @@ def partition_columns(file: Path, source: str, options: ReadOptions) -> dict[str
     above = local_path(source).parts
     if is_pattern(source):
         above = tuple(takewhile(lambda part: not _WILDCARD.search(part), above))
-    named = {plain(name) for names in (options.columns or {}).values() for name in as_list(names)}
+    named = set(map(plain, given_names(options.columns)))
     columns = {}
     for depth, folder in enumerate(file.parent.parts):
         found = re.fullmatch(r"(\w+)=(.+)", folder)
         if found and (depth >= len(above) or plain(found[1]) in named or options.rules < Rules.CURRENT):
             columns[found[1]] = found[2]
     return columns
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file and how it is decoded.
+
+    Attributes:
+        doubt: What to tell a user who may see wrong letters. No bytes tell Windows-1252 from other code pages.
+    """
+
+    path: Path
+    encoding: str
+    errors: str
+    doubt: str
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        """Open it for reading."""
+        try:
+            with self.path.open(encoding=self.encoding, errors=self.errors) as file:
+                yield file
+        except UnicodeError:
+            raise Unreadable(
+                f"not all of it is text in {self.encoding}. It may be cut off or damaged. If not, {_SET_ENCODING}"
+            ) from None
+
+
+def text_file(path: Path, options: ReadOptions) -> TextFile:
+    """Describe a file that is in none of the binary formats."""
+    try:
+        encoding = options.encoding or find_encoding(path)
+    except UnicodeError:
+        raise Unreadable(f"{NOT_A_LOG} in UTF-8, UTF-16 or Windows-1252. If it is text, {_SET_ENCODING}") from None
+    doubt = ""
+    if encoding == "cp1252" and not options.encoding:
+        doubt = f"The text is read as Windows-1252. If its letters come out wrong, {_SET_ENCODING}"
+    return TextFile(path, encoding, "replace" if options.rules < Rules.CURRENT else "strict", doubt)
+
+
+def refuse_compressed(path: Path, head: bytes) -> None:
+    """Refuse a file that starts as a compressed one does, with the call that reads it if it holds a table."""
+    if head.startswith(_ZSTANDARD):
+        raise Unreadable(_UNPACK)
+    for signature, (compression, module) in _KINDS.items():
+        if not head.startswith(signature):
+            continue
+        try:
+            with module.open(path, "rt", encoding="utf-8-sig") as file:
+                start = file.read(200)
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error):
+            raise Unreadable(_UNPACK) from None
+        raise compressed_table(path, compression, start)
+
+
+def compressed_table(path: Path, compression: str, start: str) -> Unreadable:
+    """Return the refusal of a compressed text with this start."""
+    start = start.lstrip()
+    arguments = f"{str(path)!r}, compression={compression!r}"
+    if start.startswith(("{", "[")):
+        call = f"read_json({arguments}, lines={start.startswith('{')}, precise_float=True)"
+    else:
+        call = f"read_csv({arguments}, sep=None, engine='python')"
+    return Unreadable(f"{_UNPACK}, or if it has a row for each step, pass this as the source: pandas.{call}")

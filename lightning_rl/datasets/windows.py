@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_rl.datasets.arrays import LoggedActions
+from lightning_rl.datasets.actions import LoggedActions
 from lightning_rl.datasets.container import MASK, Trajectories
 from lightning_rl.datasets.fitting import logged_shape
 from lightning_rl.datasets.selection import require_episodes, require_order
@@ -23,9 +23,12 @@ class Windows:
             require_episodes(data, "learning from returns")
         if length > 1:
             require_order(data, "a policy with memory or a context_length")
-        self.data, self.group, self.returns = data, group, returns
+        self.data = data
+        self.group = group
+        self.returns = returns
         self._actions = LoggedActions(data, group.action)
-        self._starts, self._lengths = data.starts[episodes], data.lengths[episodes]
+        self._starts = data.starts[episodes]
+        self._lengths = data.lengths[episodes]
         self._ends = np.cumsum(self._lengths)
         self._offsets = np.arange(1 - length, 1)
 
@@ -40,7 +43,8 @@ class Windows:
         """Return `[len(indices), length, ...]` arrays. Actions are in policy units, and returns-to-go are raw."""
         episode = np.searchsorted(self._ends, indices, side="right")
         timestep = (indices - self._ends[episode] + self._lengths[episode])[:, None] + self._offsets
-        mask, timestep = timestep[..., None] >= 0, np.maximum(timestep, 0)
+        mask = timestep[..., None] >= 0
+        timestep = np.maximum(timestep, 0)
         rows = self._starts[episode][:, None] + timestep
         window: WindowArrays = {("mask",): mask, ("timestep",): timestep[..., None], ("action",): self._actions[rows]}
         for part in self.group.observation:

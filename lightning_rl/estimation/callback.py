@@ -27,7 +27,8 @@ class EstimateReturn(L.Callback):
     picks_best = ("estimate/return", "max")
 
     def __init__(self, source: Any = None, horizon: int | None = None) -> None:
-        self.source, self.horizon = source, optional(check_count, "horizon", horizon)
+        self.source = source
+        self.horizon = optional(check_count, "horizon", horizon)
         self.latest: Estimate | None = None
         self._estimator: Estimator | None = None
 
@@ -52,7 +53,8 @@ class EstimateReturn(L.Callback):
         latest = self.latest = trainer.strategy.broadcast(own)
         assert latest is not None
         metrics = {f"estimate/{name}": latest[name] for name in ("return", "low", "high", "uncovered", "log_return")}
-        if trainer.state.fn == "fit" and (logging := find_callback(trainer, Logging)):
+        logging = find_callback(trainer, Logging)
+        if trainer.state.fn == "fit" and logging:
             logging.publish(metrics)
         else:
             pl_module.log_dict(metrics, batch_size=1)

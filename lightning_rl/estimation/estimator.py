@@ -13,7 +13,7 @@ from scipy import stats
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
-from lightning_rl.datasets.fitting import categories_of, check_columns, check_fits, infer_spaces, with_names
+from lightning_rl.datasets.fitting import check_columns, check_fits, infer_spaces, with_names
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.estimation.fqe import Coverage, FittedQ
 from lightning_rl.estimation.steps import Steps
@@ -23,9 +23,13 @@ from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Spaces
 
 Judged = str | os.PathLike | Algorithm | Policy | Callable[[Any], Any]
-FITS, CONFIDENCE, LONGEST_HORIZON = 6, 0.95, 100_000
+FITS = 6
+CONFIDENCE = 0.95
+LONGEST_HORIZON = 100_000
 # Beyond these the estimate comes with a warning.
-MOST_UNCOVERED, FEWEST_EPISODES, MOST_DIMENSIONS = 0.2, 10, 12
+MOST_UNCOVERED = 0.2
+FEWEST_EPISODES = 10
+MOST_DIMENSIONS = 12
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ class Estimate:
 
 def check_judgeable(policy: Policy, name: str) -> None:
     """Refuse a policy whose action is not decided by one row of a log."""
-    spaces, actor = policy.spaces, policy.actors[0]
+    spaces = policy.spaces
+    actor = policy.actors[0]
     remembers = "its action depends on the steps before, which in the log were another policy's"
     for refused, reason in (
         (spaces.multi_agent, "it acts for several agents, and a log holds one"),
@@ -110,7 +115,8 @@ class Estimator:
         if spaces is None:  # A function may give any number, also between the many whole ones of a log.
             guessed = data.evaluator.maker is None and data.discrete_actions is None
             spaces = with_names(infer_spaces(log, many_choices=False), log) if guessed else data.spaces
-        rng = np.random.default_rng(seed := derive_seed(check_count("seed", seed, low=0), "estimate"))
+        seed = derive_seed(check_count("seed", seed, low=0), "estimate")
+        rng = np.random.default_rng(seed)
         self.steps = Steps(log, spaces.groups[0], rng)
         if not all(np.isin(self._episodes, sampled).any() for sampled in (self.steps.episodes, self.steps.started)):
             raise UsageError(f"{log.source}: it has too few episodes to estimate from half of them. Log more.")
@@ -127,8 +133,9 @@ class Estimator:
         first: Spaces | None = None
         for name, policy in policies.items():
             check_judgeable(policy, name)
-            if (words := categories_of(policy.spaces)) and words != self.log.categories:
-                lists = {column: list(each) for column, each in words.items()}
+            categories = policy.spaces.categories
+            if categories and categories != self.log.categories:
+                lists = {column: list(each) for column, each in categories.items()}
                 raise UsageError(
                     f"{name} knows other words than the log was read with, or in another order. Estimate it alone, or "
                     f"give the log categories: {lists}."
@@ -158,10 +165,20 @@ class Estimator:
         flags = self._coverage.uncovered(actions)
         first, length, strays = self._fits[0].evaluate(actions, self.horizon, np.ones(len(flags)), flags)
         returns = np.concatenate([[first], *(fit.evaluate(actions, self.horizon) for fit in self._fits[1:])])
-        value, uncovered = float(returns.mean()), float(strays / length)
+        value = float(returns.mean())
+        uncovered = float(strays / length)
         margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, FITS - 1) * returns.std(ddof=1))
-        figures = (value, value - margin, value + margin, float(self._returns.mean()), self.horizon)
-        return Estimate(name, *figures, float(length), uncovered, self._doubts(uncovered, margin))
+        return Estimate(
+            name,
+            value,
+            low=value - margin,
+            high=value + margin,
+            log_return=float(self._returns.mean()),
+            horizon=self.horizon,
+            length=float(length),
+            uncovered=uncovered,
+            warnings=self._doubts(uncovered, margin),
+        )
 
     def _doubts(self, uncovered: float, margin: float) -> tuple[str, ...]:
         log = self.log
@@ -244,16 +261,19 @@ def estimate(
 
 def _is_labelled(spaces: Spaces) -> bool:
     group = spaces.groups[0]
-    return bool(group.observation[0].columns or group.action.columns or categories_of(spaces))
+    return bool(group.observation[0].columns or group.action.columns or spaces.categories)
 
 
 def _by_name(policies: Sequence[Judged]) -> dict[str, Judged]:
     named: dict[str, Judged] = {}
     for number, each in enumerate(policies):
-        name = (
-            os.fspath(each) if isinstance(each, str | os.PathLike) else getattr(each, "__name__", type(each).__name__)
-        )
-        named[f"{name} ({number})" if name in named else name] = each
+        if isinstance(each, str | os.PathLike):
+            name = os.fspath(each)
+        else:
+            name = getattr(each, "__name__", type(each).__name__)
+        if name in named:
+            name = f"{name} ({number})"
+        named[name] = each
     return named
 
 

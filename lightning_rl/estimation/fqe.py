@@ -19,7 +19,22 @@ from torch import nn
 
 from lightning_rl.estimation.steps import BLOCK, Steps
 
-WIDTH, UPDATES, BATCH, LR = 64, 800, 256, 1e-2
+WIDTH = 64
+UPDATES = 800
+BATCH = 256
+LR = 1e-2
+
+NEIGHBOURS = 8
+RIDGE = 0.02
+# Where less than this share of the neighbours say what followed, logged episodes end, and so does the policy's.
+LEAST_KNOWN = 0.25
+
+COVERAGE_NEIGHBOURS = 48
+CALIBRATION_STEPS = 2000
+# Continuous actions count as the same within this many half-widths of the log's range, or within the distance that
+# this share of the logged actions keep from those of their own neighbours.
+LEAST_TOLERANCE = 0.1
+USUAL_SHARE = 0.95
 
 
 class Outcomes:
@@ -65,11 +80,6 @@ class Outcomes:
         return features, predicted[:, -1]
 
 
-NEIGHBOURS, RIDGE = 8, 0.02
-# Where less than this share of the neighbours say what followed, logged episodes end, and so does the policy's.
-LEAST_KNOWN = 0.25
-
-
 def search_slack(dimensions: int) -> float:
     """Return by what share a neighbour may be further than the true one. An exact search is slow in many dimensions."""
     return 0.0 if dimensions <= 6 else min(dimensions / 8, 3.0)
@@ -92,7 +102,8 @@ class FittedQ:
     """One fit, in which each episode counts `weights` times, as a bootstrap draws it."""
 
     def __init__(self, steps: Steps, weights: np.ndarray) -> None:
-        self.steps, self._start_weights = steps, weights[steps.started]
+        self.steps = steps
+        self._start_weights = weights[steps.started]
         self._rows = np.flatnonzero(weights[steps.episodes])
         own = weights[steps.episodes[self._rows]].astype(np.float64)
         self._outcomes = Outcomes(steps, weights[steps.episodes])
@@ -100,9 +111,11 @@ class FittedQ:
         pairs = np.hstack([steps.states, steps.actions])[self._rows]
         _, first, cells = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
         self._in_cell = sparse.csr_array((own, (cells.ravel(), np.arange(len(own)))))
-        self._counts, self._sizes = self._in_cell.sum(1), np.bincount(cells.ravel())
+        self._counts = self._in_cell.sum(1)
+        self._sizes = np.bincount(cells.ravel())
         features, rewards = self._outcomes(steps.states[self._rows[first]], steps.actions[self._rows[first]])
-        self._tree, self._surprises = KDTree(features), steps.rewards[self._rows] - rewards[cells.ravel()]
+        self._tree = KDTree(features)
+        self._surprises = steps.rewards[self._rows] - rewards[cells.ravel()]
 
     def _averager(self, features: np.ndarray) -> sparse.csr_array:
         """Return the matrix that averages, for each query, over the nearest cells that hold enough steps."""
@@ -123,7 +136,8 @@ class FittedQ:
             actions: The policy's action at each of `steps.places`.
             others: Arrays with a number for each of the places.
         """
-        steps, moves = self.steps, len(self._rows)
+        steps = self.steps
+        moves = len(self._rows)
         places = np.concatenate([self._rows, np.arange(len(steps), len(steps.places))])
         features, rewards = self._outcomes(steps.places[places], actions[places])
         fit = self._averager(features)
@@ -139,12 +153,6 @@ class FittedQ:
         return np.average(values[moves:], 0, self._start_weights)
 
 
-COVERAGE_NEIGHBOURS, CALIBRATION_STEPS = 48, 2000
-# Continuous actions count as the same within this many half-widths of the log's range, or within the distance that
-# this share of the logged actions keep from those of their own neighbours.
-LEAST_TOLERANCE, USUAL_SHARE = 0.1, 0.95
-
-
 class Coverage:
     """An action is covered at a place if one like it was taken at one of the nearest logged observations."""
 
@@ -153,8 +161,10 @@ class Coverage:
         # Equal observations form one cell. Each of the different actions that were taken in it is kept.
         states, cells = np.unique(steps.states, axis=0, return_inverse=True)
         pairs = np.unique(np.column_stack([cells.ravel(), steps.actions]), axis=0)
-        self._actions, self._sizes = pairs[:, 1:].astype(np.float32), np.bincount(cells.ravel())
-        self._kinds, self._tree = np.bincount(pairs[:, 0].astype(int)), KDTree(states)
+        self._actions = pairs[:, 1:].astype(np.float32)
+        self._sizes = np.bincount(cells.ravel())
+        self._kinds = np.bincount(pairs[:, 0].astype(int))
+        self._tree = KDTree(states)
         self._near = [self._neighbours(steps.places[x : x + BLOCK]) for x in range(0, len(steps.places), BLOCK)]
         self._tolerance = 0.0
         if steps.group.action.continuous:

@@ -20,8 +20,10 @@ from lightning_rl.spaces import Composite, Group, Space
 from lightning_rl.tensors import Arrays, as_tensors, nest
 
 # Of a larger log, a random sample of this size is used.
-MOST_STEPS, MOST_STARTS = 100_000, 10_000
-LARGEST_OBSERVATION, BLOCK = 256, 8192
+MOST_STEPS = 100_000
+MOST_STARTS = 10_000
+LARGEST_OBSERVATION = 256
+BLOCK = 8192
 
 
 class Steps:
@@ -39,10 +41,8 @@ class Steps:
     def __init__(self, data: Trajectories, group: Group, rng: np.random.Generator) -> None:
         rewards = require_rewards(data)
         require_episodes(data, "the estimate")
-        if (
-            any(part.is_image for part in group.observation)
-            or sum(x.size for x in group.observation) > LARGEST_OBSERVATION
-        ):
+        size = sum(part.size for part in group.observation)
+        if size > LARGEST_OBSERVATION or any(part.is_image for part in group.observation):
             raise UsageError(
                 f"{data.source}: the estimate compares observations as vectors of up to {LARGEST_OBSERVATION} numbers, "
                 "and these are images or larger. Evaluate the policy in an env."
@@ -55,17 +55,21 @@ class Steps:
         rows = _at_most(data.steps, MOST_STEPS, rng)
         origins = np.unique(data.origins)
         self.started = origins[_at_most(len(origins), MOST_STARTS, rng)]
-        self.data, self.group, self.episodes = data, group, data.episode_of(rows)
-        self.rewards, self.terminal = rewards[rows].astype(np.float32), data.is_terminal(rows)
+        self.data = data
+        self.group = group
+        self.episodes = data.episode_of(rows)
+        self.rewards = rewards[rows].astype(np.float32)
+        self.terminal = data.is_terminal(rows)
         self.open_ended = rows - data.starts[self.episodes] == data.usable_lengths[self.episodes]
-        following, first = data.next_observations(rows), data.starts[self.started]
+        following = data.next_observations(rows)
+        first = data.starts[self.started]
         self._observed = {path: np.concatenate([following[path], x[first]]) for path, x in data.observations.items()}
         states = self._vectors({path: part[rows] for path, part in data.observations.items()})
-        mean, deviation = states.mean(0, dtype=np.float64), states.std(0, dtype=np.float64)
+        mean = states.mean(0, dtype=np.float64)
+        deviation = states.std(0, dtype=np.float64)
         deviation = np.where(deviation > 0, deviation, 1.0)
-        self.states, self.places = (
-            ((x - mean) / deviation).astype(np.float32) for x in (states, self._vectors(self._observed))
-        )
+        self.states = ((states - mean) / deviation).astype(np.float32)
+        self.places = ((self._vectors(self._observed) - mean) / deviation).astype(np.float32)
         logged = LoggedActions(data, group.action).in_env_units(rows)
         self._range = Space.box(logged.shape[1:], logged.min(0), logged.max(0))
         self.actions = self._codes(logged)
@@ -93,12 +97,14 @@ class Steps:
         for start in range(0, len(self.places), BLOCK):
             parts = {path: part[start : start + BLOCK] for path, part in self._observed.items()}
             chosen.append(self._act(policy, parts) if isinstance(policy, Policy) else self._call(policy, parts))
-        if not np.isfinite(actions := np.concatenate(chosen)).all():
+        actions = np.concatenate(chosen)
+        if not np.isfinite(actions).all():
             raise UsageError("The policy gives actions that are not finite, so it has no return.")
         return self._codes(actions)
 
     def _act(self, policy: Policy, parts: Parts) -> np.ndarray:
-        group, count = policy.spaces.groups[0], len(next(iter(parts.values())))
+        group = policy.spaces.groups[0]
+        count = len(next(iter(parts.values())))
         seen = self._by_key(parts, group)
         seen |= {("is_init",): np.ones((count, 1), bool), ("previous_reward",): np.zeros((count, 1), np.float32)}
         if not group.action.continuous:
@@ -112,20 +118,22 @@ class Steps:
         return np.asarray(self.group.action.pick(actions) if isinstance(self.group.action, Composite) else actions)
 
     def _call(self, function: Callable[..., Any], parts: Parts) -> np.ndarray:
-        space, count = self.group.action, len(next(iter(parts.values())))
+        space = self.group.action
+        count = len(next(iter(parts.values())))
         shown = {(): parts[()]} if () in parts else parts
         given = nest({("all", *map(str, path)): part.copy() for path, part in shown.items()})["all"]
         masks = {"action_mask": parts[MASK] != 0} if MASK in parts and _takes_mask(function) else {}
-        if (actions := self._flat(function(given, **masks))).size != count * space.size:
+        actions = self._flat(function(given, **masks))
+        if actions.size != count * space.size:
             raise UsageError(
                 f"A function that is estimated takes a batch of observations and gives an action of {space} for each. "
                 f"For {count} it gave an array of shape {actions.shape}."
             )
         if actions.dtype.kind in "OU":
-            actions = self._from_words(actions.reshape(count, -1))
+            actions = self._from_categories(actions.reshape(count, -1))
         return actions.reshape(count, *space.shape)
 
-    def _from_words(self, cells: np.ndarray) -> np.ndarray:
+    def _from_categories(self, cells: np.ndarray) -> np.ndarray:
         names = self.data.action_names or ()
         if len(names) != cells.shape[1]:
             raise UsageError(

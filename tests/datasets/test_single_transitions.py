@@ -38,7 +38,7 @@ def log(shuffled, observe=np.asarray):
 
 def with_frame_stack(shuffled):
     data = lrl.RolloutDataModule(Point, frame_stack=2, demonstrations=log(shuffled))
-    toys.trainer(max_steps=1).fit(lrl.SAC(n_steps=1, warmup=4), data)
+    toys.trainer(max_steps=1).fit(lrl.SAC(n_steps=1), data)
 
 
 def with_hindsight(shuffled):

@@ -17,6 +17,7 @@ from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.arrays import from_episodes, from_flat
 from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.sources import compressed_table
+from lightning_rl.datasets.storage import ReadsBlocks
 from lightning_rl.errors import import_extra
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ def _read_robomimic(file: "File", options: ReadOptions) -> Trajectories:
     names = sorted((name for name in file["data"] if re.fullmatch(r"demo_\d+", name)), key=lambda name: int(name[5:]))
     if not names:
         raise Unreadable("its group 'data' has no episodes called demo_0, demo_1 and so on")
-    first, chosen = file["data"][names[0]], "observations" in (options.columns or {})
+    first = file["data"][names[0]]
+    chosen = "observations" in (options.columns or {})
 
     def episode(name: str) -> dict[str, object]:
         demo = file["data"][name]
@@ -100,7 +102,7 @@ def _d3rlpy_episodes(file: "File") -> Iterator[dict[str, object]]:
 
 
 @dataclass
-class _Member:
+class _Member(ReadsBlocks):
     """An array in the archive, known by its header until it is asked for."""
 
     archive: zipfile.ZipFile
@@ -114,7 +116,6 @@ class _Member:
             return np.asarray(np.lib.format.read_array(file, allow_pickle=False), dtype)
 
     def read_blocks(self, rows: int) -> Iterator[np.ndarray]:
-        """Yield so many rows at a time."""
         self._check()
         with self.archive.open(self.name) as file:
             if _header(file)[1] or not math.prod(self.shape):  # In Fortran order a row is spread over the whole array.
@@ -177,10 +178,11 @@ def _read_imitation(members: dict[str, _Member], options: ReadOptions) -> Trajec
             "one for each step and one more for each episode"
         )
     extra = np.arange(1, len(splits) + 1)
-    pieces = [np.split(arrays[name], splits + extra * (name == "obs")) for name in names]
+    pieces = [np.split(arrays["obs"], splits + extra), *(np.split(arrays[name], splits) for name in names[1:])]
     if "terminal" in members and members["terminal"].shape == (len(splits) + 1,):
         # imitation sets this at a time limit too.
-        names, pieces = [*names, "done"], [*pieces, list(as_numbers(members["terminal"], "terminal"))]
+        names.append("done")
+        pieces.append(list(as_numbers(members["terminal"], "terminal")))
     episodes = (dict(zip(names, episode, strict=True)) for episode in zip(*pieces, strict=True))
     data = from_episodes(episodes, replace(options, columns=None if "rews" in names else {"rewards": []}))
     return replace(data, notes=list(dict.fromkeys([*data.notes, *precision.notes])))

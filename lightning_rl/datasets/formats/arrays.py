@@ -18,6 +18,7 @@ from lightning_rl.datasets.arrays import (
     count_rows,
     declared_size,
     describe_actions,
+    has_rows_of,
     nested_actions,
 )
 from lightning_rl.datasets.boundaries import (
@@ -30,7 +31,6 @@ from lightning_rl.datasets.boundaries import (
     jumps,
     kept_apart,
     lengths_by_numbers,
-    logged_next,
     with_time_limits,
 )
 from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, joined_names, listed, match_columns
@@ -43,6 +43,7 @@ from lightning_rl.datasets.container import (
     Trajectories,
     Unreadable,
     cut_lengths,
+    lengths_of,
     part_labels,
     part_name,
 )
@@ -51,95 +52,150 @@ from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.storage import BLOCK_ELEMENTS, Growing, by_blocks, is_on_disk, join, on_disk, row_blocks
 
 _Episode = dict[PartPath, np.ndarray]
-_ACTIONS, _REWARDS = ("actions",), ("rewards",)
+_ACTIONS = ("actions",)
+_REWARDS = ("rewards",)
 
 
 def from_episodes(episodes: Iterable[object], options: ReadOptions) -> Trajectories:
     """Read one mapping of arrays per episode. Observations may have one more row than the rest: the final one."""
-    joined: dict[PartPath, Growing] = defaultdict(Growing)
-    jump_parts: dict[PartPath, Growing] = defaultdict(Growing)
-    jump_rows, precision, size = Growing(), Precision(), 0
-    labels: list[int] = []
-    first: _Episode = {}
-    action_parts: ActionParts = {}
-    lengths, endings, groups, empty = [], [], [], []
-    roles_by_keys: dict[tuple[str, ...], Roles] = {}
-    seen: dict[str, int] = {}
-    widths: dict[str, int] = {}
-    numbers = Growing()
+    gathered = _Episodes(options)
     for index, item in enumerate(episodes):
         try:
-            if not isinstance(item, Mapping):
-                raise Unreadable(f"it is a {type(item).__name__}, not a dict of arrays")
-            episode = with_found_masks(item, options)
-            # Keys are joined in the order in which they first appeared, whatever their order in this episode.
-            keys = tuple(
-                sorted((x for x in episode if isinstance(x, str)), key=lambda x: seen.setdefault(x, len(seen)))
-            )
-            if keys not in roles_by_keys:
-                roles_by_keys[keys] = match_columns(keys, options.columns, "key", options.rules)
-            roles = roles_by_keys[keys]
-            size += sum(declared_size(episode[x]) for role in roles if role != "next_observations" for x in roles[role])
-            options.check_size(size)
-            with on_disk(None):
-                actions, own_parts = as_actions(episode, roles)
-                arrays, following = _load(episode, roles, actions, options.rules)
-            if (steps := len(arrays[_ACTIONS])) == 0:
-                empty.append(index)
-                continue
-            if first:
-                _check_alike(arrays, first, labels[0])
-                if (ours := describe_actions(own_parts)) != (theirs := describe_actions(action_parts)):
-                    raise Unreadable(f"it has {ours}, but episode {labels[0]} has {theirs}")
+            gathered.add(index, item)
         except Unreadable as error:
             raise Unreadable(f"episode {index}: {error}") from None
-        first = first or arrays
-        widths = widths or column_widths(episode, roles["observations"]) | column_widths(episode, roles["actions"])
-        action_parts = {
-            x: (shape, whole and action_parts.get(x, own_parts[x])[1]) for x, (shape, whole) in own_parts.items()
-        }
-        labels.append(index)
+    return gathered.finish()
+
+
+class _Episodes:
+    """Gathers the arrays of one episode after another. The first that has steps settles their shapes."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._size = 0
+        self._key_order: dict[str, int] = {}
+        self._roles_by_keys: dict[tuple[str, ...], Roles] = {}
+        self._roles: Roles = {}
+        self._first: _Episode = {}
+        self._widths: dict[str, int] = {}
+        self._action_parts: ActionParts = {}
+        self._precision = Precision()
+        self._arrays: dict[PartPath, Growing] = defaultdict(Growing)
+        self._step_numbers = Growing()
+        self._jump_rows = Growing()
+        self._jump_parts: dict[PartPath, Growing] = defaultdict(Growing)
+        self._empty: list[int] = []
+        # These have an entry for each mapping with steps, which its flags may divide into several episodes.
+        self._labels: list[int] = []
+        self._groups: list[str] = []
+        self._lengths: list[np.ndarray] = []
+        self._endings: list[np.ndarray] = []
+
+    def add(self, index: int, item: object) -> None:
+        """Take in one mapping."""
+        if not isinstance(item, Mapping):
+            raise Unreadable(f"it is a {type(item).__name__}, not a dict of arrays")
+        options = self._options
+        episode = with_found_masks(item, options)
+        roles = self._roles = self._roles_of(episode)
+        self._size += _size_of(episode, roles)
+        options.check_size(self._size)
+        with on_disk(None):
+            actions, action_parts = as_actions(episode, roles)
+            arrays, following = _load(episode, roles, actions, options.rules)
+        steps = len(actions)
+        if steps == 0:
+            self._empty.append(index)
+            return
+        if self._first:
+            self._check_alike(arrays, action_parts)
+        else:
+            self._first = arrays
+            self._action_parts = dict(action_parts)
+        self._widths = self._widths or column_widths(episode, roles)
+        for path, (shape, whole) in action_parts.items():
+            if not whole:
+                self._action_parts[path] = (shape, False)
+
         observations = {path[1:]: part for path, part in arrays.items() if path[0] == "observations"}
         flags = _flags(episode, roles, steps)
-        own_lengths, own_endings = _divide(flags, observations, following, arrays.get(_REWARDS), options)
-        lengths.append(own_lengths)
-        endings.append(own_endings)
-        numbers.add(_step_numbers(episode, roles, steps))
-        groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
-        precision.add_source(episode, roles)
+        lengths, endings = _divide(flags, observations, following, arrays.get(_REWARDS), options)
+        self._labels.append(index)
+        self._groups.append("/".join(np.ravel(episode[name])[:1].astype(str)[0] for name in roles.get("group", ())))
+        self._lengths.append(lengths)
+        self._endings.append(endings)
+        self._step_numbers.add(_step_numbers(episode, roles, steps))
+        self._precision.add_source(episode, roles)
         if following is not None:
-            if options.episode_steps and options.rules == Rules.CURRENT:  # Each part will need its final observation.
-                own_lengths = cut_lengths(own_lengths, options.episode_steps)
-            with on_disk(None):
-                rows, parts = kept_apart(observations, following, own_lengths)
-            jump_rows.add(joined[_ACTIONS].rows + rows)
-            for path, part in parts.items():
-                jump_parts[path].add(part)
+            self._add_jumps(observations, following, lengths)
         for path, array in arrays.items():
-            joined[path].add(array)
-    if not first:
-        raise Unreadable("it holds no steps")
-    arrays = {path: joined[path].finish() for path in first}
-    actions, rewards = arrays.pop(_ACTIONS), arrays.pop(_REWARDS, None)
-    notes = [f"Episodes with no steps are left out: {listed(empty)}."] if empty else []
-    counts = np.array([len(each) for each in lengths])
-    data = Trajectories(
-        {path[1:]: part for path, part in arrays.items()},
-        actions,
-        rewards,
-        np.concatenate(lengths),
-        labels=part_labels(labels, counts),
-        notes=[*notes, *precision.notes],
-        observation_names=joined_names(roles["observations"]),
-        action_names=joined_names(roles["actions"]),
-        endings=np.concatenate(endings),
-        jump_rows=jump_rows.finish().astype(np.int64, copy=False),
-        jump_observations={path: part.finish() for path, part in jump_parts.items()},
-        groups=np.repeat(groups, counts).tolist() if "group" in roles else None,
-        widths=widths,
-        action_parts=action_parts,
-    )
-    return _with_gaps(data, numbers.finish(), options)
+            self._arrays[path].add(array)
+
+    def _roles_of(self, episode: Mapping[Any, object]) -> Roles:
+        """Keys are joined in the order in which they first appeared, whatever their order in this episode."""
+        names = [name for name in episode if isinstance(name, str)]
+        for name in names:
+            self._key_order.setdefault(name, len(self._key_order))
+        keys = tuple(sorted(names, key=self._key_order.__getitem__))
+        if keys not in self._roles_by_keys:
+            self._roles_by_keys[keys] = match_columns(keys, self._options.columns, "key", self._options.rules)
+        return self._roles_by_keys[keys]
+
+    def _check_alike(self, arrays: _Episode, action_parts: ActionParts) -> None:
+        first = self._first
+        label = self._labels[0]
+        if arrays.keys() != first.keys():
+            ours, theirs = (listed([_name(path) for path in one]) for one in (arrays, first))
+            raise Unreadable(f"it has {ours}, but episode {label} has {theirs}")
+        for path, array in arrays.items():
+            if array.shape[1:] != first[path].shape[1:]:
+                shapes = f"{array.shape[1:]}, but {first[path].shape[1:]} in episode {label}"
+                raise Unreadable(f"the rows of {_name(path)} have shape {shapes}")
+        ours, theirs = map(describe_actions, (action_parts, self._action_parts))
+        if ours != theirs:
+            raise Unreadable(f"it has {ours}, but episode {label} has {theirs}")
+
+    def _add_jumps(self, observations: Parts, following: Parts, lengths: np.ndarray) -> None:
+        limit = self._options.episode_steps
+        if limit and self._options.rules == Rules.CURRENT:  # Each part will need its final observation.
+            lengths = cut_lengths(lengths, limit)
+        with on_disk(None):
+            rows, parts = kept_apart(observations, following, lengths)
+        self._jump_rows.add(self._arrays[_ACTIONS].rows + rows)
+        for path, part in parts.items():
+            self._jump_parts[path].add(part)
+
+    def finish(self) -> Trajectories:
+        """Return the episodes."""
+        if not self._first:
+            raise Unreadable("it holds no steps")
+        arrays = {path: self._arrays[path].finish() for path in self._first}
+        actions = arrays.pop(_ACTIONS)
+        rewards = arrays.pop(_REWARDS, None)
+        notes = [f"Episodes with no steps are left out: {listed(self._empty)}."] if self._empty else []
+        counts = np.array([len(each) for each in self._lengths])
+        data = Trajectories(
+            {path[1:]: part for path, part in arrays.items()},
+            actions,
+            rewards,
+            np.concatenate(self._lengths),
+            labels=part_labels(self._labels, counts),
+            notes=[*notes, *self._precision.notes],
+            observation_names=joined_names(self._roles["observations"]),
+            action_names=joined_names(self._roles["actions"]),
+            endings=np.concatenate(self._endings),
+            jump_rows=self._jump_rows.finish().astype(np.int64, copy=False),
+            jump_observations={path: part.finish() for path, part in self._jump_parts.items()},
+            groups=np.repeat(self._groups, counts).tolist() if "group" in self._roles else None,
+            widths=self._widths,
+            action_parts=self._action_parts,
+        )
+        return _with_gaps(data, self._step_numbers.finish(), self._options)
+
+
+def _size_of(source: Mapping[str, object], roles: Roles) -> int:
+    """Return the bytes of the arrays that are kept. Of the next observations, few rows are."""
+    return sum(declared_size(source[name]) for role in roles if role != "next_observations" for name in roles[role])
 
 
 def _divide(
@@ -155,7 +211,7 @@ def _divide(
     if options.rules == Rules.CURRENT and any(values[:-1].any() for values in flags.values()):
         unjoined = None if following is None else jumps(observations, following)
         last |= ends_within(flags, last, unjoined, rewards)
-    lengths = np.diff(np.flatnonzero(last), prepend=-1)
+    lengths = lengths_of(last)
     return lengths, endings_of({role: values[last] for role, values in flags.items()}, len(lengths))
 
 
@@ -212,7 +268,7 @@ def _load(
     if all(len(part) == steps + 1 for part in parts.values()):
         following: Parts | None = {path: part[1:] for path, part in parts.items()}
     else:
-        following = logged_next(episode, roles, parts, rules)
+        following = _logged_next(episode, roles, parts, rules)
     if following is not None and masks and len(masks[MASK]) == steps + 1:
         following[MASK] = masks[MASK][1:]
     return arrays, following
@@ -222,33 +278,23 @@ def _name(path: PartPath) -> str:
     return part_name(path[1:]) if path[0] == "observations" else str(path[0])
 
 
-def _check_alike(arrays: _Episode, first: _Episode, label: int) -> None:
-    if arrays.keys() != first.keys():
-        ours, theirs = (listed([_name(path) for path in one]) for one in (arrays, first))
-        raise Unreadable(f"it has {ours}, but episode {label} has {theirs}")
-    for path, array in arrays.items():
-        if array.shape[1:] != first[path].shape[1:]:
-            shapes = f"{array.shape[1:]}, but {first[path].shape[1:]} in episode {label}"
-            raise Unreadable(f"the rows of {_name(path)} have shape {shapes}")
-
-
 def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectories:
     """Read named arrays of equal length. Those with no role are never loaded."""
     source = with_found_masks(source, options)
     roles = match_columns(filter(lambda key: isinstance(key, str), source), options.columns, "key", options.rules)
     if options.one_of_many and _is_one_episode(source, roles):
         return from_episodes([source], options)
-    counted = [name for role, names in roles.items() if role != "next_observations" for name in names]
-    options.check_size(sum(declared_size(source[name]) for name in counted))
+    options.check_size(_size_of(source, roles))
 
-    observations, (actions, action_parts) = as_parts(source, roles["observations"]), as_actions(source, roles)
+    observations = as_parts(source, roles["observations"])
+    actions, action_parts = as_actions(source, roles)
     columns = {
         name: _labels(source[name]) if role in ("episode", "group", "step") else as_column(source[name], repr(name))
         for role in ("rewards", "group", *MARKERS)
         for name in roles.get(role, ())
     }
     flags = {role: _column_flags(columns, roles[role]) for role in FLAGS if role in roles}
-    following = logged_next(source, roles, observations, options.rules)
+    following = _logged_next(source, roles, observations, options.rules)
     observations |= as_masks(source, roles.get("action_mask", ()))
     parts = {part_name(path): part for path, part in observations.items()}
     _check_lengths(parts | {repr(name): column for name, column in columns.items()}, len(actions), flags)
@@ -256,7 +302,9 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
     if steps is not None and (steps.dtype.kind not in "iufM" or len(roles["step"]) > 1):
         raise Unreadable(f"{roles['step'][0]!r} holds no step numbers. Ignore it with columns: {{step: []}}")
 
-    markers, notes, ids = Markers(flags, steps), list[str](), Ids(roles)
+    markers = Markers(flags, steps)
+    notes = list[str]()
+    ids = Ids(roles)
     if steps is not None and steps.dtype.kind == "M":
         seconds = by_blocks(lambda times: (times - np.datetime64(0, "s")) / np.timedelta64(1, "s"), steps)
         markers = Markers(flags, seconds, timed=True)
@@ -274,7 +322,7 @@ def from_flat(source: Mapping[str, object], options: ReadOptions) -> Trajectorie
         np.array([len(actions)]),
         observation_names=joined_names(roles["observations"]),
         action_names=joined_names(roles["actions"]),
-        widths=column_widths(source, roles["observations"]) | column_widths(source, roles["actions"]),
+        widths=column_widths(source, roles),
         action_parts=action_parts,
     )
     data = form_episodes(data, following, markers, options)
@@ -292,7 +340,7 @@ def _is_one_episode(source: Mapping[str, object], roles: Roles) -> bool:
 
 def _labels(value: Any) -> np.ndarray:
     """Load ids or step numbers at full precision. They may be text."""
-    mapped = is_on_disk() and getattr(value, "shape", None) and value.dtype.kind in "iuf"
+    mapped = is_on_disk() and has_rows_of(value, "iuf")
     array = (join(row_blocks(value)) if mapped else np.asarray(value)).reshape(-1)
     if array.dtype.kind in "fM" and not np.isfinite(array).all():
         raise Unreadable(f"row {np.isfinite(array).argmin()} has no episode id or step number")
@@ -319,3 +367,34 @@ def _check_lengths(arrays: Mapping[str, np.ndarray], rows: int, flags: Mapping[s
             raise Unreadable(f"{where}{name} has {len(array)} rows, but the actions have {rows}")
     if rows == 0:
         raise Unreadable("it holds no steps")
+
+
+def _logged_next(source: Mapping[str, object], roles: Roles, observations: Parts, rules: Rules) -> Parts | None:
+    """Return the next observations, if the source has them in the shapes of the observations."""
+    names = roles.get("next_observations", [])
+    if not names or sum(declared_size(source[name]) for name in names) > 8 * declared_size(observations):
+        return None
+    try:
+        following = as_parts(source, names)
+    except Unreadable:
+        return None
+    if rules == Rules.CURRENT and following.keys() == observations.keys():
+        following = {path: _shaped_like(part, observations[path], names) for path, part in following.items()}
+    shapes = [{path: part.shape for path, part in parts.items()} for parts in (following, observations)]
+    if shapes[0] != shapes[1]:
+        return None
+    masks = as_masks(source, roles.get("next_action_mask", ()) if "action_mask" in roles else ())
+    if masks and masks[MASK].shape != (count_rows(following), *as_masks(source, roles["action_mask"])[MASK].shape[1:]):
+        raise Unreadable("its next masks have another shape than its masks")
+    return following | masks
+
+
+def _shaped_like(following: np.ndarray, observations: np.ndarray, names: list[str]) -> np.ndarray:
+    if following.squeeze().shape == observations.squeeze().shape:
+        return following.reshape(observations.shape)
+    if len(following) == len(observations):
+        raise Unreadable(
+            f"the rows of {listed(names)} have shape {following.shape[1:]}, but the observations' have "
+            f"{observations.shape[1:]}. If those are no next observations, give columns: {{next_observations: []}}"
+        )
+    return following

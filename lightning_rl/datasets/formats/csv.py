@@ -10,67 +10,29 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from operator import methodcaller
-from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from lightning_rl.datasets.columns import count_known
-from lightning_rl.datasets.container import Rules, Unreadable
+from lightning_rl.datasets.columns import count_known, id_columns
+from lightning_rl.datasets.container import Unreadable
 from lightning_rl.datasets.options import ReadOptions
+from lightning_rl.datasets.sources import NOT_A_LOG, TextFile
 from lightning_rl.datasets.tables.cells import DECIMAL_WITHIN, decimal_mark, number
 from lightning_rl.datasets.tables.rows import BadRow, Choose, EmptyTable, Table, table_roles
-from lightning_rl.text import find_encoding
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-NOT_A_LOG = "it is not a pickle, npz, HDF5, Parquet, JSON or torch file, nor a CSV table with a header row"
-_SET_ENCODING = "set encoding to its code page, such as 'cp1250' or 'cp932'"
-
-
-@dataclass(frozen=True)
-class TextFile:
-    """A file and how it is decoded.
-
-    Attributes:
-        doubt: What to tell a user who may see wrong letters. No bytes tell Windows-1252 from other code pages.
-    """
-
-    path: Path
-    encoding: str
-    errors: str
-    doubt: str
-
-    @contextmanager
-    def open(self) -> Iterator[TextIO]:
-        """Open it for reading."""
-        try:
-            with self.path.open(encoding=self.encoding, errors=self.errors) as file:
-                yield file
-        except UnicodeError:
-            raise Unreadable(
-                f"not all of it is text in {self.encoding}. It may be cut off or damaged. If not, {_SET_ENCODING}"
-            ) from None
-
-
-def text_file(path: Path, options: ReadOptions) -> TextFile:
-    """Describe a file that is in none of the binary formats."""
-    try:
-        encoding = options.encoding or find_encoding(path)
-    except UnicodeError:
-        raise Unreadable(f"{NOT_A_LOG} in UTF-8, UTF-16 or Windows-1252. If it is text, {_SET_ENCODING}") from None
-    doubt = ""
-    if encoding == "cp1252" and not options.encoding:
-        doubt = f"The text is read as Windows-1252. If its letters come out wrong, {_SET_ENCODING}"
-    return TextFile(path, encoding, "replace" if options.rules < Rules.CURRENT else "strict", doubt)
-
-
 LONGEST_CELL = 10**7  # In characters. It bounds what a quote that is never closed takes in.
 
-_SAMPLE_CHARACTERS, _FEWEST_SAMPLED_LINES = 2**20, 5
+_SAMPLE_CHARACTERS = 2**20
+_FEWEST_SAMPLED_LINES = 5
 _HEADER_WITHIN = 50
 _SEPARATORS = ",;\t| "
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?")
+
+CHUNK_CHARACTERS = 2**23
+_BLANK = "\x1a\ufeff\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True)
@@ -135,7 +97,7 @@ class LayoutFinder:
         separator, line, cells = _find_header(file, lines, self._options)
         roles = table_roles([*cells, *(name for name in constants if name not in cells)], self._options, f"line {line}")
         places = {name: place for place, name in enumerate(cells)}
-        ids = [*roles.get("episode", ()), *roles.get("group", ())]
+        ids = id_columns(roles)
         numeric = [name for role, names in roles.items() if role not in ("episode", "group") for name in names]
         return Header(
             separator,
@@ -146,16 +108,6 @@ class LayoutFinder:
             numeric=[places[name] for name in numeric if name in places],
             as_written=[places[name] for name in (*ids, *(self._options.categories or ())) if name in places],
         )
-
-
-@contextmanager
-def long_cells() -> Iterator[None]:
-    """Within this, the csv module reads cells of up to `LONGEST_CELL` characters."""
-    limit = csv.field_size_limit(LONGEST_CELL)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(limit)
 
 
 def _rows(lines: list[str], separator: str) -> Iterator[tuple[list[str], int]]:
@@ -203,10 +155,6 @@ def _pandas_call(file: TextFile, separator: str, arguments: str) -> str:
     return f"pandas.read_csv({str(file.path)!r}, sep={written}, encoding={file.encoding!r}, {arguments})"
 
 
-CHUNK_CHARACTERS = 2**23
-_BLANK = "\x1a\ufeff\N{NO-BREAK SPACE}"
-
-
 def csv_table(layout: TableLayout) -> Table:
     """Describe a file. Title rows, blank rows, `#` comments and repeated headers are skipped."""
     return Table("CSV", partial(_frames, layout), decimal=layout.decimal, call_without=layout.call_without)
@@ -219,7 +167,8 @@ def _frames(layout: TableLayout, choose: Choose) -> Iterator["DataFrame"]:
         list(islice(file, header.line))
         first = header.line + 1
         while lines := file.readlines(CHUNK_CHARACTERS):
-            if _are_plain(lines, text := "".join(lines), header):
+            text = "".join(lines)
+            if _are_plain(lines, text, header):
                 frame = _load(text, range(first, first + len(lines)), layout, places)
             else:
                 with long_cells():
@@ -310,3 +259,13 @@ def _load(text: str, lines: Sequence[int], layout: TableLayout, places: list[int
             raise Unreadable(f"line {lines[-1]}, or one above it, opens a quote that is not closed") from None
     frame.columns = names
     return frame
+
+
+@contextmanager
+def long_cells() -> Iterator[None]:
+    """Within this, the csv module reads cells of up to `LONGEST_CELL` characters."""
+    limit = csv.field_size_limit(LONGEST_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_rl.datasets.arrays import count_rows, declared_size, has_parts
-from lightning_rl.datasets.columns import Columns, format_columns, match_columns
+from lightning_rl.datasets.columns import Columns, format_columns, match_columns, used_names
 from lightning_rl.datasets.container import Trajectories, Unreadable
 from lightning_rl.datasets.formats.arrays import from_episodes, from_flat
 from lightning_rl.datasets.options import ReadOptions
@@ -32,12 +32,7 @@ def from_object(source: object, options: ReadOptions) -> Trajectories:
     if first is items:
         raise Unreadable("it holds no steps")
     items = chain([first], items)
-    if (
-        isinstance(first, list | tuple)
-        and first
-        and all(is_step(step, options) for step in first[:3])
-        and not _is_numbers(first[0])
-    ):
+    if _is_list_of_steps(first, options):
         episodes = [list(episode) if isinstance(episode, Iterable) else [episode] for episode in items]
         ids = np.repeat(np.arange(len(episodes)), [len(episode) for episode in episodes])
         return _from_transitions(list(chain(*episodes)), ids, options)
@@ -48,7 +43,8 @@ def from_object(source: object, options: ReadOptions) -> Trajectories:
 
 def _with_next(source: Mapping[str, Any]) -> Mapping[str, object]:
     """TorchRL keeps what a step led to under "next"."""
-    if not isinstance(after := source.get("next"), Mapping):
+    after = source.get("next")
+    if not isinstance(after, Mapping):
         return source
     outcome = {
         name if name in ("reward", "done", "terminated", "truncated") else f"next_{name}": after[name] for name in after
@@ -57,13 +53,21 @@ def _with_next(source: Mapping[str, Any]) -> Mapping[str, object]:
     return {name: value for name, value in source.items() if name != "next" and name not in about_actions} | outcome
 
 
+def _is_list_of_steps(item: object, options: ReadOptions) -> bool:
+    if not isinstance(item, list | tuple) or not item:
+        return False
+    return all(is_step(step, options) for step in item[:3]) and not _is_numbers(item[0])
+
+
 def _is_numbers(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, int | float | np.generic) for item in value)
 
 
 def _fields(step: Any) -> Any:
     """Return a named tuple or a dataclass as a dict."""
-    return step._asdict() if hasattr(step, "_asdict") else vars(step) if is_dataclass(step) else step
+    if hasattr(step, "_asdict"):
+        return step._asdict()
+    return vars(step) if is_dataclass(step) else step
 
 
 def is_step(item: object, options: ReadOptions) -> bool:
@@ -95,7 +99,8 @@ def _is_matrix(value: Any) -> bool:
 
 
 def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOptions) -> Trajectories:
-    steps, notes = [_fields(step) for step in steps], []
+    steps = [_fields(step) for step in steps]
+    notes = []
     named = isinstance(steps[0], Mapping)
     for index, step in enumerate(steps):
         if not (isinstance(step, Mapping) if named else isinstance(step, list | tuple) and len(step) == len(steps[0])):
@@ -112,7 +117,7 @@ def _from_transitions(steps: list[Any], ids: np.ndarray | None, options: ReadOpt
         for row, episode in zip(rows, ids.tolist(), strict=True):
             row["episode"] = episode
     roles = match_columns(chain(*rows), options.columns, "key", options.rules)
-    options.check_size(len(rows) * sum(declared_size(rows[0].get(name)) for name in chain(*roles.values())))
+    options.check_size(len(rows) * sum(declared_size(rows[0].get(name)) for name in used_names(roles)))
     if "next_observations" in roles and not roles.keys() & {"terminals", "dones"}:
         ends = [row.get(roles["next_observations"][0]) is None for row in rows]
         if any(ends):
@@ -136,23 +141,26 @@ def _columns(rows: list[dict[str, object]]) -> dict[str, list[Any]]:
 
 def _plain(value: Any) -> object:
     """Return a tensor as an array, an array with no axes as a number, and a batch of one vector as that vector."""
-    value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
     shape = getattr(value, "shape", (0,))
-    return value.item() if shape == () else value[0] if len(shape) == 2 and shape[0] == 1 else value
+    if shape == ():
+        return value.item()
+    return value[0] if len(shape) == 2 and shape[0] == 1 else value
 
 
 def _by_position(columns: Mapping[str, Sequence[Any]], given: Columns) -> Columns:
     """Name the parts of tuples that start with the observation and the action, and go on in any usual order."""
     roles = match_columns(columns, {"observations": "0", "actions": "1", "rewards": [], **given}, "part")
     seen = columns[roles["observations"][0]]
-    rest = [name for name in columns if not any(name in taken for taken in roles.values())]
+    rest = [name for name in columns if name not in used_names(roles)]
 
     def likeness(name: str) -> tuple[int, bool]:
         """Count how often a part is the observation of the next tuple. Failing that, its shape may show it."""
         pairs = [(x, y) for x, y in zip(columns[name][:_SAMPLED], seen[1:], strict=False) if type(x) is type(y)]
         alike = _outline(columns[name][0]) == _outline(seen[0]) and (_is_list(seen[0]) or len(rest) > 2)
         joins = sum(repr(after) == repr(following) for after, following in pairs)
-        return joins * (2 * joins >= len(pairs)), alike
+        return (joins if 2 * joins >= len(pairs) else 0), alike
 
     if "next_observations" not in given and rest and any(max(map(likeness, rest))):
         roles["next_observations"] = [rest.pop(rest.index(max(rest, key=likeness)))]

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 BATCH_VALUES = 2**22
 _BATCH_CHARACTERS = 2**25
-_FEW_ROWS, _SAMPLED_ROWS = 4096, 16
+_FEW_ROWS = 4096
+_SAMPLED_ROWS = 16
 _INDEX = "__index_level_0__"  # What pandas calls an index that has no name.
 
 

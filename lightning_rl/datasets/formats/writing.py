@@ -46,19 +46,21 @@ class RecordedEpisode:
 
 def write_pickle(path: Path, episodes: Sequence[RecordedEpisode]) -> None:
     """Write a list of dicts, as the Decision Transformer's own scripts do."""
-    content = [
-        {
+    content = []
+    for episode in episodes:
+        terminals, timeouts = episode.flags()
+        arrays = {
             "observations": _nest({key: part[:-1] for key, part in episode.observations.items()}, _indexed),
             "next_observations": _nest({key: part[1:] for key, part in episode.observations.items()}, _indexed),
             "actions": as_mapping(episode.actions),
             "rewards": episode.rewards,
-            "terminals": episode.flags()[0],
-            "timeouts": episode.flags()[1],
-            **({} if episode.masks is None else {"action_mask": episode.masks[:-1]}),
-            **({} if episode.masks is None else {"next_action_mask": episode.masks[1:]}),
+            "terminals": terminals,
+            "timeouts": timeouts,
         }
-        for episode in episodes
-    ]
+        if episode.masks is not None:
+            arrays["action_mask"] = episode.masks[:-1]
+            arrays["next_action_mask"] = episode.masks[1:]
+        content.append(arrays)
     with _complete(path) as draft, draft.open("wb") as file:
         pickle.dump(content, file, protocol=4)
 

@@ -37,12 +37,21 @@ _GROUPED = {
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _PLAIN = re.compile(r"-?[0-9]+([.,])[0-9]+")  # It spares most cells the full rules.
 
+TIME_NAMES = ("timestamp", "datetime", "time", "ts", "unixtime", "date")
+
+_DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d\d|\d{8}T\d|[^\W\d]{3}.* \d{4}|\d-[^\W\d]{3}-\d{4}")
+_SAMPLED = 2000
+_UNIX_FROM = 1e8
+
 
 class BadCell(Exception):
     """The cell at `index` cannot be read, because of `cause`. It may be `missing`, or a `word` among numbers."""
 
     def __init__(self, index: int, cause: str, missing: bool = False, word: bool = False) -> None:
-        self.index, self.cause, self.missing, self.word = index, cause, missing, word
+        self.index = index
+        self.cause = cause
+        self.missing = missing
+        self.word = word
 
 
 def number(cell: str, decimal: str) -> float | None:
@@ -68,7 +77,8 @@ def number(cell: str, decimal: str) -> float | None:
 
 def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     """Return the mark that explains most cells. With `semicolons` between cells, "1.234" is as doubtful as "1,234"."""
-    votes, doubtful = {".": 0, ",": 0}, ""
+    votes = {".": 0, ",": 0}
+    doubtful = ""
     seen = set()
     for cell in (cell.strip() for cell in cells if isinstance(cell, str)):
         if cell in seen or ("." not in cell and "," not in cell):
@@ -76,10 +86,8 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
         seen.add(cell)
         if _EITHER_WAY.fullmatch(cell):
             doubtful = doubtful or cell
-        elif plain := _PLAIN.fullmatch(cell):
-            votes[plain[1]] += 1
-        elif len(fitting := [mark for mark in votes if number(cell, mark) is not None]) == 1:
-            votes[fitting[0]] += 1
+        elif mark := _only_mark(cell):
+            votes[mark] += 1
         if abs(votes["."] - votes[","]) == _SETTLING_LEAD:
             break
     if doubtful and not any(votes.values()) and ("," in doubtful or semicolons):
@@ -87,12 +95,23 @@ def decimal_mark(cells: Iterable[object], semicolons: bool = False) -> str:
     return max(votes, key=votes.__getitem__)
 
 
+def _only_mark(cell: str) -> str | None:
+    """Return the decimal mark with which a cell is a number, if there is just one."""
+    simple = _PLAIN.fullmatch(cell)
+    if simple:
+        return simple[1]
+    fitting = [mark for mark in ".," if number(cell, mark) is not None]
+    return fitting[0] if len(fitting) == 1 else None
+
+
 def blanks(column: "Series", missing_values: Sequence[float | str] = ()) -> np.ndarray:
     """Flag the cells that are empty, that say so as in "NaN" or "N/A", or that are among the `missing_values`."""
     if column.dtype.kind not in "OU" or _holds_arrays(column):
         blank = np.asarray(column.array.isna(), bool)
         sentinels = [value for value in missing_values if not isinstance(value, str)]
-        return blank | column.isin(sentinels).to_numpy(bool) if sentinels and column.dtype.kind not in "OU" else blank
+        if sentinels and column.dtype.kind not in "OU":
+            return blank | column.isin(sentinels).to_numpy(bool)
+        return blank
     marks = {*_BLANKS, *(as_word(value).casefold() for value in missing_values)}
     codes, cells = _distinct(column)
     return np.array([*(as_word(cell).casefold() in marks for cell in cells), True])[codes]
@@ -160,21 +179,27 @@ def numbers(column: "Series", decimal: str, blank: np.ndarray | None = None, all
         wrong = ~np.isfinite(values) & ~(blank & allowed)
     if wrong.any():
         index = int(wrong.argmax())
-        cell = "" if column.iloc[index : index + 1].isna().all() else as_word(column.iloc[index])
-        own, other = (number(cell, mark) for mark in (decimal, "," if decimal == "." else "."))
-        cause = "not a finite number"
-        if blank[index] and own is not None and math.isfinite(own):
-            cause = "which stands for a missing value"
-        elif other is not None and math.isfinite(other):
-            cause += f" with the decimal mark {decimal!r} of the other cells"
-        word = own is None and other is None and np.ndim(values) == 1
-        raise BadCell(index, f"is {cell[:40]!r}, {cause}" if cell else "is empty", bool(blank[index]), word)
+        raise _not_a_number(column, index, decimal, missing=bool(blank[index]), in_vector=values.ndim > 1)
     return values
+
+
+def _not_a_number(column: "Series", index: int, decimal: str, missing: bool, in_vector: bool) -> BadCell:
+    cell = "" if column.iloc[index : index + 1].isna().all() else as_word(column.iloc[index])
+    own = number(cell, decimal)
+    other = number(cell, "," if decimal == "." else ".")
+    cause = "not a finite number"
+    if missing and own is not None and math.isfinite(own):
+        cause = "which stands for a missing value"
+    elif other is not None and math.isfinite(other):
+        cause += f" with the decimal mark {decimal!r} of the other cells"
+    word = own is None and other is None and not in_vector
+    return BadCell(index, f"is {cell[:40]!r}, {cause}" if cell else "is empty", missing, word)
 
 
 def _vectors(column: "Series", blank: np.ndarray) -> np.ndarray:
     """Return cells that are arrays, or lists in text, as one array. Real numbers keep their precision."""
-    rows, cells = np.flatnonzero(~blank).tolist(), column.to_numpy()[~blank].tolist()
+    rows = np.flatnonzero(~blank).tolist()
+    cells = column.to_numpy()[~blank].tolist()
     try:
         cells = [_listed(row, cell) if isinstance(cell, str) else cell for row, cell in zip(rows, cells, strict=True)]
         if isinstance(cells[0], np.ndarray) and cells[0].dtype == object:  # Arrow's lists of lists.
@@ -241,13 +266,6 @@ def _listed(row: int, cell: str) -> list[float]:
     raise BadCell(row, f"is {cell[:40]!r}, not a list of numbers")
 
 
-TIME_NAMES = ("timestamp", "datetime", "time", "ts", "unixtime", "date")
-
-_DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d\d|\d{8}T\d|[^\W\d]{3}.* \d{4}|\d-[^\W\d]{3}-\d{4}")
-_SAMPLED = 2000
-_UNIX_FROM = 1e8
-
-
 def holds_times(column: "Series", unix: bool = True) -> bool:
     """Whether a column holds dates or durations. With `unix`, large numbers under a name such as "time" count too."""
     cells = column.head(_SAMPLED).dropna()
@@ -281,13 +299,10 @@ class Clock:
         if times.isna().any():
             index = int(times.isna().argmax())
             cell = column.iloc[index]
-            raise BadCell(
-                index,
-                "is empty"
-                if pd.isna(cell)
-                else f"is {str(cell)[:40]!r}, not a time in the format {self.format}. Set time_format, or write all "
-                "times in one format",
-            )
+            if pd.isna(cell):
+                raise BadCell(index, "is empty")
+            cause = f"is {str(cell)[:40]!r}, not a time in the format {self.format}"
+            raise BadCell(index, f"{cause}. Set time_format, or write all times in one format")
         since = times if times.dtype.kind == "m" else pd.to_datetime(times, utc=True) - pd.Timestamp(0, tz="UTC")
         return since.dt.total_seconds().to_numpy(np.float64)
 
@@ -302,13 +317,18 @@ def _only_format(text: "Series") -> str:
     """Return the format that reads most cells, and refuse dates in which the day and the month could be swapped."""
     from pandas.tseries.api import guess_datetime_format
 
-    if text.empty or re.match(r"\d{4}-\d\d-\d\d|\d{8}T", first := text.iloc[0]):
+    if text.empty or re.match(r"\d{4}-\d\d-\d\d|\d{8}T", text.iloc[0]):
         return "ISO8601"
+    first = text.iloc[0]
     # No country writes the month first between dots, nor the day first after the year.
-    orders = [False] if re.match(r"\d{4}", first) else [True] if re.match(r"\d+\.\d+\.", first) else [True, False]
+    day_first = [True, False]
+    if re.match(r"\d{4}", first):
+        day_first = [False]
+    elif re.match(r"\d+\.\d+\.", first):
+        day_first = [True]
     example = re.sub(r"\d+(:[\d:. ]+)[AP]M", r"11\1AM", first)  # pandas guesses a 12-hour clock only in the morning.
     with warnings.catch_warnings(action="ignore"):
-        formats = {found for order in orders if (found := guess_datetime_format(example, dayfirst=order))}
+        formats = {guess_datetime_format(example, dayfirst=order) for order in day_first} - {None}
     sample = text.iloc[:: len(text) // _SAMPLED + 1]
     counts = {each: _parse(sample, each).count() for each in sorted(formats)}
     best = [each for each, count in counts.items() if count == max(counts.values())]

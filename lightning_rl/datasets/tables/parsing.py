@@ -38,108 +38,33 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 
-MOST_GUESSED, MOST_NAMED = 100, 1000
+MOST_GUESSED = 100
+MOST_NAMED = 1000
 _WORD = re.compile(r"[^\W\d_](?!.*\d[.,]\d)")
-
-
-def holds_words(column: "Series", options: ReadOptions) -> bool:
-    """Whether every cell starts with a letter and holds no fraction, and they are not all words for true or false."""
-    if column.dtype.kind not in "OU":
-        return False
-    cells = column[~blanks(column, options.missing_values)]
-    if cells.empty or not isinstance(cells.iloc[0], str) or not _WORD.match(cells.iloc[0].strip()):
-        return False
-    words = set(labels(cells))
-    return all(map(_WORD.match, words)) and any(number(word, ".") is None for word in words)
-
-
-class Words:
-    """Numbers the words of one column as they appear. Spellings with the same `word_key` are one word.
-
-    Args:
-        known: The only words that are allowed, in their order, if they are settled already.
-    """
-
-    def __init__(self, known: Sequence[str | int] | None, most: int) -> None:
-        self._known, self._most = tuple(dict.fromkeys(map(as_word, known or ()))), most
-        self._spellings: list[Counter[str]] = [Counter({word: 1}) for word in self._known]
-        self._codes = {word_key(word): code for code, word in enumerate(self._known)}
-        self._listed = {word: code for code, word in enumerate(self._known)}
-
-    def codes(self, column: "Series", blank: np.ndarray) -> np.ndarray:
-        """Return the code of each cell, or NaN where it is `blank`."""
-        import pandas as pd
-
-        text = short_labels(column)
-        text[blank] = None
-        cells, words = pd.factorize(text)
-        codes = []
-        for word, count in zip(words, np.bincount(cells[~blank]).tolist(), strict=True):
-            code = self._listed[word] if word in self._listed else self._codes.get(word_key(word))
-            if code is None:
-                if self._known or len(self._codes) == self._most:
-                    too_many = f"and the column has more than {self._most} different words, too many for categories"
-                    cause = f"not one of {listed(self._known)}" if self._known else too_many
-                    raise BadCell(int((text == word).argmax()), f"is {word[:40]!r}, {cause}")
-                code = self._codes[word_key(word)] = len(self._spellings)
-                self._spellings.append(Counter())
-            self._spellings[code][word] += count
-            codes.append(code)
-        return np.array([*codes, np.nan])[cells]
-
-    def _by_code(self) -> Sequence[str]:
-        return self._known or [max(sorted(spellings), key=spellings.__getitem__) for spellings in self._spellings]
-
-    @property
-    def words(self) -> tuple[str, ...]:
-        """The words in their commonest spellings, and in an order that does not depend on that of the rows."""
-        return self._known or tuple(sorted(self._by_code(), key=word_key))
-
-    def notes(self, name: str) -> list[str]:
-        """Say how the column is read."""
-        words = dict.fromkeys(self.words)
-        merged = [spelling for each in self._spellings for spelling in each if spelling not in words]
-        also = f" These are taken for other spellings of them: {listed(merged)}." * bool(merged)
-        similar = similar_spellings(words, "words", "categories")
-        return [f"{name!r} is read as the categories {listed(list(words))}.{also}", *similar]
-
-    def places(self) -> np.ndarray:
-        """Return where the word of each code stands in `words`, and after those a NaN."""
-        places = {word: place for place, word in enumerate(self.words)}
-        return np.array([*map(places.get, self._by_code()), np.nan], np.float32)
-
-
-def renumbered(array: np.ndarray, columns: Mapping[int, Words]) -> np.ndarray:
-    """Turn the codes in some elements of the rows into places in their `words`. NaN stays NaN."""
-    places = {element: words.places() for element, words in columns.items()}
-
-    def renumber(block: np.ndarray) -> np.ndarray:
-        block = block.copy()
-        for element, table in places.items():
-            block[:, element] = table[np.nan_to_num(block[:, element], nan=-1).astype(int)]
-        return block
-
-    return by_blocks(renumber, array)
 
 
 class Parser:
     """Reads frame after frame alike. Columns are known by their names in the first frame."""
 
     def __init__(self, first: "DataFrame", roles: Roles, options: ReadOptions) -> None:
-        self.roles, self.options, self.precision = roles, options, Precision()
-        timed = "step" in roles and (
-            options.time_format or holds_times(_as_one(first, roles["step"]), options.rules > Rules.FORMAT_1)
-        )
-        self.clock = Clock(options.time_format) if timed else None
-        self.words: dict[str, Words] = {}
+        self.roles = roles
+        self.options = options
+        self.precision = Precision()
+        self.clock: Clock | None = None
+        if "step" in roles:
+            unix = options.rules > Rules.FORMAT_1
+            if options.time_format or holds_times(_as_one(first, roles["step"]), unix):
+                self.clock = Clock(options.time_format)
+        self._categories: dict[str, Categories] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._has_next = "next_observations" in roles
-        named, names = options.categories or {}, [*roles["observations"], *roles["actions"]]
+        named = options.categories or {}
+        names = [*roles["observations"], *roles["actions"]]
         for name in named.keys() - names:
             raise Unreadable(f"categories names {name!r}, which is not among {listed(names)}.{suggestion(name, names)}")
         for name in names:
-            if name in named or holds_words(first[name], options):
-                self.words[name] = Words(named.get(name), MOST_NAMED if name in named else MOST_GUESSED)
+            if name in named or holds_categories(first[name], options):
+                self._categories[name] = Categories(named.get(name), MOST_NAMED if name in named else MOST_GUESSED)
 
     def parse(self, frame: "DataFrame", roles: Roles, decimal: str) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
         """Return the arrays, and the columns of the groups and the ids. The first row with a bad cell is refused.
@@ -172,7 +97,8 @@ class Parser:
         if isinstance(first, Mapping) or is_too_deep(first):
             raise BadCell(int(column.notna().argmax()), f"is nested beyond the limit of {MOST_DEPTH} lists and dicts")
         if role in ("episode", "group"):
-            if not (ids := short_labels(column)).all():
+            ids = short_labels(column)
+            if not ids.all():
                 raise BadCell(int((ids == "").argmax()), "is empty")
             return ids
         if role in FLAGS:
@@ -183,8 +109,8 @@ class Parser:
             return self.clock.seconds(column) if self.clock else _single(numbers(column, decimal))
         blank = blanks(column, self.options.missing_values)
         allowed = role == "next_observations" or self.options.rule_for(role) is not None
-        if name in self.words and role != "rewards":
-            values = self.words[name].codes(column, blank)
+        if name in self._categories and role != "rewards":
+            values = self._categories[name].codes(column, blank)
             if blank.any() and not allowed:
                 raise BadCell(int(blank.argmax()), "is empty or marked as missing", missing=True)
         else:
@@ -223,36 +149,41 @@ class Parser:
         for role in arrays.keys() & VECTORS:
             names = self.roles[BEFORE.get(role, role)]
             ends = np.cumsum([math.prod(self._shapes[name]) for name in names]).tolist()
-            worded = {end - 1: self.words[name] for name, end in zip(names, ends, strict=True) if name in self.words}
-            if worded:
-                arrays[role] = renumbered(arrays[role], worded)
+            categorical = {
+                end - 1: self._categories[name]
+                for name, end in zip(names, ends, strict=True)
+                if name in self._categories
+            }
+            if categorical:
+                arrays[role] = renumbered(arrays[role], categorical)
         for role in arrays.keys() & MASKS:
-            if order := self._mask_order():
+            order = self._mask_order()
+            if order:
                 arrays[role] = by_blocks(partial(np.take, indices=order, axis=1), arrays[role])
         return arrays
 
     def _mask_order(self) -> list[int]:
         """Return the mask's column for each word of the actions, if its columns are named after them."""
         names = [plain(name) for name in self.roles["action_mask"]]
-        worded = [name for name in self.roles["actions"] if name in self.words]
+        categorical = [name for name in self.roles["actions"] if name in self._categories]
         order = []
-        for word in (plain(word) for name in worded for word in self.words[name].words):
+        for word in (plain(word) for name in categorical for word in self._categories[name].names):
             named = [name for name in names if name.endswith(word)]
             order += [names.index(min(named, key=len))] if named else [-1]
         if sorted(order) == list(range(len(names))):
             return order
-        for name in worded:
+        for name in categorical:
             if not (self.options.categories or {}).get(name):
                 raise Unreadable(
                     f"{name!r} holds words, and the mask does not show which of its places is which. List all the "
-                    f"words in the mask's order, as in categories: {{{name!r}: {list(self.words[name].words)}}}"
+                    f"words in the mask's order, as in categories: {{{name!r}: {list(self._categories[name].names)}}}"
                 )
         return []
 
     @property
     def categories(self) -> dict[str, tuple[str, ...]]:
         """The words of each column that has them."""
-        return {name: words.words for name, words in self.words.items()}
+        return {name: column.names for name, column in self._categories.items()}
 
     @property
     def widths(self) -> dict[str, int]:
@@ -263,7 +194,10 @@ class Parser:
     @property
     def notes(self) -> list[str]:
         """What the cells showed."""
-        return [*self.precision.notes, *(note for name, words in self.words.items() for note in words.notes(name))]
+        return [
+            *self.precision.notes,
+            *(note for name, column in self._categories.items() for note in column.notes(name)),
+        ]
 
 
 def _as_one(frame: "DataFrame", names: list[str]) -> "Series":
@@ -289,11 +223,91 @@ def _join(columns: list[np.ndarray], role: str) -> np.ndarray:
         return columns[0]
     # A file does not say whether numbers are integers, so a table's types decide nothing. Only images keep theirs.
     if len(columns) == 1 and columns[0].ndim > 1:
-        return (
-            columns[0].astype(np.float32, copy=False)
-            if role == "actions" or columns[0].dtype.kind == "f"
-            else columns[0]
-        )
+        if role == "actions" or columns[0].dtype.kind == "f":
+            return columns[0].astype(np.float32, copy=False)
+        return columns[0]
     if role == "rewards":
         return columns[0].astype(np.float32)
     return np.concatenate([column.reshape(len(column), -1) for column in columns], axis=1, dtype=np.float32)
+
+
+def holds_categories(column: "Series", options: ReadOptions) -> bool:
+    """Whether every cell starts with a letter and holds no fraction, and they are not all words for true or false."""
+    if column.dtype.kind not in "OU":
+        return False
+    cells = column[~blanks(column, options.missing_values)]
+    if cells.empty or not isinstance(cells.iloc[0], str) or not _WORD.match(cells.iloc[0].strip()):
+        return False
+    words = set(labels(cells))
+    return all(map(_WORD.match, words)) and any(number(word, ".") is None for word in words)
+
+
+class Categories:
+    """Numbers the words of one column as they appear. Spellings with the same `word_key` are one word.
+
+    Args:
+        known: The only words that are allowed, in their order, if they are settled already.
+    """
+
+    def __init__(self, known: Sequence[str | int] | None, most: int) -> None:
+        self._known = tuple(dict.fromkeys(map(as_word, known or ())))
+        self._most = most
+        self._spellings: list[Counter[str]] = [Counter({word: 1}) for word in self._known]
+        self._codes = {word_key(word): code for code, word in enumerate(self._known)}
+        self._listed = {word: code for code, word in enumerate(self._known)}
+
+    def codes(self, column: "Series", blank: np.ndarray) -> np.ndarray:
+        """Return the code of each cell, or NaN where it is `blank`."""
+        import pandas as pd
+
+        text = short_labels(column)
+        text[blank] = None
+        cells, words = pd.factorize(text)
+        codes = []
+        for word, count in zip(words, np.bincount(cells[~blank]).tolist(), strict=True):
+            code = self._listed[word] if word in self._listed else self._codes.get(word_key(word))
+            if code is None:
+                if self._known or len(self._codes) == self._most:
+                    too_many = f"and the column has more than {self._most} different words, too many for categories"
+                    cause = f"not one of {listed(self._known)}" if self._known else too_many
+                    raise BadCell(int((text == word).argmax()), f"is {word[:40]!r}, {cause}")
+                code = self._codes[word_key(word)] = len(self._spellings)
+                self._spellings.append(Counter())
+            self._spellings[code][word] += count
+            codes.append(code)
+        return np.array([*codes, np.nan])[cells]
+
+    def _by_code(self) -> Sequence[str]:
+        return self._known or [max(sorted(spellings), key=spellings.__getitem__) for spellings in self._spellings]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The words in their commonest spellings, and in an order that does not depend on that of the rows."""
+        return self._known or tuple(sorted(self._by_code(), key=word_key))
+
+    def notes(self, name: str) -> list[str]:
+        """Say how the column is read."""
+        words = dict.fromkeys(self.names)
+        merged = [spelling for each in self._spellings for spelling in each if spelling not in words]
+        note = f"{name!r} is read as the categories {listed(list(words))}."
+        if merged:
+            note += f" These are taken for other spellings of them: {listed(merged)}."
+        return [note, *similar_spellings(words, "words", "categories")]
+
+    def places(self) -> np.ndarray:
+        """Return where the word of each code stands in `names`, and after those a NaN."""
+        places = {word: place for place, word in enumerate(self.names)}
+        return np.array([*map(places.get, self._by_code()), np.nan], np.float32)
+
+
+def renumbered(array: np.ndarray, columns: Mapping[int, Categories]) -> np.ndarray:
+    """Turn the codes in some elements of the rows into places in their `names`. NaN stays NaN."""
+    places = {element: column.places() for element, column in columns.items()}
+
+    def renumber(block: np.ndarray) -> np.ndarray:
+        block = block.copy()
+        for element, table in places.items():
+            block[:, element] = table[np.nan_to_num(block[:, element], nan=-1).astype(int)]
+        return block
+
+    return by_blocks(renumber, array)

@@ -17,6 +17,7 @@ from lightning_rl.datasets.columns import (
     listed,
     match_columns,
     plain,
+    used_names,
 )
 from lightning_rl.datasets.container import Rules, Unreadable
 from lightning_rl.datasets.options import ReadOptions
@@ -24,6 +25,12 @@ from lightning_rl.datasets.tables.cells import MOST_DEPTH, TIME_NAMES, first_cel
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index
+
+FRAME_CELLS = 2**22
+LONGEST_NAME = 500
+# A table of more cells than `FRAME_CELLS` is refused if its rows have a smaller share of the keys that are read.
+_LEAST_FILLED = 0.01
+_SAMPLED_ROWS = 16
 
 
 class Chosen(NamedTuple):
@@ -40,95 +47,8 @@ class Chosen(NamedTuple):
 Choose = Callable[[Sequence[str]], Chosen]
 
 
-class ColumnChoice:
-    """The first names that it is shown settle the roles. Other tables may order and spell them differently.
-
-    Attributes:
-        roles: The first table's names for the columns of each role.
-    """
-
-    def __init__(self, options: ReadOptions) -> None:
-        self._options = options
-        self.roles: Roles = {}
-        self._passed_over: dict[str, None] = {}
-        self._chosen: dict[tuple[str, ...], Chosen] = {}
-        self._own: dict[tuple[str, ...], Roles] = {}
-
-    def choose(self, names: Sequence[str]) -> Chosen:
-        """Return those of a table's columns that are to be built."""
-        names = tuple(names)
-        if names not in self._chosen:
-            settled = bool(self.roles)
-            if not settled:
-                self.roles = table_roles(names, self._options)
-            used = frozenset(name for each in self.own_roles(names).values() for name in each if name)
-            passed_over = [name for name in names if name and name not in used and name not in self._passed_over]
-            if settled and self._options.rules == Rules.CURRENT:
-                self._refuse_new_markers(passed_over)
-            self._passed_over |= dict.fromkeys(passed_over)
-            times = [name for name in names if plain(name) in TIME_NAMES and "step" not in self.roles]
-            self._chosen = {names: Chosen(used, frozenset([*names[:1], *times]) - used)}
-        return self._chosen[names]
-
-    def _refuse_new_markers(self, names: list[str]) -> None:
-        """Refuse ids, flags or masks that the first rows lacked. Leaving them out would change what the others mean."""
-        for role in ("episode", *FLAGS, "action_mask"):
-            if role not in self.roles and role not in (self._options.columns or {}) and (found := guess(role, names)):
-                raise Unreadable(
-                    f"it has {listed(found)}, which the first rows that were read lack. Give it to every row, or leave "
-                    f"it out with columns: {{{role}: []}}"
-                )
-
-    def own_roles(self, names: Sequence[str]) -> Roles:
-        """Return a table's own names for the columns of each role. One that it lacks or has twice is ""."""
-        names = tuple(names)
-        if names not in self._own:
-            counts = Counter(names)
-            spellings = {plain(name): name for name in names}
-
-            def own(first: str) -> str:
-                name = first if first in counts else spellings.get(plain(first), "")
-                return name if counts[name] == 1 else ""
-
-            self._own = {names: {role: list(map(own, firsts)) for role, firsts in self.roles.items()}}
-        return self._own[names]
-
-    def take_as_step(self, name: str) -> None:
-        """Give a column of timestamps that was only glanced at its role."""
-        self.roles = self.roles | {"step": [name]}
-        self._passed_over.pop(name)
-        self._chosen.clear()
-        self._own.clear()
-
-    @property
-    def unused(self) -> list[str]:
-        """The names that play no role."""
-        return list(self._passed_over)
-
-
-def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
-    """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
-    given = options.with_columns(format_columns(names, options.rules)).columns
-    roles = match_columns(filter(None, names), given, "column", options.rules)
-    counts = Counter(names)
-    following = roles.get("next_observations", ())
-    if len(following) != len(roles["observations"]) or any(counts[name] > 1 for name in following):
-        roles.pop("next_observations", None)
-    if "next_observations" not in roles or len(roles.get("next_action_mask", ())) != len(roles.get("action_mask", ())):
-        roles.pop("next_action_mask", None)
-    if repeated := [name for used in roles.values() for name in used if counts[name] > 1]:
-        raise Unreadable(f"{place}: more than one column is called {listed(repeated)}")
-    return roles
-
-
 # The cells that a column has, by the places of their rows. Its size is that of the source, however many keys there are.
 Cells = dict[int, Any]
-
-FRAME_CELLS = 2**22
-LONGEST_NAME = 500
-# A table of more cells than `FRAME_CELLS` is refused if its rows have a smaller share of the keys that are read.
-_LEAST_FILLED = 0.01
-_SAMPLED_ROWS = 16
 
 
 class Part(NamedTuple):
@@ -286,7 +206,8 @@ class BadRow(Exception):
     """The last row of `frame` cannot be read, because of `cause`."""
 
     def __init__(self, frame: "DataFrame", cause: str) -> None:
-        self.frame, self.cause = frame, cause
+        self.frame = frame
+        self.cause = cause
 
 
 def in_memory(table: Any, options: ReadOptions) -> Table:
@@ -340,8 +261,94 @@ def locate_row(frame: "DataFrame", roles: Roles, position: int, flagged: int) ->
     if "episode" in roles:
         ids = [next(filter(None, labels(frame[name].iloc[: position + 1])[::-1]), "0") for name in roles["episode"]]
         return f"episode {'/'.join(ids)[:40]}, {row}"
-    if ends := [name for role in END_FLAGS for name in roles.get(role, ())]:
+    ends = [name for role in END_FLAGS for name in roles.get(role, ())]
+    if ends:
         return f"episode {count_flags(frame[ends].iloc[:position])}, {row}"
     if "episode_starts" in roles:
         return f"episode {max(count_flags(frame[roles['episode_starts']].iloc[: position + 1]) - 1, 0)}, {row}"
     return row
+
+
+class ColumnChoice:
+    """The first names that it is shown settle the roles. Other tables may order and spell them differently.
+
+    Attributes:
+        roles: The first table's names for the columns of each role.
+    """
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self.roles: Roles = {}
+        self._passed_over: dict[str, None] = {}
+        self._chosen: dict[tuple[str, ...], Chosen] = {}
+        self._own: dict[tuple[str, ...], Roles] = {}
+
+    def choose(self, names: Sequence[str]) -> Chosen:
+        """Return those of a table's columns that are to be built."""
+        names = tuple(names)
+        if names not in self._chosen:
+            settled = bool(self.roles)
+            if not settled:
+                self.roles = table_roles(names, self._options)
+            used = frozenset(used_names(self.own_roles(names))) - {""}
+            passed_over = [name for name in names if name and name not in used and name not in self._passed_over]
+            if settled and self._options.rules == Rules.CURRENT:
+                self._refuse_new_markers(passed_over)
+            self._passed_over |= dict.fromkeys(passed_over)
+            times = [name for name in names if plain(name) in TIME_NAMES and "step" not in self.roles]
+            self._chosen = {names: Chosen(used, frozenset([*names[:1], *times]) - used)}
+        return self._chosen[names]
+
+    def _refuse_new_markers(self, names: list[str]) -> None:
+        """Refuse ids, flags or masks that the first rows lacked. Leaving them out would change what the others mean."""
+        for role in ("episode", *FLAGS, "action_mask"):
+            if role in self.roles or role in (self._options.columns or {}):
+                continue
+            found = guess(role, names)
+            if found:
+                raise Unreadable(
+                    f"it has {listed(found)}, which the first rows that were read lack. Give it to every row, or leave "
+                    f"it out with columns: {{{role}: []}}"
+                )
+
+    def own_roles(self, names: Sequence[str]) -> Roles:
+        """Return a table's own names for the columns of each role. One that it lacks or has twice is ""."""
+        names = tuple(names)
+        if names not in self._own:
+            counts = Counter(names)
+            spellings = {plain(name): name for name in names}
+
+            def own(first: str) -> str:
+                name = first if first in counts else spellings.get(plain(first), "")
+                return name if counts[name] == 1 else ""
+
+            self._own = {names: {role: list(map(own, firsts)) for role, firsts in self.roles.items()}}
+        return self._own[names]
+
+    def take_as_step(self, name: str) -> None:
+        """Give a column of timestamps that was only glanced at its role."""
+        self.roles = self.roles | {"step": [name]}
+        self._passed_over.pop(name)
+        self._chosen.clear()
+        self._own.clear()
+
+    @property
+    def unused(self) -> list[str]:
+        """The names that play no role."""
+        return list(self._passed_over)
+
+
+def table_roles(names: Sequence[str], options: ReadOptions, place: str = "the header") -> Roles:
+    """Return the columns that are read, by their roles. `place` says where the names stand, for a message."""
+    given = options.with_columns(format_columns(names, options.rules)).columns
+    roles = match_columns(filter(None, names), given, "column", options.rules)
+    counts = Counter(names)
+    following = roles.get("next_observations", ())
+    if len(following) != len(roles["observations"]) or any(counts[name] > 1 for name in following):
+        roles.pop("next_observations", None)
+    if "next_observations" not in roles or len(roles.get("next_action_mask", ())) != len(roles.get("action_mask", ())):
+        roles.pop("next_action_mask", None)
+    repeated = [name for name in used_names(roles) if counts[name] > 1]
+    if repeated:
+        raise Unreadable(f"{place}: more than one column is called {listed(repeated)}")
+    return roles

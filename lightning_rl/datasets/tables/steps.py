@@ -10,8 +10,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lightning_rl.datasets.boundaries import Ids, Markers, form_episodes
-from lightning_rl.datasets.columns import END_FLAGS, FLAGS, MARKERS, Roles, listed, plain, without_numbers
-from lightning_rl.datasets.container import Parts, Rules, Trajectories, Unreadable
+from lightning_rl.datasets.columns import (
+    END_FLAGS,
+    FLAGS,
+    MARKERS,
+    Roles,
+    first_few,
+    id_columns,
+    listed,
+    plain,
+    used_names,
+    without_numbers,
+)
+from lightning_rl.datasets.container import MASK, Parts, Rules, Trajectories, Unreadable
 from lightning_rl.datasets.options import MEASURED, ReadOptions
 from lightning_rl.datasets.storage import Growing, take
 from lightning_rl.datasets.tables.cells import (
@@ -20,10 +31,7 @@ from lightning_rl.datasets.tables.cells import (
     TIME_NAMES,
     BadCell,
     decimal_mark,
-    first_cell,
-    glance,
     holds_times,
-    labels,
 )
 from lightning_rl.datasets.tables.parsing import Parser
 from lightning_rl.datasets.tables.rows import (
@@ -36,20 +44,24 @@ from lightning_rl.datasets.tables.rows import (
     locate_row,
     row_name,
 )
+from lightning_rl.datasets.tables.totals import ends_in_sums, labelled_totals, may_hold_totals
 from lightning_rl.text import looks_garbled
 
 if TYPE_CHECKING:
-    from pandas import DataFrame, Series
+    from pandas import DataFrame
 
 
-_MOST_JOINED, _SMALL_CELLS = 200, 2**15  # So many tables that are so small are parsed together.
+# So many tables that are so small are parsed together.
+_MOST_JOINED = 200
+_SMALL_CELLS = 2**15
 _UNITS_WITHIN = 4
 _STARTS_AS_NUMBER = re.compile(r"[\[(\s+\-\N{MINUS SIGN}]*[.,]?\d")
 
 
 def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
     """Read tables whose cells are numbers, arrays or text, and which have the same columns in any order."""
-    steps, empty = _Steps(options), []
+    steps = _Steps(options)
+    empty = []
     for table in tables:
         try:
             steps.add(table)
@@ -58,7 +70,9 @@ def from_tables(tables: Iterable[Table], options: ReadOptions) -> Trajectories:
                 raise
             empty.append(table.name)
     data = steps.finish()
-    return replace(data, notes=data.notes + [f"These have no rows: {listed(empty)}."] * bool(empty))
+    if empty:
+        data = replace(data, notes=[*data.notes, f"These have no rows: {listed(empty)}."])
+    return data
 
 
 @dataclass(frozen=True)
@@ -82,11 +96,16 @@ class _Piece:
 
     def place(self, position: int) -> str:
         """Name a row, for a note."""
-        return row_name(self.frame, position) + f" of {self.table.name}" * bool(self.table.name)
+        row = row_name(self.frame, position)
+        return f"{row} of {self.table.name}" if self.table.name else row
 
 
 class _Steps:
-    """Gathers one array for each role. The first rows settle the roles, and which columns hold words or times."""
+    """Gathers one array for each role. The first rows settle the roles, and which columns hold categories or times."""
+
+    # These two are made when the first rows are parsed.
+    parser: Parser
+    ids: Ids
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
@@ -96,6 +115,8 @@ class _Steps:
         self.doubts: dict[str, None] = {}
         self.totals: list[str] = []
         self.notes: list[str] = []
+        self.choice = ColumnChoice(options)
+        self.first = ""  # The name of the table that settled the roles.
         self._waiting: list[_Piece] = []
         self._flagged = 0  # The rows of the current table that have an end flag, or a start flag if there are none.
 
@@ -126,7 +147,7 @@ class _Steps:
                 elif not self.arrays:
                     self._consider_times(frame)
                 roles = self._roles(frame)
-                ids = {*roles.get("group", ()), *roles.get("episode", ())}
+                ids = set(id_columns(roles))
                 types = list(zip(frame.columns, frame.dtypes.tolist(), strict=True))
                 texts = [name for name, dtype in types if dtype.kind in "OU" and name not in ids]
                 decimal = decimal or _decimal_mark(frame, roles, texts)
@@ -149,7 +170,8 @@ class _Steps:
         """Return a frame's own names for the columns of each role, in the order of the first table."""
         roles = self.choice.own_roles(frame.columns.tolist())
         pairs = (pair for role in roles for pair in zip(self.choice.roles[role], roles[role], strict=True))
-        if lacking := [first for first, name in pairs if not name]:
+        lacking = [first for first, name in pairs if not name]
+        if lacking:
             raise Unreadable(
                 f"{row_name(frame, 0)}: it needs one column for each of {listed(lacking)}, as in "
                 f"{self.first or 'the rows above'}. To leave files out, name the others by a pattern"
@@ -161,10 +183,11 @@ class _Steps:
         roles = self.choice.roles
         if "step" in roles or "step" in (self.options.columns or {}):
             return
-        used = {name for names in roles.values() for name in names}
+        used = set(used_names(roles))
         free = [name for name in frame.columns if name not in used]
         times = [x for time in TIME_NAMES for x in free if plain(x) == time and free.count(x) == 1]
-        if times := [name for name in times if holds_times(frame[name])]:
+        times = [name for name in times if holds_times(frame[name])]
+        if times:
             if roles.keys() & {*MARKERS, "next_observations"} or self.options.episode_steps:
                 self.notes = [f"To sort by time and end episodes at gaps, give columns: {{step: {times[0]}}}."]
             elif plain(times[0]) != "date" or frame[times[0]].is_unique:
@@ -221,8 +244,10 @@ class _Steps:
             self._parse_waiting()
         if not self.arrays:
             raise Unreadable("it holds no steps")
-        arrays, kept = {role: array.finish() for role, array in self.arrays.items()}, None
-        if summed := [] if self.options.rules == Rules.FORMAT_1 else self._sums(arrays):
+        arrays = {role: array.finish() for role, array in self.arrays.items()}
+        kept = None
+        summed = [] if self.options.rules == Rules.FORMAT_1 else self._sums(arrays)
+        if summed:
             kept = np.delete(np.arange(len(arrays["actions"])), summed)
             arrays = {role: take(values, kept) for role, values in arrays.items()}
         arrays = self.parser.finished(arrays)
@@ -238,7 +263,7 @@ class _Steps:
             observation_names=tuple(self.choice.roles["observations"]),
             action_names=tuple(self.choice.roles["actions"]),
             categories=self.parser.categories,
-            guessed_order=tuple(x for x in self.parser.words if not (self.options.categories or {}).get(x)),
+            guessed_order=tuple(x for x in self.parser.categories if not (self.options.categories or {}).get(x)),
             widths=self.parser.widths,
         )
         following = _parts(arrays, "next_observations", "next_action_mask") if "next_observations" in arrays else None
@@ -248,7 +273,8 @@ class _Steps:
 
     def _sums(self, arrays: dict[str, np.ndarray]) -> list[int]:
         """Return the tables' last rows that hold the sums of the rows above them."""
-        found, start = [], 0
+        found = []
+        start = 0
         for last, place in self.last_rows.items():
             if ends_in_sums([arrays[role][start : last + 1] for role in MEASURED if role in arrays]):
                 found.append(last)
@@ -257,8 +283,9 @@ class _Steps:
         return found
 
     def _totals(self) -> list[str]:
-        places = ", ".join(self.totals[:12]) + ", ..." * (len(self.totals) > 12)
-        return [f"These rows sum up others, and are left out: {places}."] * bool(places)
+        if not self.totals:
+            return []
+        return [f"These rows sum up others, and are left out: {first_few(self.totals)}."]
 
     def _doubts(self, data: Trajectories) -> list[str]:
         """Doubt the encoding, if it decides the names or the words that a policy will know."""
@@ -274,7 +301,8 @@ class _Steps:
     def _column_notes(self) -> list[str]:
         notes = []
         for role in ("observations", "actions"):
-            names, guessed = self.choice.roles[role], role not in (self.options.columns or {})
+            names = self.choice.roles[role]
+            guessed = role not in (self.options.columns or {})
             series = set(map(without_numbers, names))
             if guessed and len(series) > 1:
                 numbered = all(len(texts) > 1 for texts in series)
@@ -313,7 +341,7 @@ def _with_columns(frame: "DataFrame", roles: Roles) -> "DataFrame":
     """Add the columns that no row of a frame has a key for."""
     import pandas as pd
 
-    lacking = dict.fromkeys(name for names in roles.values() for name in names if name not in frame.columns)
+    lacking = dict.fromkeys(name for name in used_names(roles) if name not in frame.columns)
     return pd.concat([frame, pd.DataFrame(np.nan, frame.index, list(lacking))], axis="columns") if lacking else frame
 
 
@@ -326,12 +354,12 @@ def _joined(pieces: list[_Piece]) -> "DataFrame":
 def _parts(arrays: dict[str, np.ndarray], observations: str, mask: str) -> Parts:
     parts: Parts = {(): arrays[observations]}
     if mask in arrays:
-        parts["action_mask",] = arrays[mask]
+        parts[MASK] = arrays[mask]
     return parts
 
 
 def _decimal_mark(frame: "DataFrame", roles: Roles, texts: list[str]) -> str:
-    used = {name for names in roles.values() for name in names}
+    used = set(used_names(roles))
     return decimal_mark(cell for name in texts if name in used for cell in frame[name].head(DECIMAL_WITHIN))
 
 
@@ -353,100 +381,3 @@ def _about_units(piece: _Piece, position: int) -> str:
         f"{row_name(piece.frame, position)} holds {listed(texts, 4)} where the rows below have numbers, as a row of "
         f"units does. Delete it, or pass this as the source: {way}"
     )
-
-
-_SUMMARY_WORD = re.compile(
-    r"\b((sub)?tot(al[se]?|aal)|sum|summary|mean|average|avg|median|min(imum)?|max(imum)?|std|count|overall"
-    r"|(zwischen|gesamt)?(summe|ergebnis)|gesamt|mittelwert|somme|moyenne|suma|soma|promedio|итого|всего)\b"
-    r"|合計|合计|总计|平均|합계",
-    re.IGNORECASE,
-)
-_FEWEST_SUMMED_ROWS = 5
-_FIRST_LOOK = 1000
-
-
-def may_hold_totals(frame: "DataFrame", roles: Roles) -> bool:
-    """A quick look at the rows of one table or of many, which spares nearly all of them `labelled_totals`."""
-    if (column := _first_id(frame, roles)) is not None:
-        ids = set(labels(column)) - {""}
-        if any(map(_SUMMARY_WORD.search, ids)) or len({bool(re.search(r"\d", label)) for label in ids}) > 1:
-            return True
-    return _first_is_worded(frame, roles)
-
-
-def labelled_totals(
-    frame: "DataFrame", roles: Roles, above: "DataFrame | None", below: "DataFrame | None"
-) -> np.ndarray:
-    """Flag the rows whose label, in the ids or in the first column, marks them as a total or a mean.
-
-    Args:
-        above: The table's row just above the frame, if it has one.
-        below: That just below it.
-    """
-    totals = np.zeros(len(frame), bool)
-
-    def strays(place: int, ids: bool) -> np.ndarray:
-        parts = [rows for rows in (above, frame, below) if rows is not None and place < rows.shape[1]]
-        column = np.concatenate([labels(rows.iloc[:, place]) for rows in parts])
-        start = int(parts[0] is above)
-        return _stray_labels(column, ids)[start : start + len(frame)]
-
-    if (column := _first_id(frame, roles)) is not None:
-        totals |= strays(list(frame.columns).index(column.name), ids=True)
-    if _first_is_worded(frame, roles):
-        totals |= strays(0, ids=False)
-    return totals & (2 * totals.sum() <= len(frame))
-
-
-def _first_id(frame: "DataFrame", roles: Roles) -> "Series | None":
-    names = [*roles.get("group", ()), *roles.get("episode", ())]
-    return frame[names[0]] if names else None
-
-
-def _first_is_worded(frame: "DataFrame", roles: Roles) -> bool:
-    """Whether the first column is unused or holds the steps, and has a word such as "Total" anywhere."""
-    column = frame.iloc[:, 0]
-    used = any(column.name in names for role, names in roles.items() if role != "step")
-    if used or not isinstance(first_cell(column), str):
-        return False
-    anywhere = _SUMMARY_WORD.pattern.replace(r"\b", "").replace("(", "(?:")
-    return bool(glance(column).astype("string[pyarrow]").str.contains(anywhere, case=False).any())
-
-
-def _stray_labels(column: np.ndarray, ids: bool) -> np.ndarray:
-    """Flag the rows that two of three signs mark: a word such as "Total", no digit among numbered labels, and place."""
-    import pandas as pd
-
-    codes, names = pd.factorize(column)
-    worded = np.array([bool(_SUMMARY_WORD.search(name)) for name in names])
-    numbered = np.array([bool(re.search(r"\d", name)) for name in names])
-    alone = (np.diff(codes, prepend=-1) != 0) & (np.diff(codes, append=-1) != 0)
-    # A label that covers neighbouring rows is an episode's, whatever it says.
-    single = (np.bincount(codes, ~alone) == 0) & (names != "")
-    unnumbered = ~numbered & (numbered[codes].mean() >= 0.5)
-
-    suspect = single & (worded | unnumbered) & (np.bincount(codes) == 1)
-    at_end = np.logical_and.accumulate(suspect[codes][::-1])[::-1]
-    if ids:
-        between_episodes = alone.mean() < 0.5
-        return (single & (worded | unnumbered))[codes] & (at_end | between_episodes)
-    return (single & worded)[codes] & (at_end | unnumbered[codes])
-
-
-def ends_in_sums(arrays: Sequence[np.ndarray]) -> bool:
-    """Whether the last row holds the sum of those above in two columns or more, where no step is as large."""
-
-    def summed(array: np.ndarray) -> int:
-        above = array[:-1].reshape(len(array) - 1, -1)
-        last = array[-1].reshape(-1).astype(np.float64)
-        large = np.abs(last) > np.abs(above[:_FIRST_LOOK]).max(axis=0)
-        return sum(_is_sum(last[place], above[:, place]) for place in np.flatnonzero(large))
-
-    return len(arrays[0]) > _FEWEST_SUMMED_ROWS and sum(summed(array) for array in arrays if array.ndim <= 2) >= 2
-
-
-def _is_sum(last: float, above: np.ndarray) -> bool:
-    total = above.sum(dtype=np.float64)
-    if not abs(last - total) <= 1e-3 * abs(total):
-        return False
-    return bool(np.count_nonzero(above) >= _FEWEST_SUMMED_ROWS and abs(last) > np.abs(above).max())
