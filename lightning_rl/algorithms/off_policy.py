@@ -22,7 +22,7 @@ from lightning_rl.checkpoints.initial_weights import learned_from_log
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import normalized_score
-from lightning_rl.datasets.fitting import categories_of, check_same_categories
+from lightning_rl.datasets.fitting import check_same_categories
 from lightning_rl.datasets.selection import require_order
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
@@ -432,7 +432,7 @@ class OffPolicyAlgorithm(Algorithm):
     def learn_from_log(self, split: TrainingSplit) -> None:
         """Draw the run's batches, or `split.share` of each, from these episodes."""
         data = split.data
-        check_same_categories(data, categories_of(self.spaces) or self._origin.categories, "the weights")
+        check_same_categories(data, self.spaces.categories or self._origin.categories, "the weights")
         if self.hindsight_goals:
             require_order(data, "hindsight_goals")
         if self.diverges_offline and split.group.masked and data.checked and data.masks is None:

@@ -95,9 +95,10 @@ class Encoder(nn.Module):
             bounds = np.concatenate([np.tile(part.scaling, frame_stack) for part in self.reals], 1)
             self.register_buffer("centre", torch.tensor(bounds[0], dtype=torch.float32), persistent=False)
             self.register_buffer("half_width", torch.tensor(bounds[1], dtype=torch.float32), persistent=False)
-        one_vector = len(parts) == 1 and self.reals and not parts[0].path and len(parts[0].shape) == 1
+        alone = len(parts) == 1 and frame_stack == 1 and not parts[0].path
+        self._one_vector = alone and bool(self.reals) and len(parts[0].shape) == 1
         scaled = scaling == "running" or (scaling == "bounds" and any(part.finite.any() for part in self.reals))
-        self._untouched = bool(one_vector) and frame_stack == 1 and not (agent_ids or scaled)
+        self._untouched = self._one_vector and not (agent_ids or scaled)
         self.shape = InputShape(
             size + frame_stack * sum(part.width for part in self.discretes) + agent_ids,
             tuple(_image_shape(part, frame_stack) for part in self.images),
@@ -153,6 +154,8 @@ class Encoder(nn.Module):
         return values if values.ndim == len(leading) + 1 else values.reshape(*leading, self.frame_stack * part.size)
 
     def _reals(self, observation: Any) -> Tensor:
+        if self._one_vector:
+            return observation.float()
         reals = [self._flat(observation, part).float() for part in self.reals]
         return reals[0] if len(reals) == 1 else torch.cat(reals, -1)
 
