@@ -309,7 +309,3 @@ def _first(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> int |
         if found.any():
             return start + int(found.argmax())
     return None
-
-
-def categories_of(spaces: Spaces) -> dict[str, tuple[str, ...]]:
-    return spaces.categories
