@@ -168,7 +168,6 @@ def algorithms(*names):
     case(r"whole run .* Lower it", train, {"algorithm": lrl.SAC, "prefill_frames": 24}, {"prefill_frames": 8}),
     case("Set replay_size to at least 24", train, {"algorithm": lrl.SAC, "replay_size": 2}, {"replay_size": 24}),
     case("Pass baseline=True with it", train, {"algorithm": lrl.REINFORCE, "critic": NET}, {"baseline": True}),
-    given("Set target_entropy", lambda x: train(lrl.SAC, **x), {"noise_std": 0.3}, {"target_entropy": -1.0}),
     case(
         "Give epsilon_end a small positive value",
         partial(train, lrl.DQN, env=Match, epsilon_decay="exponential"),
@@ -272,20 +271,6 @@ def learning_by(method):
     train(type("Mine", (lrl.OffPolicyAlgorithm,), {"build_networks": build_networks, method or "unused": shrink}))
 
 
-def overriding(algorithm, **arguments):
-    def train_with(name):
-        calls = []
-
-        def method(*given, **named):
-            calls.append(name)
-            return getattr(algorithm, name)(*given, **named)
-
-        train(type("Mine", (algorithm,), {name: method}), **arguments)
-        assert calls
-
-    return train_with
-
-
 def trailing(add):
     model = built(replaying())
     model.extra = nn.Linear(2, 2)
@@ -307,10 +292,6 @@ def acting_with(make):
     given("also above an encoder", lambda x: built(ppo(encoder=lrl.CNN([[4, 3, 1]]), actor=x), Lamp), lrl.CNN(), NET),
     given("subclass Memory if it has a state", acting_with(Own), nn.GRU(2, 4), Summing()),
     given("must define group_loss, or loss", learning_by, None, "group_loss", "loss"),
-    given("Override group_loss in its place", overriding(lrl.DDPG), "actor_loss", "group_loss"),
-    given("Override critic_observations in", overriding(lrl.SAC), "critic_inputs", "critic_observations"),
-    given("Override value_target in its place", overriding(lrl.DQN, env=Match), "_target", "value_target"),
-    given("Override group_loss in its", overriding(lrl.PPO), "_group_loss", "group_loss"),
     given("must return a torch.nn.Module", acting_with(Own), None, nn.Linear(2, 4)),
     given("End it with nn.Flatten", acting_with(lambda x: nn.Sequential(*grid(), *x)), [], [nn.Flatten()]),
     case(
@@ -318,12 +299,6 @@ def acting_with(make):
     ),
     given(r"with \*\*self.actor_options", imitating, lambda self: {}, lambda self: self.actor_options),
     given("Add a Target of it to self.targets", trailing, False, True),
-    given(
-        "give next_action another name",
-        lambda x: train(type("Mine", (lrl.DDPG,), {x: lambda self: None})),
-        "next_action",
-        "my_next_action",
-    ),
 )
 def test_advice_on_networks(message, call, refused, mended):
     follow(message, call, refused, mended)

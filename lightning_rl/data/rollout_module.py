@@ -24,7 +24,7 @@ from lightning_rl.envs.episodes import Episode, as_info_keys
 from lightning_rl.envs.goals import GoalInfos, Goals
 from lightning_rl.envs.lookup import find_function, is_ready
 from lightning_rl.envs.making import EnvMaker, Stepping
-from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.roles import AgentRoles
 from lightning_rl.errors import RefusedWrapperError, UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces

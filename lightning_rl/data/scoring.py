@@ -14,7 +14,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.envs.lookup import EnvLike, find_env, find_function, is_ready
-from lightning_rl.envs.opponents.roles import RANDOM, is_checkpoint
+from lightning_rl.envs.roles import RANDOM, is_checkpoint
 from lightning_rl.policy import Policy
 
 # Arguments that change what a score means, but not the experience.

@@ -10,7 +10,7 @@ from lightning_rl.envs.arrays import Array
 from lightning_rl.envs.attributes import Attributes
 from lightning_rl.envs.backends.base import Backend, SelfPlay
 from lightning_rl.envs.episodes import Progress
-from lightning_rl.envs.lookup import explain_old_api
+from lightning_rl.envs.old_api import explain_old_api
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.envs.stages import (
     ACTION,

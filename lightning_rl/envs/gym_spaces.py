@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from lightning_rl.envs.lookup import is_from_old_gym
+from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.spaces import Composite, Group, Path, Space
 from lightning_rl.spaces.composite import is_legal

@@ -43,9 +43,9 @@ from lightning_rl.envs.lookup import (
 )
 from lightning_rl.envs.members import prepare
 from lightning_rl.envs.opponents.matches import MatchBackend
-from lightning_rl.envs.opponents.roles import AgentRoles
 from lightning_rl.envs.processes import EnvProcesses
 from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward
+from lightning_rl.envs.roles import AgentRoles
 from lightning_rl.envs.stages import RewardFunction
 from lightning_rl.envs.wrappers import lift_max_cycles, limit_steps, step_limit
 from lightning_rl.errors import (

@@ -19,7 +19,7 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from lightning_rl.envs.episodes import as_number, find, held_step_keys
 from lightning_rl.envs.gym_spaces import MASK, describe_action, forbids, observation_parts, raw_mask
-from lightning_rl.envs.lookup import refuse_old_env
+from lightning_rl.envs.old_api import refuse_old_env
 from lightning_rl.envs.sizes import check_frame_stack
 from lightning_rl.errors import UsageError
 

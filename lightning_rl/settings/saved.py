@@ -10,7 +10,7 @@ import lightning_rl
 from lightning_rl.arguments import NOT_SAVED, SECRET, is_for_env, unsaved
 from lightning_rl.checkpoints.format import SECTION
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
-from lightning_rl.envs.opponents.roles import is_checkpoint
+from lightning_rl.envs.roles import is_checkpoint
 from lightning_rl.settings.classes import CLASS_KEYS, OPTIMIZER_KINDS, Settings
 from lightning_rl.state import State
 

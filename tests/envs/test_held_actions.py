@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torchrl.envs import FrameSkipTransform
 
 import lightning_rl as lrl
-from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.roles import AgentRoles
 from lightning_rl.spaces import Space
 from lightning_rl.spaces.composite import is_legal
 from tests.data.rollouts import rollout

@@ -15,7 +15,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, SerialEnv, StepCounter, TransformedEnv
 
 import lightning_rl as lrl
-from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.roles import AgentRoles
 from tests import runs
 from tests.data.rollouts import rollout
 from tests.envs.helpers import opened, play

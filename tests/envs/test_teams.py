@@ -9,7 +9,7 @@ import torch
 import lightning_rl as lrl
 from lightning_rl.cli import main
 from lightning_rl.data.opponents import opposed_pair
-from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.roles import AgentRoles
 from tests import runs, toys
 from tests.data.rollouts import collector
 from tests.envs.games import Duel, blue_is_right, blue_is_wrong

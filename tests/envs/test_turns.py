@@ -8,7 +8,7 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 import lightning_rl as lrl
 from lightning_rl.data.playing import play, summarize
-from lightning_rl.envs.opponents.roles import AgentRoles
+from lightning_rl.envs.roles import AgentRoles
 from lightning_rl.policy.actors import Actors, RandomActor
 from tests import runs, toys
 from tests.data.rollouts import collector, rollout

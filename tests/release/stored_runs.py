@@ -124,9 +124,7 @@ RUNS |= {
     "IQL-prioritized": Run(lambda: lrl.IQL(mlp(), mlp(), prioritized=True, **LOGGED), AIM, logged, {"max_steps": 15}),
     "TD3BC": Run(lambda: lrl.TD3BC(mlp(), mlp(), **LOGGED), AIM, logged, {"max_steps": 15}),
     "SAC-hindsight": Run(lambda: lrl.SAC(mlp(), mlp(), hindsight_goals=2, **REPLAY), Reach),
-    "SAC-demonstrations": Run(
-        lambda: lrl.SAC(mlp(), mlp(), prioritized=True, **REPLAY), AIM, demonstrated
-    ),
+    "SAC-demonstrations": Run(lambda: lrl.SAC(mlp(), mlp(), prioritized=True, **REPLAY), AIM, demonstrated),
     "TD3-handover": Run(from_a_log, AIM),
     "Federated-private": Run(
         lambda: lrl.Federated(lrl.PPO(mlp(), mlp(), **ON_POLICY), 4, private=["critics"], merge_rule=lrl.FisherAvg()),

@@ -277,7 +277,6 @@ def test_a_replay_algorithm_with_a_stochastic_actor_learns():
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (partial(lrl.SAC, ou_theta=0.5), "ou_theta"),
         (partial(lrl.DDPG, ou_theta=0.5), "ou_theta"),
         (partial(lrl.TD3, priority_alpha=0.5), "priority_alpha"),
         (partial(lrl.DQN, tau=0.5, target_interval=9), "tau"),

@@ -14,7 +14,7 @@ import lightning_rl as lrl
 from lightning_rl.algorithms import base
 from lightning_rl.data.rollout_module import RolloutStream
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
-from lightning_rl.training.logging import Metrics
+from lightning_rl.training.logging import Logging
 from tests import toys
 from tests.processes import result_in_child
 from tests.second_device import emulator
@@ -69,7 +69,7 @@ def count_waits(model, data, precision, **limits):
         stack.enter_context(patch.object(base, "FUSING_DEVICES", [emulator.NAME]))  # As on CUDA.
         stack.enter_context(counting(RolloutStream, "_gather", collecting))
         stack.enter_context(counting(fitter.fit_loop, "advance", updating))
-        stack.enter_context(counting(Metrics, "_log", Counter()))
+        stack.enter_context(counting(Logging, "_log", Counter()))
         fitter.fit(model, data)
     counts = (max(1, model.frames // ENVS), model.updates)
     assert model.updates >= 10

@@ -14,8 +14,8 @@ from lightning_rl.envs.access import Access
 from lightning_rl.envs.arrays import Array, NumpyArrays, TensorArrays
 from lightning_rl.envs.episodes import Snapshot, Start, as_number, held_step_keys
 from lightning_rl.envs.gym_spaces import DroppedParts
-from lightning_rl.envs.opponents.roles import AgentRoles, Scoreboard
 from lightning_rl.envs.reward_wrappers import Statistics
+from lightning_rl.envs.roles import AgentRoles, Scoreboard
 from lightning_rl.envs.sizes import check_batch
 from lightning_rl.policy.actors import Actors
 from lightning_rl.spaces import Group, Spaces

@@ -22,8 +22,8 @@ from lightning_rl.envs.gym_spaces import (
     observation_parts,
     raw_mask,
 )
-from lightning_rl.envs.opponents.roles import Scoreboard
 from lightning_rl.envs.reward_wrappers import Statistics, load_statistics, statistics_of, task_wrappers
+from lightning_rl.envs.roles import Scoreboard
 from lightning_rl.envs.wrappers import own_copy
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Group, Space, Spaces, group_name

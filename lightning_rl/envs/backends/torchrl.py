@@ -41,7 +41,7 @@ from lightning_rl.envs.backends.torchrl_transforms import (
     transforms_of,
 )
 from lightning_rl.envs.episodes import SUCCESS, Start, info_metrics
-from lightning_rl.envs.opponents.roles import Roles, Scoreboard
+from lightning_rl.envs.roles import Roles, Scoreboard
 from lightning_rl.envs.wrappers import lift_max_cycles, lift_time_limits
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.policy.module import BOOKKEEPING, as_key, for_spec

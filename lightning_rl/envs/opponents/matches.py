@@ -14,8 +14,8 @@ from lightning_rl.envs.backends.base import Backend, BackendSettings, Farewell, 
 from lightning_rl.envs.backends.pettingzoo import PettingZooBackend, Result, summed
 from lightning_rl.envs.episodes import Snapshot, Start
 from lightning_rl.envs.opponents.players import NetworkPlayer, Player, Turn, open_players
-from lightning_rl.envs.opponents.roles import FIXED, POLICY, RANDOM, SUBSTITUTE, PlayerLike
 from lightning_rl.envs.reward_wrappers import Statistics
+from lightning_rl.envs.roles import FIXED, POLICY, RANDOM, SUBSTITUTE, PlayerLike
 from lightning_rl.envs.wrappers import as_float, own_copy
 from lightning_rl.errors import RunError
 from lightning_rl.policy.actors import Actors

@@ -11,7 +11,7 @@ import torch
 
 from lightning_rl.envs.gym_spaces import MASK
 from lightning_rl.envs.lookup import find_function
-from lightning_rl.envs.opponents.roles import RANDOM, PlayerLike, is_checkpoint
+from lightning_rl.envs.roles import RANDOM, PlayerLike, is_checkpoint
 from lightning_rl.errors import UsageError
 from lightning_rl.loading import load_policy
 from lightning_rl.networks.modes import evaluating

@@ -41,7 +41,11 @@ def test_a_client_joins_from_the_servers_weights_and_ends_with_the_others():
     note = L.pytorch.callbacks.LambdaCallback(on_train_start=lambda _, x: started.append(vector(x.clients[2].model)))
     model = resume(None, pendulums((8, 12, 10), total_frames=80), callbacks=[note])
     assert torch.equal(started[0], vector(before))
-    assert [(x.frames, int(x.counters()["stored_frames"])) for x in client_models(model)] == [(80, 80), (80, 80), (80, 40)]
+    assert [(x.frames, int(x.counters()["stored_frames"])) for x in client_models(model)] == [
+        (80, 80),
+        (80, 80),
+        (80, 40),
+    ]
     assert (model.frames, model.updates) == (200, 32 + 32 + 12)
     assert "eval/return/client_2" in model.trainer.callback_metrics
 
