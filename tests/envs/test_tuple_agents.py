@@ -4,11 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from lightning_rl.envs.opponents.roles import AgentRoles
 
 import lightning_rl as lrl
 from lightning_rl.envs.backends.tuple_agents import has_tuple_of_agents
 from lightning_rl.envs.lookup import is_plain_id
+from lightning_rl.envs.roles import AgentRoles
 from tests import toys
 from tests.data.rollouts import rollout
 from tests.envs.helpers import opened, play, resumes_exactly
