@@ -24,3 +24,12 @@ def _clean_slate(tmp_path, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Run a recorded graph as it is. Building each one with the C++ compiler takes half a minute."""
+    from lightning_rl.compile import inductor
+    from tests.compiling import as_traced
+
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)

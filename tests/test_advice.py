@@ -30,7 +30,7 @@ from tests import toys
 from tests.processes import on_ranks
 from tests.runs import BEST, LAST, At, data, fit, ppo, replaying
 from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Team
-from tests.training.test_data_changes import log, table
+from tests.valves import log, table
 
 NET = lrl.MLP([8])
 UNBOUNDED = partial(Aim, high=(9, np.inf))

@@ -5,9 +5,9 @@ import torch
 
 import lightning_rl as lrl
 from tests import toys
+from tests.cases import CASES
+from tests.compiling import MODELS, assert_same_as_eager
 from tests.second_device import checks
-from tests.test_contract import CASES
-from tests.training.test_compiled import MODELS, assert_same_as_eager
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 every_precision = pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])

@@ -484,6 +484,8 @@ class OffPolicyAlgorithm(Algorithm):
 
     def before_rollout(self) -> None:
         assert self.resolved is not None
+        if self.updates_per_frame != self.experience.pace.updates_per_frame:  # A callback has changed it.
+            self.experience.load_counters(self.experience.stored_frames, self._pace(self.run, self.resolved))
         learning_frames = self.frames - self.experience.pace.prefill
         if self.resolved.from_log:  # The policy is better than chance, so it fills the replay itself.
             epsilon = self.epsilon.end

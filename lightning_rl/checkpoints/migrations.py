@@ -11,6 +11,7 @@ from lightning_rl.state import State
 
 # The arguments that SAC took and did not use, with their defaults. It refused other values, except for `ou_theta`.
 SAC_NOISE = {"noise": "gaussian", "noise_std": 0.2, "ou_theta": 0.15, "output_penalty": None}
+SAC_OWN = {"actor", "critic", "temperature", "learn_temperature", "target_entropy", "lr", "critic_lr"}
 SAC_PATHS = ("SAC", "lightning_rl.SAC", "lightning_rl.algorithms.SAC", "lightning_rl.algorithms.sac.SAC")
 # The arguments of an env's DataModule that a run of format 1 cannot change.
 FIXED_IN_FORMAT_1 = ("action_repeat", "frame_stack", "reward_scale", "reward_shift", "reward_fn")
@@ -76,6 +77,18 @@ def _dropped_arguments(described: Mapping[str, Any]) -> list[str]:
     # A subclass may not be imported yet, so it is known by the arguments that it has from SAC.
     is_subclass = len(at_default) == len(SAC_NOISE) and ("learn_temperature" in given or "target_entropy" in given)
     return at_default if is_subclass else []
+
+
+def as_named_in_sweeps(plain: object) -> Any:
+    """Return settings as they enter a sweep's folder names, where a `SAC` object has its dropped arguments too."""
+    if isinstance(plain, list):
+        return [as_named_in_sweeps(item) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    named = {key: as_named_in_sweeps(item) for key, item in plain.items()}
+    if named.get("class_path") in SAC_PATHS and named.get("init_args", {}).keys() >= SAC_OWN:
+        named["init_args"] = SAC_NOISE | named["init_args"]
+    return named
 
 
 def _migrate_arguments(checkpoint: State, section: State) -> None:

@@ -113,11 +113,6 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
         self._cleanup = ExitStack()
 
     @property
-    def eval_maker(self) -> EnvMaker | None:
-        """What makes the evaluation envs, if there are any."""
-        return self.evaluator.maker
-
-    @property
     @abstractmethod
     def spaces(self) -> Spaces:
         """The observations, actions and agents, as `model.build` takes them."""

@@ -35,13 +35,12 @@ from lightning_rl.envs.lookup import (
     EnvLike,
     WrapperLike,
     env_name,
-    explain_old_api,
     find_env,
     find_wrapper,
     is_ready,
-    refuse_old_env,
 )
 from lightning_rl.envs.members import prepare
+from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
 from lightning_rl.envs.opponents.matches import MatchBackend
 from lightning_rl.envs.processes import EnvProcesses
 from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward

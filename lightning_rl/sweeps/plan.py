@@ -26,6 +26,7 @@ from lightning_rl.arguments import (
     to_yaml,
     unsaved,
 )
+from lightning_rl.checkpoints.migrations import as_named_in_sweeps
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.settings.classes import Settings, check_keys
@@ -201,7 +202,7 @@ def as_label(value: Any) -> str:
 
 def checksum(value: object) -> str:
     """Name plain data by its contents."""
-    return hashlib.sha256(to_yaml(_in_order(value)).encode()).hexdigest()[:8]
+    return hashlib.sha256(to_yaml(_in_order(as_named_in_sweeps(value))).encode()).hexdigest()[:8]
 
 
 def _in_order(value: object) -> object:

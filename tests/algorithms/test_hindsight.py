@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import lightning_rl as lrl
 from lightning_rl.compile import inductor
-from tests import runs, test_contract, toys
+from tests import cases, runs, toys
 from tests.algorithms.helpers import GAMMA, after, draw, sac
+from tests.compiling import as_traced
 from tests.processes import on_ranks
-from tests.second_device.test_emulated import emulated
-from tests.training.test_compiled import as_traced
+from tests.second_device.running import emulated
 
 pytestmark = pytest.mark.filterwarnings("error:A step of")
 
@@ -264,19 +264,19 @@ def test_only_hindsight_learns_to_flip_ten_bits(hindsight_goals):
 
 
 def hindsight(network, **arguments):
-    return lrl.SAC(network, network, hindsight_goals=4, prioritized=True, n_steps=2, **test_contract.REPLAY | arguments)
+    return lrl.SAC(network, network, hindsight_goals=4, prioritized=True, n_steps=2, **cases.REPLAY | arguments)
 
 
-CASE = replace(test_contract.CASES["SAC-recurrent"], make=hindsight, env=partial(Walk, stops=True))
+CASE = replace(cases.CASES["SAC-recurrent"], make=hindsight, env=partial(Walk, stops=True))
 
 
 @pytest.mark.filterwarnings("error:The episodes in progress", "error:The replay")
 def test_a_resume_is_exact():
-    assert toys.same_weights(test_contract.train_with_stops(CASE)[0], test_contract.train(CASE)[0])
+    assert toys.same_weights(cases.train_with_stops(CASE)[0], cases.train(CASE)[0])
 
 
 def weights_on_two_ranks():
-    return {key: values.numpy() for key, values in test_contract.train(CASE, ranks=2)[0].state_dict().items()}
+    return {key: values.numpy() for key, values in cases.train(CASE, ranks=2)[0].state_dict().items()}
 
 
 def test_two_ranks_agree():

@@ -1,7 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_rl.replay.experience import Pace
+from tests import runs
 
 
 def test_frames_after_the_prefill_earn_updates_that_the_ranks_share():
@@ -17,3 +19,8 @@ def test_the_plan_is_the_sum_of_the_rollouts_and_the_last_has_an_update(rate, pr
     assert [pace.planned(size, count) for count in range(1, rollouts + 1)] == [
         sum(made[:count]) for count in range(1, rollouts + 1)
     ]
+
+
+def test_a_callback_may_change_the_pace():
+    faster = LambdaCallback(on_train_epoch_end=lambda _, model: setattr(model, "updates_per_frame", 1.0))
+    assert runs.fit(runs.replaying(), callbacks=[faster]).global_step == 4 + 48  # An epoch has 24 frames.

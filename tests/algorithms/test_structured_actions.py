@@ -20,13 +20,13 @@ import lightning_rl as lrl
 from lightning_rl.compile import inductor
 from lightning_rl.envs.gym_spaces import describe_agent
 from lightning_rl.policy.graph import EnvUnits
-from tests import runs, test_contract
+from tests import cases, runs
+from tests.compiling import as_traced
 from tests.processes import on_ranks
-from tests.second_device.test_emulated import emulated
+from tests.second_device.running import emulated
 from tests.structured import Drive, InParts
 from tests.tensor_toys import TensorCounting
 from tests.toys import Aim, Lamp, Team, first_batch, same_weights, score
-from tests.training.test_compiled import as_traced
 
 NET, GRU = lrl.MLP([32]), lrl.GRU(4)
 SMALL = {"rollout_steps": 4, "batch_size": 4, "update_epochs": 1}
@@ -159,22 +159,22 @@ def test_the_forms_of_a_mask():
 
 
 DRIVE = partial(Drive, length=7, masks="nested")
-CASE = replace(test_contract.CASES["PPO-recurrent"], env=DRIVE)
+CASE = replace(cases.CASES["PPO-recurrent"], env=DRIVE)
 
 
 def in_subprocesses(env, seed, ranks):
     return runs.data(env, env_kwargs={}, stepping="subprocess"), {}
 
 
-@pytest.mark.parametrize("source", [test_contract.online, in_subprocesses])
+@pytest.mark.parametrize("source", [cases.online, in_subprocesses])
 @pytest.mark.filterwarnings("error:The episodes in progress")
 def test_a_resume_is_exact(source):
     case = replace(CASE, source=source)
-    assert same_weights(test_contract.train_with_stops(case)[0], test_contract.train(case)[0])
+    assert same_weights(cases.train_with_stops(case)[0], cases.train(case)[0])
 
 
 def weights_on_two_ranks():
-    return {key: values.numpy() for key, values in test_contract.train(CASE, ranks=2)[0].state_dict().items()}
+    return {key: values.numpy() for key, values in cases.train(CASE, ranks=2)[0].state_dict().items()}
 
 
 def test_two_ranks_agree():

@@ -12,9 +12,9 @@ import lightning_rl as lrl
 from lightning_rl.networks.distributions import Normal
 from tests import runs
 from tests.algorithms.helpers import gives, moves, shake, snapshots
+from tests.compiling import assert_same_as_eager
 from tests.processes import on_ranks
 from tests.toys import Aim, Match, first_batch, same_weights, score
-from tests.training.test_compiled import assert_same_as_eager, traced_only  # noqa: F401
 
 NET = lrl.MLP([8], batch_norm=True)
 LONG_AIM = partial(Aim, length=10**6)
@@ -93,7 +93,7 @@ def test_networks_without_batch_norm_and_frozen_layers_keep_their_weights_size()
 
 
 @pytest.mark.parametrize("kwargs", [{}, {"accumulate_grad_batches": 2}])
-def test_the_traced_update_gives_the_eager_weights_and_statistics(kwargs, traced_only):  # noqa: F811
+def test_the_traced_update_gives_the_eager_weights_and_statistics(kwargs, traced_only):
     assert_same_as_eager(partial(lrl.XQC, NET, NET, 11, batch_size=8), partial(Aim, length=5), **kwargs)
 
 

@@ -17,9 +17,9 @@ import lightning_rl as lrl
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
 from lightning_rl.tensors import flatten
 from tests import runs, toys
+from tests.cases import CASES, online, outcome, train, train_with_stops
 from tests.processes import forking
 from tests.tensor_toys import Relay, TensorCounting, WantsArrays
-from tests.test_contract import CASES, online, outcome, train, train_with_stops
 
 
 class Keeping(lrl.PPO):

@@ -16,7 +16,7 @@ from torchrl.envs import GymEnv, GymWrapper, InitTracker, ParallelEnv, RenameTra
 import lightning_rl as lrl
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
 from tests import toys
-from tests.policy.test_batches import shaken
+from tests.policy.helpers import shaken
 from tests.processes import forking
 from tests.tensor_toys import Relay
 

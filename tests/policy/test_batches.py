@@ -12,17 +12,8 @@ from scipy import stats
 
 import lightning_rl as lrl
 from tests import toys
+from tests.policy.helpers import AIM, shaken
 from tests.runs import data, fit, ppo
-
-AIM = partial(toys.Aim, length=7)
-
-
-def shaken(model, env=AIM, **arguments):
-    model.build(lrl.RolloutDataModule(env, **arguments).spaces)
-    for weights in model.parameters():
-        weights.data += 0.3 * torch.randn_like(weights)
-    return model
-
 
 MODELS = {
     "plain": lambda: shaken(lrl.SAC()),

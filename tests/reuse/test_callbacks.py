@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from tests import runs, toys
+from tests.cases import AIM, offline
 from tests.runs import LAST, At, CrashError, ListLogger, Watch, crash
-from tests.test_contract import AIM, offline
 
 
 class Run:

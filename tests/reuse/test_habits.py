@@ -12,9 +12,9 @@ import lightning_rl as lrl
 from lightning_rl.compile import inductor
 from lightning_rl.errors import UsageError
 from tests import toys
+from tests.compiling import as_traced
 from tests.processes import on_ranks
 from tests.runs import ListLogger, data, fit, ppo
-from tests.training.test_compiled import as_traced
 
 
 class Reporting(lrl.PPO):

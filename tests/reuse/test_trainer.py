@@ -19,8 +19,8 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 import lightning_rl as lrl
 from lightning_rl.cli import main
 from tests import toys
+from tests.cases import AIM, ALGORITHMS, CASES, offline, train
 from tests.runs import LAST, At, ListLogger, Watch, data, fit, ppo, replaying
-from tests.test_contract import AIM, ALGORITHMS, CASES, offline, train
 
 BOTH = pytest.mark.parametrize("make", [ppo, replaying])
 

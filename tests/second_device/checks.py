@@ -6,8 +6,8 @@ from lightning_utilities import apply_to_collection
 
 import lightning_rl as lrl
 from tests import runs, toys
+from tests.cases import CASES, outcome, play, train, train_with_stops
 from tests.tensor_toys import Relay, TensorCounting
-from tests.test_contract import CASES, outcome, play, train, train_with_stops
 
 PENDULUMS = "lightning_rl/BatchedPendulum-v0"
 # Runs whose envs, and replay, live on the learner's device.

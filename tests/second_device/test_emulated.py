@@ -8,24 +8,15 @@ from torchrl.collectors import Collector
 
 import lightning_rl as lrl
 from tests import runs
-from tests.processes import result_in_child
-from tests.second_device import checks, emulator
+from tests.cases import ALGORITHMS, CASES
+from tests.second_device import checks
+from tests.second_device.running import emulated
 from tests.tensor_toys import TensorCounting
-from tests.test_contract import ALGORITHMS, CASES
 
 MIXED = ["16-mixed", "bf16-mixed"]
 # Every algorithm runs in 32 bits and in one mixed precision, and with memory in the other.
 RUNS = [(name, precision) for n, name in enumerate(ALGORITHMS) for precision in ("32-true", MIXED[n % 2])]
 RUNS += [(f"{name}-recurrent", MIXED[1 - n % 2]) for n, name in enumerate(ALGORITHMS) if f"{name}-recurrent" in CASES]
-
-
-def run_check(check, *arguments):
-    emulator.install()
-    return check(emulator.NAME, *arguments)
-
-
-def emulated(check, *arguments):
-    return result_in_child(run_check, check, *arguments)
 
 
 @pytest.mark.parametrize(("name", "precision"), RUNS)

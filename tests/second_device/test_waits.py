@@ -16,11 +16,11 @@ from lightning_rl.data.rollout_module import RolloutStream
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
 from lightning_rl.training.logging import Logging
 from tests import toys
+from tests.cases import ALGORITHMS, online
 from tests.processes import result_in_child
 from tests.second_device import emulator
 from tests.second_device.checks import PENDULUMS
 from tests.tensor_toys import TensorCounting
-from tests.test_contract import ALGORITHMS, online
 
 ENVS, STEPS, EPISODE = 2, 64, 25
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)
@@ -67,7 +67,8 @@ def count_waits(model, data, precision, **limits):
     collecting, updating = Counter(), Counter()
     with ExitStack() as stack:
         stack.enter_context(patch.object(base, "FUSING_DEVICES", [emulator.NAME]))  # As on CUDA.
-        stack.enter_context(counting(RolloutStream, "_gather", collecting))
+        stack.enter_context(counting(RolloutStream, "collect", collecting))
+        stack.enter_context(counting(lrl.Algorithm, "store", collecting))
         stack.enter_context(counting(fitter.fit_loop, "advance", updating))
         stack.enter_context(counting(Logging, "_log", Counter()))
         fitter.fit(model, data)
@@ -136,7 +137,11 @@ def bytes_brought_to_the_host(name):
 
     model = make(**({"batch_size": 4096} if name == "PPO" else {"updates_per_frame": 0.001, "replay_size": 50_000}))
     data = lrl.RolloutDataModule(env, 1024, 1024 * 32, 0, frames_per_epoch=1024 * 32)
-    with patch.object(RolloutStream, "_gather", patch.object(emulator, "_check", noting)(RolloutStream._gather)):
+    watched = patch.object(emulator, "_check", noting)
+    with (
+        patch.object(RolloutStream, "collect", watched(RolloutStream.collect)),
+        patch.object(lrl.Algorithm, "store", watched(lrl.Algorithm.store)),
+    ):
         toys.trainer(accelerator=emulator.NAME, limit_val_batches=0).fit(model, data)
     return sum(moved) / model.frames
 

@@ -3,35 +3,15 @@
 import shutil
 
 import gymnasium as gym
-import lightning as L
 import numpy as np
 import pytest
-import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 import lightning_rl as lrl
 from lightning_rl.data.opponents import opposed_pair
 from tests import toys
-from tests.envs.games import Duel
 from tests.runs import BEST, LAST, data, fit, ppo, replaying
-
-TEAMS = {"red": "red_*", "blue": "blue_*"}
-
-
-class Falling(L.Callback):
-    """Makes each evaluation worse than the one before."""
-
-    def on_validation_end(self, trainer, model):
-        for name in ("eval/return", "eval/return/red"):
-            trainer.callback_metrics[name] = torch.tensor(-float(model.frames))
-
-
-def mappo():
-    return lrl.MAPPO(lrl.MLP([8]), lrl.MLP([8]), rollout_steps=4, batch_size=8, update_epochs=1)
-
-
-def duel(**options):
-    return data(Duel, env_kwargs={}, **options)
+from tests.training.helpers import TEAMS, Falling, duel, mappo
 
 
 @pytest.mark.parametrize("name", ["env_kwargs", "eval_env_kwargs"])

@@ -17,6 +17,7 @@ from lightning_rl.cli import main
 from lightning_rl.datasets import Rules
 from tests import toys
 from tests.runs import LAST, data, fit, ppo, replaying
+from tests.valves import log, table
 
 NET = lrl.MLP([8])
 
@@ -75,21 +76,6 @@ def test_a_run_that_began_under_a_refused_wrapper_resumes_and_validates_but_a_ne
     with pytest.warns(UserWarning, match="NormalizeObservation gathers"):
         assert fit(ppo(), wrapped(), LAST).global_step == 36
         assert "eval/return" in toys.trainer().validate(ppo(), wrapped(), LAST, verbose=False)[0]
-
-
-def table(episodes=10, seed=0, low=18, high=24):
-    rng, rows = np.random.default_rng(seed), 6 * episodes
-    columns = {
-        "inside": rng.normal(20, 2, rows),
-        "outside": rng.normal(5, 9, rows),
-        "valve": rng.uniform(low, high, rows),
-    }
-    return pd.DataFrame(columns | {"reward": rng.normal(size=rows), "episode": np.arange(rows) // 6})
-
-
-def log(source, **arguments):
-    columns = {"observations": ["inside", "outside"], "actions": "valve"}
-    return lrl.TrajectoryDataModule(source, **{"columns": columns, "seed": 0, "updates_per_epoch": 3} | arguments)
 
 
 def clone(**arguments):

@@ -14,7 +14,7 @@ from lightning_rl.replay.experience import Experience
 from tests import toys
 from tests.algorithms.federated import tiny
 from tests.runs import LAST, Watch, data, fit, replaying
-from tests.training.test_changed_runs import TEAMS, duel, mappo
+from tests.training.helpers import TEAMS, duel, mappo
 
 pytestmark = pytest.mark.filterwarnings("error:The replay", "ignore:The run had")
 MEMORY = {"actor": lrl.GRU(4), "sequence_length": 3, "burn_in": 2}

@@ -15,7 +15,7 @@ import lightning_rl as lrl
 from lightning_rl.compile import graph as work
 from lightning_rl.compile import inductor
 from tests import runs, toys
-from tests.training.test_compiled import as_traced
+from tests.compiling import as_traced
 
 GLOBAL = {"weight": 1.0}
 

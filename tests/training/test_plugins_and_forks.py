@@ -15,7 +15,7 @@ import lightning_rl as lrl
 from tests import toys
 from tests.processes import free_port, on_ranks, result_in_child
 from tests.runs import BEST, LAST, At, Watch, data, fit, ppo, replaying
-from tests.training.test_changed_runs import Falling
+from tests.training.helpers import Falling
 
 pytestmark = pytest.mark.filterwarnings("error:The replay")
 

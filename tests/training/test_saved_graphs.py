@@ -10,7 +10,7 @@ from lightning_rl.compile.fingerprint import fingerprint
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
 from tests import runs, toys
-from tests.training.test_compiled import MODELS, as_traced, fit
+from tests.compiling import MODELS, as_traced, fit
 
 WEIGHT = 1.0
 

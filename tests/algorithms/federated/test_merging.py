@@ -11,8 +11,8 @@ import lightning_rl as lrl
 from lightning_rl.compile import inductor
 from lightning_rl.functional.averaging import average
 from tests.algorithms.federated.tiny import SHARED, algorithm, client_models, fit, pendulums, vector
+from tests.compiling import as_traced
 from tests.toys import Aim, same_weights, trainer
-from tests.training.test_compiled import as_traced
 
 
 def test_average_by_hand():

@@ -17,7 +17,7 @@ from lightning_rl.cli import main
 from lightning_rl.compile import inductor
 from lightning_rl.functional.losses import advantage_weight, expectile_error
 from tests import heating, runs, toys
-from tests.training.test_compiled import as_traced
+from tests.compiling import as_traced
 
 NET, TINY, LINEAR = lrl.MLP([32]), lrl.MLP([8]), lrl.MLP([])
 QUICK = {"lr": 1e-2, "tau": 0.2, "batch_size": 64}
