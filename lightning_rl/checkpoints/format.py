@@ -16,7 +16,7 @@ from lightning_rl.files import Location, PathLike
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
-FORMAT = 2
+FORMAT = 3
 # Our part of Lightning's checkpoint dict.
 SECTION = "lightning_rl"
 # The counts that a model's state dict holds beside its weights.
