@@ -100,7 +100,7 @@ def test_a_bad_checkpoint_says_what_is_wrong_with_it_in_every_command(command, l
         (lambda: bad.write_bytes(pickle.dumps({})), "not a lightning_rl checkpoint"),
         (lambda: torch.save({"state_dict": {}}, bad), "not a lightning_rl checkpoint"),
         (lambda: torch.save(torch.nn.Linear(1, 1), bad), "not a lightning_rl checkpoint"),
-        (lambda: changed(last, lambda section: section.update(format=3)), "format 3, and this version reads up to 2"),
+        (lambda: changed(last, lambda section: section.update(format=4)), "format 4, and this version reads up to 3"),
         (lambda: changed(last, lambda section: section.pop("model")), "lacks its weights or the description"),
     ]:
         spoil()
