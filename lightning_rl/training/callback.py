@@ -1,9 +1,11 @@
 """What the run's callbacks share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import lightning as L
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -19,6 +21,7 @@ from lightning_rl.training.optimizers import Optimizers
 from lightning_rl.training.update import Update
 
 C = TypeVar("C", bound=L.Callback)
+HOOKS = ("setup", "teardown", *(name for name in vars(L.Callback) if name.startswith("on_")))
 
 
 class Model(Protocol):
@@ -70,11 +73,6 @@ class Model(Protocol):
 class RunCallback(L.Callback):
     """A callback for one `fit` of one model. The algorithm makes new ones for each."""
 
-    def __init_subclass__(cls) -> None:
-        """These callbacks make a compiled step, so none of them stands in its way. See `hooks.py`."""
-        cls.compile_safe = True  # type: ignore[attr-defined]
-        cls.every_update = False  # type: ignore[attr-defined]
-
     def __init__(self, trainer: L.Trainer, model: Model) -> None:
         self.trainer: Any = trainer  # Many of a Trainer's attributes are missing from its type.
         self.model = model
@@ -100,9 +98,42 @@ class RunCallback(L.Callback):
         self.close()
 
 
+class RunCallbacks(L.Callback):
+    """The run's callbacks as one, whose hooks call those members that override them, in their order.
+
+    Lightning calls and profiles every hook of every callback, which for eight would cost a small update 5%.
+    """
+
+    def __init__(self, members: Sequence[RunCallback]) -> None:
+        self.members = members
+        # They make a compiled step, so none of them stands in its way. See `hooks.py`.
+        self.compile_safe = True
+        self.every_update = False
+        for hook in HOOKS:
+            if overridden := [getattr(member, hook) for member in members if is_overridden(hook, member)]:
+                setattr(self, hook, partial(_call_each, overridden))
+
+    def close(self) -> None:
+        """Close all members."""
+        for member in self.members:
+            member.close()
+
+
+def _call_each(hooks: Sequence[Callable[..., None]], *args: object, **kwargs: object) -> None:
+    for hook in hooks:
+        hook(*args, **kwargs)
+
+
 def find_callback(trainer: L.Trainer, kind: type[C]) -> C | None:
-    """Return the Trainer's first callback of a kind, if it has one."""
-    return next((each for each in trainer.callbacks if isinstance(each, kind)), None)  # type: ignore[attr-defined]
+    """Return the first callback of a kind, among the Trainer's and the run's own, if there is one."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, kind):
+            return callback
+        if isinstance(callback, RunCallbacks):
+            for member in callback.members:
+                if isinstance(member, kind):
+                    return member
+    return None
 
 
 def the_callback(trainer: L.Trainer, kind: type[C]) -> C:

@@ -15,7 +15,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.networks import Target
 from lightning_rl.networks.modes import is_frozen
-from lightning_rl.training.callback import Model, RunCallback, find_callback
+from lightning_rl.training.callback import Model, RunCallback, RunCallbacks, find_callback
 from lightning_rl.training.files import RunCheckpoint, is_default, take_over_files
 
 # Below this many weights, and without convolutions, a second thread costs more than it gives.
@@ -33,7 +33,7 @@ def attach(trainer: L.Trainer, model: L.LightningModule, ours: Callable[[], Sequ
     if trainer.state.fn == "fit":
         _check_settings(trainer)
         internals.plan_limits(trainer)
-        internals.set_callbacks(trainer, ours(), _users_callbacks(trainer, model))
+        internals.set_callbacks(trainer, [RunCallbacks(ours())], _users_callbacks(trainer, model))
 
 
 def _check_strategy(trainer: L.Trainer, model: L.LightningModule) -> None:
@@ -78,7 +78,7 @@ def choose_monitor(trainer: L.Trainer, model: L.LightningModule, data: Experienc
 def _users_callbacks(trainer: L.Trainer, model: L.LightningModule) -> Sequence[L.Callback]:
     """Return the callbacks that stay, and a `RunCheckpoint` in place of the Trainer's own `ModelCheckpoint`."""
     given: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    kept = [each for each in given if not (isinstance(each, RunCallback | RunCheckpoint) or is_default(each))]
+    kept = [each for each in given if not (isinstance(each, RunCallbacks | RunCheckpoint) or is_default(each))]
     monitor, mode = choose_monitor(trainer, model, trainer.datamodule) or (None, "max")  # type: ignore[attr-defined]
     return [*kept, RunCheckpoint(trainer, monitor, mode)] if trainer.checkpoint_callbacks else kept
 

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_rl import internals
 from lightning_rl.errors import ActorDiedError, RunError
-from lightning_rl.training.callback import Model, RunCallback, find_callback, the_callback
+from lightning_rl.training.callback import Model, RunCallback, RunCallbacks, find_callback, the_callback
 from lightning_rl.training.files import RunCheckpoint, RunFiles, resume_advice
 from lightning_rl.training.logging import Logging
 
@@ -136,9 +136,7 @@ class Signals(RunCallback):
             if self.fitting:
                 self.save_after_crash(exception)
         except BaseException:  # Lightning will not get to the other callbacks.
-            for callback in self.trainer.callbacks:
-                if isinstance(callback, RunCallback):
-                    callback.close()
+            the_callback(trainer, RunCallbacks).close()
             raise
         self.close()
 

@@ -210,6 +210,11 @@ def clip(parameters: list[Tensor], limit: float | None, by_value: bool = False) 
     norm = nn.utils.get_total_norm([weights.grad for weights in parameters], foreach=foreach)  # type: ignore[misc]
     if limit and by_value:
         nn.utils.clip_grad_value_(parameters, limit, foreach=foreach)
-    elif limit:
+    elif limit and not _is_well_below(norm, limit):
         nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=foreach)
     return norm
+
+
+def _is_well_below(norm: Tensor, limit: float) -> bool:
+    """Whether clipping would surely multiply by 1. A graph cannot ask that, and a device would stall."""
+    return norm.is_cpu and not TRACING.get() and norm.item() + 1e-6 < 0.999 * limit
