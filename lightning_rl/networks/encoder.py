@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.distributed import World
@@ -14,6 +13,9 @@ from lightning_rl.errors import UsageError
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.spaces import UNBOUNDED, Space, Spaces
 from lightning_rl.tensors import send
+
+if TYPE_CHECKING:  # A policy starts sooner without it.
+    from tensordict import TensorDict
 
 Scaling = Literal["running", "bounds", "none"]
 SCALINGS = ("running", "bounds", "none")
@@ -198,7 +200,7 @@ class CentralView(nn.Module):
         self.groups = spaces.groups
         self.state_encoder = Encoder(spaces.state, scaling) if spaces.state else None
 
-    def update(self, rollout: TensorDict, world: World) -> None:
+    def update(self, rollout: "TensorDict", world: World) -> None:
         """Add a rollout's states to the running statistics."""
         if self.state_encoder is not None:
             self.state_encoder.update(rollout["state"], None, world)
@@ -211,7 +213,7 @@ class CentralView(nn.Module):
         images = tuple((count * c, h, w) for count, shape in teams for c, h, w in shape.images)
         return InputShape(sum(count * shape.vector for count, shape in teams), images)
 
-    def scene(self, data: TensorDict, own: Sequence[Inputs]) -> Inputs:
+    def scene(self, data: "TensorDict", own: Sequence[Inputs]) -> Inputs:
         """Return the scene, which has no agent axis, given each group's own encoded observations."""
         if self.state_encoder is not None:
             if "state" not in data:
@@ -231,7 +233,7 @@ class CentralView(nn.Module):
             for group, shape in zip(self.groups, own, strict=True)
         ]
 
-    def forward(self, data: TensorDict, own: Sequence[Inputs]) -> list[Inputs]:
+    def forward(self, data: "TensorDict", own: Sequence[Inputs]) -> list[Inputs]:
         """Return each group's view, `[..., agents, size]`, given its own encoded observations."""
         scene = self.scene(data, own)
         views = []

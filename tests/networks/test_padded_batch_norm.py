@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lightning_rl as lrl
-from lightning_rl.algorithms import base
+from lightning_rl.algorithms import interface
 from tests import runs, toys
 
 NORMED = lrl.MLP([4], batch_norm=True)
@@ -41,7 +41,7 @@ def test_a_frozen_one_is_allowed():
 
 def test_a_stored_run_loads_and_resumes(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(base, "refuse_batch_norm_with_memory", lambda model: None)
+        patch.setattr(interface, "refuse_batch_norm_with_memory", lambda model: None)
         runs.fit(runs.ppo(actor=BEFORE), runs.data(total_frames=8), root="run")
     assert np.isfinite(lrl.load_policy("run")([0.1, 0.2])).all()
     model = runs.ppo(actor=BEFORE)
