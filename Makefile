@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install-check gpu-check
+.PHONY: demo test test-quick lint install-check gpu-check
 
 demo: $(VENV)/.core  ## Train PPO on CartPole, then play 20 fresh episodes.
 	rm -rf runs/demo
@@ -12,6 +12,9 @@ demo: $(VENV)/.core  ## Train PPO on CartPole, then play 20 fresh episodes.
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+test-quick: $(VENV)/.dev  ## Leave out the tests that are marked slow. This takes about two minutes.
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -133,6 +133,7 @@ def algorithms(*names):
     return either("algorithm", *(getattr(lrl, name) for name in names))
 
 
+@pytest.mark.slow
 @follows(
     case(r"2 named agents\. Use MAPPO\.", train, {"env": Team}, *algorithms("MAPPO")),
     case(
@@ -194,6 +195,7 @@ def test_advice_on_algorithms(message, call, refused, mended):
 MEMORY = {"actor": lrl.GRU(4)}
 
 
+@pytest.mark.slow
 @follows(
     case("unless schedule is 'step'", train, {"lr_factor": 0.5}, {"schedule": "step"}),
     case("unless noise is 'ou'", partial(train, lrl.DDPG), {"ou_theta": 0.5}, {"noise": "ou"}),
@@ -339,6 +341,7 @@ SEEN = [{"observations": np.zeros((3, 3)), "actions": [0.5, 1.0, 1.5], "rewards"
 PENDULUM = {"eval_env": "Pendulum-v1", "eval_max_episode_steps": 2, "eval_episodes": 1}
 
 
+@pytest.mark.slow
 @follows(
     case("Give total_frames, or", train, NO_END, {"total_frames": 8}, {"max_steps": 1}, {"max_epochs": 1}),
     case("Set max_steps", clone, {"max_steps": -1}, {"max_steps": 1}),
@@ -432,6 +435,7 @@ def two_ranks_for_one_client():
         fit(lrl.Federated(replaying(), 2), lrl.FederatedDataModule([Aim], total_frames=24), devices=2)
 
 
+@pytest.mark.slow
 def test_fewer_devices_can_share_the_clients():
     assert on_ranks(two_ranks_for_one_client)[0] == [0, 0]
     federate(client_env_kwargs=[{}])
@@ -526,6 +530,7 @@ WITH_WEIGHTS = "Undo the change, or start a new run from its weights with initia
 WITHOUT = "Undo the change, or start a new run without ckpt_path"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "advice"),
     [

@@ -44,9 +44,10 @@ def unbroken(tmp_path_factory):
 
 
 def test_every_algorithm_is_under_contract():
-    assert set(ALGORITHMS) == set(lightning_rl.algorithms.__all__)
+    assert set(ALGORITHMS) == {*lightning_rl.algorithms.__all__, "Federated"}
 
 
+@pytest.mark.slow
 @every_case
 def test_the_seed_alone_decides_the_weights(name, unbroken):
     expected = unbroken(name)[0]
@@ -55,12 +56,14 @@ def test_the_seed_alone_decides_the_weights(name, unbroken):
     assert not toys.same_weights(*(train(CASES[name], seed=seed, max_steps=1)[0] for seed in (0, 1)))
 
 
+@pytest.mark.slow
 @every_case
 @pytest.mark.filterwarnings("error:The episodes in progress", "error:The replay", "error:The run had")
 def test_stopping_and_resuming_is_exact(name, unbroken):
     assert toys.same_weights(outcome(*train_with_stops(CASES[name])), outcome(*unbroken(name)[:2]))
 
 
+@pytest.mark.slow
 @every_case
 def test_gradients_accumulate_also_across_a_stop(name, monkeypatch):
     case, batches = replace(CASES[name], batches_share_a_round=False), []
@@ -71,6 +74,7 @@ def test_gradients_accumulate_also_across_a_stop(name, monkeypatch):
     assert toys.same_weights(outcome(*train_with_stops(case, accumulate_grad_batches=3)), outcome(model, fitter))
 
 
+@pytest.mark.slow
 @every_case
 def test_bf16_trains_full_precision_weights(name, unbroken):
     model, fitter = train(CASES[name], precision="bf16-mixed")
@@ -79,6 +83,7 @@ def test_bf16_trains_full_precision_weights(name, unbroken):
     assert not toys.same_weights(model, unbroken(name)[0])
 
 
+@pytest.mark.slow
 @every_case
 def test_fast_dev_run_makes_one_step_and_writes_nothing(name):
     model, fitter = train(CASES[name], fast_dev_run=True, root="run", logger=True)
@@ -86,6 +91,7 @@ def test_fast_dev_run_makes_one_step_and_writes_nothing(name):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_NETWORK)
 def test_a_network_of_the_users_own_trains_and_loads(name):
     watch = runs.Watch(lambda trainer, model, batch: trainer.global_step or model.policy().actors)
@@ -109,6 +115,7 @@ sys.stdout.buffer.write(pickle.dumps(actions))
 """
 
 
+@pytest.mark.slow
 def test_checkpoints_act_the_same_in_a_new_process_with_no_env(unbroken):
     played = {name: play(unbroken(name)[0].policy(), case.env()) for name, case in CASES.items()}
     jobs = {name: (unbroken(name)[2], observations) for name, (observations, _) in played.items()}
@@ -132,6 +139,7 @@ def train_cases(names, ranks):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "names"), [(4, [*ALGORITHMS]), (2, [x for x in CASES if x not in ALGORITHMS])])
 def test_ranks_with_different_experience_agree_on_weights_and_normalisers(count, names):
     statuses, ranks = on_ranks(train_cases, names, count, ranks=count)

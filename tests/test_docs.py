@@ -5,6 +5,7 @@ import pytest
 from tests.examples import EXAMPLES, PAGES, run_example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_runs(name, monkeypatch):
     run_example(name, EXAMPLES[name], monkeypatch)

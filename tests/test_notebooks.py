@@ -9,6 +9,8 @@ from PIL import Image
 
 import lightning_rl as lrl
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 # A random policy keeps CartPole's pole up for about 22 steps.
 BETTER_THAN_RANDOM = 30

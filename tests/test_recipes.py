@@ -5,6 +5,8 @@ from lightning_rl.cli import main
 from lightning_rl.compile.update import CompiledUpdate
 from lightning_rl.settings.config_files import read_config, recipes_folder
 
+pytestmark = pytest.mark.slow
+
 RECIPES = sorted(
     path.relative_to(recipes_folder()).with_suffix("").as_posix() for path in recipes_folder().glob("*/*.yaml")
 )

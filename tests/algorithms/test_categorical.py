@@ -72,11 +72,13 @@ def test_c51_learns_the_whole_distribution_and_acts_on_its_mean():
     assert model.policy()(0) == 1
 
 
+@pytest.mark.slow
 def test_c51_learns_a_multi_discrete_action_with_a_duelling_network():
     model = lrl.DQN(batch_size=32, epsilon_end=1.0, updates_per_frame=0.5, atoms=21, dueling=True)
     assert score(model, Lamp, 600) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1e4])
 def test_d4pg_learns_whatever_the_size_of_the_rewards(scale):
     assert score(lrl.DDPG(**SMALL, atoms=51), Aim, 700, reward_scale=scale) > -0.08
@@ -95,6 +97,7 @@ def test_the_atoms_cover_the_returns_which_go_on_through_a_time_limit(truncate, 
     assert model.value_head.largest.item() == pytest.approx(largest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "env"),
     [

@@ -180,6 +180,7 @@ def test_priorities_belong_to_the_stored_steps():
     assert (again["index"] == chosen).all() and len(again["observation", "desired_goal"].unique()) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -253,6 +254,7 @@ class Bits(gym.Env):
         return seen, done - 1.0, done, self.steps == self.n, {"is_success": done}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hindsight_goals", [0, 4])
 def test_only_hindsight_learns_to_flip_ten_bits(hindsight_goals):
     model = lrl.DQN(
@@ -270,6 +272,7 @@ def hindsight(network, **arguments):
 CASE = replace(cases.CASES["SAC-recurrent"], make=hindsight, env=partial(Walk, stops=True))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The episodes in progress", "error:The replay")
 def test_a_resume_is_exact():
     assert toys.same_weights(cases.train_with_stops(CASE)[0], cases.train(CASE)[0])
@@ -279,6 +282,7 @@ def weights_on_two_ranks():
     return {key: values.numpy() for key, values in cases.train(CASE, ranks=2)[0].state_dict().items()}
 
 
+@pytest.mark.slow
 def test_two_ranks_agree():
     statuses, weights = on_ranks(weights_on_two_ranks, ranks=2)
     assert statuses == [0, 0]
@@ -300,6 +304,7 @@ def train_with_the_replay_on_a_device(device):
     return model.updates
 
 
+@pytest.mark.slow
 def test_the_replay_may_be_on_a_device():
     assert emulated(train_with_the_replay_on_a_device) == 8
 

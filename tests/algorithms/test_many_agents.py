@@ -31,6 +31,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "kind", "layers", "shared", "state"), CASES)
 def test_recurrent_mappo_trains_in_every_configuration(n, kind, layers, shared, state):
     model = lrl.MAPPO(
@@ -50,6 +51,7 @@ def test_recurrent_mappo_trains_in_every_configuration(n, kind, layers, shared, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [lrl.GRU(16), lrl.MLP()])
 def test_only_recurrent_mappo_solves_a_task_that_needs_memory(network):
     model = lrl.MAPPO(network, network, rollout_steps=24, lr=5e-3, update_epochs=4)
@@ -86,10 +88,12 @@ class Whisper(Team):
         )
 
 
+@pytest.mark.slow
 def test_groups_with_unequal_spaces_beat_the_best_policy_without_messages():
     assert score(lrl.MAPPO(rollout_steps=32, lr=3e-3, update_epochs=4), Whisper, 4000, eval_episodes=50) > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "env", "frames", "best"),
     [
@@ -129,6 +133,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("env", "best"), [(Shifts, 5), (partial(Team, OneLegal, source="observation"), 4)])
 def test_masks_hold_and_nothing_turns_nan_while_agents_come_and_go(model, env, best):

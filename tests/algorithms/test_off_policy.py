@@ -16,6 +16,7 @@ from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch
 LINEAR = lrl.MLP([])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [lrl.DDPG, lrl.TD3, lrl.SAC])
 def test_continuous_actions_are_learned_within_uneven_bounds(algorithm):
     assert score(algorithm(**SMALL), Aim, 700) > -0.08
@@ -25,6 +26,7 @@ def test_ddpg_learns_discrete_actions_with_an_offset():
     assert score(lrl.DDPG(**SMALL, critic_lr=1e-2, epsilon_end=0.3), Match, 400) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"), [(Match, {}), (Match, {"double": False, "dueling": True, "prioritized": True}), (Lamp, {})]
 )
@@ -32,6 +34,7 @@ def test_dqn_learns(env, options):
     assert score(lrl.DQN(batch_size=32, epsilon_end=0.5, **options), env, 600) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [lrl.GRU(16), lrl.MLP([16])])
 @pytest.mark.parametrize("algorithm", ["dqn", "ddpg"])
 def test_only_memory_solves_a_task_that_needs_it(algorithm, network):

@@ -18,6 +18,7 @@ from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch
 RAW = {"observation_scaling": "none", "normalize_rewards": False}
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole():
     stop = EarlyStopping("eval/return", mode="max", patience=99, stopping_threshold=475)
     assert (
@@ -25,11 +26,13 @@ def test_the_defaults_solve_cartpole():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["normal", "beta"])
 def test_continuous_policies_learn_within_uneven_bounds(distribution):
     assert score(lrl.PPO(distribution=distribution, rollout_steps=32, lr=2e-3, initial_std=0.3), Aim, 2500) > -0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Match, Lamp, partial(Lamp, channels_first=True)])
 def test_categorical_policies_learn_with_offsets_images_and_several_choices(env):
     assert score(lrl.PPO(rollout_steps=32, lr=1e-3), env, 1500) == 1
@@ -39,6 +42,7 @@ def test_only_legal_actions_are_sampled_and_evaluated():
     assert score(lrl.PPO(rollout_steps=8, update_epochs=2), OneLegal, 128) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [lrl.GRU(16), lrl.LSTM(16), lrl.MLP()])
 def test_only_memory_solves_a_task_that_needs_it(network):
     found = score(

@@ -39,6 +39,7 @@ class TwoSteps(Team):
         return everyone(self.table), everyone(reward / 2), everyone(over), everyone(False), {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "best"), [(lrl.VDN, 7), (lrl.QMIX, 8)])
 def test_only_qmix_finds_the_joint_action_that_a_sum_underrates(kind, best):
     model = kind(lrl.MLP([32]), agent_ids=True, epsilon_end=1.0, n_steps=1, lr=1e-2, tau=0.1, schedule="linear")

@@ -91,6 +91,7 @@ LEARNING = {"rollout_steps": 16, "update_epochs": 4, "lr": 1e-2}
 REPLAYING = {"lr": 3e-3, "batch_size": 64, "prefill_frames": 200}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "env", "frames"),
     [
@@ -132,6 +133,7 @@ def test_a_part_that_cannot_be_learned_is_named():
         lrl.PPO(distribution="categorical").build(endless)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["nested", "flat"])
 @pytest.mark.parametrize(
     "options",
@@ -166,6 +168,7 @@ def in_subprocesses(env, seed, ranks):
     return runs.data(env, env_kwargs={}, stepping="subprocess"), {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [cases.online, in_subprocesses])
 @pytest.mark.filterwarnings("error:The episodes in progress")
 def test_a_resume_is_exact(source):
@@ -177,6 +180,7 @@ def weights_on_two_ranks():
     return {key: values.numpy() for key, values in cases.train(CASE, ranks=2)[0].state_dict().items()}
 
 
+@pytest.mark.slow
 def test_two_ranks_agree():
     statuses, weights = on_ranks(weights_on_two_ranks, ranks=2)
     assert statuses == [0, 0]
@@ -217,6 +221,7 @@ def test_a_loaded_policy_gives_the_envs_own_structure_for_one_env_and_for_a_batc
         observations, *_, infos = envs.step(actions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 def test_an_export_has_an_output_for_each_part(model, suffix):
     interface = lrl.export_policy(model, f"policy{suffix}")
@@ -300,6 +305,7 @@ class Pedals(EnvBase):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", [(), ("action",)])
 def test_a_torchrl_envs_action_keys_are_the_parts(root):
     model = lrl.PPO(NET, NET, initial_std=0.5, **LEARNING | {"rollout_steps": 64})

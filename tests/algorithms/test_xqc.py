@@ -20,6 +20,7 @@ NET = lrl.MLP([8], batch_norm=True)
 LONG_AIM = partial(Aim, length=10**6)
 
 
+@pytest.mark.slow
 def test_it_learns_from_observations_far_from_zero_and_huge_rewards():
     networks = (lrl.MLP(sizes, batch_norm=True) for sizes in ([32], [32, 32]))
     model = lrl.XQC(*networks, 21, lr=1e-2, actor_interval=1, batch_size=64, rollout_steps=8)
@@ -92,6 +93,7 @@ def test_networks_without_batch_norm_and_frozen_layers_keep_their_weights_size()
     assert torch.equal(body[0].weight, frozen) and model.actors[0].tower.head.weight.norm() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kwargs", [{}, {"accumulate_grad_batches": 2}])
 def test_the_traced_update_gives_the_eager_weights_and_statistics(kwargs, traced_only):
     assert_same_as_eager(partial(lrl.XQC, NET, NET, 11, batch_size=8), partial(Aim, length=5), **kwargs)

@@ -79,6 +79,7 @@ BEYOND_THE_LIMITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "message"), BEYOND_THE_LIMITS.values(), ids=BEYOND_THE_LIMITS)
 def test_what_cannot_be_held_is_one_line_from_a_file_and_from_a_flag(command, text, message):
     Path("config.yaml").write_text(text)

@@ -58,6 +58,7 @@ def received(command, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @few
 @example(kwargs=REPORTED)
 @example(kwargs={f"text_{number}": text for number, text in enumerate(TRICKY_TEXT)} | {"large": 1e16})
@@ -72,6 +73,7 @@ def test_yaml_and_flags_reach_the_env_and_its_wrappers_unchanged(received, kwarg
     assert received(*playing, f"--env_kwargs={to_yaml(kwargs)}") == [repr(kwargs)]
 
 
+@pytest.mark.slow
 @few
 @example(kwargs=REPORTED)
 @example(kwargs={"objects": OBJECTS, "text": TRICKY_TEXT, "size": (3, 4)})

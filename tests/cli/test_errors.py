@@ -40,6 +40,7 @@ def test_a_wrong_command(command, words, message):
     assert message in command.refusal(*words.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -90,6 +91,7 @@ def flip_a_weight(source):
     Path("bad.ckpt").write_bytes(whole.replace(weight.numpy().tobytes(), (-weight).numpy().tobytes()))
 
 
+@pytest.mark.slow
 def test_a_bad_checkpoint_says_what_is_wrong_with_it_in_every_command(command, last):
     bad = Path("bad.ckpt")
     for spoil, message in [

@@ -105,6 +105,7 @@ def test_a_given_argument_wins_or_is_refused_by_name(command, last):
     assert command.report(*resume, "--model.lr", "0.125")["lr/actor"] == 0.125
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [({"total_frames": 72}, {}), ({"total_frames": None}, {"max_epochs": 3})])
 def test_a_scripts_stopped_run_resumes_on_the_command_line(command, limits):
     def train(model, **arguments):

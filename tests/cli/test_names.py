@@ -37,6 +37,7 @@ def data_of(*flags):
     return gather({}, (), [tuple(flag.split("=", 1)) for flag in flags])["data"]["init_args"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_reaches_the_classes_and_comes_back_from_the_saved_settings(command, name):
     Path(name).touch()
@@ -122,6 +123,7 @@ def test_any_text_comes_out_of_its_disguise(text):
     assert parse_value(disguise(text)) == disguise(text) and reveal(disguise(text)) == text
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_run_s_folder_or_a_url(command, tmp_path):
     for root in ("run", f"memory://{tmp_path.name}/run"):
         command.report("fit", "-c", "tiny.yaml", "--trainer.default_root_dir", root)

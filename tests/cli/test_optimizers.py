@@ -31,6 +31,7 @@ def test_without_either_the_model_keeps_its_own(command, calls):
     assert not calls and "optimizer" not in yaml.safe_load(Path("run/config.yaml").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

@@ -76,6 +76,7 @@ def open_in_every_way(command, path):
     return command.refusal("fit", "--ckpt_path", path)
 
 
+@pytest.mark.slow
 def test_nothing_that_a_checkpoint_names_is_imported(command, last, theirs):
     sound = torch.load(last)
     for part, key, value in PLANTED:

@@ -111,6 +111,7 @@ def with_collector(case, collector=Collector):
     return type(case)(**vars(case) | {"source": source})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The episodes in progress")
 @pytest.mark.parametrize("name", ["PPO-recurrent", "DDPG", "VDN-recurrent", "REINFORCE"])
 def test_a_run_under_torchrls_collector_resumes_exactly(name):
@@ -327,6 +328,7 @@ def test_processes_that_wait_for_each_update_feed_ppo_with_distinct_envs_and_fre
     )
 
 
+@pytest.mark.slow
 @forking()
 def test_processes_that_run_ahead_feed_a_replay_in_order():
     model = runs.replaying(lrl.DQN, n_steps=1)

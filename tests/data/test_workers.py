@@ -9,6 +9,8 @@ import torch
 import lightning_rl as lrl
 from tests.toys import Aim, trainer
 
+pytestmark = pytest.mark.slow
+
 
 class Breaks(Aim):
     def __init__(self, flag="never"):

@@ -37,6 +37,7 @@ def read_within(megabytes, source, **options):
     return summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lines", "list", "frame", "batches"])
 def test_a_new_key_in_each_row_builds_no_column(kind):
     records = [STEP | {"info": {f"key_{row}": 1}, f"key_{row}": 1} for row in range(2000)]
@@ -117,6 +118,7 @@ def test_codes_that_are_expanded_for_each_batch_train_the_same_policy(algorithm,
     assert lazy.fingerprint() == whole.fingerprint() == read_trajectories(whole).fingerprint()
 
 
+@pytest.mark.slow
 def test_the_limit_on_columns_counts_those_that_are_read(refusal):
     names = [f"obs_{number}" for number in range(MOST_COLUMNS)]
     Path("log.csv").write_text(",".join([*names, "action", "reward", "done"]) + "\n" + "1," * (MOST_COLUMNS + 2) + "1")

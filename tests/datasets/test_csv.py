@@ -19,6 +19,7 @@ def saved(tmp_path):
     return save
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     separator=st.sampled_from(",;\t|"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -93,6 +94,7 @@ def test_the_formats_of_collect_give_its_transitions(ends, masked, split, kind):
     assert data.lengths.tolist() == [length for length, _ in ends]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     ENDS,

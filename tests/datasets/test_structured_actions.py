@@ -158,6 +158,7 @@ def test_a_clone_keeps_its_actions_in_an_env_with_other_bounds_and_another_order
         lrl.PPO(lrl.MLP([32])).build(lrl.RolloutDataModule(Drive).spaces).load_weights(runs.LAST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["log.pkl", "drive-v0"])
 def test_what_collect_writes_is_cloned_again(output):
     clone(lrl.TrajectoryDataModule(drive_log(), Drive, updates_per_epoch=80), root="run")
@@ -187,6 +188,7 @@ def test_a_table_whose_actions_mix_words_and_numbers_gives_a_dict():
         lrl.estimate(model, data)
 
 
+@pytest.mark.slow
 def test_demonstrations_and_estimates_follow_the_envs_order():
     steps = np.random.default_rng(0).uniform(size=(200, 2)).astype(np.float32)
     actions = {1: 2 + 4 * steps[:, :1], 0: {"second": -0.1 * steps[:, 1:]}}

@@ -123,6 +123,7 @@ SEED = r"Define it as reset\(self, seed=None, options=None\)"
 FIVE = r"must return \(observation, reward, terminated, truncated, info\)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("refused", "message", "mended"),
     [

@@ -63,6 +63,7 @@ def workers():
     assert set(multiprocessing.active_children()) <= before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("how", "cause"),

@@ -59,6 +59,7 @@ class Squad(toys.Team):
         return self.level
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [
@@ -96,6 +97,7 @@ def test_the_evaluation_envs_are_reached_when_asked():
     assert data.get_attr("level") == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stepping", ["sync", "subprocess"])
 def test_values_that_were_set_in_mid_episode_resume_exactly(stepping):
     def fit(model, *callbacks, **options):

@@ -179,6 +179,7 @@ def test_an_agent_that_is_back_by_its_next_move_bootstraps_from_where_it_was_tru
     assert data["next", "hero", "truncated"].ravel().tolist() == [False, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("back", "last"), [(2, 1), (3, 2), (4, 2)])
 @pytest.mark.parametrize("fixed_agents", [{}, ALONE])
 @pytest.mark.parametrize(("network", "n_steps"), [(lrl.MLP([4]), 1), (lrl.GRU(4), 3)])

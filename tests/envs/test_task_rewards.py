@@ -198,6 +198,7 @@ def misnamed():
 GATHERING = partial(costs, partial(VecNormV2, ["observation"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "words"),
     [

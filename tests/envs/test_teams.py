@@ -190,6 +190,7 @@ def test_a_fixed_policy_that_comes_back_has_an_empty_memory():
     assert starts == [True, True]
 
 
+@pytest.mark.slow
 def test_actor_processes_play_fixed_agents_and_report_win_rates():
     data = duel(64, teams=TEAMS, fixed_agents={"blue": "tests.envs.games:blue_is_right"}, num_workers=1)
     metrics = runs.fit(lrl.VDN(lrl.MLP([4]), prefill_frames=32), data).callback_metrics

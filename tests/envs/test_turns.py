@@ -77,6 +77,7 @@ def test_a_step_limit_counts_the_learners_moves_and_truncates():
     assert (outcome["truncated"][0], outcome["terminated"][0], outcome["observation"][0]) == (1, 0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [partial(lrl.MAPPO, lr=3e-3, rollout_steps=32, update_epochs=4), partial(lrl.VDN, n_steps=1, prefill_frames=200)],
@@ -90,6 +91,7 @@ def test_self_play_solves_nim(model):
         assert moves == [2, 1, 2]
 
 
+@pytest.mark.slow
 def test_an_agent_remembers_through_the_others_turns():
     model = lrl.MAPPO(lrl.GRU(16), lrl.GRU(16), lr=5e-3, rollout_steps=24, update_epochs=4)
     assert toys.score(model, Secrets, 3000) == 1
@@ -124,6 +126,7 @@ def test_opponents_come_from_the_pool_in_the_share_that_was_asked_for():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [
@@ -155,6 +158,7 @@ def self_play_on_ranks():
     return metrics["eval/win_rate"].item(), [weights.tolist() for weights in model.parameters()]
 
 
+@pytest.mark.slow
 def test_two_ranks_keep_equal_weights_and_evaluate_a_side_each():
     one, other = on_ranks(self_play_on_ranks)[1]
     assert one == other and one[0] == 0.5
@@ -168,6 +172,7 @@ def self_play_on_a_second_device():
     return data.stream.pool.versions[0][0].tower.head.weight.device.type
 
 
+@pytest.mark.slow
 def test_the_opponents_act_on_the_learners_device():
     assert result_in_child(self_play_on_a_second_device) != "cpu"
 

@@ -83,6 +83,7 @@ SHIPPED = [(wrappers, name) for name in wrappers.__all__ if name not in {*UNTEST
 SHIPPED += [(wrappers.vector, name) for name in wrappers.vector.__all__ if name not in UNTESTED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["as an argument", "in the factory"])
 @pytest.mark.parametrize(("module", "name"), SHIPPED, ids=lambda value: getattr(value, "__name__", value))
 def test_every_shipped_wrapper_acts_as_on_its_own_and_returns_stay_raw(module, name, given):
@@ -165,6 +166,7 @@ def test_the_logs_hold_raw_returns():
     assert (logged["train/return"], logged["eval/return"]) == (3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", every_way(normalized))
 def test_reward_statistics_are_resumed(recipe):
     assert resumes_exactly(**recipe)

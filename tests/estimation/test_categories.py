@@ -19,6 +19,7 @@ def log(monkeypatch):
     return pd.DataFrame({"obs": level, "action": np.take(ORDER["action"], high), "reward": high, "terminal": True})
 
 
+@pytest.mark.slow
 def test_a_function_may_give_words(log):
     data = lrl.TrajectoryDataModule(log, categories=ORDER)
     results = lrl.estimate({word: lambda x, word=word: [word] * len(x) for word in ORDER["action"]}, data)
@@ -27,6 +28,7 @@ def test_a_function_may_give_words(log):
         lrl.estimate(lambda x: ["full"] * len(x), data)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Do not trust")
 def test_the_codes_of_one_policy_are_not_forced_on_another(log):
     alphabetical = lrl.BC(actor=lrl.MLP([4])).build(lrl.TrajectoryDataModule(log).spaces)

@@ -62,6 +62,7 @@ def chain():
     return kinds * 400
 
 
+@pytest.mark.slow
 def test_a_small_chain_by_hand():
     policies = {"stay": lambda s: 0 * s, "go": lambda s: 1 - s, "untried": lambda s: 0 * s + 1}
     with pytest.warns(UserWarning, match="Do not trust the estimate for"):
@@ -120,6 +121,7 @@ def clone(goal, root, **arguments):
     return model
 
 
+@pytest.mark.slow
 def test_the_command_ranks_checkpoints(capfd):
     truth = {f"{goal}/checkpoints/last.ckpt": heating.true_return(clone(goal, str(goal)).policy()) for goal in (19, 21)}
     Path("log.pkl").write_bytes(pickle.dumps(LOG))
@@ -132,6 +134,7 @@ def test_the_command_ranks_checkpoints(capfd):
     assert main(["estimate", *truth, "--data", "log.pkl", "--horizon", "0"]) == 2
 
 
+@pytest.mark.slow
 def test_the_callback_picks_the_best_checkpoint_and_leaves_training_alone():
     def fit(*callbacks):
         model, logger = lrl.TD3BC(TINY, TINY, lr=0.1, batch_size=16), runs.ListLogger()
@@ -175,6 +178,7 @@ def counting(episodes=100):
     return frame.assign(episode=frame.index // 10, terminated=steps == 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [None, "drop"])
 def test_a_later_piece_of_an_episode_is_no_start(missing):
     frame = counting()

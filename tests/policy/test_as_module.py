@@ -49,6 +49,7 @@ def staggered():
     return env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("tracked", [False, True])
 def test_in_a_rollout_each_env_has_its_own_memory_and_forgets_at_its_resets(name, tracked):
@@ -81,6 +82,7 @@ def test_an_env_with_no_batch_axis(name):
     assert_acts_as(model.policy(), torch.cat([env.rollout(500, module) for _ in range(2)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [SerialEnv, partial(ParallelEnv, mp_start_method="fork")])
 def test_torchrls_batches_of_envs(batched):
     model, env = MODELS["transformer"](), batched(2, [partial(short_pendulum, steps) for steps in (3, 4)])

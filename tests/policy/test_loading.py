@@ -49,6 +49,7 @@ class OtherWeights(lrl.PPO):
         return policy
 
 
+@pytest.mark.slow
 def test_a_subclass_that_only_calls_super_loads_with_neither_itself_nor_lightning():
     expected = save(Passing).policy()(SEEN)
     program = (
@@ -67,6 +68,7 @@ def test_a_subclass_that_changes_its_policy_loads_with_the_change(cls):
     np.testing.assert_array_equal(lrl.load_policy("saved.ckpt")(SEEN), model.policy()(SEEN))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_training_leaves_a_policy_that_loads_without_its_model(name):
     model, _ = RUNS[name].fit()

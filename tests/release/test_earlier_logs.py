@@ -19,6 +19,7 @@ def iql():
     return lrl.IQL(SMALL, SMALL, n_steps=3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The data is not")
 @pytest.mark.parametrize(
     ("model", "changes", "arguments"),

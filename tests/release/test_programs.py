@@ -6,6 +6,8 @@ import pytest
 
 from tests.examples import EXAMPLES, run_example
 
+pytestmark = pytest.mark.slow
+
 FILES = sorted((Path(__file__).parents[1] / "fixtures/release_2/programs").glob("*.txt"))
 # Those that today's manual still has are run as its examples.
 PROGRAMS = {path.stem: code for path in FILES if (code := path.read_text()) not in EXAMPLES.values()}

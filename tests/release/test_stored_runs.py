@@ -26,6 +26,7 @@ def assert_close(found, expected, tolerance):
             np.testing.assert_allclose(found[file][part], values, rtol=0, atol=tolerance, err_msg=f"{file}: {part}")
 
 
+@pytest.mark.slow
 @every_run
 def test_a_stopped_run_loads_and_acts_as_it_did(release, name):
     shutil.copytree(folder(release) / name, "run")
@@ -35,6 +36,7 @@ def test_a_stopped_run_loads_and_acts_as_it_did(release, name):
     assert_close(behaviours(RUNS[name]), EXPECTED[release][name]["stopped"], 1e-5)
 
 
+@pytest.mark.slow
 @every_run
 def test_a_stopped_run_resumes_to_the_same_policy(release, name):
     run, expected = RUNS[name], EXPECTED[release][name]

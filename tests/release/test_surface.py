@@ -43,6 +43,7 @@ def test_a_subcommand_has_the_flags_that_it_had(command):
     assert list(surface.broken_flags(RELEASE["commands"][command], surface.command_flags(command))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RELEASE["configs"])
 def test_the_command_reads_every_key_of_a_released_recipe(name, capsys, monkeypatch):
     """Between them, these recipes have every key that any released recipe gives to a class."""

@@ -11,6 +11,8 @@ import lightning_rl as lrl
 from lightning_rl.cli import main
 from tests.toys import Aim, Lamp, Match, OneLegal, Team, first_batch, score
 
+pytestmark = pytest.mark.slow
+
 STEPS = 5
 # Feeds recorded inputs through each file, passing the state along, in a process that never imports this package.
 RUNNER = """

@@ -43,6 +43,7 @@ FAILURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scalars", FAILURES.values(), ids=FAILURES)
 def test_a_seed_that_failed_is_not_left_out_and_its_group_comes_last(tmp_path, write_run, scalars):
     write_run("bold0", scalars, lr=1.0)

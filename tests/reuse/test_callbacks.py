@@ -122,6 +122,7 @@ def test_weight_averaging(run):
     assert torch.equal(head(loaded), head(model)) and loaded.updates == run.updates
 
 
+@pytest.mark.slow
 def test_ema_weight_averaging_resumes_exactly(run):
     after = AfterEach()
     whole = run.fit(after, stock.EMAWeightAveraging(decay=0.75))
@@ -198,6 +199,7 @@ def test_model_summary(run, kind, capsys, caplog):
     assert "actors" in capsys.readouterr().out + caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [stock.TQDMProgressBar, stock.RichProgressBar, lrl.RunProgressBar])
 def test_progress_bars_show_the_runs_metrics_and_the_users(run, kind, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")

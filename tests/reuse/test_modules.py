@@ -160,6 +160,7 @@ def layers(inputs):
     return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU())
 
 
+@pytest.mark.slow
 def test_plain_modules_learn_and_twin_critics_start_apart():
     actor, critic = layers(2), layers(4)
     model = built(lrl.SAC(actor, critic, batch_size=64, lr=3e-3))
@@ -202,6 +203,7 @@ def convolutions():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder", [lambda: lrl.CNN([[4, 4, 4]], [64]), convolutions])
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
 def test_a_shared_encoder_learns_from_images(algorithm, encoder):

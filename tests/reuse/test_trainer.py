@@ -58,6 +58,7 @@ def test_a_plateau_scheduler_follows_the_evaluation():
     assert sorted(set(watch.seen)) == [(0, 0.04), (1, 0.04), (2, 0.02)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("REINFORCE", "Federated"))])
 def test_the_estimate_of_the_updates_is_exact(name):
     estimates = []
@@ -66,6 +67,7 @@ def test_the_estimate_of_the_updates_is_exact(name):
     assert estimates == [model.updates] == [fitter.estimated_stepping_batches]
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.data())
 def test_the_estimate_is_exact_for_any_sizes(choices):
@@ -101,6 +103,7 @@ def test_one_cycle_spans_the_run(make):
     assert (seen[0], seen[-1]) == pytest.approx((0.01 / 25, 0.01 / 25e4)) and max(seen) > 0.0098
 
 
+@pytest.mark.slow
 def test_the_command_takes_an_optimiser_and_a_scheduler_and_resumes_with_them(monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     flags = "--model PPO --model.rollout_steps 8 --data.env CartPole-v1 --data.total_frames 192 --data.eval_episodes 1"
@@ -202,6 +205,7 @@ def test_predict_gives_each_agent_its_own_steps():
     assert [steps["truncated"][-1] for steps in episode.values()] == [False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["PPO-recurrent", "TD3", "MADDPG-recurrent", "Federated"])
 @pytest.mark.filterwarnings("error:The episodes in progress", "error:The replay", "error:The state of")
 def test_fitting_again_with_a_higher_total_goes_on_as_a_resume_does(name):

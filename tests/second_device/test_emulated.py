@@ -13,6 +13,8 @@ from tests.second_device import checks
 from tests.second_device.running import emulated
 from tests.tensor_toys import TensorCounting
 
+pytestmark = pytest.mark.slow
+
 MIXED = ["16-mixed", "bf16-mixed"]
 # Every algorithm runs in 32 bits and in one mixed precision, and with memory in the other.
 RUNS = [(name, precision) for n, name in enumerate(ALGORITHMS) for precision in ("32-true", MIXED[n % 2])]

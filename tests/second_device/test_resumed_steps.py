@@ -3,6 +3,7 @@
 from functools import partial
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from lightning_rl.compile import inductor
@@ -25,5 +26,6 @@ def devices_of_the_steps():
     return watch.seen[-1]
 
 
+@pytest.mark.slow
 def test_the_steps_of_an_unfused_adamw_move_when_a_resumed_run_is_compiled():
     assert result_in_child(devices_of_the_steps) == {emulator.NAME}

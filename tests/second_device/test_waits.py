@@ -22,6 +22,8 @@ from tests.second_device import emulator
 from tests.second_device.checks import PENDULUMS
 from tests.tensor_toys import TensorCounting
 
+pytestmark = pytest.mark.slow
+
 ENVS, STEPS, EPISODE = 2, 64, 25
 NET, GRU = lrl.MLP([8]), lrl.GRU(4)
 AIM, MATCH = partial(toys.Aim, length=EPISODE), partial(toys.Match, length=EPISODE)

@@ -18,6 +18,8 @@ from lightning_rl.sweeps.study import Study
 from tests.cli.own_code import TOKEN, files_with_token
 from tests.sweeps.dial import TINY, worth
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[1] / "fixtures" / "format_2" / "sweeps"
 SHORT = {"data.total_frames": 8}
 OFFLINE = {"model": "BC", "data.source": "log.npz", "trainer": {"accelerator": "cpu", "max_steps": 2}}

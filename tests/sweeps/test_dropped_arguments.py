@@ -31,6 +31,7 @@ def test_a_stored_config_trains_and_a_value_that_never_worked_is_refused(command
     assert "model.noise_std is not a setting" in command.refusal("fit", "--config", "out/config.yaml")
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_goes_on():
     first = lrl.sweep(SAC, seeds=[1], episodes=1)
     add_to_model("out/seed_1/sweep.yaml", DROPPED)
@@ -40,6 +41,7 @@ def test_a_stored_sweep_goes_on():
         lrl.sweep(SAC, seeds=[1], episodes=1)
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_from_a_stored_config():
     def search(config):
         ranges = {"model.lr": {"low": 1e-4, "high": 1e-2}}

@@ -13,6 +13,8 @@ from lightning_rl.cli.sweep import describe
 from tests import toys
 from tests.sweeps.dial import TINY, worth
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = {"model": lrl.BC(actor=lrl.MLP([16])), "data.source": "log.npz", "data.updates_per_epoch": 20}
 OFFLINE |= {"trainer": {"accelerator": "cpu", "max_steps": 40, "default_root_dir": "out"}}
 

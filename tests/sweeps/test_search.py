@@ -24,6 +24,8 @@ from tests import processes, toys
 from tests.sweeps import dial
 from tests.sweeps.dial import TINY, worth
 
+pytestmark = pytest.mark.slow
+
 LEVEL = "data.env_kwargs.level"
 LEVELS = {LEVEL: {"low": 0.0, "high": 6.0}}
 

@@ -17,6 +17,8 @@ from lightning_rl.sweeps.processes import Processes, gpu_share
 from tests import processes, toys
 from tests.sweeps.dial import TINY, worth
 
+pytestmark = pytest.mark.slow
+
 
 def scores(report):
     return {group["label"]: [run.get("score") for run in group["runs"]] for group in report["groups"]}

@@ -13,6 +13,8 @@ import pytest
 import lightning_rl as lrl
 from tests.sweeps.dial import TINY, worth
 
+pytestmark = pytest.mark.slow
+
 PAGE = (Path(__file__).parents[2] / "docs" / "coming-from.md").read_text()
 CURVE = {frames: worth(1) for frames in (8, 16, 24, 32)}
 

@@ -47,6 +47,7 @@ def test_an_env_whose_code_was_edited_is_another_env(by_id, monkeypatch):
     assert lrl.load_model(BEST).frames == 48
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The data is not")
 @pytest.mark.parametrize("argument", ["fixed_agents", "eval_fixed_agents"])
 def test_a_fixed_agent_is_known_by_its_weights(argument):

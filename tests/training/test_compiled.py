@@ -23,6 +23,8 @@ from tests.compiling import AIM, MODELS, NET, as_traced, assert_same_as_eager, f
 from tests.processes import on_ranks
 from tests.toys import Lamp, Match, Team, same_weights, trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_the_compiled_update_gives_the_eager_weights(name):

@@ -26,6 +26,7 @@ def scaled_by(factor):
     return lambda reward: factor * reward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -146,6 +147,7 @@ def test_columns_in_another_order_are_refused_with_the_right_one():
         toys.trainer().test(model, swapped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [lrl.DDPG, lrl.TD3, lrl.SAC])
 def test_a_replay_algorithm_starts_with_a_clones_actions_and_keeps_them_in_its_checkpoints(algorithm):
     rng = np.random.default_rng(0)
@@ -215,6 +217,7 @@ def aim(length=7, prices=None):
     return toys.Aim(length=length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make"),
     [

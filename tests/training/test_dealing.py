@@ -105,6 +105,7 @@ def test_a_federations_clients_keep_theirs():
         assert items(after.experience.replay) > items(before.experience.replay)
 
 
+@pytest.mark.slow
 def test_a_clients_save_is_kept_if_its_steps_find_no_room():
     for num_envs, frames, ckpt_path in ((1, 80, None), (2, 96, LAST)):
         model, module = (

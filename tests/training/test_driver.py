@@ -67,12 +67,14 @@ def stop_on_kl_and_play_unequal_episodes():
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_stop_on_kl_together_and_unequal_episodes_do_not_hang():
     statuses, results = on_ranks(stop_on_kl_and_play_unequal_episodes)
     assert statuses == [0, 0]
     assert results == [[(6 * 2, [48, 96], True), (20, [48, 96], True), (1, [2 * 5 + 2 * 500], True)]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "trainer_limits", "frames", "updates", "evaluated"),
     [
@@ -115,6 +117,7 @@ def test_a_run_has_about_20_epochs(total_frames, max_steps):
     assert fit(ppo(batch_size=8, update_epochs=1), module, max_steps=max_steps).current_epoch == 20
 
 
+@pytest.mark.slow
 def test_the_x_axis_counts_whole_frames_past_what_float32_can():
     start, logger = 2**24 + 1, ListLogger()
     fit(ppo(), root="run", max_epochs=1)
@@ -246,6 +249,7 @@ def first_observations():
     return seen
 
 
+@pytest.mark.slow
 def test_no_two_envs_of_four_ranks_and_two_seeds_share_a_stream():
     statuses, ranks = on_ranks(first_observations, ranks=4)
     assert statuses == [0] * 4 and all(first == again for first, _, again in ranks)

@@ -17,6 +17,8 @@ from lightning_rl.compile import inductor
 from tests import runs, toys
 from tests.compiling import as_traced
 
+pytestmark = pytest.mark.slow
+
 GLOBAL = {"weight": 1.0}
 
 

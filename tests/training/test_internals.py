@@ -29,6 +29,7 @@ ELSEWHERE = {
 }
 
 
+@pytest.mark.slow
 def test_no_other_file_uses_a_private_name_that_is_not_listed():
     trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.name != "internals.py"]
     nodes = [node for tree in trees for node in ast.walk(tree)]

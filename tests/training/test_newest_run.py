@@ -28,6 +28,7 @@ def test_a_script_that_is_run_twice_loads_its_second_run(root):
     assert toys.same_weights(started.actors, second.actors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ckpt_path", ["run", "last"])
 def test_the_newest_run_is_resumed_in_its_own_folder(ckpt_path):
     short_run(0.1)

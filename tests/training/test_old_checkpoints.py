@@ -30,6 +30,7 @@ def test_every_format_has_fixtures(number):
     assert all(list((FIXTURES / f"format_{number}").glob(pattern)) for pattern in ("*.ckpt", "stopped_*"))
 
 
+@pytest.mark.slow
 @every("*.ckpt")
 def test_a_policy_acts_as_it_did(path):
     policy, expected = lrl.load_policy(path), json.loads(path.with_name("actions.json").read_text())[path.stem]
@@ -37,6 +38,7 @@ def test_a_policy_acts_as_it_did(path):
         np.testing.assert_allclose(in_order(policy(observation)), in_order(action), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
 @every("stopped_*")
 def test_a_stopped_run_goes_on_from_its_checkpoint_alone(path, capfd, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # So that what the command sets is undone.

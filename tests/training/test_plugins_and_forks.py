@@ -103,6 +103,7 @@ def fit_and_test_in_forks(port):
     return [fitter.test(model, data(), ckpt_path=name, verbose=False)[0]["frames"] for name in ("best", "last")]
 
 
+@pytest.mark.slow
 def test_after_a_fit_in_forks_a_test_finds_the_best_weights_and_the_runs_folder():
     assert result_in_child(fit_and_test_in_forks, free_port()) == [32, 80]
     assert sorted(path for path in Path("run").rglob("*") if path.parent != Path("run")) == [BEST, LAST]

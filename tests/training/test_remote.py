@@ -53,6 +53,7 @@ def stored(folder):
     return sorted(path.rpartition("/")[2] for path in Bucket.store if path.rpartition("/")[0].endswith(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ckpt_path", [ROOT, f"{ROOT}/checkpoints/last.ckpt", "last"])
 def test_a_run_under_a_remote_root_is_resumed_exactly_and_in_place(ckpt_path):
     whole, resumed = replaying(), replaying()
@@ -81,6 +82,7 @@ def test_a_callback_and_save_checkpoint_write_to_a_url():
     assert toys.same_weights(resumed, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["last.ckpt", "rank0.pt"])
 def test_an_upload_that_breaks_off_leaves_the_last_save_whole(name, monkeypatch):
     whole, resumed = replaying(), replaying()

@@ -30,6 +30,7 @@ def start(model, stop=None, number=signal.SIGUSR1, module=None, root="run", **ar
     return watch.seen[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("root", "folder"), [("run", "run"), (".", "lightning_logs/version_0")])
 def test_each_start_goes_on_in_place_from_the_newest_save_and_the_last_leaves_nothing_behind(root, folder):
     whole, last = replaying(), replaying()
@@ -44,6 +45,7 @@ def test_each_start_goes_on_in_place_from_the_newest_save_and_the_last_leaves_no
     assert start(replaying(), root=root) == 0
 
 
+@pytest.mark.slow
 def test_another_job_and_another_run_of_the_same_job_start_afresh(monkeypatch):
     start(ppo(), (1, 1))
     assert start(ppo(), module=data(seed=1)) == 0

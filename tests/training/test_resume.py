@@ -40,6 +40,7 @@ def test_resuming_twice_restarts_no_schedule():
     assert pieces.seen == whole.seen and all(len(set(column)) >= 5 for column in zip(*whole.seen, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -176,6 +177,7 @@ def resume_on(devices, root, total_frames):
     return watch.seen[0], toys.same_weights(model, lrl.load_model(LAST)), said
 
 
+@pytest.mark.slow
 def test_resuming_on_more_and_then_fewer_devices_works_and_says_what_is_not_exact():
     stopped(replaying(schedule="linear"))  # At 32 frames and 6 updates.
     statuses, (first, second) = on_ranks(resume_on, 2, "run", 96)

@@ -12,6 +12,8 @@ from lightning_rl.errors import NotCompilableError
 from tests import runs, toys
 from tests.compiling import MODELS, as_traced, fit
 
+pytestmark = pytest.mark.slow
+
 WEIGHT = 1.0
 
 

@@ -58,6 +58,7 @@ def die_during_a_save(operation, calls):
     fit(replaying(), root="run", callbacks=[Arm()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "calls", "frames"), [("fsync", 1, 24), ("fsync", 2, 24), ("replace", 2, 24), ("unlink", 1, 48)]
 )
@@ -83,6 +84,7 @@ def test_a_full_disk_is_an_error_and_the_previous_checkpoint_stays(limit, file):
     assert resumes_exactly()
 
 
+@pytest.mark.slow
 def test_one_ranks_full_disk_stops_both_with_the_cause():
     statuses, messages = on_ranks(run_out_of_room, 1000, 1, 2)
     assert statuses == [0, 0] and messages[0] == messages[1] and "rank1.pt: File too large" in messages[0]
@@ -107,6 +109,7 @@ def save_and_resume_with_own_hooks():
     return len(list(LAST.parent.glob("last.replay-*"))), resumed.mine, toys.same_weights(resumed, whole)
 
 
+@pytest.mark.slow
 def test_a_subclass_whose_checkpoint_hooks_do_not_call_super_saves_every_replay_and_is_still_checked():
     assert on_ranks(save_and_resume_with_own_hooks) == ([0, 0], [(2, 1, True)] * 2)
 

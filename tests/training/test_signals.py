@@ -87,6 +87,7 @@ def stop_one_rank_and_resume():
     return results
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly():
     assert on_ranks(stop_one_rank_and_resume) == ([0, 0], [[(143, 64, True)] * 2] * 2)
 
@@ -164,6 +165,7 @@ def spoil_the_second_rank():
     return said
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_rank_ends_each_in_one_line_with_the_way_to_resume():
     statuses, (first, second) = on_ranks(spoil_the_second_rank)
     assert statuses == [0, 0] and all("\n" not in line and "Go on with: " in line for line in first + second)

@@ -20,6 +20,7 @@ def test_average_by_hand():
     assert [part.tolist() for part in average(one, [(0.75, one), (0.25, other)])] == [[[2.0, 1.0]], 3.0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "targets"), [(None, False), ([1, 2, 5], True)])
 def test_a_merge_is_the_mean_of_what_the_clients_learn_alone(weights, targets):
     data = pendulums((7, 10, 13))
@@ -42,6 +43,7 @@ def test_a_merge_is_the_mean_of_what_the_clients_learn_alone(weights, targets):
     assert not torch.allclose(moments[0], moments[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "env", "arguments", "settings"),
     [
@@ -62,6 +64,7 @@ def test_one_client_equals_the_plain_algorithm(cls, env, arguments, settings):
     assert torch.equal(vector(model.actors), vector(plain.actors))
 
 
+@pytest.mark.slow
 def test_each_client_traces_its_own_update_and_it_sees_the_merges(monkeypatch):
     graphs = []
     monkeypatch.setattr(inductor, "for_cpu", lambda *given: graphs.append(given) or as_traced(*given))
@@ -104,6 +107,7 @@ def test_only_the_chosen_clients_train_and_count():
     assert len({tuple(chosen) for chosen, _ in rounds}) > 2
 
 
+@pytest.mark.slow
 def test_the_server_learns_what_its_clients_do():
     model = lrl.Federated(algorithm(actor=lrl.MLP((32,)), critic=lrl.MLP((64, 64)), batch_size=64, lr=5e-3), 10)
     fit(model, lrl.FederatedDataModule([Aim, Aim], total_frames=400, frames_per_epoch=400, seed=0, eval_episodes=50))
@@ -115,6 +119,7 @@ def noted_pendulum(g):
     return gym.make("Pendulum-v1", g=g)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_and_make_only_their_own_envs(tmp_path):
     def run(folder, **settings):
         data = lrl.FederatedDataModule(noted_pendulum, [{"g": 7}, {"g": 10}, {"g": 13}], None, [{"g": 5}], **SHARED)

@@ -20,6 +20,7 @@ def single(**kwargs):
     return pendulums(num_envs=1, **kwargs)
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 5), min_size=3, max_size=3), min_size=1, max_size=4))
 def test_pooled_statistics_are_those_of_all_values(rounds):
     generator, server, seen = torch.Generator().manual_seed(0), RunningMoments(2), []
@@ -36,6 +37,7 @@ def test_pooled_statistics_are_those_of_all_values(rounds):
         torch.testing.assert_close(server.variance, values.var(0, correction=0), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ppo, lambda: algorithm(observation_scaling="running")])
 def test_the_server_scales_by_every_clients_observations_unless_those_are_private(make):
     model = fit(lrl.Federated(make(), 3), single())

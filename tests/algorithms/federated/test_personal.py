@@ -23,6 +23,7 @@ def logged(model):
     return {name.removeprefix("eval/"): value.item() for name, value in model.trainer.callback_metrics.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", [False, True])
 def test_private_parts_are_what_a_client_learns_alone_and_never_reach_the_server(targets):
     start = algorithm().build(pendulums().spaces)
@@ -65,6 +66,7 @@ class Thrifty(gym.Wrapper):
         return observation, -abs(float(action[0])), *rest
 
 
+@pytest.mark.slow
 def test_the_clients_that_earned_the_best_score_are_kept_with_it():
     class Spoil(L.Callback):
         def on_train_epoch_start(self, trainer, model):
@@ -93,6 +95,7 @@ def test_independent_clients_all_play_the_held_out_envs(interval, own):
     assert logged(model)["own_policies"] == logged(model)["held_out_own_policies"] == own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("interval", "participation"), [(3, 1), (100, 1), (3, 0.5)])
 def test_fine_tuning_follows_the_last_merge(interval, participation):
     def federation(**kwargs):

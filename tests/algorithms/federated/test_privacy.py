@@ -43,6 +43,7 @@ def numbers(value):
     return [value] if isinstance(value, float) else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "interval", "eval_episodes"), [(algorithm, 1, 1), (algorithm, None, 2), (ppo, 200, 1), (ppo, 1, 2)]
 )

@@ -34,6 +34,7 @@ def resume(model, data, **kwargs):
     return fit(model, data, ckpt_path=LAST, default_root_dir="run", **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The data is not", "error:The state of")
 def test_a_client_joins_from_the_servers_weights_and_ends_with_the_others():
     before = fit(default_root_dir="run")
@@ -50,6 +51,7 @@ def test_a_client_joins_from_the_servers_weights_and_ends_with_the_others():
     assert "eval/return/client_2" in model.trainer.callback_metrics
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The state of")
 def test_a_client_that_is_left_out_comes_back_with_all_that_it_had():
     def federation():
@@ -82,6 +84,7 @@ def test_a_client_leaves_and_returns_between_fits_of_one_trainer():
     assert "return/client_1" in model.score(pendulums())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [
@@ -98,6 +101,7 @@ def test_clients_cannot_swap_their_envs(data):
         resume(None, data((8, 12, 12)), max_steps=2)
 
 
+@pytest.mark.slow
 def test_a_failing_env_stops_the_run_unless_its_client_may_be_dropped():
     with pytest.raises(OSError, match="stuck"):
         fit(data=fragile(None, 22))
@@ -124,6 +128,7 @@ def test_the_run_stops_when_no_client_is_left():
         fit(lrl.Federated(algorithm(), 3, drop_failed_clients=True), fragile(22, 30))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:client_1 is dropped")
 def test_a_process_goes_on_after_its_last_client_has_gone(tmp_path):
     def run(folder, **settings):

@@ -67,6 +67,7 @@ def test_server_momentum_is_torchs_nesterov_step_on_the_way_to_the_mean():
         torch.testing.assert_close(server, reference.detach())
 
 
+@pytest.mark.slow
 def test_server_momentum_resumes_exactly_and_outlasts_a_change_of_what_is_merged():
     def federation(**arguments):
         return lrl.Federated(algorithm(), 3, merge_rule=FisherAvg(momentum=0.7), **arguments)

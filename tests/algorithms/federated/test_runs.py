@@ -19,6 +19,7 @@ from tests.algorithms.federated.tiny import LAST, SHARED, BeforeMerge, algorithm
 from tests.toys import Counting, same_weights, trainer, two_layers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "action", "error"),
     [
@@ -162,6 +163,7 @@ def test_a_client_that_diverges_is_named():
         fit(data=lrl.FederatedDataModule(["Pendulum-v1", wild], **SHARED))
 
 
+@pytest.mark.slow
 def test_the_command_trains_resumes_and_evaluates(capsys):
     def run(*words):
         assert main([*words, "--json"]) == 0
@@ -191,6 +193,7 @@ def test_a_checkpoint_cannot_name_a_client_env_to_import(key, capsys):
     assert f"data.{key} is code outside this library" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "metric"), [("pendulum", "eval/held_out_return"), ("cartpole", "eval/return/client_3")]
 )
@@ -209,6 +212,7 @@ def test_a_list_of_envs_on_the_command_line_is_printed_as_it_was_given(capsys):
     assert not printed.err
 
 
+@pytest.mark.slow
 def test_the_mujoco_recipe_starts(capsys):
     small = ["--data.max_episode_steps=3", "--model.algorithm.prefill_frames=8", "--model.merge_interval=1"]
     small.append("--model.algorithm.compile=false")

@@ -30,6 +30,7 @@ def test_it_predicts_in_the_logs_units_from_a_checkpoint(logged, fit):
     assert error_on(lrl.load_policy(trainer.checkpoint_callback.best_model_path), log[60:]) < 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "remembers"),
     [({}, False), ({"context_length": 3}, True), ({"actor": lrl.GRU(32), "context_length": 5}, True)],

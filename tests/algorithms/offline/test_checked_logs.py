@@ -90,6 +90,7 @@ def test_one_step_values_are_learned_from_shuffled_rows():
     assert model.value_of(np.eye(4)[:3]).ravel() == pytest.approx([6, 5, 3], abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [
@@ -142,6 +143,7 @@ def test_imitation_and_the_estimate_use_the_masks():
         lrl.estimate(model, log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "output"), [("info", "log.pkl"), ("info", "log-v0"), ("observation", "log-v0")])
 def test_collect_writes_the_masks_and_demonstrations_use_them(source, output):
     def data(**arguments):

@@ -45,6 +45,7 @@ def random_log(env_id):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_each_recipe_trains_from_a_local_file(recipe, command):
     env = yaml.safe_load(recipe.read_text())["data"]["init_args"]["eval_env"]
@@ -103,6 +104,7 @@ def test_inspect_takes_the_reading_options(command):
     assert "no such file" in command("inspect missing.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["offline.md", "your-data.md"])
 def test_the_example_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -19,6 +19,7 @@ def scrambled(model, source, **data):
     return model.eval(), batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delayed", [False, True])
 def test_it_earns_each_return_that_it_is_asked_for(delayed, small_transformer, logged, valve, fit):
     model = small_transformer(target_returns=[4, 1], dropout=0)
@@ -37,6 +38,7 @@ def test_it_counts_discrete_rewards_down(small_transformer, logged, valve, fit):
     assert [metrics[f"eval/target_{target}/return"] for target in (5, 2, 0)] == [5, 2, 0]
 
 
+@pytest.mark.slow
 def test_without_an_env_it_acts_in_the_logs_units_and_outlives_its_episodes(small_transformer, logged, fit):
     log, model = logged(), small_transformer(dropout=0)
     trainer = fit(model, log, 400)
@@ -67,7 +69,7 @@ def test_acting_sees_exactly_what_training_does(delayed, expected, context_lengt
 
     # The episode as the policy played it, in which each window must predict the action that was taken.
     played = lrl.TrajectoryDataModule([episode | {"actions": actions}], delayed_rewards=delayed, seed=0)
-    played.spaces = model.spaces
+    played.adopt(model.spaces)
     batch = next(played.batches(model, max_steps=1))
     steps = batch["timestep"][:, -1, 0]
     assert set(steps.tolist()) == set(range(5))

@@ -163,6 +163,7 @@ def room(**arguments):
     return runs.data(heating.Room, env_kwargs={"steps": 7}, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:compile=True is ignored")
 @pytest.mark.parametrize("name", ["IQL", "TD3BC", "handover"])
 def test_a_compiled_update_is_the_eager_one(name, monkeypatch):
@@ -226,6 +227,7 @@ def test_a_handover_with_prioritized_demonstrations_resumes_exactly():
     assert toys.same_weights(resumed, whole)
 
 
+@pytest.mark.slow
 def test_td3_goes_on_from_a_clone_without_the_collapse_that_it_has_with_no_handover():
     train(clone := lrl.BC(NET, lr=1e-2), ROOM, 100, {"eval_env": heating.Room}, root="run")
     offline, lowest = heating.true_return(clone.policy(), 5), {}

@@ -32,6 +32,7 @@ def started(model, source, **data):
     return module, next(module.batches(model.build(module.spaces), max_steps=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "accumulate"), [(3, 1), (5, 1), (3, 2)])
 def test_a_resumed_run_ends_with_the_same_weights(stop, accumulate, make, logged, valve, fit, tmp_path):
     data = {"eval_env": valve, "eval_episodes": 1, "updates_per_epoch": 5}
@@ -65,6 +66,7 @@ def test_the_loss_is_one_graph_that_holds_for_other_batches(make, logged):
     torch.testing.assert_close(traced(list(flatten(other).values())), model.loss(other))
 
 
+@pytest.mark.slow
 def test_the_actor_exports_with_its_context_as_state(make, logged):
     model = make()
     started(model, logged())
@@ -167,6 +169,7 @@ for model in (lrl.DecisionTransformer(3, [9, 1], hidden_size=8, num_layers=1), l
 """
 
 
+@pytest.mark.slow
 def test_two_devices_see_different_batches_and_keep_equal_weights(tmp_path):
     (tmp_path / "script.py").write_text(TWO_DEVICES)
     command = [sys.executable, tmp_path / "script.py", tmp_path / "run"]
