@@ -175,15 +175,13 @@ def speed_table(speed: dict[str, list[dict]]) -> str:
     return table(["Work", "Peer", "Rounds", "Peer's frames/s", "Eager", "Compiled"], rows)
 
 
-def release_table(speed: dict[str, list[dict]]) -> str:
-    rows = []
-    for name, label in WORKLOAD_NAMES.items():
-        ratios = [multiple(speed[name], mode, f"release_{mode}") for mode in ("eager", "compiled")]
-        if any(ratios):
-            rows.append([label, *ratios])
-    if not rows:
-        return "The stored rounds do not include the release."
-    return table(["Work", "Eager, as a multiple of the release", "Compiled"], rows)
+def release_table(eager: dict[str, list[dict]]) -> str:
+    pairs = [("release_eager", "run_sb3"), ("eager", "run_sb3"), ("eager", "release_eager")]
+    rows = [
+        [WORKLOAD_NAMES[name], str(len(rounds)), *(multiple(rounds, *pair) for pair in pairs)]
+        for name, rounds in eager.items()
+    ]
+    return table(["Work", "Rounds", "The release / the peer", "Today / the peer", "Today / the release"], rows)
 
 
 def simulator_share(rounds: list[dict]) -> str:
@@ -264,7 +262,7 @@ def main() -> None:
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
         speed=speed_table(speed),
-        release=release_table(speed),
+        release=release_table(read_speed("eager")),
         simulator=simulator_share(speed["ppo_hopper"]),
         stepping=stepping_table(speed),
         start_up=start_up_section(read_speed("start_up")),
