@@ -27,7 +27,7 @@ from lightning_rl.errors import (
     UsageError,
 )
 from lightning_rl.files import PathLike
-from lightning_rl.seeding import derive_seed, isolated, one_thread
+from lightning_rl.seeding import derive_seed, isolated, one_thread, restore_globals
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import moved
@@ -38,7 +38,7 @@ from lightning_rl.training.logging import Logging
 from lightning_rl.training.loop import Loop, Plan, plan_run
 from lightning_rl.training.metrics import MetricMeans
 from lightning_rl.training.optimizers import FUSING_DEVICES, Optimizers, ProgressLR
-from lightning_rl.training.run_state import RunState
+from lightning_rl.training.run_state import RunState, gather_ranks, restore_rank
 from lightning_rl.training.signals import Signals
 from lightning_rl.training.steps import Epochs, GraphChecks, Updates
 
@@ -150,12 +150,27 @@ class Algorithm(AlgorithmInterface):
         self.check_data(data)
         if not self.built:
             raise NotBuiltError
-        for batch in self.start(data, Limits(max_steps)):
+        for batch in self._start_or_go_on(data, Limits(max_steps)):
             yield batch
             self.finish_batch(batch)
             self.metrics.clear()  # Nothing would log them.
             if max_steps is not None and self.updates >= max_steps:
                 return
+
+    def _start_or_go_on(self, data: ExperienceDataModule, limits: Limits) -> Loop:
+        """Return the loop over the data. If this model has filled a replay from it, that run goes on."""
+        unfinished = data.stream is not None and data.stream.run is self.run and not self.loop.done
+        replay = self.replay_state() if unfinished else None
+        if replay is None:
+            return self.start(data, limits)
+        counters = self.counters()
+        ranks = gather_ranks(self, None)
+        self.start(data, limits)
+        self.load_counters(counters)
+        self.load_replay_state([replay], data.world)
+        if (random_state := restore_rank(self, ranks)) is not None:
+            restore_globals(random_state)
+        return self.loop
 
     def rank_state(self) -> State:
         """Return this rank's place in the run."""

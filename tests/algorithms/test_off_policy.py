@@ -10,8 +10,9 @@ from torchrl.objectives import DDPGLoss, ValueEstimators
 
 import lightning_rl as lrl
 from lightning_rl.networks.distributions import Normal
+from tests import runs
 from tests.algorithms.helpers import SMALL, constant, moves, shake, snapshots
-from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, score, trainer
+from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, same_weights, score, trainer
 
 LINEAR = lrl.MLP([])
 
@@ -244,3 +245,21 @@ def test_priorities_follow_the_errors():
 def test_bad_input_is_refused_before_training(model, env, message):
     with pytest.raises(lrl.UsageError, match=message):
         score(model(), env, 100)
+
+
+def test_a_plain_loop_in_stretches_learns_as_an_unbroken_one():
+    def train(*stops):
+        torch.manual_seed(0)
+        data = runs.data()
+        model = runs.replaying(lrl.SAC).build(data.spaces)
+        optimizer = torch.optim.Adam(model.parameters())
+        for stop in stops:
+            for batch in data.batches(model, max_steps=stop):
+                optimizer.zero_grad()
+                model.loss(batch).backward()
+                optimizer.step()
+        return model
+
+    whole, in_stretches = train(None), train(6, 12, None)
+    assert whole.updates == in_stretches.updates == 28
+    assert same_weights(whole, in_stretches)
