@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from abc import ABCMeta
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Number
 from typing import Any, Self, TypeVar
@@ -203,13 +203,21 @@ def rebuild(cls: type[C], saved: Mapping[str, object], given: Mapping[str, objec
     return cls(**restored, **given)
 
 
-def with_defaults(plain: Any) -> Any:
-    """Fill in the arguments that the descriptions within `plain` lack, as those saved before one was added do."""
+def map_dicts(plain: object, change: Callable[[dict[Any, Any]], Any]) -> Any:
+    """Copy nested lists and dicts, with what `change` makes of each dict's copy in its place. Inner ones go first."""
     if isinstance(plain, list):
-        return [with_defaults(item) for item in plain]
+        return [map_dicts(item, change) for item in plain]
     if not isinstance(plain, dict):
         return plain
-    plain = {key: with_defaults(item) for key, item in plain.items()}
+    return change({key: map_dicts(item, change) for key, item in plain.items()})
+
+
+def with_defaults(plain: Any) -> Any:
+    """Fill in the arguments that the descriptions within `plain` lack, as those saved before one was added do."""
+    return map_dicts(plain, _with_own_defaults)
+
+
+def _with_own_defaults(plain: dict[str, Any]) -> dict[str, Any]:
     if "init_args" in plain and (cls := find_class(str(plain.get("class_path")), Configurable)):
         plain["init_args"] = to_plain(argument_defaults(cls)) | plain["init_args"]
     return plain

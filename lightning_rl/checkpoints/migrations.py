@@ -7,6 +7,7 @@ what a file holds and not by its number. Each leaves a file of the present forma
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_rl.arguments import map_dicts
 from lightning_rl.state import State
 
 # The arguments that SAC took and did not use, with their defaults. It refused other values, except for `ou_theta`.
@@ -81,11 +82,10 @@ def _dropped_arguments(described: Mapping[str, Any]) -> list[str]:
 
 def as_named_in_sweeps(plain: object) -> Any:
     """Return settings as they enter a sweep's folder names, where a `SAC` object has its dropped arguments too."""
-    if isinstance(plain, list):
-        return [as_named_in_sweeps(item) for item in plain]
-    if not isinstance(plain, dict):
-        return plain
-    named = {key: as_named_in_sweeps(item) for key, item in plain.items()}
+    return map_dicts(plain, _with_dropped_arguments)
+
+
+def _with_dropped_arguments(named: dict[str, Any]) -> dict[str, Any]:
     if named.get("class_path") in SAC_PATHS and named.get("init_args", {}).keys() >= SAC_OWN:
         named["init_args"] = SAC_NOISE | named["init_args"]
     return named

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> Report:
             raise UsageError(f"collect writes no {output.suffix} files. Name a .pkl file, or a folder for Minari.")
         import_extra("minari", "offline")
 
-    from lightning_rl.data.playing import record
+    from lightning_rl.data.playing import record_agents
     from lightning_rl.datasets import ReadOptions, read_trajectories
     from lightning_rl.datasets.formats.writing import write_minari, write_pickle
     from lightning_rl.datasets.summary import summarize_data
@@ -60,7 +60,9 @@ def run(args: argparse.Namespace) -> Report:
     settings = actor_settings(args)
     with closing(maker.open(min(count, MOST_ENVS), seed)) as envs:
         model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
-        episodes = record(envs, model.actors, count, seed, noise, args.stochastic, settings)
+        if envs.spaces.multi_agent:
+            raise UsageError(f"{envs.name} has several agents, and the dataset formats hold one agent's episodes.")
+        episodes = [x[""] for x in record_agents(envs, model.actors, count, seed, noise, args.stochastic, settings)]
     if as_pickle:
         write_pickle(output, episodes)
     else:

@@ -141,21 +141,6 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
-def record(
-    envs: Envs,
-    actors: Actors,
-    episodes: int,
-    seed: int,
-    noise: float = 0.0,
-    explore: bool = False,
-    settings: Mapping[str, object] | None = None,
-) -> list[RecordedEpisode]:
-    """Do as `record_agents` does, for an env with one agent."""
-    if envs.spaces.multi_agent:
-        raise UsageError(f"{envs.name} has several agents, and the dataset formats hold one agent's episodes.")
-    return [agents[""] for agents in record_agents(envs, actors, episodes, seed, noise, explore, settings)]
-
-
 def record_agents(
     envs: Envs,
     actors: Actors,

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import lightning_rl
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import Configurable, argument_defaults, class_path, untag
+from lightning_rl.arguments import Configurable, argument_defaults, class_path, map_dicts, untag
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import argument_hint, our_settings
 
@@ -78,11 +78,10 @@ def find(path: object, key: str = "") -> Any:
 
 def build_value(value: object) -> Any:
     """Return the object that a setting describes: a `class_path` is imported and called, and all else is unchanged."""
-    if isinstance(value, list):
-        return [build_value(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    built = {key: build_value(item) for key, item in value.items()}
+    return map_dicts(value, _build_dict)
+
+
+def _build_dict(built: dict[str, Any]) -> Any:
     if built.keys() - {"init_args"} != {"class_path"}:
         return untag(built)
     try:

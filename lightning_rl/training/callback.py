@@ -101,7 +101,7 @@ class RunCallback(L.Callback):
 class RunCallbacks(L.Callback):
     """The run's callbacks as one, whose hooks call those members that override them, in their order.
 
-    Lightning calls and profiles every hook of every callback, which for eight would cost a small update 5%.
+    Lightning calls and profiles every hook of every callback, also those that do nothing.
     """
 
     def __init__(self, members: Sequence[RunCallback]) -> None:
