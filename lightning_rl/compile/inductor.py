@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lightning_rl.compile.lowering import LOWERED
+from lightning_rl.compile import lowering
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]
 # This draws the eager work's random numbers, from the generator that checkpoints save.
@@ -19,7 +19,7 @@ OPTIONS: dict[str, Any] = {"fallback_random": True}
 
 def trace(work: Callable[[], Sequence[Tensor]], inputs: list[Tensor]) -> GraphModule:
     """Run `work`, and return its operations as a function of `inputs`."""
-    graph = make_fx(lambda *_: work(), LOWERED)(*inputs)
+    graph = make_fx(lambda *_: work(), lowering.LOWERED)(*inputs)
     for node in reversed(graph.graph.nodes):
         if getattr(node.target, "namespace", None) == "profiler":  # Torch's optimisers open such scopes.
             graph.graph.erase_node(node)
@@ -29,7 +29,7 @@ def trace(work: Callable[[], Sequence[Tensor]], inputs: list[Tensor]) -> GraphMo
 
 def for_cpu(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
     """Compile a graph ahead of time, into `file`. Calling small kernels from Python would cost as much as they do."""
-    options = OPTIONS | {"size_asserts": False, "aot_inductor.enable_line_tables": False}
+    options = OPTIONS | lowering.CPU_OPTIONS | {"size_asserts": False, "aot_inductor.enable_line_tables": False}
     with warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
         program = torch.export.export(graph, tuple(inputs))
         torch._inductor.aoti_compile_and_package(program, package_path=str(file), inductor_configs=options)

@@ -13,6 +13,8 @@ from lightning_rl.errors import NotCompilableError
 # From these sizes on, a product repays the call of an operator of our own.
 MANY_ROWS, MANY_MULTIPLICATIONS = 1024, 2**25
 NEGLIGIBLE = 1e-32
+# Inductor's options that bear on the code that it writes for a CPU.
+CPU_OPTIONS: dict[str, Any] = {}
 
 
 def _lower_adamw(
