@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Number
@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_rl.compile.undoing import undone as undone
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.seeding import isolated
 
 
 @dataclass(eq=False)
@@ -41,31 +41,17 @@ def fingerprint(work: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) 
     """Run `work` eagerly, note what it does with `inputs`, and undo its effect on tensors and the random streams."""
     recorder = _Recorder()
     recorder.note(list(inputs), made=True)
-    with undone([]) as saved:
+    with undone():
         draws = _draws_outside_torch()
-        recorder.saved = saved
         with recorder:
             outputs = work()
         if _draws_outside_torch() != draws:
             raise NotCompilableError("it draws from numpy or random; draw from torch")
         recorder.note(outputs)
-    state = [tensor for tensor, _ in saved]
+    state = recorder.state
     first_at: dict[int, int] = {}  # A graph takes its inputs to lie apart, so tying two of them makes other work.
     ties = [first_at.setdefault(tensor.data_ptr(), place) for place, tensor in enumerate(state)]
     return Fingerprint(hashlib.sha256(repr((recorder.notes, ties)).encode()).hexdigest(), state)
-
-
-@contextmanager
-def undone(state: Iterable[Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Run a block that leaves no trace on `state` or on the random streams. It may add tensors and their values."""
-    saved = [(tensor, tensor.detach().clone()) for tensor in state]
-    try:
-        with isolated():
-            yield saved
-    finally:
-        for tensor, values in reversed(saved):
-            if not torch.equal(tensor, values):  # One that is only read may not be writable.
-                tensor.detach().copy_(values)
 
 
 def _draws_outside_torch() -> bytes:
@@ -73,11 +59,10 @@ def _draws_outside_torch() -> bytes:
 
 
 class _Recorder(TorchDispatchMode):
-    saved: list[tuple[Tensor, Tensor]]
-
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[object] = []
+        self.state: list[Tensor] = []
         self._numbers = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -101,7 +86,7 @@ class _Recorder(TorchDispatchMode):
             self.notes.append(value)
         elif made or value not in self._numbers:
             if not made:
-                self.saved.append((value, value.detach().clone()))
+                self.state.append(value)
             first = self._numbers.setdefault(value, len(self.notes))
             self.notes.append((first, value.shape, value.stride(), value.dtype, value.device))
         else:

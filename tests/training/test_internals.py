@@ -25,6 +25,7 @@ PACKAGE = Path(lrl.__file__).parent
 ELSEWHERE = {
     *("_foreach_lerp_", "_foreach_mul", "_fused_adamw_", "_inductor", "_dynamo", "_C", "_aoti", "_linear_pointwise"),
     *("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+    *("_schema", "_index_put_impl_", "_unsafe_view"),
     *("_max_episode_steps", "_env", "_get_file_writer", "_run_exitfuncs", "_backward_hooks"),
 }
 
