@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_rl.compile import products
 from lightning_rl.errors import NotCompilableError
 
-# From these sizes on, a product repays the call of an operator of our own.
-MANY_ROWS, MANY_MULTIPLICATIONS = 1024, 2**25
+aten = torch.ops.aten
+
 NEGLIGIBLE = 1e-32
 # Inductor's options that bear on the code that it writes for a CPU.
-CPU_OPTIONS: dict[str, Any] = {}
+CPU_OPTIONS: dict[str, Any] = products.options()
 
 
 def _lower_adamw(
@@ -45,24 +45,20 @@ def _flushed(moment: Tensor) -> Tensor:
     return moment.masked_fill(moment.abs() < NEGLIGIBLE, 0.0)
 
 
-def _lower_addmm(bias: Tensor | None, rows: Tensor, weights: Tensor, **scales: float) -> object:
-    """Give a large product of many rows to oneDNN, which is quicker at it than MKL on AMD's processors."""
-    large = len(rows) >= MANY_ROWS and rows.numel() * weights.shape[1] >= MANY_MULTIPLICATIONS
-    plain = not scales and (bias is None or bias.shape == weights.shape[1:]) and rows.is_contiguous()
-    in_mkl = rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkl.is_available()
-    return _linear(rows, weights.T, bias) if large and plain and in_mkl else NotImplemented
+def _lower_product(left: Tensor, right: Tensor) -> object:
+    return products.product(left, right) if products.suits(left, right) else NotImplemented
 
 
-@torch.library.custom_op("lightning_rl::linear", mutates_args=())
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Inductor itself takes this operator only with frozen weights."""
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def _lower_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> object:
+    """The compiler joins the bias with what follows."""
+    if scales or not products.suits(left, right):
+        return NotImplemented
+    return products.product(left, right) + bias
 
-
-_linear.register_fake(lambda rows, weight, _: rows.new_empty(len(rows), len(weight)))
 
 LOWERED: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten._fused_adamw_.tensor_lr: _lower_adamw,
-    torch.ops.aten.addmm.default: _lower_addmm,
-    torch.ops.aten.mm.default: partial(_lower_addmm, None),
+    aten._fused_adamw_.tensor_lr: _lower_adamw,
+    aten.addmm.default: _lower_addmm,
+    aten.mm.default: _lower_product,
+    aten.bmm.default: _lower_product,
 }

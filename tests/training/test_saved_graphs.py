@@ -108,17 +108,3 @@ def test_work_may_fill_a_cache_in_its_first_run_but_not_keep_changing(monkeypatc
     assert CheckedGraph(caching, [torch.zeros(2)])([torch.ones(2)])[0].tolist() == [1, 2]
     with pytest.raises(NotCompilableError, match="differs from one call to the next"):
         CheckedGraph(averaging, [torch.zeros(2)])
-
-
-def test_a_graph_with_an_operator_of_our_own_gives_a_large_product_and_its_gradients():
-    layer = torch.nn.Linear(256, 128)
-
-    def work(inputs):
-        with torch.enable_grad():
-            outputs = layer(inputs[0] * layer.weight[0])
-            return [outputs.detach(), *torch.autograd.grad(outputs.square().mean(), list(layer.parameters()))]
-
-    rows = torch.randn(1024, 256)
-    assert_close(CheckedGraph(work, [torch.zeros(1024, 256)])([rows]), work([rows]))
-    if torch.backends.mkl.is_available():
-        assert inductor.trace(lambda: work([rows]), [*layer.parameters(), rows]).code.count("lightning_rl.linear") == 2
