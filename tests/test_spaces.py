@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,3 +27,19 @@ def test_spaces_survive_a_weights_only_checkpoint():
         spaces = lrl.RolloutDataModule(env).spaces
         torch.save(spaces.to_dict(), "spaces.pt")
         assert Spaces.from_dict(torch.load("spaces.pt", weights_only=True)) == spaces
+
+
+@pytest.mark.parametrize(
+    ("space", "good", "bad"),
+    [
+        (Space.discrete(3, start=2), [2, np.int8(4), 3.0], [1, 5, 2.5, np.nan]),
+        (Space.of("multi_discrete", (2,), int, 0, [1, 4]), [[1, 4], [0.0, 2.0]], [[2, 0], [0, -1], [0, 0.5]]),
+        (Space.box((2,), 0, 255, np.uint8), [np.uint8([0, 9]), np.int64([0, 9])], [np.uint8([9]), np.int64([0, 256])]),
+    ],
+)
+def test_only_observations_of_the_space_are_read(space, good, bad):
+    for observation in good:
+        np.testing.assert_array_equal(space.read(observation, "Toy"), observation)
+    for observation in bad:
+        with pytest.raises(lrl.UsageError, match="its declared space is"):
+            space.read(observation, "Toy")

@@ -120,14 +120,14 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
     """
     if not episodes:
         return {}
-    returns = np.stack([episode.returns for episode in episodes])
-    means = np.nanmean(returns, 1)
-    lengths = [episode.length for episode in episodes]
+    returns = np.array([episode.returns for episode in episodes])
+    means = np.nanmean(returns, 1) if spaces.multi_agent else returns[:, 0]
+    lengths = np.array([episode.length for episode in episodes])
     metrics = {
         "return": means.mean(),
         "return_std": means.std(),
-        "length": np.mean(lengths),
-        "length_std": np.std(lengths),
+        "length": lengths.mean(),
+        "length_std": lengths.std(),
     }
     if spaces.multi_agent:
         metrics["team_return"] = np.nansum(returns, 1).mean()

@@ -19,6 +19,11 @@ def as_numpy(values: Array) -> Array:
     return values.numpy(force=True) if isinstance(values, Tensor) else values
 
 
+def as_index(indices: np.ndarray) -> int | np.ndarray:
+    """Return what picks these rows for writing. numpy takes a number ten times as fast as an array of one."""
+    return indices.item() if len(indices) == 1 else indices
+
+
 class NumpyArrays:
     """For envs that live in numpy.
 
@@ -36,13 +41,17 @@ class NumpyArrays:
         """Return a numpy array or a tensor as an array of this kind."""
         return as_numpy(values)
 
+    def rows(self, indices: np.ndarray, count: int) -> Array:
+        """Return what `put` takes for these of `count` rows."""
+        return as_index(indices)
+
     def put(self, array: Array, rows: Array, values: Array) -> None:
-        """Copy `values`, an array or one number, into `array` where the flags over its leading axes are true."""
+        """Copy `values`, an array or one number, into `array`: at `rows`, which may be flags over its leading axes."""
         array[rows] = values[rows] if isinstance(values, np.ndarray) else values
 
     def to_env(self, space: Space, actions: Array) -> Array:
         """Do as `Space.to_env` does."""
-        return space.to_env(as_numpy(actions))
+        return space.to_env(actions)
 
 
 class TensorArrays(NumpyArrays):
@@ -61,6 +70,11 @@ class TensorArrays(NumpyArrays):
 
     def of(self, values: Array) -> Tensor:
         return values.detach().to(self.device) if isinstance(values, Tensor) else send(np.array(values), self.device)
+
+    def rows(self, indices: np.ndarray, count: int) -> Tensor:
+        chosen = np.zeros(count, bool)
+        chosen[indices] = True
+        return self.of(chosen)
 
     def put(self, array: Tensor, rows: Tensor, values: Array) -> None:
         rows = rows.view(*rows.shape, *[1] * (array.ndim - rows.ndim))

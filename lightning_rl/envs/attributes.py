@@ -56,7 +56,7 @@ class Attributes(Access):
 
     def _note(self, frames: int, name: str, values: Sequence[object]) -> None:
         progress = self._progress
-        oldest = progress.frames - int(progress.lengths.max()) * progress.frames_per_step
+        oldest = progress.frames - progress.longest * progress.frames_per_step
         earlier = {each[1]: each for each in self.changes if each[0] < oldest}
         self.changes = [*earlier.values(), *(each for each in self.changes if each[0] >= oldest)]
         if can_be_saved(name, values):

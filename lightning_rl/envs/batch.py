@@ -92,6 +92,7 @@ class Envs:
         self._cut_at = traits.cut_at
         self._everyone = np.arange(traits.num_envs)
         self._actions = [(x.key("action"), x.action, x.action.reals is not None) for x in traits.spaces.groups]
+        self._arrays = buffers.arrays
         self._multi_agent = traits.spaces.multi_agent
 
     @property
@@ -171,7 +172,7 @@ class Envs:
             done = self._checks.read(done)
         if self._watcher is not None:
             for key, values in self._watcher.note(self).items():
-                self.outcome[key][:] = self.backend.buffers.arrays.of(values)
+                self.outcome[key][:] = self._arrays.of(values)
         (ended,) = done.nonzero()
         if len(ended):
             self._finish(ended, active)
@@ -179,7 +180,7 @@ class Envs:
     def _in_env_units(self, actions: Mapping[Key, Array]) -> list[Array]:
         sent = []
         for key, space, has_reals in self._actions:
-            action = self.backend.buffers.arrays.to_env(space, actions[key])
+            action = self._arrays.to_env(space, actions[key])
             if has_reals:
                 self._checks.check([(ACTION, action)])
             sent.append(action if self.traits.steps_as_a_batch else space.one_by_one(action))
@@ -187,16 +188,20 @@ class Envs:
 
     def _finish(self, ended: np.ndarray, active: np.ndarray) -> None:
         """Record the episodes that have just ended, and start the next."""
-        wanted = np.intersect1d(ended, active) if len(active) < self.num_envs else ended
+        wanted = ended
+        if len(active) < self.num_envs:
+            wanted = np.array(sorted(set(ended.tolist()).intersection(active.tolist())), int)
+        restarted = ended if self.traits.steps_as_a_batch else wanted
+        if not len(restarted):  # An env that is not stepped keeps its last flags.
+            return
         if self._early_limit is not None:
             self._early_limit.note(wanted, self.progress.lengths)
         self.statistics.record(self.backend.real_endings(wanted))
-        restarted = ended if self.traits.steps_as_a_batch else wanted
         self.backend.restart(restarted, self.progress.starts(restarted))
         self._begin(restarted)
 
     def _begin(self, indices: np.ndarray) -> None:
-        rows = self.backend.buffers.flags(indices)
+        rows = self.backend.buffers.rows(indices)
         self.progress.begin(indices)
         self._checks.check(self._checks.frame)
         self._stacking.begin(rows)

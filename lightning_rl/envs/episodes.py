@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lightning_rl.envs.arrays import Array, NumpyArrays
+from lightning_rl.envs.arrays import Array, NumpyArrays, as_index
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.tensors import move
@@ -32,7 +32,6 @@ class Progress:
     Attributes:
         frames: The frames of the whole run, which gains `frames_per_step` at each step.
         counts: How many episodes each env has begun.
-        lengths: The steps so far in each env's episode.
     """
 
     def __init__(self, num_envs: int, frames_per_step: int) -> None:
@@ -40,8 +39,20 @@ class Progress:
         self.seed = 0
         self.frames = 0
         self.counts = np.zeros(num_envs, np.int64)
-        self.lengths = np.zeros(num_envs, np.int64)
         self._first_number = 0
+        self._steps = 0
+        self._began = np.zeros(num_envs, np.int64)  # The step at which each env's episode did.
+        self._first_began = 0
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The steps so far in each env's episode."""
+        return self._steps - self._began
+
+    @property
+    def longest(self) -> int:
+        """The largest of `lengths`."""
+        return self._steps - self._first_began
 
     def start(self, seed: int, first_number: int) -> None:
         """Count episodes from the first again."""
@@ -63,13 +74,15 @@ class Progress:
 
     def begin(self, indices: np.ndarray) -> None:
         """Count a new episode in these envs."""
-        self.counts[indices] += 1
-        self.lengths[indices] = 0
+        rows = as_index(indices)
+        self.counts[rows] += 1
+        self._began[rows] = self._steps
+        self._first_began = self._began.item(self._began.argmin())
 
     def step(self) -> None:
         """Count a step in all envs."""
         self.frames += self.frames_per_step
-        self.lengths += 1
+        self._steps += 1
 
 
 @dataclass(frozen=True)
@@ -87,8 +100,7 @@ class Episode:
     info: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """Some envs' episodes at one moment.
 
     Attributes:
@@ -108,7 +120,8 @@ def read_episodes(
     snapshots: Sequence[Snapshot], score: Callable[[Episode, list[int] | None], Episode] | None = None
 ) -> list[Episode]:
     """Return the snapshots' episodes, as `score` rates them. All their tensors come to the host in one copy."""
-    values = [x for each in snapshots for x in (each.returns, *(x for info in each.infos for x in info.values()))]
+    values = [each.returns for each in snapshots]
+    values += [value for each in snapshots for info in each.infos for value in info.values()]
     fetched = move({id(x): x for x in values if isinstance(x, Tensor)}, "cpu")
 
     def on_host(value: object) -> Array:
@@ -116,9 +129,10 @@ def read_episodes(
 
     episodes = []
     for each in snapshots:
-        for row, (returns, info) in enumerate(zip(on_host(each.returns), each.infos, strict=True)):
+        returns = on_host(each.returns)
+        for row, info in enumerate(each.infos):
             numbers = {key: number for key, x in info.items() if math.isfinite(number := as_number(on_host(x)))}
-            episode = Episode(int(each.envs[row]), np.asarray(returns), int(each.lengths[row]), numbers)
+            episode = Episode(each.envs.item(row), np.asarray(returns[row]), each.lengths.item(row), numbers)
             players = each.players[row] if each.players else None
             episodes.append(score(episode, players) if score else episode)
     return episodes

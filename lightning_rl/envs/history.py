@@ -28,7 +28,7 @@ class History:
     def add(self, actions: Mapping[Key, Array]) -> None:
         """Note the actions of a step that has just been taken."""
         self._actions.append(actions)
-        longest = max(self.envs.progress.lengths.tolist())
+        longest = self.envs.progress.longest
         while len(self._actions) > longest:
             self._actions.popleft()
 

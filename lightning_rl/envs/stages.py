@@ -1,7 +1,9 @@
 """The stages that turn what a backend wrote into a step of a rollout. Each owns its entries of that step.
 
-A stage's `seen` and `outcome` are its parts of those of `Envs`. Its `begin` starts new episodes in the envs whose flag
-in `rows` is true, and its `step` follows a step of the backend.
+A stage's `seen` and `outcome` are its parts of those of `Envs`. Its `begin` starts new episodes in the envs that
+`Buffers.rows` names, and its `step` follows a step of the backend.
+
+Most arrays here hold a few numbers, so the time goes to numpy's calls. `x[...] = y` takes half as long as `x[:] = y`.
 """
 
 import warnings
@@ -96,6 +98,7 @@ class Stacking:
             if group.frame_stack > 1:
                 self._allocate_stacks(group, buffers)
         self.outcome = deepcopy(self.seen)
+        self._copies = [copy for key in self._newest for copy in self._copies_for(key)]
 
     def _allocate_stacks(self, group: Group, buffers: Buffers) -> None:
         for part in group.observation:
@@ -104,6 +107,17 @@ class Stacking:
             self._newest[key] = self._newest[key][(ALL,) * _stack_axis(group) + (None,)]
             self.seen[key] = buffers.zeros((*group.agent_shape, group.frame_stack, *part.shape), part.stored_dtype)
 
+    def _copies_for(self, key: Key) -> list[tuple[Array, Array]]:
+        """Return the target and the source of each copy that takes in an entry's newest frame."""
+        newest = self._newest[key]
+        seen = self.seen[key]
+        outcome = self.outcome[key]
+        if key not in self._stacked:
+            return [(outcome, newest), (seen, newest)]
+        leading = (ALL,) * _stack_axis(self._stacked[key])
+        older = (outcome[*leading, :-1], seen[*leading, 1:])
+        return [older, (outcome[*leading, -1:], newest), (seen, outcome)]
+
     def begin(self, rows: Array) -> None:
         """Fill each stack with the first frame."""
         for key, newest in self._newest.items():
@@ -111,16 +125,8 @@ class Stacking:
 
     def step(self) -> None:
         """Take in the newest frame."""
-        for key, newest in self._newest.items():
-            seen = self.seen[key]
-            outcome = self.outcome[key]
-            if key in self._stacked:
-                axis = _stack_axis(self._stacked[key])
-                older = seen[(ALL,) * axis + (slice(1, None),)]
-                self._arrays.xp.concatenate([older, newest], axis, out=outcome)
-            else:
-                outcome[:] = newest
-            seen[:] = outcome
+        for target, source in self._copies:
+            target[...] = source
 
     def follow_agents(self, joined: Mapping[Key, Array], farewells: Iterable[Farewell]) -> None:
         """Start a new stack for each agent whose "is_init" is set, and end the step of one that left where it left."""
@@ -161,10 +167,10 @@ class Rewards:
     def step(self) -> None:
         """Take in the newest rewards."""
         for previous, source in self._shown:
-            previous[:] = source
+            previous[...] = source
         if self._reward_fn is not None:
             for key, shaped in self.outcome.items():
-                shaped[:] = self._reward_fn(self._buffers.results[key])
+                shaped[...] = self._reward_fn(self._buffers.results[key])
             self._checks.check(self.outcome.items())
 
 
@@ -194,6 +200,7 @@ class Endings:
                 self.seen[group.key("mask")] = ~buffers.zeros(shape, bool)
                 self.outcome[group.key("mask")] = ~buffers.zeros(shape, bool)
         self.done = self.outcome[DONE][:, 0]
+        self._is_init = self.seen[IS_INIT]
 
     def begin(self, rows: Array) -> None:
         """Mark a first step, and who is there for it."""
@@ -203,7 +210,7 @@ class Endings:
     def step(self, cut: np.ndarray | None) -> None:
         """Work out the flags. `cut` marks the envs that have reached a step limit of ours."""
         arrays = self._buffers.arrays
-        self.seen[IS_INIT][:] = False
+        self._is_init[...] = False
         if cut is not None:
             cut = arrays.of(cut.reshape((-1, 1, 1) if self._multi_agent else (-1, 1)))
         for terminated, truncated, done in self._flags:
@@ -215,7 +222,7 @@ class Endings:
                 self._follow_presence(group, terminated, done, cut)
         if self._multi_agent:
             present = arrays.xp.concatenate([self.seen[group.key("mask")] for group in self._groups], 1)
-            self.done[:] = ~present.any((1, 2))
+            self.done[...] = ~present.any((1, 2))
 
     def _follow_presence(self, group: Group, terminated: Array, done: Array, cut: Array | None) -> None:
         mask = group.key("mask")
@@ -223,12 +230,12 @@ class Endings:
         acts_next = self._buffers.frame[mask]
         if group.agents:
             going_on = acted & ~done
-            self.seen[group.key("is_init")][:] = acts_next & ~going_on
+            self.seen[group.key("is_init")][...] = acts_next & ~going_on
         terminated |= ~acted
         done |= ~acted
         # Under "next" the mask marks those whose value counts, which includes an agent stopped by a time limit.
-        self.outcome[mask][:] = (acted & ~terminated) | (acts_next & ~acted)
-        acted[:] = acts_next if cut is None else acts_next & ~cut
+        self.outcome[mask][...] = (acted & ~terminated) | (acts_next & ~acted)
+        acted[...] = acts_next if cut is None else acts_next & ~cut
 
 
 class EpisodeStatistics:
@@ -251,11 +258,8 @@ class EpisodeStatistics:
         self._arrays = buffers.arrays
         self._progress = progress
         self._sums = list(zip(self.returns, map(buffers.task_reward, groups), strict=True))
-        self._took_part = [~buffers.zeros((*group.agent_shape, 1), bool) for group in groups]
-        self._presence = [
-            (took_part, seen[group.key("mask")])
-            for group, took_part in zip(groups, self._took_part, strict=True)
-            if group.agents
+        self._presence = [  # With many agents, who took part in each episode, and who is there now.
+            (~buffers.zeros((*group.agent_shape, 1), bool), seen[group.key("mask")]) for group in groups if group.agents
         ]
         self._finished: list[Episode] = []
         self._unread: list[Snapshot] = []  # Reading them makes the host wait for a device, so that is put off.
@@ -314,15 +318,20 @@ class EpisodeStatistics:
         return read_episodes(snapshots, scoreboard.score if scoreboard else None)
 
     def _snapshot(self, indices: np.ndarray) -> Snapshot:
-        xp = self._arrays.xp
-        rows = self._arrays.of(indices)
-        by_group = [
-            xp.where(took_part[rows], returns[rows], np.nan).reshape(len(indices), returns.shape[1])
-            for returns, took_part in zip(self.returns, self._took_part, strict=True)
-        ]
         infos = self.infos.values(indices.tolist(), self._backend.info, self._backend.may_have_info)
-        own = Snapshot(indices, self._progress.lengths[indices], xp.concatenate(by_group, 1), infos)
+        own = Snapshot(indices, self._progress.lengths[indices], self._returns_in(self._arrays.of(indices)), infos)
         return self._backend.with_other_players(own)
+
+    def _returns_in(self, indices: Array) -> Array:
+        """Return `[envs, agents]`, with NaN for an agent that has not taken part."""
+        if not self._presence:
+            return self.returns[0][indices]
+        xp = self._arrays.xp
+        by_group = [
+            xp.where(took_part[indices], returns[indices], np.nan)[..., 0]
+            for returns, (took_part, _) in zip(self.returns, self._presence, strict=True)
+        ]
+        return xp.concatenate(by_group, 1)
 
 
 class EarlyLimit:

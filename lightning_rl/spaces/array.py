@@ -176,12 +176,16 @@ class Space:
             return np.dtype(self.dtype if self.dtype in ("uint8", "bool") else "float32")
         return np.dtype("int64")
 
+    @cached_property
+    def _operands(self) -> tuple[np.ndarray, ...]:
+        """`scaling` and `bounds`, with no axis where all elements agree. Broadcasting triples numpy's time."""
+        return tuple(np.array(x[0]) if len(np.unique(x)) == 1 else x for x in (*self.scaling, *self.bounds))
+
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Turn `[..., size]` actions in policy units into `[..., *shape]` in the env's units and within its bounds."""
-        low, high = self.bounds
+        centre, half_width, low, high = self._operands
         if self.continuous:
-            centre, half_width = self.scaling
-            actions = np.minimum(np.maximum(centre + half_width * actions, low), high)
+            actions = np.minimum(np.maximum(centre + half_width * actions.astype(float), low), high)
             if not self.dtype.startswith("float"):
                 actions = np.rint(actions)
             elif self.whole:
@@ -288,6 +292,8 @@ class Space:
 
     def read(self, observation: object, source: str, leading: tuple[int, ...] = ()) -> np.ndarray:
         """Return this part of a raw observation from `source`, or refuse one that does not match the space."""
+        if type(observation) is np.ndarray and (observation.dtype, observation.shape, leading) == self._as_declared:
+            return observation
         try:
             values = np.asarray(self.pick(observation))
         except UsageError:
@@ -301,13 +307,28 @@ class Space:
                 raise self._mismatch(source, f"has shape {values.shape}")
             values = values.reshape(leading + self.shape)
         if not self.continuous:
-            flat = values.reshape(-1, self.size)
-            low, high = self.bounds
-            if ((flat < low) | (flat > high) | (flat % 1 != 0)).any():
+            if not self._are_choices(values):
                 raise self._mismatch(source, f"is {values.tolist()}")
         elif self.dtype == "uint8" and values.dtype != np.uint8 and (values != values.astype(np.uint8)).any():
             raise self._mismatch(source, f"holds {values.dtype} values that are not bytes")
         return values
+
+    @cached_property
+    def _as_declared(self) -> tuple[object, ...]:
+        """The type, shape and leading axes of a whole observation that needs no closer look, if there is such a one."""
+        is_plain = self.continuous and not (self.path or self.columns)
+        return (np.dtype(self.dtype), self.shape, ()) if is_plain else ()
+
+    def _are_choices(self, values: np.ndarray) -> bool:
+        """Whether all values are whole numbers within the bounds."""
+        if values.size == 1:  # Python compares one number ten times as fast.
+            value = values.item()
+            return self.low[0] <= value <= self.high[0] and value % 1 == 0
+        if values.dtype.kind == "f" and (values % 1 != 0).any():
+            return False
+        flat = values.reshape(-1, self.size)
+        low, high = self.bounds
+        return not ((flat < low) | (flat > high)).any()
 
     def _mismatch(self, source: str, fault: str) -> UsageError:
         part = f" {self.name!r}" if self.path else ""

@@ -147,11 +147,9 @@ class Buffers:
         """Make an array with an entry of `shape` for each env."""
         return self.arrays.zeros((self.num_envs, *shape), dtype)
 
-    def flags(self, indices: np.ndarray) -> Array:
-        """Return a flag for each env, true for those in `indices`."""
-        chosen = np.zeros(self.num_envs, bool)
-        chosen[indices] = True
-        return self.arrays.of(chosen)
+    def rows(self, indices: np.ndarray) -> Array:
+        """Return these envs as `arrays.put` takes them. For tensors, that is a flag for each env."""
+        return self.arrays.rows(indices, self.num_envs)
 
     def task_reward(self, group: Group) -> Array:
         """Return the array that holds a group's reward without any shaping."""

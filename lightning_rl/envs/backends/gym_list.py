@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ from lightning_rl.envs.episodes import Start, find
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.members import prepare_all
 from lightning_rl.envs.reward_wrappers import RAW_REWARD, Statistics, load_statistics, statistics_of
-from lightning_rl.envs.wrappers import Info
+from lightning_rl.envs.wrappers import Info, Step
 from lightning_rl.errors import UsageError
 from lightning_rl.spaces import Spaces
 
@@ -44,12 +45,13 @@ class GymListBackend(Backend):
         self._group = group
         self._parts = [(part, self.buffers.frame[group.key("observation", part.name)]) for part in group.observation]
         self._columns = [self.buffers.results[key,][:, 0] for key in ("reward", "terminated", "truncated")]
+        self._raw_rewards = self.buffers.raw_rewards.get(group.name)
         self._infos: list[Info] = [{}] * len(envs)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
 
     def reset(self, indices: np.ndarray, starts: Iterable[Start]) -> None:
-        for index, start in zip(indices, starts, strict=True):
+        for index, start in zip(indices.tolist(), starts, strict=True):
             self._write(index, *self.envs[index].reset(seed=start.seed))
 
     def step(self, actions: list[np.ndarray], active: np.ndarray) -> None:
@@ -64,18 +66,16 @@ class GymListBackend(Backend):
             other.result()
 
     def _step_some(self, actions: np.ndarray, indices: list[int]) -> None:
-        reward, terminated, truncated = self._columns
+        rewards, terminations, truncations = self._columns
         for index in indices:
             result = self.envs[index].step(actions[index])
-            if len(result) != 5:
-                raise UsageError(f"{self._name}.step() must return (observation, reward, terminated, truncated, info).")
             try:
-                reward[index], terminated[index], truncated[index] = result[1:4]
+                observation, rewards[index], terminations[index], truncations[index], info = result
             except ValueError:
-                reward[index], terminated[index], truncated[index] = (_scalar(x, self._name) for x in result[1:4])
-            self._write(index, result[0], result[4])
-            if self.buffers.raw_rewards:
-                self.buffers.raw_rewards[self._group.name][index] = result[4].get(RAW_REWARD, reward[index])
+                observation, rewards[index], terminations[index], truncations[index], info = _mended(result, self._name)
+            self._write(index, observation, info)
+            if self._raw_rewards is not None:
+                self._raw_rewards[index] = info.get(RAW_REWARD, rewards[index])
 
     def _write(self, index: int, observation: object, info: Info) -> None:
         for part, rows in self._parts:
@@ -104,6 +104,15 @@ class GymListBackend(Backend):
             self._pool.shutdown()
         for env in self.envs:
             env.close()
+
+
+def _mended(result: tuple[Any, ...], name: str) -> Step:
+    """Return a step whose reward or flags came as arrays of one element, with numbers in their place."""
+    if len(result) != 5:
+        raise UsageError(f"{name}.step() must return (observation, reward, terminated, truncated, info).")
+    observation, *numbers, info = result
+    reward, terminated, truncated = (_scalar(number, name) for number in numbers)
+    return observation, reward, bool(terminated), bool(truncated), info
 
 
 def _scalar(value: object, name: str) -> float:

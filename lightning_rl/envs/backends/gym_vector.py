@@ -119,7 +119,7 @@ class GymVectorBackend(Backend):
     def _write(self, observations: object, infos: Info, rows: np.ndarray, whole: bool = True) -> None:
         """Write `rows` of the frame, from arrays over all envs, or over just those rows."""
         if self.traits.device is not None:
-            return self._write_tensors(observations, infos, self.buffers.flags(rows))
+            return self._write_tensors(observations, infos, self.buffers.rows(rows))
         source = rows if whole else np.arange(len(rows))
         for part in self._group.observation:
             values = part.read(observations, self._name, (self.traits.num_envs if whole else len(rows),))

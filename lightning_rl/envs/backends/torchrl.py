@@ -221,7 +221,7 @@ class TorchRLBackend(Backend):
                 self.buffers.arrays.put(frame, rows, values)
 
     def reset(self, indices: np.ndarray, starts: Iterable[Start]) -> None:
-        chosen = self.buffers.flags(indices)
+        chosen = self.buffers.rows(indices)
         if len(indices) == self.traits.num_envs:
             with self._simulating():
                 if self._auto_resets:  # After an ending, its first reset shows the episode that it had begun by itself.

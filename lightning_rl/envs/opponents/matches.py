@@ -240,7 +240,7 @@ class MatchBackend(Backend):
         returns = np.array([[game.returns.get(agent, np.nan) for agent in self._agents.values()] for game in games])
         ours = np.reshape(players, returns.shape) == POLICY
         returns[ours & ~(ours & ~np.isnan(returns)).any(-1, keepdims=True)] = 0.0  # None of ours ever took part.
-        return replace(snapshot, returns=returns, players=players)
+        return snapshot._replace(returns=returns, players=players)
 
     def _role(self, kind: str | int, agent: str) -> int:
         if kind == "latest":
