@@ -14,12 +14,11 @@ class StoredRuns:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def ensure(self, run: dict[str, Any], measure: Callable[[], dict[str, Any]], only: str = "") -> dict[str, Any]:
-        """Print and return the row of `run`. A new one holds what `measure` gives, or `only` one key of that."""
+    def ensure(self, run: dict[str, Any], measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Print and return the row of `run`. A new one holds what `measure` gives."""
         row = next((row for row in self._rows() if run.items() <= row.items()), None)
         if row is None:
-            result = measure()
-            row = run | ({only: result[only]} if only else result)
+            row = run | measure()
             partial = self.path.with_suffix(".partial")
             partial.write_text(json.dumps([*self._rows(), row], indent=1) + "\n")
             partial.replace(self.path)

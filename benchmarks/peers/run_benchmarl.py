@@ -9,7 +9,7 @@ from benchmarl.algorithms import MappoConfig
 from benchmarl.environments.pettingzoo.common import PettingZooClass
 from benchmarl.experiment import Callback, Experiment, ExperimentConfig
 from benchmarl.models import GruConfig
-from timing import Settings, Stopwatch, main
+from timing import Settings, Turns, main
 from torchrl.envs import PettingZooWrapper
 
 
@@ -28,27 +28,19 @@ class Task(PettingZooClass):
         return make
 
 
-class Clock(Callback):
-    """Ends the warm-up after its last update, and reads the time after each later one."""
-
-    def __init__(self, warmup_frames: int) -> None:
+class Marks(Callback):
+    def __init__(self, turns: Turns) -> None:
         super().__init__()
-        self.warmup_frames = warmup_frames
-        self.stopwatch = Stopwatch()
-        self.result: dict[str, float] = {}
+        self.turns = turns
 
     def on_train_end(self, training_td: Any, group: str) -> None:
-        frames = self.experiment.total_frames
-        if frames <= self.warmup_frames:
-            self.stopwatch.begin_steady(frames)
-        else:
-            self.result = self.stopwatch.result(frames)
+        self.turns.mark(self.experiment.total_frames)
 
 
 def make_config(settings: Settings, folder: str) -> ExperimentConfig:
     config = ExperimentConfig.get_from_yaml()
     config.lr, config.gamma, config.clip_grad_val = settings["lr"], settings["gamma"], settings["max_grad_norm"]
-    config.max_n_frames = settings["warmup_frames"] + settings["frames"]
+    config.max_n_frames = settings["total_frames"]
     config.on_policy_n_envs_per_worker = settings["num_envs"]
     config.on_policy_collected_frames_per_batch = settings["num_envs"] * settings["rollout_steps"]
     config.on_policy_n_minibatch_iters = settings["update_epochs"]
@@ -58,14 +50,13 @@ def make_config(settings: Settings, folder: str) -> ExperimentConfig:
     return config
 
 
-def measure(settings: Settings) -> dict[str, float]:
+def measure(settings: Settings) -> None:
     torch.set_num_threads(1)
     algorithm = MappoConfig.get_from_yaml()
     algorithm.clip_epsilon, algorithm.lmbda = settings["clip_range"], settings["gae_lambda"]
     network = GruConfig.get_from_yaml()
     network.hidden_size, network.mlp_num_cells = settings["recurrent_size"], settings["hidden_sizes"]
     network.mlp_activation_class = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[settings["activation"]]
-    clock = Clock(settings["warmup_frames"])
     with tempfile.TemporaryDirectory() as folder:
         experiment = Experiment(
             task=Task(settings),
@@ -73,11 +64,9 @@ def measure(settings: Settings) -> dict[str, float]:
             model_config=network,
             seed=settings["seed"],
             config=make_config(settings, folder),
-            callbacks=[clock],
+            callbacks=[Marks(Turns(settings))],
         )
-        clock.stopwatch = Stopwatch()  # construction is not timed
         experiment.run()
-    return clock.result
 
 
 if __name__ == "__main__":

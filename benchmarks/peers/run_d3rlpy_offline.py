@@ -1,4 +1,4 @@
-"""d3rlpy's IQL, TD3+BC and discrete CQL on one of its own logs: the return, and the updates in a second of CPU time.
+"""d3rlpy's IQL, TD3+BC and discrete CQL on one of its own logs, and the return that they reach.
 
 Each keeps its defaults, and gets the scaling of observations and actions that d3rlpy's examples give it.
 """
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from timing import Settings, Stopwatch, main, use_one_thread
+from timing import Settings, main, use_one_thread
 from true_return import true_return
 
 
@@ -28,14 +28,9 @@ def measure(settings: Settings) -> dict[str, Any]:
         scaler.fit_with_transition_picker(dataset.episodes, dataset.transition_picker)
     model.build_with_dataset(dataset)
 
-    stopwatch, start = Stopwatch(), settings["warmup_updates"]
-    for update in range(settings["updates"]):
-        if update == start:
-            stopwatch.begin_steady(start)
+    for _ in range(settings["updates"]):
         model.update(dataset.sample_transition_batch(model.batch_size))
-    timed = stopwatch.result(settings["updates"])
-    score = true_return(model.predict, settings["env"], settings["episodes"])
-    return {"return": score, "updates_per_cpu_second": timed["frames"] / timed["cpu_seconds"]}
+    return {"return": true_return(model.predict, settings["env"], settings["episodes"])}
 
 
 if __name__ == "__main__":

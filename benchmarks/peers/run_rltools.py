@@ -1,18 +1,17 @@
-"""RLtools' PPO and SAC, which are C++ with MKL and step the same Python envs. Its build is not timed.
+"""RLtools' PPO and SAC, which are C++ with MKL and step the same Python envs. Its build is kept, and not timed.
 
 It clips no gradients and scales neither observations nor rewards.
 """
 
 from typing import Any
 
-from timing import Settings, Stopwatch, main, use_one_thread
+from timing import Settings, Turns, main, use_one_thread
 
 
-def measure(settings: Settings) -> dict[str, Any]:
+def measure(settings: Settings) -> None:
     use_one_thread()
     import rltools
 
-    end = settings["warmup_frames"] + settings["frames"]
     frames_per_step = settings["num_envs"] * settings["rollout_steps"]
     arguments = {
         "interface_name": settings["env"].replace("-", "_"),
@@ -20,7 +19,7 @@ def measure(settings: Settings) -> dict[str, Any]:
         "GAMMA": settings["gamma"],
         "OPTIMIZER_ALPHA": settings["lr"],
         "N_ENVIRONMENTS": settings["num_envs"],
-        "STEP_LIMIT": end // frames_per_step,
+        "STEP_LIMIT": settings["total_frames"] // frames_per_step,
         "EPISODE_STEP_LIMIT": make_env(settings).spec.max_episode_steps,
     }
     (width,) = set(settings["hidden_sizes"])
@@ -31,12 +30,10 @@ def measure(settings: Settings) -> dict[str, Any]:
     arguments |= {"PPO": ppo_arguments, "SAC": sac_arguments}[settings["algorithm"]](settings)
     loop = getattr(rltools, settings["algorithm"])(lambda: make_env(settings), **arguments).State(settings["seed"])
 
-    watch = Stopwatch()
-    for frames in range(0, end, frames_per_step):
-        if frames == settings["warmup_frames"]:
-            watch.begin_steady(frames)
+    turns = Turns(settings)
+    for frames in range(0, settings["total_frames"], frames_per_step):
+        turns.mark(frames)
         loop.step()
-    return watch.result(end)
 
 
 def make_env(settings: Settings) -> Any:

@@ -1,18 +1,23 @@
-"""Stable-Baselines3's PPO, DDPG and DQN. Settings with a `target_return` measure the time to reach it instead."""
+"""Stable-Baselines3's PPO, DDPG, TD3 and DQN: in turns, as a whole run, or until they reach a `target_return`."""
 
+import statistics
 import time
 from typing import Any
 
-from sb3_family import common_arguments, make_envs, ppo_arguments, time_training, torch_network
+from sb3_family import common_arguments, make_envs, ppo_arguments, torch_network, train_in_turns
 from timing import Settings, main, use_one_thread
 
 
-def measure(settings: Settings) -> dict[str, Any]:
+def measure(settings: Settings) -> dict[str, Any] | None:
     if "target_return" in settings:
         return time_to_return(settings)
     use_one_thread()
-    build = {"PPO": ppo, "DDPG": ddpg, "DQN": dqn}[settings["algorithm"]]
-    return time_training(build(settings), settings)
+    build = {"PPO": ppo, "DDPG": deterministic, "TD3": deterministic, "DQN": dqn}[settings["algorithm"]]
+    model = build(settings)
+    if "lap_seconds" in settings:
+        return train_in_turns(model, settings)
+    model.learn(settings["total_frames"])
+    return {"return": statistics.mean(episode["r"] for episode in list(model.ep_info_buffer)[-10:])}
 
 
 def ppo(settings: Settings) -> Any:
@@ -21,15 +26,16 @@ def ppo(settings: Settings) -> Any:
     return PPO("MlpPolicy", policy_kwargs=torch_network(settings), **ppo_arguments(settings))
 
 
-def ddpg(settings: Settings) -> Any:
+def deterministic(settings: Settings) -> Any:
     import numpy as np
-    from stable_baselines3 import DDPG
+    import stable_baselines3
     from stable_baselines3.common.noise import NormalActionNoise
 
     arguments = replay_arguments(settings)
     shape = arguments["env"].action_space.shape
     noise = NormalActionNoise(np.zeros(shape), np.full(shape, settings["exploration_noise"]))
-    return DDPG("MlpPolicy", tau=settings["tau"], action_noise=noise, **arguments)
+    algorithm = getattr(stable_baselines3, settings["algorithm"])
+    return algorithm("MlpPolicy", tau=settings["tau"], action_noise=noise, **arguments)
 
 
 def dqn(settings: Settings) -> Any:

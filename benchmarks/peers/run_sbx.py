@@ -2,7 +2,7 @@
 
 import os
 
-from sb3_family import ppo_arguments, time_training
+from sb3_family import ppo_arguments, train_in_turns
 from timing import Settings, main, use_one_thread
 
 
@@ -18,14 +18,14 @@ def hold_jax_to_one_thread() -> None:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-def measure(settings: Settings) -> dict[str, float]:
+def measure(settings: Settings) -> None:
     use_one_thread()
     hold_jax_to_one_thread()
     import jax
     from sbx import PPO
 
     network = {"net_arch": settings["hidden_sizes"], "activation_fn": getattr(jax.nn, settings["activation"])}
-    return time_training(PPO("MlpPolicy", policy_kwargs=network, **ppo_arguments(settings)), settings)
+    train_in_turns(PPO("MlpPolicy", policy_kwargs=network, **ppo_arguments(settings)), settings)
 
 
 if __name__ == "__main__":

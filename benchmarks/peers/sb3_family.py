@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from timing import Settings, Stopwatch
+from timing import Settings, Turns
 
 
 def make_envs(settings: Settings, num_envs: int, seed: int) -> Any:
@@ -44,9 +44,16 @@ def torch_network(settings: Settings) -> dict[str, Any]:
     return {"net_arch": settings["hidden_sizes"], "activation_fn": activation}
 
 
-def time_training(model: Any, settings: Settings) -> dict[str, float]:
-    stopwatch = Stopwatch()
-    model.learn(settings["warmup_frames"])
-    stopwatch.begin_steady(model.num_timesteps)
-    model.learn(settings["frames"], reset_num_timesteps=False)
-    return stopwatch.result(model.num_timesteps)
+def train_in_turns(model: Any, settings: Settings) -> None:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    turns = Turns(settings)
+
+    class Marks(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            turns.mark(model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return True
+
+    model.learn(settings["total_frames"], Marks())

@@ -20,7 +20,6 @@ LOGS = {"Pendulum-v1": "pendulum_v1.1.0.h5", "CartPole-v1": "cartpole_v1.1.0.h5"
 OURS = {"Pendulum-v1": ("IQL", "TD3BC", "BC"), "CartPole-v1": ("IQL", "BC")}
 THEIRS = {"Pendulum-v1": ("IQL", "TD3PlusBC"), "CartPole-v1": ("DiscreteCQL",)}
 EPISODES = 100
-WARMUP_UPDATES = 200
 
 
 def ours(logs: Path, env: str, algorithm: str, updates: int, seed: int) -> dict[str, float]:
@@ -31,7 +30,7 @@ def ours(logs: Path, env: str, algorithm: str, updates: int, seed: int) -> dict[
 
 
 def theirs(logs: Path, peers: Path, **settings: object) -> dict[str, float]:
-    fixed = {"file": str(logs / LOGS[settings["env"]]), "episodes": EPISODES, "warmup_updates": WARMUP_UPDATES}
+    fixed = {"file": str(logs / LOGS[settings["env"]]), "episodes": EPISODES}
     return run_peer("run_d3rlpy_offline", settings | fixed, peers)
 
 
@@ -52,7 +51,7 @@ def main() -> None:
         algorithms, measure = libraries[library]
         for algorithm in algorithms[env]:
             run = {"env": env, "algorithm": algorithm, "updates": given.updates, "seed": seed}
-            stored.ensure({"library": library, **run}, functools.partial(measure, **run), only="return")
+            stored.ensure({"library": library, **run}, functools.partial(measure, **run))
 
 
 if __name__ == "__main__":

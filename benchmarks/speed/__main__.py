@@ -1,110 +1,97 @@
-"""Frames per second beside each peer and the last release, with equal settings and one thread, taking turns in one run.
+"""Training speed, a whole run and the first build, beside the peers and the last release, with equal settings.
 
-    python -m benchmarks.speed ppo_hopper dqn_cartpole
-    python -m benchmarks.speed dqn_cartpole --sides run_sb3 release_eager eager
+    python -m benchmarks.speed
+    python -m benchmarks.speed dqn_cartpole --sides run_sb3 compiled --trial
 
-Run it on a quiet machine. Each peer is installed from PyPI into its own environment under --peers, and the release is
-taken from git into that folder, unless they are there. Each side trains in a new process. Rounds are saved as they
-finish, so a stopped benchmark goes on where it was; delete a workload's entry to repeat it.
+Each side has a process of its own, and one runs at a time. Each peer is installed from PyPI into its own environment
+under --peers, and the release is taken from git into that folder, unless they are there.
 """
 
-import argparse
-import json
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Generator
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
-import numpy as np
-import torch
-
-from benchmarks.peers import run_peer
-from benchmarks.report import multiple, rate
+from benchmarks.peers import peer_arguments
+from benchmarks.speed import rounds
 from benchmarks.speed.hopper_log import write_hopper_shaped_data
-from benchmarks.speed.own_runs import run_own, run_release
-from benchmarks.speed.settings import PEERS, WORKLOADS
-from lightning_rl.envs.making import EnvMaker
+from benchmarks.speed.processes import CHECKOUT, Command, call, laps, python, release_in, run
+from benchmarks.speed.rounds import Sides, repeat
+from benchmarks.speed.settings import BUILDS, LAP_SECONDS, STEPPING, STEPPINGS, WHOLE_RUN, WORKLOADS
 
-RESULTS = Path(__file__).parent / "results" / "speed.json"
-STEPPING = ("sync", "threads", "envpool")
-OURS = ("release_eager", "eager", "release_compiled", "compiled")
-SIDES = (*sorted({peer for peers in PEERS.values() for peer in peers}), *OURS, "simulator", *STEPPING)
-
-
-def stepping(settings: dict, how: str) -> dict:
-    """Step our batch of envs with ready-made random actions, on as many cores as `how` uses."""
-    envs = EnvMaker(settings["env"], stepping=how).open(settings["num_envs"], seed=0)
-    shape = (settings["frames"] // envs.num_envs, envs.num_envs, envs.spaces.groups[0].action.size)
-    actions = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
-    started = time.perf_counter()
-    for action in actions:
-        envs.step({("action",): action})
-    seconds = time.perf_counter() - started
-    envs.close()
-    return {"frames": settings["frames"], "seconds": seconds}
+ROWS = (*WORKLOADS, *STEPPING, "whole_run", *BUILDS)
+DEFAULT_RUN = """
+import json, lightning as L, lightning_rl as lrl
+trainer = L.Trainer()
+trainer.fit(lrl.{algorithm}(), lrl.RolloutDataModule({env!r}, total_frames={total_frames}, seed={seed}))
+print("\\n" + json.dumps(dict([("return", trainer.callback_metrics["eval/return"].item())])))
+"""
 
 
-def simulator(settings: dict) -> dict:
-    """Step the bare env with ready-made random actions."""
-    env = gym.make(settings["env"], disable_env_checker=True)
-    env.reset(seed=0)
-    actions = [env.action_space.sample() for _ in range(3000)]
-    started, cpu_started = time.perf_counter(), time.process_time()
-    for action in actions:
-        if any(env.step(action)[2:4]):
-            env.reset()
-    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
-    return {"frames": len(actions), "seconds": seconds, "cpu_seconds": cpu_seconds, "warmup_seconds": 0}
+def sides_of(name: str, peers: Path, seconds: float, log: str) -> Sides:
+    if name in STEPPING:
+        settings = STEPPING[name] | {"lap_seconds": seconds / 2}
+        return {how: laps(call(CHECKOUT, "stepping.batch", settings | {"stepping": how})) for how in STEPPINGS}
+    if name == "whole_run":
+        return whole_run_sides(peers)
+    settings = WORKLOADS[BUILDS.get(name, name)] | {"lap_seconds": seconds}
+    if "env" not in settings:
+        settings["file"] = log
+    if name in BUILDS:
+        settings |= {"compile": True, "lap_seconds": 0}
+        packages = {"release_compiled": release_in(peers), "compiled": CHECKOUT}
+        return {side: repeat(build, call(path, "training.in_turns", settings)) for side, path in packages.items()}
+    return training_sides(settings, peers)
 
 
-def sides_of(name: str, peers: Path) -> dict[str, Callable[[dict], dict]]:
-    if name.startswith("stepping_"):
-        return {how: partial(stepping, how=how) for how in STEPPING}
-    sides = {peer: partial(run_peer, peer, folder=peers) for peer in PEERS[name]}
-    for mode in ("eager", "compiled"):
-        sides[f"release_{mode}"] = partial(run_release, compile=mode == "compiled", folder=peers)
-        sides[mode] = partial(run_own, compile=mode == "compiled")
-    if name == "ppo_hopper":
-        sides["simulator"] = simulator
+def training_sides(settings: dict, peers: Path) -> Sides:
+    def peer_laps(peer: str) -> Generator[dict, None, None]:  # A peer is installed only when its turn comes.
+        yield from laps(Command(peer_arguments(peer, settings, peers)))
+
+    sides = {peer: peer_laps(peer) for peer in settings["peers"]}
+    released = settings | settings.get("in_release", {}) | {"compile": True}
+    sides["release_compiled"] = laps(call(release_in(peers), "training.in_turns", released))
+    sides["compiled"] = laps(call(CHECKOUT, "training.in_turns", settings | {"compile": True}))
+    if "stepping" not in settings:
+        sides["eager"] = laps(call(CHECKOUT, "training.in_turns", settings | {"compile": False}))
+    if settings.get("simulator"):
+        sides["simulator"] = laps(call(CHECKOUT, "stepping.simulator", settings))
     return sides
 
 
-def summary(rounds: list[dict]) -> str:
-    """Give each side's speed as a multiple of the first side's, with its range over the rounds."""
-    first, *others = rounds[0]
-    ratios = (f"{side} {multiple(rounds, side, first)}" for side in others)
-    return f"as a multiple of {first}: {', '.join(ratios)}"
+def whole_run_sides(peers: Path) -> Sides:
+    def theirs() -> dict:
+        return whole_run(Command(peer_arguments("run_sb3", WHOLE_RUN, peers)))
+
+    def ours(package: Path) -> dict:
+        return whole_run(python(package, "-c", DEFAULT_RUN.format(**WHOLE_RUN)).setting(OMP_NUM_THREADS=None))
+
+    return {"run_sb3": repeat(theirs), "release": repeat(ours, release_in(peers)), "default": repeat(ours, CHECKOUT)}
+
+
+def whole_run(command: Command) -> dict:
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as folder:
+        result = run(command.caching_in(cache), folder)
+    return result.pop("printed") | result
+
+
+def build(command: Command) -> dict:
+    """Return how much longer a short run takes with an empty cache than with the one that it leaves."""
+    with tempfile.TemporaryDirectory() as cache:
+        first = run(command.caching_in(cache))
+        later = run(command.caching_in(cache))
+    times = {name: first[name] - later[name] for name in ("seconds", "cpu_seconds")}
+    return times | {"later_seconds": later["seconds"], "peak_mb": first["printed"]["peak_mb"]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = rounds.make_parser(description=__doc__, rows=ROWS, results="speed")
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="by default all that a workload has")
-    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--seconds", type=float, default=LAP_SECONDS, help="the least that a side trains in a round")
     args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"There is no workload {min(unknown)}.")
-    torch.set_num_threads(1)
-    results = json.loads(args.results.read_text()) if args.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.workloads or WORKLOADS:
-            sides = {side: run for side, run in sides_of(name, args.peers).items() if side in args.sides}
-            if not sides:
-                continue
-            settings = WORKLOADS[name]
-            if settings.get("algorithm") == "DecisionTransformer":
-                settings = settings | {"file": write_hopper_shaped_data(Path(folder, "data.npz"))}
-            rounds = results.setdefault(name, [])
-            while len(rounds) < args.rounds:
-                rounds.append({side: {k: round(x, 3) for k, x in run(settings).items()} for side, run in sides.items()})
-                args.results.write_text(json.dumps(results, indent=1) + "\n")
-                rates = (f"{side} {rate(run):.4g}" for side, run in rounds[-1].items())
-                print(f"{name}, per second: {', '.join(rates)}", flush=True)
-            print(f"{name}, {summary(rounds)}", flush=True)
+        log = write_hopper_shaped_data(Path(folder, "log.npz"))
+        rounds.measure(args, ROWS, partial(sides_of, peers=args.peers, seconds=args.seconds, log=log))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ left out. Lambdas count as functions, and comprehensions do not. The counts do n
 """
 
 import argparse
-import json
+import math
 import sys
 from collections import Counter
 from pathlib import Path
@@ -17,16 +17,17 @@ from types import CodeType, FrameType
 import lightning as L
 
 import lightning_rl as lrl
-from benchmarks.speed.own_runs import CHECKOUT, RELEASE, python, release_in
+from benchmarks.peers.timing import Stopwatch
+from benchmarks.speed.processes import CHECKOUT, RELEASE, call, release_in, run
 from benchmarks.speed.settings import WORKLOADS
 from benchmarks.speed.training import train
 
 SETTINGS = {
-    "SAC": WORKLOADS["sac_pendulum"] | {"random_frames": 128, "warmup_frames": 150, "frames": 300},
-    "PPO": WORKLOADS["ppo_pendulum"] | {"rollout_steps": 32, "update_epochs": 2, "warmup_frames": 1024, "frames": 2048},
+    "SAC": WORKLOADS["sac_pendulum"] | {"random_frames": 128, "frames_per_epoch": 150},
+    "PPO": WORKLOADS["ppo_pendulum"]
+    | {"num_envs": 4, "rollout_steps": 32, "update_epochs": 2, "frames_per_epoch": 1024},
 }
 COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
-COUNT = "import json; from benchmarks.speed import calls; print(json.dumps(calls.count_all()))"
 
 
 class Calls(L.Callback):
@@ -50,8 +51,8 @@ class Calls(L.Callback):
 def count(settings: dict) -> list[tuple[str, str, float]]:
     """Return the file, the name and the calls in a frame of each function on the steady path."""
     calls = Calls()
-    train(settings, compile=False, callback=calls)
-    frames = settings["warmup_frames"]
+    frames = settings["frames_per_epoch"]
+    train(settings | {"compile": False, "total_frames": 3 * frames}, Stopwatch(0, math.inf), callbacks=[calls])
     rollouts = frames // (settings["num_envs"] * settings["rollout_steps"])
     package = Path(lrl.__file__).parent
     functions = []
@@ -64,8 +65,8 @@ def count(settings: dict) -> list[tuple[str, str, float]]:
     return sorted(functions)
 
 
-def count_all() -> dict[str, list[tuple[str, str, float]]]:
-    return {name: count(settings) for name, settings in SETTINGS.items()}
+def count_all(workloads: dict[str, dict]) -> dict[str, list[tuple[str, str, float]]]:
+    return {name: count(settings) for name, settings in workloads.items()}
 
 
 def main() -> None:
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="name each function, with its calls in a frame")
     args = parser.parse_args()
     package = release_in(args.peers) if args.release else CHECKOUT
-    for algorithm, functions in json.loads(python(COUNT, package=package).splitlines()[-1]).items():
+    for algorithm, functions in run(call(package, "calls.count_all", SETTINGS))["printed"].items():
         files = {file for file, _, _ in functions}
         calls = sum(calls for _, _, calls in functions)
         print(f"{algorithm}: {len(functions)} functions in {len(files)} files, and {calls:.1f} calls in a frame")

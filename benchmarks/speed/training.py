@@ -1,84 +1,76 @@
 """Our side of a workload. It uses only documented names, so that it runs on the last release too."""
 
-import time
 import warnings
-from dataclasses import dataclass
 
 import lightning as L
+from lightning.pytorch.loggers import Logger
 
 import lightning_rl as lrl
+from benchmarks.peers.timing import Stopwatch, Turns
 from benchmarks.speed.settings import TRANSFORMER_SIZE
 from benchmarks.stored_runs import quiet_trainer
 
 
-@dataclass(frozen=True)
-class Clocks:
-    wall: float
-    cpu: float
+class Marks(Logger):
+    """Marks a stopwatch whenever the run logs, and stops the run when the lap is over.
 
-
-class Stopwatch(L.Callback):
-    """Reads the clocks when training starts and after each epoch, so the warm-up must be a whole number of epochs.
-
-    A hook that ran between two updates would change what is timed, since a compiled run then updates eagerly.
-
-    Attributes:
-        marks: The clocks, by the frames trained on, or offline by the updates.
+    A run logs between two rollouts, against its frames or offline its updates. A hook around each batch would change
+    what is timed, since a compiled run could then not make many updates in one step.
     """
 
-    def __init__(self) -> None:
-        self.marks: dict[int, Clocks] = {}
+    name = "marks"
+    version = 0
 
-    def on_train_start(self, trainer: L.Trainer, model: lrl.Algorithm) -> None:
-        self.marks[0] = Clocks(time.perf_counter(), time.process_time())
+    def __init__(self, watch: Stopwatch) -> None:
+        super().__init__()
+        self.watch = watch
+        self.trainer: L.Trainer | None = None
 
-    def on_train_epoch_end(self, trainer: L.Trainer, model: lrl.Algorithm) -> None:
-        offline = isinstance(trainer.datamodule, lrl.TrajectoryDataModule)
-        self.marks[model.updates if offline else model.frames] = Clocks(time.perf_counter(), time.process_time())
+    def log_hyperparams(self, *_: object, **__: object) -> None:
+        pass
 
-    def result(self, start: int, end: int) -> dict[str, float]:
-        """Return the times of the steady part, from `start` to `end`, and of the warm-up before it."""
-        return {
-            "frames": end - start,
-            "seconds": self.marks[end].wall - self.marks[start].wall,
-            "cpu_seconds": self.marks[end].cpu - self.marks[start].cpu,
-            "warmup_seconds": self.marks[start].wall - self.marks[0].wall,
-        }
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        if not self.trainer.should_stop and self.watch.mark(step):
+            self.trainer.should_stop = True
 
 
-def ours(settings: dict, compile: bool, ranks: int = 1) -> dict[str, float]:
-    """Time a workload."""
-    watch = Stopwatch()
-    train(settings, compile, watch, ranks)
-    return watch.result(settings["warmup_frames"], settings["warmup_frames"] + settings["frames"])
-
-
-def train(settings: dict, compile: bool, callback: L.Callback, ranks: int = 1) -> None:
-    """Train on a workload, in epochs as long as its warm-up."""
-    start = settings["warmup_frames"]
-    end = start + settings["frames"]
-    if settings["algorithm"] == "DecisionTransformer":
-        model = lrl.DecisionTransformer(**{name: settings[name] for name in TRANSFORMER_SIZE}, compile=compile)
-        data = lrl.TrajectoryDataModule(settings["file"], validation_fraction=0, updates_per_epoch=start, seed=0)
-        limits = {"max_steps": end}
-    else:
-        model = build(settings, compile)
-        env = settings["env"].replace("mpe2.", "mpe2/")
-        data = lrl.RolloutDataModule(
-            env, settings["num_envs"], end, settings["seed"], settings.get("env_kwargs"), frames_per_epoch=start
-        )
-        limits = {}
-    fit(model, data, devices=ranks, callbacks=[callback], **limits)
-
-
-def fit(model: lrl.Algorithm, data: L.LightningDataModule, **arguments: object) -> None:
-    """Train without evaluating, logging or saving. It is an error if a model that is to compile does not."""
+def fit(model: L.LightningModule, data: L.LightningDataModule, watch: Stopwatch, **arguments: object) -> None:
+    """Train until the lap is over, with no evaluation and no file. It is an error if a model fails to compile."""
+    marks = Marks(watch)
+    marks.trainer = quiet_trainer(limit_val_batches=0, logger=marks, **arguments)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "compile=True is ignored")
-        quiet_trainer(limit_val_batches=0, **arguments).fit(model, data)
+        warnings.filterwarnings("error", "compile=True")
+        marks.trainer.fit(model, data)
 
 
-def build(settings: dict, compile: bool) -> L.LightningModule:
+def in_turns(settings: dict) -> None:
+    train(settings, Turns(settings))
+
+
+def train(settings: dict, watch: Stopwatch, **arguments: object) -> None:
+    """Train on a workload. Its settings also say whether to `compile`."""
+    if "file" in settings:
+        model = offline_model(settings)
+        data = lrl.TrajectoryDataModule(settings["file"], validation_fraction=0, seed=0)
+        arguments["max_steps"] = settings["total_frames"]
+    else:
+        model = online_model(settings)
+        same = ("num_envs", "total_frames", "seed", "env_kwargs", "stepping", "frames_per_epoch")
+        env = settings["env"].replace("mpe2.", "mpe2/")
+        data = lrl.RolloutDataModule(env, **{name: settings[name] for name in same if name in settings})
+    fit(model, data, watch, log_every_n_steps=settings.get("log_every_n_steps"), **arguments)
+
+
+def offline_model(settings: dict) -> L.LightningModule:
+    if settings["algorithm"] == "DecisionTransformer":
+        arguments = {name: settings[name] for name in TRANSFORMER_SIZE}
+    else:
+        network = lrl.MLP(settings["hidden_sizes"], settings["activation"])
+        arguments = {"actor": network, "critic": network, "batch_size": settings["batch_size"]}
+    return getattr(lrl, settings["algorithm"])(compile=settings["compile"], **arguments)
+
+
+def online_model(settings: dict) -> L.LightningModule:
     network = lrl.MLP(settings["hidden_sizes"], settings["activation"])
     if "recurrent" in settings:  # Our dense layer comes before the memory, and the peers' after it.
         network = {"gru": lrl.GRU, "lstm": lrl.LSTM}[settings["recurrent"]](settings["recurrent_size"], before=network)
@@ -93,7 +85,10 @@ def build(settings: dict, compile: bool) -> L.LightningModule:
         "max_grad_norm",
         "tau",
     )
-    arguments = {name: settings[name] for name in same if name in settings} | {"critic": network, "compile": compile}
+    arguments = {name: settings[name] for name in same if name in settings} | {
+        "critic": network,
+        "compile": settings["compile"],
+    }
     arguments |= {
         "observation_scaling": "running" if settings["normalize_observations"] else "none",
         "schedule": "constant",
