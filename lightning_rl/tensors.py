@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Key = tuple[str, ...]
+Array = Any  # A numpy array or a tensor. Their operators and indexing agree, but their types do not say so.
 Arrays = dict[Key, np.ndarray]
 Tensors = dict[Key, Tensor]
 K = TypeVar("K")

@@ -18,7 +18,7 @@ from lightning_rl.networks.modes import evaluating
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy import Actors, DeterministicActor, NetworkActor, SquashedActor
 from lightning_rl.policy.exploration import Noise, check_noise
-from lightning_rl.replay.sampler import Sampler
+from lightning_rl.replay.sampler import Draw, Sampler, as_batch
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.training.update import ParameterGroups
 
@@ -86,11 +86,13 @@ class ActorCritic(OffPolicyAlgorithm):
         is_delayed = self.updates % self.actor_interval != 0
         return ("actor",) if waits or is_delayed else ()
 
-    def draw_batch(self, sampler: Sampler, beta: float) -> TensorDict:
-        batch = super().draw_batch(sampler, beta)
+    def draw(self, sampler: Sampler, beta: float) -> Draw | TensorDict:
+        drawn = super().draw(sampler, beta)
         warm_up = self.warm_up
-        if warm_up is not None and self.diverges_offline:  # The other algorithms stay near the data by themselves.
-            batch["bc_radius"] = torch.full(batch.shape, warm_up.radius, device=self.device)
+        if warm_up is None or not self.diverges_offline:  # The other algorithms stay near the data by themselves.
+            return drawn
+        batch = as_batch(drawn)
+        batch["bc_radius"] = torch.full(batch.shape, warm_up.radius, device=self.device)
         return batch
 
     def summed_loss(self, steps: list[Transitions]) -> Tensor:
@@ -100,10 +102,9 @@ class ActorCritic(OffPolicyAlgorithm):
             return loss
         return loss + OnlineWarmUp.penalty(self.actors[0], self.q_critics[0][0], steps[0], radius[0])
 
-    def after_update(self) -> None:
-        actor_was_due = (self.updates - 1) % self.actor_interval == 0
-        if actor_was_due or self.target_interval is not None:
-            super().after_update()
+    def target_share(self, update: int) -> float:
+        actor_is_due = (update - 1) % self.actor_interval == 0
+        return super().target_share(update) if actor_is_due or self.target_interval is not None else 0.0
 
 
 class DeterministicActorCritic(ActorCritic):

@@ -1,6 +1,6 @@
 """The base class of every algorithm: its runs, the Trainer's hooks and its checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -19,6 +19,7 @@ from lightning_rl.arguments import hide_secrets, unsaved
 from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.initial_weights import Origin, learned_from_log
+from lightning_rl.compile.parts import PARTS, Part
 from lightning_rl.data.base import ExperienceDataModule, limits_of
 from lightning_rl.data.learner import Limits
 from lightning_rl.data.scoring import scoring_of
@@ -31,7 +32,7 @@ from lightning_rl.seeding import derive_seed, isolated, one_thread, restore_glob
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import moved
-from lightning_rl.training import hooks, setup
+from lightning_rl.training import automatic, hooks, setup
 from lightning_rl.training.callback import RunCallback, find_callback
 from lightning_rl.training.files import RunFiles
 from lightning_rl.training.logging import Logging
@@ -41,6 +42,8 @@ from lightning_rl.training.optimizers import FUSING_DEVICES, Optimizers, Progres
 from lightning_rl.training.run_state import RunState, gather_ranks, restore_rank
 from lightning_rl.training.signals import Signals
 from lightning_rl.training.steps import Epochs, GraphChecks, Updates
+
+COUNTS = ("frames", "updates")
 
 
 class Algorithm(AlgorithmInterface):
@@ -57,8 +60,9 @@ class Algorithm(AlgorithmInterface):
     loop: Loop
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Lightning notes the name of each hook on the model, 40 times an update. That needs none of torch's checks."""
-        if (value is None or type(value) is str) and name[0] == "_" and name in self.__dict__:
+        """Counts need none of torch's checks, nor does the name of each hook, which Lightning notes 40 times a step."""
+        is_hook_name = (value is None or type(value) is str) and name[0] == "_"
+        if (is_hook_name or name in COUNTS) and name in self.__dict__:
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
@@ -121,10 +125,29 @@ class Algorithm(AlgorithmInterface):
 
     def start(self, data: ExperienceDataModule, limits: Limits) -> Loop:
         """Open the data's stream, and return the loop over it."""
-        doubts_graphs = self.compile_asked and bool(hooks.unsafe([self], hooks.ROLLOUT_HOOKS))
-        self.loop = Loop(self, data.start(self, limits), doubts_graphs)
+        self.compiled_parts.choose(())
+        draws = self.batches if hooks.overrides(self, Algorithm, ["batches"]) else self.draws
+        doubts_graphs = bool(hooks.unsafe([self], hooks.ROLLOUT_HOOKS))
+        self.loop = Loop(self, data.start(self, limits), draws, doubts_graphs)
         self.data_identity = data.identity()
         return self.loop
+
+    def choose_compiling(self, limits: Limits, copies: int = 1) -> None:
+        """Decide whether the run that has just started compiles. One in a user's own loop never asks, and is eager.
+
+        Args:
+            copies: The number of such runs that one build serves.
+        """
+        if self.compile_asked != "auto":
+            self.compiled_parts.choose(PARTS if self.compile_asked else ())
+            return
+        compiles, reason = automatic.decide(self, limits, copies)
+        self.compiled_parts.choose(PARTS if compiles else (), reason)
+
+    def keep_compiling(self, parts: Sequence[Part]) -> None:
+        """Compile what the run did before it was resumed, unless the user has said otherwise."""
+        if self.compile_asked == "auto" and self.device.type == "cpu" and set(parts) != self.compiled_parts.in_use:
+            self.compiled_parts.choose(parts, "it was so before it was resumed")
 
     def store(self, rollout: TensorDict) -> TensorDict:
         """Count a rollout's frames, and return what `prepare` makes of it. A run without envs has no rollouts."""
@@ -143,14 +166,14 @@ class Algorithm(AlgorithmInterface):
         if data.stream is None:  # The Tuner trains with none of the run's callbacks.
             self.start_afresh()
             self.start(data, limits)
-        return iter(self.loop)
+        return self.loop.batches()
 
     def batches_for_own_loop(self, data: ExperienceDataModule, max_steps: int | None) -> Iterator[TensorDict]:
         """Yield a whole run's batches, and finish each once the caller has trained on it."""
         self.check_data(data)
         if not self.built:
             raise NotBuiltError
-        for batch in self._start_or_go_on(data, Limits(max_steps)):
+        for batch in self._start_or_go_on(data, Limits(max_steps)).batches():
             yield batch
             self.finish_batch(batch)
             self.metrics.clear()  # Nothing would log them.
@@ -176,7 +199,7 @@ class Algorithm(AlgorithmInterface):
         """Return this rank's place in the run."""
         return {
             "stream": self.loop.state_dict(),
-            "carry": {name: value.cpu() for name, value in self.carry.items()},
+            "carry": {name: value.cpu().clone() for name, value in self.carry.items()},
             "recorded": {name: value.item() for name, value in self.recorded.items() if not value.ndim},
         }
 
@@ -204,7 +227,9 @@ class Algorithm(AlgorithmInterface):
     # The update. Lightning's hooks hand each of its steps to `updater`.
 
     def training_step(self, batch: TensorDict) -> Tensor:
-        return self.recorded["loss/total"] if self.updater.run_as_one_graph(batch) else self.updater.loss(batch)
+        if self.updater.compiled is not None and self.updater.run_as_one_graph(batch, self.loop.latest):
+            return self.recorded["loss/total"]
+        return self.updater.loss(batch)
 
     def backward(self, loss: Tensor, *args: object, **kwargs: object) -> None:
         if loss.requires_grad or self.updater.compiled is None:  # A compiled update has made its own step.
@@ -214,9 +239,9 @@ class Algorithm(AlgorithmInterface):
         self.updater.clip(optimizer, check=self.trainer.scaler is None)
 
     @property
-    def wants_compile(self) -> bool:
-        """Whether graphs are asked for and can be kept true. In a user's own loop anything may change at any time."""
-        return self.compile_asked and self._in_trainer and not hooks.unsafe_at_every_update(self)
+    def finishes_in_tensors(self) -> bool:
+        """Whether all that follows an update is `after_batch` and `move_targets`, and a graph can hold those."""
+        return not hooks.overrides(self, Algorithm, hooks.UPDATE_HOOKS)
 
     @property
     def batches_per_update(self) -> int:
@@ -232,8 +257,12 @@ class Algorithm(AlgorithmInterface):
         """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
         self.after_batch(batch)
         if updated:
-            self.updates += 1
+            self.count_update()
             self.after_update()
+
+    def count_update(self) -> None:
+        """Count a step of the optimiser."""
+        self.updates += 1
 
     def on_train_batch_end(self, outputs: object, batch: TensorDict, batch_idx: int) -> None:
         if find_callback(self.trainer, RunState) is None:  # The Tuner trains with none of the run's callbacks.

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import lightning as L
 import torch
@@ -17,6 +17,7 @@ from lightning_rl import internals
 from lightning_rl.algorithms import queries
 from lightning_rl.arguments import Configurable
 from lightning_rl.checkpoints.initial_weights import Origin, starting_weights
+from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import summarize
@@ -36,10 +37,12 @@ from lightning_rl.networks.batch_norm import refuse_batch_norm_with_memory
 from lightning_rl.networks.modes import TRACING, evaluating
 from lightning_rl.policy import Actors, Policy
 from lightning_rl.replay.log import TrainingSplit
+from lightning_rl.replay.sampler import Draw, as_batch
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 from lightning_rl.training.files import resume_advice
+from lightning_rl.training.hooks import overrides
 from lightning_rl.training.metrics import MetricMeans, as_metric
 from lightning_rl.training.optimizers import Optimizers, Schedule, ScheduleName
 from lightning_rl.training.update import ParameterGroups, Update
@@ -60,7 +63,8 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         max_grad_norm: Each parameter group's gradient is scaled down to this norm. The logged `grad_norm/...`
             percentiles show what is usual.
         weight_decay: AdamW's weight decay.
-        compile: Whether to run acting and each whole update as compiled graphs.
+        compile: Whether to act, store and update through compiled graphs. "auto" does if the run is long enough to
+            repay their build, and no hook of yours could tell the difference.
         initial_weights: A checkpoint whose weights a new run starts from, or one for each of some teams.
 
     Attributes:
@@ -105,7 +109,7 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         lr_factor: float = 0.1,
         max_grad_norm: float | None = None,
         weight_decay: float = 0.0,
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         initial_weights: str | dict[str, str] | None = None,
     ) -> None:
         super().__init__()
@@ -115,7 +119,10 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
             self.warn_unused(("lr_milestones", "lr_factor"), "unless schedule is 'step'")
         self.max_grad_norm = optional(check_positive, "max_grad_norm", max_grad_norm)
         self.weight_decay = check_number("weight_decay", weight_decay, 0)
+        if not isinstance(compile, bool) and compile != "auto":
+            raise UsageError(f"compile must be True, False or 'auto', not {compile!r}.")
         self.compile_asked = compile
+        self.compiled_parts = CompiledParts()
         self.initial_weights = initial_weights
         self.frames = self.updates = 0
         self._origin = Origin()
@@ -181,6 +188,11 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         return self.device
 
     @property
+    def keeps_rollouts(self) -> bool:
+        """Whether anything may hold on to a rollout once it is stored. If not, a collector may refill the same one."""
+        return True
+
+    @property
     def accepts_stale_rollouts(self) -> bool:
         """Whether it can learn from steps that older weights chose."""
         return self.off_policy
@@ -194,17 +206,35 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
 
     def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
         """Yield the batches to train on. Draw only from `self.run.rng` and change nothing: a resume repeats this."""
+        return map(as_batch, self.draws(experience))
+
+    def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
+        """Do as `batches` does, but a batch may be left unread, so that a compiled update reads it in its graph."""
         yield experience
+
+    @property
+    def steps_per_batch(self) -> int:
+        """About how many steps a batch holds, for judging what an update costs."""
+        return 1
 
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
         """Return a function from a number of rollouts to the most batches that they give, if that is known."""
-        return (lambda rollouts: rollouts) if type(self).batches is AlgorithmInterface.batches else None
+        return None if overrides(self, AlgorithmInterface, ("batches", "draws")) else lambda rollouts: rollouts
 
     def after_batch(self, batch: TensorDict) -> None:
         """Use what `loss` recorded for `batch`."""
 
     def after_update(self) -> None:
         """React to a step of the optimiser, which `updates` already counts."""
+        if share := self.target_share(self.updates):
+            self.move_targets(share)
+
+    def target_share(self, update: int) -> float:
+        """Return the share by which target networks move after the update of this number, the first being 1."""
+        return 0.0
+
+    def move_targets(self, share: float) -> None:
+        """Move every target network by `share` of the way to the network that it trails."""
 
     def counters(self) -> State:
         """Return the run's own counters and resolved defaults, as primitives. They are the same on every rank."""

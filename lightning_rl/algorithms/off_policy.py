@@ -19,6 +19,7 @@ from lightning_rl.algorithms.critics import QCritic, QCritics, check_head, episo
 from lightning_rl.algorithms.transitions import BatchReader, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
+from lightning_rl.compile.storing import CompiledStoring
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import normalized_score
@@ -37,11 +38,12 @@ from lightning_rl.policy.exploration import Decay, Epsilon, EpsilonActor
 from lightning_rl.replay.experience import Experience, Pace, ReplaySettings, batch_items, open_log
 from lightning_rl.replay.hindsight import with_achieved_goals
 from lightning_rl.replay.log import LogSampler, TrainingSplit
-from lightning_rl.replay.sampler import Sampler, Window
+from lightning_rl.replay.sampler import Draw, Sampler, Window
 from lightning_rl.replay.storage import PLACES, Place, check_folder
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
 from lightning_rl.tensors import Key, flatten, moved, to_tensordict
+from lightning_rl.training.hooks import STORING_HOOKS, UPDATE_HOOKS, overrides
 
 HELD_OUT_BATCHES = 16
 M = TypeVar("M", bound=nn.Module)
@@ -202,8 +204,9 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(["replay_folder"], "unless replay_storage is 'memmap'")
 
     def __getstate__(self) -> State:
-        """Leave any sampler that a subclass keeps out of a copy of the model, as `Experience` leaves its own."""
-        return {name: value for name, value in super().__getstate__().items() if not isinstance(value, Sampler)}
+        """Leave the run's graph, and any sampler that a subclass keeps, out of a copy of the model."""
+        of_the_run = Sampler | CompiledStoring
+        return {name: value for name, value in super().__getstate__().items() if not isinstance(value, of_the_run)}
 
     # Networks.
 
@@ -392,6 +395,7 @@ class OffPolicyAlgorithm(Algorithm):
             self._begin_on_log()
             rollout_steps = 0
         self.experience = Experience(settings, self._pace(run, self.resolved), run, rollout_steps, self.device)
+        self._wraps_sampler = overrides(self, OffPolicyAlgorithm, ["sampler"])
 
     def _begin_in_env(self, run: Run, from_log: bool) -> None:
         if run.total and (self.prefill_frames or 0) >= run.total:
@@ -404,7 +408,12 @@ class OffPolicyAlgorithm(Algorithm):
         self._explorers = [actor for actor in self.actors if isinstance(actor, EpsilonActor)]
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
-        self._observes = self.rollout_device is not None or self.scaling == "running" or self.critics_remember
+        self._only_stores = not overrides(self, OffPolicyAlgorithm, STORING_HOOKS)
+        self._observes = not self._only_stores or self.scaling == "running" or self.critics_remember
+        self._carries = self.critics_remember or self.value_head is not None
+        tells_other_ranks = run.world.size > 1 and (self._observes or self._carries)
+        traceable = self._only_stores and self.device.type == "cpu" and not tells_other_ranks
+        self._storing = CompiledStoring(self._take_in, self, self.compiled_parts) if traceable else self._take_in
 
     def _begin_on_log(self) -> None:
         self.warn_unused(self.online_arguments, "while it learns from a log alone")
@@ -477,10 +486,12 @@ class OffPolicyAlgorithm(Algorithm):
 
     @property
     def rollout_device(self) -> torch.device | None:
-        """Leave a rollout to the replay, unless an overridden `prepare` or `observe` may want it on the device."""
-        cls = type(self)
-        only_stores = cls.prepare is OffPolicyAlgorithm.prepare and cls.observe is OffPolicyAlgorithm.observe
-        return None if only_stores else self.device
+        """Leave a rollout to the replay, unless an overridden hook may want it on the device."""
+        return None if self._only_stores else self.device
+
+    @property
+    def keeps_rollouts(self) -> bool:
+        return not self._only_stores
 
     def before_rollout(self) -> None:
         assert self.resolved is not None
@@ -498,6 +509,18 @@ class OffPolicyAlgorithm(Algorithm):
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Store the rollout, and return the "updates" that it earns."""
+        if self.normalize_rewards and not self.experience.stored_frames:
+            self.reward_unit.masked_fill_(self.reward_unit == 0, 1.0)  # It stays 1 if a log comes later.
+        last = self.run.total is not None and self.frames >= self.run.total
+        makes_carry = self._carries and not self.carry  # A graph can only overwrite it.
+        store = self._take_in if makes_carry else self._storing
+        updates = self.experience.add(rollout, last, check_goals=self.updates == 0, store=store)
+        if updates and self._explorers and self.epsilon.start + self.epsilon.end:
+            self.metrics.add({"train/epsilon": self._explorers[0].epsilon.clone()})
+        return _round_of(updates) if self._only_stores else _round_of(updates).clone()
+
+    def _take_in(self, rollout: TensorDict) -> None:
+        """Do all the work on a rollout's tensors, which can be traced."""
         if self._observes:
             sent = moved(rollout, self.device)
             self.observe(sent)
@@ -505,13 +528,14 @@ class OffPolicyAlgorithm(Algorithm):
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
         if self.value_head is not None:
             self._cover_returns(self.value_head, rollout["next"])
-        if self.normalize_rewards and not self.experience.stored_frames:
-            self.reward_unit.masked_fill_(self.reward_unit == 0, 1.0)  # It stays 1 if a log comes later.
-        last = self.run.total is not None and self.frames >= self.run.total
-        updates = self.experience.add(rollout, last, check_goals=self.updates == 0)
-        if updates and self._explorers and self.epsilon.start + self.epsilon.end:
-            self.metrics.add({"train/epsilon": self._explorers[0].epsilon.clone()})
-        return TensorDict({"updates": torch.tensor(updates)})
+        self.experience.extend(rollout)
+
+    def _keep(self, name: str, values: Tensor) -> None:
+        """Carry a tensor to the next rollout, in place."""
+        if name in self.carry and self.carry[name].device == values.device:
+            self.carry[name].copy_(values)
+        else:
+            self.carry[name] = values.clone(memory_format=torch.contiguous_format)
 
     def observe(self, rollout: TensorDict) -> None:
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
@@ -519,7 +543,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.update_statistics(rollout)
         if self.critics_remember:
             with self.without_training():
-                self.carry |= unroll_memories(self, self.q_critics, rollout, self.carry)
+                for name, values in unroll_memories(self, self.q_critics, rollout, self.carry).items():
+                    self._keep(name, values)
 
     def update_statistics(self, rollout: TensorDict) -> None:
         """Add a rollout to the running statistics of the observations."""
@@ -536,7 +561,7 @@ class OffPolicyAlgorithm(Algorithm):
             ended = group.of(outcome)["terminated"]
             before = self.carry.get(name, torch.zeros_like(reward[:, 0])).to(reward.device)
             returns = returns_so_far(reward, ended, before, self.gamma)
-            self.carry[name] = returns[:, -1].masked_fill(ended[:, -1], 0.0)
+            self._keep(name, returns[:, -1].masked_fill(ended[:, -1], 0.0))
             seen.append(returns.flatten())
         head.cover(torch.cat(seen), self.run.world)
 
@@ -548,32 +573,42 @@ class OffPolicyAlgorithm(Algorithm):
         return self.experience.sampler
 
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
-        if (type(self).prepare, type(self).batches) != (OffPolicyAlgorithm.prepare, OffPolicyAlgorithm.batches):
+        if overrides(self, OffPolicyAlgorithm, ("prepare", "batches", "draws")):
             return None
         return functools.partial(self._pace(run).planned, self.rollout_size().steps * run.num_envs * run.world.size)
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+    def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
         sampler = self.sampler
         beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
         for _ in range(int(experience["updates"])):
-            yield self.draw_batch(sampler, beta)
+            yield self.draw(sampler, beta)
 
-    def draw_batch(self, sampler: Sampler, beta: float) -> TensorDict:
-        """Return one batch, whose importance weights have the exponent `beta`."""
-        return self.experience.sample(self.batch_size, beta, through=sampler)
+    def draw(self, sampler: Sampler, beta: float) -> Draw | TensorDict:
+        """Choose one batch, whose importance weights have the exponent `beta`."""
+        if self._wraps_sampler:
+            return self.experience.sample(self.batch_size, beta, through=sampler)
+        return self.experience.draw(self.batch_size, beta)
+
+    @property
+    def steps_per_batch(self) -> int:
+        settings = self.replay_settings()
+        return batch_items(settings) * max(1, settings.window.length)
+
+    @property
+    def finishes_in_tensors(self) -> bool:
+        priorities_need_python = self.prioritized and (self._wraps_sampler or self.device.type != "cpu")
+        return not (priorities_need_python or overrides(self, OffPolicyAlgorithm, UPDATE_HOOKS))
 
     def after_batch(self, batch: TensorDict) -> None:
         if "priority" in self.recorded:
             self.sampler.set_priorities(batch["index"], self.recorded["priority"])
 
-    def after_update(self) -> None:
+    def target_share(self, update: int) -> float:
         if self.target_interval is None:
-            self.move_targets(self.tau)
-        elif self.updates % self.target_interval == 0:
-            self.move_targets(1.0)
+            return self.tau
+        return float(update % self.target_interval == 0)
 
     def move_targets(self, share: float) -> None:
-        """Move every target network by `share` of the way to the network that it trails."""
         for target in self.targets.values():
             target.follow(share)
 
@@ -600,3 +635,9 @@ class OffPolicyAlgorithm(Algorithm):
 
     def load_replay_state(self, states: Sequence[State], world: World) -> bool:
         return self.experience.load_states(states, world)
+
+
+@functools.lru_cache(maxsize=64)
+def _round_of(updates: int) -> TensorDict:
+    """Making one takes a tenth of a compiled frame."""
+    return TensorDict({"updates": torch.tensor(updates)})

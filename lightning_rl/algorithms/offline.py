@@ -58,7 +58,11 @@ class OfflineAlgorithm(Algorithm):
         self.adapt(split)
         self.sampler = self._open_windows(split)
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+    @property
+    def steps_per_batch(self) -> int:
+        return self.batch_size * self.context_length
+
+    def draws(self, experience: TensorDict) -> Iterator[TensorDict]:
         for _ in range(int(experience["updates"])):
             yield self.sampler.sample(self.batch_size, self.run.rng, self.device)
 

@@ -21,7 +21,9 @@ from lightning_rl.networks.given import as_network
 from lightning_rl.networks.normalization import CLIP, RunningMoments
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
+from lightning_rl.replay.sampler import Draw
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.hooks import overrides
 from lightning_rl.training.optimizers import ScheduleName
 from lightning_rl.training.update import ParameterGroups
 
@@ -200,16 +202,19 @@ class PPO(Algorithm):
         data["value"], data["value_target"] = critic.to_own_units(value, value + advantage, mask, self.run.world)
         self.metrics.add({"train/explained_variance": explained_variance(value, value + advantage, mask)})
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]:
+    def draws(self, experience: TensorDict) -> Iterator[Draw]:
         items = self.batch_size // experience.shape[1] if self.recurrent else self.batch_size
-        for _ in range(self.update_epochs):
-            for batch in minibatches(experience, items, self.run.rng):
-                yield batch
-                if self.target_kl is not None and self._latest_kl() > self.target_kl:
-                    return
+        for draw in minibatches(experience, items, self.run.rng, self.update_epochs):
+            yield draw
+            if self.target_kl is not None and self._latest_kl() > self.target_kl:
+                return
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.batch_size
 
     def planned_batches(self, run: Run) -> Callable[[int], int] | None:
-        if type(self).batches is not PPO.batches:
+        if overrides(self, PPO, ("batches", "draws")):
             return None
         steps = self.rollout_size().steps
         length = self._chunk_length(steps) or 1

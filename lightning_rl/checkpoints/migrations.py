@@ -213,6 +213,7 @@ def _rename_counters(state: State) -> None:
 
 
 def _migrate_ranks(run: State) -> None:
+    run.setdefault("compiled", [])  # A run compiled only if it was given `compile=True`.
     for rank in run["ranks"]:
         stream = rank["stream"]
         for packed in stream.get("round") or ():

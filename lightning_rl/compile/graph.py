@@ -5,35 +5,46 @@ from contextlib import contextmanager
 from functools import partial
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_rl.compile import cache as saved
 from lightning_rl.compile import inductor
-from lightning_rl.compile.fingerprint import Attributes, Fingerprint, fingerprint, undone
+from lightning_rl.compile.fingerprint import Attributes, Fingerprint, fingerprint
 from lightning_rl.compile.inductor import Graph
+from lightning_rl.compile.undoing import undone
 from lightning_rl.errors import NotCompilableError, UsageError
 from lightning_rl.networks.modes import TRACING
+from lightning_rl.seeding import isolated
+from lightning_rl.tensors import Array
 
 Work = Callable[[list[Tensor]], Sequence[Tensor]]
+CHANGED = "its work has changed; keep what changes in a buffer"
 
-_TRUSTED: WeakSet["CheckedGraph"] = WeakSet()
+_GRAPHS: WeakSet["CheckedGraph"] = WeakSet()
 
 
 def doubt_graphs() -> None:
     """Have each graph checked before its next call. Code that has run may have changed anything, even a global."""
-    _TRUSTED.clear()
+    for graph in _GRAPHS:
+        graph.doubt()
 
 
 class CheckedGraph:
-    """Does what `work` does, for contiguous inputs with the shapes and types of `examples`.
+    """Does what `work` does, for inputs with the shapes and types of `examples`.
 
     The work may use any Python, and any tensors beside its inputs. Making or checking the graph leaves no trace on
-    those or on the random streams.
+    those or on the random streams. Inputs and results are copied to tensors that stay in place, so a call hands
+    nothing over and allocates nothing, as a CUDA graph requires.
 
     Args:
         prepare: Called before the work is recorded, each time.
         owners: Returns the objects whose attributes the work must leave alone, as a graph would not change them.
+
+    Attributes:
+        outputs: The results of the last call. The next one overwrites them.
+        in_doubt: Whether it needs a `check`. It does after its first call too, whose values may have leaked into it.
 
     Raises:
         NotCompilableError: If no graph can stand for the work. `check` raises it once the work has become another.
@@ -42,51 +53,73 @@ class CheckedGraph:
     def __init__(
         self,
         work: Work,
-        examples: list[Tensor],
+        examples: Iterable[Array],
         prepare: Callable[[], None] = lambda: None,
         owners: Callable[[], Iterable[object]] = tuple,
     ) -> None:
         self._work = work
         self._prepare = prepare
         self._owners = owners
-        self._called = False
-        examples = _copies(examples)
+        self._inputs = [torch.as_tensor(x).detach().clone(memory_format=torch.contiguous_format) for x in examples]
+        self._arrays = [_as_array(tensor) for tensor in self._inputs]
+        self.outputs: list[Tensor] = []
+        self.in_doubt = False
+        self._checked = False
         with _recording():
             prepare()
-            self._graph, found = _find_or_build(partial(work, examples), examples, list(owners()))
-            self._checksum = found.checksum
-            self._state = [tensor.detach() for tensor in found.state]
-            with undone(self._state):
-                self._graph(self._state + examples)
+            self._graph, found = _find_or_build(self._work_in_place, list(owners()))
+        self._checksum = found.checksum
+        self._state = [tensor.detach() for tensor in found.state]
+        _GRAPHS.add(self)
 
-    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        """Run the graph. The caller has made sure that it is not `in_doubt`."""
-        self._called = True
-        return self._graph(self._state + inputs)
+    def _work_in_place(self) -> list[Tensor]:
+        results = self._work(self._inputs)
+        if not self.outputs:
+            self.outputs = [torch.zeros_like(result, memory_format=torch.contiguous_format) for result in results]
+        if [result.shape for result in results] != [output.shape for output in self.outputs]:
+            raise NotCompilableError(CHANGED)
+        for output, result in zip(self.outputs, results, strict=True):
+            output.copy_(result)
+        return []
 
-    @property
-    def in_doubt(self) -> bool:
-        """Whether it needs a `check`. It does after its first call too: values of that call may have leaked into it."""
-        return self._called and self not in _TRUSTED
+    def __call__(self, inputs: Iterable[Array] = ()) -> list[Tensor]:
+        """Run the graph, and return `outputs`. The caller has made sure that it is not `in_doubt`."""
+        self._take(inputs)
+        self._graph(self._state)
+        self.in_doubt = not self._checked
+        return self.outputs
 
-    def check(self, inputs: list[Tensor]) -> None:
+    def _take(self, inputs: Iterable[Array]) -> None:
+        for tensor, array, values in zip(self._inputs, self._arrays, inputs, strict=True):
+            if type(values) is np.ndarray:
+                array[...] = values
+            else:
+                tensor.copy_(values.detach() if values.requires_grad else values)
+
+    def doubt(self) -> None:
+        """Have it checked before its next call."""
+        self.in_doubt = True
+
+    def check(self, inputs: Iterable[Array] = ()) -> None:
         """Do the work eagerly, see that it has the graph's operations, and take over the tensors that it now uses."""
-        examples = _copies(inputs)
+        self._take(inputs)
         with _recording():
             self._prepare()
-            now = _repeatable(partial(self._work, examples), examples, list(self._owners()))
+            now = _repeatable(self._work_in_place, list(self._owners()))
         if now.checksum != self._checksum:
-            raise NotCompilableError("its work has changed; keep what changes in a buffer")
-        pairs = zip(now.state, self._state, strict=True)
-        if any(not tensor.is_cpu and tensor.data_ptr() != held.data_ptr() for tensor, held in pairs):
+            raise NotCompilableError(CHANGED)
+        moved = [x for x, held in zip(now.state, self._state, strict=True) if x.data_ptr() != held.data_ptr()]
+        if not all(tensor.is_cpu for tensor in moved):
             raise NotCompilableError("a tensor on the device has moved; change it in place")
-        self._state = [tensor.detach() for tensor in now.state]
-        _TRUSTED.add(self)
+        if moved:
+            self._state = [tensor.detach() for tensor in now.state]
+        self._checked = True
+        self.in_doubt = False
 
 
-def _copies(examples: list[Tensor]) -> list[Tensor]:
-    """Two examples that are one tensor would be one input."""
-    return [example.clone(memory_format=torch.contiguous_format) for example in examples]
+def _as_array(tensor: Tensor) -> Array:
+    """Return numpy's view of an input that may be given as an array."""
+    return tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else None
 
 
 @contextmanager
@@ -104,30 +137,41 @@ def _recording() -> Iterator[None]:
         TRACING.reset(token)
 
 
-def _repeatable(work: Callable[[], Sequence[Tensor]], examples: list[Tensor], owners: list[object]) -> Fingerprint:
+def _repeatable(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> Fingerprint:
     """Return the fingerprint of work that counts nothing in Python, and draws from no generator of its own."""
     with Attributes(owners) as before:
-        found = fingerprint(work, examples)
+        found = fingerprint(work, [])
         if name := before.first_changed():
             raise NotCompilableError(f"its work changes {name}; keep that in a buffer, and draw from torch")
     return found
 
 
-def _find_or_build(
-    work: Callable[[], Sequence[Tensor]], examples: list[Tensor], owners: list[object]
-) -> tuple[Graph, Fingerprint]:
-    """Return the graph, whose inputs are the fingerprint's state and then the examples."""
+def _find_or_build(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> tuple[Graph, Fingerprint]:
+    """Return the graph, whose inputs are the fingerprint's state."""
     with Attributes(owners):
-        fingerprint(work, examples)  # A first run may differ, as by filling a cache.
-        found = _repeatable(work, examples, owners)
-        if not found.matches(fingerprint(work, examples)):
+        fingerprint(work, [])  # A first run may differ, as by filling a cache.
+        found = _repeatable(work, owners)
+        if not found.matches(fingerprint(work, [])):
             raise NotCompilableError("its work differs from one call to the next; keep what changes in a buffer")
     state = [tensor.detach() for tensor in found.state]
-    on_cpu = all(tensor.is_cpu for tensor in state + examples)
+    on_cpu = all(tensor.is_cpu for tensor in state)
     if on_cpu and (graph := saved.saved(found.checksum)) is not None:
         return graph, found
-    with undone(state):
-        traced = inductor.trace(work, found.state + examples)
+    with undone():
+        traced = inductor.trace(work, found.state)
+    with isolated():
         if on_cpu:
-            return saved.saved_or_built(found.checksum, partial(inductor.for_cpu, traced, state + examples)), found
-        return inductor.for_device(traced, state), found
+            return saved.saved_or_built(found.checksum, partial(inductor.for_cpu, traced, state)), found
+        return _built_for_device(inductor.for_device(traced, state), state), found
+
+
+def _built_for_device(graph: Graph, state: list[Tensor]) -> Graph:
+    """Make a first call, which is when a device's graph is built, and undo it."""
+    before = [tensor.clone() for tensor in state]
+    try:
+        graph(state)
+    finally:
+        for tensor, values in zip(state, before, strict=True):
+            if not torch.equal(tensor, values):  # One that is only read may not be writable.
+                tensor.copy_(values)
+    return graph

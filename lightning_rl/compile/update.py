@@ -1,10 +1,9 @@
-"""`compile=True`: the eager update, or its loss and gradients, traced into one graph and compiled."""
+"""The eager update, or its loss and gradients, traced into one graph and compiled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Protocol, cast
 
 import lightning as L
@@ -18,12 +17,15 @@ from lightning_rl import internals
 from lightning_rl.compile.fingerprint import hidden
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.tensors import Tensors, flatten, to_tensordict
+from lightning_rl.replay.sampler import Draw, as_batch
+from lightning_rl.tensors import Array, Tensors, flatten
 
 MOST_GRAPHS = 6
 # The optimiser's settings that a graph holds as constants. A scheduler may change them after any update.
-ADAM_SETTINGS = ("betas", "eps", "weight_decay")
-_TRAINED, _LAYOUT = attrgetter("requires_grad"), attrgetter("shape", "dtype")
+_ADAM_SETTINGS = itemgetter("betas", "eps", "weight_decay")
+_RATE = itemgetter("lr")
+_TRAINED = attrgetter("requires_grad")
+_LAYOUT = attrgetter("shape", "dtype")
 
 
 class Traced(Protocol):
@@ -43,17 +45,34 @@ class Traced(Protocol):
     def precision(self) -> AbstractContextManager[object]: ...
 
 
-@dataclass
-class _Graph:
-    """A graph, with the names of the metrics that it gives, and then the weights whose gradients it gives."""
+class UpdateGraph:
+    """A graph, and what its last call recorded. The next call overwrites that.
 
-    run: CheckedGraph
-    recorded: list[str]
-    differentiated: list[Tensor]
+    Attributes:
+        names: Those of the recorded single numbers.
+        numbers: Their values: an array on a CPU, and otherwise a tensor.
+        arrays: All else that was recorded.
+        recorded: Both, as `Algorithm.recorded` has them.
+        gradients: Those of the weights that the work named.
+    """
+
+    def __init__(self, run: CheckedGraph, names: list[str], arrays: list[str], weights: list[Tensor]) -> None:
+        self.run = run
+        self.names = tuple(names)
+        self._numbers, *others = run.outputs
+        self.numbers: Array = self._numbers.numpy() if self._numbers.is_cpu else self._numbers
+        self.arrays = dict(zip(arrays, others, strict=False))
+        self.recorded = dict(zip(names, self._numbers, strict=True)) | self.arrays
+        self.gradients = dict(zip(weights, others[len(arrays) :], strict=True))
+
+    def copy_recorded(self) -> dict[str, Tensor]:
+        """Return `recorded` in tensors that may be kept."""
+        numbers = dict(zip(self.names, self._numbers.clone().unbind(), strict=True))
+        return numbers | {name: values.clone() for name, values in self.arrays.items()}
 
 
 class _Graphs(ABC):
-    """Runs `_work` as a graph. There is one for each shape of batch and set of frozen groups or frozen weights.
+    """Runs `_work` as a graph. There is one for each kind of batch and set of frozen groups or frozen weights.
 
     Attributes:
         frozen_groups: The frozen groups of the work that is being recorded, if any is.
@@ -63,44 +82,55 @@ class _Graphs(ABC):
         self.model = model
         self._module = cast(L.LightningModule, model)
         self.frozen_groups: tuple[str, ...] | None = None
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, UpdateGraph] = {}
         self._weights = list(model.parameters())
+        self._source = _Source()
 
     @abstractmethod
-    def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
-        """Do eagerly what the graph will do. Return any weights' gradients that it is to give, after the metrics."""
+    def _work(self, batch: TensorDict, variant: Any) -> dict[Tensor, Tensor]:
+        """Do eagerly what the graph will do. Return any weights' gradients that it is to give."""
 
     def _prepare(self) -> None:  # noqa: B027
         """Make the tensors that the work would otherwise make for itself, before each time that it is recorded."""
 
-    def _graph_for(self, batch: TensorDict) -> tuple[_Graph, list[Tensor]]:
-        """Return the batch's graph and its inputs. Nothing has changed if `NotCompilableError` is raised."""
-        flat = flatten(batch)
-        inputs = [value.contiguous() for value in flat.values()]
-        key = (self.model.frozen_groups, batch.shape, *map(_TRAINED, self._weights), *flat, *map(_LAYOUT, inputs))
+    def _run(self, drawn: Draw | TensorDict, variant: Hashable = None) -> UpdateGraph:
+        """Call the batch's graph, and return it. Nothing has changed if `NotCompilableError` is raised."""
+        if not isinstance(drawn, Draw):
+            drawn = Draw(drawn.shape, flatten(drawn))
+        inputs = drawn.choice.values()
+        kind = (drawn.shape, drawn.read, self._source.take(drawn.source), *drawn.choice, *map(_LAYOUT, inputs))
+        key = (variant, self.model.frozen_groups, kind, *map(_TRAINED, self._weights))
         graph = self._graphs.get(key)
         if graph is None:
-            graph = self._graphs[key] = self._compile(flat, batch.shape)
+            graph = self._graphs[key] = self._compile(drawn, variant)
         elif graph.run.in_doubt:
             graph.run.check(inputs)
-        return graph, inputs
+        graph.run(inputs)
+        return graph
 
-    def _compile(self, flat: Tensors, shape: torch.Size) -> _Graph:
+    def _compile(self, drawn: Draw, variant: Hashable) -> UpdateGraph:
         if len(self._graphs) == MOST_GRAPHS:
             raise NotCompilableError("its batches keep changing shape")
-        keys = list(flat)
-        recorded: list[str] = []
-        differentiated: list[Tensor] = []
+        shape, choice, read, _ = drawn
+        keys = list(choice)
+        source = self._source.copy
+        names: list[str] = []
+        arrays: list[str] = []
+        weights: list[Tensor] = []
 
         def work(inputs: list[Tensor]) -> list[Tensor]:
             with self._without_counters():
-                gradients = self._work(to_tensordict(dict(zip(keys, inputs, strict=True)), shape))
-            recorded[:] = self.model.recorded
-            differentiated[:] = gradients
-            return [*self.model.recorded.values(), *gradients.values()]
+                batch = as_batch(Draw(shape, dict(zip(keys, inputs, strict=True)), read, source))
+                gradients = self._work(batch, variant)
+            recorded = self.model.recorded
+            names[:] = [name for name, value in recorded.items() if not value.ndim]
+            arrays[:] = [name for name, value in recorded.items() if value.ndim]
+            weights[:] = gradients
+            numbers = torch.stack([recorded[name].to(self.model.device, torch.float32) for name in names])
+            return [numbers, *(recorded[name] for name in arrays), *gradients.values()]
 
-        graph = CheckedGraph(work, list(flat.values()), self._prepare, self._module.modules)
-        return _Graph(graph, recorded, differentiated)
+        run = CheckedGraph(work, choice.values(), self._prepare, self._module.modules)
+        return UpdateGraph(run, names, arrays, weights)
 
     @contextmanager
     def _without_counters(self) -> Iterator[None]:
@@ -118,35 +148,63 @@ class _Graphs(ABC):
             self.frozen_groups = None
 
 
-class CompiledUpdate(_Graphs):
-    """Makes the whole eager update, on the same parameters and AdamW state, as a graph."""
+class _Source:
+    """A copy, which stays in place, of the tensors that the present draws are read from."""
 
-    def __init__(self, model: Traced, optimizer: Optimizer, update: Callable[[TensorDict], None]) -> None:
+    def __init__(self) -> None:
+        self.copy: Tensors | None = None
+        self._number = 0
+        self._taken: Tensors | None = None
+        self._copies: dict[Hashable, tuple[int, Tensors]] = {}
+
+    def take(self, source: Tensors | None) -> int:
+        """Copy a source, unless it is the last one, and return a number that stands for its layout."""
+        if source is self._taken:
+            return self._number
+        self._taken = source
+        if source is None:
+            self._number = 0
+            self.copy = None
+            return 0
+        layout = (*source, *map(_LAYOUT, source.values()))
+        if layout not in self._copies:
+            self._copies[layout] = len(self._copies) + 1, {key: x.new_empty(x.shape) for key, x in source.items()}
+        self._number, self.copy = self._copies[layout]
+        for key, values in source.items():
+            self.copy[key].copy_(values.detach())
+        return self._number
+
+
+class CompiledUpdate(_Graphs):
+    """Makes the whole eager update, on the same parameters and AdamW state, as a graph.
+
+    Args:
+        update: Is given a batch, and the `variant` of the call.
+    """
+
+    def __init__(self, model: Traced, optimizer: Optimizer, update: Callable[[TensorDict, Any], None]) -> None:
         super().__init__(model)
         self.optimizer = optimizer
         self.update = update
         self._rates: list[Tensor] = []
         self._rate_values: list[float] = []
-        self._settings: list[list[Any]] = []
+        self._settings: list[Any] = []
 
-    def __call__(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        """Update the model, and return the loss and what it recorded."""
+    def __call__(self, drawn: Draw | TensorDict, variant: Hashable = None) -> UpdateGraph:
+        """Update the model, and return the graph that did."""
         groups = self.optimizer.param_groups
-        settings = [[group[name] for name in ADAM_SETTINGS] for group in groups]
-        if settings[: len(self._settings)] != self._settings:
-            raise NotCompilableError("the optimiser's betas, eps or weight decay change")
-        self._settings = settings
-        if (rates := [group["lr"] for group in groups]) != self._rate_values:
+        if (settings := list(map(_ADAM_SETTINGS, groups))) != self._settings:
+            if settings[: len(self._settings)] != self._settings:
+                raise NotCompilableError("the optimiser's betas, eps or weight decay change")
+            self._settings = settings
+        if (rates := list(map(_RATE, groups))) != self._rate_values:
             self._rates += [torch.zeros((), device=self.model.device) for _ in groups[len(self._rates) :]]
             for tensor, rate in zip(self._rates, rates, strict=False):
                 tensor.fill_(rate)
             self._rate_values = [float(rate) for rate in rates]
-        graph, inputs = self._graph_for(batch)
-        results = graph.run(inputs)
-        recorded = dict(zip(graph.recorded, results, strict=True))
-        return recorded["loss/total"], recorded
+        return self._run(drawn, variant)
 
-    def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
+    def _work(self, batch: TensorDict, variant: Any) -> dict[Tensor, Tensor]:
         """Update with the rates as tensors, so that a schedule needs no new graph."""
         if self.optimizer._optimizer_step_pre_hooks or self.optimizer._optimizer_step_post_hooks:
             raise NotCompilableError("the optimiser has a hook, which a graph would not call")
@@ -156,7 +214,7 @@ class CompiledUpdate(_Graphs):
         try:
             for group, rate in zip(groups, self._rates, strict=False):
                 group.update(lr=rate, fused=True)
-            self.update(batch)
+            self.update(batch, variant)
         finally:
             self.optimizer.zero_grad()
             for group, own in zip(groups, settings, strict=True):
@@ -190,13 +248,12 @@ class CompiledGradients(_Graphs):
         """Return the loss and what it recorded."""
         if self.scaler is not None:  # 16-bit gradients have to be worked out at the scale that they will be asked for.
             self._scale.copy_(self.scaler.scale(torch.ones_like(self._scale)))
-        graph, inputs = self._graph_for(batch)
-        results = graph.run(inputs)
-        recorded = dict(zip(graph.recorded, results, strict=False))
-        gradients = results[len(recorded) :]
-        return _KnownGradients.apply(recorded["loss/total"], self._scale, gradients, *graph.differentiated), recorded
+        graph = self._run(batch)
+        recorded = graph.copy_recorded()
+        gradients = graph.gradients
+        return _KnownGradients.apply(recorded["loss/total"], self._scale, gradients.values(), *gradients), recorded
 
-    def _work(self, batch: TensorDict) -> dict[Tensor, Tensor]:
+    def _work(self, batch: TensorDict, variant: Any) -> dict[Tensor, Tensor]:
         trained = [weights for weights in self.model.parameters() if weights.requires_grad]
         if any(weights._backward_hooks for weights in trained):
             raise NotCompilableError("a weight has a hook, which would be given its gradient twice")
@@ -211,7 +268,7 @@ class _KnownGradients(torch.autograd.Function):
     """Gives a loss whose gradients for `weights` are `gradients / scale`."""
 
     @staticmethod
-    def forward(context: Any, loss: Tensor, scale: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+    def forward(context: Any, loss: Tensor, scale: Tensor, gradients: Iterable[Tensor], *weights: Tensor) -> Tensor:
         context.scale, context.gradients = scale, list(gradients)
         return loss.clone()
 

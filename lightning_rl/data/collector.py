@@ -3,7 +3,8 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 
 from lightning_rl.compile.acting import CompiledActing
+from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.data.learner import RolloutSize
 from lightning_rl.data.playing import LONGEST_UNLIMITED_EPISODE
 from lightning_rl.distributed import World
@@ -26,7 +28,50 @@ from lightning_rl.memory import require_memory
 from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy.actors import Acting, Actors
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, Key, Tensors, as_tensors, to_tensordict
+from lightning_rl.tensors import Arrays, Tensors, as_tensors, to_tensordict
+
+
+class _Rollout:
+    """Room for `[envs, steps]` steps: arrays for what the envs give and take, and tensors for the actors' memory."""
+
+    def __init__(self, envs: Envs, memory: Tensors, steps: int) -> None:
+        self._shape = leading = (envs.num_envs, steps)
+        self._in_tensors = envs.traits.device is not None
+        outcome = {("next", *key): values for key, values in envs.outcome.items()}
+        self.arrays: Arrays = {
+            key: np.empty(leading + values.shape[1:], as_numpy(values).dtype)
+            for key, values in (envs.seen | outcome).items()
+        }
+        for group in envs.spaces.groups:
+            shape = (*leading, *group.agent_shape, group.action.size)
+            self.arrays[group.key("action")] = np.empty(shape, group.action.policy_dtype)
+        self.memories = {key: values.new_empty(leading + values.shape[1:]) for key, values in memory.items()}
+        self._by_time = {key: values.swapaxes(0, 1) for key, values in self.arrays.items()}
+        self._seen = [(self._by_time[key], values) for key, values in envs.seen.items()]
+        self._outcome = [(self._by_time[key], values) for key, values in outcome.items()]
+
+    @cached_property
+    def tensordict(self) -> TensorDict:
+        """A view of all the steps."""
+        return to_tensordict(as_tensors(self.arrays) | self.memories, self._shape)
+
+    def write_memory(self, time: int, memory: Tensors) -> None:
+        """Copy what the actors remember before a step."""
+        for key, values in memory.items():
+            self.memories[key].select(1, time).copy_(values)
+
+    def write_before(self, time: int, actions: Arrays) -> None:
+        """Copy what the agents see now, and what they do."""
+        self._write(time, self._seen)
+        self._write(time, [(self._by_time[key], values) for key, values in actions.items()])
+
+    def write_after(self, time: int) -> None:
+        """Copy what the last step led to."""
+        self._write(time, self._outcome)
+
+    def _write(self, time: int, entries: list[tuple[np.ndarray, Array]]) -> None:
+        for steps, values in entries:
+            steps[time] = as_numpy(values) if self._in_tensors else values
 
 
 class TightCollector(BaseCollector):
@@ -38,7 +83,8 @@ class TightCollector(BaseCollector):
     Args:
         device: Where the actors are. Of a rollout, only the memory is there.
         precision: Returns the autocast for the actors. It stays off for the envs, which may simulate in torch.
-        compile: Whether to act through a graph where that is possible.
+        parts: Says whether to act through a graph.
+        refills: Whether every rollout of `size` is the same TensorDict, overwritten.
     """
 
     def __init__(
@@ -48,7 +94,8 @@ class TightCollector(BaseCollector):
         size: RolloutSize,
         device: torch.device | str = "cpu",
         precision: Callable[[], AbstractContextManager[object]] = nullcontext,
-        compile: bool = False,
+        parts: CompiledParts | None = None,
+        refills: bool = False,
     ) -> None:
         check_rollout_fits(Probe.of(envs), envs.num_envs, size.steps)
         self.envs = envs
@@ -56,82 +103,79 @@ class TightCollector(BaseCollector):
         self.precision = precision
         self.acting = Acting(actors, envs.num_envs, device, explore=True)
         self.history = History(envs)
-        self._in_tensors = envs.traits.device is not None
         self._modules = list(actors.modules())
-        self._to_compile = compile and not self._in_tensors
+        self._parts = parts if parts is not None and envs.traits.device is None else CompiledParts()
         self._compiled: CompiledActing | None = None
-        self._graph: CompiledActing | None = None  # The same, in a rollout that it can take.
-        self._next = {("next", *key): values for key, values in envs.outcome.items()}
-        self._layout = {key: (x.shape[1:], as_numpy(x).dtype) for key, x in (envs.seen | self._next).items()}
-        for group in envs.spaces.groups:
-            self._layout[group.key("action")] = ((*group.agent_shape, group.action.size), group.action.policy_dtype)
+        self._refilled = _Rollout(envs, self.acting.memory, size.steps) if refills and size.steps else None
 
     def collect(self) -> TensorDict:
         """Return the next rollout."""
-        return self._rollout(self.size)
+        return self._rollout(self.size, self._refilled)
 
-    def _rollout(self, size: RolloutSize) -> TensorDict:
-        if self._to_compile:
-            self._to_compile = False
-            with suppress(NotCompilableError):  # Eager acting gives the same actions.
-                self._compiled = CompiledActing(self.acting, self.envs.seen, self.precision)
-        self._graph = self._compiled if self._compiled is not None and self._compiled.ready() else None
-        with evaluating(() if self._graph else self._modules):
-            if size.episodes:
-                arrays, memories = self._whole_episodes(size.episodes)
-            else:
-                arrays = self._allocate(size.steps)
-                memories = [self._step(arrays, time) for time in range(size.steps)]
-        rollout = as_tensors(arrays)
-        for key in memories[0]:
-            rollout[key] = torch.stack([memory[key] for memory in memories], 1)
-        return to_tensordict(rollout, rollout["is_init",].shape[:2])
+    def _rollout(self, size: RolloutSize, refilled: _Rollout | None = None) -> TensorDict:
+        if (graph := self._ready_graph()) is not None:
+            return self._play(graph, size, refilled)
+        with evaluating(self._modules):
+            return self._play(self._act_eagerly, size, refilled)
 
-    def _allocate(self, steps: int) -> Arrays:
-        leading = (self.envs.num_envs, steps)
-        return {key: np.empty(leading + shape, dtype) for key, (shape, dtype) in self._layout.items()}
+    def _ready_graph(self) -> CompiledActing | None:
+        """Return the graph, if it is to take the coming rollout's steps."""
+        if "acting" not in self._parts.in_use:
+            return None
+        try:
+            self._compiled = self._compiled or CompiledActing(self.acting, self.envs.seen, self.precision)
+            return self._compiled if self._compiled.ready() else None
+        except NotCompilableError:  # Eager acting gives the same actions.
+            self._parts.give_up("acting")
+            return None
 
-    def _step(self, arrays: Arrays, time: int, active: np.ndarray | None = None) -> Tensors:
-        """Take one step, write it at `time`, and return the memory from before."""
-        memory = self.acting.memory
-        if self._graph is not None:
-            actions = self._graph()
-        else:
-            with self.precision(), torch.inference_mode():
-                actions = self.acting(self.envs.seen)
-        self._write(arrays, time, self.envs.seen | actions)
+    def _act_eagerly(self) -> Arrays:
+        with self.precision(), torch.inference_mode():
+            return self.acting(self.envs.seen)
+
+    def _play(self, act: Callable[[], Arrays], size: RolloutSize, refilled: _Rollout | None) -> TensorDict:
+        if size.episodes:
+            return self._whole_episodes(act, size.episodes)
+        rollout = refilled or _Rollout(self.envs, self.acting.memory, size.steps)
+        for time in range(size.steps):
+            self._step(act, rollout, time)
+        return rollout.tensordict
+
+    def _step(self, act: Callable[[], Arrays], rollout: _Rollout, time: int, active: Array = None) -> None:
+        """Take one step, and write it at `time`."""
+        rollout.write_memory(time, self.acting.memory)
+        actions = act()
+        rollout.write_before(time, actions)
         self.envs.step(actions, active)
         self.history.add(actions)
-        self._write(arrays, time, self._next)
-        return memory
+        rollout.write_after(time)
 
-    def _write(self, arrays: Arrays, time: int, entries: Mapping[Key, Array]) -> None:
-        place = (slice(None), time)
-        for key, values in entries.items():
-            arrays[key][place] = as_numpy(values) if self._in_tensors else values
-
-    def _whole_episodes(self, count: int) -> tuple[Arrays, list[Tensors]]:
+    def _whole_episodes(self, act: Callable[[], Arrays], count: int) -> TensorDict:
         """Play `count` episodes in each env. Envs that finish early are padded, and "mask" says where."""
         envs = self.envs
         under_way = envs.progress.lengths.any() or (envs.traits.gaps and not envs.seen["mask",].all())
         if under_way:
             envs.reset()
+        step = _Rollout(envs, self.acting.memory, 1)
         rows = []
         memories = []
         left = np.full(envs.num_envs, count)
         counted = len(envs.statistics.finished)
         while left.any():
             check_episode_length(envs.progress.lengths[left > 0].max(), envs.name)
-            row = self._allocate(1)
-            memories.append(self._step(row, 0, np.flatnonzero(left)))
+            self._step(act, step, 0, np.flatnonzero(left))
+            row = {key: values.copy() for key, values in step.arrays.items()}
             row["mask",] = row.get(("mask",), True) & (left > 0).reshape(-1, 1, 1)
             row["next", *DONE] |= ~row["mask",]
             rows.append(row)
+            memories.append({key: values.clone() for key, values in step.memories.items()})
             for episode in envs.statistics.finished[counted:]:
                 left[episode.env] -= 1
             counted = len(envs.statistics.finished)
         envs.reset()
-        return {key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]}, memories
+        rollout = as_tensors({key: np.concatenate([row[key] for row in rows], 1) for key in rows[0]})
+        rollout |= {key: torch.cat([memory[key] for memory in memories], 1) for key in step.memories}
+        return to_tensordict(rollout, (envs.num_envs, len(rows)))
 
     def access(self) -> Access:
         """Return the way to the envs' attributes and methods."""
@@ -189,7 +233,7 @@ class InstanceCollector(TightCollector):
 
     def collect(self) -> TensorDict:
         if not self._held:
-            return self._rollout(self.size)
+            return super().collect()
         count = self.size.steps if self.holds_steps else len(self._held)
         parts = self._held[:count]
         del self._held[:count]
@@ -243,7 +287,7 @@ def check_episode_length(length: int, env_name: str) -> None:
 
 def save_progress(history: History, memory: Tensors) -> State:
     """Return the episodes in progress, and what the actors remember of them."""
-    return {"envs": history.state_dict(), "memory": {key: values.cpu() for key, values in memory.items()}}
+    return {"envs": history.state_dict(), "memory": {key: values.cpu().clone() for key, values in memory.items()}}
 
 
 def load_progress(state: State, history: History, memory: Tensors) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.distributed import World
 from lightning_rl.envs.goals import Goals
 from lightning_rl.policy import Actors
@@ -99,6 +100,7 @@ class Learner(Player, Protocol):
     updates: int
     action_kinds: tuple[str, ...]
     default_num_envs: int
+    compiled_parts: CompiledParts
 
     @property
     def accepts_stale_rollouts(self) -> bool: ...
@@ -107,7 +109,7 @@ class Learner(Player, Protocol):
     def needs_goals(self) -> bool: ...
 
     @property
-    def wants_compile(self) -> bool: ...
+    def keeps_rollouts(self) -> bool: ...
 
     @property
     def batches_per_update(self) -> int: ...

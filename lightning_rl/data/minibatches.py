@@ -1,13 +1,17 @@
 """Cutting a rollout into shuffled minibatches."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightning_rl.replay.sampler import Choice, Draw
 from lightning_rl.spaces import Spaces
-from lightning_rl.tensors import flatten, send, to_tensordict
+from lightning_rl.tensors import Array, Tensors, flatten, send, to_tensordict
+
+ITEMS = ("items",)
 
 
 def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -> TensorDict:
@@ -28,11 +32,22 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
     return to_tensordict(chunks, chunks["is_init",].shape[:2])
 
 
-def minibatches(experience: TensorDict, items: int, rng: np.random.Generator) -> Iterator[TensorDict]:
-    """Yield every item once, in random order, at least `items` at a time. None is left with a remnant of one or two."""
+def minibatches(experience: TensorDict, items: int, rng: np.random.Generator, passes: int = 1) -> Iterator[Draw]:
+    """In each pass, yield every item once, in random order and at least `items` at a time. None is left as a remnant."""
     flat = flatten(experience)
-    order = send(rng.permutation(len(experience)), flat["is_init",].device)
-    shuffled = to_tensordict({key: values.index_select(0, order) for key, values in flat.items()}, experience.shape)
-    count = max(1, len(experience) // items)
-    size, larger = divmod(len(experience), count)
-    yield from shuffled.split([size + 1] * larger + [size] * (count - larger))
+    device = flat["is_init",].device
+    total, *others = experience.shape
+    count = max(1, total // items)
+    size, larger = divmod(total, count)
+    ends = list(itertools.accumulate([size + 1] * larger + [size] * (count - larger), initial=0))
+    for _ in range(passes):
+        order: Array = rng.permutation(total)
+        if device.type != "cpu":
+            order = send(order, device)
+        for start, end in itertools.pairwise(ends):
+            yield Draw((end - start, *others), {ITEMS: order[start:end]}, _read_items, flat)
+
+
+def _read_items(choice: Choice, experience: Tensors) -> Tensors:
+    items = torch.as_tensor(choice[ITEMS])
+    return {key: values.index_select(0, items) for key, values in experience.items()}

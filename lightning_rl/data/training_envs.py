@@ -124,7 +124,8 @@ def _tight_collector(opener: EnvOpener, learner: Learner, run: Run) -> TightColl
         if envs.traits.user_owned:
             kind = functools.partial(InstanceCollector, holds_steps=learner.accepts_stale_rollouts)
         size = learner.rollout_size()
-        return kind(envs, learner.actors, size, learner.device, learner.precision, learner.wants_compile)
+        refills = not learner.keeps_rollouts
+        return kind(envs, learner.actors, size, learner.device, learner.precision, learner.compiled_parts, refills)
     except BaseException:
         envs.close()
         raise

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 import lightning as L
+from lightning.pytorch.utilities import rank_zero_info
 import numpy as np
 import torch
 from tensordict import TensorDict
@@ -70,6 +71,12 @@ class ClientStates(RunState):
     """Saves each client's state in a file of its own, on the client's host."""
 
     model: Federation
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        for verdict in dict.fromkeys(client.model.compiled_parts.verdict for client in self.model.clients.values()):
+            if verdict:
+                rank_zero_info(verdict)
 
     def _section(self) -> State:
         return {"run": {"seed": self.data.run_seed} | self.model.server_state()}

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 
 import lightning as L
 import torch
-from tensordict import TensorDict
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
@@ -20,6 +19,7 @@ from lightning_rl.distributed import World
 from lightning_rl.errors import RunError, UsageError
 from lightning_rl.seeding import global_state, isolated, restore_globals
 from lightning_rl.state import State
+from lightning_rl.training.loop import Drawn
 from lightning_rl.training.metrics import learning_rates
 from lightning_rl.training.optimizers import ProgressLR
 from lightning_rl.training.run_state import gather_ranks, restore_rank
@@ -68,10 +68,17 @@ class Client:
             "trained": resume.trained_weights(model, [self.optimizer]),
         }
         self._schedule = ProgressLR(self.optimizer, lambda: model.schedule(model.run.progress))
-        model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scaler=self._scaler)
         self.episodes: list[tuple[float, int]] = []
         self._reported = 0
         self._last_merged_start = self._latest_start(fine_tune_frames) if fine_tune_frames else math.inf
+
+    def choose_compiling(self, limits: Limits, clients: int) -> None:
+        """Decide whether it compiles, given its own limits and the number of clients that share its graphs."""
+        self.model.choose_compiling(limits, clients)
+        self._start_updates()
+
+    def _start_updates(self) -> None:
+        self.model.updater.start(self.optimizer, accumulates=self.accumulate > 1, scaler=self._scaler)
 
     def _latest_start(self, fine_tune_frames: int) -> int:
         """Return the frame at which the last rollout may start that leaves so many frames after it."""
@@ -123,20 +130,19 @@ class Client:
         model = self.model
         loop = self.loop
         merging = self.merging
-        for count, batch in enumerate(self._batches(), 1):
+        for count, drawn in enumerate(self._draws(), 1):
             self._schedule.step()
             if self.accumulate > 1:
                 loop.look_ahead()  # To know of the last batch in time to step on it.
             updated = count % self.accumulate == 0 or loop.done
-            model.updater.run(batch, updated, self.accumulate, self._scaler)
-            model.finish_batch(batch, updated)
+            model.updater.run(drawn, updated, self.accumulate, self._scaler)
             loop.look_ahead()
             if model.updates >= goal and model.off_policy:
                 return
             if updated and loop.between_rounds and (model.updates >= goal or merging != self.merging):
                 return
 
-    def _batches(self) -> Iterator[TensorDict]:
+    def _draws(self) -> Iterator[Drawn]:
         with self.noting_failure():
             yield from self.loop
 
@@ -221,6 +227,7 @@ class Client:
         if kept["run"]:
             with isolated():
                 self._random_state = restore_rank(model, kept["run"]) or self._random_state
+            self._start_updates()
         self.episodes = [(score, int(length)) for score, length in state["episodes"].tolist()]
         self._reported = state["reported"]
 

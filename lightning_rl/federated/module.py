@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -247,7 +248,14 @@ class Federated(Algorithm):
             self.merge_rule.check(self.clients[number].optimizer)
         self.count_progress()
         self._warn_of_idle_options()
-        return limits.max_steps and self._plan_updates(limits.max_steps)
+        updates = limits.max_steps and self._plan_updates(limits.max_steps)
+        each = replace(limits, max_steps=updates and math.ceil(updates / len(self.roster.present)))
+        for client in self.clients.values():
+            client.choose_compiling(each, len(self.clients))
+        return updates
+
+    def choose_compiling(self, limits: Limits, copies: int = 1) -> None:
+        """Leave it to each client."""
 
     def _plan_updates(self, rounds: int) -> int:
         """Tell each client the updates that so many rounds give it, which its schedules follow. Return their sum."""

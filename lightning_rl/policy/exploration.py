@@ -59,15 +59,11 @@ def check_noise(noise: Noise, noise_std: float, ou_theta: float) -> tuple[Noise,
 
 
 class EpsilonActor(NetworkActor):
-    """While exploring, each agent's action is a random legal one with probability `epsilon`.
-
-    Attributes:
-        randomized_later: Whether `choose` leaves `randomize` to its caller. A graph cannot branch on a draw.
-    """
+    """While exploring, each agent's action is a random legal one with probability `epsilon`."""
 
     synced_buffers = ("epsilon",)
     epsilon: Tensor
-    randomized_later = False
+    _randomizing: bool | None = None
 
     def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
         super().__init__(group, network, outputs, **kwargs)
@@ -79,27 +75,28 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        if explore and not self.randomized_later:
+        if explore and self._may_randomize():
             chosen["action"] = self.randomize(chosen["action"], step)
         return chosen
 
+    def _may_randomize(self) -> bool:
+        """On a device the choice is always made, since asking whether it is needed would make the host wait."""
+        if self._randomizing is not None:
+            return self._randomizing
+        return not self.epsilon.is_cpu or self.epsilon.item() > 0
+
     @contextmanager
-    def randomizing_later(self) -> Iterator[None]:
-        """In this block `choose` leaves `randomize` to its caller."""
-        self.randomized_later = True
+    def traced(self, randomizing: bool) -> Iterator[None]:
+        """In this block the caller says whether `epsilon` is above 0. A graph cannot branch on it."""
+        self._randomizing = randomizing
         try:
             yield
         finally:
-            del self.randomized_later
+            del self._randomizing
 
     def randomize(self, action: Tensor, step: Step) -> Tensor:
         """Replace each agent's action with probability `epsilon`."""
-        # On a device the choice is always made, since asking whether it is needed would make the host wait.
-        if action.is_cpu and self.epsilon.item() <= 0:
-            return action
         random = torch.rand(*action.shape[:-1], 1, device=action.device) < self.epsilon
-        if action.is_cpu and not random.any():
-            return action
         return torch.where(random, random_action(self.group, step), action)
 
 

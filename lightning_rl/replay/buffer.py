@@ -9,15 +9,19 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightning_rl.envs.goals import KEY_PREFIX
+from lightning_rl.networks.modes import TRACING
+from lightning_rl.replay.arrays import SharedArray, array_module, running_maximum
 from lightning_rl.replay.rows import RowSampler
-from lightning_rl.replay.sampler import Window
+from lightning_rl.replay.sampler import Choice, Window
 from lightning_rl.replay.storage import read_rows, write_rows
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, flatten, move, send
+from lightning_rl.tensors import Array, Key, Tensors, as_arrays, flatten, move, send
 
 # The entries that say where episodes start and end, which the host keeps track of.
 FLAGS = ("is_init", "mask", "done")
+POINTS = ("points",)
+BETA = ("beta",)
 
 
 class Replay(RowSampler):
@@ -31,6 +35,8 @@ class Replay(RowSampler):
         prioritized: Whether to sample in proportion to what `set_priorities` is given.
     """
 
+    _heads = SharedArray()  # The time of each env's newest row, or -1.
+
     def __init__(
         self, spaces: Spaces, storage: TensorDict, num_envs: int, window: Window, prioritized: bool = False
     ) -> None:
@@ -40,19 +46,24 @@ class Replay(RowSampler):
         self.device = self._columns[self._observed[0]].device
         # On the CPU, numpy's indexing has less overhead than torch's.
         self._views = as_arrays(self._columns) if self.device.type == "cpu" else {}
-        self._envs = np.arange(num_envs)[:, None]
         self._heads = np.full(num_envs, -1)
         # Starts this close after the head would look back at rows that have been overwritten.
         self.look_back = self._stack + window.burn_in + bool(window.length)
-        self._margin = np.arange(self.look_back)
+        self._start_list = _StartList(self.size, num_envs)
         # The entry of a rollout that each column takes, for a step's row and for the row after it.
         self._step_sources = {key: _source(key, spaces) for key in self._columns}
         self._after_sources = {key: ("next", *key) for key in self._observed}
 
+    @property
+    def filled(self) -> int:
+        return min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
+
     def extend(self, rollout: TensorDict) -> None:
-        """Add a rollout of `[envs, time]`."""
+        """Add a rollout of `[envs, time]`. On a CPU this can be traced."""
         steps = flatten(rollout)
-        if self._views:
+        if TRACING.get():
+            self.write(self._columns, *self.reserve(steps), steps)
+        elif self._views:
             arrays = as_arrays(steps)
             self.write(self._views, *self.reserve(arrays), arrays)
         else:
@@ -60,42 +71,57 @@ class Replay(RowSampler):
             rows, after = self.reserve(flags)
             self.write(self._columns, send(rows, self.device), send(after, self.device), move(steps, self.device))
 
-    def reserve(self, flags: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """Do the host's bookkeeping for a rollout, given its `FLAGS`. Return each step's row, and the row after it."""
+    def reserve(self, flags: Mapping[Key, Array]) -> tuple[Array, Array]:
+        """Do the bookkeeping for a rollout, given its `FLAGS`. Return each step's row, and the row after it."""
+        xp = array_module()
         is_init = flags["is_init",][..., 0]
-        time = np.arange(is_init.shape[1])
         ended = flags["next", "done"][..., 0]
         if self.groups[0].agents:
             is_init = is_init | self._all_are_new(flags)
             ended = ended | self._an_agent_ended(flags)
-        if self._heads[0] < 0:
-            is_init = is_init | (time == 0)
-        times = self._heads[:, None] + is_init.cumsum(1) + time
-        rows = self._shift(self._envs, times)
+        time = xp.arange(is_init.shape[1])
+        heads = self._heads[:, None]
+        is_init = is_init | ((heads < 0) & (time == 0))
+        times = heads + is_init.cumsum(1) + time
+        rows = self._shift(xp.arange(self.num_envs)[:, None], times)
         after = self._shift(rows, 1)
-        ages = time - np.maximum.accumulate(np.where(is_init, time, -self._ages[rows[:, :1]]), 1)
-        acted = flags["mask",][..., 0] if ("mask",) in flags else True
+        ages = time - running_maximum(xp.where(is_init, time, -self._ages[rows[:, :1]]))
+        ages = xp.asarray(ages, dtype=xp.int32)
+        acted = flags["mask",][..., 0] if ("mask",) in flags else xp.ones_like(is_init)
+        starts = acted & (ages % self.window.length == 0) if self.window.length else acted
+
+        cleared, lost = self._clear_starts(times)
+        self._starts[rows] = starts
+        self._start_list.update(rows, starts, lost)
+        if self._tree is not None:
+            self._tree.set(cleared.ravel(), self._starts[cleared.ravel()] * self._top_priority)
         # Within an episode the row after a step is the next step's, so the steps are marked last.
         self._acted[after] = False
-        self._starts[after] = False
         self._ages[after] = ages + 1
         self._acted[rows] = acted
-        self._starts[rows] = acted & (ages % self.window.length == 0) if self.window.length else acted
         self._ages[rows] = ages
         self._cut[rows] = ended
-        self._heads = times[:, -1] + 1
-        self.filled = min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
-        unusable = self._shift(after[:, -1:], self._margin)
-        self._starts[unusable] = False
-        if self._tree is not None:
-            changed = np.concatenate([rows, after, unusable], 1).ravel()
-            self._tree.set(changed, self._starts[changed] * self._top_priority)
+        self._heads[:] = times[:, -1] + 1
         return rows, after
+
+    def _clear_starts(self, times: Array) -> tuple[Array, Array]:
+        """Unmark the rows that steps at these times overwrite, and those that would look back at them.
+
+        Return those rows, of which the last may repeat, and how many starts each env has lost.
+        """
+        xp = array_module()
+        most = 2 * times.shape[1] + self.look_back  # Each step may take two rows.
+        reached = self._heads[:, None].clip(0) + xp.arange(most)
+        last = times[:, -1:] + self.look_back
+        rows = self._shift(xp.arange(self.num_envs)[:, None], xp.minimum(reached, last))
+        lost = (self._starts[rows] & (reached <= last)).sum(1)
+        self._starts[rows] = False
+        return rows, lost
 
     def write(self, columns: Mapping[Key, Any], rows: Any, after: Any, rollout: Mapping[Key, Any]) -> None:
         """Put a flat rollout into the storage's columns, at what `reserve` gave.
 
-        All are tensors, or all are arrays. Nothing else is read or changed, so this can be traced.
+        All are tensors, or all are arrays.
         """
         steps = {key: rollout[source] for key, source in self._step_sources.items()}
         final = {key: rollout[source] for key, source in self._after_sources.items()}
@@ -112,14 +138,24 @@ class Replay(RowSampler):
         write_rows(columns, after, final)
         write_rows(columns, rows, steps)
 
-    def _all_are_new(self, flat: Arrays) -> np.ndarray:
+    def _all_are_new(self, flat: Mapping[Key, Array]) -> Array:
         """Return the steps at which every agent starts a life. What the step before led to needs a row of its own."""
         going_on = [(flat[group.key("mask")] & ~flat[group.key("is_init")]).any((2, 3)) for group in self.groups]
-        return ~np.any(going_on, 0)
+        return ~array_module().stack(going_on).any(0)
 
-    def _an_agent_ended(self, flat: Arrays) -> np.ndarray:
+    def _an_agent_ended(self, flat: Mapping[Key, Array]) -> Array:
         ended = [(flat["next", *group.key("done")] & flat[group.key("mask")]).any((2, 3)) for group in self.groups]
-        return np.any(ended, 0)
+        return array_module().stack(ended).any(0)
+
+    def choose(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Choice:
+        points = self.draw_points(count, rng)
+        return {POINTS: points} if self._tree is None else {POINTS: points, BETA: np.array(beta)}
+
+    def read(self, choice: Choice) -> Tensors:
+        return self.items_at(self.starts_at(choice[POINTS]), choice.get(BETA))
+
+    def _uniform_starts(self, shares: Array) -> Array:
+        return self._start_list.at(shares)
 
     def steps_left(self, starts: np.ndarray) -> np.ndarray:
         times, envs = np.divmod(starts, self.num_envs)
@@ -165,13 +201,58 @@ class Replay(RowSampler):
 
     def load_state_dict(self, state: State) -> None:
         """Take back a saved replay. This one must be empty."""
-        self._heads = np.array(state["heads"])
-        self.filled = filled = len(state["arrays"]["acted"])
+        self._heads[:] = state["heads"]
+        filled = len(state["arrays"]["acted"])
         for key, rows in self._columns.items():
             rows[:filled] = state["rows"].get(key, np.nan)
         for name, array in self._arrays().items():
             array[:filled] = state["arrays"][name].numpy()
         self._load_priority_state(state)
+        for env, head in enumerate(self._heads.tolist()):
+            oldest = max(0, head + 1 - self.size // self.num_envs)
+            own = self._shift(env, np.arange(oldest, head))
+            self._start_list.restore(env, own[self._starts[own]])
+
+
+class _StartList:
+    """Each env's starts from the oldest to the newest, in a ring. So a draw is never in vain, and needs no branch."""
+
+    _rows = SharedArray()  # Laid out as the replay's rows are, with a spare one after them.
+    _added = SharedArray()  # How many each env has had in all.
+    _counts = SharedArray()  # How many of those it still has.
+
+    def __init__(self, size: int, num_envs: int) -> None:
+        self._size = size
+        self._num_envs = num_envs
+        self._rows = np.zeros(size + 1, np.int64)
+        self._added = np.zeros(num_envs, np.int64)
+        self._counts = np.zeros(num_envs, np.int64)
+
+    def _places(self, envs: Array, numbers: Array) -> Array:
+        return (numbers * self._num_envs + envs) % self._size
+
+    def update(self, rows: Array, are_starts: Array, lost: Array) -> None:
+        """Add those of `[envs, time]` rows that are starts, and drop so many of each env's oldest."""
+        xp = array_module()
+        so_far = are_starts.cumsum(1)
+        places = self._places(xp.arange(self._num_envs)[:, None], self._added[:, None] + so_far - 1)
+        self._rows[xp.where(are_starts, places, self._size)] = rows
+        self._added[:] = self._added + so_far[:, -1]
+        self._counts[:] = self._counts + so_far[:, -1] - lost
+
+    def at(self, shares: Array) -> Array:
+        """Return the starts at these shares of all envs' lists, laid end to end."""
+        xp = array_module()
+        ends = self._counts.cumsum(0)
+        numbers = xp.asarray(shares * ends[-1], dtype=xp.int64)
+        envs = xp.searchsorted(ends, numbers, side="right")
+        return self._rows[self._places(envs, (self._added - ends)[envs] + numbers)]
+
+    def restore(self, env: int, rows: np.ndarray) -> None:
+        """Set an env's starts."""
+        self._rows[self._places(env, np.arange(len(rows)))] = rows
+        self._added[env] = len(rows)
+        self._counts[env] = len(rows)
 
 
 def _source(key: Key, spaces: Spaces) -> Key:

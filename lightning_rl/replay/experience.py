@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Protocol
@@ -22,11 +22,11 @@ from lightning_rl.replay.dealing import deal
 from lightning_rl.replay.hindsight import Hindsight, steps_of, stored_steps
 from lightning_rl.replay.log import LogSampler, TrainingSplit
 from lightning_rl.replay.rows import RowSampler
-from lightning_rl.replay.sampler import Mixture, Sampler, Window
+from lightning_rl.replay.sampler import Choice, Draw, Mixture, Sampler, Window
 from lightning_rl.replay.storage import Place, allocate, replay_layout, row_bytes
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Key
+from lightning_rl.tensors import Key, Tensors
 
 DEFAULT_REPLAY_STEPS = 1_000_000
 DEFAULT_REPLAY_BYTES = 2**31
@@ -133,24 +133,35 @@ class Experience:
 
     # Taking experience in.
 
-    def add(self, rollout: TensorDict, last: bool = False, check_goals: bool = False) -> int:
+    def add(
+        self,
+        rollout: TensorDict,
+        last: bool = False,
+        check_goals: bool = False,
+        store: Callable[[TensorDict], None] | None = None,
+    ) -> int:
         """Store a rollout of `[envs, time]`, and return the updates that it earns, which are the same on every rank.
 
         Args:
             last: Whether the run ends with it.
             check_goals: Whether to refuse rewards that differ from those of `goals`.
+            store: Is called in place of `extend`, and does at least what that does.
         """
-        assert self.replay is not None
         goals = self.goals
         if goals is not None and (check_goals or goals.learns_endings):
             steps = steps_of(rollout, goals)
             if check_goals:
                 goals.require_rewards(steps, goals.name)
             goals.note_endings(steps)
-        self.replay.extend(rollout)
+        (store or self.extend)(rollout)
         before = self.stored_frames
         self.stored_frames += rollout.numel() * self.run.world.size
         return self.pace.between(before, self.stored_frames, last)
+
+    def extend(self, rollout: TensorDict) -> None:
+        """Put a rollout's steps into the replay, and count nothing."""
+        assert self.replay is not None
+        self.replay.extend(rollout)
 
     def add_log(self, split: TrainingSplit) -> LogSampler:
         """Draw `split.share` of each batch from these episodes, or all of it if there are no envs."""
@@ -210,6 +221,16 @@ class Experience:
         """
         sampler = self.sampler if through is None else through
         return sampler.sample(count or batch_items(self.settings), self.run.rng, self.device, beta)
+
+    def draw(self, count: int | None = None, beta: float = 1.0) -> Draw | TensorDict:
+        """Do as `sample` does, but on a CPU leave all that can be traced for later."""
+        if self.device.type != "cpu":
+            return self.sample(count, beta)
+        count = count or batch_items(self.settings)
+        return Draw((count,), self.sampler.choose(count, self.run.rng, beta), self._read)
+
+    def _read(self, choice: Choice) -> Tensors:
+        return self.sampler.read(choice)
 
     # Sizes.
 

@@ -118,7 +118,6 @@ class LogSampler(RowSampler):
         self._lengths = data.usable_lengths[episodes]
         finals = np.cumsum(self._lengths + 1) - 1
         super().__init__(spaces, int(finals[-1]) + 1, window, prioritized, self._layout)
-        self.filled = self.size
         self._finals = finals
         group = self.groups[0]
         self._actions = LoggedActions(data, group.action)
@@ -128,8 +127,10 @@ class LogSampler(RowSampler):
         self._ages[finals[:-1] + 1] = -self._lengths[:-1]
         np.cumsum(self._ages, dtype=np.int32, out=self._ages)
         self._starts = self._acted & (self._ages % window.length == 0) if window.length else self._acted
+        self._stride = window.length or 1
+        self._starts_before = np.concatenate([[0], np.cumsum(-(-self._lengths // self._stride))])  # For each episode.
         if self._tree is not None:
-            self._tree.set(np.arange(self.size), self._starts.astype(np.float64))
+            self._tree.set_first(self._starts)
         self._paths = {group.key("observation", part.name): part.path for part in group.observation}
         # A policy that will act without masks must learn about every action.
         if data.masks is not None and not group.action.continuous and (group.masked or not data.checked):
@@ -148,6 +149,15 @@ class LogSampler(RowSampler):
         ):
             if wanted:
                 require_order(data, user)
+
+    @property
+    def filled(self) -> int:
+        return self.size
+
+    def _uniform_starts(self, shares: np.ndarray) -> np.ndarray:
+        numbers = (shares * self._starts_before[-1]).astype(np.int64)
+        place = np.searchsorted(self._starts_before, numbers, side="right") - 1
+        return self._finals[place] - self._lengths[place] + (numbers - self._starts_before[place]) * self._stride
 
     def _in_log(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's episode, and the log's row of its step. A final observation has the last step's."""

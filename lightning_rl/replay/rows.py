@@ -1,7 +1,7 @@
 """Transitions, windows and priorities over episodes that lie in rows, wherever those are stored.
 
-A batch is made in three steps. On the host, `draw_starts` picks its items and `locate` works out the rows that they
-read. `gather` then reads those rows with tensor operations alone, so it can be traced.
+A batch is made in four steps. `draw_points` takes random numbers, `starts_at` turns them into the rows at which its
+items start, `locate` works out all the rows that those read, and `gather` reads them. The last three can be traced.
 """
 
 from abc import abstractmethod
@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl.networks.modes import TRACING
+from lightning_rl.replay.arrays import SharedArray, array_module
+from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.sampler import Sampler, Window
 from lightning_rl.replay.storage import observed_layout
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Key, Tensors, as_arrays, move, send
+from lightning_rl.tensors import Array, Key, Tensors, as_arrays, move, send
 
 # Priorities on a device are fetched for this many batches at once, so that an update does not wait for them.
 PRIORITY_BATCHES = 16
-# The children of each node of a `SumTree`.
-FAN_OUT = 32
 
 
 class RowSampler(Sampler):
@@ -32,10 +33,13 @@ class RowSampler(Sampler):
     Args:
         prioritized: Whether to sample in proportion to what `set_priorities` is given.
         keys: The entries of a row, as in `replay_layout`.
-
-    Attributes:
-        filled: The number of leading rows that are in use.
     """
+
+    _acted = SharedArray()  # The row is a step, not a final observation.
+    _cut = SharedArray()  # An agent ended here, so an n-step sum stops.
+    _starts = SharedArray()  # A sample may start here.
+    _ages = SharedArray()  # The step's number in its episode.
+    _top_priority = SharedArray()  # The highest so far, which new steps get.
 
     def __init__(
         self, spaces: Spaces, size: int, window: Window, prioritized: bool, keys: Iterable[Key], num_envs: int = 1
@@ -44,26 +48,30 @@ class RowSampler(Sampler):
         self.size = size
         self.window = window
         self.num_envs = num_envs
-        self.filled = 0
         self._observed = list(observed_layout(spaces))
         self._memories = [key for key in keys if key[-1].endswith("_state") and key not in self._observed]
         self._action_keys = [group.key("action") for group in self.groups]
         self._reward_keys = [group.key("reward") for group in self.groups]
         self._continues_keys = [group.key("continues") for group in self.groups]
         self._stack = 1 if spaces.multi_agent else spaces.groups[0].frame_stack
-        self._acted = np.zeros(size, bool)  # The row is a step, not a final observation.
-        self._cut = np.zeros(size, bool)  # An agent ended here, so an n-step sum stops.
-        self._starts = np.zeros(size, bool)  # A sample may start here.
-        self._ages = np.zeros(size, np.int32)  # The step's number in its episode.
+        self._acted = np.zeros(size, bool)
+        self._cut = np.zeros(size, bool)
+        self._starts = np.zeros(size, bool)
+        self._ages = np.zeros(size, np.int32)
         self._tree = SumTree(size) if prioritized else None
-        self._top_priority = 1.0  # The highest so far, which new steps get.
+        self._top_priority = np.ones(1)
         self._unfetched: list[tuple[Tensor, Tensor]] = []  # The indices and priorities that are still on a device.
+
+    @property
+    @abstractmethod
+    def filled(self) -> int:
+        """The number of leading rows that are in use."""
 
     @abstractmethod
     def _read(self, keys: list[Key], rows: Tensor) -> Tensors:
         """Return copies of some entries, each `[*rows.shape, ...]`."""
 
-    def _shift(self, rows: np.ndarray, steps: Any) -> np.ndarray:
+    def _shift(self, rows: Array, steps: Any) -> Array:
         return (rows + steps * self.num_envs) % self.size
 
     @abstractmethod
@@ -81,51 +89,59 @@ class RowSampler(Sampler):
     def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
         return self.items_at(self.draw_starts(count, rng), beta)
 
-    def items_at(self, starts: np.ndarray, beta: float = 1.0) -> Tensors:
+    def items_at(self, starts: Array, beta: Array = 1.0) -> Tensors:
         """Return the transitions or windows that start at these rows, as `draw` does."""
         batch = self.gather(self.locate(starts))
         if self._tree is not None:
             priorities = self._tree.weights[starts]
-            batch["index",] = torch.from_numpy(starts)
-            batch["weight",] = torch.from_numpy((priorities / priorities.min()) ** -beta).float()
+            batch["index",] = torch.as_tensor(starts)
+            batch["weight",] = torch.as_tensor((priorities / priorities.min()) ** -beta).float()
         return batch
+
+    # Where a batch's items start.
 
     def draw_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the rows at which items start."""
-        if self._tree is not None:
-            return self._tree.sample(count, rng)
-        found: list[np.ndarray] = []
-        while sum(map(len, found)) < count:
-            draws = rng.random(2 * count * (self.window.length or 1))  # `integers` is slower to call.
-            rows = (draws * self.filled).astype(np.int64)
-            found.append(rows[self._starts[rows]])
-        return (found[0] if len(found) == 1 else np.concatenate(found))[:count]
+        return self.starts_at(self.draw_points(count, rng))
+
+    def draw_points(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the uniform numbers that pick so many items."""
+        return rng.random(count if self._tree is None else (self._tree.depth, count))
+
+    def starts_at(self, points: Array) -> Array:
+        """Return the starts that `draw_points` has picked."""
+        return self._uniform_starts(points) if self._tree is None else self._tree.items_at(points)
+
+    @abstractmethod
+    def _uniform_starts(self, shares: Array) -> Array:
+        """Return the starts that lie at these shares of a list of them all."""
 
     # Which rows a batch reads.
 
-    def locate(self, starts: np.ndarray) -> dict[str, Tensor]:
+    def locate(self, starts: Array) -> dict[str, Tensor]:
         """Return all that `gather` needs to know of the items that start at these rows, on the sampler's device."""
         found = self._locate_windows(starts) if self.window.length else self._locate_transitions(starts)
-        places = {name: torch.from_numpy(values) for name, values in found.items()}
+        places = {name: torch.as_tensor(values) for name, values in found.items()}
         return places if self.device.type == "cpu" else move(places, self.device)
 
-    def _locate_transitions(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def _locate_transitions(self, rows: Array) -> dict[str, Array]:
         """Follow each row for up to `n_steps`, to its "last" step and the "next" observation after that."""
+        xp = array_module()
         window = self.window
         found = {"step": rows}
         last = rows
-        steps = np.ones(rows.shape, np.int64)
+        steps = xp.ones_like(rows)
         for ahead in range(1, window.n_steps):
             following = self._shift(last, 1)
             going = self._acted[following] & self._acted[last] & ~self._cut[last]
-            last = np.where(going, following, last)
-            steps += going
+            last = xp.where(going, following, last)
+            steps = steps + going
             found[f"step_{ahead}"] = last
-            found[f"factor_{ahead}"] = (going * window.gamma**ahead).astype(np.float32)
+            found[f"factor_{ahead}"] = xp.asarray(going * window.gamma**ahead, dtype=xp.float32)
         if window.length:
             found["steps_ahead"] = steps
         if window.n_steps > 1:
-            found["discount"] = (window.gamma**steps).astype(np.float32)
+            found["discount"] = xp.asarray(window.gamma**steps, dtype=xp.float32)
         found["last"] = last
         found["next"] = self._shift(last, 1)
         if window.next_action:
@@ -135,24 +151,26 @@ class RowSampler(Sampler):
             found["next_frames"] = self._frames(found["next"])
         return found
 
-    def _locate_windows(self, starts: np.ndarray) -> dict[str, np.ndarray]:
+    def _locate_windows(self, starts: Array) -> dict[str, Array]:
+        xp = array_module()
         length = self.window.length
         burn_in = self.window.burn_in
         starts = starts[:, None]
-        offsets = np.arange(-burn_in, length + self.window.n_steps)
-        remaining = self._acted[self._shift(starts, offsets[burn_in:])].cumprod(1).sum(1, keepdims=True)
-        found = self._locate_transitions(self._shift(starts, np.minimum(np.arange(length), remaining - 1)))
-        found["inside"] = np.arange(length) < remaining
+        offsets = xp.arange(-burn_in, length + self.window.n_steps)
+        remaining = self._acted[self._shift(starts, offsets[burn_in:])].cumprod(1).sum(1)[:, None]
+        found = self._locate_transitions(self._shift(starts, xp.minimum(xp.arange(length), remaining - 1)))
+        found["inside"] = xp.arange(length) < remaining
         # Padding repeats the episode's first row, where the memory is reset, or its final observation.
-        found["window"] = self._shift(starts, np.clip(offsets, -self._ages[starts], remaining))
+        found["window"] = self._shift(starts, xp.minimum(xp.maximum(offsets, -self._ages[starts]), remaining))
         found["before_window"] = self._shift(found["window"], -1)
         if self._stack > 1:
             found["window_frames"] = self._frames(found["window"])
         return found
 
-    def _frames(self, rows: np.ndarray) -> np.ndarray:
+    def _frames(self, rows: Array) -> Array:
         """Return the rows of each one's stack of frames. An episode's first frame stands in for those before it."""
-        back = np.minimum(np.arange(self._stack)[::-1], self._ages[rows][..., None])
+        xp = array_module()
+        back = xp.minimum(xp.arange(self._stack - 1, -1, -1), self._ages[rows][..., None])
         return self._shift(rows[..., None], -back)
 
     # Reading those rows.
@@ -211,56 +229,35 @@ class RowSampler(Sampler):
     # Priorities.
 
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
-        assert self._tree is not None
+        if TRACING.get():
+            self._set_priorities(index, priorities)
+            return
         self._unfetched.append((index, priorities))
         if not priorities.is_cpu and len(self._unfetched) < PRIORITY_BATCHES:
             return
         index, priorities = (torch.cat([x.to(index.device) for x in own]) for own in zip(*self._unfetched, strict=True))
-        rows, values = as_arrays({("index",): index, ("priorities",): priorities}).values()
         self._unfetched.clear()
-        values = np.where(np.isfinite(values), values.astype(np.float64), self._top_priority)
-        self._tree.set(rows, values * self._starts[rows])
-        self._top_priority = max(self._top_priority, float(values.max()))
+        self._set_priorities(*as_arrays({("index",): index, ("priorities",): priorities}).values())
+
+    def _set_priorities(self, rows: Array, priorities: Array) -> None:
+        assert self._tree is not None
+        xp = array_module()
+        priorities = xp.where(xp.isfinite(priorities), priorities, self._top_priority)
+        self._tree.set(rows, priorities * self._starts[rows])
+        self._top_priority[:] = xp.maximum(self._top_priority, priorities.max())
 
     def _priority_state(self) -> State:
         unfetched = [(index.cpu(), priorities.cpu()) for index, priorities in self._unfetched]
-        return {"top_priority": self._top_priority, "unfetched": unfetched}
+        return {"top_priority": self._top_priority.item(), "unfetched": unfetched}
 
     def _load_priority_state(self, state: State) -> None:
         """Undo `_priority_state`, once the tree has its weights back."""
-        self._top_priority = state["top_priority"]
+        self._top_priority[:] = state["top_priority"]
         self._unfetched = list(state["unfetched"])
         if self._tree is not None:
-            self._tree.set(np.arange(self.filled), self._tree.weights[: self.filled].copy())
+            self._tree.set_first(self._tree.weights[: self.filled])
 
 
 def _spread(values: Tensor, like: Tensor) -> Tensor:
     """Let one number per row broadcast over the trailing axes of `like`."""
     return values.view(*values.shape, *[1] * (like.ndim - values.ndim))
-
-
-class SumTree:
-    """A weight for each of `size` items. The tree is wide, so a million items take four vectorised steps."""
-
-    def __init__(self, size: int) -> None:
-        self._levels: list[np.ndarray] = []
-        while size > 1 or not self._levels:
-            size = -(-size // FAN_OUT)
-            self._levels.append(np.zeros((size, FAN_OUT)))
-        self.weights = self._levels[0].reshape(-1)
-
-    def set(self, items: np.ndarray, weights: np.ndarray | float) -> None:
-        """Replace some weights. Sums are taken anew, so rounding errors do not build up."""
-        self.weights[items] = weights
-        for level, above in zip(self._levels, self._levels[1:], strict=False):
-            items = np.unique(items // FAN_OUT)
-            above.reshape(-1)[items] = level[items].sum(1)
-
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw items with replacement. One of weight 0 is never drawn."""
-        items = np.zeros(count, np.int64)
-        for level in reversed(self._levels):
-            sums = level[items].cumsum(1)
-            points = rng.random((count, 1)) * (1 - 1e-12) * sums[:, -1:]
-            items = items * FAN_OUT + (sums > points).argmax(1)
-        return items

@@ -1,14 +1,41 @@
 """The one interface that algorithms draw their batches from, and a mixture of two samplers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl.tensors import Tensors, move, to_tensordict
+from lightning_rl.tensors import Array, Key, Tensors, move, to_tensordict
+
+Choice = Mapping[Key, Array]
+
+
+class Draw(NamedTuple):
+    """A batch that has been chosen but not yet read, so that a compiled update can read it inside its graph.
+
+    Attributes:
+        choice: What tells it from other batches, such as random numbers. A graph gets them as tensors.
+        read: Turns the choice, and any `source`, into the batch's entries. It can be traced, and changes nothing.
+        source: Tensors that many draws in a row are read from, such as a rollout.
+    """
+
+    shape: tuple[int, ...]
+    choice: Choice
+    read: Callable[..., Tensors] = dict
+    source: Tensors | None = None
+
+
+def as_batch(drawn: Draw | TensorDict) -> TensorDict:
+    """Read a batch, unless that has been done."""
+    if not isinstance(drawn, Draw):
+        return drawn
+    shape, choice, read, source = drawn
+    return to_tensordict(read(choice) if source is None else read(choice, source), shape)
 
 
 @dataclass(frozen=True)
@@ -57,6 +84,14 @@ class Sampler(ABC):
     def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
         """Return the entries of `sample` as a flat dict, not yet moved. It uses only `rng`, and changes nothing."""
 
+    def choose(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Choice:
+        """Do the part of `draw` that cannot be traced, which by default is all of it."""
+        return self.draw(count, rng, beta)
+
+    def read(self, choice: Choice) -> Tensors:
+        """Do the rest of `draw`."""
+        return dict(choice)
+
     @abstractmethod
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
         """Replace the priorities of all the items of one batch, in their order."""
@@ -80,12 +115,23 @@ class Mixture(Sampler):
         return count - min(max(round(self.share * count), 1), count - 1)
 
     def draw(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Tensors:
+        return self.read(self.choose(count, rng, beta))
+
+    def choose(self, count: int, rng: np.random.Generator, beta: float = 1.0) -> Choice:
         first = self._from_main(count)
-        main = move(self.main.draw(first, rng, beta), self.device)
-        added = move(self.added.draw(count - first, rng, beta), self.device)
+        parts = {"main": self.main.choose(first, rng, beta), "added": self.added.choose(count - first, rng, beta)}
+        return {(name, *key): values for name, part in parts.items() for key, values in part.items()}
+
+    def read(self, choice: Choice) -> Tensors:
+        main = move(self.main.read(_part(choice, "main")), self.device)
+        added = move(self.added.read(_part(choice, "added")), self.device)
         return {key: torch.cat([values, added[key]]) for key, values in main.items()}
 
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
         first = self._from_main(len(index))
         self.main.set_priorities(index[:first], priorities[:first])
         self.added.set_priorities(index[first:], priorities[first:])
+
+
+def _part(choice: Choice, name: str) -> Choice:
+    return {key[1:]: values for key, values in choice.items() if key[0] == name}

@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 import lightning as L
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.compile.parts import CompiledParts, Part
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import Limits
 from lightning_rl.data.streams import Stream
@@ -31,6 +31,7 @@ class Model(Protocol):
     updates: int
     spaces: Spaces
     loop: Loop
+    compiled_parts: CompiledParts
     metrics: MetricMeans
     updater: Update
     optimizer_choice: Optimizers
@@ -51,7 +52,9 @@ class Model(Protocol):
 
     def start(self, data: ExperienceDataModule, limits: Limits) -> Loop: ...
 
-    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None: ...
+    def choose_compiling(self, limits: Limits) -> None: ...
+
+    def keep_compiling(self, parts: Sequence[Part]) -> None: ...
 
     def record(self, values: Mapping[str, Tensor | float]) -> None: ...
 

@@ -26,7 +26,8 @@ GRADIENT_HOOKS = (
 )
 # An algorithm's own hooks, which are called in any case.
 UPDATE_HOOKS = ("after_batch", "after_update", "finish_batch", "move_targets")
-ROLLOUT_HOOKS = ("before_rollout", "store", "prepare", "observe", "update_statistics", "batches", "draw_batch")
+STORING_HOOKS = ("store", "prepare", "observe", "update_statistics")
+ROLLOUT_HOOKS = ("before_rollout", *STORING_HOOKS, "batches", "draws", "draw")
 # Lightning's classes cannot declare anything. All of these would declare both.
 _STOCK = {getattr(callbacks, name) for name in callbacks.__all__} - {callbacks.LambdaCallback}
 
@@ -45,6 +46,19 @@ def unsafe_at_every_update(model: L.LightningModule) -> list[str]:
     """Name the hooks that may change the work between any two updates. Checking so often costs more than eager work."""
     own = (*UPDATE_HOOKS, *ROLLOUT_HOOKS) if model.off_policy else UPDATE_HOOKS
     return unsafe([model], own) + unsafe(_called_by_trainer(model), (*BATCH_HOOKS, *GRADIENT_HOOKS))
+
+
+def advice(hook: str) -> str:
+    """Say why such a hook keeps a run eager, and what would let it compile."""
+    return (
+        f"{hook} may change the model at any update. If it changes nothing but tensors, and those in place, set "
+        "compile_safe = True in its class"
+    )
+
+
+def overrides(model: object, base: type, hooks: Iterable[str]) -> bool:
+    """Whether a model has other code than `base` has for any of these."""
+    return any(hook in vars(model) or getattr(type(model), hook) is not getattr(base, hook) for hook in hooks)
 
 
 def _called_by_trainer(model: L.LightningModule) -> list[object]:

@@ -2,18 +2,23 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from lightning_rl.compile.graph import doubt_graphs
 from lightning_rl.data.learner import EPOCHS, Limits, Run
 from lightning_rl.data.streams import Stream
+from lightning_rl.replay.sampler import Draw, as_batch
 from lightning_rl.state import State
-from lightning_rl.tensors import pack, unpack
+from lightning_rl.tensors import flatten, pack, unpack
+
+Drawn = Draw | TensorDict
 
 
 class Learner(Protocol):
@@ -26,8 +31,6 @@ class Learner(Protocol):
 
     def store(self, rollout: TensorDict) -> TensorDict: ...
 
-    def batches(self, experience: TensorDict) -> Iterator[TensorDict]: ...
-
 
 class Loop:
     """A run, in rounds. A round starts only after the last batch of the one before has been trained on.
@@ -36,19 +39,31 @@ class Loop:
     batch, and the next iteration goes on from there. It outlives Lightning's epochs, and can be saved after any batch.
 
     Args:
+        draws: Yields a round's batches, or what they will be read from.
         doubts_graphs: Whether the hooks that come with a rollout may change the work of a compiled graph.
+
+    Attributes:
+        latest: What was last handed out.
     """
 
-    def __init__(self, learner: Learner, stream: Stream, doubts_graphs: bool = False) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        stream: Stream,
+        draws: Callable[[TensorDict], Iterator[Drawn]],
+        doubts_graphs: bool = False,
+    ) -> None:
         self.learner = learner
         self.stream = stream
         self.run = stream.run
+        self.latest: Drawn | None = None
+        self._draws = draws
         self._doubts_graphs = doubts_graphs
         self._round = _Round()
         self.plan_updates(self.run.max_steps)
 
-    def __iter__(self) -> Iterator[TensorDict]:
-        """Collect, store, then for each batch update. The caller makes the update, and calls `finish_batch`."""
+    def __iter__(self) -> Iterator[Drawn]:
+        """Collect, store, then for each batch update. The caller reads the batch, updates, and calls `finish_batch`."""
         while True:
             if self._round.look_ahead() is None:
                 if self.stream.finished:
@@ -62,11 +77,17 @@ class Loop:
             else:
                 if self._planned_updates:
                     self.run.progress = min((self.learner.updates + 0.5) / self._planned_updates, 1.0)
-                yield self._round.take()
+                self.latest = self._round.take()
+                yield self.latest
+
+    def batches(self) -> Iterator[TensorDict]:
+        """Iterate, and read each batch."""
+        return map(as_batch, self)
 
     def _end_round(self) -> int:
         """Free the last round's experience, and return the position at which the next one starts."""
         self._round = _Round()
+        self.latest = None
         if self._doubts_graphs:
             doubt_graphs()
         return self.stream.position
@@ -74,11 +95,11 @@ class Loop:
     def _begin_round(self, experience: TensorDict, start: int) -> None:
         if total := self.run.total:
             self.run.progress = (start + min(self.stream.position, total)) / 2 / total
-        self._round = _Round(self.learner.batches(experience), experience, self._run_state())
+        self._round = _Round(self._draws(experience), experience, self._run_state())
 
     # Where it stands.
 
-    def look_ahead(self) -> TensorDict | None:
+    def look_ahead(self) -> Drawn | None:
         """Return the present round's next batch, if it has one, without handing it out. No new round is started."""
         return self._round.look_ahead()
 
@@ -134,7 +155,7 @@ class Loop:
         state = self._run_state() | self.stream.state_dict()
         if self.mid_round:
             now = self._round
-            pending = None if now.pending is None else pack(now.pending)
+            pending = None if now.pending is None else _packed(now.pending)
             state["round"] = (pack(now.experience), now.start, now.drawn, pending, self._epoch)
         return state
 
@@ -146,8 +167,8 @@ class Loop:
             packed, start, drawn, pending, epoch = state["round"]
             experience = unpack(packed, self.learner.device)
             self._set_run_state(start)
-            self._round = _Round(self.learner.batches(experience), experience, start)
-            self._round.skip(drawn, None if pending is None else unpack(pending, self.learner.device))
+            self._round = _Round(self._draws(experience), experience, start)
+            self._round.skip(drawn, pending, self.learner.device)
             self._epoch = min(epoch, self._epoch)
         self._set_run_state(state)
 
@@ -164,7 +185,7 @@ class _Round:
 
     def __init__(
         self,
-        batches: Iterator[TensorDict] | None = None,
+        batches: Iterator[Drawn] | None = None,
         experience: TensorDict | None = None,
         start: State | None = None,
     ) -> None:
@@ -172,25 +193,51 @@ class _Round:
         self.experience = experience
         self.start = start
         self.drawn = 0
-        self.pending: TensorDict | None = None
+        self.pending: Drawn | None = None
         self.over = False
 
-    def look_ahead(self) -> TensorDict | None:
+    def look_ahead(self) -> Drawn | None:
         if self.pending is None and not self.over:
             self.pending = next(self._batches, None)
             self.over = self.pending is None
             self.drawn += 1
         return self.pending
 
-    def take(self) -> TensorDict:
-        batch, self.pending = self.pending, None
+    def take(self) -> Drawn:
+        batch = self.pending
+        self.pending = None
         return batch
 
-    def skip(self, drawn: int, pending: TensorDict | None) -> None:
-        for _ in itertools.islice(self._batches, drawn):
-            pass
+    def skip(self, drawn: int, pending: State | None, device: torch.device) -> None:
+        """Draw so many batches again. If one was pending, it is the last of them."""
+        last = deque(itertools.islice(self._batches, drawn), maxlen=1)
         self.drawn = drawn
-        self.pending = pending
+        if pending is not None and last:
+            self.pending = _unpacked(pending, last[0], device)
+
+
+def _packed(drawn: Drawn) -> State:
+    if not isinstance(drawn, Draw):
+        return pack(drawn)
+    tensors = {key: torch.as_tensor(values).cpu().clone() for key, values in drawn.choice.items()}
+    return {"tensors": tensors, "shape": tuple(drawn.shape)}
+
+
+def _unpacked(packed: State, again: Drawn, device: torch.device) -> Drawn:
+    """Undo `_packed`, given the same batch as it was drawn `again`, perhaps with newer priorities.
+
+    That one stands in if it is drawn in another way, as on another device.
+    """
+    saved = packed["tensors"]
+    if saved.keys() != (again.choice if isinstance(again, Draw) else flatten(again)).keys():
+        return again
+    if not isinstance(again, Draw):
+        return unpack(packed, device)
+    choice = {
+        key: saved[key].numpy() if isinstance(values, np.ndarray) else saved[key].to(device)
+        for key, values in again.choice.items()
+    }
+    return again._replace(shape=tuple(packed["shape"]), choice=choice)
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,16 @@ class ProgressLR(LRScheduler):
         super().__init__(optimizer)
 
     def step(self, epoch: int | None = None) -> None:
-        groups, share = self.optimizer.param_groups, self.share()
+        groups = self.optimizer.param_groups
+        share = self.share()
+        if share == self._share and [group["lr"] for group in groups] == self._rates:
+            return
         self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
         for number, (group, rate) in enumerate(zip(groups, self._rates, strict=False)):
             if group["lr"] != rate:
                 self._peaks[number] = group["lr"] / (self._share or 1.0)
-        self._rates, self._share = [peak * share for peak in self._peaks], share
+        self._rates = [peak * share for peak in self._peaks]
+        self._share = share
         for group, rate in zip(groups, self._rates, strict=True):
             group["lr"] = rate
 

@@ -96,6 +96,7 @@ class RunState(RunCallback):
 
     def _open(self) -> None:
         self.model.start(self.data, limits_of(self.trainer))
+        self.model.choose_compiling(limits_of(self.trainer))
         self._started = True
         self._scoring = scoring_of(self.data)
 
@@ -208,12 +209,14 @@ def gather_ranks(model: Model, random_state: State | None) -> State:
     """
     run = model.loop.run
     own = model.rank_state() | {"random": random_state or global_state()}
-    return {"seed": run.seed, "num_envs": run.num_envs, "ranks": run.world.gather(own)}
+    compiled = sorted(model.compiled_parts.in_use)
+    return {"seed": run.seed, "num_envs": run.num_envs, "compiled": compiled, "ranks": run.world.gather(own)}
 
 
 def restore_rank(model: Model, saved: State, replay_lost: bool = False) -> State | None:
     """Undo `gather_ranks` if the run is laid out as it was, and return the state for the global generators."""
     run = model.loop.run
+    model.keep_compiling(saved["compiled"])
     if not _laid_out_alike(run, saved):
         model.loop.stream.load_shared_state(saved["ranks"][0]["stream"])
         return None

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import lightning as L
 from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -24,8 +25,8 @@ from lightning_rl.training.loop import Plan
 from lightning_rl.training.optimizers import ProgressLR
 from lightning_rl.training.signals import Signals
 
-# A compiled step makes up to this many updates, since Lightning's step costs as much as one.
-MOST_UPDATES_PER_STEP = 64
+# A compiled step makes up to this many updates, since Lightning's step costs as much as several.
+MOST_UPDATES_PER_STEP = 1024
 # The seconds after which such a step lets callbacks, such as the one for `max_time`, have their turn.
 LONGEST_STEP = 0.1
 
@@ -34,6 +35,8 @@ class Updates(RunCallback):
     """Sets the learning rates before an update and finishes it afterwards. A compiled step goes on to further ones."""
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if verdict := self.model.compiled_parts.verdict:
+            rank_zero_info(verdict)
         self._start(trainer)
         ddp = trainer.strategy.model
         if isinstance(ddp, DistributedDataParallel) and _keeps_buffers_equal(pl_module):
@@ -60,13 +63,14 @@ class Updates(RunCallback):
             raise RunError(
                 f"{thawed[0]} was frozen when DDP started, so it cannot be trained. Use one device for this."
             )
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._schedules = [each for each in schedulers if isinstance(each, ProgressLR)]
         self._follow_schedule()
 
     def _follow_schedule(self) -> None:
         """Bring the learning rates up to date, as a new rollout moves the run on between two steps."""
-        for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, ProgressLR):
-                config.scheduler.step()
+        for schedule in self._schedules:
+            schedule.step()
 
     def on_before_optimizer_step(self, trainer: L.Trainer, pl_module: L.LightningModule, optimizer: Optimizer) -> None:
         # Lightning leaves a fused optimiser to unscale 16-bit gradients inside its step, too late for clipping. An
@@ -77,12 +81,13 @@ class Updates(RunCallback):
     def on_train_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: object, batch: TensorDict, batch_idx: int
     ) -> None:
-        self.model.finish_batch(batch, trainer.global_step > self._step)
+        self.model.updater.finish(batch, trainer.global_step > self._step)
         if self._goes_on and (room := self._room(trainer)):
             self._goes_on = not self.data.world.total(self.model.updater.compiled is None)
             if self._goes_on:
                 with internals.outside_hooks(pl_module):
                     self._make_further_updates(trainer, room)
+        self.model.updater.release_recorded()
 
     def _make_further_updates(self, trainer: L.Trainer, room: int) -> None:
         """Update until Lightning must have its turn. New rounds may start, unless it is time to log or evaluate."""
@@ -90,6 +95,8 @@ class Updates(RunCallback):
         loop = model.loop
         signals = the_callback(trainer, Signals)
         logging = the_callback(trainer, Logging)
+        scaler = trainer.scaler
+        forward = trainer.strategy.training_step
         deadline = time.monotonic() + LONGEST_STEP
 
         def must_pause() -> bool:
@@ -101,11 +108,10 @@ class Updates(RunCallback):
         trainer.optimizers[0].zero_grad()
         if must_pause():
             return
-        for made, batch in enumerate(loop, 1):
+        for made, drawn in enumerate(loop, 1):
             self._follow_schedule()
-            model.updater.run(batch, scaler=trainer.scaler, forward=trainer.strategy.training_step)
+            model.updater.run(drawn, scaler=scaler, forward=forward)
             internals.count_updates(trainer, 1)
-            model.finish_batch(batch)
             if made == room or must_pause():
                 return
 
