@@ -33,7 +33,7 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
 
 
 def minibatches(experience: TensorDict, items: int, rng: np.random.Generator, passes: int = 1) -> Iterator[Draw]:
-    """In each pass, yield every item once, in random order and at least `items` at a time. None is left as a remnant."""
+    """In each pass, yield every item once, in random order and at least `items` at a time, so with no remnant."""
     flat = flatten(experience)
     device = flat["is_init",].device
     total, *others = experience.shape

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.replay.buffer import Replay, Window
-from lightning_rl.replay.rows import SumTree
+from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.storage import allocate, replay_layout
 from tests.data.rollouts import collector
 from tests.toys import Counting, Lamp, Shifts, first_batch, trainer
@@ -137,7 +137,7 @@ def test_the_tree_draws_in_proportion_and_never_a_zero(size, seed):
     items = rng.choice(size, min(size, 3), replace=False)
     weights = np.arange(1.0, len(items) + 1)
     tree.set(items, weights)
-    counts = np.bincount(tree.sample(3000, rng), minlength=size)
+    counts = np.bincount(tree.items_at(rng.random((tree.depth, 3000))), minlength=size)
     assert counts[items].sum() == 3000
     np.testing.assert_allclose(counts[items] / 3000, weights / weights.sum(), atol=0.04)
 

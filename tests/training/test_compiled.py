@@ -61,13 +61,17 @@ def compiled_steps(monkeypatch, traced_only):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_algorithm_acts_through_a_graph(name, compiled_steps):
-    model = fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=1).model
-    assert len(compiled_steps) == model.frames / 2 > 0
+    model = fit(MODELS[name][0](compile=True), MODELS[name][1]).model
+    at_random = 0
+    if model.off_policy:  # The prefill, and the rollout after it where epsilon falls from 1.
+        at_random = 12 // 2 + (model.rollout_size().steps if model.epsilon.start == 1 else 0)
+    assert len(compiled_steps) == model.frames / 2 - at_random > 0
 
 
 def test_groups_that_act_at_random_draw_what_eager_ones_do(compiled_steps):
     teams = partial(lrl.RolloutDataModule, partial(Team, AIM), 2, 48, seed=0, teams={"a": ["*0"], "b": ["*1"]})
-    models = [lrl.MADDPG(NET, NET, batch_size=8, prefill_frames=12, compile=on) for on in (False, True)]
+    epsilon = {"epsilon_start": 0.5, "epsilon_end": 0.5}
+    models = [lrl.MADDPG(NET, NET, batch_size=8, prefill_frames=12, compile=on, **epsilon) for on in (False, True)]
     for model in models:
         trainer(limit_val_batches=0).fit(model, teams())
     assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
@@ -77,7 +81,7 @@ def test_groups_that_act_at_random_draw_what_eager_ones_do(compiled_steps):
 def test_acting_goes_on_eagerly_once_a_number_of_the_actor_changes(compiled_steps):
     louder = LambdaCallback(on_train_epoch_end=lambda _, model: setattr(model.actors[0], "noise_std", 0.9))
     assert_same_as_eager(MODELS["td3"][0], AIM, callbacks=[louder])
-    assert len(compiled_steps) == 8
+    assert len(compiled_steps) == 2  # The first epoch's 8 steps, less the prefill's 6.
 
 
 class Counting(DeterministicActor):
