@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from lightning_rl.errors import NotCompilableError
 aten = torch.ops.aten
 
 NEGLIGIBLE = 1e-32
+SHORT_AXIS = 7  # Inductor writes out a reduction over so few numbers, and joins it with its neighbours.
+# tanh(x) / x as a ratio of polynomials in x^2, fitted for the least largest relative error. In float32 that is 4e-7.
+TANH_NUMERATOR = (1.3419826e-08, 2.0661266e-05, 0.0034989961, 0.1338398, 1.0)
+TANH_DENOMINATOR = (7.804731e-07, 0.00032910387, 0.025890207, 0.467173, 1.0)
+TANH_LIMIT = 9.0  # Here the ratio gives exactly 1.
+MANY_TANH = 128  # Fewer would not repay the longer build.
 # Inductor's options that bear on the code that it writes for a CPU.
 CPU_OPTIONS: dict[str, Any] = products.options()
 
@@ -31,8 +38,9 @@ def _lower_adamw(
         raise NotCompilableError("the optimiser uses amsgrad or maximize")
     rate, first, second, decay = (settings[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
     # Inductor works an `exp` out once, but would repeat `beta**step` for every weight.
-    first_power, second_power = ((torch.stack(steps) * math.log(beta or 1e-30)).exp() for beta in (first, second))
-    step_sizes, corrections = rate / (1 - first_power), (1 - second_power).rsqrt()
+    counts = torch.stack(steps)
+    step_sizes = rate / (1 - (counts * math.log(first or 1e-30)).exp())
+    corrections = (1 - (counts * math.log(second or 1e-30)).exp()).rsqrt()
     for index, (weights, gradient) in enumerate(zip(parameters, gradients, strict=True)):
         average = averages[index].copy_(_flushed(averages[index].lerp(gradient, 1 - first)))
         square = squares[index].copy_(_flushed(squares[index].lerp(gradient**2, 1 - second)))
@@ -46,14 +54,73 @@ def _flushed(moment: Tensor) -> Tensor:
 
 
 def _lower_product(left: Tensor, right: Tensor) -> object:
-    return products.product(left, right) if products.suits(left, right) else NotImplemented
+    if not products.suits(left, right):
+        return NotImplemented
+    if left.shape[-1] == 1:  # There is nothing to add up, and the compiler joins this with what follows.
+        return left * right
+    return products.product(left, right)
 
 
 def _lower_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> object:
     """The compiler joins the bias with what follows."""
     if scales or not products.suits(left, right):
         return NotImplemented
-    return products.product(left, right) + bias
+    return bias + _lower_product(left, right)
+
+
+def _lower_tanh(values: Tensor) -> object:
+    """Inductor's own takes several times as long, and a third of a small update."""
+    if not values.is_cpu or values.dtype != torch.float32 or values.numel() < MANY_TANH:
+        return NotImplemented
+    values = values.clamp(-TANH_LIMIT, TANH_LIMIT)
+    squares = values * values
+    ratio = _polynomial(TANH_NUMERATOR, squares) / _polynomial(TANH_DENOMINATOR, squares)
+    return (values * ratio).clamp(-1.0, 1.0)
+
+
+def _polynomial(coefficients: tuple[float, ...], values: Tensor) -> Tensor:
+    total = values * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * values + coefficient
+    return total
+
+
+def _lower_scan(reduce: Callable[..., Tensor], neutral: int, values: Tensor, dim: int, **options: Any) -> object:
+    """Reduce each leading part of an axis by itself. On a short axis that is quicker than calling torch."""
+    if options or not _is_short(values, values.size(dim) if values.ndim else 0):
+        return NotImplemented
+    return reduce(_leading_parts(values, dim, neutral), -1).movedim(-1, dim)
+
+
+def _lower_cummax(values: Tensor, dim: int) -> object:
+    if not _is_short(values, values.size(dim) if values.ndim else 0) or values.dtype == torch.bool:
+        return NotImplemented
+    parts = _leading_parts(values, dim, torch.iinfo(values.dtype).min)
+    largest = parts.amax(-1)
+    places = torch.arange(parts.shape[-1])
+    found = (parts == largest[..., None]) & (places <= places[:, None])
+    return largest.movedim(-1, dim), (places * found).amax(-1).movedim(-1, dim)
+
+
+def _leading_parts(values: Tensor, dim: int, filler: int) -> Tensor:
+    """Return `[..., length, length]`, where row `i` holds the axis up to place `i` and then the filler."""
+    places = torch.arange(values.size(dim))
+    return torch.where(places <= places[:, None], values.movedim(dim, -1)[..., None, :], filler)
+
+
+def _lower_searchsorted(ends: Tensor, values: Tensor, **options: Any) -> object:
+    plain = options.keys() <= {"side", "right"} and ends.ndim == 1 and ends.dtype == values.dtype
+    if not plain or not _is_short(values, len(ends)):
+        return NotImplemented
+    if options.get("right") or options.get("side") == "right":
+        return (ends <= values[..., None]).sum(-1)
+    return (ends < values[..., None]).sum(-1)
+
+
+def _is_short(values: Tensor, length: int) -> bool:
+    """Whether these are whole numbers, whose results are exact in any order, and `length` is short."""
+    whole = values.dtype in (torch.bool, torch.int32, torch.int64)
+    return whole and values.is_cpu and 0 < length <= SHORT_AXIS
 
 
 LOWERED: dict[Any, Callable[..., Any]] = {
@@ -61,4 +128,9 @@ LOWERED: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _lower_addmm,
     aten.mm.default: _lower_product,
     aten.bmm.default: _lower_product,
+    aten.tanh.default: _lower_tanh,
+    aten.cumsum.default: partial(_lower_scan, torch.sum, 0),
+    aten.cumprod.default: partial(_lower_scan, torch.prod, 1),
+    aten.cummax.default: _lower_cummax,
+    aten.searchsorted.Tensor: _lower_searchsorted,
 }

@@ -13,7 +13,12 @@ template <class T> void transpose_simd(int64_t m, int64_t n, const T* from, int6
 
 namespace {
 
-constexpr int64_t WIDTH = 64, DEPTH = 128, MOST_ROWS = 1024, LONGEST_STEP = 1 << 18, SHARED_WORK = 1 << 21;
+constexpr int64_t WIDTH = 64, DEPTH = 128;  // A block of this size stays in the fastest cache.
+constexpr int64_t MOST_ROWS = 1024, LONGEST_STEP = 1 << 18;  // oneDNN's offsets have 32 bits.
+constexpr int64_t NARROW = 5;  // With fewer columns than this, turning a product repays a copy of its left side.
+constexpr int64_t SHARED_WORK = 1 << 21;  // So many multiplications repay waking other threads.
+
+int64_t parts(int64_t whole, int64_t size) { return (whole + size - 1) / size; }
 
 // One matrix or a stack of them. `next`, `down` and `across` are the strides.
 struct Matrix {
@@ -36,19 +41,26 @@ struct Matrix {
     return {corner, 1, std::min(height, rows - row), std::min(width, columns - column), 0, down, across};
   }
 
+  Matrix transposed() const { return {data, count, columns, rows, next, across, down}; }
+
   bool has_rows() const {
     return (across == 1 || columns == 1) && (rows == 1 || (columns <= down && down <= LONGEST_STEP));
   }
 
+  Matrix copied_to(float* to) const {
+    if (down == 1) fbgemm::transpose_simd<float>(columns, rows, data, across, to, columns);
+    else for (int64_t i = 0; i < rows * columns; i++) to[i] = data[i / columns * down + i % columns * across];
+    return {to, 1, rows, columns, 0, columns, 1};
+  }
+
   // The block as brgemm reads it, row by row. It is copied to `spare` if it lies otherwise.
   Matrix by_rows(float* spare) const {
-    if (has_rows()) return {data, 1, rows, columns, 0, rows == 1 ? columns : down, 1};
-    if (down == 1) fbgemm::transpose_simd<float>(columns, rows, data, across, spare, columns);
-    else for (int64_t i = 0; i < rows * columns; i++) spare[i] = data[i / columns * down + i % columns * across];
-    return {spare, 1, rows, columns, 0, columns, 1};
+    if (!has_rows()) return copied_to(spare);
+    return {data, 1, rows, columns, 0, rows == 1 ? columns : down, 1};
   }
 };
 
+// Unless `left` has rows, it has at most WIDTH of them.
 void multiply(const Matrix& out, const Matrix& left, const Matrix& right) {
   alignas(64) float spare_left[WIDTH * DEPTH], spare_right[DEPTH * WIDTH];
   for (int64_t k = 0; k < left.columns; k += DEPTH) {
@@ -61,6 +73,14 @@ void multiply(const Matrix& out, const Matrix& left, const Matrix& right) {
   }
 }
 
+// A narrow result would fill only a part of each vector, so its transpose is worked out.
+void multiply_turned(const Matrix& out, const Matrix& left, const Matrix& right) {
+  alignas(64) float spare[WIDTH * WIDTH];
+  const Matrix turned = {spare, 1, out.columns, out.rows, 0, out.rows, 1};
+  multiply(turned, right.transposed(), left.transposed());
+  turned.transposed().copied_to(out.data);
+}
+
 // Each number is summed by one thread in a fixed order, so that a run repeats.
 [[maybe_unused]] __attribute__((noinline))
 AOTITorchError aoti_torch_cpu_product(AtenTensorHandle result, AtenTensorHandle first, AtenTensorHandle second) {
@@ -68,13 +88,14 @@ AOTITorchError aoti_torch_cpu_product(AtenTensorHandle result, AtenTensorHandle 
   const int64_t depth = left.columns;
   const bool large = out.count * out.rows * out.columns * depth >= SHARED_WORK;
   const int threads = large ? at::get_num_threads() : 1;
-  const int64_t height = threads == 1 && left.has_rows() ? MOST_ROWS : WIDTH;
-  const int64_t width = threads == 1 ? out.columns : WIDTH;
-  const int64_t high = (out.rows + height - 1) / height, wide = (out.columns + width - 1) / width;
+  const bool turned = out.columns < std::min(out.rows, left.has_rows() ? NARROW : WIDTH);
+  const int64_t most_rows = left.has_rows() && !turned ? MOST_ROWS : WIDTH;
+  const int64_t height = std::clamp(parts(out.rows, threads), WIDTH, most_rows), high = parts(out.rows, height);
+  const int64_t width = out.count * high >= threads ? out.columns : WIDTH, wide = parts(out.columns, width);
   const auto work = [&](int64_t task) {
     const int64_t index = task / wide / high, m = task / wide % high * height, n = task % wide * width;
-    multiply(out.block(index, m, height, n, width), left.block(index, m, height, 0, depth),
-             right.block(index, 0, depth, n, width));
+    (turned ? multiply_turned : multiply)(out.block(index, m, height, n, width), left.block(index, m, height, 0, depth),
+                                          right.block(index, 0, depth, n, width));
   };
   if (threads == 1) {
     for (int64_t task = 0; task < out.count * high * wide; task++) work(task);

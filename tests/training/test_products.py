@@ -6,6 +6,7 @@ import torch
 from lightning_rl.compile import inductor, products
 
 SHAPES = [(1, 1, 1), (1, 67, 5), (131, 1, 3), (7, 257, 1), (67, 131, 71), (3, 5000, 2), (1031, 130, 67), (4, 0, 3)]
+SHAPES += [(150, 200, 3), (1100, 140, 23)]
 LAYOUTS = {
     "rows": lambda whole: whole.contiguous(),
     "columns": lambda whole: whole.mT.contiguous().mT,
