@@ -52,8 +52,8 @@ class RolloutDataModule(ExperienceDataModule):
         reward_scale: Training sees `reward_fn(reward) * reward_scale + reward_shift`. Logged returns stay raw.
         reward_shift: See `reward_scale`.
         reward_fn: A function from one reward to another, or its import path.
-        stepping: "sync" in this process; "threads" for simulators that release the GIL, as MuJoCo does; "subprocess"
-            for one process per env; "envpool" for that package's own build of the env.
+        stepping: "sync" in this process; "cores" to deal the envs out among one process per core; "subprocess" for one
+            process per env; "threads" for simulators that release the GIL; "envpool" for that package's own build.
         num_workers: If not 0, this many actor processes share the envs and collect while the learner trains. Only
             for algorithms with a replay, unless `collector` is one that waits for each update.
         refresh_interval: The rollouts between two refreshes of the actor processes' weights.

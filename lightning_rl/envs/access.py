@@ -1,16 +1,18 @@
 """Reaching the attributes and methods of the envs in a batch, wherever those live."""
 
+import functools
 import inspect
 import itertools
 import json
 import multiprocessing
 import os
+import pickle
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import Any
 
@@ -133,8 +135,6 @@ class WorkerAccess(Access):
         self.count = vector.num_envs
 
     def _ask(self, method: str, *args: object, **kwargs: object) -> tuple[Any, ...]:
-        if self.vector.closed:
-            raise UsageError(f"The processes of {self.name} ended with the run. Reach its envs from a callback.")
         with self.watched:
             return self.vector.call(method, *args, **kwargs)
 
@@ -202,20 +202,11 @@ def serve(access: Access, stepping: threading.Lock, note: Path) -> None:
     def answer_all() -> None:
         while True:
             with suppress(OSError, EOFError, multiprocessing.AuthenticationError), listener.accept() as connection:
-                _answer(connection, access, stepping)
+                request = connection.recv_bytes()
+                with stepping:
+                    connection.send_bytes(answer(access, request))
 
     threading.Thread(target=answer_all, daemon=True).start()
-
-
-def _answer(connection: Connection, access: Access, stepping: threading.Lock) -> None:
-    try:
-        method, arguments = connection.recv()
-        with stepping, warnings.catch_warnings(record=True, action="always") as caught:
-            result = getattr(access, method)(*arguments)
-            connection.send((result, [str(each.message) for each in caught], None))
-    except Exception as error:  # The env's own exception may not survive pickling.
-        failure = error if isinstance(error, UsageError) else RunError(f"{type(error).__name__}: {error}")
-        connection.send((None, [], failure))
 
 
 def reach(notes: Sequence[Path]) -> Access:
@@ -223,21 +214,44 @@ def reach(notes: Sequence[Path]) -> Access:
     files = [file for note in notes for file in sorted(note.parent.glob(f"{note.name}.*.address"))]
     if not files:
         raise UsageError("The actor processes ended with the run. Reach their envs from a callback.")
-    return JoinedAccess([_RemoteAccess(*json.loads(file.read_text())) for file in files])
+    served = (json.loads(file.read_text()) for file in files)
+    return JoinedAccess([RemoteAccess(functools.partial(_ask_actor, address), count) for address, count in served])
 
 
-class _RemoteAccess(Access):
-    def __init__(self, address: str, count: int) -> None:
-        self.address = address
+def _ask_actor(address: str, request: bytes) -> bytes:
+    try:
+        with Client(address, authkey=_key()) as connection:
+            connection.send_bytes(request)
+            return connection.recv_bytes()
+    except (OSError, EOFError):
+        raise ActorDiedError("An actor process died: it no longer answers.") from None
+
+
+def answer(access: Access, request: bytes) -> bytes:
+    """Do what a `RemoteAccess` asks, and return the result, the warnings and any failure."""
+    try:
+        method, arguments = pickle.loads(request)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = getattr(access, method)(*arguments)
+        return pickle.dumps((result, [str(each.message) for each in caught], None))
+    except Exception as error:  # The env's own exception may not survive pickling.
+        failure = error if isinstance(error, UsageError) else RunError(f"{type(error).__name__}: {error}")
+        return pickle.dumps((None, [], failure))
+
+
+class RemoteAccess(Access):
+    """For envs in another process of ours.
+
+    Args:
+        deliver: Hands a request to `answer` in that process.
+    """
+
+    def __init__(self, deliver: Callable[[bytes], bytes], count: int) -> None:
+        self.deliver = deliver
         self.count = count
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        try:
-            with Client(self.address, authkey=_key()) as connection:
-                connection.send((method, arguments))
-                result, notes, failure = connection.recv()
-        except (OSError, EOFError):
-            raise ActorDiedError("An actor process died: it no longer answers.") from None
+        result, notes, failure = pickle.loads(self.deliver(pickle.dumps((method, arguments))))
         for note in notes:
             warnings.warn(note, stacklevel=1)
         if failure is not None:

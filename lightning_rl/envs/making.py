@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
@@ -18,6 +18,7 @@ from lightning_rl.envs import wrappers as gym_wrappers
 from lightning_rl.envs.access import Values, set_all
 from lightning_rl.envs.backends.base import Backend, BackendSettings, SelfPlay
 from lightning_rl.envs.backends.gym_list import GymListBackend
+from lightning_rl.envs.backends.gym_shares import GymSharesBackend
 from lightning_rl.envs.backends.gym_vector import (
     DECLARE_MODE,
     AsVectorEnv,
@@ -39,10 +40,9 @@ from lightning_rl.envs.lookup import (
     find_wrapper,
     is_ready,
 )
-from lightning_rl.envs.members import prepare
 from lightning_rl.envs.old_api import explain_old_api, refuse_old_env
 from lightning_rl.envs.opponents.matches import MatchBackend
-from lightning_rl.envs.processes import EnvProcesses
+from lightning_rl.envs.processes import deal
 from lightning_rl.envs.reward_wrappers import IS_GIVEN, report_raw_reward
 from lightning_rl.envs.roles import AgentRoles
 from lightning_rl.envs.stages import RewardFunction
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from torchrl.envs import EnvBase
 
 
-Stepping = Literal["sync", "threads", "subprocess", "envpool"]
+Stepping = Literal["sync", "cores", "threads", "subprocess", "envpool"]
 
 # Before more envs than this are made, one is opened to see what its observations take.
 MANY_ENVS = 1024
@@ -98,7 +98,7 @@ class EnvMaker:
     _shared: list[Backend] = field(default_factory=list, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_choice("stepping", self.stepping, ("sync", "threads", "subprocess", "envpool"))
+        check_choice("stepping", self.stepping, get_args(Stepping))
         for name in ("max_episode_steps", "action_repeat", "frame_stack"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_count(name, getattr(self, name)))
@@ -400,16 +400,23 @@ class BackendMaker:
         frame_stack = maker.frame_stack if maker.frame_stack > 1 else gym_wrappers.unstack(first)[1]
         settings = replace(self.settings, frame_stack=frame_stack)
         limit = step_limit(first)
-        if maker.stepping != "subprocess":
-            threads = usable_cores(self.num_envs) if maker.stepping == "threads" else 1
-            return GymListBackend(settings, [self._adapt(env) for env in self._copies(first)], limit, threads)
-        with closing(self._adapt(first)) as sample:
-            settings.dropped.kept(sample.observation_space, self.name)  # Gymnasium's own refusal names no way out.
-            findings = prepare(sample)
-        vector = EnvProcesses(
-            self.name, lambda: self._adapt(maker.make()), sample, self.num_envs, self.seed, not settings.dropped.names
-        )
-        return GymVectorBackend(settings, vector, limit, findings)
+        cores = usable_cores(self.num_envs)
+
+        def in_a_list(env: gym.Env, count: int) -> Backend:
+            envs = [self._adapt(each) for each in sizes.make_copies(env, maker.make, count)]
+            return GymListBackend(settings, envs, limit, threads=cores if maker.stepping == "threads" else 1)
+
+        def in_a_worker(count: int) -> Backend:
+            return in_a_list(maker.make(), count)
+
+        if maker.stepping == "subprocess":
+            with closing(self._adapt(first)) as sample:
+                settings.dropped.kept(sample.observation_space, self.name)  # It notes the parts that there are.
+            return GymSharesBackend(self.name, deal(self.num_envs, self.num_envs), self.seed, in_a_worker)
+        if maker.stepping == "cores" and cores > 1:
+            here = functools.partial(in_a_list, first)
+            return GymSharesBackend(self.name, deal(self.num_envs, cores), self.seed, in_a_worker, here)
+        return in_a_list(first, self.num_envs)
 
     def _envpool(self) -> Backend:
         envpool = import_extra("envpool", "envpool")

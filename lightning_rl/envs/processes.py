@@ -1,146 +1,219 @@
-"""Gymnasium's env processes: starting them, and telling of a failure in one line."""
+"""Processes that hold envs, ours and Gymnasium's: starting them, asking them, and telling of a failure in one line."""
 
 import functools
+import math
+import multiprocessing
 import os
+import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from multiprocessing.connection import Connection
 from multiprocessing.queues import Queue
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
-import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AsyncVectorEnv
+from gymnasium.vector.utils import CloudpickleWrapper
 
-from lightning_rl.envs.members import make_prepared
 from lightning_rl.errors import ActorDiedError, UsageError
 from lightning_rl.processes import die_with_starting_thread, end_all, fatal_signal, first_to_end, outlast_stop_signals
 from lightning_rl.seeding import derive_seed, seed_globals
 
-# How long a failing worker gets to report its error, or to be seen to have ended.
+# How long a worker gets to report its error, to be seen to have ended, or to close its envs.
 GRACE_SECONDS = 5
 
 
-class EnvProcesses(AsyncVectorEnv):
-    """One process for each env, as `stepping="subprocess"` asks. `sample` is one of the envs, for its spaces.
-
-    Args:
-        shared: Whether observations come through shared memory, which holds only arrays.
-    """
-
-    def __init__(
-        self, name: str, make: Callable[[], gym.Env], sample: gym.Env, num_envs: int, seed: int, shared: bool = True
-    ) -> None:
-        spaces = (sample.observation_space, sample.action_space)
-        bound = threading.current_thread() is threading.main_thread()
-        makers = [
-            functools.partial(_in_worker, make, index, derive_seed(seed, "worker", index), os.getpid(), bound, spaces)
-            for index in range(num_envs)
-        ]
-        # TorchRL makes "spawn" the default, which imports torch again in every worker and needs a __main__ guard.
-        context = "fork" if sys.platform == "linux" else None
-        workers = Workers(self, name)
-        try:
-            with workers:
-                super().__init__(makers, shared_memory=shared, context=context, autoreset_mode=AutoresetMode.DISABLED)
-        except BaseException:
-            workers.kill()
-            raise
+def deal(num_envs: int, processes: int) -> list[range]:
+    """Return the envs of each process. Where they do not divide evenly, the last has the fewest."""
+    ends = [math.ceil(num_envs * number / processes) for number in range(processes + 1)]
+    return [range(start, stop) for start, stop in pairwise(ends)]
 
 
-def _in_worker(
-    make: Callable[[], gym.Env], index: int, seed: int, parent: int, bound: bool, spaces: tuple[gym.Space, gym.Space]
-) -> gym.Env:
-    if os.getpid() == parent:  # Gymnasium makes one env here, for its spaces.
-        return make()
-    outlast_stop_signals(parent)
-    if bound:
-        die_with_starting_thread()
-    seed_globals(seed)
-    try:
-        return make_prepared(make, index)
-    except Exception as error:
-        return _Unmade(error, *spaces)
+class Pool(Protocol):
+    """Processes with a pipe to each, as an `AsyncVectorEnv` has them."""
 
-
-class _Unmade(gym.Env):
-    """Takes the place of an env that could not be made, since a worker reports only the errors that come later."""
-
-    def __init__(self, error: Exception, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.error = error
-        self.observation_space = observation_space
-        self.action_space = action_space
-
-    def reset(self, **kwargs: object) -> NoReturn:
-        raise self.error
+    processes: list[Any]
+    parent_pipes: list[Any]
+    closed: bool
 
 
 class Workers:
-    """Watches an `AsyncVectorEnv`. Within `with workers:`, the failure of one ends all and is told in one line."""
+    """Watches a pool. Within `with workers:`, the failure of one process ends all and is told in one line.
 
-    def __init__(self, vector: AsyncVectorEnv, name: str) -> None:
-        self.vector = vector
+    Args:
+        shares: The envs that each process holds.
+    """
+
+    def __init__(self, pool: Pool, name: str, shares: Sequence[range]) -> None:
+        self.pool = pool
         self.name = name
+        self.shares = shares
         self.failure: Exception | None = None
         self.busy = False  # Whether a call was cut short, so that answers are still under way.
-
-    def take_over_errors(self) -> None:
-        """Read the workers' errors here. Gymnasium would print a traceback for each."""
-        if not isinstance(self.vector.error_queue, _Errors):
-            self.vector.error_queue = _Errors(self.vector.error_queue, self.name)  # type: ignore[assignment]
 
     @property
     def usable(self) -> bool:
         """Whether the workers can be asked something."""
-        return not (self.vector.closed or self.busy)
+        return not (self.pool.closed or self.busy)
 
     def __enter__(self) -> None:
         if self.failure is not None:
             raise self.failure
+        if self.pool.closed:
+            raise UsageError(f"The processes of {self.name} ended with the run. Reach its envs from a callback.")
         self.busy = True
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None:
             self.busy = False
         elif isinstance(error, ActorDiedError | UsageError):
             self._fail(error)
-        elif isinstance(error, EOFError | OSError) and (death := self._find_death()):
-            self._fail(death)
+        elif isinstance(error, EOFError | OSError) and (dead := first_to_end(self.pool.processes, GRACE_SECONDS)):
+            dead.join()
+            self._fail(self.death(self.pool.processes.index(dead), _ending(dead.exitcode or 0)))
 
     def _fail(self, error: Exception) -> NoReturn:
         self.failure = error
         self.kill()
         raise error from None
 
-    def _find_death(self) -> ActorDiedError | None:
-        processes = getattr(self.vector, "processes", [])
-        dead = first_to_end(processes, GRACE_SECONDS)
-        if dead is None:
-            return None
-        dead.join()
-        ending = _ending(dead.exitcode or 0)
-        return ActorDiedError(f"The process of {self.name} (env {processes.index(dead)}) died: {ending}.")
+    def death(self, number: int, cause: str) -> ActorDiedError:
+        """Return the error that tells of a process's end."""
+        share = self.shares[number]
+        envs = f"env {share[0]}" if len(share) == 1 else f"envs {share[0]} to {share[-1]}"
+        return ActorDiedError(f"The process of {self.name} ({envs}) died: {cause}")
 
     def kill(self) -> None:
         """End the workers and whatever they started, without waiting for an answer."""
-        if self.vector.closed:
+        pool = self.pool
+        if pool.closed:
             return
-        self.vector.closed = True
-        processes = getattr(self.vector, "processes", [])
-        end_all(processes)
-        for pipe in filter(None, getattr(self.vector, "parent_pipes", [])):
+        pool.closed = True
+        end_all(pool.processes)
+        for pipe in filter(None, pool.parent_pipes):
             pipe.close()
-        for process in processes:
+        for process in pool.processes:
             process.close()  # An ended process keeps two pipes open.
 
 
 def _ending(status: int) -> str:
     if status >= 0:
-        return f"it exited with status {status}"
+        return f"it exited with status {status}."
     name = fatal_signal(status)
     hint = ", which often means that memory ran out" if name == "SIGKILL" else ""
-    return f"it was killed by {name}{hint}"
+    return f"it was killed by {name}{hint}."
+
+
+def _cause(error: BaseException, trace: str) -> str:
+    """Write an exception and its place in one line."""
+    places = re.findall(r'File "(.*)", line (\d+)', trace)
+    place = f" ({places[-1][0]}, line {places[-1][1]})" if places else ""
+    return " ".join(f"{type(error).__name__}: {error}".split()) + place
+
+
+class EnvProcesses:
+    """A process for each share of a batch. It makes an object that holds those envs, and calls its methods when asked.
+
+    Args:
+        make: Makes that object for a number of envs. It has a `close` method.
+    """
+
+    def __init__(self, name: str, shares: Sequence[range], make: Callable[[int], object], seed: int) -> None:
+        self.processes: list[Any] = []
+        self.parent_pipes: list[Any] = []
+        self.closed = False
+        self.workers = Workers(self, name, shares)
+        try:
+            for share in shares:
+                self._start(functools.partial(make, len(share)), derive_seed(seed, "worker", share.start))
+        except BaseException:
+            self.workers.kill()
+            raise
+
+    def _start(self, make: Callable[[], object], seed: int) -> None:
+        # TorchRL makes "spawn" the default, which imports torch again in every worker and needs a __main__ guard.
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        bound = threading.current_thread() is threading.main_thread()
+        ours, theirs = context.Pipe()
+        self.parent_pipes.append(ours)
+        arguments = (CloudpickleWrapper(make), theirs, seed, os.getpid(), bound)
+        self.processes.append(context.Process(target=_work, args=arguments, daemon=True))
+        with theirs:
+            self.processes[-1].start()
+
+    def send(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> None:
+        """Have the processes with these numbers call a method, each with its own arguments. `receive` must follow."""
+        requests = {number: _packed((method, own)) for number, own in arguments.items()}
+        interrupted = self.workers.busy
+        with self.workers:
+            if interrupted:  # The answers that are under way would be taken for those to this call.
+                raise ActorDiedError(f"The processes of {self.workers.name} were interrupted, and cannot go on.")
+            for number, request in requests.items():
+                self.parent_pipes[number].send_bytes(request)
+
+    def receive(self, numbers: Iterable[int]) -> dict[int, Any]:
+        """Wait for what the calls in these processes return."""
+        with self.workers:
+            return {number: self._answer(number) for number in numbers}
+
+    def _answer(self, number: int) -> object:
+        result, failure = pickle.loads(_next_message(self.parent_pipes[number]))
+        if failure is not None:
+            raise failure if isinstance(failure, UsageError) else self.workers.death(number, failure)
+        return result
+
+    def close(self) -> None:
+        """Let the processes close their envs, and end them."""
+        try:
+            with suppress(ActorDiedError):
+                if self.workers.usable:
+                    self.send("close", dict.fromkeys(range(len(self.processes)), ()))
+                    deadline = time.monotonic() + GRACE_SECONDS
+                    for pipe in self.parent_pipes:
+                        pipe.poll(max(0, deadline - time.monotonic()))
+        finally:
+            self.workers.kill()
+
+
+def _packed(message: object) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # A pipe's own `send` would move tensors to shared memory.
+
+
+def _next_message(pipe: Connection) -> bytes:
+    return pipe.recv_bytes()
+
+
+def _work(make: Callable[[], object], pipe: Connection, seed: int, parent: int, bound: bool) -> None:
+    """Answer the parent's calls. The first makes the envs, so that a failure to make them is an answer too."""
+    outlast_stop_signals(parent)
+    if bound:
+        die_with_starting_thread()
+    seed_globals(seed)
+    made = functools.cache(make)
+    with suppress(EOFError, OSError):  # The parent has gone.
+        while True:
+            request = _next_message(pipe)
+            try:
+                method, arguments = pickle.loads(request)
+                answer = _packed((getattr(made(), method)(*arguments), None))
+            except UsageError as error:
+                answer = _packed((None, error))
+            except Exception as error:
+                answer = _packed((None, _cause(error, traceback.format_exc())))
+            pipe.send_bytes(answer)
+
+
+def take_over(vector: AsyncVectorEnv, workers: Workers) -> None:
+    """Have a user's processes outlast stop signals, and read their errors here. Gymnasium would print each one."""
+    if not isinstance(vector.error_queue, _Errors):
+        vector.error_queue = _Errors(vector.error_queue, workers)  # type: ignore[assignment]
+    vector.set_attr("lightning_rl_signals", OutlastOnArrival())
 
 
 class OutlastOnArrival:
@@ -153,18 +226,16 @@ class OutlastOnArrival:
 class _Errors:
     """Stands in for the queue of the workers' exceptions, and raises the first that it is asked for."""
 
-    def __init__(self, queue: Queue, name: str) -> None:
+    def __init__(self, queue: Queue, workers: Workers) -> None:
         self.queue = queue
-        self.name = name
+        self.workers = workers
 
     def get(self) -> NoReturn:
         try:
             index, _, error, trace = self.queue.get(timeout=GRACE_SECONDS)
         except Exception:  # An exception can fail to pickle, or to unpickle, in any way.
-            raise ActorDiedError(f"A process of {self.name} died of an exception that cannot be pickled.") from None
+            name = self.workers.name
+            raise ActorDiedError(f"A process of {name} died of an exception that cannot be pickled.") from None
         if isinstance(error, UsageError):
             raise error
-        places = re.findall(r'File "(.*)", line (\d+)', trace)
-        place = f" ({places[-1][0]}, line {places[-1][1]})" if places else ""
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ActorDiedError(f"The process of {self.name} (env {index}) died: {cause}{place}")
+        raise self.workers.death(index, _cause(error, trace))

@@ -54,7 +54,7 @@ def test_an_env_that_reuses_its_array_gives_the_same_data():
     assert (copying == reusing).all()
 
 
-@pytest.mark.parametrize("stepping", ["threads", "subprocess"])
+@pytest.mark.parametrize("stepping", ["cores", "threads", "subprocess"])
 def test_every_stepping_gives_the_same_data(stepping):
     data = []
     for each in ("sync", stepping):

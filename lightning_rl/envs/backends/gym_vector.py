@@ -1,6 +1,5 @@
 """Gymnasium's vector envs, and envpool's."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import reduce
@@ -21,7 +20,7 @@ from lightning_rl.envs.backends.gym_list import check_reset
 from lightning_rl.envs.episodes import Start, as_number, locate
 from lightning_rl.envs.gym_spaces import MASK, describe_agent, find_mask
 from lightning_rl.envs.members import GET_STATISTICS, LOAD_STATISTICS, Findings, prepare_members, unreachable_wrappers
-from lightning_rl.envs.processes import EnvProcesses, OutlastOnArrival, Workers
+from lightning_rl.envs.processes import Workers, deal, take_over
 from lightning_rl.envs.reward_wrappers import (
     RawVectorRewards,
     Statistics,
@@ -46,18 +45,15 @@ class GymVectorBackend(Backend):
     Gymnasium's own vector envs and envpool can reset single envs, and are asked to. Any other that resets on the next
     step spends that step on it, and the row is masked. If one resets in the same step and gives no final observation,
     the one before stands in.
-
-    Args:
-        findings: What preparing the envs inside found, if they have been prepared.
     """
 
-    def __init__(
-        self, settings: BackendSettings, env: VectorEnv, step_limit: int | None, findings: Findings | None = None
-    ) -> None:
+    def __init__(self, settings: BackendSettings, env: VectorEnv, step_limit: int | None) -> None:
         vector = env.unwrapped
         self.env = env
         self._name = settings.name
-        self._workers = Workers(vector, settings.name) if isinstance(vector, AsyncVectorEnv) else None
+        self._workers: Workers | None = None
+        if isinstance(vector, AsyncVectorEnv):
+            self._workers = Workers(vector, settings.name, deal(env.num_envs, env.num_envs))
         self._watched: AbstractContextManager[None] = self._workers or nullcontext()
         self._statistics: list[Statistics] = []
         self._takes_tensors: bool | None = None
@@ -67,7 +63,7 @@ class GymVectorBackend(Backend):
         untouched = settings.user_owned and self._workers is not None  # Preparing would make its envs again.
         try:
             with self._watched:
-                self._adopt(env, Findings() if untouched else findings)
+                self._adopt(env, untouched)
                 observations, self._infos = check_reset(self._first_reset(), settings.name)
             self._is_declared = _declared_mode(self.env) is not None
             self._mode = _mode_to_use(self.env)
@@ -76,7 +72,7 @@ class GymVectorBackend(Backend):
             self.traits = settings.traits(
                 Spaces((self._group,)),
                 env.num_envs,
-                step_limit=step_limit and math.ceil(step_limit / settings.action_repeat),
+                step_limit=step_limit,
                 device=_device_of(observations),
                 replayable=self._mode == AutoresetMode.DISABLED and not is_envpool(self.env),
                 steps_as_a_batch=True,
@@ -91,13 +87,11 @@ class GymVectorBackend(Backend):
             self._release()
             raise
 
-    def _adopt(self, env: VectorEnv, findings: Findings | None = None) -> None:
+    def _adopt(self, env: VectorEnv, untouched: bool = False) -> None:
         self.env = env = env.env if type(env) is DictInfoToList else env
-        self._members = prepare_members(env) if findings is None else findings
+        self._members = Findings() if untouched else prepare_members(env)
         if self._workers is not None:
-            self._workers.take_over_errors()
-            if not isinstance(env, EnvProcesses):
-                self._workers.vector.set_attr("lightning_rl_signals", OutlastOnArrival())
+            take_over(env.unwrapped, self._workers)  # type: ignore[arg-type]
         self._raw = RawVectorRewards.of(env, self._members.wraps_rewards)
 
     def _first_reset(self) -> object:
@@ -405,7 +399,7 @@ def _declared_mode(env: VectorEnv) -> AutoresetMode | None:
 def _mode_to_use(env: VectorEnv) -> AutoresetMode:
     """Return how an env's episodes are restarted. One that can reset single envs is asked to, and spends no step."""
     mode = _declared_mode(env) or AutoresetMode.NEXT_STEP
-    resets_singly = type(env) in (SyncVectorEnv, AsyncVectorEnv, EnvProcesses) or is_envpool(env)
+    resets_singly = type(env) in (SyncVectorEnv, AsyncVectorEnv) or is_envpool(env)
     return AutoresetMode.DISABLED if mode == AutoresetMode.NEXT_STEP and resets_singly else mode
 
 
