@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_rl as lrl
 from benchmarks import report
 from benchmarks.peers import timing
 from benchmarks.speed import calls, features, processes, rounds, tables, training
 from benchmarks.speed.settings import FEATURES, WHOLE_RUN, WORKLOADS
+from benchmarks.stored_runs import quiet_trainer
 
 ROOT = Path(__file__).parents[1]
 # The peers' scripts need environments of their own.
@@ -115,11 +117,16 @@ def test_the_manual_has_the_stored_speeds():
 
 def test_the_peers_whole_run_has_our_default_sizes():
     model = lrl.TD3()
-    network = lrl.MLP(WHOLE_RUN["hidden_sizes"], WHOLE_RUN["activation"])
+    network = lrl.MLP(tuple(WHOLE_RUN["hidden_sizes"]), WHOLE_RUN["activation"])
     assert repr(model.actor_network) == repr(model.critic_network) == repr(network)
-    for name in ("batch_size", "lr", "gamma", "tau"):
+    for name in ("lr", "gamma", "tau"):
         assert getattr(model, name) == WHOLE_RUN[name]
     assert model.updates_per_frame == WHOLE_RUN["updates_per_rollout"]
+    sizes = []
+    watch = LambdaCallback(on_train_batch_start=lambda trainer, model, batch, index: sizes.append(len(batch)))
+    data = lrl.RolloutDataModule(WHOLE_RUN["env"], total_frames=8, eval_episodes=0)
+    quiet_trainer(callbacks=[watch]).fit(model, data)
+    assert set(sizes) == {WHOLE_RUN["batch_size"]}
 
 
 def test_a_frame_of_sac_makes_one_training_step():

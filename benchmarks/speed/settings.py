@@ -75,7 +75,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "ppo_hopper_both_cores": _HOPPER
     | {
         "label": "PPO, Hopper, 16 envs on both cores",
-        "stepping": "subprocess",
+        "stepping": "cores",
         "in_release": {"stepping": "threads"},
         "peers": ["run_rltools"],
     },
@@ -142,7 +142,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 }
 
 # Our own ways of stepping envs, with every core and no learning.
-STEPPINGS = ("sync", "threads", "subprocess", "envpool")
+STEPPINGS = ("sync", "cores", "threads", "subprocess", "envpool")
 STEPPING = {
     f"stepping_{name.lower()}": {"label": name, "env": f"{name}-v5", "num_envs": 16, "warmup_frames": 1}
     for name in ("Hopper", "Humanoid")
