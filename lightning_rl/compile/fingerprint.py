@@ -6,15 +6,16 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_rl.compile.side_effects import Attributes as Attributes
 from lightning_rl.compile.undoing import undone as undone
 from lightning_rl.errors import NotCompilableError
 
@@ -27,23 +28,29 @@ class Fingerprint:
         checksum: Of every operation, with its shapes, its numbers and the sources of its tensors. So it covers whatever
             shapes the graph, be it an argument, a user's code, a global variable or a file.
         state: The tensors that the work used, but neither was given nor made: weights, buffers and any others.
+        written: The memory of those of them that it changed.
     """
 
     checksum: str
     state: list[Tensor]
+    written: set[torch.UntypedStorage]
 
     def matches(self, other: "Fingerprint") -> bool:
         """Whether the two runs did the same with the same tensors."""
         return self.checksum == other.checksum and list(map(id, self.state)) == list(map(id, other.state))
+
+    def sets_up(self, later: "Fingerprint", outputs: Sequence[Tensor] = ()) -> bool:
+        """Whether this first run set up tensors that change, apart from `outputs`. Undoing it would spoil them."""
+        return bool((self.written ^ later.written) - {output.untyped_storage() for output in outputs})
 
 
 def fingerprint(work: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Fingerprint:
     """Run `work` eagerly, note what it does with `inputs`, and undo its effect on tensors and the random streams."""
     recorder = _Recorder()
     recorder.note(list(inputs), made=True)
-    with undone():
+    with undone() as written:
         draws = _draws_outside_torch()
-        with recorder:
+        with recorder, _NoValues():
             outputs = work()
         if _draws_outside_torch() != draws:
             raise NotCompilableError("it draws from numpy or random; draw from torch")
@@ -51,17 +58,39 @@ def fingerprint(work: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) 
     state = recorder.state
     first_at: dict[int, int] = {}  # A graph takes its inputs to lie apart, so tying two of them makes other work.
     ties = [first_at.setdefault(tensor.data_ptr(), place) for place, tensor in enumerate(state)]
-    return Fingerprint(hashlib.sha256(repr((recorder.notes, ties)).encode()).hexdigest(), state)
+    notes = (recorder.notes, [constant.tolist() for constant in recorder.constants], ties)
+    return Fingerprint(hashlib.sha256(repr(notes).encode()).hexdigest(), state, written)
 
 
 def _draws_outside_torch() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+class _NoValues(TorchFunctionMode):
+    """Refuses to hand a tensor's values to Python, where they would be logged, kept or branched on, and only once."""
+
+    def __torch_function__(self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if use := _READS.get(function):
+            raise NotCompilableError(f"its work reads a tensor's values with {use}; keep to tensors and self.record")
+        return function(*args, **kwargs or {})
+
+
+_READS = {
+    Tensor.item: "item()",
+    Tensor.tolist: "tolist()",
+    Tensor.numpy: "numpy()",
+    Tensor.__array__: "numpy",
+    Tensor.__float__: "float()",
+    Tensor.__repr__: "print or str()",
+    Tensor.__format__: "a format string",
+}
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[object] = []
+        self.constants: list[Tensor] = []
         self.state: list[Tensor] = []
         self._numbers = WeakIdKeyDictionary()
 
@@ -69,7 +98,7 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
         if op is torch.ops.aten.lift_fresh.default:  # A constant, as from `torch.tensor`.
-            self.notes.append(args[0].tolist())
+            self.constants.append(args[0].clone())
         else:
             self.note([str(op), args, [*(kwargs or {}).items()]])
         result = op(*args, **kwargs or {})
@@ -122,54 +151,3 @@ class _Unusable:
 
 for _use in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
     setattr(_Unusable, f"__{_use}__", _Unusable.refuse)
-
-
-class Attributes:
-    """The attributes of some objects as they are now. A block that fails gets them back, generators' states too."""
-
-    def __init__(self, owners: Sequence[object]) -> None:
-        self._before = [(owner, name, value) for owner in owners for name, value in _own_values(owner)]
-        self._generators = {id(value): _state_of(value) for _, _, value in self._before}
-        self._names = [(owner, set(vars(owner))) for owner in owners]
-
-    def __enter__(self) -> "Attributes":
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            return
-        for owner, names in self._names:
-            for name in vars(owner).keys() - names:
-                del vars(owner)[name]
-        for owner, name, value in self._before:
-            vars(owner)[name] = value
-            if isinstance(value, np.random.Generator):
-                value.bit_generator.state = self._generators[id(value)]
-            elif isinstance(value, random.Random):
-                value.setstate(self._generators[id(value)])
-            elif isinstance(value, np.random.RandomState):
-                value.set_state(self._generators[id(value)])
-
-    def first_changed(self) -> str | None:
-        """Name a number that has changed, or a generator that has been drawn from."""
-        for owner, name, value in self._before:
-            counted = isinstance(value, Number) and repr(vars(owner).get(name)) != repr(value)
-            drawn = pickle.dumps(_state_of(value)) != pickle.dumps(self._generators[id(value)])
-            if counted or drawn:
-                return f"{type(owner).__name__}.{name}"
-        return None
-
-
-def _own_values(owner: object) -> list[tuple[str, object]]:
-    kinds = (Number, Tensor, np.random.Generator, np.random.RandomState, random.Random)
-    # A target network leaves training mode whenever it runs.
-    return [(name, value) for name, value in vars(owner).items() if isinstance(value, kinds) and name != "training"]
-
-
-def _state_of(value: object) -> Any:
-    """Return the state of a random generator, and None for anything else."""
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, random.Random):
-        return value.getstate()
-    return value.get_state() if isinstance(value, np.random.RandomState) else None

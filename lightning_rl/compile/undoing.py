@@ -23,8 +23,10 @@ BY_ELEMENTS = {aten.scatter_, aten.scatter_add_, aten.scatter_reduce_}
 
 
 @contextmanager
-def undone(state: Sequence[Tensor] = ()) -> Iterator[None]:
+def undone(state: Sequence[Tensor] = ()) -> Iterator[set[torch.UntypedStorage]]:
     """Run or trace eager work, and leave no trace on the random streams or on the tensors that there were before it.
+
+    Yields the set that collects the memory which it writes of those tensors.
 
     Args:
         state: For a block that builds or calls a graph, whose writes cannot be seen: all that it may write.
@@ -32,9 +34,10 @@ def undone(state: Sequence[Tensor] = ()) -> Iterator[None]:
     with isolated(), ExitStack() as undo, ExitStack() as modes:
         for tensor in state:
             undo.callback(_put_back, tensor.detach(), tensor.detach().clone())
+        saver = _Saver(undo)
         if not state:
-            modes.enter_context(_Saver(undo))
-        yield
+            modes.enter_context(saver)
+        yield saver.written
 
 
 def _put_back(tensor: Tensor, values: Tensor) -> None:
@@ -47,6 +50,7 @@ class _Saver(TorchDispatchMode):
 
     def __init__(self, undo: ExitStack) -> None:
         super().__init__()
+        self.written: set[torch.UntypedStorage] = set()
         self._undo = undo
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
         self._saved: set[object] = set()
@@ -58,6 +62,7 @@ class _Saver(TorchDispatchMode):
         for place, name in _written(op):
             for tensor in _dense(args[place] if place < len(args) else kwargs.get(name)):
                 if tensor.untyped_storage() not in self._made:
+                    self.written.add(tensor.untyped_storage())
                     with no_dispatch():  # Or a trace would hold the saving too.
                         self._save(tensor, op, args)
         result = op(*args, **kwargs)

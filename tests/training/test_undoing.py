@@ -107,3 +107,18 @@ def test_an_update_that_fails_in_the_end_is_undone_with_its_draws():
         update()
         raise KeyError
     assert_close(state(), before, atol=0, rtol=0)
+
+
+def test_a_first_run_that_sets_up_a_changing_tensor_is_told_from_one_that_fills_a_cache():
+    def sets_up(first, later):
+        kept = {"old": torch.zeros(2)}
+        runs = [fingerprint(lambda work=work: [work(kept)][:0], []) for work in (first, later)]
+        return runs[0].sets_up(runs[1])
+
+    def make(kept):
+        kept["new"] = torch.ones(2).mul_(2)
+
+    assert not sets_up(make, lambda kept: kept["new"] + 1)
+    assert not sets_up(lambda kept: kept["old"].add_(1), lambda kept: kept["old"].mul_(2))
+    assert sets_up(make, lambda kept: kept["new"].add_(1))
+    assert sets_up(lambda kept: kept["old"].add_(1), lambda kept: kept["old"] + 1)
