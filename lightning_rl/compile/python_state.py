@@ -34,8 +34,9 @@ LOCKS = frozenset({type(threading.Lock()), type(threading.RLock()), threading.Co
 BASES = frozenset({*L.LightningModule.__mro__, *TensorDict.__mro__, *IntEnum.__mro__}) - {
     nn.Module
 }  # Nor these classes.
-# What an algorithm keeps for its run. A graph's caller looks after these.
-OF_THE_RUN = frozenset({"recorded", "metrics", "updater", "loop"})
+# What an algorithm keeps for its run, and to describe itself in a checkpoint.
+OF_THE_RUN = frozenset({"recorded", "metrics", "updater", "loop", "compiled_parts"})
+OF_THE_RUN |= {"config", "data_identity", "arguments", "_defaults", "_hparams_initial"}
 _FLOATS = frozenset({float, np.float64, np.float32})
 _NUMBERS = _FLOATS | {bool, int, np.int64}
 _PLAIN = _NUMBERS | {type(None), str, bytes, torch.dtype, torch.device, torch.Size}

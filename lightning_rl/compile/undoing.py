@@ -1,6 +1,6 @@
 """Running eager work so that it leaves no trace on tensors, at a cost that follows what it writes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -23,26 +23,13 @@ BY_ELEMENTS = {aten.scatter_, aten.scatter_add_, aten.scatter_reduce_}
 
 
 @contextmanager
-def undone(state: Sequence[Tensor] = ()) -> Iterator[set[torch.UntypedStorage]]:
+def undone() -> Iterator[set[torch.UntypedStorage]]:
     """Run or trace eager work, and leave no trace on the random streams or on the tensors that there were before it.
 
-    Yields the set that collects the memory which it writes of those tensors.
-
-    Args:
-        state: For a block that builds or calls a graph, whose writes cannot be seen: all that it may write.
+    Yields a set that collects the storages of those that it writes.
     """
-    with isolated(), ExitStack() as undo, ExitStack() as modes:
-        for tensor in state:
-            undo.callback(_put_back, tensor.detach(), tensor.detach().clone())
-        saver = _Saver(undo)
-        if not state:
-            modes.enter_context(saver)
+    with isolated(), ExitStack() as undo, _Saver(undo) as saver:
         yield saver.written
-
-
-def _put_back(tensor: Tensor, values: Tensor) -> None:
-    if not torch.equal(tensor, values):  # One that is only read may not be writable.
-        tensor.copy_(values)
 
 
 class _Saver(TorchDispatchMode):
