@@ -23,19 +23,30 @@ from lightning.pytorch.loggers import Logger
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.replay.experience import Experience
+
 # The search enters objects that are at most so far from a module, and reads the methods of all but the farthest.
 DEPTH = 3
 MOST_ITEMS = 100  # It enters so many of a container's items, though it notes them all.
 FEW = 16  # A list or an array of at most so many numbers may be a setting.
 LARGEST_ARRAY = 2**20  # In bytes. A larger one, such as a column of a log, is not copied.
 # It enters none of these, and no object with a lock, which other threads may be changing.
-OUTSIDE = (L.Trainer, L.LightningDataModule, Logger, logging.Logger, gym.Env, gym.vector.VectorEnv, ModuleType)
+OUTSIDE = (
+    L.Trainer,
+    L.LightningDataModule,
+    Logger,
+    Experience,
+    gym.Env,
+    gym.vector.VectorEnv,
+    logging.Logger,
+    ModuleType,
+)
 LOCKS = frozenset({type(threading.Lock()), type(threading.RLock()), threading.Condition})
 BASES = frozenset({*L.LightningModule.__mro__, *TensorDict.__mro__, *IntEnum.__mro__}) - {
     nn.Module
 }  # Nor these classes.
 # What an algorithm keeps for its run, and to describe itself in a checkpoint.
-OF_THE_RUN = frozenset({"recorded", "metrics", "updater", "loop", "compiled_parts"})
+OF_THE_RUN = frozenset({"recorded", "metrics", "updater", "loop", "run", "compiled_parts", "_storing"})
 OF_THE_RUN |= {"config", "data_identity", "arguments", "_defaults", "_hparams_initial"}
 _FLOATS = frozenset({float, np.float64, np.float32})
 _NUMBERS = _FLOATS | {bool, int, np.int64}
