@@ -121,6 +121,11 @@ def count_updates(trainer: L.Trainer, updates: int) -> None:
     steps.total.completed += updates
 
 
+def count_batches(trainer: L.Trainer, batches: int) -> None:
+    """Add batches that Lightning did not fetch itself to `batch_idx`, by which its progress bars go."""
+    trainer.fit_loop.epoch_loop.batch_progress.increment_by(batches, trainer.is_last_batch)
+
+
 def resume_at_epoch_start(trainer: L.Trainer, epochs: int, updates: int) -> None:
     """Restore the epoch and step counts alone. The stream knows its own place, which Lightning would guess at."""
     for tracker in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):

@@ -54,3 +54,4 @@ def assert_same_as_eager(make, env, **kwargs):
         {name: value for name, value in x.callback_metrics.items() if "time/" not in name} for x in (fast, eager)
     ]
     assert_close(*figures, atol=1e-3, rtol=1e-2)
+    return eager.model, fast.model

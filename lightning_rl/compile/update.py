@@ -1,5 +1,6 @@
 """The eager update, or its loss and gradients, traced into one graph and compiled."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,8 +18,8 @@ from lightning_rl import internals
 from lightning_rl.compile.fingerprint import hidden
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.replay.sampler import Draw, as_batch
-from lightning_rl.tensors import Array, Tensors, flatten
+from lightning_rl.replay.sampler import Draw, Source, as_batch
+from lightning_rl.tensors import Array, flatten
 
 MOST_GRAPHS = 6
 # The optimiser's settings that a graph holds as constants. A scheduler may change them after any update.
@@ -84,7 +85,7 @@ class _Graphs(ABC):
         self.frozen_groups: tuple[str, ...] | None = None
         self._graphs: dict[Hashable, UpdateGraph] = {}
         self._weights = list(model.parameters())
-        self._source = _Source()
+        self._source = _SourceCopy()
 
     @abstractmethod
     def _work(self, batch: TensorDict, variant: Any) -> dict[Tensor, Tensor]:
@@ -98,7 +99,8 @@ class _Graphs(ABC):
         if not isinstance(drawn, Draw):
             drawn = Draw(drawn.shape, flatten(drawn))
         inputs = drawn.choice.values()
-        kind = (drawn.shape, drawn.read, self._source.take(drawn.source), *drawn.choice, *map(_LAYOUT, inputs))
+        source = 0 if drawn.source is None else self._source.take(drawn.source)
+        kind = (drawn.shape, drawn.read, source, *drawn.choice, *map(_LAYOUT, inputs))
         key = (variant, self.model.frozen_groups, kind, *map(_TRAINED, self._weights))
         graph = self._graphs.get(key)
         if graph is None:
@@ -111,9 +113,10 @@ class _Graphs(ABC):
     def _compile(self, drawn: Draw, variant: Hashable) -> UpdateGraph:
         if len(self._graphs) == MOST_GRAPHS:
             raise NotCompilableError("its batches keep changing shape")
-        shape, choice, read, _ = drawn
+        shape, choice, read, source = drawn
         keys = list(choice)
-        source = self._source.copy
+        if source is not None:
+            source = self._source.copy
         names: list[str] = []
         arrays: list[str] = []
         weights: list[Tensor] = []
@@ -148,30 +151,26 @@ class _Graphs(ABC):
             self.frozen_groups = None
 
 
-class _Source:
+class _SourceCopy:
     """A copy, which stays in place, of the tensors that the present draws are read from."""
 
     def __init__(self) -> None:
-        self.copy: Tensors | None = None
+        self.copy = Source()
         self._number = 0
-        self._taken: Tensors | None = None
-        self._copies: dict[Hashable, tuple[int, Tensors]] = {}
+        self._taken: Callable[[], Source | None] = lambda: None
+        self._copies: dict[Hashable, tuple[int, Source]] = {}
 
-    def take(self, source: Tensors | None) -> int:
+    def take(self, source: Source) -> int:
         """Copy a source, unless it is the last one, and return a number that stands for its layout."""
-        if source is self._taken:
-            return self._number
-        self._taken = source
-        if source is None:
-            self._number = 0
-            self.copy = None
-            return 0
-        layout = (*source, *map(_LAYOUT, source.values()))
-        if layout not in self._copies:
-            self._copies[layout] = len(self._copies) + 1, {key: x.new_empty(x.shape) for key, x in source.items()}
-        self._number, self.copy = self._copies[layout]
-        for key, values in source.items():
-            self.copy[key].copy_(values.detach())
+        if source is not self._taken():
+            self._taken = weakref.ref(source)  # It is to be freed before the next is made.
+            layout = (*source, *map(_LAYOUT, source.values()))
+            if layout not in self._copies:
+                room = Source({key: values.new_empty(values.shape) for key, values in source.items()})
+                self._copies[layout] = len(self._copies) + 1, room
+            self._number, self.copy = self._copies[layout]
+            for key, values in source.items():
+                self.copy[key].copy_(values.detach())
         return self._number
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightning_rl.replay.sampler import Choice, Draw
+from lightning_rl.replay.sampler import Choice, Draw, Source
 from lightning_rl.spaces import Spaces
 from lightning_rl.tensors import Array, Tensors, flatten, send, to_tensordict
 
@@ -34,7 +34,7 @@ def split_into_chunks(rollout: TensorDict, length: int | None, spaces: Spaces) -
 
 def minibatches(experience: TensorDict, items: int, rng: np.random.Generator, passes: int = 1) -> Iterator[Draw]:
     """In each pass, yield every item once, in random order and at least `items` at a time, so with no remnant."""
-    flat = flatten(experience)
+    flat = Source(flatten(experience))
     device = flat["is_init",].device
     total, *others = experience.shape
     count = max(1, total // items)

@@ -15,19 +15,22 @@ from lightning_rl.tensors import Array, Key, Tensors, move, to_tensordict
 Choice = Mapping[Key, Array]
 
 
+class Source(dict[Key, Tensor]):
+    """Tensors that many draws in a row are read from, such as a rollout's. They must not change in that time."""
+
+
 class Draw(NamedTuple):
     """A batch that has been chosen but not yet read, so that a compiled update can read it inside its graph.
 
     Attributes:
         choice: What tells it from other batches, such as random numbers. A graph gets them as tensors.
         read: Turns the choice, and any `source`, into the batch's entries. It can be traced, and changes nothing.
-        source: Tensors that many draws in a row are read from, such as a rollout.
     """
 
     shape: tuple[int, ...]
     choice: Choice
     read: Callable[..., Tensors] = dict
-    source: Tensors | None = None
+    source: Source | None = None
 
 
 def as_batch(drawn: Draw | TensorDict) -> TensorDict:

@@ -27,6 +27,10 @@ def decide(model: Any, limits: Limits, copies: int = 1) -> tuple[bool, str]:
     if obstacle := _obstacle(model):
         return False, obstacle
     updates, steps = _length(model, limits)
+    most_batches = model.trainer.limit_train_batches
+    if isinstance(most_batches, int) and limits.max_epochs and model.trainer.lightning_module is model:
+        updates = min(updates, most_batches * limits.max_epochs)
+        steps = 0
     if updates == math.inf:
         return True, "it has no planned end"
     weights = sum(each.numel() for each in model.parameters() if each.requires_grad and each.ndim == 2)

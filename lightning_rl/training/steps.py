@@ -167,6 +167,7 @@ class Epochs(RunCallback):
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: object, batch_idx: int
     ) -> None:
+        self._step = trainer.global_step
         if self._plan and trainer.accumulate_grad_batches != self._planned_accumulation:
             self._drop_plan()
         # Lightning must know of a last batch in time to step on it.
@@ -190,8 +191,12 @@ class Epochs(RunCallback):
         last_step = 0 <= trainer.max_steps <= trainer.global_step and limits_of(trainer).max_steps is not None
         if last_epoch or last_step:
             self._end_run()
+        elif epoch_over:
+            self._check_plan(trainer.current_epoch)
         else:
-            self._check_plan(trainer.current_epoch, 0 if epoch_over else batch_idx + 1)
+            further = max(0, trainer.global_step - self._step - 1)  # The updates that shared a compiled step.
+            internals.count_batches(trainer, further)
+            self._check_plan(trainer.current_epoch, batch_idx + 1 + further)
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self.stream.finished and self.model.loop.between_rounds:

@@ -2,14 +2,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lightning_rl as lrl
+from lightning_rl.networks.modes import TRACING
 from lightning_rl.replay.buffer import Replay, Window
 from lightning_rl.replay.priorities import SumTree
 from lightning_rl.replay.storage import allocate, replay_layout
+from lightning_rl.tensors import as_tensors
 from tests.data.rollouts import collector
 from tests.toys import Counting, Lamp, Shifts, first_batch, trainer
 
@@ -106,6 +108,51 @@ def test_a_window_is_consecutive_and_in_one_episode(lengths, steps, rollouts, n_
             assert torch.equal(item["next", "observation"][offset], later)
             assert later[2] == start + min(offset + n_steps, left)
             assert offset == 0 or torch.equal(window["previous_action"][burn_in + offset], item["action"][offset - 1])
+
+
+def every_start(replay):
+    """Return the starts that evenly spaced numbers pick, if there is one number for each start."""
+    count = int(replay._starts.sum())
+    return replay.starts_at((np.arange(count) + 0.5) / count).tolist()
+
+
+@given(*SHAPES[:3], st.integers(0, 4), st.integers(1, 3))
+def test_each_start_is_drawn_equally_often_and_a_loaded_replay_draws_the_same(lengths, steps, rollouts, length, stack):
+    source = labelled(lengths, steps=steps, frame_stack=stack)
+    window = Window(0.5, length=length, burn_in=min(length, 2))
+    replay, loaded = (replay_for(source, window, rows=30) for _ in range(2))
+    fill(replay, source, rollouts)
+    assert sorted(every_start(replay)) == np.flatnonzero(replay._starts).tolist()
+    loaded.load_state_dict(replay.state_dict())
+    assert every_start(loaded) == every_start(replay)
+
+
+@settings(max_examples=20)
+@given(*SHAPES, st.integers(0, 3), st.integers(1, 2))
+def test_tensors_keep_the_books_as_arrays_do(lengths, steps, rollouts, n_steps, prioritized, length, stack):
+    source = labelled(lengths, steps=steps, frame_stack=stack)
+    window = Window(0.5, n_steps, length, burn_in=min(length, 1))
+    plain, traced = (replay_for(source, window, rows=30, prioritized=prioritized) for _ in range(2))
+    rng = RNG(0)
+    for _ in range(min(rollouts, 12)):
+        rollout = source.collect()
+        rollout["actor_state"] = torch.rand(*rollout.shape, 3)
+        plain.extend(rollout)
+        choice = plain.choose(8, rng, 0.5)
+        expected = plain.read(choice)
+        priorities = 3 * expected["action",].flatten(1)[:, 0].abs().float() + 0.1
+        if prioritized:
+            plain.set_priorities(expected["index",], priorities)
+        token = TRACING.set(True)
+        try:
+            traced.extend(rollout)
+            found = traced.read(as_tensors(choice))
+            if prioritized:
+                traced.set_priorities(found["index",], priorities)
+        finally:
+            TRACING.reset(token)
+        assert_close(found, expected)
+    assert_close(traced.state_dict(), plain.state_dict())
 
 
 def test_episodes_shorter_than_the_window_are_learned_from():
