@@ -31,8 +31,6 @@ def decide(model: Any, limits: Limits, copies: int = 1) -> tuple[bool, str]:
     if isinstance(most_batches, int) and limits.max_epochs and model.trainer.lightning_module is model:
         updates = min(updates, most_batches * limits.max_epochs)
         steps = 0
-    if updates == math.inf:
-        return True, "it has no planned end"
     weights = sum(each.numel() for each in model.parameters() if each.requires_grad and each.ndim == 2)
     saved_by_update = SAVED_BY_UPDATE + SAVED_BY_PRODUCT * weights * model.steps_per_batch
     saved = copies * (updates * limits.accumulate * saved_by_update + steps * SAVED_BY_STEP)
@@ -63,7 +61,8 @@ def _length(model: Any, limits: Limits) -> tuple[float, float]:
     """Return the run's updates, and the steps of its envs. Where batches cannot be counted, a rollout gives one."""
     run = model.run
     if run.total is None:
-        return limits.max_steps or math.inf, 0
+        assert limits.max_steps is not None
+        return limits.max_steps, 0
     if not run.num_envs:
         return plan_run(run, 1, lambda updates: updates * limits.accumulate, limits).updates, 0
     steps = model.rollout_size().steps

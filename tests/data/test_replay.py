@@ -121,7 +121,8 @@ def test_each_start_is_drawn_equally_often_and_a_loaded_replay_draws_the_same(le
     source = labelled(lengths, steps=steps, frame_stack=stack)
     window = Window(0.5, length=length, burn_in=min(length, 2))
     replay, loaded = (replay_for(source, window, rows=30) for _ in range(2))
-    fill(replay, source, rollouts)
+    for _ in range(rollouts):
+        replay.extend(source.collect().set("actor_state", torch.zeros(len(lengths), steps, 3)))
     assert sorted(every_start(replay)) == np.flatnonzero(replay._starts).tolist()
     loaded.load_state_dict(replay.state_dict())
     assert every_start(loaded) == every_start(replay)

@@ -63,7 +63,7 @@ CASES = {
     "few epochs": (lrl.SAC, LONG, {"max_epochs": 1}, "eager, because its 4,000 updates"),
     "few batches": (lrl.SAC, LONG, {"max_epochs": 10, "limit_train_batches": 3}, "eager, because its 30 updates"),
     "little time": (lrl.SAC, LONG, {"max_time": {"seconds": 5}}, "eager, because max_time"),
-    "no end": (lrl.SAC, partial(frames, None), {"max_time": {"hours": 1}}, "compiled, because it has no planned end"),
+    "only steps": (lrl.SAC, partial(frames, None), {"max_steps": 30_000}, "compiled, because its 30,000 updates"),
     "episodes": (lrl.REINFORCE, LONG, {}, "eager, because batches of whole episodes"),
     "small clone": (lrl.BC, log, {"max_steps": 1000}, "eager, because its 1,000 updates"),
     "transformer": (lrl.DecisionTransformer, log, {"max_steps": 1000}, "compiled, because its 1,000 updates"),

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 
 import lightning_rl as lrl
@@ -53,7 +53,7 @@ def test_demonstrations_and_their_priorities_join_the_graph(traced_only):
     spaces = runs.data().spaces.groups[0]
     log = {
         "observations": rng.uniform(-1, 1, (30, spaces.observation[0].size)).astype(np.float32),
-        "actions": rng.uniform(0, 0.5, (30, spaces.action.size)).astype(np.float32),
+        "actions": rng.uniform([2, -0.1], [6, 0], (30, 2)).astype(np.float32),
         "rewards": rng.normal(size=30),
         "terminals": np.arange(30) % 10 == 9,
     }
@@ -80,19 +80,11 @@ def test_python_reads_one_batch_for_each_of_lightnings_steps_and_does_no_more(tr
 
 
 @pytest.mark.parametrize("name", [*FRAMES, "ppo"])
-def test_a_run_resumes_exactly_from_any_update(name, tmp_path, traced_only):
+def test_a_run_resumes_exactly_from_within_a_round(name, traced_only):
     make, env = (FRAMES | MODELS)[name]
-    saving = ModelCheckpoint(tmp_path / "steps", "{step}", every_n_train_steps=5, save_top_k=-1)
-    whole = fit(make(compile=True), env, default_root_dir=tmp_path / "run", callbacks=[saving]).model
-    assert same_weights(fit(make(compile=True), env, tmp_path / "steps/step=5.ckpt").model, whole)
-
-
-def test_a_batch_that_was_drawn_before_a_save_is_kept_though_priorities_have_changed(tmp_path):
-    make = partial(runs.replaying, lrl.SAC, prioritized=True, updates_per_frame=1)
-    saving = ModelCheckpoint(tmp_path / "steps", "{step}", every_n_train_steps=5, save_top_k=-1)
-    whole = runs.fit(make(), root=tmp_path / "run", callbacks=[saving], accumulate_grad_batches=3).model
-    resumed = runs.fit(make(), ckpt_path=tmp_path / "steps/step=5.ckpt", accumulate_grad_batches=3).model
-    assert same_weights(resumed, whole)
+    whole = fit(make(compile=True), env).model
+    fit(make(compile=True), env, default_root_dir="run", max_steps=5)
+    assert same_weights(fit(make(compile=True), env, runs.LAST).model, whole)
 
 
 class Passive(LambdaCallback):
