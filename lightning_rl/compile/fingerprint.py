@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_rl.compile.side_effects import Attributes as Attributes
 from lightning_rl.compile.undoing import undone
 from lightning_rl.errors import NotCompilableError
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lightning_rl.compile import cache as saved
 from lightning_rl.compile import inductor
-from lightning_rl.compile.fingerprint import Attributes, Fingerprint, fingerprint
+from lightning_rl.compile.fingerprint import Fingerprint, fingerprint
 from lightning_rl.compile.inductor import Graph
+from lightning_rl.compile.side_effects import Attributes, Numbers
 from lightning_rl.compile.undoing import undone
 from lightning_rl.errors import NotCompilableError, UsageError
 from lightning_rl.networks.modes import TRACING
@@ -21,6 +22,7 @@ from lightning_rl.tensors import Array
 
 Work = Callable[[list[Tensor]], Sequence[Tensor]]
 CHANGED = "its work has changed; keep what changes in a buffer"
+TENSORS_ONLY = "keep state in buffers, report with self.record, and draw from torch"
 
 _GRAPHS: WeakSet["CheckedGraph"] = WeakSet()
 
@@ -65,9 +67,11 @@ class CheckedGraph:
         self.outputs: list[Tensor] = []
         self.in_doubt = False
         self._checked = False
+        self._numbers = Numbers()
+        self._looked_at: int | None = None
         with _recording():
             prepare()
-            self._graph, found = _find_or_build(self._work_in_place, list(owners()))
+            self._graph, found = _find_or_build(self._work_in_place, list(owners()), self.outputs)
         self._checksum = found.checksum
         self._state = [tensor.detach() for tensor in found.state]
         _GRAPHS.add(self)
@@ -75,7 +79,7 @@ class CheckedGraph:
     def _work_in_place(self) -> list[Tensor]:
         results = self._work(self._inputs)
         if not self.outputs:
-            self.outputs = [torch.zeros_like(result, memory_format=torch.contiguous_format) for result in results]
+            self.outputs += [torch.zeros_like(result, memory_format=torch.contiguous_format) for result in results]
         if [result.shape for result in results] != [output.shape for output in self.outputs]:
             raise NotCompilableError(CHANGED)
         for output, result in zip(self.outputs, results, strict=True):
@@ -100,12 +104,19 @@ class CheckedGraph:
         """Have it checked before its next call."""
         self.in_doubt = True
 
+    def numbers_changed(self, frames: int | None = None) -> bool:
+        """Whether an env or a thread has changed a number that the work may read. It looks once at each `frames`."""
+        if frames is not None and frames == self._looked_at:
+            return False
+        self._looked_at = frames
+        return self._numbers.changed()
+
     def check(self, inputs: Iterable[Array] = ()) -> None:
         """Do the work eagerly, see that it has the graph's operations, and take over the tensors that it now uses."""
         self._take(inputs)
         with _recording():
             self._prepare()
-            now = _repeatable(self._work_in_place, list(self._owners()))
+            now, python = _repeatable(self._work_in_place, list(self._owners()))
         if now.checksum != self._checksum:
             raise NotCompilableError(CHANGED)
         moved = [x for x, held in zip(now.state, self._state, strict=True) if x.data_ptr() != held.data_ptr()]
@@ -113,6 +124,7 @@ class CheckedGraph:
             raise NotCompilableError("a tensor on the device has moved; change it in place")
         if moved:
             self._state = [tensor.detach() for tensor in now.state]
+        self._numbers.watch(python)
         self._checked = True
         self.in_doubt = False
 
@@ -137,21 +149,23 @@ def _recording() -> Iterator[None]:
         TRACING.reset(token)
 
 
-def _repeatable(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> Fingerprint:
-    """Return the fingerprint of work that counts nothing in Python, and draws from no generator of its own."""
+def _repeatable(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> tuple[Fingerprint, Attributes]:
+    """Return the fingerprint of work that changes nothing in Python, and the Python state that it ran in."""
     with Attributes(owners) as before:
         found = fingerprint(work, [])
         if name := before.first_changed():
-            raise NotCompilableError(f"its work changes {name}; keep that in a buffer, and draw from torch")
-    return found
+            raise NotCompilableError(f"its work changes {name}, and a graph repeats no Python; {TENSORS_ONLY}")
+    return found, before
 
 
-def _find_or_build(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> tuple[Graph, Fingerprint]:
+def _find_or_build(
+    work: Callable[[], Sequence[Tensor]], owners: list[object], outputs: list[Tensor]
+) -> tuple[Graph, Fingerprint]:
     """Return the graph, whose inputs are the fingerprint's state."""
     with Attributes(owners):
-        fingerprint(work, [])  # A first run may differ, as by filling a cache.
-        found = _repeatable(work, owners)
-        if not found.matches(fingerprint(work, [])):
+        first = fingerprint(work, [])  # A first run may differ, as by filling a cache.
+        found, _ = _repeatable(work, owners)
+        if first.sets_up(found, outputs) or not found.matches(fingerprint(work, [])):
             raise NotCompilableError("its work differs from one call to the next; keep what changes in a buffer")
     state = [tensor.detach() for tensor in found.state]
     on_cpu = all(tensor.is_cpu for tensor in state)

@@ -33,6 +33,7 @@ class Traced(Protocol):
     """What a graph needs of an algorithm, which is also a `LightningModule`. `Algorithm` documents the members."""
 
     run: Any
+    frames: int
     recorded: dict[str, Tensor]
 
     @property
@@ -105,7 +106,7 @@ class _Graphs(ABC):
         graph = self._graphs.get(key)
         if graph is None:
             graph = self._graphs[key] = self._compile(drawn, variant)
-        elif graph.run.in_doubt:
+        elif graph.run.in_doubt or graph.run.numbers_changed(self.model.frames):
             graph.run.check(inputs)
         graph.run(inputs)
         return graph

@@ -104,7 +104,7 @@ def test_a_users_actor_is_called_at_every_step(traced_only):
 @pytest.mark.parametrize("name", ["ppo", "td3"])
 def test_a_pruned_run_goes_on_eagerly(name, traced_only):
     (make, env), models = MODELS[name], []
-    with pytest.warns(UserWarning, match="compile=True is ignored.*its work has changed"):
+    with pytest.warns(UserWarning, match="compile=True is ignored.*its work changes Linear.weight"):
         for compile in (False, True):
             models.append(make(compile=compile))
             pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
@@ -307,9 +307,9 @@ def no_compiler(*args):
 @pytest.mark.parametrize(
     ("algorithm", "kwargs", "reason"),
     [
-        (Branching, {"accumulate_grad_batches": 2}, "value out of a tracing tensor"),
+        (Branching, {"accumulate_grad_batches": 2}, "values with item"),
         (Annealing, {"accumulate_grad_batches": 2}, "loss reads self.updates"),
-        (Branching, {}, "value out of a tracing tensor"),
+        (Branching, {}, "values with item"),
         (Annealing, {}, "loss reads self.updates"),
         (Fading, {}, "Fading.after_update may change"),
         (Progressing, {}, "loss reads self.run.progress"),

@@ -243,3 +243,49 @@ def test_a_run_whose_loss_keeps_something_keeps_what_an_eager_one_does(prepare, 
             results.append((model.kept, model.state_dict(), capsys.readouterr().out.count("a loss")))
     assert_close(*results)
     assert any(reason in str(each.message) for each in caught)
+
+
+class Weighted(lrl.TD3):
+    def loss(self, batch):
+        return super().loss(batch) * SETTINGS["weight"]
+
+
+class Turning(toys.Aim):
+    """Turns the loss round in the middle of an epoch."""
+
+    taken = 0
+
+    def step(self, action):
+        self.taken += 1
+        if self.taken == 18:
+            SETTINGS["weight"] = -1.0
+        return super().step(action)
+
+
+class Warming(lrl.TD3):
+    """Its first call sets a buffer."""
+
+    def build_networks(self, spaces):
+        super().build_networks(spaces)
+        self.ready = False
+        self.register_buffer("factor", torch.ones(()))
+
+    def loss(self, batch):
+        if not self.ready:
+            self.ready = True
+            self.factor.neg_()
+        return super().loss(batch) * self.factor
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [Weighted, Warming])
+def test_a_change_by_an_env_or_by_the_first_call_alone_is_not_lost(algorithm, monkeypatch):
+    monkeypatch.setattr(inductor, "for_cpu", as_traced)
+    weights = []
+    with pytest.warns(UserWarning, match="compile=True is ignored"):
+        for compile in (False, True):
+            monkeypatch.setitem(SETTINGS, "weight", 1.0)
+            model = runs.replaying(algorithm, lr=0.01, compile=compile)
+            runs.fit(model, runs.data(Turning, frames_per_epoch=72), limit_val_batches=0)
+            weights.append(model.state_dict())
+    assert_close(*weights, atol=2e-5, rtol=1e-4)
