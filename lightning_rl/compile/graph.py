@@ -1,5 +1,6 @@
 """A graph that stands for some eager work, and the check that it still does."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +23,10 @@ from lightning_rl.tensors import Array
 
 Work = Callable[[list[Tensor]], Sequence[Tensor]]
 CHANGED = "its work has changed; keep what changes in a buffer"
+NO_COMPILER = (
+    "There is no C++ compiler, so graphs run operator by operator, at a fraction of their speed. Install g++ or clang++, "
+    "or name yours in the variable CXX."
+)
 TENSORS_ONLY = "keep state in buffers, report with self.record, and draw from torch"
 
 _GRAPHS: WeakSet["CheckedGraph"] = WeakSet()
@@ -171,6 +176,10 @@ def _find_or_build(
     on_cpu = all(tensor.is_cpu for tensor in state)
     if on_cpu and (graph := saved.saved(found.checksum)) is not None:
         return graph, found
+    if on_cpu and not inductor.has_compiler():
+        warnings.warn(NO_COMPILER, stacklevel=1)
+        with undone():
+            return inductor.interpreted(work, found.state), found
     with undone():
         traced = inductor.trace(work, found.state)
     with isolated():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl.envs.access import Access, LocalAccess, Values, WorkerAccess, dealt
+from lightning_rl.envs.access import Access, JoinedAccess, LocalAccess, Values, WorkerAccess, dealt
 from lightning_rl.envs.attributes import Attributes, can_be_saved, from_saved, to_saved
 from lightning_rl.envs.batch import Envs
 from lightning_rl.envs.episodes import SUCCESS, info_metrics
@@ -133,8 +133,9 @@ def find_goal_infos(maker: EnvMaker, spaces: Spaces, attributes: Values) -> Goal
 
 
 def _methods(maker: EnvMaker, access: Access, attributes: Values, cleanup: ExitStack) -> dict[str, GoalMethod]:
-    live = isinstance(access, Attributes)
-    if not isinstance(access, Attributes):
+    # Envs in other processes would be asked for every reward, so a copy here stands in for them.
+    live = isinstance(access, Attributes) and not isinstance(access.backend.access(), JoinedAccess)
+    if not (live and isinstance(access, Attributes)):
         access = cleanup.enter_context(closing(replace(maker, stepping="sync").open(1, seed=0))).attributes
     if access.backend.traits.shapes_rewards or access.backend.traits.reward_wrappers:
         raise UsageError(

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import lightning_rl as lrl
 from lightning_rl.compile import inductor, lowering
 from lightning_rl.compile.acting import CompiledActing
+from lightning_rl.compile.parts import PARTS
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.training import steps as updates
 from tests.compiling import AIM, MODELS, NET, as_traced, assert_same_as_eager, fit
@@ -300,8 +301,16 @@ def test_a_changing_number_is_compiled_once_it_is_a_buffer_as_advised(traced_onl
     assert_close(eager.actors.state_dict(), in_buffer.actors.state_dict(), atol=2e-5, rtol=1e-4)
 
 
-def no_compiler(*args):
-    raise OSError("No working C++ compiler found")
+@pytest.mark.parametrize("name", ["ppo-beta-lstm", "td3"])
+def test_with_no_compiler_the_graphs_run_operator_by_operator(name, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match="no C.. compiler, so graphs run operator by operator"):
+        _, model = assert_same_as_eager(*MODELS[name])
+    assert model.compiled_parts.in_use == set(PARTS)
+
+
+def broken_compiler(*args):
+    raise OSError("The compiler has crashed")
 
 
 @pytest.mark.parametrize(
@@ -317,7 +326,7 @@ def no_compiler(*args):
     ],
 )
 def test_where_it_cannot_apply_it_says_so_once_and_runs_eagerly(algorithm, kwargs, reason, monkeypatch):
-    monkeypatch.setattr(inductor, "for_cpu", no_compiler if reason == "compiler" else as_traced)
+    monkeypatch.setattr(inductor, "for_cpu", broken_compiler if reason == "compiler" else as_traced)
     models = [algorithm(NET, batch_size=8, compile=compile) for compile in (False, True)]
     with pytest.warns(UserWarning, match=f"compile=True is ignored.*{reason}") as caught:
         for model in models:

@@ -58,8 +58,9 @@ def test_processors_with_other_instructions_do_not_share_a_graph(monkeypatch):
     built, own = [], dict(torch.cpu.get_capabilities())
     for other in ({}, {"num_logical_cores": 999}, {"avx512_bf16": not own.get("avx512_bf16")}):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda other=other: own | other)
-        cache.saved_or_built("work", built.append)
-    assert built[0] == built[1] != built[2]
+        cache.saved_or_built("work", lambda file: file.touch())
+        built.append(len(list(cache.folder().iterdir())))
+    assert built == [1, 1, 2]
 
 
 def test_a_fingerprint_follows_operations_numbers_sources_and_shapes_but_not_the_inputs_values():
