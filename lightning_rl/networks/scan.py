@@ -4,6 +4,8 @@ Only the two loops over time are operators of their own. Once every state is kno
 by side, and autograd differentiates that. Tensors are `[time, batch, ...]`, and a state's parts are joined.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from torch import Tensor
 
 from lightning_rl.networks.cells import CELLS
 
+Step = Callable[..., Tensor]
+
 
 def scan(from_input: Tensor, state: Tensor, weight: Tensor, bias: Tensor, is_init: Tensor) -> Tensor:
     """Return the state after each step. It is zeroed before the steps that `is_init` marks."""
-    states = _forward_in_time(*(x.detach() for x in (from_input, state, weight, bias)), is_init)
+    states = forward_in_time(*(x.detach() for x in (state, from_input, is_init, weight.T.contiguous(), bias)))
     if not torch.is_grad_enabled():
         return states
     before = torch.cat([state[None], states[:-1]]).masked_fill(is_init, 0.0).split(weight.shape[1], -1)
@@ -43,33 +47,44 @@ class _ThroughTime(torch.autograd.Function):
             # A unit depends only on its own gates and last part, so the gradient of a sum is the whole Jacobian.
             slopes = [torch.cat(torch.autograd.grad(part.sum(), sources, retain_graph=True), -1) for part in parts]
         jacobian = torch.stack([x.masked_fill(is_init, 0.0) for x in slopes], 2).unflatten(-1, (-1, size))
-        identity = torch.eye(size, device=weight.device, dtype=weight.dtype)
-        to_state = torch.cat([weight, identity]) if len(parts) == 1 else torch.block_diag(weight, identity)
-        return _backward_in_time(gradient, jacobian, to_state), None, None, None, None, None
+        nothing = torch.zeros_like(gradient[0])
+        earlier = backward_in_time(nothing, gradient.flip(0), jacobian.flip(0), weight).flip(0)
+        return gradient + torch.cat([earlier[1:], nothing[None]]), None, None, None, None, None
 
 
-@torch.library.custom_op("lightning_rl::forward_in_time", mutates_args=())
-def _forward_in_time(from_input: Tensor, state: Tensor, weight: Tensor, bias: Tensor, is_init: Tensor) -> Tensor:
-    states = state.new_empty(len(from_input), *state.shape)
-    transposed = weight.T
-    cell = CELLS[count := state.shape[1] // weight.shape[1]]
-    for gates, reset, after in zip(from_input, is_init, states, strict=True):
-        parts = state.masked_fill(reset, 0.0).chunk(count, 1)
-        state = torch.cat(cell(gates, torch.addmm(bias, parts[0], transposed), parts[-1]), 1, out=after)
-    return states
+def _step_forward(state: Tensor, from_input: Tensor, is_init: Tensor, transposed: Tensor, bias: Tensor) -> Tensor:
+    parts = state.masked_fill(is_init, 0.0).split(len(transposed), 1)
+    return torch.cat(CELLS[len(parts)](from_input, torch.addmm(bias, parts[0], transposed), parts[-1]), 1)
 
 
-@torch.library.custom_op("lightning_rl::backward_in_time", mutates_args=())
-def _backward_in_time(gradient: Tensor, jacobian: Tensor, to_state: Tensor) -> Tensor:
-    """`jacobian` is `[time, batch, parts, sources, units]`, and `to_state` takes the sources back to the state."""
-    total = gradient.clone(memory_format=torch.contiguous_format)
-    steps = total.unbind()
-    by_part = total.view(*jacobian.shape[:3], 1, -1).unbind()
-    slopes = jacobian.unbind()
-    for time in range(len(steps) - 1, 0, -1):
-        steps[time - 1].addmm_((by_part[time] * slopes[time]).sum(1).flatten(1), to_state)
-    return total
+def _step_backward(from_later: Tensor, gradient: Tensor, jacobian: Tensor, weight: Tensor) -> Tensor:
+    """Return the gradient of the state before a step. `jacobian` is `[batch, parts, sources, units]`."""
+    batch, parts, _, size = jacobian.shape
+    sources = ((from_later + gradient).view(batch, parts, 1, size) * jacobian).sum(1)
+    through_gates = sources[:, :-1].flatten(1) @ weight
+    if parts == 1:
+        return through_gates + sources[:, -1]
+    return torch.cat([through_gates, sources[:, -1]], 1)
 
 
-_forward_in_time.register_fake(lambda from_input, state, *_: state.new_empty(len(from_input), *state.shape))
-_backward_in_time.register_fake(lambda gradient, *_: gradient.new_empty(gradient.shape))
+def loop(step: Step, state: Tensor, first: Tensor, second: Tensor, *weights: Tensor) -> Tensor:
+    """Take a step for each time of two sequences, and return the state after each."""
+    states = []
+    for now in zip(first, second, strict=True):
+        state = step(state, *now, *weights)
+        states.append(state)
+    return torch.stack(states)
+
+
+def _define(name: str, weights: str) -> Callable[..., Tensor]:
+    """Make the `loop` of one of the `STEPS` an operator."""
+    OPERATORS.define(f"{name}(Tensor state, Tensor first, Tensor second, {weights}) -> Tensor")
+    OPERATORS.impl(name, partial(loop, STEPS[name]), "CompositeExplicitAutograd")
+    OPERATORS.impl(name, lambda state, first, *_: state.new_empty(len(first), *state.shape), "Meta")
+    return getattr(torch.ops.lightning_rl, name)
+
+
+STEPS: dict[str, Step] = {"forward_in_time": _step_forward, "backward_in_time": _step_backward}
+OPERATORS = torch.library.Library("lightning_rl", "FRAGMENT")
+forward_in_time = _define("forward_in_time", "Tensor transposed, Tensor bias")
+backward_in_time = _define("backward_in_time", "Tensor weight")
