@@ -1,7 +1,8 @@
 """A network as algorithms use it: image layers, a body and a head, for one agent or many."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -138,14 +139,27 @@ class SeparateTowers(Tower):
         self.members = nn.ModuleList(members)
         self.state_size = members[0].state_size
         self.output_size = members[0].output_size
+        self._running: Sequence[int] = range(len(members))
+
+    @contextmanager
+    def only(self, agents: Sequence[int]) -> Iterator[None]:
+        """In this block only these agents' networks run. The others' outputs and states hold nothing of meaning."""
+        before = self._running
+        self._running = agents
+        try:
+            yield
+        finally:
+            self._running = before
 
     def forward(self, inputs: Inputs, state: Any = None, is_init: Any = None) -> tuple[Tensor, Any]:
-        results = []
-        for agent, member in enumerate(self.members):
+        members = list(self.members)
+        results = {}
+        for agent in self._running:
             own = Inputs(inputs.vector.select(-2, agent), tuple(image.select(-4, agent) for image in inputs.images))
             memory = (state.select(-2, agent), is_init.select(-2, agent)) if self.state_size else ()
-            results.append(member(own, *memory))
-        outputs, states = zip(*results, strict=True)
+            results[agent] = members[agent](own, *memory)
+        stand_in = results[self._running[0]]
+        outputs, states = zip(*(results.get(agent, stand_in) for agent in range(len(members))), strict=True)
         return torch.stack(outputs, -2), torch.stack(states, -2) if self.state_size else None
 
 
