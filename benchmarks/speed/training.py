@@ -30,7 +30,7 @@ class Marks(Logger):
         pass
 
     def log_metrics(self, metrics: dict[str, float], step: int) -> None:
-        if not self.trainer.should_stop and self.watch.mark(step):
+        if self.watch.mark(step):
             self.trainer.should_stop = True
 
 
