@@ -17,8 +17,7 @@ from pathlib import Path
 import torch
 
 from lightning_rl.compile import products
-from lightning_rl.compile.inductor import Graph
-from lightning_rl.compile.library import Library
+from lightning_rl.compile.inductor import Graph, load
 from lightning_rl.files import file_lock
 
 
@@ -33,11 +32,11 @@ def saved(checksum: str) -> Graph | None:
     """Return the graph that this user saved for this work, if it is whole."""
     with suppress(OSError):
         for file in _entry(checksum).glob("*.graph"):
-            with suppress(OSError), file.open("rb") as opened:
+            with suppress(OSError, RuntimeError), file.open("rb") as opened:
                 _check_own(os.fstat(opened.fileno()))
                 contents = opened.read()
                 if _name(file.parent, contents) == file.name:
-                    return Library(contents)
+                    return load(contents)
     return None
 
 
@@ -112,7 +111,7 @@ def _processor() -> list[object]:
 def _compiler() -> list[object]:
     """Return all that decides what is made of a traced graph."""
     variables = [name for name in sorted(os.environ) if name.startswith(("TORCHINDUCTOR_", "AOT_INDUCTOR_"))]
-    sources = [file for file in sorted(Path(__file__).parent.iterdir()) if file.suffix in (".py", ".cpp", ".h")]
+    sources = [file for file in sorted(Path(__file__).parent.iterdir()) if file.suffix in (".py", ".cpp")]
     return [
         (torch.__version__, torch.backends.cpu.get_cpu_capability(), _processor()),
         (torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()),

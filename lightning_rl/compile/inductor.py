@@ -1,11 +1,14 @@
 """Tracing work and handing it to Inductor. On a CPU the whole graph becomes one C++ library."""
 
 import gc
+import io
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,11 +22,18 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_rl.compile import lowering, products
-from lightning_rl.compile.library import Library
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]
 # This draws the eager work's random numbers, from the generator that checkpoints save.
 OPTIONS: dict[str, Any] = {"fallback_random": True}
+BUILD_OPTIONS: dict[str, Any] = {
+    "reorder_for_locality": False,  # It would move a read of a replay past a write, and so have to copy the replay.
+    "cpp.vec_isa_ok": True,  # Inductor would try out each instruction set, for seconds.
+    "aot_inductor.precompile_headers": False,  # Making them takes longer than they save in a run's few builds.
+    "aot_inductor.enable_line_tables": False,
+    "aot_inductor.package": True,
+    "size_asserts": False,
+}
 USUAL_COMPILERS = {"darwin": "clang++", "win32": "cl"}
 
 
@@ -68,21 +78,42 @@ def has_compiler() -> bool:
 def for_cpu(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
     """Compile a graph ahead of time, into `file`. Calling small kernels from Python would cost as much as they do."""
     try:
-        library = _built(graph, inputs)
+        return _built(graph, inputs, file)
     except Exception:
         if not products.give_back(graph):
             raise
-        library = _built(graph, inputs)
-    library.check_apart(inputs)
-    file.write_bytes(library.contents)
-    return library
+    return _built(graph, inputs, file)
 
 
-def _built(graph: GraphModule, inputs: list[Tensor]) -> Library:
-    with _without_collecting(), warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
-        from lightning_rl.compile import codegen
+def _built(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
-        return Library(codegen.build(graph, inputs, OPTIONS | lowering.CPU_OPTIONS))
+    # Inductor runs test programs that it finds in its usual folder, which may be another user's.
+    with tempfile.TemporaryDirectory() as folder, temporary_cache_dir(folder):
+        options = OPTIONS | BUILD_OPTIONS | lowering.CPU_OPTIONS | {"aot_inductor.output_path": f"{folder}/graph.so"}
+        with _without_collecting(), warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
+            files = torch._inductor.aot_compile(_bare_copy(graph), tuple(inputs), options=options)
+        with zipfile.ZipFile(file, "w") as archive:
+            for each in map(Path, files):
+                if each.name.endswith((".so", ".wrapper.json")):  # The second lists the operators to call by name.
+                    archive.write(each, f"graph{each.suffix}")
+    return load(file.read_bytes())
+
+
+def _bare_copy(graph: GraphModule) -> GraphModule:
+    """Inductor changes its graph, and would take the trace's notes for its own examples."""
+    nodes = torch.fx.Graph()
+    nodes.output(tuple(nodes.graph_copy(graph.graph, {})))
+    for node in nodes.nodes:
+        node.meta.clear()
+    return GraphModule(graph, nodes)
+
+
+def load(contents: bytes) -> Graph:
+    """Open what `for_cpu` wrote. Each call gives a copy of its own, which needs no file afterwards."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        zipfile.ZipFile(io.BytesIO(contents)).extractall(folder)
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(f"{folder}/graph.so", 1).run
 
 
 @contextmanager

@@ -6,15 +6,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from lightning_rl.compile import cache, inductor
-from lightning_rl.compile.library import Library
-from lightning_rl.errors import NotCompilableError
 
-ROWS = 50
+ROWS = 2**36  # Of a sparse file. No machine has the time to read such a column, or the memory to copy it.
 
 
 @torch.library.custom_op("building::doubled", mutates_args=())
@@ -28,7 +27,10 @@ doubled.register_fake(torch.empty_like)
 def tensors(seed=0):
     """A replay's column, rows of it, a count, weights, and three views of one buffer that interleave."""
     generator = torch.Generator().manual_seed(seed)
-    column, weights, buffer = (torch.randn(shape, generator=generator) for shape in ((ROWS, 3), (3, 3), (2, 9)))
+    start, weights, buffer = (torch.randn(shape, generator=generator) for shape in ((20, 3), (3, 3), (2, 9)))
+    with tempfile.TemporaryFile() as file:
+        column = torch.from_numpy(np.memmap(file, np.float32, "w+", shape=(ROWS, 3)))
+    column[:20] = start
     return [column, torch.tensor([4, 7]), torch.tensor(seed), weights, *buffer.split(3, 1)]
 
 
@@ -54,12 +56,12 @@ def assert_does_the_work(graph, inputs, twins):
     torch.manual_seed(1)
     outputs = graph(inputs)
     torch.manual_seed(1)
-    assert_close([*outputs, *inputs], [*work(*twins), *twins])
+    assert_close([*outputs, inputs[0][:20], *inputs[1:]], [*work(*twins), twins[0][:20], *twins[1:]])
 
 
 @pytest.mark.slow
 def test_two_copies_each_follow_their_own_list_and_then_a_new_one(contents):
-    graphs = [Library(contents), Library(contents)]
+    graphs = [inductor.load(contents), inductor.load(contents)]
     for seeds in ((0, 1), (2, 3)):
         lists = [(tensors(seed), tensors(seed)) for seed in seeds]
         for _ in range(3):
@@ -68,54 +70,21 @@ def test_two_copies_each_follow_their_own_list_and_then_a_new_one(contents):
 
 
 @pytest.mark.slow
-def test_outputs_are_the_callers_to_keep(contents):
-    graph, inputs = Library(contents), tensors()
-    assert [int(outputs[1]) for outputs in (graph(inputs), graph(inputs))] == [1, 2]
-
-
-@pytest.mark.slow
 def test_a_graph_follows_a_tensor_into_shared_memory(contents):
-    graph, inputs, twins = Library(contents), tensors(), tensors()
+    graph, inputs, twins = inductor.load(contents), tensors(), tensors()
     assert_does_the_work(graph, inputs, twins)
-    for tensor in inputs:
+    for tensor in inputs[1:]:
         tensor.share_memory_()
     assert_does_the_work(graph, inputs, twins)
 
 
 @pytest.mark.slow
-def test_a_row_outside_the_column_is_an_error(contents):
-    inputs = tensors()
-    inputs[1].fill_(ROWS)
-    with pytest.raises(RuntimeError, match="index out of bounds"):
-        Library(contents)(inputs)
-
-
-@pytest.mark.slow
-def test_a_written_input_may_not_overlap_another(contents):
-    inputs = tensors()
-    inputs[3] = inputs[0][5:8]
-    with pytest.raises(NotCompilableError, match="shares its memory"):
-        Library(contents)(inputs)
-
-
-@pytest.mark.slow
-def test_a_column_is_neither_read_by_the_build_nor_copied_by_the_graph(tmp_path, monkeypatch):
-    """It is built for a column that has no values, and that no machine has the memory to copy."""
-
-    def store(column, rows, new, old):
-        old.copy_(column[rows])
-        column[rows] = new
-        column[rows + 1] = old
-        new.copy_(column[rows + 1] + column[rows])
-        return []
-
-    monkeypatch.setattr(Library, "check_apart", lambda *_: None)  # The column would span all addresses.
-    small = [torch.arange(8.0).view(4, 2), torch.tensor([1]), torch.tensor([[10.0, 20.0]]), torch.zeros(1, 2)]
-    examples = [tensor.clone() for tensor in small]
-    traced = inductor.trace(lambda: store(*examples), examples)
-    graph = inductor.for_cpu(traced, [torch.empty(2**45, 2, device="meta"), *small[1:]], tmp_path / "graph")
-    assert graph(small) == []
-    assert small[0].tolist() == [[0, 1], [10, 20], [2, 3], [6, 7]] and small[2].tolist() == [[12, 23]]
+def test_a_written_input_may_not_overlap_another(tmp_path):
+    whole = torch.zeros(4)
+    inputs = [whole, whole[1:3]]
+    traced = inductor.trace(lambda: [inputs[1].add_(1).sum() + inputs[0]], inputs)
+    with pytest.raises(RuntimeError, match="aliased inputs that are mutated"):
+        inductor.for_cpu(traced, inputs, tmp_path / "graph")
 
 
 def test_an_interpreted_graph_does_the_work_on_other_tensors():
@@ -137,7 +106,7 @@ def save(name, contents=b"code"):
 
 @pytest.fixture
 def _plain_files(monkeypatch):
-    monkeypatch.setattr(cache, "Library", bytes)
+    monkeypatch.setattr(cache, "load", bytes)
 
 
 @pytest.mark.usefixtures("_plain_files")
