@@ -1,16 +1,21 @@
-"""Earlier versions of the policy to play against, and noticing agents that are opposed though no one said so."""
+"""Earlier versions of the policy to play against, their graphs, and noticing agents that are opposed."""
 
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
+from lightning_rl.compile.acting import CompiledActing
+from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.envs.episodes import Episode
+from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks.given import copy_modules
-from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.actors import Acting, Actors
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
+from lightning_rl.tensors import Arrays
 
 # Two agents look opposed if their returns correlate below this, over the latest episodes.
 OPPOSED = -0.8
@@ -55,6 +60,29 @@ class OpponentPool:
             self._keep(slot, weights)
         self._taken = state["taken"]
         self._due_at = state["due_at"]
+
+
+class CompiledTurns:
+    """The `Shortcut` by which the policy plays the other seats through a graph, whenever the collector has one.
+
+    Actors of the same shapes share one build, so a pool's versions need no more than the first.
+    """
+
+    def __init__(self, parts: CompiledParts, acting: Acting, seen: Arrays) -> None:
+        self._parts = parts
+        self._acting = acting
+        self._seen = seen
+        self._compiled: CompiledActing | None = None
+
+    def __call__(self) -> Arrays | None:
+        if "acting" not in self._parts.in_use:
+            return None
+        try:
+            self._compiled = self._compiled or CompiledActing(self._acting, self._seen, nullcontext)
+            return self._compiled() if self._compiled.ready() else None
+        except NotCompilableError:  # Eager acting gives the same actions.
+            self._parts.give_up("acting")
+            return None
 
 
 class Rivalry:

@@ -17,6 +17,7 @@ from lightning_rl.tensors import move
 
 SUCCESS = "is_success"
 REDUCTIONS = ("last", "sum", "mean")
+MAPPINGS = (dict, Mapping)  # Asking for the abstract class alone takes five times as long.
 
 
 class Start(NamedTuple):
@@ -173,7 +174,7 @@ def totalled_keys(info_keys: Sequence[str]) -> list[str]:
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str]:
     """Return the dict that holds an entry, and its name there. Dots lead into nested dicts, unless a name has them."""
-    if not isinstance(info, Mapping):
+    if not isinstance(info, MAPPINGS):
         return {}, key
     if key not in info and "." in key:
         for at in (at for at, letter in enumerate(key) if letter == "."):

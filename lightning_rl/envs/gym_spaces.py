@@ -1,11 +1,12 @@
 """Gymnasium's spaces as plain data, the places where envs put masks, and the parts that are left out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from lightning_rl.envs.episodes import MAPPINGS
 from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.spaces import Composite, Group, Path, Space
@@ -77,9 +78,9 @@ def describe_agent(observation_space: object, action_space: object, mask_in_info
 
 def raw_mask(observation: object, info: object) -> object:
     """Return the mask in an observation or its `info`, or None."""
-    if isinstance(observation, Mapping) and MASK in observation:
+    if type(observation) is not np.ndarray and isinstance(observation, MAPPINGS) and MASK in observation:
         return observation[MASK]
-    return info.get(MASK) if isinstance(info, Mapping) else None
+    return info.get(MASK) if isinstance(info, MAPPINGS) else None
 
 
 def find_mask(group: Group, observation: object, info: object, source: str) -> object:

@@ -1,7 +1,7 @@
 """What `Envs` asks of each kind of env: some facts, arrays that hold a step, and the `Backend` that fills them."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -17,13 +17,15 @@ from lightning_rl.envs.gym_spaces import DroppedParts
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.envs.roles import AgentRoles, Scoreboard
 from lightning_rl.envs.sizes import check_batch
-from lightning_rl.policy.actors import Actors
+from lightning_rl.policy.actors import Acting, Actors
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import Key
+from lightning_rl.tensors import Arrays, Key
 
 # Keys that stand beside the groups in a rollout or a batch.
 RESERVED = {"next", "state", "is_init", "done", "mask", "window", "weight", "index", "steps_ahead", "bc_radius"}
+# Given an `Acting` and the arrays that it sees, it returns a quicker way to take a step, which gives None if it cannot.
+Shortcut = Callable[[Acting, Arrays], Callable[[], Arrays | None]]
 
 
 @dataclass(frozen=True)
@@ -163,12 +165,14 @@ class SelfPlay:
     Attributes:
         training: Whether the coming episodes are for training.
         versions: The earlier versions that opponents are drawn from. The list may grow later.
+        shortcut: Lets the policy and those versions act through graphs.
     """
 
     actors: Actors
     explore: bool
     training: bool = False
     versions: Sequence[Actors] = ()
+    shortcut: Shortcut | None = None
 
 
 class Farewell(NamedTuple):

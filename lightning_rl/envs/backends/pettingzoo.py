@@ -45,6 +45,33 @@ class Result(NamedTuple):
     raw: ByAgent
 
 
+class Seat:
+    """One learner's entries of the buffers, as views of `[envs, ...]`."""
+
+    def __init__(self, buffers: Buffers, number: int, group: Group, slot: int, source: str) -> None:
+        self.number = number
+        self.group = group
+        self.slot = slot
+        self.source = source
+        arrays = buffers.results | buffers.frame
+        self.parts = [(x, arrays[group.key("observation", x.name)][:, slot]) for x in group.observation]
+        self.legal = arrays[group.key(MASK)][:, slot] if group.masked else None
+        self.reward = arrays[group.key("reward")][:, slot]
+        self.task_reward = buffers.task_reward(group)[:, slot]
+        self.terminated = arrays[group.key("terminated")][:, slot, 0]
+        self.truncated = arrays[group.key("truncated")][:, slot, 0]
+        self.present = arrays[group.key("mask")][:, slot, 0]
+
+    def write(self, index: int, observation: object, info: object) -> None:
+        """Write what the agent sees in one env."""
+        for part, rows in self.parts:
+            rows[index] = part.read(observation, self.source)
+        if not self.group.action.continuous:
+            mask = find_mask(self.group, observation, info, self.source)
+            if self.legal is not None:
+                self.legal[index] = self.group.read_mask(mask, self.source)
+
+
 class PettingZooBackend(Backend):
     """Envs whose agents may leave and join. An episode ends when none is left.
 
@@ -73,15 +100,13 @@ class PettingZooBackend(Backend):
         self.traits = self._find_traits(settings, groups)
         self.buffers = Buffers(self.traits)
 
-        places = {
-            agent: (number, slot) for number, group in enumerate(groups) for slot, agent in enumerate(group.agents)
+        by_name = {str(agent): agent for agent in learners}
+        self._seats = {
+            by_name[agent]: Seat(self.buffers, number, group, slot, f"agent {by_name[agent]!r} in {name}")
+            for number, group in enumerate(groups)
+            for slot, agent in enumerate(group.agents)
         }
-        self._places = {agent: places[str(agent)] for agent in learners}
-        arrays = self.buffers.results | self.buffers.frame
-        self._rows = [
-            {entry: arrays[group.key(entry)] for entry in ("reward", "terminated", "truncated", "mask")}
-            for group in groups
-        ]
+        self._presence = [self.buffers.frame[group.key("mask")] for group in groups]
         self._env_steps = np.zeros(len(envs), np.int64)  # In each episode, where a frame may be several.
         self._action_space = functools.cache(lambda agent: describe_action(envs[0].action_space(agent), name))
         self._infos: list[Mapping[Any, Any]] = [{}] * len(envs)
@@ -163,14 +188,13 @@ class PettingZooBackend(Backend):
 
     def clear_results(self) -> None:
         """Forget the rewards, flags and totals of the last step."""
-        for rows in self._rows:
-            rows["reward"][:] = rows["terminated"][:] = rows["truncated"][:] = 0
-        for sums in (*self.buffers.raw_rewards.values(), *self._info_totals.values()):
-            sums[:] = 0
+        for values in (*self.buffers.results.values(), *self.buffers.raw_rewards.values(), *self._info_totals.values()):
+            values[...] = 0
 
     def chosen(self, index: int, actions: list[np.ndarray]) -> ByAgent:
         """Return the actions of one env's live agents."""
-        return {agent: actions[self._places[agent][0]][index, self._places[agent][1]] for agent in self.live[index]}
+        seats = self._seats
+        return {agent: actions[seats[agent].number][index, seats[agent].slot] for agent in self.live[index]}
 
     def play(self, index: int, chosen: ByAgent, before: list[Hashable], learners: list[Hashable]) -> Result:
         """Step one env, and hold the actions for `action_repeat` steps.
@@ -185,12 +209,17 @@ class PettingZooBackend(Backend):
             sent = chosen if repeat == 1 else {agent: own_copy(action) for agent, action in chosen.items()}
             observations, rewards, terminations, truncations, infos = env.step(sent)
             self._env_steps[index] += 1
-            totals = rewards if repeat == 1 else summed(totals, rewards)
+            if repeat == 1:
+                totals = rewards
+            else:
+                add_rewards(totals, rewards)
             if self.buffers.raw_rewards:
-                raw = summed(raw, env.raw_rewards)
+                add_rewards(raw, env.raw_rewards)
             if learners and self._info_totals:
                 self._add_infos(index, infos, learners)
-            live = [agent for agent in env.agents if not (terminations.get(agent) or truncations.get(agent))]
+            live = list(env.agents)
+            if any(terminations.values()) or any(truncations.values()):
+                live = [agent for agent in live if not (terminations.get(agent) or truncations.get(agent))]
             if live != before or (repeat > 1 and self._any_forbidden(chosen, observations, infos)):
                 break
         if live and live != before and not self.traits.spaces.turn_based:
@@ -227,43 +256,45 @@ class PettingZooBackend(Backend):
         Args:
             endings: The flag that each agent first left with, if it may have come back since, and left again.
         """
-        for agent in result.rewards.keys() & self._places.keys():
-            number, slot = self._places[agent]
-            self._rows[number]["reward"][index, slot] = result.rewards[agent]
-            if result.raw:
-                self.buffers.raw_rewards[self.traits.spaces.groups[number].name][index, slot] = result.raw[agent]
-        for agent in self.live[index]:
-            if agent not in result.live:
-                number, slot = self._places[agent]
-                truncated = bool(result.truncations.get(agent))
-                self._rows[number]["truncated"][index, slot] = truncated
-                # An agent that drops out with no flag has ended for good.
-                self._rows[number]["terminated"][index, slot] = result.terminations.get(agent) or not truncated
-                info = result.infos.get(agent, self._infos[index].get(agent))
-                self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
+        for agent, reward in result.rewards.items():
+            if (seat := self._seats.get(agent)) is not None:
+                seat.reward[index] = reward
+                if result.raw:
+                    seat.task_reward[index] = result.raw[agent]
+        for agent in self._leaving(index, result.live):
+            seat = self._seats[agent]
+            truncated = bool(result.truncations.get(agent))
+            seat.truncated[index] = truncated
+            # An agent that drops out with no flag has ended for good.
+            seat.terminated[index] = bool(result.terminations.get(agent)) or not truncated
+            info = result.infos.get(agent, self._infos[index].get(agent))
+            self._parting_infos[index][agent] = dict(info) if isinstance(info, Mapping) else {}
         for agent, ending in (endings or {}).items():
-            number, slot = self._places[agent]
-            for flag in ("terminated", "truncated"):
-                self._rows[number][flag][index, slot] = flag == ending
+            self._seats[agent].terminated[index] = ending == "terminated"
+            self._seats[agent].truncated[index] = ending == "truncated"
         self.write(index, result.observations, result.infos, result.live)
 
-    def _place(self, agent: Hashable) -> tuple[int, int]:
-        if agent not in self._places:
-            raise UsageError(f"{self._name} has an agent {agent!r} that is not in possible_agents. Add it there.")
-        return self._places[agent]
+    def _leaving(self, index: int, live: list[Hashable]) -> list[Hashable]:
+        """Return the learners that have acted in an env, and are not in `live`."""
+        if live == self.live[index]:
+            return []
+        staying = set(live)
+        return [agent for agent in self.live[index] if agent not in staying]
 
     def write(self, index: int, observations: Mapping, infos: Mapping, live: list[Hashable]) -> None:
         """Write one env's frame, in which the learners in `live` act next."""
-        for rows in self._rows:
-            rows["mask"][index] = False
+        for present in self._presence:
+            present[index] = False
         for agent in live:
-            number, slot = self._place(agent)
-            self._rows[number]["mask"][index, slot] = True
+            if (seat := self._seats.get(agent)) is None:
+                raise UsageError(f"{self._name} has an agent {agent!r} that is not in possible_agents. Add it there.")
             if agent not in observations:
                 raise UsageError(f"{self._name} lists {agent!r} in agents but gave it no observation. Return one.")
-        for agent in dict.fromkeys([*live, *self.live[index]]):
+            seat.present[index] = True
+            seat.write(index, observations[agent], infos.get(agent))
+        for agent in self._leaving(index, live):
             if agent in observations:
-                self._write_agent(index, agent, observations[agent], infos.get(agent))
+                self._seats[agent].write(index, observations[agent], infos.get(agent))
         self._write_state(index)
         self.live[index] = live
         self._infos[index] = infos
@@ -274,31 +305,21 @@ class PettingZooBackend(Backend):
             for part in self.traits.spaces.state:
                 self.buffers.frame[part.key("state")][index] = part.read(state, f"{self._name}.state()")
 
-    def _write_agent(self, index: int, agent: Hashable, observation: object, info: object) -> None:
-        number, slot = self._places[agent]
-        group = self.traits.spaces.groups[number]
-        source = f"agent {agent!r} in {self._name}"
-        for part in group.observation:
-            self.buffers.frame[group.key("observation", part.name)][index, slot] = part.read(observation, source)
-        if not group.action.continuous:
-            mask = find_mask(group, observation, info, source)
-            if group.masked:
-                self.buffers.frame[group.key(MASK)][index, slot] = group.read_mask(mask, source)
-
     def farewell(self, index: int, agent: Hashable, observation: object, info: object) -> list[Farewell]:
         """Return the entries of the frame that a learner which has just left sees, and the state."""
-        self._write_agent(index, agent, observation, info)
+        seat = self._seats[agent]
+        seat.write(index, observation, info)
         self._write_state(index)
-        number, slot = self._places[agent]
-        group = self.traits.spaces.groups[number]
+        group = seat.group
         frame = self.buffers.frame
         places: dict[Key, tuple[int, ...]] = {part.key("state"): (index,) for part in self.traits.spaces.state}
-        places |= {key: (index, slot) for key in frame if key[0] == group.name and key != group.key("mask")}
+        places |= {key: (index, seat.slot) for key in frame if key[0] == group.name and key != group.key("mask")}
         return [Farewell(key, place, frame[key][place].copy()) for key, place in places.items()]
 
     def info(self, index: int, key: str) -> object:
         """Return the value of each agent that has one: from this step, or else from the step at which it left."""
-        parted = {agent: x for agent, x in self._parting_infos[index].items() if agent not in self.live[index]}
+        live = set(self.live[index])
+        parted = {agent: x for agent, x in self._parting_infos[index].items() if agent not in live}
         values = {
             agent: value
             for agent, info in (*parted.items(), *self._infos[index].items())
@@ -325,9 +346,10 @@ class PettingZooBackend(Backend):
             env.close()
 
 
-def summed(totals: ByAgent, rewards: ByAgent) -> ByAgent:
-    """Return each agent's total with its reward added."""
-    return totals | {agent: totals.get(agent, 0.0) + reward for agent, reward in rewards.items()}
+def add_rewards(totals: ByAgent, rewards: ByAgent) -> None:
+    """Add each agent's reward to its total."""
+    for agent, reward in rewards.items():
+        totals[agent] = totals.get(agent, 0.0) + reward
 
 
 def _state_parts(env: "ParallelEnv", name: str) -> tuple[Space, ...]:

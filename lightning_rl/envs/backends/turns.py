@@ -11,7 +11,7 @@ ByAgent = dict[Hashable, Any]
 class Turns:
     """Shows an AEC env as a parallel env in which only `movers` act. Agents that have ended are stepped out here.
 
-    A step gives the observations of the next mover and of the agents that ended, and everyone's reward for the move.
+    A step gives the observations of the next mover and of the agents that ended, and the move's rewards that are not 0.
 
     Attributes:
         agents: The agents that are still in the game. Each read of the env's own goes through all its wrappers.
@@ -45,7 +45,7 @@ class Turns:
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
         """Make the mover's move."""
         self.env.step(actions[self.movers[0]])
-        rewards = dict(self.env.rewards)
+        rewards = {agent: reward for agent, reward in self.env.rewards.items() if reward != 0}
         observations, terminations, truncations, infos = self._go_to_next_mover()
         return observations, rewards, terminations, truncations, infos
 

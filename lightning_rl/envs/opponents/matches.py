@@ -1,7 +1,7 @@
 """Many-agent envs in which some agents are played inside the env: fixed agents, opponents, and other seats."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +11,14 @@ import numpy as np
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.attributes import from_saved, to_saved
 from lightning_rl.envs.backends.base import Backend, BackendSettings, Farewell, SelfPlay
-from lightning_rl.envs.backends.pettingzoo import PettingZooBackend, Result, summed
+from lightning_rl.envs.backends.pettingzoo import PettingZooBackend, Result, add_rewards
 from lightning_rl.envs.episodes import Snapshot, Start
-from lightning_rl.envs.opponents.players import NetworkPlayer, Player, Turn, open_players
+from lightning_rl.envs.opponents.network_player import Turn, network_players
+from lightning_rl.envs.opponents.players import Player, open_players
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.envs.roles import FIXED, POLICY, RANDOM, SUBSTITUTE, PlayerLike
 from lightning_rl.envs.wrappers import as_float, own_copy
 from lightning_rl.errors import RunError
-from lightning_rl.policy.actors import Actors
 from lightning_rl.seeding import derive_seed
 from lightning_rl.state import State
 from lightning_rl.tensors import Arrays, as_arrays, as_tensors
@@ -54,21 +54,27 @@ class Game:
 
     def add(self, result: Result) -> None:
         """Take in a step."""
-        for agent in self.latest.live if result.live != self.latest.live else ():
-            if agent not in result.live:
-                cut = result.truncations.get(agent) and not result.terminations.get(agent)
-                self.left.setdefault(agent, "truncated" if cut else "terminated")
-                self.memories.pop(str(agent), None)
-        for known, new in zip(self.latest[:4], result[:4], strict=True):
-            known.update(new)
-        rewards = summed(self.latest.rewards, result.rewards)
-        raw = summed(self.latest.raw, result.raw)
-        self.latest = self.latest._replace(rewards=rewards, live=result.live, raw=raw)
-        for agent in result.live:
-            self.returns.setdefault(agent, 0.0)
+        if result.live != self.latest.live:
+            self._follow_agents(result)
+        latest = self.latest
+        latest.observations.update(result.observations)
+        latest.terminations.update(result.terminations)
+        latest.truncations.update(result.truncations)
+        latest.infos.update(result.infos)
+        add_rewards(latest.rewards, result.rewards)
+        add_rewards(latest.raw, result.raw)
         for agent, reward in (result.raw or result.rewards).items():
             if agent in self.returns:
                 self.returns[agent] += as_float(reward)
+
+    def _follow_agents(self, result: Result) -> None:
+        for agent in set(self.latest.live).difference(result.live):
+            cut = result.truncations.get(agent) and not result.terminations.get(agent)
+            self.left.setdefault(agent, "truncated" if cut else "terminated")
+            self.memories.pop(str(agent), None)
+        for agent in result.live:
+            self.returns.setdefault(agent, 0.0)
+        self.latest = self.latest._replace(live=result.live)
 
 
 class MatchBackend(Backend):
@@ -94,20 +100,18 @@ class MatchBackend(Backend):
         spaces = {name: inner.envs[0].action_space(agent) for name, agent in self._agents.items()}
         unknown: dict[str, PlayerLike] = dict.fromkeys(roles.learners, RANDOM)  # Until `play_as` names the policy.
         given = {"fixed": roles.fixed, "eval": roles.eval_fixed, "latest": unknown}
-        self._players = {
-            kind: open_players(own, lambda name: inner.describe(self._agents[name]), spaces, settings.action_repeat)
+        self._players: dict[str | int, Mapping[str, Player]] = {
+            kind: open_players(own, lambda name: inner.describe(self._agents[name]), spaces, self.traits)
             for kind, own in given.items()
         }
-        self._versions: Sequence[Actors] = ()
-        self._version_players: dict[int, Player] = {}
+        self._policy: SelfPlay | None = None
         self._training = True
         self._games: dict[int, Game] = {}
         self._saved: list[tuple[Cast, deque[object]]] = []
 
     def play_as(self, policy: SelfPlay) -> None:
-        self._players["latest"] = dict.fromkeys(self._learners, NetworkPlayer.of(policy.actors, policy.explore))
-        self._versions = policy.versions
-        self._version_players = {}
+        self._players = {kind: self._players[kind] for kind in ("fixed", "eval")}  # The rest are made when needed.
+        self._policy = policy
         self._training = policy.training
 
     def reset(self, indices: np.ndarray, starts: Iterable[Start]) -> None:
@@ -139,11 +143,11 @@ class MatchBackend(Backend):
             if self._roles.rotates:
                 number, side = divmod(number, len(self._sides))
                 cast = {agent: kind for agent, kind in cast.items() if agent not in self._sides[side]}
-        elif self._versions:
+        elif self._policy is not None and self._policy.versions:
             rng = np.random.default_rng(derive_seed(start.seed, "cast"))
             if rng.random() < self._opponent_share:
                 own = self._sides[rng.integers(len(self._sides))]
-                version = int(rng.integers(len(self._versions)))
+                version = int(rng.integers(len(self._policy.versions)))
                 cast |= {agent: version for agent in self._learners if agent not in own}
         if self._turn_based:
             seats = [agent for agent in self._learners if agent not in cast]
@@ -151,16 +155,18 @@ class MatchBackend(Backend):
         return cast
 
     def _player(self, kind: str | int, agent: str) -> Player:
-        if isinstance(kind, str):
-            return self._players[kind][agent]
-        if kind not in self._version_players:
-            self._version_players[kind] = NetworkPlayer.of(self._versions[kind], explore=True)
-        return self._version_players[kind]
+        if kind not in self._players:
+            policy = self._policy
+            assert policy is not None
+            actors = policy.versions[kind] if isinstance(kind, int) else policy.actors
+            by_agent = {name: actor for actor in actors for name in actor.group.agents}
+            self._players[kind] = network_players(by_agent, policy.explore, self.traits, policy.shortcut)
+        return self._players[kind][agent]
 
     def _note_farewells(self, index: int) -> None:
         """Keep what the learners that have just left saw last, which the others' further moves would overwrite."""
         game = self._games[index]
-        for agent in self.inner.live[index]:
+        for agent in self.inner.live[index] if game.left else ():
             if agent in game.left and agent not in game.farewells:
                 observation = game.latest.observations[agent]
                 info = game.latest.infos.get(agent)

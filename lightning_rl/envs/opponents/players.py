@@ -2,45 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
-import torch
 
+from lightning_rl.envs.backends.base import EnvTraits
 from lightning_rl.envs.gym_spaces import MASK
 from lightning_rl.envs.lookup import find_function
+from lightning_rl.envs.opponents.network_player import Turn, network_players
 from lightning_rl.envs.roles import RANDOM, PlayerLike, is_checkpoint
 from lightning_rl.errors import UsageError
 from lightning_rl.loading import load_policy
-from lightning_rl.networks.modes import evaluating
 from lightning_rl.policy import Policy
-from lightning_rl.policy.actors import Actor, Actors, RandomActor
-from lightning_rl.policy.policy import read_frames, read_masks
+from lightning_rl.policy.actors import Actor, RandomActor
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
-from lightning_rl.tensors import Arrays, as_arrays, as_tensors, move, nest
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One agent's move that is due.
-
-    Attributes:
-        memory: What its player keeps for the rest of the episode. It is empty at first.
-    """
-
-    agent: str
-    observation: Any
-    info: object
-    memory: Arrays
-
-    @property
-    def mask(self) -> object:
-        """The legal actions, from the observation or from `info`, or None."""
-        holders = (holder for holder in (self.observation, self.info) if isinstance(holder, Mapping))
-        return next((holder[MASK] for holder in holders if MASK in holder), None)
 
 
 class Player(Protocol):
@@ -78,90 +56,30 @@ class FunctionPlayer:
         return action
 
 
-class NetworkPlayer:
-    """Acts with actors, once for all turns that share one.
-
-    Args:
-        actors: Each agent's actor.
-    """
-
-    def __init__(self, actors: Mapping[str, Actor], explore: bool) -> None:
-        self.actors = actors
-        self.explore = explore
-        self._modules = {actor: list(actor.modules()) for actor in actors.values()}
-
-    @classmethod
-    def of(cls, actors: Actors, explore: bool) -> "NetworkPlayer":
-        """Return the player of all agents that `actors` were made for."""
-        return cls({agent: actor for actor in actors for agent in actor.group.agents}, explore)
-
-    def act(self, turns: Sequence[Turn]) -> list[Any]:
-        actions: dict[int, object] = {}
-        for actor, modules in self._modules.items():
-            if own := [number for number, turn in enumerate(turns) if self.actors[turn.agent] is actor]:
-                with evaluating(modules):
-                    actions |= zip(own, self._act(actor, [turns[number] for number in own]), strict=True)
-        return [actions[number] for number in range(len(turns))]
-
-    def _act(self, actor: Actor, turns: Sequence[Turn]) -> list[Any]:
-        group = actor.group
-        rows = [_inputs(actor, turn) for turn in turns]
-        step = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
-        if group.agents:  # Agents do not see each other, so a turn fills the whole agent axis where its place matters.
-            width = 1 if actor.interchangeable else len(group.agents)
-            step = {key: np.repeat(values[:, None], width, 1) for key, values in step.items()}
-        device = next((weights.device for weights in actor.parameters()), torch.device("cpu"))
-        chosen = actor(nest(move(as_tensors(step), device)), self.explore)
-        outputs = as_arrays({(name,): x.float() if x.is_floating_point() else x for name, x in chosen.items()})
-        if group.agents:
-            slots = [0 if actor.interchangeable else group.agents.index(turn.agent) for turn in turns]
-            outputs = {key: values[np.arange(len(turns)), slots] for key, values in outputs.items()}
-        actions = group.action.to_env(outputs.pop(("action",)))
-        for number, turn in enumerate(turns):
-            turn.memory.update({key: values[number : number + 1] for key, values in outputs.items()})
-            turn.memory["is_init",] = np.zeros((1, 1), bool)
-        return list(group.action.one_by_one(actions))
-
-
-def _inputs(actor: Actor, turn: Turn) -> Arrays:
-    """Return what an actor takes for one turn, each entry as `[1, ...]`."""
-    group = actor.group
-    memory = turn.memory
-    source = f"agent {turn.agent!r}"
-    if not memory:
-        memory |= {(name,): np.zeros((1, size), np.float32) for name, size in actor.memory.items()}
-        memory["is_init",] = np.ones((1, 1), bool)
-    earlier = {part.name: memory[key] for part in group.observation if (key := part.key("observation")) in memory}
-    frames = read_frames(group, turn.observation, None, source, earlier, memory["is_init",][:, 0])
-    inputs = {part.key("observation"): frames[part.name] for part in group.observation}
-    if group.frame_stack > 1:
-        memory |= inputs
-    if group.action.choices:
-        inputs[MASK,] = read_masks(group, turn.observation, turn.mask, None, source)
-    return memory | inputs | {("previous_reward",): np.zeros((1, 1), np.float32)}
-
-
 def open_players(
-    given: Mapping[str, PlayerLike], describe: Callable[[str], Group], spaces: Mapping[str, gym.Space], repeat: int
+    given: Mapping[str, PlayerLike],
+    describe: Callable[[str], Group],
+    spaces: Mapping[str, gym.Space],
+    traits: EnvTraits,
 ) -> dict[str, Player]:
     """Return each agent's player. Agents that are given the same policy share one, and so act in one batch.
 
     Args:
         describe: Returns an agent's spaces and team.
         spaces: Each agent's action space.
-        repeat: The run's `action_repeat`.
+        traits: Those of the envs that they play in.
     """
     players: dict[str, Player] = {}
     for player in {id(player): player for player in given.values()}.values():
         agents = [agent for agent, own in given.items() if own is player]
         if isinstance(player, str) and player == RANDOM:
             actors = {group: RandomActor(group) for group in map(describe, agents)}
-            players |= dict.fromkeys(agents, NetworkPlayer({x: actors[describe(x)] for x in agents}, True))
+            players |= network_players({x: actors[describe(x)] for x in agents}, True, traits)
         elif isinstance(player, Policy) or is_checkpoint(player):
             with isolated():
                 policy = player if isinstance(player, Policy) else load_policy(player)  # type: ignore[arg-type]
-            own = {agent: _actor_for(agent, describe(agent), policy, repeat) for agent in agents}
-            players |= dict.fromkeys(agents, NetworkPlayer(own, not policy.deterministic))
+            own = {agent: _actor_for(agent, describe(agent), policy, traits.spaces.action_repeat) for agent in agents}
+            players |= network_players(own, not policy.deterministic, traits)
         else:
             function = find_function(player, "fixed agent")  # type: ignore[arg-type]
             players |= {agent: FunctionPlayer(function, spaces[agent]) for agent in agents}
