@@ -54,18 +54,14 @@ def _flushed(moment: Tensor) -> Tensor:
 
 
 def _lower_product(left: Tensor, right: Tensor) -> object:
-    if not products.suits(left, right):
-        return NotImplemented
-    if left.shape[-1] == 1:  # There is nothing to add up, and the compiler joins this with what follows.
-        return left * right
-    return products.product(left, right)
+    return products.multiply(left, right) if products.suits(left, right) else NotImplemented
 
 
 def _lower_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> object:
     """The compiler joins the bias with what follows."""
     if scales or not products.suits(left, right):
         return NotImplemented
-    return bias + _lower_product(left, right)
+    return products.multiply(left, right) + bias
 
 
 def _lower_tanh(values: Tensor) -> object:

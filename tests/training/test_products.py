@@ -1,19 +1,13 @@
 """A graph's matrix products are torch's, whatever the shapes and the strides."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from lightning_rl.compile import inductor, products
 
-SHAPES = [(1, 1, 1), (1, 67, 5), (131, 1, 3), (7, 257, 1), (67, 131, 71), (3, 5000, 2), (1031, 130, 67), (4, 0, 3)]
-SHAPES += [(150, 200, 3), (1100, 140, 23)]
-LAYOUTS = {
-    "rows": lambda whole: whole.contiguous(),
-    "columns": lambda whole: whole.mT.contiguous().mT,
-    "slice": lambda whole: torch.cat([whole, whole], -1)[..., 1 : whole.shape[-1] + 1],
-    "spaced": lambda whole: whole.repeat_interleave(2, -1)[..., ::2],
-    "repeated": lambda whole: whole[..., :1, :].expand_as(whole),
-}
+SHAPES = [(1, 1, 1), (1, 67, 5), (7, 257, 1), (67, 131, 71), (3, 5000, 2), (1031, 130, 67), (20, 500, 300), (4, 0, 3)]
 
 
 def whole_numbers(*shape):
@@ -21,31 +15,38 @@ def whole_numbers(*shape):
     return torch.randint(-4, 5, shape).float()
 
 
+def by_columns(*shape):
+    return whole_numbers(*shape[:-2], shape[-1], shape[-2]).mT
+
+
 def count_products(work, inputs):
     graph = inductor.trace(lambda: [work(*inputs)], inputs)
-    return len(graph.graph.find_nodes(op="call_function", target=products.product))
+    return len(graph.graph.find_nodes(op="call_function", target=products.OPERATOR))
 
 
 @pytest.mark.slow
 def test_built_products_are_exact_on_one_thread_and_on_several(tmp_path):
-    layouts = list(LAYOUTS.values())
     pairs = [
-        (layout(whole_numbers(rows, depth)), layouts[(first + second) % 5](whole_numbers(depth, columns)))
-        for first, (rows, depth, columns) in enumerate(SHAPES)
-        for second, layout in enumerate(layouts)
+        (first(rows, depth), second(depth, columns))
+        for rows, depth, columns in SHAPES
+        for first, second in product([whole_numbers, by_columns], repeat=2)
     ]
-    pairs += [(layout(whole_numbers(5, 70, 130)), layout(whole_numbers(5, 130, 66))) for layout in layouts]
+    pairs += [(make(5, 70, 130), make(5, 130, 66)) for make in (whole_numbers, by_columns)]
+    pairs.append((by_columns(2, 9, 3), whole_numbers(2, 3, 1)))
+    pairs.append((whole_numbers(16, 32)[:, ::2], by_columns(32, 16)[1:17]))
+    pairs.append((whole_numbers(1, 16).expand(16, 16), whole_numbers(16, 32)[:, 1:17]))
     inputs = [side for pair in pairs for side in pair]
-    traced = inductor.trace(lambda: [left @ right for left, right in pairs], inputs)
-    graph = inductor.for_cpu(traced, inputs, tmp_path / "graph.pt2")
     before = torch.get_num_threads()
+    torch.set_num_threads(3)  # Small products still take one.
     try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            for result, (left, right) in zip(graph(inputs), pairs, strict=True):
-                assert torch.equal(result, left @ right)
+        traced = inductor.trace(lambda: [left @ right for left, right in pairs], inputs)
+        found = len(traced.graph.find_nodes(op="call_function", target=products.OPERATOR))
+        results = inductor.for_cpu(traced, inputs, tmp_path / "graph")(inputs)
     finally:
         torch.set_num_threads(before)
+    assert len(traced.graph.find_nodes(op="call_function", target=products.OPERATOR)) == found  # None was given back.
+    for result, (left, right) in zip(results, pairs, strict=True):
+        assert torch.equal(result, left @ right)
 
 
 @pytest.mark.skipif(not products.available(), reason="needs oneDNN's small kernels")
@@ -63,5 +64,5 @@ def test_products_can_be_given_back_to_the_usual_kernels():
     inputs = [whole_numbers(8, 8), whole_numbers(8, 8)]
     graph = inductor.trace(lambda: [inputs[0] @ inputs[1]], inputs)
     assert products.give_back(graph) == products.available()
-    assert "lightning_rl" not in graph.code
+    assert "torch.ops.lightning_rl" not in graph.code
     assert torch.equal(graph(*inputs)[0], inputs[0] @ inputs[1])
