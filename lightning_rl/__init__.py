@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl.importing import importing as _importing
+
 if TYPE_CHECKING:
     from lightning_rl.algorithms import (
         BC,
@@ -94,7 +96,8 @@ __all__ = sorted(name for names in _HOMES.values() for name in names)
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"lightning_rl.{home}"), name)
+            with _importing(own_process=False):
+                return getattr(importlib.import_module(f"lightning_rl.{home}"), name)
     raise AttributeError(f"module 'lightning_rl' has no attribute {name!r}")
 
 

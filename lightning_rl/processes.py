@@ -33,21 +33,13 @@ REQUEUE_SIGNALS = _signals("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU")
 if sys.platform == "linux":
     REQUEUE_SIGNALS += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
 
+# A forked process must not collect its parent's garbage: a discarded simulator that owned threads, as envpool's do,
+# crashes a child that frees it. The small collection before the fork keeps one from falling due in between.
+if sys.platform != "win32":
+    os.register_at_fork(before=lambda: gc.collect(0), after_in_child=gc.freeze)
+
 
 # In the parent.
-
-
-@contextmanager
-def safe_to_fork() -> Iterator[None]:
-    """Keep a process that is forked in this block from collecting this one's garbage.
-
-    A discarded simulator that owned threads, as envpool's do, crashes a child that frees it.
-    """
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 @contextmanager

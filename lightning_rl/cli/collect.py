@@ -12,9 +12,10 @@ from lightning_rl.cli.trained import (
     add_play_arguments,
     check_episodes,
     open_env,
-    open_model,
+    open_policy,
 )
 from lightning_rl.errors import UsageError, check_count, check_number, import_extra
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 
 
@@ -47,27 +48,30 @@ def run(args: argparse.Namespace) -> Report:
             raise UsageError(f"collect writes no {output.suffix} files. Name a .pkl file, or a folder for Minari.")
         import_extra("minari", "offline")
 
-    from lightning_rl.data.playing import record_agents
-    from lightning_rl.datasets import ReadOptions, read_trajectories
-    from lightning_rl.datasets.formats.writing import write_minari, write_pickle
-    from lightning_rl.datasets.summary import summarize_data
-    from lightning_rl.envs.making import EnvMaker
-    from lightning_rl.seeding import derive_seed
+    with importing():
+        from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+        from lightning_rl.data.playing import record_agents
+        from lightning_rl.datasets import ReadOptions, read_trajectories
+        from lightning_rl.datasets.formats.writing import write_minari, write_pickle
+        from lightning_rl.datasets.summary import summarize_data
+        from lightning_rl.envs.making import EnvMaker
+        from lightning_rl.seeding import derive_seed
 
-    model = open_model(args)
+    policy = open_policy(args)
     maker = open_env(args)
     seed = derive_seed(seed, "collection")
     settings = actor_settings(args)
     with closing(maker.open(min(count, MOST_ENVS), seed)) as envs:
-        model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
+        policy.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
         if envs.spaces.multi_agent:
             raise UsageError(f"{envs.name} has several agents, and the dataset formats hold one agent's episodes.")
-        episodes = [x[""] for x in record_agents(envs, model.actors, count, seed, noise, args.stochastic, settings)]
+        episodes = [x[""] for x in record_agents(envs, policy.actors, count, seed, noise, args.stochastic, settings)]
     if as_pickle:
         write_pickle(output, episodes)
     else:
         unchanged = maker == EnvMaker(maker.env, frame_stack=maker.frame_stack, stepping=maker.stepping)
-        description = f"{type(model).__name__} in {envs.name}, with noise {noise:g}."
+        algorithm = read_checkpoint(args.checkpoint)[SECTION]["model"]["class_path"].rpartition(".")[2]
+        description = f"{algorithm} in {envs.name}, with noise {noise:g}."
         write_minari(output, episodes, envs.spaces.groups[0], maker.name if unchanged else None, description)
     del episodes
     return summarize_data(read_trajectories(output, ReadOptions(max_gigabytes=1e6)))

@@ -4,6 +4,7 @@ import argparse
 
 from lightning_rl.cli.inspect_data import add_reading_arguments, reading_arguments
 from lightning_rl.cli.trained import add_model_arguments, open_model
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 
 
@@ -18,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from lightning_rl.data.trajectory_module import TrajectoryDataModule
-    from lightning_rl.estimation.estimator import estimate
+    with importing():
+        from lightning_rl.data.trajectory_module import TrajectoryDataModule
+        from lightning_rl.estimation.estimator import estimate
 
     models = {path: open_model(argparse.Namespace(checkpoint=path, config=args.config)) for path in args.checkpoints}
     data = TrajectoryDataModule(args.data[0] if len(args.data) == 1 else args.data, **reading_arguments(args))

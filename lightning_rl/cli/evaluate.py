@@ -11,9 +11,10 @@ from lightning_rl.cli.trained import (
     add_play_arguments,
     check_episodes,
     open_env,
-    open_model,
+    open_policy,
 )
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 from lightning_rl.settings.config_files import parse_mapping_of_names
 
@@ -44,32 +45,34 @@ def run(args: argparse.Namespace) -> Report:
     if args.checkpoint is None and not args.random:
         raise UsageError("evaluate needs a checkpoint, or --random with --env.")
 
-    import numpy as np
+    with importing():
+        import numpy as np
 
-    from lightning_rl.data.evaluation import Evaluator
-    from lightning_rl.data.playing import summarize
-    from lightning_rl.envs.rendering import in_a_window
-    from lightning_rl.policy.actors import Actors, RandomActor
-    from lightning_rl.results.video import VideoFile
-    from lightning_rl.seeding import derive_seed
+        from lightning_rl.data.evaluation import Evaluator
+        from lightning_rl.data.playing import summarize
+        from lightning_rl.envs.rendering import in_a_window
+        from lightning_rl.policy.actors import Actors, RandomActor
+        from lightning_rl.seeding import derive_seed
 
-    model = None if args.random else open_model(args)
+    policy = None if args.random else open_policy(args)
     seed = derive_seed(seed, "after training")
     maker = open_env(args, args.fixed_agents)
     maker = replace(maker, info_keys=[*maker.info_keys, *args.info_keys])
     with ExitStack() as stack:
         if args.video:
+            from lightning_rl.results.video import VideoFile  # It loads Lightning.
+
             maker = stack.enter_context(closing(VideoFile(maker, args.video))).maker
         elif args.render:
             maker = in_a_window(maker)
         evaluator = Evaluator(maker, episodes, most_envs=1 if watching else MOST_ENVS, env_seed=seed)
         stack.callback(evaluator.close)
         envs = evaluator.envs()
-        if model is None:
+        if policy is None:
             actors = Actors(map(RandomActor, envs.spaces.groups))
         else:
-            model.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
-            actors = model.actors
+            policy.spaces.check_fits(envs.spaces, "the checkpoint", envs.name)
+            actors = policy.actors
         (played,) = evaluator.play(actors, seed, settings=[actor_settings(args)], explore=args.stochastic)
     returns = [float(np.nanmean(episode.returns)) for episode in played]
     return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}

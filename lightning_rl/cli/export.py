@@ -6,6 +6,7 @@ from pathlib import PurePath
 from lightning_rl.cli.trained import add_model_arguments, open_model
 from lightning_rl.errors import check_count
 from lightning_rl.files import Location
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 from lightning_rl.run_layout import find_checkpoint
 
@@ -19,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from lightning_rl.results.export import export_policy
+    with importing():
+        from lightning_rl.results.export import export_policy
 
     checkpoint = Location(find_checkpoint(args.checkpoint))
     output = args.output or checkpoint.parent / f"{PurePath(checkpoint.name).stem}.onnx"

@@ -2,6 +2,7 @@
 
 import argparse
 
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 
 EPILOG = """\
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report | None:
-    from lightning_rl.settings.lightning_cli import fit
+    with importing():
+        from lightning_rl.settings.lightning_cli import fit
 
     return fit(args.config, args.ckpt_path, args.settings, args.print_config)
 

@@ -9,6 +9,7 @@ from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
 from lightning_rl.files import Location
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
 from lightning_rl.run_layout import find_checkpoint, runs_in
 from lightning_rl.settings.config_files import parse_mapping
@@ -36,7 +37,8 @@ def run(args: argparse.Namespace) -> Report:
         return _inspect_checkpoint(args.target)
     names_files = names_dataset(args.target) or args.target.endswith(("/", "\\"))
     if not names_files:
-        from lightning_rl.cli.inspect_env import inspect_env, is_env
+        with importing():
+            from lightning_rl.cli.inspect_env import inspect_env, is_env
 
         if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
             return inspect_env(args.target, args.env_kwargs, args.drop_observations)
@@ -68,8 +70,9 @@ def _is_checkpoint(path: Path) -> bool:
 
 def _inspect_checkpoint(target: str) -> Report:
     """Return a checkpoint's algorithm, data, spaces and progress. The model's code need not be at hand."""
-    from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
-    from lightning_rl.spaces import Spaces
+    with importing():
+        from lightning_rl.checkpoints.format import COUNTERS, SECTION, read_checkpoint
+        from lightning_rl.spaces import Spaces
 
     path = find_checkpoint(target)
     checkpoint = read_checkpoint(path)

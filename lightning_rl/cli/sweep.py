@@ -6,6 +6,7 @@ from collections import Counter
 
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.foreign_names import FOREIGN
+from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report, aligned, describe_estimate, number
 
 EPILOG = """\
@@ -51,9 +52,10 @@ def run(args: argparse.Namespace) -> Report | None:
     if not args.print_config:
         start_server()  # It imports the library while this process does.
 
-    from lightning_rl.settings.lightning_cli import fit, flags_as_layers
-    from lightning_rl.settings.merging import gather, overlay
-    from lightning_rl.sweeps.api import sweep
+    with importing():
+        from lightning_rl.settings.lightning_cli import fit, flags_as_layers
+        from lightning_rl.settings.merging import gather, overlay
+        from lightning_rl.sweeps.api import sweep
 
     if args.print_config:
         return fit(args.config, None, args.settings, print_config=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.importing import importing
 from lightning_rl.memory import require_episodes
 from lightning_rl.settings.config_files import parse_mapping, parse_value
 
@@ -42,13 +43,14 @@ def actor_settings(args: argparse.Namespace) -> dict[str, float]:
 
 def open_model(args: argparse.Namespace) -> Any:
     """Return the model in `args.checkpoint`. `--config` supplies the classes and objects that the file cannot."""
-    from lightning_rl.algorithms.base import Algorithm
-    from lightning_rl.arguments import unsaved
-    from lightning_rl.checkpoints.format import SECTION, read_checkpoint
-    from lightning_rl.federated.module import Federated
-    from lightning_rl.settings.classes import build_value, resolve_classes
-    from lightning_rl.settings.merging import gather
-    from lightning_rl.settings.saved import find_missing
+    with importing():
+        from lightning_rl.algorithms.base import Algorithm
+        from lightning_rl.arguments import unsaved
+        from lightning_rl.checkpoints.format import SECTION, read_checkpoint
+        from lightning_rl.federated.module import Federated
+        from lightning_rl.settings.classes import build_value, resolve_classes
+        from lightning_rl.settings.merging import gather
+        from lightning_rl.settings.saved import find_missing
 
     given = {}
     if model := gather({}, args.config, ()).get("model"):
@@ -62,6 +64,15 @@ def open_model(args: argparse.Namespace) -> Any:
     if isinstance(loaded, Federated):
         loaded.require_policy()
     return loaded
+
+
+def open_policy(args: argparse.Namespace) -> Any:
+    """Return the `actors` and `spaces` in `args.checkpoint`. The model, and so Lightning, is loaded only if needed."""
+    from lightning_rl.checkpoints.format import read_checkpoint
+    from lightning_rl.checkpoints.policies import rebuild_policy
+
+    policy = None if args.config else rebuild_policy(read_checkpoint(args.checkpoint))
+    return policy or open_model(args)
 
 
 def open_env(args: argparse.Namespace, fixed_agents: dict[str, Any] | None = None) -> "EnvMaker":

@@ -14,17 +14,17 @@ from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.env_control import EnvControl, find_goal_infos, open_goals
 from lightning_rl.data.learner import Learner, Limits, Player, Run, blaming_divergence
 from lightning_rl.data.opponents import OpponentPool, Rivalry
+from lightning_rl.data.rollout_makers import rollout_makers
 from lightning_rl.data.streams import RolloutStream, Stream
 from lightning_rl.data.training_envs import EnvOpener, open_collector, shape_rewards
 from lightning_rl.data.trajectory_module import Source
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access
 from lightning_rl.envs.batch import Probe
-from lightning_rl.envs.episodes import Episode, as_info_keys
+from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.goals import GoalInfos, Goals
 from lightning_rl.envs.lookup import find_function, is_ready
-from lightning_rl.envs.making import EnvMaker, Stepping
-from lightning_rl.envs.roles import AgentRoles
+from lightning_rl.envs.making import Stepping
 from lightning_rl.errors import RefusedWrapperError, UsageError, check_count, check_number, optional
 from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Spaces
@@ -126,26 +126,23 @@ class RolloutDataModule(ExperienceDataModule):
         opponent_share: float = 0.5,
         opponent_interval: int | None = None,
     ) -> None:
-        for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
-            if not isinstance(kwargs, Mapping | None):
-                raise UsageError(f"{name} must be a dict of keyword arguments, not {kwargs!r}.")
-        self.maker = EnvMaker(
-            env,
-            env_kwargs or {},
-            wrappers,
-            max_episode_steps,
-            action_repeat,
-            frame_stack,
-            stepping,
-            info_keys=as_info_keys(info_keys),
+        self.maker, eval_maker = rollout_makers(
+            env=env,
+            env_kwargs=env_kwargs,
+            wrappers=wrappers,
+            max_episode_steps=max_episode_steps,
+            action_repeat=action_repeat,
+            frame_stack=frame_stack,
+            stepping=stepping,
+            eval_env_kwargs=eval_env_kwargs,
+            eval_max_episode_steps=eval_max_episode_steps,
+            info_keys=info_keys,
             drop_observations=drop_observations,
-            roles=AgentRoles(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
-        )
-        eval_maker = replace(
-            self.maker,
-            kwargs={**self.maker.kwargs, **(eval_env_kwargs or {})},
-            max_episode_steps=optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
-            or max_episode_steps,
+            teams=teams,
+            fixed_agents=fixed_agents,
+            eval_fixed_agents=eval_fixed_agents,
+            opponent_pool=opponent_pool,
+            opponent_share=opponent_share,
         )
         evaluates = check_count("eval_episodes", eval_episodes, low=0) > 0
         super().__init__(

@@ -57,7 +57,6 @@ from lightning_rl.errors import (
     import_extra,
 )
 from lightning_rl.policy.wrappers import describe_wrappers
-from lightning_rl.processes import safe_to_fork
 from lightning_rl.seeding import isolated
 
 if TYPE_CHECKING:
@@ -185,7 +184,7 @@ class EnvMaker:
         self._check_size(num_envs, seed)
         asked_steps = self.max_episode_steps and self.max_episode_steps // self.action_repeat
         try:
-            with safe_to_fork(), ExitStack() as on_failure:
+            with ExitStack() as on_failure:
                 backend = self._shared[0] if self._shared else self._make_backend(num_envs, seed)
                 if not backend.traits.user_owned:
                     on_failure.callback(backend.close)

@@ -37,15 +37,8 @@ from lightning_rl.checkpoints.models import check_shapes
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError
 from lightning_rl.run_layout import find_checkpoint
-from lightning_rl.settings.classes import (
-    OPTIMIZER_KINDS,
-    Settings,
-    build_value,
-    check_keys,
-    check_optimizer_values,
-    check_trainer_keys,
-    find,
-)
+from lightning_rl.settings.checks import check_keys, check_optimizer_values, check_trainer_keys
+from lightning_rl.settings.classes import OPTIMIZER_KINDS, Settings, build_value, find
 from lightning_rl.settings.command_line import hidden_arguments, split_flags
 from lightning_rl.settings.config_files import parse_names
 from lightning_rl.settings.merging import gather, read_flags, type_at

@@ -8,10 +8,11 @@ from typing import NoReturn
 
 from lightning_rl.arguments import NOT_SAVED, SECRET, argument_defaults, is_for_env, map_env_values, unsaved
 from lightning_rl.checkpoints.format import read_checkpoint
+from lightning_rl.data.rollout_makers import rollout_makers
 from lightning_rl.envs.lookup import find_env, is_plain_id
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
-from lightning_rl.settings.classes import Settings, build_value, find, resolve_classes
+from lightning_rl.settings.classes import Settings, build_value, find, resolve_classes, short_path
 from lightning_rl.settings.merging import gather
 from lightning_rl.settings.saved import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 
@@ -37,7 +38,10 @@ def played_env(
             _refuse(list(find_missing(data, ("data",))))
         data = {}
     data = {"class_path": "RolloutDataModule", "init_args": {}} | data
-    known = argument_defaults(find(data["class_path"]))
+    # Settings that a DataModule has already accepted need no second look from it, and it would load Lightning.
+    is_plain = not files and short_path(data["class_path"]) == "RolloutDataModule"
+    known: Mapping[str, object]
+    known = inspect.signature(rollout_makers).parameters if is_plain else argument_defaults(find(data["class_path"]))
     env_key = "env" if "env" in known else "eval_env"
     arguments = {name: x for name, x in data["init_args"].items() if name == env_key or _bears_on_env(name, x)}
     if env:
@@ -57,10 +61,13 @@ def played_env(
         warnings.warn(f"{env} makes the whole env: the run's env_kwargs and wrappers are not applied.", stacklevel=1)
         arguments |= {name: _emptied(name, value) for name, value in arguments.items() if is_for_env(name)}
     arguments |= {name: map_env_values(build_value, value) for name, value in arguments.items() if is_for_env(name)}
-    required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
-    data["init_args"] = required | arguments
-    resolve_classes(data, "data")
-    maker = find(data["class_path"])(**data["init_args"]).evaluator.maker
+    if is_plain:
+        _, maker = rollout_makers(**{name: value for name, value in arguments.items() if name in known})
+    else:
+        required = {name: "" for name, default in known.items() if default is inspect.Parameter.empty}
+        data["init_args"] = required | arguments
+        resolve_classes(data, "data")
+        maker = find(data["class_path"])(**data["init_args"]).evaluator.maker
     kwargs = _with_given(maker.kwargs, map_env_values(build_value, env_kwargs))
     missing = list(find_missing(kwargs, ("data", "env_kwargs")))
     if missing:

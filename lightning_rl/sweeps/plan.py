@@ -29,7 +29,8 @@ from lightning_rl.arguments import (
 from lightning_rl.checkpoints.migrations import as_named_in_sweeps
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_count
-from lightning_rl.settings.classes import Settings, check_keys
+from lightning_rl.settings.checks import check_keys
+from lightning_rl.settings.classes import Settings
 from lightning_rl.settings.merging import argument_of, overlay, read_settings
 
 Config = str | os.PathLike[str] | Mapping[str, Any]

@@ -29,7 +29,7 @@ T = TypeVar("T")
 Tell = Callable[..., Any]
 Listeners = Mapping[str, Callable[..., object]]
 
-PRELOAD = ["lightning_rl.sweeps.training", "torch._dynamo"]
+PRELOAD = ["lightning_rl.sweeps.preloading"]
 CAN_FORK = sys.platform == "linux"
 _STARTING = threading.Lock()  # `multiprocessing` keeps its children in a list that is not safe for threads.
 

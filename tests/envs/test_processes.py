@@ -19,7 +19,6 @@ from torchrl.envs import GymWrapper, ParallelEnv
 import lightning_rl as lrl
 from lightning_rl.envs.history import History
 from lightning_rl.errors import ActorDiedError
-from lightning_rl.processes import safe_to_fork
 from tests.envs.helpers import opened, play, stored
 from tests.runs import LAST, fit, ppo
 from tests.toys import Counting, OneLegal
@@ -126,6 +125,7 @@ def test_a_worker_does_not_finalise_its_parents_garbage(workers):
 
     garbage = Fragile()
     garbage.cycle = garbage
+    gc.collect(1)  # It is then too old for any but a full collection.
     del garbage
     with opened(make, stepping="subprocess") as envs:
         play(envs, 1)
@@ -193,8 +193,7 @@ def has_ended(process):
 def test_a_hanging_worker_does_not_outlive_a_killed_parent(way):
     recipe = WAYS[way](partial(Fails, partial(hang, way == "subprocess" and psutil.LINUX)))
     parent = multiprocessing.get_context("fork").Process(target=step_for_ever, args=(recipe,))
-    with safe_to_fork():
-        parent.start()
+    parent.start()
     try:
         assert eventually(lambda: len(list(Path().glob("*.pid"))) == 2)
         hanging = [psutil.Process(int(file.stem)) for file in Path().glob("*.pid")]
