@@ -4,6 +4,7 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def by_name(
         categories: Those of the columns that have them. With any, a row may also be a list of its cells.
         one_hot: Whether a category becomes a one-hot code, or else its index.
     """
+    if _is_plain(given, shape, bool(categories)):
+        return given
     if hasattr(given, "_asdict"):
         given = given._asdict()
     elif fields := getattr(getattr(given, "dtype", None), "names", None):
@@ -39,27 +42,82 @@ def by_name(
         many = isinstance(given, list | tuple)
         return [by_name(row, columns, shape, categories, one_hot) for row in given] if many else given
     given = _unnested(given, columns)
-    names = [str(label).strip() for label in given.keys()]  # noqa: SIM118
-    labels = dict(zip(names, given.keys(), strict=True))
-    if missing := [name for name in columns if name not in labels]:
-        if not isinstance(given, Mapping) and not any(isinstance(label, str) for label in labels.values()):
+    keys = given.keys()
+    labels = tuple(keys.tolist() if hasattr(keys, "tolist") else keys)
+    places = _places(labels, tuple(columns))
+    if places is None:
+        if not isinstance(given, Mapping) and not any(isinstance(label, str) for label in labels):
             # It has only pandas' own numbers.
             return by_name(given.to_numpy(), columns, shape, categories, one_hot) if categories else given
+        names = {str(label).strip() for label in labels}
+        missing = [name for name in columns if name not in names]
         raise UsageError(f"The input lacks {', '.join(missing)}. It needs {', '.join(columns)}.")
-    values = []
+    is_table = getattr(given, "ndim", 1) == 2
+    cells = _cells(given, labels, places, is_table)
+    if categories or (numbers := _as_numbers(cells)) is None:
+        pairs = zip(columns, cells, strict=True)
+        values = [_column(own, name, (categories or {}).get(name), one_hot) for name, own in pairs]
+        if sum(value.size for value in values) == math.prod(shape) and not is_table:
+            return np.concatenate([value.ravel() for value in values]).reshape(shape)
+        return np.column_stack(values).reshape(-1, *shape)
+    if numbers.size == math.prod(shape) and not is_table:
+        return numbers.reshape(shape)
+    return np.ascontiguousarray(numbers.T).reshape(-1, *shape)
+
+
+def _is_plain(given: Any, shape: tuple[int, ...], has_categories: bool) -> bool:
+    """Whether these are surely numbers without names, in which any category is a code already."""
+    if type(given) is np.ndarray:
+        return given.dtype.kind in "fiub" and (not has_categories or given.shape[-1:] == (math.prod(shape),))
+    return type(given) is list and not has_categories and bool(given) and type(given[0]) in (float, int)
+
+
+@lru_cache(maxsize=16)
+def _places(labels: tuple[object, ...], columns: tuple[str, ...]) -> list[int] | None:
+    """Return where each column is among the labels, or None if one is missing."""
+    names = [str(label).strip() for label in labels]
+    places = {name: place for place, name in enumerate(names)}
+    if not places.keys() >= set(columns):
+        return None
     counts = Counter(names)
     for name in columns:
         if counts[name] > 1:
             raise UsageError(f"The input has more than one column called {name!r}. Keep one of them.")
-        if categories and name in categories:
-            values.append(_codes(given[labels[name]], name, categories[name], one_hot))
-        else:
-            values.append(np.array(np.asarray(given[labels[name]]).tolist()))
-        if values[-1].dtype.kind not in "fiub":
-            raise UsageError(f"The input's {name!r} is empty or holds text. Give a number.")
-    if sum(value.size for value in values) == math.prod(shape) and getattr(given, "ndim", 1) == 1:
-        return np.concatenate([value.ravel() for value in values]).reshape(shape)
-    return np.column_stack(values).reshape(-1, *shape)
+    return [places[name] for name in columns]
+
+
+def _cells(given: Any, labels: Sequence[object], places: list[int], is_table: bool) -> Any:
+    """Return what each column holds. Pandas takes as long over one column as over hundreds at once."""
+    if not hasattr(given, "iloc"):
+        return [given[labels[place]] for place in places]
+    if not is_table:
+        row = given.tolist()
+        return [row[place] for place in places]
+    table = given.take(places, axis=1)
+    dtypes = set(table.dtypes.tolist())
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in dtypes):
+        return table.to_numpy(np.result_type(*dtypes)).T
+    return [column for _, column in table.items()]
+
+
+def _as_numbers(cells: Any) -> np.ndarray | None:
+    """Return `[columns]` or `[columns, rows]` numbers, or None if the columns have to be read one by one."""
+    try:
+        numbers = np.asarray(cells)
+    except (ValueError, TypeError):
+        return None
+    return numbers if numbers.dtype.kind in "fiub" and numbers.ndim <= 2 else None
+
+
+def _column(cells: object, name: str, categories: Sequence[str] | None, one_hot: bool) -> np.ndarray:
+    if categories is not None:
+        return _codes(cells, name, categories, one_hot)
+    values = np.asarray(cells)
+    if values.dtype == object:
+        values = np.array(values.tolist())
+    if values.dtype.kind not in "fiub":
+        raise UsageError(f"The input's {name!r} is empty or holds text. Give a number.")
+    return values
 
 
 def as_word(cell: object) -> str:
@@ -99,7 +157,8 @@ def _named_cells(given: Any, columns: Sequence[str], shape: tuple[int, ...]) -> 
 
 def _unnested(given: Any, columns: Sequence[str]) -> Any:
     """A log's dict "obs" becomes columns such as "obs.speed". Take that dict too, with or without its own name."""
-    if not isinstance(given, Mapping) or all(name in given or "." not in name for name in columns):
+    has_dots = isinstance(given, Mapping) and "." in "".join(columns)
+    if not has_dots or all(name in given or "." not in name for name in columns):
         return given
     flat = _flattened(given)
     return {name: flat[inner] for name in columns if (inner := name.partition(".")[2]) in flat} | flat
@@ -113,17 +172,20 @@ def _flattened(given: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _codes(cells: object, name: str, categories: Sequence[str], one_hot: bool) -> np.ndarray:
-    by_key = {word_key(category): index for index, category in enumerate(categories)}
+    exact = {category: index for index, category in enumerate(categories)}
 
     def index_of(text: str) -> int:
-        if text in categories:
-            return categories.index(text)
+        if text in exact:
+            return exact[text]
+        by_key = {word_key(category): index for index, category in enumerate(categories)}
         if word_key(text) not in by_key:
             raise UsageError(f"The input's {name!r} is {text[:40]!r}, not one of {', '.join(map(repr, categories))}.")
         return by_key[word_key(text)]
 
     texts = np.asarray(cells, object)
-    indices = np.array([index_of(as_word(cell)) for cell in texts.flat], np.int64).reshape(texts.shape)
+    words = [cell if type(cell) is str else as_word(cell) for cell in texts.ravel().tolist()]
+    found = {word: index_of(word.strip()) for word in dict.fromkeys(words)}
+    indices = np.array([found[word] for word in words], np.int64).reshape(texts.shape)
     if not one_hot:
         return indices
     return (indices[..., None] == np.arange(len(categories))).astype(np.float64)

@@ -1,6 +1,8 @@
 """A trained policy as a user calls it, with one observation or a batch of them."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,7 @@ from lightning_rl.policy.reachable import Reachable, as_vectors
 from lightning_rl.policy.wrappers import apply_wrappers, name_wrapper
 from lightning_rl.spaces import Composite, Group, Space, Spaces, group_name, mask_row
 from lightning_rl.spaces.composite import is_legal
-from lightning_rl.tensors import Tensors, nest
+from lightning_rl.tensors import Arrays, Tensors, nest
 
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
@@ -63,6 +65,7 @@ class Policy:
         self.spaces = spaces
         self.deterministic = deterministic
         self.device = torch.device(device)
+        self._on_cpu = self.device.type == "cpu"
         self._reachable = reachable
         self.actors = copy_modules(actors).to(device).eval().requires_grad_(False)
         self.reset()
@@ -108,8 +111,9 @@ class Policy:
         """
         explore = not (self.deterministic if deterministic is None else deterministic)
         if not self.spaces.multi_agent:
-            named = ({_ONLY_AGENT: value} for value in (observation, reward, action_mask))
-            return self._act(*named, explore=explore)[_ONLY_AGENT]
+            masks = {_ONLY_AGENT: _given_mask(observation, action_mask)}
+            observations = {_ONLY_AGENT: _in_order(self.spaces.groups[0], observation)}
+            return self._act(observations, {_ONLY_AGENT: reward}, masks, explore=explore)[_ONLY_AGENT]
         if not all(isinstance(value, Mapping) for value in (observation, reward or {}, action_mask or {})):
             raise UsageError(f"This policy takes dicts over the live agents, of {', '.join(self.spaces.agents)}.")
         return self._act(observation, reward or {}, action_mask or {}, explore=explore)
@@ -143,8 +147,11 @@ class Policy:
             self._agents = {}
             return {}
         first = next(iter(observations))
-        size = batch_size(self._actor_of(first).group, observations[first], self._announced_envs)
-        self._resize(size or 1)
+        known = self._agents.get(first)
+        group = (known.actor if known else self._actor_of(first)).group
+        size = batch_size(group, observations[first], self._announced_envs)
+        if known is None or len(known.calls) != (size or 1):
+            self._resize(size or 1)
         present = {name: self._agents.get(name) or self._new_agent(name, size or 1) for name in observations}
         same_agents = present.keys() == self._agents.keys()
         self._agents = self._agents | present if self.spaces.turn_based else present
@@ -153,12 +160,13 @@ class Policy:
             ended = ~(np.all(legal, 0) & same_agents)
             for agent in present.values():  # As in training, all choose again when one cannot go on.
                 agent.calls[ended] += -agent.calls[ended] % self.spaces.action_repeat
-        deciding: dict[Actor, dict[Hashable, Tensors]] = {}
+        deciding: dict[Actor, dict[Hashable, Arrays]] = {}
         for name, agent in present.items():
             if rewards.get(name) is not None:
                 agent.reward += np.asarray(rewards[name], np.float64).reshape(-1)
-            if self._due(agent).any():
-                inputs = self._inputs(name, observations[name], masks.get(name), size)
+            repeating = self._repeating(agent)
+            if repeating is None or not repeating.all():
+                inputs = self._inputs(name, observations[name], masks.get(name), size, repeating)
                 deciding.setdefault(agent.actor, {})[name] = inputs
         for actor, each in deciding.items():
             self._decide(actor, each, explore)
@@ -180,9 +188,12 @@ class Policy:
         if sizes:
             self._agents = {}
 
-    def _due(self, agent: _Agent) -> np.ndarray:
-        """Return the envs in which an agent chooses now, and does not repeat its action."""
-        return agent.calls % self.spaces.action_repeat == 0
+    def _repeating(self, agent: _Agent) -> np.ndarray | None:
+        """Return the envs in which an agent repeats its action and does not choose, or None if there are none."""
+        if self.spaces.action_repeat == 1:
+            return None
+        repeating = agent.calls % self.spaces.action_repeat != 0
+        return repeating if repeating.any() else None
 
     def _may_repeat(self, name: Hashable, observation: object, mask: object, size: int | None) -> np.ndarray:
         """Return the envs in which an agent has no action that has become illegal."""
@@ -212,53 +223,95 @@ class Policy:
             )
         return alike[0]
 
-    def _inputs(self, name: Hashable, observation: object, mask: object, size: int | None) -> Tensors:
+    def _inputs(
+        self, name: Hashable, observation: object, mask: object, size: int | None, repeating: np.ndarray | None
+    ) -> Arrays:
         agent = self._agents[name]
         group = agent.actor.group
         is_init = agent.calls == 0
-        repeating = ~self._due(agent)
         source = _source(group, name)
         frames = read_frames(group, observation, size, source, agent.frames, is_init, self.spaces.action_repeat)
-        for part, earlier in agent.frames.items():
-            frames[part][repeating] = earlier[repeating]
+        if repeating is not None:
+            for part, earlier in agent.frames.items():
+                frames[part][repeating] = earlier[repeating]
         agent.frames = frames
         arrays = {part.key("observation"): frames[part.name] for part in group.observation}
         arrays["is_init",] = is_init[:, None]
-        arrays["previous_reward",] = (agent.reward * ~is_init).astype(np.float32)[:, None]
-        if not group.action.continuous:
+        reward = agent.reward.astype(np.float32)
+        reward[is_init] = 0.0
+        arrays["previous_reward",] = reward[:, None]
+        mask = _given_mask(observation, mask)
+        has_mask = mask is not None or group.masked or group.agents  # A group's agents need the same inputs.
+        if has_mask and not group.action.continuous:
             arrays["action_mask",] = read_masks(group, observation, mask, size, source)
-        inputs = {key: torch.as_tensor(values, device=self.device) for key, values in arrays.items()}
-        for key in agent.actor.settings:
-            inputs[key,] = self._settings[group.key(key)].flatten(1)[:, :1].expand(len(is_init), 1)
-        if self._reachable is not None and is_init.any():
-            starts = {key: values.cpu()[is_init] for key, values in inputs.items()}
-            if self._reachable.warn_if_far(starts["target_return",][:, 0], as_vectors(starts, group)):
-                self._reachable = None
-        return inputs | {(key,): values for key, values in agent.memory.items()}
+        return arrays
 
-    def _decide(self, actor: Actor, inputs: dict[Hashable, Tensors], explore: bool) -> None:
+    def _decide(self, actor: Actor, inputs: dict[Hashable, Arrays], explore: bool) -> None:
         group = actor.group
-        rows = list(inputs.values())
-        slots = list(range(len(rows)))
+        names = list(inputs)
+        slots = list(range(len(names)))
         if group.agents and not actor.interchangeable:
             # Each agent has its own place on the agent axis. Agents do not see each other, so any row fills a gap.
-            slots = [group.agents.index(str(name)) for name in inputs]
-            rows = [rows[slots.index(slot)] if slot in slots else rows[0] for slot in range(len(group.agents))]
-        step = rows[0]
-        if group.agents:
-            step = {key: torch.stack([row[key] for row in rows], 1) for key in step}
-        with torch.no_grad(), full_precision(self.device):
-            outputs = actor(nest(step), explore)
+            at = {group.agents.index(str(name)): name for name in names}
+            slots = list(at)
+            names = [at.get(slot, names[0]) for slot in range(len(group.agents))]
+        step = self._step(actor, [inputs[name] for name in names], [self._agents[name].memory for name in names])
+        with torch.set_grad_enabled(False), full_precision(self.device):
+            outputs = dict(actor(nest(step), explore))
+        actions = group.action.to_env(outputs.pop("action").cpu().numpy())
         for name, slot in zip(inputs, slots, strict=True):
             agent = self._agents[name]
-            own = {key: x[:, slot] if group.agents else x for key, x in outputs.items()}
-            due = self._due(agent)
-            agent.action[due] = group.action.to_env(own.pop("action").cpu().numpy())[due]
-            agent.reward[due] = 0.0
-            if not due.all():
-                flags = torch.tensor(due, device=self.device)
-                own = {key: _where(flags, values, agent.memory[key]) for key, values in own.items()}
-            agent.memory = own
+            action = actions[:, slot] if group.agents else actions
+            memory = {key: x[:, slot] for key, x in outputs.items()} if group.agents else outputs
+            repeating = self._repeating(agent)
+            if repeating is None:
+                agent.action = action
+                agent.reward.fill(0.0)
+                agent.memory = memory
+            else:
+                agent.action[~repeating] = action[~repeating]
+                agent.reward[~repeating] = 0.0
+                flags = torch.tensor(repeating, device=self.device)
+                agent.memory = {key: _where(flags, agent.memory[key], values) for key, values in memory.items()}
+
+    def _step(self, actor: Actor, rows: list[Arrays], memories: list[dict[str, Tensor]]) -> Tensors:
+        """Return an actor's inputs, from those of each of its agents."""
+        group = actor.group
+        arrays = rows[0]
+        memory = memories[0]
+        if group.agents:
+            arrays = {key: np.stack([row[key] for row in rows], 1) for key in arrays}
+            memory = {key: torch.stack([each[key] for each in memories], 1) for key in memory}
+        step = {key: torch.from_numpy(values) for key, values in arrays.items()}
+        if not self._on_cpu:
+            step = {key: values.to(self.device) for key, values in step.items()}
+        is_init = step["is_init",]
+        for key in actor.settings:
+            each_env = self._settings[group.key(key)].flatten(1)[:, 0]
+            step[key,] = each_env.view(-1, *[1] * (is_init.ndim - 1)).expand(is_init.shape)
+        if self._reachable is not None and arrays["is_init",].any():
+            starts = {key: values[is_init[:, 0]].cpu() for key, values in step.items()}
+            if self._reachable.warn_if_far(starts["target_return",][:, 0], as_vectors(starts, group)):
+                self._reachable = None
+        for key, values in memory.items():
+            step[key,] = values
+        return step
+
+
+def _in_order(group: Group, observation: object) -> object:
+    """Return a table's rows as numbers in the model's order, so that their names are looked up only once."""
+    part, *others = group.observation
+    if part.columns and not (part.path or others):
+        with suppress(KeyError, IndexError, TypeError, ValueError):  # Reading it will say what is wrong.
+            return part.pick(observation)
+    return observation
+
+
+def _given_mask(observation: object, mask: object) -> object:
+    """Return `mask`, or else a Dict observation's "action_mask"."""
+    if mask is None and type(observation) is not np.ndarray and isinstance(observation, Mapping):
+        return observation.get("action_mask")
+    return mask
 
 
 def _source(group: Group, name: Hashable) -> str:
@@ -294,6 +347,8 @@ def batch_size(group: Group, observation: object, expected: int | None = None) -
 
     A shape that may be either, such as a whole frame stack, is a single observation unless `expected` says otherwise.
     """
+    if type(observation) is np.ndarray and observation.shape == group.observation[0].shape and expected is None:
+        return None
     try:
         shapes = [(part, np.shape(part.pick(observation))) for part in group.observation]
     except (KeyError, IndexError, TypeError, ValueError):
@@ -309,7 +364,7 @@ def batch_size(group: Group, observation: object, expected: int | None = None) -
 
 
 def _fits(group: Group, part: Space, shape: tuple[int, ...]) -> bool:
-    return shape == part.shape or part.size == 1 == np.prod(shape) or _is_stack(group, part, shape)
+    return shape == part.shape or part.size == 1 == math.prod(shape) or _is_stack(group, part, shape)
 
 
 def _is_stack(group: Group, part: Space, shape: tuple[int, ...]) -> bool:
@@ -339,7 +394,7 @@ def read_frames(
     for part in group.observation:
         whole = depth > 1 and not part.path and _is_stack(group, part, np.shape(part.pick(observation))[len(leading) :])
         values = part.read(observation, source, (*leading, depth) if whole else leading).astype(part.stored_dtype)
-        if not np.isfinite(values).all():
+        if values.dtype.kind == "f" and np.count_nonzero(np.isfinite(values)) < values.size:  # `all` is slower.
             raise UsageError(f"The observation of {source} holds NaN or infinity.")
         values = values if leading else values[None]
         if whole and repeat > 1:
@@ -356,8 +411,7 @@ def read_frames(
 
 def read_masks(group: Group, observation: object, mask: object, size: int | None, source: str) -> np.ndarray:
     """Return the legal actions as `[envs, mask_size]`: from `mask`, or else a Dict observation's "action_mask"."""
-    if mask is None and isinstance(observation, Mapping):
-        mask = observation.get("action_mask")
+    mask = _given_mask(observation, mask)
     if mask is None and group.masked:
         raise UsageError(
             f"The policy was trained with action masks, and {source} has none. Without one it takes actions that it "
@@ -365,7 +419,7 @@ def read_masks(group: Group, observation: object, mask: object, size: int | None
             "every action is legal."
         )
     if size is None or mask is None:
-        return np.tile(group.read_mask(mask, source), (size or 1, 1))
+        return group.read_mask(mask, source)[None].repeat(size or 1, 0)
     wrong = UsageError(f"The action mask of {source} must have a row for each of the {size} observations.")
     if isinstance(group.action, Composite):
         try:
