@@ -24,8 +24,8 @@ from lightning_rl.tensors import Array
 Work = Callable[[list[Tensor]], Sequence[Tensor]]
 CHANGED = "its work has changed; keep what changes in a buffer"
 NO_COMPILER = (
-    "There is no C++ compiler, so graphs run operator by operator, at a fraction of their speed. Install g++ or clang++, "
-    "or name yours in the variable CXX."
+    "There is no C++ compiler, so graphs run operator by operator, at a fraction of their speed. Install g++ or "
+    "clang++, or name yours in the variable CXX."
 )
 TENSORS_ONLY = "keep state in buffers, report with self.record, and draw from torch"
 

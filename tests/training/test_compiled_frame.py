@@ -68,13 +68,14 @@ def test_demonstrations_and_their_priorities_join_the_graph(traced_only):
 def test_python_reads_one_batch_for_each_of_lightnings_steps_and_does_no_more(traced_only, monkeypatch):
     monkeypatch.setattr(steps, "LONGEST_STEP", math.inf)
     calls = Counter()
-    for owner, name in ((Replay, "extend"), (Replay, "gather"), (Replay, "_set_priorities"), (Target, "follow")):
 
-        def counted(*arguments, name=name, own=getattr(owner, name)):
-            calls[name] += not TRACING.get()
-            return own(*arguments)
+    def count(owner, name):
+        own = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.update({name: not TRACING.get()}) or own(*given))
 
-        monkeypatch.setattr(owner, name, counted)
+    for name in ("extend", "gather", "_set_priorities"):
+        count(Replay, name)
+    count(Target, "follow")
     fitter = fit(FRAMES["priorities"][0](compile=True), AIM, log_every_n_steps=1000)
     assert (fitter.global_step, +calls) == (36, {"gather": 3})  # One step for each epoch.
 
