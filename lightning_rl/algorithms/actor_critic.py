@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_rl.networks.modes import evaluating
 from lightning_rl.networks.tower import check_network
 from lightning_rl.policy import Actors, DeterministicActor, NetworkActor, SquashedActor
 from lightning_rl.policy.exploration import Noise, check_noise
-from lightning_rl.replay.sampler import Draw, Sampler, as_batch
+from lightning_rl.replay.sampler import Draw, as_batch
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.training.update import ParameterGroups
 
@@ -86,14 +87,12 @@ class ActorCritic(OffPolicyAlgorithm):
         is_delayed = self.updates % self.actor_interval != 0
         return ("actor",) if waits or is_delayed else ()
 
-    def draw(self, sampler: Sampler, beta: float) -> Draw | TensorDict:
-        drawn = super().draw(sampler, beta)
+    def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
+        draws = super().draws(experience)
         warm_up = self.warm_up
         if warm_up is None or not self.diverges_offline:  # The other algorithms stay near the data by themselves.
-            return drawn
-        batch = as_batch(drawn)
-        batch["bc_radius"] = torch.full(batch.shape, warm_up.radius, device=self.device)
-        return batch
+            return draws
+        return (warm_up.mark(as_batch(drawn), self.device) for drawn in draws)
 
     def summed_loss(self, steps: list[Transitions]) -> Tensor:
         loss = super().summed_loss(steps)
@@ -203,6 +202,11 @@ class OnlineWarmUp:
     def radius(self) -> float:
         """How far the critic may pull the actor from the replay's actions."""
         return MIDDLE_RADIUS * max(self.progress, WAITING_SHARE) / (1 - self.progress)
+
+    def mark(self, batch: TensorDict, device: torch.device) -> TensorDict:
+        """Give a batch the radius, as "bc_radius"."""
+        batch["bc_radius"] = torch.full(batch.shape, self.radius, device=device)
+        return batch
 
     @staticmethod
     def penalty(actor: NetworkActor, critic: QCritic, step: Transitions, radius: Tensor) -> Tensor:

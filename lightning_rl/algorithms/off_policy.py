@@ -578,16 +578,12 @@ class OffPolicyAlgorithm(Algorithm):
         return functools.partial(self._pace(run).planned, self.rollout_size().steps * run.num_envs * run.world.size)
 
     def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
-        sampler = self.sampler
+        updates = int(experience["updates"])
         beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
-        for _ in range(int(experience["updates"])):
-            yield self.draw(sampler, beta)
-
-    def draw(self, sampler: Sampler, beta: float) -> Draw | TensorDict:
-        """Choose one batch, whose importance weights have the exponent `beta`."""
-        if self._wraps_sampler:
-            return self.experience.sample(self.batch_size, beta, through=sampler)
-        return self.experience.draw(self.batch_size, beta)
+        if not self._wraps_sampler:
+            return self.experience.draws(updates, self.batch_size, beta)
+        sampler = self.sampler
+        return (self.experience.sample(self.batch_size, beta, through=sampler) for _ in range(updates))
 
     @property
     def steps_per_batch(self) -> int:

@@ -18,7 +18,7 @@ from lightning_rl.memory import require_memory
 from lightning_rl.networks.distributions import Distribution, Joint
 from lightning_rl.policy.actors import Step
 from lightning_rl.replay.log import TrainingSplit, WindowSampler
-from lightning_rl.replay.sampler import Sampler
+from lightning_rl.replay.sampler import Draw, Sampler, draws_in_blocks
 from lightning_rl.state import State
 
 
@@ -62,9 +62,11 @@ class OfflineAlgorithm(Algorithm):
     def steps_per_batch(self) -> int:
         return self.batch_size * self.context_length
 
-    def draws(self, experience: TensorDict) -> Iterator[TensorDict]:
-        for _ in range(int(experience["updates"])):
-            yield self.sampler.sample(self.batch_size, self.run.rng, self.device)
+    def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
+        updates = int(experience["updates"])
+        if self.device.type == "cpu" and type(self.sampler) is WindowSampler:
+            return draws_in_blocks(self.sampler, (self.batch_size, self.context_length), updates, self.run.rng)
+        return (self.sampler.sample(self.batch_size, self.run.rng, self.device) for _ in range(updates))
 
     def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
         """Yield at most `count` batches of other logged episodes, the same at each call. None gives every window."""

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Protocol
@@ -22,7 +22,7 @@ from lightning_rl.replay.dealing import deal
 from lightning_rl.replay.hindsight import Hindsight, steps_of, stored_steps
 from lightning_rl.replay.log import LogSampler, TrainingSplit
 from lightning_rl.replay.rows import RowSampler
-from lightning_rl.replay.sampler import Choice, Draw, Mixture, Sampler, Window
+from lightning_rl.replay.sampler import Choice, Draw, Mixture, Sampler, Window, draws_in_blocks
 from lightning_rl.replay.storage import Place, allocate, replay_layout, row_bytes
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
@@ -222,12 +222,15 @@ class Experience:
         sampler = self.sampler if through is None else through
         return sampler.sample(count or batch_items(self.settings), self.run.rng, self.device, beta)
 
-    def draw(self, count: int | None = None, beta: float = 1.0) -> Draw | TensorDict:
-        """Do as `sample` does, but on a CPU leave all that can be traced for later."""
-        if self.device.type != "cpu":
-            return self.sample(count, beta)
+    def draws(self, batches: int, count: int | None = None, beta: float = 1.0) -> Iterator[Draw | TensorDict]:
+        """Do as `sample` does so many times, but on a CPU leave all that can be traced for later."""
         count = count or batch_items(self.settings)
-        return Draw((count,), self.sampler.choose(count, self.run.rng, beta), self._read)
+        sampler = self.sampler
+        if self.device.type != "cpu":
+            return (self.sample(count, beta) for _ in range(batches))
+        if sampler is self.log and not self.settings.prioritized:
+            return draws_in_blocks(sampler, (count,), batches, self.run.rng)
+        return (Draw((count,), sampler.choose(count, self.run.rng, beta), self._read) for _ in range(batches))
 
     def _read(self, choice: Choice) -> Tensors:
         return self.sampler.read(choice)

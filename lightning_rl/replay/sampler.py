@@ -1,7 +1,7 @@
 """The one interface that algorithms draw their batches from, and a mixture of two samplers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,13 +10,19 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightning_rl.tensors import Array, Key, Tensors, move, to_tensordict
+from lightning_rl.tensors import Array, Key, Tensors, as_arrays, move, to_tensordict
 
 Choice = Mapping[Key, Array]
+# Batches that are drawn at once take at most this much memory, unless a single one does.
+BLOCK_BYTES = 2**21
 
 
 class Source(dict[Key, Tensor]):
     """Tensors that many draws in a row are read from, such as a rollout's. They must not change in that time."""
+
+
+def _as_they_are(choice: Choice) -> Tensors:
+    return {key: torch.as_tensor(values) for key, values in choice.items()}
 
 
 class Draw(NamedTuple):
@@ -29,7 +35,7 @@ class Draw(NamedTuple):
 
     shape: tuple[int, ...]
     choice: Choice
-    read: Callable[..., Tensors] = dict
+    read: Callable[..., Tensors] = _as_they_are
     source: Source | None = None
 
 
@@ -98,6 +104,19 @@ class Sampler(ABC):
     @abstractmethod
     def set_priorities(self, index: Tensor, priorities: Tensor) -> None:
         """Replace the priorities of all the items of one batch, in their order."""
+
+
+def draws_in_blocks(sampler: Sampler, shape: tuple[int, ...], batches: int, rng: np.random.Generator) -> Iterator[Draw]:
+    """Yield batches of a sampler that never changes, on a CPU. Drawing many at once costs little more than one."""
+    size = 1
+    while batches:
+        size = min(size, batches)
+        block = as_arrays(sampler.draw(size * shape[0], rng))
+        stacked = [values.reshape(size, shape[0], *values.shape[1:]) for values in block.values()]
+        for entries in zip(*stacked, strict=True):
+            yield Draw(shape, dict(zip(block, entries, strict=True)))
+        batches -= size
+        size = max(1, BLOCK_BYTES * size // sum(values.nbytes for values in stacked))
 
 
 class Mixture(Sampler):

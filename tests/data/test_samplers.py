@@ -14,7 +14,7 @@ import lightning_rl as lrl
 from lightning_rl.datasets import read_trajectories
 from lightning_rl.replay.buffer import Replay, Window
 from lightning_rl.replay.log import LogSampler
-from lightning_rl.replay.sampler import Mixture
+from lightning_rl.replay.sampler import Mixture, as_batch, draws_in_blocks
 from lightning_rl.replay.storage import allocate, replay_layout
 from lightning_rl.spaces import Space, Spaces
 
@@ -134,3 +134,25 @@ def test_each_part_of_a_mixture_gets_its_own_priorities():
     mixture.set_priorities(batch["index"], torch.tensor([wanted[x] for x in batch["observation"].flatten().tolist()]))
     counts = Counter(mixture.sample(8000, rng)["observation"].flatten().tolist())
     assert [counts[seen] / 4000 for seen in wanted] == pytest.approx([0.25, 0.75, 0.9, 0.1], abs=0.03)
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_a_log_draws_each_start_equally_often(length):
+    log = LogSampler(
+        SPACES,
+        read_trajectories([episode(0, 4), episode(1, 1), episode(2, 7)]),
+        np.array([2, 0, 1]),
+        Window(0.5, length=length),
+    )
+    starts = np.flatnonzero(log._starts)
+    assert log.starts_at((np.arange(len(starts)) + 0.5) / len(starts)).tolist() == starts.tolist()
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1000, 10**6])
+def test_batches_that_are_drawn_in_blocks_are_those_drawn_one_by_one(block_bytes, monkeypatch):
+    monkeypatch.setattr("lightning_rl.replay.sampler.BLOCK_BYTES", block_bytes)
+    log = LogSampler(SPACES, read_trajectories([episode(0, 4), episode(1, 9)]), np.arange(2), Window(0.5, n_steps=2))
+    rng = np.random.default_rng(0)
+    expected = [log.sample(8, rng) for _ in range(11)]
+    found = map(as_batch, draws_in_blocks(log, (8,), 11, np.random.default_rng(0)))
+    assert all((one == other).all() for one, other in zip(found, expected, strict=True))
