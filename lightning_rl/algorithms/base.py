@@ -239,11 +239,6 @@ class Algorithm(AlgorithmInterface):
         self.updater.clip(optimizer, check=self.trainer.scaler is None)
 
     @property
-    def finishes_in_tensors(self) -> bool:
-        """Whether all that follows an update is `after_batch` and `move_targets`, and a graph can hold those."""
-        return not hooks.overrides(self, Algorithm, hooks.UPDATE_HOOKS)
-
-    @property
     def batches_per_update(self) -> int:
         """The batches whose gradients are accumulated for one update."""
         return self.trainer.accumulate_grad_batches if self._in_trainer else 1
@@ -252,17 +247,6 @@ class Algorithm(AlgorithmInterface):
     def _in_trainer(self) -> bool:
         trainer = internals.trainer_of(self)
         return trainer is not None and trainer.state.status == "running"
-
-    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
-        """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
-        self.after_batch(batch)
-        if updated:
-            self.count_update()
-            self.after_update()
-
-    def count_update(self) -> None:
-        """Count a step of the optimiser."""
-        self.updates += 1
 
     def on_train_batch_end(self, outputs: object, batch: TensorDict, batch_idx: int) -> None:
         if find_callback(self.trainer, RunState) is None:  # The Tuner trains with none of the run's callbacks.

@@ -42,7 +42,7 @@ from lightning_rl.seeding import isolated
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.state import State
 from lightning_rl.training.files import resume_advice
-from lightning_rl.training.hooks import overrides
+from lightning_rl.training.hooks import UPDATE_HOOKS, overrides
 from lightning_rl.training.metrics import MetricMeans, as_metric
 from lightning_rl.training.optimizers import Optimizers, Schedule, ScheduleName
 from lightning_rl.training.update import ParameterGroups, Update
@@ -235,6 +235,22 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
 
     def move_targets(self, share: float) -> None:
         """Move every target network by `share` of the way to the network that it trails."""
+
+    def finish_batch(self, batch: TensorDict, updated: bool = True) -> None:
+        """Do what follows training on a batch. `updated` is false while gradients are being accumulated."""
+        self.after_batch(batch)
+        if updated:
+            self.count_update()
+            self.after_update()
+
+    def count_update(self) -> None:
+        """Count a step of the optimiser."""
+        self.updates += 1
+
+    @property
+    def finishes_in_tensors(self) -> bool:
+        """Whether all that follows an update is `after_batch` and `move_targets`, and a graph can hold those."""
+        return not overrides(self, AlgorithmInterface, UPDATE_HOOKS)
 
     def counters(self) -> State:
         """Return the run's own counters and resolved defaults, as primitives. They are the same on every rank."""

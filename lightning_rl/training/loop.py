@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from lightning_rl.replay.sampler import Draw, as_batch
 from lightning_rl.state import State
 from lightning_rl.tensors import flatten, pack, unpack
 
-Drawn = Draw | TensorDict
+Drawn: TypeAlias = Draw | TensorDict
 
 
 class Learner(Protocol):
