@@ -15,6 +15,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightning_rl import internals
+from lightning_rl.compile import loops  # noqa: F401  # It gives recurrent layers their compiled steps.
 from lightning_rl.compile.fingerprint import hidden
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError

@@ -9,9 +9,10 @@ import numpy as np
 
 from lightning_rl.data.collector import InstanceCollector, TightCollector
 from lightning_rl.data.learner import Learner, Run
+from lightning_rl.data.opponents import CompiledTurns
 from lightning_rl.envs.access import Values
 from lightning_rl.envs.arrays import Array
-from lightning_rl.envs.backends.base import SelfPlay
+from lightning_rl.envs.backends.base import SelfPlay, Shortcut
 from lightning_rl.envs.batch import Envs, Probe
 from lightning_rl.envs.goals import GoalInfos
 from lightning_rl.envs.making import EnvMaker
@@ -33,6 +34,7 @@ class EnvOpener:
         actors: The policy, for envs in which it meets itself.
         goal_infos: For `hindsight_goals`, the entries of `info` that go into rollouts.
         opponents: The earlier versions of the policy to play against. The list may grow later.
+        shortcut: As for `SelfPlay`.
     """
 
     maker: EnvMaker
@@ -43,11 +45,14 @@ class EnvOpener:
     actors: Actors | None = None
     goal_infos: GoalInfos | None = None
     opponents: Sequence[Actors] = ()
+    shortcut: Shortcut | None = None
 
     def __call__(self, process: int, seed: int) -> Envs:
         self_play = None
         if self.actors is not None:
-            self_play = SelfPlay(self.actors, explore=True, training=True, versions=self.opponents)
+            self_play = SelfPlay(
+                self.actors, explore=True, training=True, versions=self.opponents, shortcut=self.shortcut
+            )
         envs = self.maker.open(
             self.num_envs,
             seed,
@@ -92,7 +97,8 @@ def open_collector(
             "Leave it out."
         )
     if probe.is_instance or not (factory or workers or probe.in_tensors):
-        return _tight_collector(replace(opener, actors=learner.actors), learner, run)
+        shortcut = functools.partial(CompiledTurns, learner.compiled_parts)
+        return _tight_collector(replace(opener, actors=learner.actors, shortcut=shortcut), learner, run)
     from lightning_rl.data.torchrl_collector import ActorProcesses, TorchRLCollector
 
     if workers and factory is None:

@@ -57,7 +57,7 @@ class MetricMeans:
             for name, column in zip(names, table.unbind(1), strict=True):
                 self._values[name].append(column)
         self._rows.clear()
-        metrics = {}
+        metrics: dict[str, float] = {}
         taken = {name: _joined(self._values.pop(name)) for name in list(self._values) if name not in later}
         with np.errstate(all="ignore"):  # The caller looks at what is not finite.
             for name, values in move(taken, "cpu").items():

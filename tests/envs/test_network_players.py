@@ -1,16 +1,21 @@
 """Actors that play the other seats: which weights play each turn, what they remember, and their graphs."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
 import lightning_rl as lrl
+from lightning_rl.compile.acting import CompiledActing
 from lightning_rl.envs.backends.base import EnvTraits
 from lightning_rl.envs.opponents.network_player import Turn, network_players
 from lightning_rl.policy.actors import StochasticActor
 from lightning_rl.spaces import Group, Space, Spaces
+from tests import runs
+from tests.envs.games import Duel, Secrets
 
 AGENTS = ("a", "b", "c")
 GROUP = Group((Space.box((2,)),), Space.box((1,)), "seats", AGENTS)
@@ -70,3 +75,20 @@ def test_earlier_turns_do_not_change_what_a_later_one_draws():
         player.act([Turn("a", np.zeros(2, np.float32), None, {})])
         drawn.append(torch.rand(()))
     assert drawn[0] == drawn[1]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("traced_only")
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [(Secrets, {}), (partial(Duel, length=3), {"teams": {"red": "red_*", "blue": "blue_*"}, "opponent_pool": 2})],
+)
+def test_a_compiled_run_plays_the_other_seats_through_graphs_and_learns_the_same(env, options, monkeypatch):
+    graphs, act = set(), CompiledActing.__call__
+    monkeypatch.setattr(CompiledActing, "__call__", lambda self: graphs.add(self) or act(self))
+    small = {"rollout_steps": 5, "batch_size": 4, "update_epochs": 1, "lr": 0.05, "share_parameters": False}
+    eager, compiled = (lrl.MAPPO(lrl.GRU(4), lrl.MLP([4]), compile=each, **small) for each in (False, True))
+    for model in (eager, compiled):
+        runs.fit(model, runs.data(env, env_kwargs={}, **options))
+    assert len(graphs) > 1 and "acting" in compiled.compiled_parts.in_use
+    assert_close(compiled.state_dict(), eager.state_dict(), atol=2e-4, rtol=1e-3)
