@@ -30,7 +30,7 @@ def test_each_form_gives_the_models_order_and_codes(form):
     given = (MANY | ONE)[form](TABLE)
     rows = slice(None) if form in MANY else 1
     assert np.array(by_name(given, COLUMNS, (3,))).tolist() == NUMBERS[rows]
-    categories = {"note": ("z", "Y", "x"), "b": ("6", "5", "4")}
+    categories = {"note": ("z", "y.", "x"), "b": ("6", "5", "4")}
     codes = by_name(given, ("note", "a", "b"), (7,), categories)
     assert np.array(codes).tolist() == [[0, 0, 1, 0.5, 0, 0, 1], [0, 1, 0, 1.5, 0, 1, 0], [1, 0, 0, 2.5, 1, 0, 0]][rows]
     assert np.array_equal(by_name(codes, ("note", "a", "b"), (7,), categories), codes)
