@@ -50,10 +50,12 @@ def play(
         acting = Acting(actors, envs.num_envs, device, explore, settings)
         envs.start(seed, first_number, SelfPlay(actors, explore))
         envs.statistics.take_finished()
-        while left.any():
-            envs.step(in_env_units(acting(envs.seen), actors, envs.spaces), np.flatnonzero(left))
-            if envs.traits.step_limit is None:
-                _cut_endless(envs, np.flatnonzero((envs.progress.lengths >= LONGEST_UNLIMITED_EPISODE) & (left > 0)))
+        while len(active := left.nonzero()[0]):
+            with torch.inference_mode():
+                actions = acting(envs.seen)
+            envs.step(in_env_units(actions, actors, envs.spaces), active)
+            if envs.traits.step_limit is None and envs.progress.longest >= LONGEST_UNLIMITED_EPISODE:
+                _cut_endless(envs, active[envs.progress.lengths[active] >= LONGEST_UNLIMITED_EPISODE])
             for episode in envs.statistics.take_finished():
                 left[episode.env] -= 1
                 played.append(episode)

@@ -326,9 +326,12 @@ class Space:
             return self.low[0] <= value <= self.high[0] and value % 1 == 0
         if values.dtype.kind == "f" and (values % 1 != 0).any():
             return False
-        flat = values.reshape(-1, self.size)
-        low, high = self.bounds
-        return not ((flat < low) | (flat > high)).any()
+        low, high = self._choice_bounds
+        return True not in ((values < low) | (values > high)).tobytes()  # Quicker than any reduction of numpy's.
+
+    @cached_property
+    def _choice_bounds(self) -> tuple[np.ndarray, ...]:
+        return tuple(bound.reshape(self.shape).astype(np.int64) for bound in self.bounds)
 
     def _mismatch(self, source: str, fault: str) -> UsageError:
         part = f" {self.name!r}" if self.path else ""

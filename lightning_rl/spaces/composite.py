@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -102,8 +102,12 @@ class Composite(Space):
 
     def one_by_one(self, actions: np.ndarray) -> np.ndarray:
         each = np.empty(actions.shape[:-1], object)
-        for place in np.ndindex(each.shape):
-            each[place] = self.structured(actions[place])
+        flat = each.reshape(-1)
+        leaves = self.split(actions.reshape(-1, self.size))
+        # A choice is a number, and any other leaf is an array, even one with no axis.
+        rest = {leaf.path: () if leaf.kind == "discrete" else (...,) for leaf in self.leaves}
+        for row in range(len(flat)):
+            flat[row] = self.nest({path: values[row, *rest[path]] for path, values in leaves.items()})
         return each
 
     def pick(self, observation: Any) -> np.ndarray:
@@ -180,6 +184,7 @@ def is_legal(space: Space, actions: np.ndarray, masks: np.ndarray) -> np.ndarray
     """
     legal = np.ones(actions.shape[:-1], bool)
     chosen = actions[..., space.size - len(space.choices) :].astype(np.int64)
-    for column, flags in enumerate(np.split(masks, np.cumsum(space.choices), -1)[:-1]):
+    for column, (start, stop) in enumerate(pairwise(accumulate(space.choices, initial=0))):
+        flags = masks[..., start:stop]
         legal &= np.take_along_axis(flags, chosen[..., column, None], -1)[..., 0] | ~flags.any(-1)
     return legal

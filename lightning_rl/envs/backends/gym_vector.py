@@ -117,7 +117,11 @@ class GymVectorBackend(Backend):
         source = rows if whole else np.arange(len(rows))
         for part in self._group.observation:
             values = part.read(observations, self._name, (self.traits.num_envs if whole else len(rows),))
-            self.buffers.frame[self._group.key("observation", part.name)][rows] = values[source]
+            frame = self.buffers.frame[self._group.key("observation", part.name)]
+            if rows is self._everyone:  # Picking rows would copy them once more.
+                frame[...] = values
+            else:
+                frame[rows] = values[source]
         masks: Any = find_mask(self._group, observations, infos, self._name)
         if self._group.masked:
             given = infos.get(f"_{MASK}", np.full(self.traits.num_envs, masks is not None))
@@ -159,7 +163,8 @@ class GymVectorBackend(Backend):
         if self._mode != AutoresetMode.DISABLED:
             self._write(*self.env.reset(seed=seeds[0]), self._everyone)
         else:
-            chosen = np.isin(self._everyone, indices)
+            chosen = np.zeros(self.traits.num_envs, bool)
+            chosen[indices] = True
             seed_of = dict(zip(indices.tolist(), seeds, strict=True))
             each: Any = [seed_of.get(index) for index in range(self.traits.num_envs)]
             if not isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
