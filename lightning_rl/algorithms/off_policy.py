@@ -409,6 +409,7 @@ class OffPolicyAlgorithm(Algorithm):
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self._only_stores = not overrides(self, OffPolicyAlgorithm, STORING_HOOKS)
+        self._shares_rounds = self._only_stores and not overrides(self, OffPolicyAlgorithm, ["batches"])
         self._observes = not self._only_stores or self.scaling == "running" or self.critics_remember
         self._carries = self.critics_remember or self.value_head is not None
         tells_other_ranks = run.world.size > 1 and (self._observes or self._carries)
@@ -517,7 +518,7 @@ class OffPolicyAlgorithm(Algorithm):
         updates = self.experience.add(rollout, last, check_goals=self.updates == 0, store=store)
         if updates and self._explorers and self.epsilon.start + self.epsilon.end:
             self.metrics.add({"train/epsilon": self._explorers[0].epsilon.clone()})
-        return _round_of(updates) if self._only_stores else _round_of(updates).clone()
+        return _round_of(updates) if self._shares_rounds else _round_of(updates).clone()
 
     def _take_in(self, rollout: TensorDict) -> None:
         """Do all the work on a rollout's tensors, which can be traced."""
