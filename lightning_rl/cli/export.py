@@ -3,7 +3,7 @@
 import argparse
 from pathlib import PurePath
 
-from lightning_rl.cli.trained import add_model_arguments, open_model
+from lightning_rl.cli.trained import add_model_arguments, open_policy
 from lightning_rl.errors import check_count
 from lightning_rl.files import Location
 from lightning_rl.importing import importing
@@ -21,11 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     with importing():
+        import torch._dynamo  # noqa: F401 - `torch.export` would import it later, at a higher cost.
+
         from lightning_rl.results.export import export_policy
 
     checkpoint = Location(find_checkpoint(args.checkpoint))
     output = args.output or checkpoint.parent / f"{PurePath(checkpoint.name).stem}.onnx"
-    return export_policy(open_model(args), output, check_count("--batch_size", args.batch_size), args.agent)
+    return export_policy(open_policy(args), output, check_count("--batch_size", args.batch_size), args.agent)
 
 
 def describe(report: Report) -> str:

@@ -8,6 +8,7 @@ from lightning_rl.arguments import NOT_SAVED, to_plain
 from lightning_rl.cli.inspect_data import add_reading_arguments, inspect_data
 from lightning_rl.datasets import names_dataset
 from lightning_rl.datasets.summary import format_summary
+from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
 from lightning_rl.importing import importing
 from lightning_rl.results.reports import Report
@@ -36,12 +37,11 @@ def run(args: argparse.Namespace) -> Report:
     if path is None or _is_checkpoint(path):
         return _inspect_checkpoint(args.target)
     names_files = names_dataset(args.target) or args.target.endswith(("/", "\\"))
-    if not names_files:
+    if not names_files and (not path.is_dir() or _is_env(args.target)):  # Runs' folders may be named after their env.
         with importing():
-            from lightning_rl.cli.inspect_env import inspect_env, is_env
+            from lightning_rl.cli.inspect_env import inspect_env
 
-        if not path.is_dir() or is_env(args.target):  # A folder of runs may be named after their env.
-            return inspect_env(args.target, args.env_kwargs, args.drop_observations)
+        return inspect_env(args.target, args.env_kwargs, args.drop_observations)
     if runs_in(Location(path)) or any(path.glob("*.ckpt")):
         return _inspect_checkpoint(args.target)
     return inspect_data(args)
@@ -56,6 +56,18 @@ def describe(report: Report) -> str:
     from lightning_rl.cli.inspect_env import describe_env
 
     return describe_env(report)
+
+
+def _is_env(name: str) -> bool:
+    """Whether an env goes by this id or import path."""
+    with importing():
+        from lightning_rl.envs.lookup import find_env
+
+    try:
+        find_env(name)
+    except UsageError:
+        return False
+    return True
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -6,21 +6,11 @@ from contextlib import closing
 import lightning_rl.algorithms
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.arguments import map_env_values
-from lightning_rl.envs.lookup import find_env
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
 from lightning_rl.results.reports import Report
 from lightning_rl.settings.classes import build_value
 from lightning_rl.spaces import Spaces, describe_parts
-
-
-def is_env(name: str) -> bool:
-    """Whether an env goes by this id or import path."""
-    try:
-        find_env(name)
-    except UsageError:
-        return False
-    return True
 
 
 def inspect_env(env: str, kwargs: dict[str, object], dropped: Sequence[str] = ()) -> Report:

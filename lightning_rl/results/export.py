@@ -20,7 +20,9 @@ from lightning_rl.policy.graph import GroupGraph
 from lightning_rl.tensors import Key, Tensors
 
 
-def export_policy(model: Model, path: PathLike, batch_size: int = 1, agent: str | None = None) -> dict[str, Any]:
+def export_policy(
+    model: Model | Policy, path: PathLike, batch_size: int = 1, agent: str | None = None
+) -> dict[str, Any]:
     """Write a model's deterministic policy to an .onnx or a .pt2 file, and return a description of its interface.
 
     The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
@@ -39,7 +41,7 @@ def export_policy(model: Model, path: PathLike, batch_size: int = 1, agent: str 
     if agent is not None and agent not in model.spaces.agents:
         known = ", ".join(model.spaces.agents) or "one agent, so leave agent out"
         raise UsageError(f"The model has no agent {agent!r}. It has {known}.")
-    policy = model.policy()
+    policy = model if isinstance(model, Policy) else model.policy()
     graph = PolicyGraph(policy.actors, batch_size, agent)
     inputs, outputs = graph.interface()
     interface = {"inputs": _describe(inputs), "outputs": _describe(outputs)} | _describe_use(policy, agent)

@@ -44,9 +44,9 @@ def mean(scores: ArrayLike) -> np.ndarray:
 
 def interquartile_mean(scores: ArrayLike) -> np.ndarray:
     """The mean along the last axis without the lowest and highest `n // 4` scores, so the plain mean below 4."""
-    from scipy import stats
-
-    return stats.trim_mean(scores, 0.25, axis=-1)
+    ordered = np.sort(scores)
+    count = ordered.shape[-1]
+    return ordered[..., count // 4 : count - count // 4].mean(-1)
 
 
 def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = mean) -> Estimate:
@@ -132,11 +132,11 @@ def _margin(scores: np.ndarray, trimmed: int = 0) -> np.ndarray:
     With h scores kept, it is t(h - 1) * sqrt(S / (h (h - 1))). S is the sum of squared deviations once each dropped
     score is replaced by the nearest kept one (Tukey and McLaughlin).
     """
-    from scipy import stats
+    from scipy.special import stdtrit  # `scipy.stats` takes ten times as long to import.
 
     ordered = np.sort(scores)
     count = ordered.shape[-1]
     kept = count - 2 * trimmed
     winsorized = ordered[..., np.arange(count).clip(trimmed, count - 1 - trimmed)]
     squares = count * winsorized.var(axis=-1)
-    return stats.t.ppf((1 + CONFIDENCE) / 2, kept - 1) * np.sqrt(squares / (kept * (kept - 1)))
+    return stdtrit(kept - 1, (1 + CONFIDENCE) / 2) * np.sqrt(squares / (kept * (kept - 1)))

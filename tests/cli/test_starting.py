@@ -13,9 +13,11 @@ from lightning_rl.importing import importing
 from tests import runs
 
 PROGRAM = """
-import gc, sys
+import contextlib, gc, sys
 from lightning_rl.cli import main
 assert main(["evaluate", "run", "--episodes", "2", "--json"]) == 0
+with contextlib.redirect_stdout(None):
+    assert main(["inspect", "run"]) == main(["collect", "run", "--episodes", "1", "--output", "log.pkl"]) == 0
 assert not {"lightning", "torchrl", "tensordict", "torch._dynamo"} & sys.modules.keys()
 assert gc.isenabled() and gc.get_freeze_count() > 100_000
 """
