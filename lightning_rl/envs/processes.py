@@ -136,7 +136,7 @@ class EnvProcesses:
             self.workers.kill()
             raise
 
-    def _start(self, make: Callable[[], object], seed: int) -> None:
+    def _start(self, make: Callable[[], Any], seed: int) -> None:
         # TorchRL makes "spawn" the default, which imports torch again in every worker and needs a __main__ guard.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
         bound = threading.current_thread() is threading.main_thread()

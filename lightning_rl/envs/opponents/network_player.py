@@ -63,7 +63,7 @@ class NetworkPlayer:
         self._stacked = self._observed if group.frame_stack > 1 else []
 
         stack = (group.frame_stack,) if group.frame_stack > 1 else ()
-        self._seen = {IS_INIT: np.zeros((self._rows, 1), bool)}
+        self._seen: Arrays = {IS_INIT: np.zeros((self._rows, 1), bool)}
         self._seen |= self._allocate(IS_INIT, (1,), bool) | self._allocate(("previous_reward",), (1,), np.float32)
         for part in group.observation:
             self._seen |= self._allocate(part.key("observation"), (*stack, *part.shape), part.stored_dtype)
