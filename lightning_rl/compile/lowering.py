@@ -14,6 +14,7 @@ from lightning_rl.errors import NotCompilableError
 aten = torch.ops.aten
 
 NEGLIGIBLE = 1e-32
+MOST_STACKED = 128
 SHORT_AXIS = 7  # Inductor writes out a reduction over so few numbers, and joins it with its neighbours.
 # tanh(x) / x as a ratio of polynomials in x^2, fitted for the least largest relative error. In float32 that is 4e-7.
 TANH_NUMERATOR = (1.3419826e-08, 2.0661266e-05, 0.0034989961, 0.1338398, 1.0)
@@ -81,6 +82,18 @@ def _polynomial(coefficients: tuple[float, ...], values: Tensor) -> Tensor:
     return total
 
 
+def _lower_stack(numbers: list[Tensor], dim: int = 0) -> object:
+    """Inductor would give each single number a loop and a view of its own, as for the norms of all gradients."""
+    alike = all(each.ndim == 0 and each.is_cpu and each.dtype == numbers[0].dtype for each in numbers)
+    if not alike or not 1 < len(numbers) <= MOST_STACKED:
+        return NotImplemented
+    places = torch.arange(len(numbers), dtype=torch.int32)
+    stacked = numbers[0]
+    for place, number in enumerate(numbers[1:], 1):
+        stacked = torch.where(places == place, number, stacked)
+    return stacked
+
+
 def _lower_scan(reduce: Callable[..., Tensor], neutral: int, values: Tensor, dim: int, **options: Any) -> object:
     """Reduce each leading part of an axis by itself. On a short axis that is quicker than calling torch."""
     if options or not _is_short(values, values.size(dim) if values.ndim else 0):
@@ -124,6 +137,7 @@ LOWERED: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _lower_addmm,
     aten.mm.default: _lower_product,
     aten.bmm.default: _lower_product,
+    aten.stack.default: _lower_stack,
     aten.tanh.default: _lower_tanh,
     aten.cumsum.default: partial(_lower_scan, torch.sum, 0),
     aten.cumprod.default: partial(_lower_scan, torch.prod, 1),

@@ -48,3 +48,11 @@ def test_tanh_is_right_within_rounding_at_any_size_and_saturates():
     torch.testing.assert_close(found.double(), values.double().tanh(), rtol=5e-7, atol=0, equal_nan=True)
     assert found[:-1].abs().max() == 1
     assert (found[values.abs() >= 9].abs() == 1).all()
+
+
+def test_single_numbers_are_stacked_as_they_are():
+    numbers = [torch.tensor(value) for value in (2.0, torch.inf, -0.5, torch.nan)]
+    graph = traced(lambda *given: [torch.stack(given), torch.stack([given[0].long(), given[2]])], *numbers)
+    expected = [torch.tensor([2.0, torch.inf, -0.5, torch.nan]), torch.tensor([2.0, -0.5])]
+    torch.testing.assert_close(list(graph(*numbers)), expected, rtol=0, atol=0, equal_nan=True)
+    assert graph.code.count("aten.stack") == 1
