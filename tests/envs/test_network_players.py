@@ -92,3 +92,10 @@ def test_a_compiled_run_plays_the_other_seats_through_graphs_and_learns_the_same
         runs.fit(model, runs.data(env, env_kwargs={}, **options))
     assert len(graphs) > 1 and "acting" in compiled.compiled_parts.in_use
     assert_close(compiled.state_dict(), eager.state_dict(), atol=2e-4, rtol=1e-3)
+
+
+def test_an_actor_that_never_saw_a_mask_obeys_the_one_of_a_fixed_agent():
+    actor = StochasticActor(replace(GROUP, action=Space.discrete(50)), lrl.MLP([4]))
+    player = network_players({"guest": actor}, True, EnvTraits("Game", Spaces((actor.group,)), 1))["guest"]
+    turns = [Turn("guest", np.zeros(2, np.float32), {"action_mask": np.arange(50) == legal}, {}) for legal in (7, 31)]
+    assert player.act(turns) == [7, 31]

@@ -1,6 +1,5 @@
 """Letting an actor take the turns that are due, in one batch."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -48,16 +47,18 @@ class NetworkPlayer:
     other, so any turns can share a row.
 
     Args:
-        agents: How many of each env's agents the actor plays.
+        agents: Those that it plays.
     """
 
-    def __init__(self, actor: Actor, agents: int, explore: bool, traits: EnvTraits, shortcut: Shortcut | None) -> None:
+    def __init__(
+        self, actor: Actor, agents: Sequence[str], explore: bool, traits: EnvTraits, shortcut: Shortcut | None
+    ) -> None:
         group = actor.group
         self._group = group
         self._columns = {} if actor.interchangeable else {agent: at for at, agent in enumerate(group.agents)}
         self._width = len(self._columns) or 1
         one_row_each = bool(self._columns) or traits.spaces.turn_based
-        self._rows = min(MOST_ROWS, traits.num_envs * (1 if one_row_each else agents))
+        self._rows = min(MOST_ROWS, traits.num_envs * (1 if one_row_each else len(agents)))
         self._places: Arrays = {}  # Each entry as `[places, ...]`, under the key that it has within its group.
         self._observed = [(part.name, part.key("observation")) for part in group.observation]
         self._stacked = self._observed if group.frame_stack > 1 else []
@@ -67,7 +68,10 @@ class NetworkPlayer:
         self._seen |= self._allocate(IS_INIT, (1,), bool) | self._allocate(("previous_reward",), (1,), np.float32)
         for part in group.observation:
             self._seen |= self._allocate(part.key("observation"), (*stack, *part.shape), part.stored_dtype)
-        if group.action.choices:
+        # It is known whether learners get masks. Without a needless one, their graph's build may serve here too.
+        plays_learners = group in traits.spaces.groups and set(agents) <= set(group.agents)
+        self._takes_masks = group.masked or (bool(group.action.choices) and not plays_learners)
+        if self._takes_masks:
             self._seen |= self._allocate((MASK,), (group.action.mask_size,), bool)
         memory: Arrays = {}
         for name, size in actor.memory.items():
@@ -138,7 +142,7 @@ class NetworkPlayer:
         for name, key in self._stacked:
             memory[key] = frames[name]
         memory[IS_INIT] = GOING_ON
-        if group.action.choices and (group.masked or turn.mask is not None):
+        if self._takes_masks and (group.masked or turn.mask is not None):
             self._places[MASK,][place] = read_masks(group, turn.observation, turn.mask, None, source)
 
     def _act_eagerly(self, columns: list[int]) -> Arrays:
@@ -152,6 +156,8 @@ def network_players(
     actors: Mapping[str, Actor], explore: bool, traits: EnvTraits, shortcut: Shortcut | None = None
 ) -> dict[str, NetworkPlayer]:
     """Return each agent's player, given its actor. Agents with one actor share a player."""
-    counts = Counter(actors.values())
-    players = {actor: NetworkPlayer(actor, count, explore, traits, shortcut) for actor, count in counts.items()}
+    played: dict[Actor, list[str]] = {}
+    for agent, actor in actors.items():
+        played.setdefault(actor, []).append(agent)
+    players = {actor: NetworkPlayer(actor, agents, explore, traits, shortcut) for actor, agents in played.items()}
     return {agent: players[actor] for agent, actor in actors.items()}
