@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from itertools import chain, islice
 from operator import delitem, eq, is_, itemgetter, setitem
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_origin
 
 import gymnasium as gym
 import lightning as L
@@ -23,7 +23,9 @@ from lightning.pytorch.loggers import Logger
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.arguments import Configurable
 from lightning_rl.replay.experience import Experience
+from lightning_rl.spaces import Group, Space, Spaces
 
 # The search enters objects that are at most so far from a module, and reads the methods of all but the farthest.
 DEPTH = 3
@@ -31,28 +33,20 @@ MOST_ITEMS = 100  # It enters so many of a container's items, though it notes th
 FEW = 16  # A list or an array of at most so many numbers may be a setting.
 LARGEST_ARRAY = 2**20  # In bytes. A larger one, such as a column of a log, is not copied.
 # It enters none of these, and no object with a lock, which other threads may be changing.
-OUTSIDE = (
-    L.Trainer,
-    L.LightningDataModule,
-    Logger,
-    Experience,
-    gym.Env,
-    gym.vector.VectorEnv,
-    logging.Logger,
-    ModuleType,
-)
+OUTSIDE: tuple[type, ...] = (L.Trainer, L.LightningDataModule, Logger, Experience, gym.Env, gym.vector.VectorEnv)
+OUTSIDE += (Spaces, Group, Space, logging.Logger, ModuleType)
 LOCKS = frozenset({type(threading.Lock()), type(threading.RLock()), threading.Condition})
-BASES = frozenset({*L.LightningModule.__mro__, *TensorDict.__mro__, *IntEnum.__mro__}) - {
-    nn.Module
-}  # Nor these classes.
-# What an algorithm keeps for its run, and to describe itself in a checkpoint.
+# It reads no methods of these. Those of `nn.Module` name the global hooks.
+BASES = frozenset({*L.LightningModule.__mro__, *TensorDict.__mro__, *IntEnum.__mro__}) - {nn.Module}
+# The attributes that it ignores. A target network leaves training mode whenever it runs.
+OF_MODULES = frozenset({"training", "made_with"})
+OF_ARGUMENTS = frozenset({"arguments", "_defaults", "_hparams_initial", "config", "data_identity"})
 OF_THE_RUN = frozenset({"recorded", "metrics", "updater", "loop", "run", "compiled_parts", "_storing"})
-OF_THE_RUN |= {"config", "data_identity", "arguments", "_defaults", "_hparams_initial"}
 _FLOATS = frozenset({float, np.float64, np.float32})
 _NUMBERS = _FLOATS | {bool, int, np.int64}
 _PLAIN = _NUMBERS | {type(None), str, bytes, torch.dtype, torch.device, torch.Size}
 _CODE = frozenset({FunctionType, staticmethod, classmethod, property})
-_CONSTANT = (ModuleType, type, MethodType, BuiltinFunctionType, np.ufunc, torch.dtype, str, frozenset, Enum, TypeVar)
+_CONSTANT = (ModuleType, type, MethodType, BuiltinFunctionType, np.ufunc, torch.dtype, str, frozenset, Enum)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _ABSENT = object()
 
@@ -89,7 +83,8 @@ class Table:
         if len(live) == len(before) and all(map(is_, live, before)) and all(map(is_, live.values(), before.values())):
             return []
         now = dict(live)
-        keys = [key for key in before | now if key not in _ignored(self._owner)]
+        ignored = _ignored(self._owner)
+        keys = [key for key in before | now if key not in ignored]
         return [key for key in keys if not _same(before.get(key, _ABSENT), now.get(key, _ABSENT))]
 
     def restore(self) -> None:
@@ -108,8 +103,10 @@ class Table:
 
 def _ignored(owner: object) -> Collection[str]:
     if isinstance(owner, L.LightningModule):
-        return OF_THE_RUN
-    return ("training",) if isinstance(owner, nn.Module) else ()  # A target network leaves that mode whenever it runs.
+        return OF_MODULES | OF_ARGUMENTS | OF_THE_RUN
+    if isinstance(owner, nn.Module):
+        return OF_MODULES
+    return ("arguments", "_defaults") if isinstance(owner, Configurable) else ()
 
 
 class _Kind(NamedTuple):
@@ -255,7 +252,7 @@ class _Search:
         elif isinstance(value, partial):
             self._follow(label, (value.func, value.args, value.keywords), depth - 1)
         elif isinstance(value, FunctionType):
-            self._visit_code((value,))
+            self._visit_variables(_variables((value,)))
         elif not isinstance(value, type) and LOCKS.isdisjoint(map(type, getattr(value, "__dict__", {}).values())):
             self._visit_object(value, depth)
 
@@ -268,10 +265,11 @@ class _Search:
             for key, each in attributes.items():
                 if not (type(each) in _PLAIN or key in ignored or (key in _OF_EVERY_MODULE and not each)):
                     self.queue.append((f"{name}.{key}", each, depth))
-        for key in _slots(type(value)):
+        cls: type = type(value)
+        for key in _slots(cls):
             self._visit_place(f"{name}.{key}", value, key, depth)
         if depth < DEPTH:
-            self._visit_class(type(value))
+            self._visit_class(cls)
 
     def _visit_place(self, label: str, holder: object, name: str, depth: int) -> None:
         place = Value(label, (holder, name), _PLACE)
@@ -288,12 +286,12 @@ class _Search:
         for key, each in members.items():
             if type(each) not in _CODE and not _is_constant(each):
                 self.queue.append((f"{cls.__name__}.{key}", each, DEPTH - 1))
-        self._visit_code(tuple(each for each in members.values() if type(each) in _CODE))
+        self._visit_variables(_of_methods(tuple(each for each in members.values() if type(each) in _CODE)))
         for parent in cls.__bases__:
             self._visit_class(parent)
 
-    def _visit_code(self, members: tuple[object, ...]) -> None:
-        for label, holder, name in _variables(members):
+    def _visit_variables(self, variables: list[tuple[str, object, str]]) -> None:
+        for label, holder, name in variables:
             if (id(holder), name) not in self._places:
                 self._places.add((id(holder), name))
                 self._visit_place(label, holder, name, DEPTH - 1)
@@ -301,7 +299,8 @@ class _Search:
 
 def _is_constant(value: object) -> bool:
     """Whether a variable or a class's attribute holds a definition, and not data."""
-    return isinstance(value, _CONSTANT) or hasattr(type(value), "__get__")
+    is_annotation = isinstance(value, TypeVar | ParamSpec) or get_origin(value) is not None
+    return is_annotation or isinstance(value, _CONSTANT) or hasattr(type(value), "__get__")
 
 
 @lru_cache(maxsize=1024)
@@ -310,7 +309,6 @@ def _slots(cls: type) -> list[str]:
     return [name for members in own for name, member in members.items() if type(member) is MemberDescriptorType]
 
 
-@lru_cache(maxsize=1024)
 def _variables(members: tuple[object, ...]) -> list[tuple[str, object, str]]:
     """Return the label, the holder and the name of each variable that some methods, or the functions they call, name.
 
@@ -329,6 +327,9 @@ def _variables(members: tuple[object, ...]) -> list[tuple[str, object, str]]:
             elif at_home:
                 functions += [called for called in _functions_in(value) if called not in functions]
     return sorted(found.values(), key=itemgetter(0))
+
+
+_of_methods = lru_cache(maxsize=1024)(_variables)  # Not for hooks, whose closures would keep a model alive.
 
 
 def _functions_in(member: Any) -> list[FunctionType]:
