@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,18 +24,23 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_rl.compile import lowering, products
+from lightning_rl.compile.overwriting import keep_old_values
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]
-# This draws the eager work's random numbers, from the generator that checkpoints save.
-OPTIONS: dict[str, Any] = {"fallback_random": True}
-BUILD_OPTIONS: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # This draws the eager work's random numbers, from the generator that checkpoints save.
     "reorder_for_locality": False,  # It would move a read of a replay past a write, and so have to copy the replay.
+    "post_grad_custom_post_pass": keep_old_values,
+}
+BUILD_OPTIONS: dict[str, Any] = {
     "cpp.vec_isa_ok": True,  # Inductor would try out each instruction set, for seconds.
     "aot_inductor.precompile_headers": False,  # Making them takes longer than they save in a run's few builds.
     "aot_inductor.enable_line_tables": False,
     "aot_inductor.package": True,
+    "aot_inductor.package_cpp_only": True,
     "size_asserts": False,
 }
+KERNELS_HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>"
 USUAL_COMPILERS = {"darwin": "clang++", "win32": "cl"}
 
 
@@ -77,27 +84,51 @@ def has_compiler() -> bool:
 
 def for_cpu(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
     """Compile a graph ahead of time, into `file`. Calling small kernels from Python would cost as much as they do."""
+    options = OPTIONS | BUILD_OPTIONS | lowering.CPU_OPTIONS
     try:
-        return _built(graph, inputs, file)
+        return _built(graph, inputs, file, options)
     except Exception:
         if not products.give_back(graph):
             raise
-    return _built(graph, inputs, file)
+    return _built(graph, inputs, file, options | {"aot_inductor.custom_ops_to_c_shims": {}})
 
 
-def _built(graph: GraphModule, inputs: list[Tensor], file: Path) -> Graph:
+def _built(graph: GraphModule, inputs: list[Tensor], file: Path, options: dict[str, Any]) -> Graph:
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
     # Inductor runs test programs that it finds in its usual folder, which may be another user's.
     with tempfile.TemporaryDirectory() as folder, temporary_cache_dir(folder):
-        options = OPTIONS | BUILD_OPTIONS | lowering.CPU_OPTIONS | {"aot_inductor.output_path": f"{folder}/graph.so"}
         with _without_collecting(), warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
             files = torch._inductor.aot_compile(_bare_copy(graph), tuple(inputs), options=options)
+        (source,) = (Path(name) for name in files if name.endswith(".cpp"))
+        library = _compiled(source, [name for name in files if name.endswith((".o", ".obj"))])
         with zipfile.ZipFile(file, "w") as archive:
-            for each in map(Path, files):
-                if each.name.endswith((".so", ".wrapper.json")):  # The second lists the operators to call by name.
-                    archive.write(each, f"graph{each.suffix}")
+            archive.write(library, "graph.so")
+            if (operators := source.with_suffix(".json")).exists():  # Those that the graph calls by name.
+                archive.write(operators, "graph.json")
     return load(file.read_bytes())
+
+
+def _compiled(source: Path, objects: list[str]) -> str:
+    """Compile a graph's kernels and the code that calls them side by side, and link them. Inductor would take turns."""
+    from torch._inductor.cpp_builder import BuildOptionsBase, CppBuilder
+
+    def built(name: str, sources: list[str], step: str, level: str = "O3") -> str:
+        flags = json.loads(source.with_name(f"{source.stem}_{step}_flags.json").read_text())
+        flags["cflags"] = [level if flag == "O3" else flag for flag in flags["cflags"]]
+        builder = CppBuilder(name, sources, BuildOptionsBase(**flags), str(source.parent))
+        builder.build()
+        return builder.get_target_file_path()
+
+    def compiled(name: str, code: str, level: str) -> str:
+        part = source.with_name(f"{name}.cpp")
+        part.write_text(code, encoding="utf-8")
+        return built(name, [str(part)], "compile", level)
+
+    calls, header, kernels = source.read_text(encoding="utf-8").partition(KERNELS_HEADER)
+    with ThreadPoolExecutor() as pool:
+        parts = [pool.submit(compiled, "calls", calls, "O1"), pool.submit(compiled, "kernels", header + kernels, "O3")]
+    return built("graph", [*(part.result() for part in parts), *objects], "linker")
 
 
 def _bare_copy(graph: GraphModule) -> GraphModule:

@@ -87,6 +87,30 @@ def test_a_written_input_may_not_overlap_another(tmp_path):
         inductor.for_cpu(traced, inputs, tmp_path / "graph")
 
 
+@pytest.mark.slow
+def test_old_values_are_read_before_they_are_overwritten(tmp_path):
+    def overwrite(a, b, c, d, e, f, g, rows):
+        b.copy_(a)
+        a.add_(10)
+        d.copy_(c)
+        c[rows] = -1.0
+        e[rows] = e[:2].clone()
+        f[rows] = -1.0
+        f.copy_(f.flip(0))
+        g[rows] = -1.0
+        g[1:] = g[:3] * 2
+        return []
+
+    def inputs():
+        return [*(torch.arange(4.0).repeat_interleave(4).view(4, 4) for _ in range(7)), torch.tensor([1, 2])]
+
+    examples, tensors = inputs(), inputs()
+    inductor.for_cpu(inductor.trace(lambda: overwrite(*examples), examples), examples, tmp_path / "graph")(tensors)
+    before = [0, 1, 2, 3]
+    after = [[10, 11, 12, 13], before, [0, -1, -1, 3], before, [0, 0, 1, 3], [3, -1, -1, 0], [0, 0, -2, -2]]
+    assert [tensor[:, 0].tolist() for tensor in tensors[:7]] == after
+
+
 def test_an_interpreted_graph_does_the_work_on_other_tensors():
     inputs = tensors()
     assert_does_the_work(inductor.interpreted(lambda: work(*inputs), inputs), tensors(1), tensors(1))
