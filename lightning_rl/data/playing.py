@@ -178,7 +178,8 @@ def record_agents(
             seen = _on_host(envs.seen)
             actions = in_env_units(acting(seen), actors, envs.spaces)
             actions = {x.key("action"): _disturb(actions[x.key("action")], x, seen, noise) for x in groups}
-            present = [each for env in active for each in recorders[env] if each.note_choice(seen, actions)]
+            sent = {x.name: x.action.to_env(actions[x.key("action")]) for x in groups}
+            present = [each for env in active.tolist() for each in recorders[env] if each.note_choice(seen, sent)]
             envs.step(actions, active)
             outcome = _on_host(envs.outcome)
             raw = {name: as_numpy(x) for name, x in envs.backend.buffers.raw_rewards.items()}
@@ -227,12 +228,12 @@ class _Recorder:
         self._rewards: list[float] = []
         self._lives: list[RecordedEpisode] = []
 
-    def note_choice(self, seen: Arrays, actions: Arrays) -> bool:
-        """Keep what the agent sees and does, and return whether it is there."""
+    def note_choice(self, seen: Arrays, sent: Mapping[str, np.ndarray]) -> bool:
+        """Keep what the agent sees, and its part of each group's actions in the env's units. Return if it is there."""
         if self.group.agents and not seen[self.group.key("mask")][self.place]:
             return False
         self._frames.append(self._frame(seen))
-        self._actions.append(self.group.action.to_env(actions[self.group.key("action")][self.place]))
+        self._actions.append(sent[self.group.name][self.place])
         return True
 
     def note_outcome(self, outcome: Arrays, present: Mapping[Key, Array], raw_rewards: dict[str, np.ndarray]) -> None:

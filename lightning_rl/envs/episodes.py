@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_rl.envs.arrays import Array, NumpyArrays, as_index
+from lightning_rl.envs.gym_spaces import MAPPINGS
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
 from lightning_rl.tensors import move
 
 SUCCESS = "is_success"
 REDUCTIONS = ("last", "sum", "mean")
-MAPPINGS = (dict, Mapping)  # Asking for the abstract class alone takes five times as long.
 
 
 class Start(NamedTuple):

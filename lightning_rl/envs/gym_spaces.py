@@ -1,12 +1,11 @@
 """Gymnasium's spaces as plain data, the places where envs put masks, and the parts that are left out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from lightning_rl.envs.episodes import MAPPINGS
 from lightning_rl.envs.old_api import is_from_old_gym
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.spaces import Composite, Group, Path, Space
@@ -14,6 +13,7 @@ from lightning_rl.spaces.composite import is_legal
 
 MASK = "action_mask"
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary"
+MAPPINGS = (dict, Mapping)  # Asking for the abstract class alone takes five times as long.
 
 
 def _array_space(space: object, path: Path) -> Space | None:
