@@ -60,10 +60,9 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right`, in the form for a graph."""
     rows, depth = left.shape[-2:]
     columns = right.shape[-1]
-    if depth == 1:  # There is nothing to add up, and the compiler joins this with what follows.
-        return (left * right).contiguous()
-    if columns == 1 < rows:  # One column would fill only one place of each vector, and lies in memory as a row does.
-        return multiply(right.mT, left.mT).view(*left.shape[:-1], 1)
+    # These would fill only one place of each vector, or need all weights transposed for one use.
+    if depth == 1 or columns == 1 or (rows == 1 and _lies_by_columns(right)):
+        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
     count = math.prod(left.shape[:-2])
     threads = torch.get_num_threads() if left.numel() * columns >= SHARED_WORK else 1
     turn_left = _lies_by_columns(left)
