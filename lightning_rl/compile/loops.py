@@ -5,17 +5,21 @@ Written out in the large graph, the steps would take minutes to build. Importing
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
+from lightning_rl.compile import inductor
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
 from lightning_rl.networks import scan
-from lightning_rl.networks.modes import TRACING
+from lightning_rl.networks.modes import TRACING, full_precision
 
 Layout = tuple[torch.Size, torch.dtype]
+FEWEST_STEPS = 4  # A shorter loop would not repay its build.
+MOST_BYTES = 2**24  # A compiled loop keeps a copy of its inputs, and on larger ones Python's share is small.
 
 
 class _CompiledLoop:
@@ -48,14 +52,15 @@ class _CompiledLoop:
 @lru_cache(maxsize=32)
 def _loop_for(step: scan.Step, layouts: tuple[Layout, ...], thread: int) -> Callable[..., Tensor]:
     """A compiled loop has working memory, so each thread needs its own."""
-    try:
-        return _CompiledLoop(step, layouts)
-    except NotCompilableError:
-        return partial(scan.loop, step)
+    if inductor.has_compiler():
+        with suppress(NotCompilableError), torch.inference_mode(False), full_precision(torch.device("cpu")):
+            return _CompiledLoop(step, layouts)
+    return partial(scan.loop, step)
 
 
 def _loop(step: scan.Step, *inputs: Tensor) -> Tensor:
-    if TRACING.get():
+    worthwhile = len(inputs[1]) >= FEWEST_STEPS and sum(each.nbytes for each in inputs) <= MOST_BYTES
+    if TRACING.get() or not worthwhile:
         return scan.loop(step, *inputs)
     layouts = tuple((each.shape, each.dtype) for each in inputs)
     return _loop_for(step, layouts, threading.get_ident())(*inputs)

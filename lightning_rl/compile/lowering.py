@@ -66,7 +66,7 @@ def _lower_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> 
 
 
 def _lower_tanh(values: Tensor) -> object:
-    """Inductor's own takes several times as long, and a third of a small update."""
+    """Inductor's own takes several times as long, which is a quarter of a small update."""
     if not values.is_cpu or values.dtype != torch.float32 or values.numel() < MANY_TANH:
         return NotImplemented
     values = values.clamp(-TANH_LIMIT, TANH_LIMIT)
