@@ -1,6 +1,5 @@
 """Tracing work and handing it to Inductor. On a CPU the whole graph becomes one C++ library."""
 
-import gc
 import io
 import json
 import os
@@ -10,9 +9,8 @@ import sys
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +60,7 @@ def interpreted(work: Callable[[], Sequence[Tensor]], inputs: list[Tensor]) -> G
 
 def _traced(work: Callable[[], Sequence[Tensor]], inputs: list[Tensor], lowered: dict[Any, Any]) -> GraphModule:
     # Torch would make a mode for each tensor whose shape it notes, which takes half of the time.
-    with _without_collecting(), tracing(TracingContext(FakeTensorMode())):
+    with tracing(TracingContext(FakeTensorMode())):
         graph = make_fx(lambda *_: list(work()), lowered)(*inputs)
     for node in reversed(graph.graph.nodes):
         if getattr(node.target, "namespace", None) == "profiler":  # Torch's optimisers open such scopes.
@@ -98,7 +96,7 @@ def _built(graph: GraphModule, inputs: list[Tensor], file: Path, options: dict[s
 
     # Inductor runs test programs that it finds in its usual folder, which may be another user's.
     with tempfile.TemporaryDirectory() as folder, temporary_cache_dir(folder):
-        with _without_collecting(), warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
+        with warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
             files = torch._inductor.aot_compile(_bare_copy(graph), tuple(inputs), options=options)
         (source,) = (Path(name) for name in files if name.endswith(".cpp"))
         library = _compiled(source, [name for name in files if name.endswith((".o", ".obj"))])
@@ -145,18 +143,6 @@ def load(contents: bytes) -> Graph:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         zipfile.ZipFile(io.BytesIO(contents)).extractall(folder)
         return torch._C._aoti.AOTIModelContainerRunnerCpu(f"{folder}/graph.so", 1).run
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A build makes millions of objects, and searching them for cycles would take a quarter of its time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def for_device(graph: GraphModule, state: list[Tensor]) -> Graph:
