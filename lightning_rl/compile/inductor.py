@@ -97,7 +97,7 @@ def _built(graph: GraphModule, inputs: list[Tensor], file: Path, options: dict[s
     # Inductor runs test programs that it finds in its usual folder, which may be another user's.
     with tempfile.TemporaryDirectory() as folder, temporary_cache_dir(folder):
         with warnings.catch_warnings(action="ignore"):  # They are about torch's own code.
-            files = torch._inductor.aot_compile(_bare_copy(graph), tuple(inputs), options=options)
+            files: Any = torch._inductor.aot_compile(_bare_copy(graph), tuple(inputs), options=options)
         (source,) = (Path(name) for name in files if name.endswith(".cpp"))
         library = _compiled(source, [name for name in files if name.endswith((".o", ".obj"))])
         with zipfile.ZipFile(file, "w") as archive:
@@ -132,7 +132,8 @@ def _compiled(source: Path, objects: list[str]) -> str:
 def _bare_copy(graph: GraphModule) -> GraphModule:
     """Inductor changes its graph, and would take the trace's notes for its own examples."""
     nodes = torch.fx.Graph()
-    nodes.output(tuple(nodes.graph_copy(graph.graph, {})))
+    results: Any = nodes.graph_copy(graph.graph, {})
+    nodes.output(tuple(results))
     for node in nodes.nodes:
         node.meta.clear()
     return GraphModule(graph, nodes)
