@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from zipfile import BadZipFile
 
 import torch
 
@@ -32,7 +33,7 @@ def saved(checksum: str) -> Graph | None:
     """Return the graph that this user saved for this work, if it is whole."""
     with suppress(OSError):
         for file in _entry(checksum).glob("*.graph"):
-            with suppress(OSError, RuntimeError), file.open("rb") as opened:
+            with suppress(OSError, RuntimeError, BadZipFile), file.open("rb") as opened:
                 _check_own(os.fstat(opened.fileno()))
                 contents = opened.read()
                 if _name(file.parent, contents) == file.name:
