@@ -60,7 +60,7 @@ ROWS = {
     "ppo_memory": (lrl.PPO, GRU, PENDULUM),
     "mixed_actions": (lrl.PPO, {}, {"env": Car}),
     "mappo": (lrl.MAPPO, {}, DUEL),
-    "opponent_pool": (lrl.MAPPO, {}, DUEL | {"opponent_pool": 2, "opponent_interval": 2048}),
+    "opponent_pool": (lrl.MAPPO, {}, DUEL | {"opponent_pool": 5, "opponent_interval": 2048}),
     "turns": (
         lrl.MAPPO,
         {"share_parameters": False, "rollout_steps": 64},
@@ -84,7 +84,8 @@ def lap(name: str, compile: bool, seconds: float) -> dict[str, float]:
         data = lrl.FederatedDataModule(total_frames=TOTAL_FRAMES // 2, seed=0, **source)
     else:
         data = lrl.RolloutDataModule(total_frames=TOTAL_FRAMES, seed=0, **source)
-    watch = Stopwatch(1, seconds)
+    frames_to_fill_pool = source.get("opponent_pool", 0) * source.get("opponent_interval", 0)
+    watch = Stopwatch(max(1, frames_to_fill_pool), seconds)
     fit(model, data, watch, **limits)
     result = watch.lap()
     if "client_env_kwargs" in source:  # A federation logs against the frames of one client.

@@ -191,7 +191,7 @@ FEATURES = {
     "ppo_memory": ("PPO with GRUs", "ppo"),
     "mixed_actions": ("PPO with mixed actions", "ppo"),
     "mappo": ("MAPPO, 2 agents", "ppo"),
-    "opponent_pool": ("MAPPO, 2 agents, with an opponent pool", "ppo"),
+    "opponent_pool": ("MAPPO, 2 agents, with a pool of 5 opponents", "ppo"),
     "turns": ("MAPPO, 50 agents in turn, with separate weights", "ppo"),
 }
 
