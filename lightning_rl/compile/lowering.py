@@ -22,7 +22,10 @@ TANH_DENOMINATOR = (7.804731e-07, 0.00032910387, 0.025890207, 0.467173, 1.0)
 TANH_LIMIT = 9.0  # Here the ratio gives exactly 1.
 MANY_TANH = 128  # Fewer would not repay the longer build.
 # Inductor's options that bear on the code that it writes for a CPU.
-CPU_OPTIONS: dict[str, Any] = products.options()
+CPU_OPTIONS: dict[str, Any] = {
+    "realize_opcount_threshold": 30,  # A `tanh` is then stored, where each of its uses would repeat it in the build.
+    **products.options(),
+}
 
 
 def _lower_adamw(
