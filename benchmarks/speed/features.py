@@ -33,6 +33,7 @@ PENDULUM = {"env": "Pendulum-v1"}
 CARTPOLE = {"env": "CartPole-v1"}
 TEAM = {"env": Together, "env_kwargs": {"agents": 3}}
 DUEL = {"env": Together, "env_kwargs": {"agents": 2}}
+GAME = {"env": InTurn, "env_kwargs": {"agents": 50}}
 
 
 def pendulum_log() -> dict[str, np.ndarray]:
@@ -61,12 +62,11 @@ ROWS = {
     "mixed_actions": (lrl.PPO, {}, {"env": Car}),
     "mappo": (lrl.MAPPO, {}, DUEL),
     "opponent_pool": (lrl.MAPPO, {}, DUEL | {"opponent_pool": 5, "opponent_interval": 2048}),
-    "turns": (
-        lrl.MAPPO,
-        {"share_parameters": False, "rollout_steps": 64},
-        {"env": InTurn, "env_kwargs": {"agents": 50}},
-    ),
+    "turns": (lrl.MAPPO, {"rollout_steps": 64}, GAME),
+    "turns_separate": (lrl.MAPPO, {"rollout_steps": 64, "share_parameters": False}, GAME),
 }
+# Its graph would hold 100 networks, and takes too long to build.
+EAGER_ONLY = ("turns_separate",)
 
 
 def lap(name: str, compile: bool, seconds: float) -> dict[str, float]:
@@ -94,7 +94,10 @@ def lap(name: str, compile: bool, seconds: float) -> dict[str, float]:
 
 
 def sides_of(name: str, seconds: float) -> Sides:
-    return {"eager": repeat(lap, name, False, seconds), "compiled": repeat(lap, name, True, seconds)}
+    sides = {"eager": repeat(lap, name, False, seconds)}
+    if name not in EAGER_ONLY:
+        sides["compiled"] = repeat(lap, name, True, seconds)
+    return sides
 
 
 def main() -> None:

@@ -34,6 +34,9 @@ COMMANDS = {
     "fit": FIT,
     "evaluate": ["-m", "lightning_rl", "evaluate", CHECKPOINT, "--episodes", "1"],
     "inspect": ["-m", "lightning_rl", "inspect", ENV],
+    "inspect_checkpoint": ["-m", "lightning_rl", "inspect", CHECKPOINT],
+    "collect": ["-m", "lightning_rl", "collect", CHECKPOINT, "--episodes", "20", "--output", "output.pkl"],
+    "export": ["-m", "lightning_rl", "export", CHECKPOINT, "--output", "output.pt2"],
     "load_policy": ["-c", f"import lightning_rl; lightning_rl.load_policy({CHECKPOINT!r})([0.0, 0.0, 0.0, 0.0])"],
     "import_torch": ["-c", "import torch"],
 }
@@ -47,6 +50,8 @@ def command_times(name: str, package: Path, folder: Path) -> Generator[dict, Non
     while True:
         result = run(python(package, *COMMANDS[name]), folder)
         del result["printed"]
+        for output in folder.glob("output.*"):
+            output.unlink()
         yield result
 
 

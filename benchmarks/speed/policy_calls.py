@@ -13,7 +13,7 @@ from benchmarks.peers.timing import Turns
 from benchmarks.stored_runs import quiet_trainer
 
 COLUMNS = [f"sensor_{number}" for number in range(500)]
-CALLS_BETWEEN_MARKS = 20
+CALLS_BETWEEN_MARKS = 10
 
 
 def loaded(model: lrl.Algorithm, data: L.LightningDataModule) -> lrl.Policy:
@@ -33,12 +33,12 @@ def call_in_turns(policy: lrl.Policy, observation: object, settings: dict) -> No
             policy(observation)
 
 
-def wide_policy_and_row() -> tuple[lrl.Policy, pd.Series]:
+def wide_policy_and_table() -> tuple[lrl.Policy, pd.DataFrame]:
     steps = np.arange(200)
     values = np.random.default_rng(0).normal(size=(len(steps), len(COLUMNS) + 2))
     log = pd.DataFrame(values, columns=[*COLUMNS, "action", "reward"]).assign(episode=steps // 20)
     data = lrl.TrajectoryDataModule(log, validation_fraction=0, columns={"observations": "sensor_*"})
-    return loaded(lrl.BC(), data), log[COLUMNS].iloc[0]
+    return loaded(lrl.BC(), data), log[COLUMNS]
 
 
 def call(settings: dict) -> None:
@@ -47,9 +47,14 @@ def call(settings: dict) -> None:
 
 
 def call_named(settings: dict) -> None:
-    policy, row = wide_policy_and_row()
-    call_in_turns(policy, row.to_dict(), settings)
+    policy, table = wide_policy_and_table()
+    call_in_turns(policy, table.iloc[0].to_dict(), settings)
 
 
 def call_series(settings: dict) -> None:
-    call_in_turns(*wide_policy_and_row(), settings)
+    policy, table = wide_policy_and_table()
+    call_in_turns(policy, table.iloc[0], settings)
+
+
+def call_table(settings: dict) -> None:
+    call_in_turns(*wide_policy_and_table(), settings)

@@ -192,7 +192,8 @@ FEATURES = {
     "mixed_actions": ("PPO with mixed actions", "ppo"),
     "mappo": ("MAPPO, 2 agents", "ppo"),
     "opponent_pool": ("MAPPO, 2 agents, with a pool of 5 opponents", "ppo"),
-    "turns": ("MAPPO, 50 agents in turn, with separate weights", "ppo"),
+    "turns": ("MAPPO, 50 agents in turn", "ppo"),
+    "turns_separate": ("MAPPO, 50 agents in turn, with separate weights", "ppo"),
 }
 
 # The rows of interfaces.py, and their labels.
@@ -200,11 +201,15 @@ INTERFACES = {
     "fit": "The smallest `lightning-rl fit`",
     "evaluate": "`lightning-rl evaluate` of one episode",
     "inspect": "`lightning-rl inspect ENV`",
+    "inspect_checkpoint": "`lightning-rl inspect` of a checkpoint",
+    "collect": "`lightning-rl collect` of 20 episodes",
+    "export": "`lightning-rl export` as a `torch.export` graph",
     "load_policy": "A process that calls `load_policy` and acts once",
     "import_torch": "A process that only imports torch",
     "call": "A policy's call on one observation",
     "call_named": "A policy's call on a dict of 500 named columns",
     "call_series": "A policy's call on a pandas row of 500 columns",
+    "call_table": "A policy's call on a DataFrame of 200 such rows",
 }
 
 # For time_to_return.py. Stable-Baselines3 has its default arguments, inside the VecNormalize that it advises.
