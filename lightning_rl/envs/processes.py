@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import select
 import sys
 import threading
 import time
@@ -27,6 +28,8 @@ from lightning_rl.seeding import derive_seed, seed_globals
 
 # How long a worker gets to report its error, to be seen to have ended, or to close its envs.
 GRACE_SECONDS = 5
+# How long a process with a core of its own looks for a message before it sleeps. Waking it takes about 40 µs.
+SPIN_SECONDS = 5e-4
 
 
 def deal(num_envs: int, processes: int) -> list[range]:
@@ -122,9 +125,13 @@ class EnvProcesses:
 
     Args:
         make: Makes that object for a number of envs. It has a `close` method.
+        own_cores: Whether each process, and this one, has a core to itself.
     """
 
-    def __init__(self, name: str, shares: Sequence[range], make: Callable[[int], object], seed: int) -> None:
+    def __init__(
+        self, name: str, shares: Sequence[range], make: Callable[[int], object], seed: int, own_cores: bool
+    ) -> None:
+        self._spins = own_cores and sys.platform == "linux"
         self.processes: list[Any] = []
         self.parent_pipes: list[Any] = []
         self.closed = False
@@ -142,7 +149,7 @@ class EnvProcesses:
         bound = threading.current_thread() is threading.main_thread()
         ours, theirs = context.Pipe()
         self.parent_pipes.append(ours)
-        arguments = (CloudpickleWrapper(make), theirs, seed, os.getpid(), bound)
+        arguments = (CloudpickleWrapper(make), theirs, seed, os.getpid(), bound, self._spins)
         self.processes.append(context.Process(target=_work, args=arguments, daemon=True))
         with theirs:
             self.processes[-1].start()
@@ -163,7 +170,7 @@ class EnvProcesses:
             return {number: self._answer(number) for number in numbers}
 
     def _answer(self, number: int) -> object:
-        result, failure = pickle.loads(_next_message(self.parent_pipes[number]))
+        result, failure = pickle.loads(_next_message(self.parent_pipes[number], self._spins))
         if failure is not None:
             raise failure if isinstance(failure, UsageError) else self.workers.death(number, failure)
         return result
@@ -185,11 +192,17 @@ def _packed(message: object) -> bytes:
     return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # A pipe's own `send` would move tensors to shared memory.
 
 
-def _next_message(pipe: Connection) -> bytes:
+def _next_message(pipe: Connection, spins: bool) -> bytes:
+    if spins:
+        waiting = select.poll()
+        waiting.register(pipe, select.POLLIN)
+        deadline = time.perf_counter() + SPIN_SECONDS
+        while not waiting.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()  # On a crowded machine, others run meanwhile.
     return pipe.recv_bytes()
 
 
-def _work(make: Callable[[], object], pipe: Connection, seed: int, parent: int, bound: bool) -> None:
+def _work(make: Callable[[], object], pipe: Connection, seed: int, parent: int, bound: bool, spins: bool) -> None:
     """Answer the parent's calls. The first makes the envs, so that a failure to make them is an answer too."""
     outlast_stop_signals(parent)
     if bound:
@@ -198,7 +211,7 @@ def _work(make: Callable[[], object], pipe: Connection, seed: int, parent: int, 
     made = functools.cache(make)
     with suppress(EOFError, OSError):  # The parent has gone.
         while True:
-            request = _next_message(pipe)
+            request = _next_message(pipe, spins)
             try:
                 method, arguments = pickle.loads(request)
                 answer = _packed((getattr(made(), method)(*arguments), None))

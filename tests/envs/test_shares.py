@@ -131,7 +131,7 @@ def test_a_failure_in_this_process_leaves_no_answer_of_a_worker_unread():
 
 
 def test_after_an_interrupted_wait_no_old_answer_is_taken_for_a_new_one(monkeypatch):
-    def interrupt(pipe):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with opened(Counting, 5, stepping="cores") as envs:

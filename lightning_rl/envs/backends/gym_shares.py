@@ -69,7 +69,8 @@ class GymSharesBackend(Backend):
     Args:
         shares: The envs of each process, from `deal`.
         make: Makes the backend for a number of envs, in a worker.
-        make_own: Does so for the last share, if this process is to step that one itself.
+        make_own: Does so for the last share, if this process is to step that one itself. Each share then has
+            a core.
     """
 
     def __init__(
@@ -83,7 +84,9 @@ class GymSharesBackend(Backend):
         self._shares = shares
         self._own: Share | None = None
         self._own_number = len(shares) - 1 if make_own else None
-        self._processes = EnvProcesses(name, shares[: self._own_number], lambda count: Share(make(count)), seed)
+        self._processes = EnvProcesses(
+            name, shares[: self._own_number], lambda count: Share(make(count)), seed, own_cores=make_own is not None
+        )
         workers = range(len(self._processes.processes))
         try:
             self._processes.send("traits", dict.fromkeys(workers, ()))
