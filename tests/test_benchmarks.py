@@ -49,9 +49,9 @@ def test_a_lap_starts_after_the_warm_up_and_lasts_its_seconds(monkeypatch):
 
 def test_our_side_is_marked_when_it_logs_and_stops_after_its_lap():
     # It logs after every 10 updates, which 40 frames earn. The first update comes at frame 64.
-    changes = {"random_frames": 64, "total_frames": 20_000, "log_every_n_steps": 10, "compile": False}
+    changes = {"random_frames": 64, "total_frames": 20_000, "compile": False}
     watch = timing.Stopwatch(warmup_frames=120, seconds=0)
-    training.train(WORKLOADS["dqn_cartpole"] | changes, watch)
+    training.train(WORKLOADS["dqn_cartpole"] | changes, watch, log_every_n_steps=10)
     assert watch.lap()["frames"] == 40
 
 

@@ -20,6 +20,7 @@ from benchmarks.speed.rounds import Sides, repeat
 from benchmarks.speed.settings import BUILDS, LAP_SECONDS, STEPPING, STEPPINGS, WHOLE_RUN, WORKLOADS
 
 ROWS = (*WORKLOADS, *STEPPING, "whole_run", *BUILDS)
+SHORT_OFFLINE_RUN = 40  # Its epochs have 2 updates, so it soon logs.
 DEFAULT_RUN = """
 import json, lightning as L, lightning_rl as lrl
 trainer = L.Trainer()
@@ -39,6 +40,8 @@ def sides_of(name: str, peers: Path, seconds: float, log: str) -> Sides:
         settings["file"] = log
     if name in BUILDS:
         settings |= {"compile": True, "lap_seconds": 0}
+        if "file" in settings:
+            settings["total_frames"] = SHORT_OFFLINE_RUN
         packages = {"release_compiled": release_in(peers), "compiled": CHECKOUT}
         return {side: repeat(build, call(path, "training.in_turns", settings)) for side, path in packages.items()}
     return training_sides(settings, peers)

@@ -49,7 +49,7 @@ def speed(name: str, accelerator: str, compile: bool, folder: str) -> dict[str, 
         model = lrl.DecisionTransformer(compile=compile)
         file = write_hopper_shaped_data(Path(folder, "data.npz"))
         data = lrl.TrajectoryDataModule(file, validation_fraction=0, seed=0)
-        arguments = {"max_steps": 5000, "log_every_n_steps": 10}
+        arguments = {"max_steps": 25_000}
     elif name == "ppo":
         model = lrl.PPO(rollout_steps=32, batch_size=2048, update_epochs=5, compile=compile)
         data = lrl.RolloutDataModule("lightning_rl/BatchedPendulum-v0", 1024, 30_000_000, seed=0)

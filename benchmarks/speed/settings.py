@@ -102,13 +102,12 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "total_frames": 400_000,
         "peers": ["run_sb3"],
     },
-    # The paper's size. It makes only a few updates a second, so it has to log often to be timed.
+    # The paper's size. A longer run would log less often than every 50 updates, which take several seconds.
     "decision_transformer": TRANSFORMER_SIZE
     | {
         "label": "Decision Transformer (updates)",
         "algorithm": "DecisionTransformer",
-        "total_frames": 2000,
-        "log_every_n_steps": 4,
+        "total_frames": 25_000,
         "warmup_frames": 4,
         "peers": ["run_d3rlpy"],
     },

@@ -58,7 +58,7 @@ def train(settings: dict, watch: Stopwatch, **arguments: object) -> None:
         same = ("num_envs", "total_frames", "seed", "env_kwargs", "stepping", "frames_per_epoch")
         env = settings["env"].replace("mpe2.", "mpe2/")
         data = lrl.RolloutDataModule(env, **{name: settings[name] for name in same if name in settings})
-    fit(model, data, watch, log_every_n_steps=settings.get("log_every_n_steps"), **arguments)
+    fit(model, data, watch, **arguments)
 
 
 def offline_model(settings: dict) -> L.LightningModule:
