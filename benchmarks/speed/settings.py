@@ -10,7 +10,7 @@ the dense `hidden_sizes`. A replay workload acts at random for `random_frames`, 
 
 from typing import Any
 
-LAP_SECONDS = 2.5
+LAP_SECONDS = 2.0
 _PPO = {
     "algorithm": "PPO",
     "seed": 0,
