@@ -87,8 +87,7 @@ class ActorCritic(OffPolicyAlgorithm):
         is_delayed = self.updates % self.actor_interval != 0
         return ("actor",) if waits or is_delayed else ()
 
-    def draws(self, experience: TensorDict) -> Iterator[Draw | TensorDict]:
-        draws = super().draws(experience)
+    def amend(self, draws: Iterator[Draw | TensorDict]) -> Iterator[Draw | TensorDict]:
         warm_up = self.warm_up
         if warm_up is None or not self.diverges_offline:  # The other algorithms stay near the data by themselves.
             return draws

@@ -409,7 +409,7 @@ class OffPolicyAlgorithm(Algorithm):
         if not self._explorers:
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self._only_stores = not overrides(self, OffPolicyAlgorithm, STORING_HOOKS)
-        self._shares_rounds = self._only_stores and not overrides(self, OffPolicyAlgorithm, ["batches"])
+        self._shares_rounds = self._only_stores and not overrides(self, OffPolicyAlgorithm, ["batches", "draws"])
         self._observes = not self._only_stores or self.scaling == "running" or self.critics_remember
         self._carries = self.critics_remember or self.value_head is not None
         tells_other_ranks = run.world.size > 1 and (self._observes or self._carries)
@@ -582,9 +582,13 @@ class OffPolicyAlgorithm(Algorithm):
         updates = int(experience["updates"])
         beta = self.priority_beta + (1 - self.priority_beta) * self.run.progress
         if not self._wraps_sampler:
-            return self.experience.draws(updates, self.batch_size, beta)
+            return self.amend(self.experience.draws(updates, self.batch_size, beta))
         sampler = self.sampler
-        return (self.experience.sample(self.batch_size, beta, through=sampler) for _ in range(updates))
+        return self.amend(self.experience.sample(self.batch_size, beta, through=sampler) for _ in range(updates))
+
+    def amend(self, draws: Iterator[Draw | TensorDict]) -> Iterator[Draw | TensorDict]:
+        """Return a round's batches with any entries that the algorithm adds. Their number stays."""
+        return draws
 
     @property
     def steps_per_batch(self) -> int:

@@ -11,11 +11,14 @@ from lightning_rl.training import hooks
 from lightning_rl.training.callback import find_callback
 from lightning_rl.training.loop import plan_run
 
-# Rough seconds on one core. `benchmarks.speed.start_up` and `benchmarks.speed.features` measure such figures.
+# Rough seconds on one core. The benchmarks of builds and of features measure such figures.
 BUILD = 15.0
+BUILD_OF_TENSOR = 0.4  # Each trained tensor brings its own products and its own part of the optimiser's step.
 SAVED_BY_UPDATE = 1e-3
 SAVED_BY_STEP = 1e-4  # Of all envs at once.
 SAVED_BY_PRODUCT = 3e-11  # For each weight of a matrix and each step of a batch.
+# Beyond this, a build's time and memory grow faster than the graph. With 600 it took over 5 minutes and 5 GB.
+MOST_TENSORS = 150
 
 
 def decide(model: Any, limits: Limits, copies: int = 1) -> tuple[bool, str]:
@@ -26,15 +29,18 @@ def decide(model: Any, limits: Limits, copies: int = 1) -> tuple[bool, str]:
     """
     if obstacle := _obstacle(model):
         return False, obstacle
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if len(trained) > MOST_TENSORS:
+        return False, f"its {len(trained):,} tensors of weights would take too long to build"
     updates, steps = _length(model, limits)
     most_batches = model.trainer.limit_train_batches
     if isinstance(most_batches, int) and limits.max_epochs and model.trainer.lightning_module is model:
         updates = min(updates, most_batches * limits.max_epochs)
         steps = 0
-    weights = sum(each.numel() for each in model.parameters() if each.requires_grad and each.ndim == 2)
+    weights = sum(each.numel() for each in trained if each.ndim == 2)
     saved_by_update = SAVED_BY_UPDATE + SAVED_BY_PRODUCT * weights * model.steps_per_batch
     saved = copies * (updates * limits.accumulate * saved_by_update + steps * SAVED_BY_STEP)
-    if saved < BUILD:
+    if saved < BUILD + BUILD_OF_TENSOR * len(trained):
         return False, f"its {copies * updates:,} updates are too few to repay a build"
     return True, f"its {copies * updates:,} updates repay the build"
 

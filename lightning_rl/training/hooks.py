@@ -27,7 +27,7 @@ GRADIENT_HOOKS = (
 # An algorithm's own hooks, which are called in any case.
 UPDATE_HOOKS = ("after_batch", "after_update", "finish_batch", "move_targets")
 STORING_HOOKS = ("store", "prepare", "observe", "update_statistics")
-ROLLOUT_HOOKS = ("before_rollout", *STORING_HOOKS, "batches", "draws")
+ROLLOUT_HOOKS = ("before_rollout", *STORING_HOOKS, "batches", "draws", "amend")
 # Lightning's classes cannot declare anything. All of these would declare both.
 _STOCK = {getattr(callbacks, name) for name in callbacks.__all__} - {callbacks.LambdaCallback}
 

@@ -7,8 +7,12 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 
 import lightning_rl as lrl
+from lightning_rl.policy.actors import random_action
+from lightning_rl.policy.exploration import EpsilonActor
+from lightning_rl.replay.rows import RowSampler
 from tests import runs
 from tests.release.stored_runs import RUNS, STORED, behaviour, behaviours, counts, folder
 
@@ -36,9 +40,34 @@ def test_a_stopped_run_loads_and_acts_as_it_did(release, name):
     assert_close(behaviours(RUNS[name]), EXPECTED[release][name]["stopped"], 1e-5)
 
 
+@pytest.fixture
+def draws_as_released(monkeypatch):
+    """Use up random numbers as the releases did, so that all else about a resumed run can be compared with theirs."""
+    draw_points = RowSampler.draw_points
+    starts_at = RowSampler.starts_at
+
+    def by_rejection(self, count, rng):
+        if self._tree is not None:
+            return draw_points(self, count, rng)
+        found = []
+        while len(found) < count:
+            rows = (rng.random(2 * count * (self.window.length or 1)) * self.filled).astype(np.int64)
+            found += rows[self._starts[rows]].tolist()
+        return np.array(found[:count])
+
+    def only_when_needed(self, action, step):
+        random = torch.rand(*action.shape[:-1], 1) < self.epsilon
+        return torch.where(random, random_action(self.group, step), action) if random.any() else action
+
+    monkeypatch.setattr(RowSampler, "draw_points", by_rejection)
+    monkeypatch.setattr(RowSampler, "starts_at", lambda self, x: x if self._tree is None else starts_at(self, x))
+    monkeypatch.setattr(EpsilonActor, "randomize", only_when_needed)
+    monkeypatch.setattr("lightning_rl.replay.sampler.BLOCK_BYTES", 1)
+
+
 @pytest.mark.slow
 @every_run
-def test_a_stopped_run_resumes_to_the_same_policy(release, name):
+def test_a_stopped_run_resumes_to_the_same_policy(release, name, draws_as_released):
     run, expected = RUNS[name], EXPECTED[release][name]
     shutil.copytree(folder(release) / name, "run")
     with warnings.catch_warnings(record=True) as caught:

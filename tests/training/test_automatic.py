@@ -65,8 +65,9 @@ CASES = {
     "little time": (lrl.SAC, LONG, {"max_time": {"seconds": 5}}, "eager, because max_time"),
     "only steps": (lrl.SAC, partial(frames, None), {"max_steps": 30_000}, "compiled, because its 30,000 updates"),
     "episodes": (lrl.REINFORCE, LONG, {}, "eager, because batches of whole episodes"),
-    "small clone": (lrl.BC, log, {"max_steps": 1000}, "eager, because its 1,000 updates"),
-    "transformer": (lrl.DecisionTransformer, log, {"max_steps": 1000}, "compiled, because its 1,000 updates"),
+    "small clone": (lrl.BC, log, {"max_steps": 3000}, "eager, because its 3,000 updates"),
+    "transformer": (lrl.DecisionTransformer, log, {"max_steps": 3000}, "compiled, because its 3,000 updates"),
+    "deep": (partial(lrl.SAC, lrl.MLP([2] * 80)), LONG, {}, "eager, because its 175 tensors of weights"),
 }
 
 
@@ -110,7 +111,7 @@ def test_a_hook_that_could_tell_keeps_it_eager_and_is_named(said):
 
 
 def test_a_federations_clients_share_the_build(said):
-    for clients, expected in ((1, "eager"), (4, "compiled")):
+    for clients, expected in ((1, "eager"), (6, "compiled")):
         start(lrl.Federated(lrl.SAC()), lrl.FederatedDataModule(toys.Aim, [{}] * clients, total_frames=5000, seed=0))
         (line,) = said()
         assert f"{expected}, because its {clients * 4000:,} updates" in line
@@ -132,7 +133,7 @@ def test_a_short_run_that_is_made_long_stays_eager_unless_it_is_told(said):
 @pytest.mark.slow
 def test_a_compiled_run_stays_compiled_however_little_is_left(traced_only, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(automatic, "BUILD", 0.0)
+        patch.setattr(automatic, "SAVED_BY_UPDATE", 100.0)
         whole = runs.fit(runs.replaying()).model
         runs.fit(runs.replaying(), root="run", max_epochs=2)
     resumed = runs.fit(runs.replaying(), ckpt_path=runs.LAST).model
@@ -143,9 +144,9 @@ def test_a_compiled_run_stays_compiled_however_little_is_left(traced_only, monke
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:compile=True")
 def test_what_it_had_to_give_up_is_said_without_a_warning_and_is_saved(traced_only, monkeypatch, said):
-    monkeypatch.setattr(automatic, "BUILD", 0.0)
+    monkeypatch.setattr(automatic, "SAVED_BY_UPDATE", 100.0)
     pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
     runs.fit(runs.replaying(), root="run", callbacks=[pruning, ModelCheckpoint("saved", "end")])
     _, later = said()
-    assert "The updates go on eagerly, because its work has changed" in later
+    assert "The updates go on eagerly, because its work changes Linear.weight" in later
     assert read_checkpoint("saved/end.ckpt")[SECTION]["run"]["compiled"] == ["storing"]

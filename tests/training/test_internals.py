@@ -23,7 +23,7 @@ from tests.runs import LAST, Watch, fit, ppo
 PACKAGE = Path(lrl.__file__).parent
 # The private names of other libraries that are used outside internals.py. docs/architecture.md gives the reasons.
 ELSEWHERE = {
-    *("_foreach_lerp_", "_foreach_mul", "_fused_adamw_", "_inductor", "_dynamo", "_C", "_aoti", "_linear_pointwise"),
+    *("_foreach_lerp_", "_foreach_mul", "_fused_adamw_", "_inductor", "_dynamo", "_C", "_aoti", "_foreach_copy_"),
     *("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
     *("_schema", "_index_put_impl_", "_unsafe_view"),
     *("_max_episode_steps", "_env", "_get_file_writer", "_run_exitfuncs", "_backward_hooks"),

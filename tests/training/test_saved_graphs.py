@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import lightning_rl as lrl
-from lightning_rl.compile import cache, inductor
+from lightning_rl.compile import cache, inductor, loops
 from lightning_rl.compile.fingerprint import fingerprint
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.errors import NotCompilableError
@@ -34,7 +34,7 @@ def test_a_graph_serves_other_seeds_but_not_an_edited_loss_and_not_when_it_is_da
         assert_close(*(model.state_dict() for model in models), atol=2e-5, rtol=1e-4)
         return len(traces) - before
 
-    assert [traces_of_a_run(0), traces_of_a_run(1)] == [2, 0]  # One acts, and one updates.
+    assert [traces_of_a_run(0), traces_of_a_run(1)] == [3, 0]  # They act, store and update.
     file = min(cache.folder().glob("*/*.graph"), key=lambda file: file.stat().st_mtime)
     file.write_bytes(file.read_bytes()[:-9] + b"different")
     assert [traces_of_a_run(0), traces_of_a_run(0)] == [1, 0]
@@ -50,11 +50,13 @@ def test_an_algorithms_graphs_have_the_same_names_whatever_the_seed(name, monkey
     monkeypatch.setattr(cache, "saved", lambda name: names[-1].append(name))
     for seed in (0, 1):
         names.append([])
+        loops._loop_for.cache_clear()
         fit(MODELS[name][0](compile=True), MODELS[name][1], max_steps=2, seed=seed)
     assert names[0] == names[1] and len(set(names[0])) >= 2
 
 
 def test_processors_with_other_instructions_do_not_share_a_graph(monkeypatch):
+    monkeypatch.setattr(cache, "saved", lambda checksum: None)
     built, own = [], dict(torch.cpu.get_capabilities())
     for other in ({}, {"num_logical_cores": 999}, {"avx512_bf16": not own.get("avx512_bf16")}):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda other=other: own | other)

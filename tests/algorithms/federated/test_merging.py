@@ -69,7 +69,7 @@ def test_each_client_traces_its_own_update_and_it_sees_the_merges(monkeypatch):
     graphs = []
     monkeypatch.setattr(inductor, "for_cpu", lambda *given: graphs.append(given) or as_traced(*given))
     model, eager = fit(lrl.Federated(algorithm(compile=True), 3)), fit()
-    assert len(graphs) == 4  # Each acts, and updates.
+    assert len(graphs) == 6  # Each acts, stores and updates.
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), atol=1e-5, rtol=0)
 
 
