@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head, returns_so_far
 from lightning_rl.algorithms.critics import QCritic, QCritics, check_head, episode_q_values, unroll_memories
@@ -413,7 +414,9 @@ class OffPolicyAlgorithm(Algorithm):
         self._observes = not self._only_stores or self.scaling == "running" or self.critics_remember
         self._carries = self.critics_remember or self.value_head is not None
         tells_other_ranks = run.world.size > 1 and (self._observes or self._carries)
-        traceable = self._only_stores and self.device.type == "cpu" and not tells_other_ranks
+        trainer = internals.trainer_of(self)
+        plain_cpu = self.device.type == "cpu" and (trainer is None or trainer.precision == "32-true")
+        traceable = self._only_stores and plain_cpu and not tells_other_ranks
         self._storing = CompiledStoring(self._take_in, self, self.compiled_parts) if traceable else self._take_in
 
     def _begin_on_log(self) -> None:

@@ -46,7 +46,7 @@ class CompiledActing:
         if self._randomizing not in self._graphs:
             self._graphs[self._randomizing] = self._compile()
         self._graph, self._actions = self._graphs[self._randomizing]
-        if self._graph.in_doubt or self._graph.numbers_changed():
+        if self._graph.needs_check():
             self._graph.check(self._acting.memory.values())
         return True
 

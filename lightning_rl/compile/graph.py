@@ -109,12 +109,16 @@ class CheckedGraph:
         """Have it checked before its next call."""
         self.in_doubt = True
 
-    def numbers_changed(self, frames: int | None = None) -> bool:
-        """Whether an env or a thread has changed a number that the work may read. It looks once at each `frames`."""
-        if frames is not None and frames == self._looked_at:
-            return False
-        self._looked_at = frames
-        return self._numbers.changed()
+    def needs_check(self, frames: int | None = None) -> bool:
+        """Whether it is in doubt, as it also is once an env or a thread has changed a number that the work may read.
+
+        Args:
+            frames: Those of the run. It looks at the numbers only once while they stay the same.
+        """
+        if frames is None or frames != self._looked_at:
+            self._looked_at = frames
+            self.in_doubt = self.in_doubt or self._numbers.changed()
+        return self.in_doubt
 
     def check(self, inputs: Iterable[Array] = ()) -> None:
         """Do the work eagerly, see that it has the graph's operations, and take over the tensors that it now uses."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from copy import copy
 from functools import partial
-from operator import call
+from operator import call, itemgetter
 from typing import Any, Self, TextIO
 
 from lightning_rl.compile.python_state import Readers, reachable
@@ -116,10 +116,15 @@ class Numbers:
         self._readers: Readers = {}
         self._values: list[object] = []
         self._unread: set[Hashable] = set()
+        self._joined: list[Callable[[], object]] = []
+        self._joined_values: list[object] = []
 
     def changed(self) -> bool:
         """Whether one has changed since `watch`. This takes a few microseconds."""
-        return list(map(call, self._readers.values())) != self._values
+        try:
+            return list(map(call, self._joined)) != self._joined_values
+        except KeyError:
+            return True
 
     def watch(self, state: Attributes) -> None:
         """Start from a state in which the work is right. A number that it has survived a change of is left out."""
@@ -127,3 +132,18 @@ class Numbers:
         self._unread.update(place for (place, read), value in pairs if read() != value)
         self._readers = {place: read for place, read in state.numbers().items() if place not in self._unread}
         self._values = list(map(call, self._readers.values()))
+        self._joined = _join(self._readers.values())
+        self._joined_values = list(map(call, self._joined))
+
+
+def _join(readers: Iterable[Any]) -> list[Callable[[], object]]:
+    """Put one reader in the place of all that look up a key in the same dict."""
+    joined = []
+    tables: dict[int, tuple[object, list[Hashable]]] = {}
+    for read in readers:
+        table = getattr(getattr(read, "func", None), "__self__", None)
+        if type(table) is dict:
+            tables.setdefault(id(table), (table, []))[1].extend(read.args)
+        else:
+            joined.append(read)
+    return joined + [partial(itemgetter(*keys), table) for table, keys in tables.values()]

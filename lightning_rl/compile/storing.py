@@ -1,26 +1,21 @@
 """Taking a rollout into a replay as a graph."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_rl.compile.graph import CheckedGraph
 from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.errors import NotCompilableError
-from lightning_rl.networks.modes import full_precision
 from lightning_rl.tensors import Key, as_arrays, flatten, to_tensordict
-
-CPU = torch.device("cpu")
 
 
 class CompiledStoring:
-    """Does what `store` does, through a graph while that is among the `parts`. `model` is the algorithm."""
+    """Does what `store` does, through a graph while that is among the `parts`."""
 
-    def __init__(self, store: Callable[[TensorDict], None], model: Any, parts: CompiledParts) -> None:
+    def __init__(self, store: Callable[[TensorDict], None], model: nn.Module, parts: CompiledParts) -> None:
         self._store = store
         self._model = model
         self._parts = parts
@@ -33,8 +28,7 @@ class CompiledStoring:
         """Store a rollout."""
         if "storing" in self._parts.in_use:
             try:
-                with full_precision(CPU):  # The graph holds its own casts.
-                    self._through_graph(rollout)
+                self._through_graph(rollout)
                 return
             except NotCompilableError:
                 self._parts.give_up("storing")
@@ -60,6 +54,5 @@ class CompiledStoring:
 
     def _work(self, inputs: list[Tensor]) -> list[Tensor]:
         steps = dict(zip(self._layout, inputs, strict=True))
-        with self._model.precision():
-            self._store(to_tensordict(steps, steps["is_init",].shape[:2]))
+        self._store(to_tensordict(steps, steps["is_init",].shape[:2]))
         return []

@@ -86,6 +86,7 @@ class _Graphs(ABC):
         self._module = cast(L.LightningModule, model)
         self.frozen_groups: tuple[str, ...] | None = None
         self._graphs: dict[Hashable, UpdateGraph] = {}
+        self._in_use: dict[Hashable, UpdateGraph] = {}  # Those for the weights that are trained at present.
         self._weights = list(model.parameters())
         self._source = _SourceCopy()
 
@@ -96,20 +97,31 @@ class _Graphs(ABC):
     def _prepare(self) -> None:  # noqa: B027
         """Make the tensors that the work would otherwise make for itself, before each time that it is recorded."""
 
-    def _run(self, drawn: Draw | TensorDict, variant: Hashable = None) -> UpdateGraph:
-        """Call the batch's graph, and return it. Nothing has changed if `NotCompilableError` is raised."""
+    def _run(self, drawn: Draw | TensorDict, variant: Hashable = None, watched: bool = True) -> UpdateGraph:
+        """Call the batch's graph, and return it. Nothing has changed if `NotCompilableError` is raised.
+
+        Args:
+            watched: Whether a hook may have frozen or thawed weights since the last call, and raised no doubt.
+        """
         if not isinstance(drawn, Draw):
             drawn = Draw(drawn.shape, flatten(drawn))
         inputs = drawn.choice.values()
         source = 0 if drawn.source is None else self._source.take(drawn.source)
-        kind = (drawn.shape, drawn.read, source, *drawn.choice, *map(_LAYOUT, inputs))
-        key = (variant, self.model.frozen_groups, kind, *map(_TRAINED, self._weights))
+        key = (variant, self.model.frozen_groups, drawn.shape, drawn.read, source, *drawn.choice, *map(_LAYOUT, inputs))
+        if watched:
+            self._in_use.clear()
+        graph = self._in_use.get(key)
+        if graph is None or graph.run.needs_check(self.model.frames):
+            graph = self._in_use[key] = self._find((key, *map(_TRAINED, self._weights)), drawn, variant)
+        graph.run(inputs)
+        return graph
+
+    def _find(self, key: Hashable, drawn: Draw, variant: Hashable) -> UpdateGraph:
         graph = self._graphs.get(key)
         if graph is None:
             graph = self._graphs[key] = self._compile(drawn, variant)
-        elif graph.run.in_doubt or graph.run.numbers_changed(self.model.frames):
-            graph.run.check(inputs)
-        graph.run(inputs)
+        elif graph.run.needs_check(self.model.frames):
+            graph.run.check(drawn.choice.values())
         return graph
 
     def _compile(self, drawn: Draw, variant: Hashable) -> UpdateGraph:
@@ -191,8 +203,8 @@ class CompiledUpdate(_Graphs):
         self._rate_values: list[float] = []
         self._settings: list[Any] = []
 
-    def __call__(self, drawn: Draw | TensorDict, variant: Hashable = None) -> UpdateGraph:
-        """Update the model, and return the graph that did."""
+    def __call__(self, drawn: Draw | TensorDict, variant: Hashable = None, watched: bool = True) -> UpdateGraph:
+        """Update the model, and return the graph that did. The arguments are those of `_run`."""
         groups = self.optimizer.param_groups
         if (settings := list(map(_ADAM_SETTINGS, groups))) != self._settings:
             if settings[: len(self._settings)] != self._settings:
@@ -203,7 +215,7 @@ class CompiledUpdate(_Graphs):
             for tensor, rate in zip(self._rates, rates, strict=False):
                 tensor.fill_(rate)
             self._rate_values = [float(rate) for rate in rates]
-        return self._run(drawn, variant)
+        return self._run(drawn, variant, watched)
 
     def _work(self, batch: TensorDict, variant: Any) -> dict[Tensor, Tensor]:
         """Update with the rates as tensors, so that a schedule needs no new graph."""

@@ -181,7 +181,7 @@ class Update:
         forward: Callable[[TensorDict], Any] | None = None,
     ) -> None:
         """Train on a batch outside Lightning's loop, and finish it. The arguments are those of `run_in_steps`."""
-        if self._from_draws and self._run_from_draw(drawn):
+        if self._from_draws and self._run_from_draw(drawn, watched=False):
             self.model.count_update()
             return
         batch = as_batch(drawn)
@@ -229,12 +229,15 @@ class Update:
         Args:
             drawn: What the batch was read from. The caller must then go on with `finish`.
         """
-        if self._from_draws and drawn is not None:
-            return self._run_from_draw(drawn)
-        if not isinstance(self.compiled, CompiledUpdate) or (graph := self._call(self.compiled, batch)) is None:
+        if not isinstance(self.compiled, CompiledUpdate):
             return False
-        self.model.recorded.update(graph.copy_recorded())
-        return True
+        with full_precision(self.model.device):  # The graph holds its own casts.
+            if self._from_draws and drawn is not None:
+                return self._run_from_draw(drawn, watched=True)
+            graph = self._call(self.compiled, batch)
+        if graph is not None:
+            self.model.recorded.update(graph.copy_recorded())
+        return graph is not None
 
     def finish(self, batch: TensorDict, updated: bool) -> None:
         """Do what the model's `finish_batch` does, or the part of it that a graph has left."""
@@ -249,11 +252,11 @@ class Update:
             self.model.recorded.update(self._finished.copy_recorded())
             self._finished = None
 
-    def _run_from_draw(self, drawn: Draw | TensorDict) -> bool:
+    def _run_from_draw(self, drawn: Draw | TensorDict, watched: bool) -> bool:
         model = self.model
         share = model.target_share(model.updates + 1)
         assert isinstance(self.compiled, CompiledUpdate)
-        self._finished = self._call(self.compiled, drawn, 0.0 if share == 1 else share)
+        self._finished = self._call(self.compiled, drawn, 0.0 if share == 1 else share, watched)
         if self._finished is None:
             return False
         if share == 1:  # Whole copies are rare, and repay no graph of their own.
@@ -269,13 +272,16 @@ class Update:
             self.model.move_targets(target_share)
 
     def _call(
-        self, compiled: CompiledUpdate, drawn: Draw | TensorDict, target_share: float | None = None
+        self,
+        compiled: CompiledUpdate,
+        drawn: Draw | TensorDict,
+        target_share: float | None = None,
+        watched: bool = True,
     ) -> UpdateGraph | None:
         """Run the graph and note its metrics. Return None, with nothing changed, if the run has to go on eagerly."""
         model = self.model
         try:
-            with full_precision(model.device):  # The graph holds its own casts.
-                graph = compiled(drawn, target_share)
+            graph = compiled(drawn, target_share, watched)
         except NotCompilableError as reason:
             self.go_eager(str(reason))
             return None

@@ -43,7 +43,6 @@ def test_every_part_of_a_frame_stays_in_a_graph_and_gives_the_eager_weights_and_
 
 def test_the_critics_stored_memory_keeps_the_casts_of_mixed_precision(traced_only):
     eager, compiled = assert_same_as_eager(*FRAMES["memory"], precision="bf16-mixed", max_steps=2)
-    assert compiled.compiled_parts.in_use == set(PARTS)
     assert_close(compiled.replay_state()["rows"], eager.replay_state()["rows"], atol=1e-6, rtol=1e-5)
 
 
