@@ -139,7 +139,7 @@ class Numbers:
 def _join(readers: Iterable[Any]) -> list[Callable[[], object]]:
     """Put one reader in the place of all that look up a key in the same dict."""
     joined = []
-    tables: dict[int, tuple[object, list[Hashable]]] = {}
+    tables: dict[int, tuple[Any, list[Hashable]]] = {}
     for read in readers:
         table = getattr(getattr(read, "func", None), "__self__", None)
         if type(table) is dict:
