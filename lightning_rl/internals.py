@@ -365,6 +365,16 @@ def outside_hooks(model: L.LightningModule) -> Iterator[None]:
         model._current_fx_name = hook
 
 
+def logged_metrics(trainer: L.Trainer) -> list[tuple[object, str]]:
+    """Return the object and the attributes that `callback_metrics` and its siblings are read from."""
+    return [(trainer._logger_connector, f"_{kind}_metrics") for kind in ("callback", "logged", "progress_bar")]
+
+
+def detects_anomalies(trainer: L.Trainer) -> bool:
+    """Return whether the Trainer was given `detect_anomaly`, which it turns on only once the run has been set up."""
+    return trainer._detect_anomaly
+
+
 def step_counters(trainer: L.Trainer) -> list[tuple[object, str]]:
     """Return the objects and attributes that `global_step` is read from."""
     loop = trainer.fit_loop.epoch_loop

@@ -147,7 +147,8 @@ class Algorithm(AlgorithmInterface):
     def keep_compiling(self, parts: Sequence[Part]) -> None:
         """Compile what the run did before it was resumed, unless the user has said otherwise."""
         if self.compile_asked == "auto" and self.device.type == "cpu" and set(parts) != self.compiled_parts.in_use:
-            self.compiled_parts.choose(parts, "it was so before it was resumed")
+            advice = "" if "updating" in parts else ". To compile the rest, set compile=True"
+            self.compiled_parts.choose(parts, f"it was so before it was resumed{advice}")
 
     def store(self, rollout: TensorDict) -> TensorDict:
         """Count a rollout's frames, and return what `prepare` makes of it. A run without envs has no rollouts."""

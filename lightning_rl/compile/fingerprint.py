@@ -80,6 +80,7 @@ _READS = {
     Tensor.numpy: "numpy()",
     Tensor.__array__: "numpy",
     Tensor.__float__: "float()",
+    Tensor.__bool__: "if or bool()",
     Tensor.__repr__: "print or str()",
     Tensor.__format__: "a format string",
 }
@@ -122,7 +123,8 @@ class _Recorder(TorchDispatchMode):
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_USES = ("bool", "int", "float", "index", "hash", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+_USES: tuple[str, ...] = ("bool", "int", "float", "index", "hash", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+_USES += ("getattr", "getitem", "contains", "len", "iter")
 
 
 @contextmanager

@@ -22,12 +22,14 @@ from lightning_rl.seeding import isolated
 from lightning_rl.tensors import Array
 
 Work = Callable[[list[Tensor]], Sequence[Tensor]]
-CHANGED = "its work has changed; keep what changes in a buffer"
+# As a share of the results' norm. It is far above what rounding gives, even in 16 bits.
+LARGEST_ERROR = 0.05
+CHANGED = "its work has changed, and a graph follows no new setting or layer, only tensors that change in place"
 NO_COMPILER = (
     "There is no C++ compiler, so graphs run operator by operator, at a fraction of their speed. Install g++ or "
     "clang++, or name yours in the variable CXX."
 )
-TENSORS_ONLY = "keep state in buffers, report with self.record, and draw from torch"
+TENSORS_ONLY = "change buffers in place, report with self.record, and draw from torch"
 
 _GRAPHS: WeakSet["CheckedGraph"] = WeakSet()
 
@@ -79,7 +81,26 @@ class CheckedGraph:
             self._graph, found = _find_or_build(self._work_in_place, list(owners()), self.outputs)
         self._checksum = found.checksum
         self._state = [tensor.detach() for tensor in found.state]
+        if self.outputs:
+            self._try_out([tensor for tensor in self._state if tensor.untyped_storage() in found.written])
         _GRAPHS.add(self)
+
+    def _try_out(self, written: list[Tensor]) -> None:
+        """Make one call and undo it. That builds a device's graph, and on a CPU shows a compiler's error."""
+        with _recording(), undone():
+            self._prepare()
+            self._work_in_place()
+            expected = _as_vector(self.outputs)
+        before = [tensor.clone() for tensor in written]
+        try:
+            with _giving_up_on_errors(), isolated():
+                self._graph(self._state)
+            error = (_as_vector(self.outputs) - expected).norm()
+        finally:
+            for tensor, values in zip(written, before, strict=True):
+                tensor.copy_(values)
+        if error.is_cpu and expected.isfinite().all() and not error <= LARGEST_ERROR * (expected.norm() + 0.01):
+            raise NotCompilableError("the compiler's graph does not give the eager results")
 
     def _work_in_place(self) -> list[Tensor]:
         results = self._work(self._inputs)
@@ -143,19 +164,31 @@ def _as_array(tensor: Tensor) -> Array:
     return tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else None
 
 
+def _as_vector(outputs: list[Tensor]) -> Tensor:
+    """Join the real numbers. A choice between near ties may differ through rounding alone."""
+    reals = [output.flatten().float() for output in outputs if output.is_floating_point()]
+    return torch.cat(reals) if reals else torch.zeros(0)
+
+
 @contextmanager
 def _recording() -> Iterator[None]:
     token = TRACING.set(True)
     try:
-        with torch.no_grad():
+        with _giving_up_on_errors(), torch.no_grad():
             yield
+    finally:
+        TRACING.reset(token)
+
+
+@contextmanager
+def _giving_up_on_errors() -> Iterator[None]:
+    try:
+        yield
     except (NotCompilableError, UsageError):
         raise
     except Exception as error:  # Tracing and the C++ or Triton build fail in many ways, none of them fatal.
         reason = next(iter(str(error).strip().splitlines()), "")
         raise NotCompilableError(f"of {type(error).__name__}: {reason}") from error
-    finally:
-        TRACING.reset(token)
 
 
 def _repeatable(work: Callable[[], Sequence[Tensor]], owners: list[object]) -> tuple[Fingerprint, Attributes]:
@@ -189,16 +222,4 @@ def _find_or_build(
     with isolated():
         if on_cpu:
             return saved.saved_or_built(found.checksum, partial(inductor.for_cpu, traced, state)), found
-        return _built_for_device(inductor.for_device(traced, state), state), found
-
-
-def _built_for_device(graph: Graph, state: list[Tensor]) -> Graph:
-    """Make a first call, which is when a device's graph is built, and undo it."""
-    before = [tensor.clone() for tensor in state]
-    try:
-        graph(state)
-    finally:
-        for tensor, values in zip(state, before, strict=True):
-            if not torch.equal(tensor, values):  # One that is only read may not be writable.
-                tensor.copy_(values)
-    return graph
+        return inductor.for_device(traced, state), found

@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_rl.compile import lowering, products
-from lightning_rl.compile.overwriting import keep_old_values
+from lightning_rl.compile.overwriting import keep_old_values, read_after_writes
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]
 OPTIONS: dict[str, Any] = {
@@ -31,6 +31,7 @@ OPTIONS: dict[str, Any] = {
     "post_grad_custom_post_pass": keep_old_values,
 }
 BUILD_OPTIONS: dict[str, Any] = {
+    "_pre_fusion_custom_pass": read_after_writes,
     "cpp.vec_isa_ok": True,  # Inductor would try out each instruction set, for seconds.
     "aot_inductor.precompile_headers": False,  # Making them takes longer than they save in a run's few builds.
     "aot_inductor.enable_line_tables": False,

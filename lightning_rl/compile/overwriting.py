@@ -1,8 +1,4 @@
-"""A pass that keeps Inductor from overwriting an input whose old values are still needed.
-
-Inductor drops every clone, makes an `index_put` in place where it can, and ends a graph with a `copy_` into each
-changed input, in the inputs' order. Left alone, it would give a wrong result for each example below.
-"""
+"""Two passes that keep reads and writes in their order, where Inductor would silently give a wrong result."""
 
 from typing import Any
 
@@ -13,7 +9,11 @@ aten = torch.ops.aten
 
 
 def keep_old_values(graph: Graph) -> None:
-    """Put clones back where they are needed. An input that only `index_put`s write, as a replay's, is never cloned."""
+    """Put clones back where an input's old values are still needed, as in each example below.
+
+    Inductor drops every clone, makes an `index_put` in place where it can, and ends a graph with a `copy_` into each
+    changed input, in the inputs' order. An input that only `index_put`s write, as a replay's, is never cloned.
+    """
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     final_values = {copy.args[0]: copy.args[1] for copy in copies}
     for write in graph.find_nodes(op="call_function", target=aten.index_put.default):
@@ -25,6 +25,20 @@ def keep_old_values(graph: Graph) -> None:
     for copy in copies:
         if _base(copy.args[1]) in final_values.keys() - {copy.args[0]}:  # b.copy_(a); a.add_(1)
             _clone_argument(copy, 1)
+
+
+def read_after_writes(nodes: list[Any]) -> list[Any]:
+    """Tie each loop to the writes in place that it must follow, such as the one that draws dropout's mask.
+
+    Without such a tie, Inductor forgets those writes when it reshapes a CPU's loop to join it with another.
+    """
+    from torch._inductor.dependencies import StarDep
+
+    for node in nodes:
+        for write in node.mutation_renames.values():
+            if any(read.name == write for read in node.read_writes.reads):
+                node.add_fake_dep(StarDep(write))
+    return nodes
 
 
 def _base(node: Any) -> Node:

@@ -157,6 +157,7 @@ class _Graphs(ABC):
         counters += [(model.run, name, f"self.run.{name}") for name in ("progress", "rng")]
         if (trainer := internals.trainer_of(self._module)) is not None:
             counters += [(owner, name, "global_step") for owner, name in internals.step_counters(trainer)]
+            counters += [(owner, name, "the Trainer's metrics") for owner, name in internals.logged_metrics(trainer)]
         self.frozen_groups = model.frozen_groups
         try:
             with hidden(counters):

@@ -6,6 +6,7 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import Timer
 
+from lightning_rl import internals
 from lightning_rl.data.learner import Limits
 from lightning_rl.training import hooks
 from lightning_rl.training.callback import find_callback
@@ -52,6 +53,8 @@ def _obstacle(model: Any) -> str:
         return hooks.advice(unsafe[0])
     if model.run.num_envs and model.rollout_size().episodes:
         return "batches of whole episodes change their shape"
+    if internals.detects_anomalies(model.trainer):
+        return "detect_anomaly must see each operation"
     if _most_seconds(model.trainer) < 2 * BUILD:
         return "max_time is too short to repay a build"
     return ""

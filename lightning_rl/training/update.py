@@ -112,7 +112,7 @@ class Update:
         parts = self.model.compiled_parts
         parts.give_up("updating")
         if parts.reason:
-            rank_zero_info(f"The updates go on eagerly, because {reason}.")
+            rank_zero_info(f"The run goes on eagerly, because {reason}.")
         else:
             warnings.warn(f"compile=True is ignored and the run goes on eagerly, because {reason}.", stacklevel=1)
 

@@ -64,6 +64,7 @@ CASES = {
     "few batches": (lrl.SAC, LONG, {"max_epochs": 10, "limit_train_batches": 3}, "eager, because its 30 updates"),
     "little time": (lrl.SAC, LONG, {"max_time": {"seconds": 5}}, "eager, because max_time"),
     "only steps": (lrl.SAC, partial(frames, None), {"max_steps": 30_000}, "compiled, because its 30,000 updates"),
+    "anomalies": (lrl.SAC, LONG, {"detect_anomaly": True}, "eager, because detect_anomaly"),
     "episodes": (lrl.REINFORCE, LONG, {}, "eager, because batches of whole episodes"),
     "small clone": (lrl.BC, log, {"max_steps": 3000}, "eager, because its 3,000 updates"),
     "transformer": (lrl.DecisionTransformer, log, {"max_steps": 3000}, "compiled, because its 3,000 updates"),
@@ -148,5 +149,5 @@ def test_what_it_had_to_give_up_is_said_without_a_warning_and_is_saved(traced_on
     pruning = ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=False)
     runs.fit(runs.replaying(), root="run", callbacks=[pruning, ModelCheckpoint("saved", "end")])
     _, later = said()
-    assert "The updates go on eagerly, because its work changes Linear.weight" in later
+    assert "The run goes on eagerly, because its work changes Linear.weight" in later
     assert read_checkpoint("saved/end.ckpt")[SECTION]["run"]["compiled"] == ["storing"]

@@ -76,7 +76,7 @@ def test_python_reads_one_batch_for_each_of_lightnings_steps_and_does_no_more(tr
 
     def count(owner, name):
         own = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given: calls.update({name: not TRACING.get()}) or own(*given))
+        monkeypatch.setattr(owner, name, lambda *given: calls.update([] if TRACING.get() else [name]) or own(*given))
 
     for name in ("extend", "gather", "_set_priorities"):
         count(Replay, name)

@@ -217,6 +217,7 @@ class Sometimes(PulledPPO):
         (lambda model, batch: model.updates == 7, "loss reads self.updates"),
         (lambda model, batch: 30 < model.frames < 40, "loss reads self.frames"),
         (lambda model, batch: model.global_step % 9 == 8, "loss reads global_step"),
+        (lambda model, batch: "train/return" in model.trainer.callback_metrics, "loss reads the Trainer's metrics"),
         (lambda model, batch: model.current_epoch == 1, "its work has changed"),
         (lambda model, batch: np.random.rand() < 0.1, "draws from numpy"),
         (lambda model, batch: model.log("loss/own", 1.0), "use self.record"),

@@ -1,5 +1,7 @@
 """A run takes the graph that an earlier one built, and never one that is stale or damaged."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -111,3 +113,33 @@ def test_work_may_fill_a_cache_in_its_first_run_but_not_keep_changing(monkeypatc
     assert CheckedGraph(caching, [torch.zeros(2)])([torch.ones(2)])[0].tolist() == [1, 2]
     with pytest.raises(NotCompilableError, match="differs from one call to the next"):
         CheckedGraph(averaging, [torch.zeros(2)])
+
+
+def test_a_really_compiled_graph_reads_dropouts_mask_after_it_is_drawn():
+    layers = [torch.nn.LazyLinear(64), torch.nn.BatchNorm1d(64), torch.nn.ReLU(), torch.nn.Dropout(0.2)]
+    steps = {"observations": torch.randn(300, 2), "actions": torch.randn(300, 1), "rewards": torch.zeros(300)}
+    steps = {name: values.numpy() for name, values in (steps | {"terminals": torch.arange(300) % 10 == 9}).items()}
+    losses = []
+    for compile in (False, True):
+        torch.manual_seed(0)
+        model = lrl.BC(actor=copy.deepcopy(torch.nn.Sequential(*layers)), compile=compile)
+        fitter = runs.fit(model, lrl.TrajectoryDataModule(steps, seed=0), max_steps=5, limit_val_batches=0)
+        losses.append(fitter.callback_metrics["loss/total"])
+    assert "updating" in model.compiled_parts.in_use
+    assert_close(*losses, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("factor", [1.2, float("nan")])
+def test_a_graph_that_the_compiler_got_wrong_is_refused_and_leaves_no_trace(factor, monkeypatch):
+    def wrongly(graph, inputs, file):
+        def run(tensors):
+            graph(*tensors)
+            tensors[-1].mul_(factor)
+
+        return run
+
+    monkeypatch.setattr(inductor, "for_cpu", wrongly)
+    total = torch.ones(2)
+    with pytest.raises(NotCompilableError, match="does not give the eager results"):
+        CheckedGraph(lambda inputs: [total.add_(inputs[0]) * 2], [torch.ones(2)])
+    assert total.tolist() == [1, 1]
