@@ -8,6 +8,7 @@ import re
 import statistics
 from pathlib import Path
 
+from benchmarks.scores import suite
 from benchmarks.speed import rounds, tables
 from benchmarks.speed.tables import table
 from lightning_rl.results.curves import Panel, draw_curves
@@ -171,6 +172,7 @@ def main() -> None:
         mujoco=score_table({name: scores[name] for name in on_mujoco}),
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
+        defaults=suite.score_table(suite.Results().read()),
         race=race_table(read_speed("time_to_return")),
         replay=replay_table(read_speed("replay_sampling")),
         jobs=jobs_share(read_speed("sweep")),

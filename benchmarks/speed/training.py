@@ -91,10 +91,11 @@ def online_model(settings: dict) -> L.LightningModule:
     }
     arguments |= {
         "observation_scaling": "running" if settings["normalize_observations"] else "none",
+        "normalize_rewards": settings["normalize_rewards"],
         "schedule": "constant",
     }
     if "replay_capacity" not in settings:
-        arguments |= {"actor": network, "normalize_rewards": settings["normalize_rewards"]}
+        arguments["actor"] = network
     else:
         rate = settings["updates_per_rollout"] / settings["rollout_steps"] / settings["num_envs"]
         arguments |= {"replay_size": settings["replay_capacity"], "prefill_frames": settings["random_frames"]}

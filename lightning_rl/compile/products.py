@@ -1,4 +1,4 @@
-"""Matrix products by oneDNN's small kernels, which are over twice as quick as MKL's on an AMD processor.
+"""Matrix products by oneDNN's small kernels, which are over twice as quick as MKL's on AMD with AVX-512.
 
 Every choice follows from the shapes and the number of threads, and one thread adds up each number, so a run repeats.
 """
@@ -20,6 +20,7 @@ BLOCK = 64  # products.cpp has room to transpose so many rows or columns at a ti
 MOST_ROWS = 1024
 LONGEST_SIDE = 2**18  # With `MOST_ROWS`, this keeps oneDNN's offsets within their 32 bits.
 SHARED_WORK = 2**21  # So many multiplications repay waking other threads.
+MOST_WORK_ON_AVX2 = 2**24  # There MKL is the quicker for a larger product.
 
 
 def _plain_product(left: Tensor, right: Tensor, turn_left: bool, turn_right: bool, *_: int, **out: Tensor) -> Tensor:
@@ -53,7 +54,9 @@ def available() -> bool:
 def suits(left: Tensor, right: Tensor) -> bool:
     """Whether the kernels take the product of two matrices, or of two stacks of them."""
     plain = all(side.is_cpu and side.dtype == torch.float32 and side.numel() > 0 for side in (left, right))
-    return plain and max(*left.shape, *right.shape) <= LONGEST_SIDE and available()
+    work = math.prod(left.shape[-2:]) * right.shape[-1]
+    too_large = work > MOST_WORK_ON_AVX2 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return plain and not too_large and max(*left.shape, *right.shape) <= LONGEST_SIDE and available()
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:

@@ -60,6 +60,14 @@ def test_only_float32_products_take_the_small_kernels(monkeypatch):
     assert count_products(torch.mm, [left, left.clone()]) == 0
 
 
+@pytest.mark.skipif(not products.available(), reason="needs oneDNN's small kernels")
+@pytest.mark.parametrize(("vectors", "takes_large_ones"), [("AVX2", False), ("AVX512", True)])
+def test_large_products_take_the_small_kernels_only_with_wide_vectors(vectors, takes_large_ones, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    assert products.suits(torch.ones(256, 256), torch.ones(256, 256))
+    assert products.suits(torch.ones(257, 256), torch.ones(256, 256)) == takes_large_ones
+
+
 def test_products_can_be_given_back_to_the_usual_kernels():
     inputs = [whole_numbers(8, 8), whole_numbers(8, 8)]
     graph = inductor.trace(lambda: [inputs[0] @ inputs[1]], inputs)
