@@ -21,6 +21,8 @@ from lightning_rl.foreign_names import argument_hint
 
 T = TypeVar("T")
 C = TypeVar("C", bound="Configurable")
+# The entry of a description, beside its "init_args", for values that take the place of the library's defaults.
+DEFAULTS = "defaults"
 
 
 class _Constructed(ABCMeta):
@@ -50,16 +52,28 @@ class Configurable(metaclass=_Constructed):
         known = argument_defaults(cls)
         for name in kwargs.keys() - known.keys():
             raise UsageError(f"{cls.__name__} has no argument {name!r}.{argument_hint(name, known, cls)}")
-        own = {parameter.name: parameter.default for parameter in _parameters(cls)}
-        defaults = {name: value for name, value in own.items() if value is not inspect.Parameter.empty}
+        defaults = {x.name: x.default for x in named_parameters(cls.__init__) if x.default is not x.empty}
         self = super().__new__(cls)
         # Through __dict__, because a Module refuses attributes before its __init__ has run.
-        self.__dict__["arguments"] = {**defaults, **dict(zip(own, args, strict=False)), **kwargs}
+        self.__dict__["arguments"] = {**defaults, **dict(zip(positional_names(cls), args, strict=False)), **kwargs}
         self.__dict__.update(_defaults=known, _assigned={})
         return self
 
     def __init__(self) -> None:
         super().__init__()
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, object], defaults: Mapping[str, object], given: Mapping[str, object]) -> Self:
+        """Make an object from a description's arguments and its `DEFAULTS`, and from those that the user gives."""
+        return cls(**saved, **given)
+
+    def given_arguments(self) -> dict[str, Any]:
+        """Return the arguments that count as the user's choice."""
+        return self.arguments
+
+    def set_argument(self, name: str, value: object) -> None:
+        """Record an argument as if the constructor had been given it."""
+        self.arguments[name] = value
 
     def describe(self) -> dict[str, Any]:
         """Return the class and the arguments in the form that a config file has."""
@@ -83,7 +97,7 @@ class Configurable(metaclass=_Constructed):
         """Count a number that was assigned to an argument's attribute, as in `model.gamma = 0.9`, as the argument."""
         for name, value in self._assigned.items():
             if self.is_rebuilt_by(name, value):
-                self.arguments[name] = value
+                self.set_argument(name, value)
             else:
                 warnings.warn(
                     f"The {name} that was assigned to {type(self).__name__} is not saved, and may have no effect. "
@@ -111,26 +125,42 @@ class Configurable(metaclass=_Constructed):
 
 def argument_defaults(cls: type) -> dict[str, Any]:
     """Return every argument of `cls` with its default, including those that `**kwargs` hands to a base class."""
-    defaults: dict[str, Any] = {}
+    return {name: default for name, (_, default) in declared_arguments(cls).items()}
+
+
+def declared_arguments(cls: type) -> dict[str, tuple[type, Any]]:
+    """Return for each argument of `cls` the first class whose constructor names it, and its default there."""
+    declared: dict[str, tuple[type, Any]] = {}
     for base in cls.__mro__[:-1]:
-        if "__init__" in vars(base):
-            for parameter in _parameters(base):
-                defaults.setdefault(parameter.name, parameter.default)
-            if inspect.getfullargspec(vars(base)["__init__"]).varkw is None:
+        if (constructor := vars(base).get("__init__")) is not None:
+            for parameter in named_parameters(constructor):
+                declared.setdefault(parameter.name, (base, parameter.default))
+            if inspect.getfullargspec(inspect.unwrap(constructor)).varkw is None:
                 break
-    return defaults
+    return declared
 
 
-def _parameters(cls: type) -> list[inspect.Parameter]:
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+def named_parameters(constructor: Callable[..., None]) -> list[inspect.Parameter]:
+    """Return a constructor's parameters but `self`, `*args` and `**kwargs`."""
+    parameters = list(inspect.signature(constructor).parameters.values())[1:]
     return [
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     ]
 
 
+def positional_names(cls: type) -> list[str]:
+    """Name the arguments that a class takes by their place."""
+    return [x.name for x in named_parameters(cls.__init__) if x.kind is not x.KEYWORD_ONLY]  # type: ignore[misc]
+
+
+def is_ours(cls: type) -> bool:
+    """Whether a class is one of the library's."""
+    return cls.__module__.startswith("lightning_rl.")
+
+
 def class_path(cls: type) -> str:
     """Name a class. The library's own go by their public names, which outlive a move to another file."""
-    module = "lightning_rl" if cls.__module__.startswith("lightning_rl.") else cls.__module__
+    module = "lightning_rl" if is_ours(cls) else cls.__module__
     return f"{module}.{cls.__qualname__}"
 
 
@@ -194,13 +224,17 @@ def from_plain(value: object, argument: str) -> Any:
             f"The checkpoint names {value['class_path']}, and opening one imports nothing. "
             f"Import that class first, or pass {argument}=... again (on the command line: --config)."
         )
-    return cls(**from_plain(value.get("init_args", {}), argument))
+    return cls.restored(from_plain(value.get("init_args", {}), argument), _defaults_in(value), {})
 
 
-def rebuild(cls: type[C], saved: Mapping[str, object], given: Mapping[str, object]) -> C:
-    """Build `cls` from the `init_args` of its description. Arguments in `given` win."""
-    restored = {name: from_plain(value, name) for name, value in saved.items() if name not in given}
-    return cls(**restored, **given)
+def _defaults_in(described: Mapping[str, Any]) -> dict[str, Any]:
+    return from_plain(described.get(DEFAULTS, {}), DEFAULTS)
+
+
+def rebuild(cls: type[C], described: Mapping[str, Any], given: Mapping[str, object]) -> C:
+    """Build `cls` from its description. Arguments in `given` win."""
+    saved = {name: from_plain(value, name) for name, value in described["init_args"].items() if name not in given}
+    return cls.restored(saved, _defaults_in(described), given)
 
 
 def map_dicts(plain: object, change: Callable[[dict[Any, Any]], Any]) -> Any:
@@ -212,15 +246,9 @@ def map_dicts(plain: object, change: Callable[[dict[Any, Any]], Any]) -> Any:
     return change({key: map_dicts(item, change) for key, item in plain.items()})
 
 
-def with_defaults(plain: Any) -> Any:
-    """Fill in the arguments that the descriptions within `plain` lack, as those saved before one was added do."""
-    return map_dicts(plain, _with_own_defaults)
-
-
-def _with_own_defaults(plain: dict[str, Any]) -> dict[str, Any]:
-    if "init_args" in plain and (cls := find_class(str(plain.get("class_path")), Configurable)):
-        plain["init_args"] = to_plain(argument_defaults(cls)) | plain["init_args"]
-    return plain
+def as_config(described: object) -> Any:
+    """Return a description as a config holds it, which is without its `DEFAULTS`."""
+    return map_dicts(described, lambda x: {key: x[key] for key in x if key != DEFAULTS or "init_args" not in x})
 
 
 class _Dumper(yaml.SafeDumper):

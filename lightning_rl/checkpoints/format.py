@@ -13,12 +13,15 @@ from torch import nn
 from lightning_rl.checkpoints.migrations import migrate
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location, PathLike
+from lightning_rl.foreign_files import conversion_advice, holds_sb3_model
 from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.state import State
 
 FORMAT = 3
 # Our part of Lightning's checkpoint dict.
 SECTION = "lightning_rl"
+# The entry there of a checkpoint that `convert` wrote. It names the algorithm of the other library.
+CONVERTED = "converted_from"
 # The counts that a model's state dict holds beside its weights.
 COUNTERS = ("frames", "updates")
 # The optimiser's group for the trainable weights that an algorithm's `parameter_groups` leaves out.
@@ -66,8 +69,10 @@ def _load(local: Path, path: PathLike, mmap: bool) -> Any:
     if start not in (b"PK", b"P", b""):
         raise UsageError(f"{path} is not a lightning_rl checkpoint. Use best.ckpt or last.ckpt of a run.")
     try:
-        _check_sums(local)
-        return torch.load(local, map_location="cpu", weights_only=True, mmap=mmap)
+        with zipfile.ZipFile(local) as archive:
+            if not holds_sb3_model(archive):
+                _check_sums(archive)
+                return torch.load(local, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} holds objects other than tensors and plain data, so it is not a lightning_rl checkpoint and was "
@@ -77,16 +82,16 @@ def _load(local: Path, path: PathLike, mmap: bool) -> Any:
         raise UsageError(
             f"{path} is cut off or damaged, or is not a checkpoint. Copy it again, or use another."
         ) from None
+    raise UsageError(f"{path} is a model of Stable-Baselines3. {conversion_advice(path)}")
 
 
-def _check_sums(path: Path) -> None:
+def _check_sums(archive: zipfile.ZipFile) -> None:
     """Read each record to its end, which compares its checksum. `torch.load` would take changed bytes for weights."""
-    with zipfile.ZipFile(path) as archive:
-        for record in archive.infolist():
-            if record.CRC:
-                with archive.open(record) as file:
-                    while file.read(2**22):
-                        pass
+    for record in archive.infolist():
+        if record.CRC:
+            with archive.open(record) as file:
+                while file.read(2**22):
+                    pass
 
 
 def activations(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, str]:

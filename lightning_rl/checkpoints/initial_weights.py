@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.checkpoints.format import COUNTERS, SECTION, activations, read_checkpoint
+from lightning_rl.checkpoints.format import CONVERTED, COUNTERS, SECTION, activations, read_checkpoint
+from lightning_rl.checkpoints.migrations import spelled_out
 from lightning_rl.checkpoints.protocols import HasQCritics, Model
 from lightning_rl.errors import UsageError
 from lightning_rl.files import PathLike
+from lightning_rl.networks.normalization import RewardUnits
 from lightning_rl.policy import Actor, SquashedActor
 from lightning_rl.policy.exploration import TanhActor
 from lightning_rl.spaces import Group, Space, Spaces
@@ -21,6 +23,7 @@ from lightning_rl.state import State
 
 # A log seldom quite reaches an env's bounds. They count as its own if each is within this many half-widths.
 NEARLY_THE_SAME_BOUNDS = 0.1
+UNITS = "reward_units."
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Origin:
     """What a run needs to know about the weights that it starts from.
 
     Attributes:
-        from_log: Whether they were trained, but never in an env.
+        from_log: Whether they were trained, but not on an env's rewards here: on a log, by a teacher or elsewhere.
         categories: Those that they learned for each column that has them.
         fresh: The networks that did not fit, and start afresh.
     """
@@ -41,6 +44,11 @@ class Origin:
 def learned_from_log(updates: int, frames: int) -> bool:
     """Whether weights with these counts were trained, but never in an env."""
     return updates > 0 and frames == 0
+
+
+def trained_elsewhere(checkpoint: State) -> bool:
+    """Whether `convert` wrote it, of a trained model. Its replay is gone, so a run takes it over as it does a log's."""
+    return CONVERTED in checkpoint[SECTION] and int(checkpoint["state_dict"].get("updates", 0)) > 0
 
 
 def starting_weights(model: Model, path: PathLike | Mapping[str, PathLike]) -> tuple[dict[str, Tensor], Origin]:
@@ -60,6 +68,7 @@ def starting_weights(model: Model, path: PathLike | Mapping[str, PathLike]) -> t
     weights, fresh = _fitting_weights(model, checkpoint, path)
     saved = checkpoint["state_dict"]
     from_log = learned_from_log(int(saved.get("updates", 0)), int(saved.get("frames", 0)))
+    from_log = from_log or trained_elsewhere(checkpoint) or checkpoint[SECTION].get("imitates", False)
     return weights, Origin(from_log, Spaces.from_dict(checkpoint[SECTION]["spaces"]).categories, fresh)
 
 
@@ -104,14 +113,13 @@ def _counterpart(group: Group, saved: Spaces, path: PathLike) -> int:
     )
 
 
-def can_start_from(model: Model, checkpoint: State) -> bool:
-    """Whether a model that is built could take a checkpoint as its `initial_weights`."""
+def fresh_networks(model: Model, checkpoint: State) -> list[str] | None:
+    """Name the networks of a built model that would not get a checkpoint's weights, or return None if it is refused."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            _fitting_weights(model, checkpoint, "")
+            return _fitting_weights(model, checkpoint, "")[1]
     except UsageError:
-        return False
-    return True
+        return None
 
 
 def _fitting_weights(
@@ -137,14 +145,14 @@ def _fitting_weights(
             _keep_critic_inputs(saved, model, place, group.action)
         _keep_env_units(saved, f"actors.{place}.", group.action, actor.group.action)
         _keep_squashing(saved, f"actors.{place}.", actor)
-    _keep_value_units(saved, own)
+    _keep_value_units(saved, own, section["model"])
     flags = {name: saved.pop(name) for name in list(saved) if name.endswith(".cloned")}
     unfit = {name for name in own if name not in saved or saved[name].shape != own[name].shape}
     _check_actors_fit(path, saved, own, unfit)
     other = _other_activations(path, section["activations"], activations(model.named_modules()))
     fresh = {name.partition(".")[0] for name in (*unfit, *other)} - {"actors", *COUNTERS}
     chosen = {name: saved[name] for name in own.keys() - unfit if name.partition(".")[0] not in {*fresh, *COUNTERS}}
-    return own | chosen | flags, sorted(fresh - {"reward_unit"})
+    return own | chosen | flags, sorted(fresh - {"reward_units"})
 
 
 def _check_actors_fit(path: PathLike, saved: dict[str, Tensor], own: dict[str, Tensor], unfit: set[str]) -> None:
@@ -220,13 +228,38 @@ def _keep_critic_inputs(weights: dict[str, Tensor], model: Model, index: int, ol
         weights[bias] = weights[bias] - on_action @ shift
 
 
-def _keep_value_units(weights: dict[str, Tensor], own: dict[str, Tensor]) -> None:
-    """Let critics give the same values where only one of the two models has `normalize_rewards`."""
+def _keep_value_units(weights: dict[str, Tensor], own: dict[str, Tensor], described: State) -> None:
+    """Let critics give the same values where the two models differ in `normalize_rewards` or `center_rewards`."""
     heads = [name for name in weights if re.fullmatch(r"(critics\.\d+\.\d+|state_value)\.tower\.head\.\w+", name)]
-    if "reward_unit" in own and heads:
-        weights.setdefault("reward_unit", torch.ones(()))
-    elif unit := weights.get("reward_unit"):
-        weights |= {name: weights[name] * unit for name in heads}
+    then, now = (_reward_units_in(each) for each in (weights, own))
+    if not heads or _kind_of(then) == _kind_of(now):
+        return
+    if any(len(weights[name]) > 1 for name in heads):  # Those of categorical critics cannot be restated.
+        for name in heads:
+            del weights[name]
+        return
+    gamma = spelled_out(described)["init_args"].get("gamma", 1.0)
+    unit = 1.0 if then is None else float(then.unit_and_baseline()[0])
+    offset = 0.0 if then is None else float(then.restore(torch.zeros(()), gamma)) / unit
+    for name in heads:
+        weights[name] = (weights[name] + offset * name.endswith("bias")) * (unit if now is None else 1.0)
+    if now is not None:
+        fixed = RewardUnits(centres=now.first is not None)
+        fixed.fix(unit)
+        weights |= fixed.state_dict(prefix=UNITS)
+
+
+def _reward_units_in(weights: Mapping[str, Tensor]) -> RewardUnits | None:
+    own = {name.removeprefix(UNITS): values for name, values in weights.items() if name.startswith(UNITS)}
+    if not own:
+        return None
+    units = RewardUnits(centres="first.count" in own)
+    units.load_state_dict(own)
+    return units
+
+
+def _kind_of(units: RewardUnits | None) -> tuple[bool, bool]:
+    return units is not None, units is not None and units.first is not None
 
 
 def _check_scaling(path: PathLike, then: str | None, old: Group, actor: Actor) -> None:

@@ -60,10 +60,21 @@ class RunIO(CheckpointIO):
         self._users_own = type(self.given) is not TorchCheckpointIO
         self._world = World()
         self._still_needed: dict[Location, list[Part]] = {}
+        self._unread: str | None = None
+        self._read_ahead: dict[str, State] = {}
 
     @property
     def _model(self) -> TrainedModel:
         return cast(TrainedModel, self.trainer.lightning_module)
+
+    def read_ahead(self) -> tuple[State, str] | None:
+        """Return, once, the checkpoint that the Trainer will load and its path. Lightning does so after `setup`."""
+        path = self._unread
+        self._unread = None
+        if path is None:
+            return None
+        self._read_ahead[path] = self.load_checkpoint(path)
+        return self._read_ahead[path], path
 
     # What `internals.hook_checkpoints` calls, on every rank.
 
@@ -73,7 +84,8 @@ class RunIO(CheckpointIO):
 
     def choose_checkpoint(self, path: PathLike) -> str:
         """Return the file that a `ckpt_path` stands for."""
-        return find_checkpoint(path, resuming=self.trainer.state.fn == "fit")
+        self._unread = find_checkpoint(path, resuming=self.trainer.state.fn == "fit")
+        return self._unread
 
     def before_restore(self, checkpoint: State) -> None:
         """Let the model check a checkpoint, whether or not a subclass has its own `on_load_checkpoint`."""
@@ -173,6 +185,8 @@ class RunIO(CheckpointIO):
         remove_parts(part for part in found if part.token not in kept)
 
     def load_checkpoint(self, path: PathLike, map_location: object = None, weights_only: bool | None = None) -> State:
+        if str(path) in self._read_ahead:
+            return self._read_ahead.pop(str(path))
         if self._users_own:
             return in_present_format(self.given.load_checkpoint(str(path), weights_only=True), path)
         return read_checkpoint(path)

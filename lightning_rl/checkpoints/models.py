@@ -10,9 +10,10 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.arguments import Configurable, find_class, hide_secrets, rebuild, secrets_in, to_plain
+from lightning_rl.arguments import DEFAULTS, Configurable, find_class, hide_secrets, rebuild, secrets_in, to_plain
 from lightning_rl.checkpoints.format import COUNTERS, FORMAT, SECTION, activations
 from lightning_rl.checkpoints.guards import AllocationLimit, OverLimitError, refuse_other_classes
+from lightning_rl.checkpoints.migrations import with_earlier_defaults
 from lightning_rl.checkpoints.policies import describe_policy
 from lightning_rl.checkpoints.protocols import Data, Model, TrainedModel
 from lightning_rl.errors import UsageError
@@ -77,11 +78,9 @@ def build_described(cls: type[M], checkpoint: State, arguments: Mapping[str, obj
         strict: Whether to refuse a checkpoint that declares larger networks than it holds.
     """
     described = checkpoint[SECTION]["model"]
-    saved = described["init_args"]
     chosen = _choose_class(cls, described["class_path"])
-    refuse_other_classes({name: value for name, value in saved.items() if name not in arguments})
     modules = copy_modules({name: value for name, value in arguments.items() if isinstance(value, nn.Module)})
-    build = partial(_build, chosen, saved, {**arguments, **modules}, checkpoint)
+    build = partial(_build, chosen, described, {**arguments, **modules}, checkpoint)
     with isolated():
         model = _build_if_small(build, checkpoint) if strict and not arguments else None
         if model is None:
@@ -121,10 +120,12 @@ def check_shapes(checkpoint: State, described: Mapping[str, Any] | None = None) 
         return
 
     def build() -> Any:
-        with suppress(UsageError):  # The real build is refused as early, and its caller words the cause.
-            refuse_other_classes(described["init_args"])
-            return _build(cls, described["init_args"], {}, checkpoint)
-        return None
+        try:
+            return _build(cls, described, {}, checkpoint)
+        except OverLimitError:
+            raise
+        except Exception:  # It needs more than the file holds, or the real build fails as early and words the cause.
+            return None
 
     with isolated(), warnings.catch_warnings(action="ignore"):
         _build_if_small(build, checkpoint)
@@ -147,8 +148,12 @@ def _choose_class(cls: type[M], path: str) -> type[M]:
     raise UsageError(f"The checkpoint is of {path}, not {cls.__name__}. Open it with lightning_rl.load_model.")
 
 
-def _build(cls: type[Configurable], saved: State, given: Mapping[str, object], checkpoint: State) -> Any:
-    model: Any = rebuild(cls, saved, given)
+def _build(
+    cls: type[Configurable], described: Mapping[str, Any], given: Mapping[str, object], checkpoint: State
+) -> Any:
+    saved = {name: value for name, value in described["init_args"].items() if name not in given}
+    refuse_other_classes([saved, described.get(DEFAULTS)])
+    model: Any = rebuild(cls, with_earlier_defaults(described, cls), given)
     model.build(Spaces.from_dict(checkpoint[SECTION]["spaces"]))
     return model
 

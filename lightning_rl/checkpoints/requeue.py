@@ -9,12 +9,14 @@ from typing import Any
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_rl.arguments import Restorable, class_path, to_plain
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.checkpoints.protocols import Model
 from lightning_rl.checkpoints.resume import changed_arguments
 from lightning_rl.checkpoints.saving import write_atomically
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.run_layout import CHECKPOINTS, CONFIG, LAST
 
 
@@ -33,7 +35,7 @@ class Job:
         self._data = trainer.datamodule.describe()["init_args"]
         self._data.pop("total_frames", None)
         seed = os.environ.get("PL_GLOBAL_SEED")
-        settings = zlib.crc32(repr([self.model.describe(), self._data, seed]).encode())
+        settings = zlib.crc32(repr([_as_set(self.model), self._data, seed]).encode())
         self.key = f"{os.environ.get('SLURM_JOB_ID')}-{settings:08x}"
         self._note = self.root / f".requeue-{self.key}"
 
@@ -87,4 +89,18 @@ class Job:
         # A file that names no job is known by its settings.
         env = section["config"].get("data", {}).get("init_args", {}).get("env")
         same_class = section["model"]["class_path"] == self.model.describe()["class_path"]
-        return same_class and env == self._data.get("env") and not changed_arguments(self.model, section)
+        if not same_class or env != self._data.get("env"):
+            return False
+        earlier = copy_modules(self.model)
+        try:
+            earlier.take_settings({"init_args": {}})  # As the release that wrote the file would have made it.
+        except UsageError:
+            return False
+        return not changed_arguments(earlier, section)
+
+
+def _as_set(model: Any) -> object:
+    """Return a model as what the user set for it, which stays the same when a default changes."""
+    given = model.given_arguments()
+    plain = to_plain(given) | {name: _as_set(part) for name, part in given.items() if isinstance(part, Restorable)}
+    return [class_path(type(model)), sorted(plain.items())]

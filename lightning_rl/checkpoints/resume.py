@@ -6,18 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_rl.arguments import (
-    NOT_SAVED,
-    SECRET,
-    argument_defaults,
-    hide_secrets,
-    names_a_secret,
-    to_plain,
-    unsaved,
-    with_defaults,
-)
+from lightning_rl.arguments import NOT_SAVED, SECRET, hide_secrets, names_a_secret, unsaved
 from lightning_rl.checkpoints.format import OTHER, SECTION
-from lightning_rl.checkpoints.initial_weights import can_start_from
+from lightning_rl.checkpoints.migrations import spelled_out
 from lightning_rl.checkpoints.protocols import Data, Model, TrainedModel
 from lightning_rl.errors import UsageError
 from lightning_rl.files import PathLike
@@ -50,8 +41,8 @@ def check_same_run(model: TrainedModel, data: Data, checkpoint: State) -> None:
 def check_same_model(model: Model, section: State, weights: Mapping[str, Any]) -> None:
     """Refuse to resume with another algorithm, other spaces, or arguments that change the networks."""
     checkpoint = {SECTION: section, "state_dict": weights}
-    saved = section["model"]
-    now = model.describe()
+    saved = spelled_out(section["model"])
+    now = spelled_out(model.describe())
     if saved["class_path"] != now["class_path"]:
         raise _refusal(f"The checkpoint is of {saved['class_path']}, not {now['class_path']}", model, checkpoint)
     spaces = Spaces.from_dict(section["spaces"])
@@ -105,9 +96,9 @@ def _entries(plain: object) -> Iterator[tuple[str, object]]:
 
 def changed_arguments(model: Model, section: State) -> list[str]:
     """Return the names of the arguments that differ from the checkpoint's."""
-    defaults = to_plain(argument_defaults(type(model)))
-    before, after = (with_defaults(defaults | each["init_args"]) for each in (section["model"], model.describe()))
-    return [name for name in after if before.get(name) != after[name] and not unsaved([before.get(name), after[name]])]
+    before, after = (spelled_out(each)["init_args"] for each in (section["model"], model.describe()))
+    compared = [name for name in after if name in before and not unsaved([before[name], after[name]])]
+    return [name for name in compared if before[name] != after[name]]
 
 
 def cannot_change(names: Sequence[str]) -> str:
@@ -117,7 +108,7 @@ def cannot_change(names: Sequence[str]) -> str:
 
 def _refusal(cause: str, model: Model, checkpoint: State) -> UsageError:
     """Name `initial_weights` as a way out only where it is one."""
-    if can_start_from(model, checkpoint):
+    if model.could_start_from(checkpoint):
         return UsageError(f"{cause}. Undo the change, or start a new run from its weights with initial_weights.")
     return UsageError(f"{cause}. Undo the change, or start a new run without ckpt_path.")
 

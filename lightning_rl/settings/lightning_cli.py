@@ -43,7 +43,8 @@ from lightning_rl.settings.command_line import hidden_arguments, split_flags
 from lightning_rl.settings.config_files import parse_names
 from lightning_rl.settings.merging import gather, read_flags, type_at
 from lightning_rl.settings.names import disguise, holds_names, read_flag, reveal
-from lightning_rl.settings.saved import find_missing, saved_settings
+from lightning_rl.settings.saved import find_missing, saved_settings, with_defaults_of_its_time
+from lightning_rl.training.diagnosis import verdict_of
 from lightning_rl.training.files import RunCheckpoint
 from lightning_rl.training.logging import RunProgressBar
 
@@ -175,11 +176,12 @@ def prepare(
     """Check the settings and make the model, the data and the Trainer. Return them and the checkpoint to resume."""
     own, passed = _sort_flags(words)
     settings = gather({}, files, own)
+    written = settings.get("model")
     ckpt_path = ckpt_path or settings.get("ckpt_path")
     if ckpt_path:
         ckpt_path = find_checkpoint(str(ckpt_path), resuming=True)
         checkpoint = read_checkpoint(ckpt_path)
-        saved = saved_settings(checkpoint)
+        saved = with_defaults_of_its_time(saved_settings(checkpoint))
         settings = gather(saved, files, own)
         if settings.get("seed_everything") != saved.get("seed_everything", settings.get("seed_everything")):
             raise UsageError("seed_everything cannot change when a run is resumed. For new streams, give --data.seed.")
@@ -189,7 +191,9 @@ def prepare(
     check_keys(settings)
     if ckpt_path:
         check_shapes(checkpoint, checkpoint[SECTION].get("config", {}).get("model"))
-    return _instantiate(settings, passed, print_config), ckpt_path
+    cli = _instantiate(settings, passed, print_config)
+    cli.model.unset_all_but(written)
+    return cli, ckpt_path
 
 
 def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
@@ -206,8 +210,9 @@ def train(cli: RunCLI, ckpt_path: str | None) -> Settings | None:
         raise stop from None
     except MisconfigurationException as error:
         raise UsageError(" ".join(str(error).split())) from None
-    report = {"frames": model.frames, "updates": model.updates}
+    report: Settings = {"frames": model.frames, "updates": model.updates}
     report |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+    report |= {"not_learned": verdict} if (verdict := verdict_of(trainer)) else {}
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, RunCheckpoint):
             report |= {"best": callback.best_model_path, "last": callback.last_model_path}

@@ -17,6 +17,15 @@ from lightning_rl.settings.merging import gather
 from lightning_rl.settings.saved import CALLED_KEYS, PLAYER_KEYS, Missing, Withheld, find_missing, saved_settings
 
 LOG_KEYS = ("source", "validation_source", "demonstrations")
+NO_ENV = "There is no env to play in."
+
+
+class UnknownEnvError(UsageError):
+    """A run's files do not hold all that it takes to make its env. The advice after the `cause` is the command's."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause} {advice}")
+        self.cause = cause
 
 
 def played_env(
@@ -25,11 +34,13 @@ def played_env(
     env: str | None,
     env_kwargs: Settings,
     fixed_agents: Settings | None = None,
+    wrappers: Sequence[object] | None = None,
 ) -> EnvMaker:
     """Return a run's evaluation env, with config files and then `env` and `env_kwargs` laid over it.
 
     Args:
         fixed_agents: Takes the place of the run's `eval_fixed_agents`.
+        wrappers: Take the place of the run's.
     """
     saved = saved_settings(read_checkpoint(checkpoint)) if checkpoint else {}
     data: Settings = gather(saved, files, ()).get("data") or {}
@@ -46,13 +57,15 @@ def played_env(
     arguments = {name: x for name, x in data["init_args"].items() if name == env_key or _bears_on_env(name, x)}
     if env:
         arguments[env_key] = env
+    if wrappers is not None:
+        arguments["wrappers"] = wrappers
     if fixed_agents is not None:
         if "eval_fixed_agents" not in known:
             raise UsageError("--fixed_agents is for runs with many agents, and this one learned from a log.")
         arguments["eval_fixed_agents"] = fixed_agents
     _settle_players(arguments)
     if not arguments.get(env_key):
-        raise UsageError("There is no env to play in. Name one with --env.")
+        raise UnknownEnvError(NO_ENV, "Name one with --env.")
     missing = [each for each in find_missing(arguments, ("data",)) if not _is_given(each, env_kwargs)]
     if missing:
         env_is_function = env is not None and not is_plain_id(env) and inspect.isroutine(find_env(env))
@@ -106,7 +119,8 @@ def _settle_players(arguments: Settings) -> None:
         arguments["fixed_agents"] = {name: others.get(name, player) for name, player in fixed.items()}
     for missing in find_missing({key: arguments.get(key) for key in PLAYER_KEYS}, ("data",)):
         opening = "Pass the run's own config with --config, or" if missing.in_config else "Instead,"
-        raise UsageError(f"{missing.cause} {opening} give --fixed_agents '{{{missing.path[-1]}: module:function}}'.")
+        flag = f"--fixed_agents '{{{missing.path[-1]}: module:function}}'"
+        raise UnknownEnvError(missing.cause, f"{opening} give {flag}.")
 
 
 def _is_given(missing: Missing, env_kwargs: Settings) -> bool:
@@ -128,10 +142,10 @@ def _refuse(missing: Sequence[Missing]) -> NoReturn:
         for name in reversed(inside):
             value = f"{{{name}: {value}}}"
         flag = f" with --env_kwargs '{value}', or" if str(argument).endswith("env_kwargs") else ""
-        raise UsageError(f"{secret.cause} Give it again{flag} in a --config file.")
+        raise UnknownEnvError(secret.cause, f"Give it again{flag} in a --config file.")
     if all(each.key.endswith("env") for each in missing):
         advice = "name the env with --env, as module:Class, module:function or module:Id-v0"
     else:
         advice = "name a function that makes the whole env, with its arguments and wrappers: --env module:function"
     opening = "Pass the run's own config with --config, or" if all(each.in_config for each in missing) else "Instead,"
-    raise UsageError(f"{missing[-1].cause} {opening} {advice}.")
+    raise UnknownEnvError(missing[-1].cause, f"{opening} {advice}.")

@@ -7,8 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning_rl
-from lightning_rl.arguments import NOT_SAVED, SECRET, is_for_env, unsaved
+from lightning_rl.arguments import (
+    NOT_SAVED,
+    SECRET,
+    Restorable,
+    argument_defaults,
+    find_class,
+    is_for_env,
+    map_dicts,
+    unsaved,
+)
 from lightning_rl.checkpoints.format import SECTION
+from lightning_rl.checkpoints.migrations import earlier_defaults
 from lightning_rl.envs.lookup import is_plain_id, is_plain_wrapper
 from lightning_rl.envs.roles import is_checkpoint
 from lightning_rl.settings.classes import CLASS_KEYS, OPTIMIZER_KINDS, Settings
@@ -106,6 +116,18 @@ def saved_settings(checkpoint: State) -> Settings:
     if isinstance(config.get("seed_everything"), int):
         settings["seed_everything"] = config["seed_everything"]
     return settings
+
+
+def with_defaults_of_its_time(saved: Settings) -> Settings:
+    """Fill in the model's arguments that `saved_settings` lack, where the parser would show and pass today's."""
+    return saved | {"model": map_dicts(saved.get("model", {}), _with_earlier_defaults)}
+
+
+def _with_earlier_defaults(node: Settings) -> Settings:
+    if "init_args" in node and (cls := find_class(str(node.get("class_path")), Restorable)):
+        known = argument_defaults(cls)
+        node["init_args"] = {name: x for name, x in earlier_defaults(cls).items() if name in known} | node["init_args"]
+    return node
 
 
 def find_missing(node: object, path: KeyPath = ()) -> Iterator[Missing]:

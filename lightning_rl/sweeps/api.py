@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,16 +17,17 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_choice, check_count, import_extra
 from lightning_rl.results.curves import Panel, draw_curves
 from lightning_rl.results.reports import Report, usual_mode
-from lightning_rl.results.statistics import ranks, summarize_scores
+from lightning_rl.results.statistics import differences, ranks, summarize_scores
 from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.display import Display
-from lightning_rl.sweeps.folders import Run, lock
+from lightning_rl.sweeps.folders import Run, is_of_earlier_release, lock
 from lightning_rl.sweeps.inputs import script_definitions
-from lightning_rl.sweeps.plan import Config, Plan, Variant, check_seeds, checksum
+from lightning_rl.sweeps.plan import Config, Plan, Variant, as_earlier_sweeps_wrote, check_seeds, checksum
 from lightning_rl.sweeps.processes import Processes
-from lightning_rl.sweeps.ranges import extremes, read_ranges, warn_of_repeats, with_types
+from lightning_rl.sweeps.ranges import Ranges, extremes, read_ranges, warn_of_repeats, with_types
 from lightning_rl.sweeps.runner import Runner, failure
 from lightning_rl.sweeps.training import Checked, Scoring, check
+from lightning_rl.training.diagnosis import LOGGER
 
 SUMMARY = "summary.json"
 PICTURE = "curves.png"
@@ -40,6 +42,21 @@ class Group:
     label: str
     values: Settings
     runs: list[Run]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a sweep trains, and where.
+
+    Attributes:
+        ranges: Those of a search.
+        variants: Those of the grid, or a few that between them have the extremes of the ranges.
+    """
+
+    plan: Plan
+    ranges: Ranges
+    variants: list[Variant]
+    root: Path
 
 
 def sweep(
@@ -77,7 +94,8 @@ def sweep(
 
     Returns:
         What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean", "rank",
-        "failed" and "runs", and after a search "search", with its "trials", the "best" one and the winner's "config".
+        "difference" from the best group, "failed" and "runs", and after a search "search", with its "trials", the
+        "best" one and the winner's "config".
     """
     plan = Plan(configs)
     jobs = check_count("jobs", jobs)
@@ -88,19 +106,19 @@ def sweep(
     if search is None:
         if trials is not None or final_seeds is not None or storage is not None or not prune:
             raise UsageError("trials, final_seeds, storage and pruning are for a search. Give --search default too.")
-        variants = plan.grid(grid or {})
     else:
         if grid:
             raise UsageError("A sweep takes a grid or a search, not both. In the search, list the grid's values.")
         import_extra("optuna", "search")
         trials = check_count("trials", TRIALS if trials is None else trials)
         final_seeds = _unused_seeds(seeds, final_seeds)
-        ranges = read_ranges(search, plan)
-        variants = [plan.variant(values) for values in extremes(ranges)]
-        warn_of_repeats(ranges, trials)
+    layout = _lay_out(plan, grid, search, seeds[0], folder)
+    layout = _earlier_layout(configs, grid, search, seeds[0], folder) or layout
+    if trials is not None:
+        warn_of_repeats(layout.ranges, trials)
 
-    candidates = [variant.seeded(seeds[0]) for variant in variants]
-    root = _local_folder(folder or plan.given("trainer", "default_root_dir") or _default_folder(candidates))
+    root = layout.root
+    candidates = [variant.seeded(seeds[0]) for variant in layout.variants]
     processes = Processes(jobs, script_definitions(candidates), secrets_in(candidates))
     with Display(plan.given("trainer", "enable_progress_bar") is not False) as display:
         checked = processes.call(partial(check, candidates), {"warning": display.warn}, log=None)
@@ -109,16 +127,17 @@ def sweep(
         report: Report = {"folder": str(root), **asdict(scoring)}
         groups = []
         if search is None:
-            for variant in variants:
+            for variant in layout.variants:
                 label = variant.label or variant.algorithm
                 groups.append(Group(label, variant.values, _runs(variant, root / variant.folder_name, seeds, scoring)))
         else:
             from lightning_rl.sweeps.search import Search
 
             assert trials is not None and final_seeds is not None
-            ranges = with_types(ranges, checked)
+            ranges = with_types(layout.ranges, checked)
             halved = _is_halved(checked, scoring)
-            winner, report["search"] = Search(plan, ranges, seeds, trials, scoring, runner, halved).run(storage, prune)
+            searching = Search(layout.plan, ranges, seeds, trials, scoring, runner, halved)
+            winner, report["search"] = searching.run(storage, prune)
             number = report["search"]["best"]["number"]
             final_runs = _runs(winner, root / f"winner_{number}", final_seeds, scoring)
             groups.append(Group(f"{winner.algorithm}, trial {number}", winner.values, final_runs))
@@ -129,10 +148,41 @@ def sweep(
     if not any("score" in run.result for run in runs):
         raise failure("Every run failed.", runs[0])
     report["groups"] = _summarize(groups, scoring.mode)
+    _say_what_has_not_learned(report["groups"])
     with lock(root):
         report["picture"] = _draw(report["groups"], scoring.metric, root)
         write_atomically(json.dumps(report, indent=1, default=str), root / SUMMARY)
     return json.loads(json.dumps(report, default=str))
+
+
+def _lay_out(
+    plan: Plan, grid: Mapping[str, Sequence[Any]] | None, search: Config | None, seed: int, folder: object
+) -> Layout:
+    if search is None:
+        ranges: Ranges = {}
+        variants = plan.grid(grid or {})
+    else:
+        ranges = read_ranges(search, plan)
+        variants = [plan.variant(values) for values in extremes(ranges)]
+    name = folder or plan.given("trainer", "default_root_dir")
+    root = _local_folder(name or _default_folder([variant.seeded(seed) for variant in variants]))
+    return Layout(plan, ranges, variants, root)
+
+
+def _earlier_layout(
+    configs: Sequence[object], grid: object, search: object, seed: int, folder: object
+) -> Layout | None:
+    """Return the layout of a sweep that an earlier release began, which wrote an algorithm with its defaults."""
+    found: list[Algorithm] = []
+    layers = [{"model": config} if isinstance(config, Algorithm) else config for config in configs]
+    then = as_earlier_sweeps_wrote({"layers": layers, "grid": grid, "search": search}, found)
+    if not found:
+        return None
+    with suppress(UsageError):
+        layout = _lay_out(Plan(then["layers"]), then["grid"], then["search"], seed, folder)
+        if is_of_earlier_release(layout.root):
+            return layout
+    return None
 
 
 def _usual_seeds(plan: Plan, searching: bool) -> list[int]:
@@ -201,17 +251,27 @@ def _summarize(groups: Sequence[Group], mode: str) -> list[Report]:
     results = [list(map(_result, group.runs)) for group in groups]
     scores = [[result.get("score") for result in own] for own in results]
     places = ranks(scores, mode)
+    from_best = differences(scores, places.index(1))
     return [
         {
             "label": group.label,
             "values": group.values,
             **summarize_scores(scores[index], mode),
+            "difference": from_best[index],
             "failed": scores[index].count(None),
             "rank": places[index],
             "runs": results[index],
         }
         for index, group in enumerate(groups)
     ]
+
+
+def _say_what_has_not_learned(groups: Sequence[Report]) -> None:
+    """Pass on one run's verdict for each group that has any. A run's own output goes to its folder."""
+    for group in groups:
+        if runs := [run for run in group["runs"] if run.get("not_learned")]:
+            count = f"{len(runs)} of {len(group['runs'])} runs did not learn"
+            LOGGER.warning(f"{group['label']}: {count}. Seed {runs[0]['seed']}: {runs[0]['not_learned']}")
 
 
 def _result(run: Run) -> Report:

@@ -20,7 +20,7 @@ from lightning_rl.run_layout import CHECKPOINTS, LAST
 from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.inputs import Checksums
 from lightning_rl.sweeps.plan import as_text
-from lightning_rl.sweeps.training import Scoring
+from lightning_rl.sweeps.training import DEFAULTS_FILE, EARLIER, Scoring
 
 RECORD = "sweep.yaml"
 INPUTS = "inputs.json"
@@ -131,6 +131,20 @@ def _shown(value: object) -> str:
 def has_work(folder: Path) -> bool:
     """Whether a run has saved a checkpoint or a score."""
     return (folder / CHECKPOINTS / LAST).is_file() or "score" in read_result(folder)
+
+
+def is_of_earlier_release(root: Path) -> bool:
+    """Whether the sweep in a folder was begun before sweeps recorded their defaults."""
+    if (root / DEFAULTS_FILE).is_file():
+        return EARLIER in read_record(root / DEFAULTS_FILE)
+    return any(map(has_work, [*root.glob("seed_*"), *root.glob("*/seed_*")]))
+
+
+def open_defaults(root: Path) -> None:
+    """Begin a sweep's record of its defaults, unless it has one. Its runs add those of their algorithms."""
+    with lock(root):
+        if not (root / DEFAULTS_FILE).is_file():
+            write_atomically(to_yaml({EARLIER: True} if is_of_earlier_release(root) else {}), root / DEFAULTS_FILE)
 
 
 def read_inputs(folder: Path) -> Checksums | None:

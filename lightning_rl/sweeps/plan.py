@@ -26,7 +26,7 @@ from lightning_rl.arguments import (
     to_yaml,
     unsaved,
 )
-from lightning_rl.checkpoints.migrations import as_named_in_sweeps
+from lightning_rl.checkpoints.migrations import arguments_in_earlier_sweeps, as_named_in_sweeps, earlier_defaults
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_count
 from lightning_rl.settings.checks import check_keys
@@ -63,7 +63,7 @@ class Variant:
     @property
     def folder_name(self) -> str:
         """The label, as far as any file system can hold it. Whatever that loses is made up for by a checksum."""
-        name = _label(self.values, between=",")
+        name = _label(self.values, between=",", lasting=True)
         safe = re.sub(r"[^\w.,=+-]+", "_", name)[:100]
         return name if safe == name else f"{safe.rstrip('_')}-{checksum(self.values)}"
 
@@ -178,8 +178,8 @@ def rounded_label(values: Settings) -> str:
     return _label({key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in values.items()})
 
 
-def _label(values: Settings, between: str = ", ") -> str:
-    return between.join(f"{key}={as_label(value)}" for key, value in values.items())
+def _label(values: Settings, between: str = ", ", lasting: bool = False) -> str:
+    return between.join(f"{key}={as_label(value, lasting)}" for key, value in values.items())
 
 
 def as_text(value: object) -> str:
@@ -189,16 +189,22 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def as_label(value: Any) -> str:
-    """Like `as_text`, but a class reads as a call, without the library's defaults: `GRU(hidden_size=32)`."""
+def as_label(value: Any, lasting: bool = False) -> str:
+    """Like `as_text`, but a class reads as a call, without the library's defaults: `GRU(hidden_size=32)`.
+
+    Args:
+        lasting: Whether to go by the first defaults, so that the label stays when one changes.
+    """
     is_class = isinstance(value, dict) and value.keys() == {"class_path", "init_args"}
     if not (is_class and isinstance(value["init_args"], dict)):
         return as_text(value).removeprefix("lightning_rl.")
     name = as_label(value["class_path"])
     cls = getattr(lightning_rl, name) if name in lightning_rl.__all__ else None
     usual = to_plain(argument_defaults(cls)) if isinstance(cls, type) else {}
-    given = (f"{key}={as_label(x)}" for key, x in value["init_args"].items() if key not in usual or x != usual[key])
-    return f"{name}({', '.join(given)})"
+    if lasting and isinstance(cls, type):
+        usual |= earlier_defaults(cls)
+    given = {key: x for key, x in value["init_args"].items() if key not in usual or x != usual[key]}
+    return f"{name}({_label(given, lasting=lasting)})"
 
 
 def checksum(value: object) -> str:
@@ -223,6 +229,19 @@ def plain(layer: Mapping[str, Any]) -> Settings:
     return written
 
 
+def as_earlier_sweeps_wrote(value: Any, found: list[Algorithm]) -> Any:
+    """Describe the algorithms among a sweep's arguments as earlier releases did, and add them to `found`."""
+    if isinstance(value, Algorithm):
+        found.append(value)
+        arguments = as_earlier_sweeps_wrote(arguments_in_earlier_sweeps(value), found)
+        return {"class_path": class_path(type(value)), "init_args": arguments}
+    if type(value) is dict:
+        return {key: as_earlier_sweeps_wrote(item, found) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(as_earlier_sweeps_wrote(item, found) for item in value)
+    return value
+
+
 def _written(key: object, value: Any) -> Any:
     if isinstance(value, Algorithm) and (value.built or value.optimizer_choice.describe()):
         raise UsageError(
@@ -230,7 +249,7 @@ def _written(key: object, value: Any) -> Any:
             "initial_weights, and give the optimiser as the setting 'optimizer'."
         )
     if isinstance(value, Configurable):
-        return {"class_path": class_path(type(value)), "init_args": _written(key, value.arguments)}
+        return {"class_path": class_path(type(value)), "init_args": _written(key, value.given_arguments())}
     if any(is_for_env(part) and part != "wrappers" for part in str(key).split(".")):
         return _for_env(value)
     if isinstance(value, Mapping):

@@ -16,6 +16,7 @@ from lightning_rl.sweeps.folders import (
     Run,
     claim,
     has_work,
+    open_defaults,
     read_inputs,
     read_record,
     write_inputs,
@@ -73,6 +74,7 @@ class Runner:
         run.check_folder()
         result = run.result
         if "score" not in result:
+            open_defaults(self.root)
             run.begin(afresh=bool(self.inputs.changed(read_inputs(run.folder) or {})))
             self._note(run.folder, named_inputs(run.settings))
             self._started.append(run)

@@ -5,6 +5,7 @@ import math
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,16 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import yaml
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.arguments import argument_defaults, to_yaml
+from lightning_rl.arguments import DEFAULTS, argument_defaults, as_config, class_path, map_dicts, to_yaml, unsaved
 from lightning_rl.checkpoints.saving import write_atomically
+from lightning_rl.checkpoints.stored_settings import as_call
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.rollout_module import RolloutDataModule
 from lightning_rl.data.trajectory_module import TrajectoryDataModule
 from lightning_rl.errors import RunError, UsageError, suggestion
 from lightning_rl.files import file_lock
+from lightning_rl.networks.given import copy_modules
 from lightning_rl.results.runs import flatten
 from lightning_rl.run_layout import CHECKPOINTS, LAST, LOCK
 from lightning_rl.settings.classes import Settings
@@ -29,9 +33,14 @@ from lightning_rl.settings.lightning_cli import RunCLI, prepare, secrets_off_the
 from lightning_rl.settings.merging import overlay
 from lightning_rl.sweeps.inputs import imported_inputs
 from lightning_rl.sweeps.processes import Tell
+from lightning_rl.training.diagnosis import verdict_of
 from lightning_rl.training.setup import choose_monitor
 
 CURVE = "curve.json"
+# The defaults that a sweep began with, by class. With the entry `EARLIER`, they are the `EARLIER_DEFAULTS`.
+DEFAULTS_FILE = "defaults.yaml"
+EARLIER = "of_an_earlier_release"
+DEFAULTS_LOCK = ".defaults.lock"
 LOGGERS_LOCK = ".loggers.lock"
 NEWS_SECONDS = 0.5
 
@@ -95,10 +104,12 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
     last = folder / CHECKPOINTS / LAST
     resumed = str(last) if last.is_file() else None
     flags = _as_flags(overlay(settings, [{"trainer.default_root_dir": str(folder)}]))
-    sys.argv = ["lightning-rl", "fit", *flags, *(["--ckpt_path", resumed] if resumed else [])]  # For further ranks.
     with file_lock(folder / LOCK):  # Wait for whatever is left of an earlier process.
         started = time.process_time()
     cli, _ = prepare([], resumed, flags)
+    if not resumed:
+        flags += _keep_defaults(cli, root)
+    sys.argv = ["lightning-rl", "fit", *flags, *(["--ckpt_path", resumed] if resumed else [])]  # For further ranks.
     reporting = Reporting(settings, folder, scoring.metric, tell)
     cli.trainer.callbacks.append(reporting)  # type: ignore[attr-defined]
     try:
@@ -127,8 +138,38 @@ def train_and_score(settings: Settings, root: Path, folder: Path, scoring: Scori
         "cpu_seconds": None if resumed else round(cpu_seconds, 1),
         "env": cli.datamodule.evaluator.maker.name if fresh else "",
         "step_unit": step_unit,
+        "not_learned": verdict_of(cli.trainer),
         "curve": {step: value for step, value in reporting.curve.items() if math.isfinite(value)},
     }
+
+
+def _keep_defaults(cli: RunCLI, root: Path) -> list[str]:
+    """Give a new run the defaults that the sweep's other runs had. Return the flags that tell further ranks."""
+    model: Algorithm = cli.model
+    with file_lock(root / DEFAULTS_LOCK):
+        recorded = yaml.safe_load((root / DEFAULTS_FILE).read_bytes())
+        before = len(recorded)
+        stored = _with_defaults(model, recorded)
+        if len(recorded) > before:
+            write_atomically(to_yaml(recorded), root / DEFAULTS_FILE)
+    model.take_defaults(stored)
+    kept = model.unusual_arguments()
+    if not kept:
+        return []
+    warnings.warn(f"New runs keep the defaults that this sweep began with: {as_call(kept)}.", stacklevel=1)
+    if cli.trainer.num_devices == 1:
+        return []
+    model.check_data(cli.datamodule)
+    described = copy_modules(model).build(cli.datamodule.spaces).describe()  # With what `initial_weights` bring.
+    return _as_flags({"model": map_dicts(as_config(described), lambda x: {k: x[k] for k in x if not unsaved(x[k])})})
+
+
+def _with_defaults(model: Algorithm, recorded: Settings) -> Settings:
+    """Describe a model by the defaults that are recorded for its class. Today's are recorded if there are none."""
+    parts = {name: _with_defaults(x, recorded) for name, x in model.arguments.items() if isinstance(x, Algorithm)}
+    if EARLIER in recorded:
+        return {"init_args": parts}
+    return {"init_args": parts, DEFAULTS: recorded.setdefault(class_path(type(model)), model.library_defaults())}
 
 
 class Reporting(L.Callback):

@@ -15,9 +15,14 @@ from lightning_rl.envs.lookup import TORCHRL_ENVS
 from tests.release import surface
 
 RELEASE = json.loads(surface.SNAPSHOT.read_text())
-# The breaks that CHANGELOG.md gives an upgrade step for, beside the default of `compile`.
+# The breaks that CHANGELOG.md gives an upgrade step for, beside the `NEW_DEFAULTS`.
 DROPPED = [f"lightning_rl.SAC: {name} is gone" for name in ("noise", "noise_std", "ou_theta", "output_penalty")]
 DROPPED += ["lightning_rl.Transitions: shared is gone", "lightning_rl.Transitions: reader is new and required"]
+NEW_DEFAULTS = (
+    "the default of compile was False and is 'auto'",
+    "the default of observation_scaling was 'bounds' and is 'running'",
+    "the default of normalize_rewards was False and is True",
+)
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 
 
@@ -28,9 +33,8 @@ def examples():
 
 def test_every_name_imports_and_takes_the_arguments_that_it_did():
     faults = [f"{path}: {fault}" for path, old in RELEASE["names"].items() for fault in surface.broken_name(path, old)]
-    compiling = [fault for fault in faults if fault.endswith(": the default of compile was False and is 'auto'")]
-    assert "lightning_rl.Algorithm" in compiling[0]
-    assert [fault for fault in faults if fault not in compiling] == DROPPED
+    assert all(any(fault.endswith(change) for fault in faults) for change in NEW_DEFAULTS)
+    assert [fault for fault in faults if not fault.endswith(NEW_DEFAULTS)] == DROPPED
 
 
 @pytest.mark.parametrize("owner", OWNERS)

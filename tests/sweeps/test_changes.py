@@ -12,7 +12,7 @@ import pytest
 import lightning_rl as lrl
 from lightning_rl.sweeps.folders import claim
 from lightning_rl.sweeps.inputs import Inputs, named_inputs
-from lightning_rl.sweeps.plan import checksum, plain
+from lightning_rl.sweeps.plan import as_earlier_sweeps_wrote, checksum, plain
 from lightning_rl.sweeps.ranges import Choices
 from lightning_rl.sweeps.study import Study
 from tests.cli.own_code import TOKEN, files_with_token
@@ -174,4 +174,5 @@ def test_a_file_system_needs_no_flock(monkeypatch, code):
 
 def test_a_sweep_of_sac_keeps_the_folder_that_the_release_gave_it():
     by_name = [{"model": {"class_path": "lightning_rl.SAC", "init_args": {"gamma": 0.9}}}]
-    assert (checksum(plain({"model": lrl.SAC(gamma=0.9)})), checksum(by_name)) == ("449fb65b", "31d49505")
+    by_object = plain(as_earlier_sweeps_wrote({"model": lrl.SAC(gamma=0.9)}, []))
+    assert (checksum(by_object), checksum(by_name)) == ("449fb65b", "31d49505")

@@ -55,6 +55,17 @@ def test_each_seed_is_the_run_that_fit_makes_and_is_scored_on_the_test_episodes(
     assert "model.lr was not set and is now 0.1" in line
 
 
+def test_groups_are_compared_with_the_best_seed_by_seed():
+    report = lrl.sweep(TINY, {"data.total_frames": 8}, grid={"data.env_kwargs.level": [1, 2]}, seeds=[1, 2])
+    worse, best = report["groups"]
+    assert (worse["difference"], best["difference"]) == (
+        dict.fromkeys(("value", "low", "high"), worth(1) - worth(2)),
+        None,
+    )
+    _, heading, _, last, _ = describe(report).splitlines()
+    assert heading.endswith("difference from the best") and last.endswith("-6 [-6, -6]")
+
+
 def test_a_small_model_s_result_does_not_depend_on_the_jobs(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

@@ -27,10 +27,12 @@ def test_a_clone_of_a_log_with_a_narrower_range_gives_ppo_the_same_actions(tmp_p
 
 
 def test_other_scalings_are_refused_or_named(tmp_path):
-    score(lrl.DDPG(NET, NET), Aim, 8, {"default_root_dir": tmp_path / "run"})
+    score(lrl.DDPG(NET, NET, observation_scaling="bounds"), Aim, 8, {"default_root_dir": tmp_path / "run"})
     with pytest.raises(lrl.UsageError, match="observation scaling"):
         lrl.PPO(NET).build(lrl.RolloutDataModule(Aim).spaces).load_weights("run/checkpoints/last.ckpt")
-    wider = lrl.DDPG(NET, NET).build(lrl.RolloutDataModule(partial(Aim, high=(9, 9))).spaces)
+    wider = lrl.DDPG(NET, NET, observation_scaling="bounds").build(
+        lrl.RolloutDataModule(partial(Aim, high=(9, 9))).spaces
+    )
     with pytest.warns(UserWarning, match="stretched"):
         wider.load_weights("run/checkpoints/last.ckpt")
 
@@ -66,6 +68,6 @@ def test_the_scaling_that_gives_the_saved_actions_is_named(then, env, now, advic
 
 
 def test_other_bounds_of_the_observations_are_named():
-    score(lrl.TD3(NET, NET), Bounded, 8, {"default_root_dir": "run"}, eval_episodes=1)
+    score(lrl.TD3(NET, NET, observation_scaling="bounds"), Bounded, 8, {"default_root_dir": "run"}, eval_episodes=1)
     with pytest.warns(UserWarning, match="first actions differ. Its bounds were not this env's"):
         started(lrl.TD3, "bounds", partial(Bounded, 9))
