@@ -91,10 +91,12 @@ def describe(report: Report) -> str:
     if "search" in report:
         lines += _describe_search(report["search"])
     table = [["group", *(f"seed {run['seed']}" for run in groups[0]["runs"]), "mean", "interquartile mean"]]
+    table[0].append("difference from the best" if any(group["difference"] for group in groups) else "")
     for group in sorted(groups, key=lambda group: group["rank"]):
         scores = [number(run["score"]) if "score" in run else "failed" for run in group["runs"]]
         estimates = [describe_estimate(group[x]) for x in ("mean", "interquartile_mean")]
-        table.append([group["label"], *scores, *estimates])
+        from_best = describe_estimate(group["difference"]) if group["difference"] else ""
+        table.append([group["label"], *scores, *estimates, from_best])
     runs = [run for group in groups for run in group["runs"]]
     fresh = any(run.get("fresh_episodes") for run in runs)
     measure = f"{report['metric']} on {report['episodes']} fresh episodes" if fresh else f"Final {report['metric']}"

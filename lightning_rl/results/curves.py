@@ -17,11 +17,13 @@ from lightning_rl.results.statistics import Curve, as_curve, band
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
+Dashes = Literal["-", "--", "-.", ":"]
 FORMATS = (".png", ".svg", ".pdf")
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_DASHES: tuple[Literal["-", "--", "-.", ":"], ...] = ("-", "--", "-.", ":")
+_DASHES: tuple[Dashes, ...] = ("-", "--", "-.", ":")
 _COLUMNS = 3
 _THICK = 2.0
 _THIN = 0.6
@@ -50,9 +52,8 @@ def draw_curves(*panels: Panel, path: PathLike | None = None) -> "Figure":
     """
     if not panels or not all(map(_has_runs, panels)):
         raise UsageError("There is nothing to draw. Give each panel a group, and each group at least one run.")
-    suffix = Path(str(path)).suffix.lower()
-    if path is not None and suffix not in FORMATS:
-        raise UsageError(f"Cannot write a picture named {path}. End its name in one of {', '.join(FORMATS)}.")
+    if path is not None:
+        picture_format(path)
     from matplotlib.figure import Figure
 
     rows = math.ceil(len(panels) / _COLUMNS)
@@ -63,12 +64,42 @@ def draw_curves(*panels: Panel, path: PathLike | None = None) -> "Figure":
     for index, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(rows, columns, index + 1), panel, labels)
     if path is not None:
-        try:
-            with Location(path).replacing() as draft:
-                figure.savefig(draft, dpi=120, format=suffix.removeprefix("."))
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        save_picture(figure, path)
     return figure
+
+
+def picture_format(path: PathLike) -> str:
+    """Return the format that a picture's name asks for."""
+    suffix = Path(str(path)).suffix.lower()
+    if suffix not in FORMATS:
+        raise UsageError(f"Cannot write a picture named {path}. End its name in one of {', '.join(FORMATS)}.")
+    return suffix.removeprefix(".")
+
+
+def save_picture(figure: "Figure", path: PathLike) -> None:
+    """Write a picture, whole or not at all."""
+    chosen = picture_format(path)
+    try:
+        with Location(path).replacing() as draft:
+            figure.savefig(draft, dpi=120, format=chosen)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def line_style(number: int) -> tuple[str, Dashes]:
+    """Return the colour and the dashes of a picture's line."""
+    lap, place = divmod(number, len(_COLOURS))
+    return _COLOURS[place], _DASHES[lap % len(_DASHES)]
+
+
+def finish_axes(axes: "Axes", *more: "Text") -> None:
+    """Give axes the look that all pictures have, and have their labels and `more` texts drawn as they are written."""
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    # These come from the user's configs and folders, where a dollar sign does not start mathematics.
+    for text in (axes.title, axes.xaxis.label, axes.yaxis.label, *more):
+        text.set(parse_math=False, usetex=False)
 
 
 def _has_runs(panel: Panel) -> bool:
@@ -82,9 +113,7 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     keys = []
     names = []
     for label, runs in panel.groups.items():
-        lap, place = divmod(labels.index(label), len(_COLOURS))
-        colour = _COLOURS[place]
-        dashes = _DASHES[lap % len(_DASHES)]
+        colour, dashes = line_style(labels.index(label))
         failed = panel.failed.get(label, 0)
         _draw_group(axes, [as_curve(*run) for run in runs], colour, dashes, apart=failed > 0)
         keys.append(Line2D([], [], color=colour, linestyle=dashes, linewidth=_THICK))
@@ -92,13 +121,8 @@ def _draw_panel(axes: "Axes", panel: Panel, labels: list[str]) -> None:
     axes.set(title=panel.title, xlabel=panel.x_label, ylabel=panel.y_label)
     if axes.get_xlim()[1] >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(color="0.92")
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
     legend = axes.legend(keys, names, loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False, fontsize="small")
-    # These come from the user's configs and folders, where a dollar sign does not start mathematics.
-    for text in (axes.title, axes.xaxis.label, axes.yaxis.label, *legend.get_texts()):
-        text.set(parse_math=False, usetex=False)
+    finish_axes(axes, *legend.get_texts())
 
 
 def _count(runs: int, failed: int) -> str:

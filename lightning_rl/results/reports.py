@@ -13,8 +13,14 @@ def usual_mode(metric: str) -> str:
 
 def aligned(table: list[list[str]]) -> list[str]:
     """Return a table's lines, with each column as wide as its widest cell."""
+    table = [list(map(printable, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def printable(text: str) -> str:
+    """Write a user's text with escapes for its line breaks and control characters, which a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def number(value: float) -> str:

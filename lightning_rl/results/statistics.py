@@ -1,6 +1,7 @@
-"""Statistics over seeds: the interquartile mean, t intervals and the band around a mean curve."""
+"""Statistics over seeds and episodes: means, rates and paired differences with intervals, and a curve's band."""
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,63 @@ def estimate(scores: ArrayLike, statistic: Callable[[np.ndarray], np.ndarray] = 
     value = float(statistic(np.sort(values)))
     margin = float(_margin(values, _trimmed(statistic, values.size)))
     return Estimate(value, value - margin, value + margin)
+
+
+def are_outcomes(values: np.ndarray) -> bool:
+    """Whether every value is 0 or 1, so that their mean is a rate."""
+    return bool(np.isin(values, (0, 1)).all())
+
+
+def rate(outcomes: np.ndarray) -> Estimate:
+    """The share of ones, with Clopper and Pearson's interval. A t interval would have no width if all were alike."""
+    from scipy.special import betaincinv
+
+    count = len(outcomes)
+    ones = int(outcomes.sum())
+    if count == 1:
+        return Estimate(float(ones), None, None)
+    tail = (1 - CONFIDENCE) / 2
+    low = betaincinv(ones, count - ones + 1, tail) if ones else 0.0
+    high = betaincinv(ones + 1, count - ones, 1 - tail) if ones < count else 1.0
+    return Estimate(ones / count, float(low), float(high))
+
+
+def difference(scores: ArrayLike, best: ArrayLike, rivals: int = 2, of_rates: bool = False) -> Estimate:
+    """The mean of `scores - best`, which are paired, with its t interval.
+
+    The best was picked from among the `rivals` by these very scores. So the intervals are made to hold for all pairs of
+    rivals at once (Bonferroni), and then it does not matter which were picked.
+
+    Args:
+        of_rates: Whether the scores are 0 or 1. The interval is then Bonett and Price's, which adds one pair that
+            differs in each direction, and so has a width even if no pair differs.
+    """
+    from scipy.special import ndtri
+
+    gaps = np.asarray(scores, dtype=float) - np.asarray(best, dtype=float)
+    value = float(gaps.mean())
+    if gaps.size == 1:
+        return Estimate(value, None, None)
+    confidence = 1 - (1 - CONFIDENCE) / math.comb(rivals, 2)
+    if not of_rates:
+        margin = float(_margin(gaps, confidence=confidence))
+        return Estimate(value, value - margin, value + margin)
+    padded = np.append(gaps, (-1, 1))
+    middle = float(padded.mean())
+    margin = float(ndtri((1 + confidence) / 2) * padded.std() / math.sqrt(padded.size))
+    return Estimate(value, max(middle - margin, -1.0), min(middle + margin, 1.0))
+
+
+def differences(groups: Sequence[Sequence[float | None]], best: int) -> list[dict[str, float | None] | None]:
+    """Each group's `difference` from the group at `best`, seed by seed, as plain data.
+
+    It is None for that group itself, and wherever a seed of either has failed.
+    """
+    whole = {index: np.array(scores) for index, scores in enumerate(groups) if None not in scores}
+    found: list[dict[str, float | None] | None] = [None] * len(groups)
+    for index in whole.keys() - {best} if best in whole else ():
+        found[index] = difference(whole[index], whole[best], len(whole))._asdict()
+    return found
 
 
 def summarize_scores(scores: Sequence[float | None], mode: str = "max") -> dict[str, dict[str, float | None] | None]:
@@ -126,7 +184,7 @@ def _trimmed(statistic: Callable[[np.ndarray], np.ndarray], count: int) -> int:
     return count // 4 if statistic is interquartile_mean else 0
 
 
-def _margin(scores: np.ndarray, trimmed: int = 0) -> np.ndarray:
+def _margin(scores: np.ndarray, trimmed: int = 0, confidence: float = CONFIDENCE) -> np.ndarray:
     """Half the width of the t interval of a mean along the last axis, which drops `trimmed` scores at each end.
 
     With h scores kept, it is t(h - 1) * sqrt(S / (h (h - 1))). S is the sum of squared deviations once each dropped
@@ -139,4 +197,4 @@ def _margin(scores: np.ndarray, trimmed: int = 0) -> np.ndarray:
     kept = count - 2 * trimmed
     winsorized = ordered[..., np.arange(count).clip(trimmed, count - 1 - trimmed)]
     squares = count * winsorized.var(axis=-1)
-    return stdtrit(kept - 1, (1 + CONFIDENCE) / 2) * np.sqrt(squares / (kept * (kept - 1)))
+    return stdtrit(kept - 1, (1 + confidence) / 2) * np.sqrt(squares / (kept * (kept - 1)))

@@ -41,7 +41,7 @@ def test_json_is_all_that_reaches_standard_output(command, monkeypatch):
 def test_inspect_describes_an_env_and_the_algorithms_that_fit(command):
     report = command.report("inspect", "Pendulum-v1")
     assert report["step_limit"] == 200
-    assert set(report["algorithms"]) == {"PPO", "REINFORCE", "DDPG", "TD3", "SAC", "XQC"}
+    assert set(report["algorithms"]) == {"PPO", "REINFORCE", "DDPG", "TD3", "SAC", "XQC", "Distill"}
     assert command("inspect", "mpe2/simple_spread_v4", "--env_kwargs", "{N: 2}") == 0
     assert "agent_0, agent_1\n" in command.out and command.out.endswith("algorithms: MADDPG, MAPPO, QMIX, VDN\n")
 
