@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, DDPG, TD3 and DQN: in turns, as a whole run, or until they reach a `target_return`."""
+"""Stable-Baselines3: in turns, as a whole run, until it reaches a `target_return`, or with its `defaults`."""
 
 import statistics
 import time
@@ -12,6 +12,8 @@ def measure(settings: Settings) -> dict[str, Any] | None:
     if "target_return" in settings:
         return time_to_return(settings)
     use_one_thread()
+    if settings.get("defaults"):
+        return with_defaults(settings)
     build = {"PPO": ppo, "DDPG": deterministic, "TD3": deterministic, "DQN": dqn}[settings["algorithm"]]
     model = build(settings)
     if "lap_seconds" in settings:
@@ -58,6 +60,27 @@ def replay_arguments(settings: Settings) -> dict[str, Any]:
         "train_freq": settings["rollout_steps"],
         "gradient_steps": settings["updates_per_rollout"],
         "policy_kwargs": torch_network(settings),
+    }
+
+
+def with_defaults(settings: Settings) -> dict[str, Any]:
+    """Train an algorithm with no arguments but its seed, and score its last weights on fresh episodes."""
+    import stable_baselines3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    started = time.process_time()
+    algorithm = getattr(stable_baselines3, settings["algorithm"])
+    model = algorithm("MlpPolicy", settings["env"], seed=settings["seed"], device="cpu")
+    model.learn(settings["total_frames"])
+    cpu_seconds = time.process_time() - started
+    envs = make_vec_env(settings["env"], 1, seed=settings["seed"] + 10_000)
+    mean, _ = evaluate_policy(model, envs, settings["episodes"], deterministic=True)
+    return {
+        "return": float(mean),
+        "frames": model.num_timesteps,
+        "cpu_seconds": round(cpu_seconds, 1),
+        "version": stable_baselines3.__version__,
     }
 
 

@@ -26,11 +26,12 @@ from lightning_rl.settings.command_line import real_arguments
 COMMANDS = {
     "fit": "Train from a config file or flags, or resume from a checkpoint.",
     "sweep": "Train many seeds, compare a grid of settings, or search for the best settings.",
-    "evaluate": "Play fresh episodes with a checkpoint's policy, or with a random one.",
+    "evaluate": "Play fresh episodes with a policy, or compare checkpoints and your own rules on the same ones.",
     "estimate": "Estimate from logged episodes what checkpoints would return, and rank them.",
     "inspect": "Describe an env, logged episodes or a checkpoint.",
     "collect": "Record episodes of a checkpoint's policy as a Minari dataset or a pickle.",
     "export": "Write a checkpoint's policy as an ONNX or torch.export graph.",
+    "convert": "Turn a model of Stable-Baselines3 into a checkpoint.",
     "plot": "Draw the learning curves of the runs beneath some folders.",
 }
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

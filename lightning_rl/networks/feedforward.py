@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from lightning_rl.errors import UsageError, check_choice, check_count
+from lightning_rl.errors import UsageError, check_count, suggestion
 from lightning_rl.memory import require_weights
 from lightning_rl.networks.base import Network
 
@@ -21,6 +21,14 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "gelu": nn.GELU,
     "silu": nn.SiLU,
     "leaky_relu": nn.LeakyReLU,
+    **{
+        cls.__name__.lower(): cls
+        for cls in (
+            *(nn.CELU, nn.SELU, nn.PReLU, nn.RReLU, nn.ReLU6, nn.Mish, nn.Softplus, nn.Softsign, nn.Sigmoid),
+            *(nn.LogSigmoid, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink),
+            nn.Identity,
+        )
+    },
 }
 
 
@@ -37,9 +45,11 @@ class MLP(Network):
 
     Args:
         hidden_sizes: The width of each layer. With none, the head is linear in the inputs.
-        activation: "relu", "tanh", "elu", "gelu", "silu" or "leaky_relu", or a class such as `nn.ReLU`.
+        activation: "relu", "tanh", "elu", "gelu", "silu", "leaky_relu", the lower-case name of another of torch's
+            elementwise activations such as "mish", or a class such as `nn.ReLU`.
         layer_norm: Whether to normalise each layer before its activation.
         batch_norm: Whether to normalise the inputs and each layer over the batch instead, as `XQC` does.
+        last_activation: The name of another activation for the last of the layers.
     """
 
     def __init__(
@@ -48,13 +58,19 @@ class MLP(Network):
         activation: str | type[nn.Module] = "relu",
         layer_norm: bool = False,
         batch_norm: bool = False,
+        last_activation: str | None = None,
     ) -> None:
         if isinstance(hidden_sizes, int | str):
             raise UsageError(f"hidden_sizes must be a list of widths such as [64, 64], not {hidden_sizes!r}.")
         self.hidden_sizes = [check_count("Each of hidden_sizes", size) for size in hidden_sizes]
         if isinstance(activation, str):
-            activation = ACTIVATIONS[check_choice("activation", activation.lower(), ACTIVATIONS)]
+            activation = _named_activation("activation", activation)
         self.activation = activation
+        self.last_activation: type[nn.Module] | None = None
+        if last_activation is None:  # A sweep's folders are named after a description, which must stay as it was.
+            self.arguments.pop("last_activation", None)
+        else:
+            self.last_activation = _named_activation("last_activation", last_activation)
         if layer_norm and batch_norm:
             raise UsageError("An MLP takes layer_norm or batch_norm, not both. Turn one of them off.")
         self.layer_norm = layer_norm
@@ -77,7 +93,18 @@ class MLP(Network):
                 layers.append(_batch_norm(size))
             layers.append(self.activation())
             input_size = size
+        if self.last_activation is not None and self.hidden_sizes:
+            layers[-1] = self.last_activation()
         return layers
+
+
+def _named_activation(argument: str, name: str) -> type[nn.Module]:
+    if (found := ACTIVATIONS.get(str(name).lower())) is None:
+        raise UsageError(
+            f"{argument} must be one of torch's elementwise activations, such as 'relu', 'tanh', 'elu', 'gelu', 'silu' "
+            f"or 'leaky_relu', not {name!r}.{suggestion(str(name), ACTIVATIONS)}"
+        )
+    return found
 
 
 def _batch_norm(size: int, affine: bool = True) -> nn.Module:

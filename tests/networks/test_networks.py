@@ -145,3 +145,10 @@ def test_a_target_trails_the_weights_takes_the_buffers_and_never_trains():
 def test_bad_networks_are_refused(make, message):
     with pytest.raises(lrl.UsageError, match=message):
         make()
+
+
+def test_the_last_layer_may_have_its_own_activation():
+    layers = lrl.MLP([4, 3, 2], "mish", layer_norm=True, last_activation="tanh").build(5)
+    assert [type(layer) for layer in layers[2::3]] == [nn.Mish, nn.Mish, nn.Tanh]
+    with pytest.raises(lrl.UsageError, match=r"last_activation must be .* Did you mean 'tanh'"):
+        lrl.MLP(last_activation="tnah")

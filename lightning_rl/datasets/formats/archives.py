@@ -19,6 +19,7 @@ from lightning_rl.datasets.options import ReadOptions
 from lightning_rl.datasets.sources import compressed_table
 from lightning_rl.datasets.storage import ReadsBlocks
 from lightning_rl.errors import import_extra
+from lightning_rl.foreign_files import conversion_advice, holds_sb3_model
 
 if TYPE_CHECKING:
     from h5py import Dataset, File
@@ -141,6 +142,8 @@ def read_npz(path: Path, options: ReadOptions) -> Trajectories:
     """Read an archive of arrays. Object arrays, such as imitation's `infos`, are never loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if holds_sb3_model(archive):
+                raise Unreadable(f"it is a model of Stable-Baselines3. {conversion_advice(path)}")
             members = {name[:-4]: _member(archive, name) for name in archive.namelist() if name.endswith(".npy")}
             names = archive.namelist()
             if len(names) == 1 and names[0].lower().endswith((".csv", ".tsv", ".txt", ".json", ".jsonl")):

@@ -24,7 +24,7 @@ def read_pickle(path: Path, options: ReadOptions) -> object:
     """Return what a file holds. A list gives up each item as it is read, so that its memory is freed."""
     options.check_size(path.stat().st_size)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:
-        content = _load_plain(stream, file, len(stream))
+        content = _load_plain(stream, file, len(stream), _Record)
     return _handed_over(content) if isinstance(content, list) else content
 
 
@@ -35,18 +35,22 @@ def _handed_over(items: list[object]) -> Iterator[object]:
         yield items.pop()
 
 
-def loads_plain(content: bytes) -> object:
-    """Unpickle bytes that hold only numpy arrays, numbers, text and plain containers."""
-    return _load_plain(content, io.BytesIO(content), len(content))
+def loads_plain(content: bytes, skip_calls: bool = False) -> object:
+    """Unpickle bytes that hold only numpy arrays, numbers, text and plain containers.
+
+    Args:
+        skip_calls: Whether a call of anything else stands for its arguments, and is not refused. It is never made.
+    """
+    return _load_plain(content, io.BytesIO(content), len(content), _SkippedCall if skip_calls else _Record)
 
 
-def _load_plain(stream: Any, file: IO[bytes], size: int) -> object:
+def _load_plain(stream: Any, file: IO[bytes], size: int, record: "type[_Record]") -> object:
     try:
         # The unpickler allocates what a length or a memo index asks for, so the stream is walked first.
         for opcode, argument, _ in pickletools.genops(stream):
             if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > size:
                 raise ValueError("it declares more than it holds")
-        return _resolve(_Unpickler(file, encoding="latin1").load(), {})
+        return _resolve(_Unpickler(file, record).load(), {})
     except Unreadable:
         raise
     except Exception as error:  # A damaged stream can raise nearly anything.
@@ -73,6 +77,13 @@ class _Record:
 
     def __setstate__(self, state: object) -> None:
         self.value = state
+
+
+class _SkippedCall(_Record):
+    """Also stands in for what a call would return, such as the random generator within a space."""
+
+    def __init__(self, *_: object) -> None:
+        pass
 
 
 class _Dtype:
@@ -132,10 +143,14 @@ _STAND_INS: dict[str, Callable[..., object]] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], record: type[_Record]) -> None:
+        super().__init__(file, encoding="latin1")
+        self._record = record
+
     def find_class(self, module: str, name: str) -> Callable[..., object]:
         known = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if known not in _STAND_INS:
-            return type("Record", (_Record,), {"name": f"{module}.{name}"})
+            return type("Record", (self._record,), {"name": f"{module}.{name}"})
         # A new function each time, because a pickle can set attributes on whatever it is given.
         return lambda *arguments: _STAND_INS[known](*arguments)
 
