@@ -1,6 +1,7 @@
 """The files of a run: its folder, the default logger's events, best.ckpt and last.ckpt."""
 
 import shlex
+from typing import Any
 
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -71,12 +72,23 @@ class RunCheckpoint(internals.KnowsItsLast):
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         in_run = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if not _keeps_cost_limit(trainer):
+            return
         if self.monitor is None or self.monitor in trainer.callback_metrics:
             if in_run and self._score_cannot_judge(trainer.datamodule):  # type: ignore[attr-defined]
                 self.best_k_models = {}
             super().on_validation_end(trainer, pl_module)
         elif in_run:
             rank_zero_warn(f"best.ckpt is not written until an evaluation has given {self.monitor}.")
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        cost = trainer.callback_metrics.get("eval/cost")
+        if cost is not None and not self.best_model_path and not _keeps_cost_limit(trainer):
+            rank_zero_warn(
+                f"No evaluation kept cost_limit={pl_module.cost_limit:g}, so there is no best.ckpt. The last policy's "
+                f"steps cost {cost:.4g} on average. Raise total_frames, or check that any policy can keep the limit."
+            )
 
     def _score_cannot_judge(self, data: ExperienceDataModule) -> bool:
         """Whether the score is a mean over agents that play against each other. Every rank calls this."""
@@ -108,6 +120,13 @@ class RunCheckpoint(internals.KnowsItsLast):
             self.best_model_path = self.kth_best_model_path = str(best)
             self.best_model_score = self.kth_value = score
             self.best_k_models = {str(best): score}
+
+
+def _keeps_cost_limit(trainer: L.Trainer) -> bool:
+    """Whether the model has no `cost_limit`, or the last evaluation kept it."""
+    limit: Any = trainer.lightning_module.cost_limit
+    cost = trainer.callback_metrics.get("eval/cost")
+    return limit is None or (cost is not None and bool(cost <= limit))
 
 
 def _newest_run(root: Location) -> Location:

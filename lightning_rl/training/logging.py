@@ -17,7 +17,8 @@ from lightning_rl.checkpoints.models import add_hyperparameters
 from lightning_rl.data.playing import summarize
 from lightning_rl.envs.episodes import Episode
 from lightning_rl.state import State
-from lightning_rl.training.callback import Model, RunCallback
+from lightning_rl.training.callback import Model, RunCallback, find_callback
+from lightning_rl.training.diagnosis import Diagnosis
 from lightning_rl.training.metrics import learning_rates, mean_metrics
 
 MOST_LOGS = 500
@@ -123,12 +124,17 @@ class Logging(RunCallback):
         trainer.progress_bar_metrics.update({name: metrics[name] for name in ON_THE_BAR if name in metrics})
         for logger in trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.stream.step)
+        if (diagnosis := find_callback(trainer, Diagnosis)) is not None:
+            diagnosis.note_metrics(metrics)
 
     def training_metrics(self) -> dict[str, float]:
         """Return the means over all ranks since the last call."""
         ranks = self.data.world.gather((self.model.metrics.take(), self.stream.take_episodes()))
         metrics = mean_metrics(own for own, _ in ranks)
-        ended = self._summarize([episode for _, own in ranks for episode in own])
+        episodes = [episode for _, own in ranks for episode in own]
+        if (diagnosis := find_callback(self.trainer, Diagnosis)) is not None:
+            diagnosis.note_episodes(episodes)
+        ended = self._summarize(episodes)
         self._episode_metrics |= ended
         for optimizer in self.trainer.optimizers:
             metrics |= learning_rates(optimizer)
