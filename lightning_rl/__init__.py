@@ -22,12 +22,14 @@ if TYPE_CHECKING:
         VDN,
         XQC,
         DecisionTransformer,
+        Distill,
     )
     from lightning_rl.algorithms.base import Algorithm
     from lightning_rl.algorithms.critics import ValueCritic
     from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
     from lightning_rl.algorithms.offline import OfflineAlgorithm
     from lightning_rl.algorithms.transitions import Transitions
+    from lightning_rl.conversion.api import convert
     from lightning_rl.data.federated_module import FederatedDataModule
     from lightning_rl.data.learner import RolloutSize
     from lightning_rl.data.rollout_module import RolloutDataModule
@@ -37,9 +39,11 @@ if TYPE_CHECKING:
     from lightning_rl.estimation.estimator import Estimate, estimate
     from lightning_rl.federated.merging import FedAvg, FisherAvg, MergeRule
     from lightning_rl.federated.module import Federated
+    from lightning_rl.judging.api import evaluate
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
     from lightning_rl.policy import Policy
+    from lightning_rl.results.evaluations import Comparison, Evaluation
     from lightning_rl.results.export import export_policy
     from lightning_rl.results.video import LogVideos
     from lightning_rl.spaces import Spaces
@@ -66,7 +70,9 @@ _HOMES = {
         "VDN",
         "XQC",
         "DecisionTransformer",
+        "Distill",
     ],
+    "conversion.api": ["convert"],
     "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],
     "federated.module": ["Federated"],
     "data.federated_module": ["FederatedDataModule"],
@@ -79,6 +85,8 @@ _HOMES = {
     "errors": ["RunError", "UsageError"],
     "estimation.callback": ["EstimateReturn"],
     "estimation.estimator": ["Estimate", "estimate"],
+    "judging.api": ["evaluate"],
+    "results.evaluations": ["Comparison", "Evaluation"],
     "loading": ["load_model", "load_policy"],
     "networks": ["CNN", "GRU", "LSTM", "MLP", "Memory", "Network"],
     "policy": ["Policy"],

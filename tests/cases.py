@@ -11,6 +11,7 @@ import torch
 import lightning_rl as lrl
 import lightning_rl.algorithms
 from tests import runs, toys
+from tests.plants import Heater
 
 AIM, MATCH = functools.partial(toys.Aim, length=7), functools.partial(toys.Match, length=7)
 AIMING_TEAM, MATCHING_TEAM = (functools.partial(toys.Team, env) for env in (AIM, MATCH))
@@ -25,6 +26,15 @@ TRANSFORMER = {"hidden_size": 8, "num_layers": 1, "context_length": 3, "max_time
 
 def online(env, seed, ranks):
     return runs.data(env, env_kwargs={}, seed=seed, total_frames=72 * ranks, frames_per_epoch=24 * ranks), {}
+
+
+def limited(env, seed, ranks):
+    sizes = {"total_frames": 72 * ranks, "frames_per_epoch": 24 * ranks}
+    return runs.data(env, seed=seed, privileged=["draught"], cost="watts", **sizes), {}
+
+
+def teacher(observation):
+    return [4 + observation[0], 0.0]
 
 
 def federation(env, seed, ranks):
@@ -75,12 +85,19 @@ ALGORITHMS = {
     "DecisionTransformer": Case(lambda _: lrl.DecisionTransformer(**TRANSFORMER), AIM, offline, takes_network=False),
     "IQL": Case(lambda net: lrl.IQL(net, net, prioritized=True, n_steps=2, **LOGGED), AIM, offline),
     "TD3BC": Case(lambda net: lrl.TD3BC(net, net, critic_penalty=0.1, **LOGGED), AIM, offline),
+    "Distill": Case(lambda net: lrl.Distill(teacher, net, **REPLAY), AIM),
     "Federated": Case(lambda net: lrl.Federated(lrl.DDPG(net, net, **CLIENT), 2), AIM, federation, steps_once=False),
 }
 WITH_NETWORK = [name for name, case in ALGORITHMS.items() if case.takes_network]
 CASES = ALGORITHMS | {
     f"{name}-recurrent": replace(ALGORITHMS[name], network=(lrl.GRU, lrl.LSTM)[number % 2](4, before=lrl.MLP([8])))
     for number, name in enumerate(WITH_NETWORK)
+}
+CASES |= {
+    "PPO-limited": Case(
+        lambda net: lrl.PPO(net, net, cost_limit=0.6, **ON_POLICY), Heater, limited, network=lrl.GRU(4)
+    ),
+    "SAC-limited": Case(lambda net: lrl.SAC(net, net, cost_limit=0.6, **REPLAY), Heater, limited, network=lrl.GRU(4)),
 }
 
 

@@ -540,6 +540,7 @@ WITHOUT = "Undo the change, or start a new run without ckpt_path"
         ({}, {"optimizer": [partial(SGD)]}, WITH_WEIGHTS),
         ({}, {"env": partial(Aim, high=(9, 9))}, WITH_WEIGHTS),
         ({"algorithm": lrl.DDPG}, {"algorithm": lrl.TD3}, WITH_WEIGHTS),
+        ({}, {"algorithm": lrl.SAC}, WITH_WEIGHTS),
         ({"algorithm": lrl.SAC}, {"replay_size": 300}, WITH_WEIGHTS),
         (
             {"optimizer": [None, partial(OneCycleLR, max_lr=0.01, total_steps=99)]},
@@ -551,7 +552,6 @@ WITHOUT = "Undo the change, or start a new run without ckpt_path"
         ({}, {"actor": lrl.MLP([8], "gelu")}, WITHOUT),
         ({}, {"observation_scaling": "none"}, WITHOUT),
         ({}, {"env": Match}, WITHOUT),
-        ({}, {"algorithm": lrl.SAC}, WITHOUT),
     ],
 )
 def test_a_refused_resume_names_initial_weights_only_where_they_fit(before, after, advice):

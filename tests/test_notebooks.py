@@ -54,6 +54,15 @@ def check_own_algorithm(names):
     assert BETTER_THAN_RANDOM < names["model"].score(names["data"])["return"] <= 500
 
 
+def check_controller(names):
+    results = {each.name: each for each in names["results"]}
+    assert results["learned"].value > results["rule"].value
+    assert results["learned"].metrics["overheated"].value < 2 * names["LIMIT"]
+    assert len(names["over_cooling"]) == 6 and 0 <= names["power"].item() <= 10
+    with Image.open("cooling.png") as picture:
+        assert picture.format == "PNG"
+
+
 # Each notebook's share of its training, and its check.
 CHECKS = {
     "1_first_ppo_run": (0.05, check_first_run),
@@ -61,6 +70,7 @@ CHECKS = {
     "3_recurrent_mappo": (0.064, check_recurrent_mappo),
     "4_federated": (0.005, check_federated),
     "5_your_own_algorithm": (0.2, check_own_algorithm),
+    "6_from_a_simulator_to_a_controller": (0.3, check_controller),
 }
 
 
@@ -75,15 +85,4 @@ def test_every_notebook_gets_its_result_on_a_small_budget(path, monkeypatch):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             exec(compile(cell.source, f"{path.name}, {cell.id}", "exec"), names)
-    print(
-        "SEEN",
-        path.stem,
-        {k: names.get(k) for k in ("achieved", "returns", "rewards")},
-        "trainer" in names
-        and (
-            names["trainer"].checkpoint_callback.best_model_score,
-            names["trainer"].callback_metrics.get("loss/validation"),
-        ),
-        path.stem[0] == "5" and names["model"].score(names["data"]),
-    )
     check(names)

@@ -45,6 +45,10 @@ def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
 
 
+# With these, a replay algorithm's networks see the numbers that a test works out by hand.
+RAW = {"observation_scaling": "bounds", "normalize_rewards": False}
+
+
 class Counting(gym.Env):
     """Observes 0, 1, 2, ... and pays 1 a step. With `reuse` it changes one array in place."""
 

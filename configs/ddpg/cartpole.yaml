@@ -13,6 +13,7 @@ model:
     updates_per_frame: 0.25
     observation_scaling: running
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

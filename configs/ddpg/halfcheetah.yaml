@@ -11,6 +11,8 @@ model:
     noise_std: 0.1
     rollout_steps: 16
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

@@ -16,6 +16,8 @@ model:
     output_penalty: 1e-2
     schedule: linear
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

@@ -27,6 +27,7 @@ model:
     max_grad_norm: 40
     replay_size: 2.5e5
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -7,6 +7,7 @@ model:
     gamma: 0.995
     observation_scaling: running
     rollout_steps: 4
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
     target_interval: 250
     replay_size: 1e5
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

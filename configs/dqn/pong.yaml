@@ -12,6 +12,7 @@ model:
     target_interval: 250
     replay_size: 1e6
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
         epsilon_end: 0.02
         epsilon_frames: 8e3
         epsilon_decay: exponential
+        normalize_rewards: false
     merge_interval: 50
     log_clients: true
 data:

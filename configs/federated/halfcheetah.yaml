@@ -12,6 +12,8 @@ model:
         noise_std: 0.15
         rollout_steps: 16
         compile: true
+        normalize_rewards: false
+        observation_scaling: bounds
     merge_interval: 20
     merge_rule: {class_path: FisherAvg, init_args: {momentum: 0.5}}
 data:

@@ -16,6 +16,8 @@ model:
         prefill_frames: 1000
         updates_per_frame: 0.2
         rollout_steps: 5
+        normalize_rewards: false
+        observation_scaling: bounds
     merge_interval: 50
     # The average serves the outlying gravities worst. Each client mends that alone, and the server keeps the average.
     fine_tune_frames: 3000

@@ -16,6 +16,7 @@ model:
     rewards: team
     noise_std: 0.3
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

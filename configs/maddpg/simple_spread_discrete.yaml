@@ -15,6 +15,7 @@ model:
     tau: 0.04
     rewards: team
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -15,6 +15,7 @@ model:
     update_epochs: 6
     initial_std: 0.7
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -17,6 +17,7 @@ model:
     initial_std: 1.2
     entropy_weight: 0.015
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

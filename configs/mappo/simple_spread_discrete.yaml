@@ -15,6 +15,7 @@ model:
     update_epochs: 6
     entropy_weight: 0.01
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

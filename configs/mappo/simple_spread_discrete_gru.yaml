@@ -16,6 +16,7 @@ model:
     update_epochs: 4
     entropy_weight: 0.15
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -13,6 +13,7 @@ model:
     batch_size: 144
     update_epochs: 6
     entropy_weight: 0.01
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -12,6 +12,7 @@ model:
     update_epochs: 8
     entropy_weight: 0.02
     rewards: team
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

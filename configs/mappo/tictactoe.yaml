@@ -13,6 +13,7 @@ model:
     batch_size: 256
     update_epochs: 4
     entropy_weight: 0.2
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -13,6 +13,7 @@ model:
     entropy_weight: 0.0
     initial_std: 0.8
     rewards: individual
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -10,6 +10,7 @@ model:
     compile: true
     gamma: 0.98
     gae_lambda: 0.9
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

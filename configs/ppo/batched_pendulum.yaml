@@ -7,6 +7,7 @@ model:
     rollout_steps: 32
     batch_size: 2048
     update_epochs: 5
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

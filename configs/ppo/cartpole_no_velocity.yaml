@@ -9,6 +9,7 @@ model:
     rollout_steps: 64
     batch_size: 256
     sequence_length: 16
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

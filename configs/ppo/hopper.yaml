@@ -8,6 +8,7 @@ model:
     rollout_steps: 128
     batch_size: 64
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -13,6 +13,7 @@ model:
     update_epochs: 5
     initial_std: 0.4
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

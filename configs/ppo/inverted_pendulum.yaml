@@ -8,6 +8,7 @@ model:
     batch_size: 128
     initial_std: 0.6
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

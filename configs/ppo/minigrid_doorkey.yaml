@@ -11,6 +11,7 @@ model:
     batch_size: 256
     update_epochs: 6
     entropy_weight: 0.002
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

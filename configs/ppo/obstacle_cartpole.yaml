@@ -5,6 +5,7 @@ model:
     lr: 1e-3
     rollout_steps: 128
     batch_size: 256
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

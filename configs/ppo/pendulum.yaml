@@ -6,6 +6,7 @@ model:
     gamma: 0.95
     rollout_steps: 128
     batch_size: 128
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

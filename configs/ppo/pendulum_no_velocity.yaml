@@ -10,6 +10,7 @@ model:
     batch_size: 256
     sequence_length: 8
     compile: true
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

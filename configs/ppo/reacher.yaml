@@ -9,6 +9,7 @@ model:
     initial_std: 0.3
     compile: true
     gamma: 0.9
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -13,6 +13,8 @@ model:
     epsilon_end: 0.3
     epsilon_frames: 5e5
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

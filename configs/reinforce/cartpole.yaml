@@ -5,6 +5,7 @@ model:
     lr: 5e-3
     baseline: true
     schedule: linear
+    center_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

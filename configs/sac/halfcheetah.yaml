@@ -10,6 +10,8 @@ model:
     tau: 0.005
     rollout_steps: 16
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

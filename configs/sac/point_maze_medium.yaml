@@ -11,6 +11,8 @@ model:
     updates_per_frame: 0.25
     prefill_frames: 1e4
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

@@ -13,6 +13,7 @@ model:
     n_steps: 2
     epsilon_frames: 6e4
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

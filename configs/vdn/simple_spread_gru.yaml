@@ -17,6 +17,7 @@ model:
     n_steps: 2
     epsilon_frames: 5e4
     compile: true
+    normalize_rewards: false
 data:
   class_path: RolloutDataModule
   init_args:

@@ -9,6 +9,8 @@ model:
     prefill_frames: 5e3
     rollout_steps: 16
     compile: true
+    normalize_rewards: false
+    observation_scaling: bounds
 data:
   class_path: RolloutDataModule
   init_args:

@@ -3,6 +3,7 @@
 from lightning_rl.algorithms.bc import BC
 from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.decision_transformer import DecisionTransformer
+from lightning_rl.algorithms.distill import Distill
 from lightning_rl.algorithms.dqn import DQN
 from lightning_rl.algorithms.iql import IQL
 from lightning_rl.algorithms.maddpg import MADDPG
@@ -32,4 +33,5 @@ __all__ = [
     "VDN",
     "XQC",
     "DecisionTransformer",
+    "Distill",
 ]

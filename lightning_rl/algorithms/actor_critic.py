@@ -16,7 +16,6 @@ from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import check_number, check_positive, optional
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.modes import evaluating
-from lightning_rl.networks.tower import check_network
 from lightning_rl.policy import Actors, DeterministicActor, NetworkActor, SquashedActor
 from lightning_rl.policy.exploration import Noise, check_noise
 from lightning_rl.replay.sampler import Draw, as_batch
@@ -56,8 +55,8 @@ class ActorCritic(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.actor_network = check_network("actor", actor, MLP((128, 128)))
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.actor_network = self.choose_network("actor", actor, MLP((128, 128)))
+        self.critic_network = self.choose_network("critic", critic, MLP((128, 128)))
         self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
 
     @abstractmethod
@@ -68,7 +67,7 @@ class ActorCritic(OffPolicyAlgorithm):
         groups = actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
         if self.critic_memory_lr is None or not self.critics_remember:
             return groups
-        memory = memory_weights(self.q_critics)
+        memory = memory_weights(self.every_critic)
         others = [weights for weights in self.critics.parameters() if weights not in set(memory)]
         return groups | {"critic": (others, self.critic_lr), "critic_memory": (memory, self.critic_memory_lr)}
 
@@ -127,7 +126,7 @@ class DeterministicActorCritic(ActorCritic):
     def build_actor(self, group: Group) -> DeterministicActor:
         """Make one group's actor."""
         noise = (self.noise, self.noise_std, self.ou_theta)
-        return DeterministicActor(group, self.actor_network, *noise, **self.actor_options)
+        return DeterministicActor(group, self.actor_network, *noise, hold=self.epsilon_hold, **self.actor_options)
 
     def build_networks(self, spaces: Spaces) -> None:
         self.actors = Actors(map(self.build_actor, spaces.groups))
@@ -156,7 +155,7 @@ class SoftActorCritic(ActorCritic):
 
     def build_actor(self, group: Group) -> SquashedActor:
         """Make one group's actor."""
-        return SquashedActor(group, self.actor_network, **self.actor_options)
+        return SquashedActor(group, self.actor_network, hold=self.epsilon_hold, **self.actor_options)
 
     def build_networks(self, spaces: Spaces) -> None:
         self.actors = Actors(map(self.build_actor, spaces.groups))

@@ -15,10 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import internals
 from lightning_rl.algorithms.interface import AlgorithmInterface
-from lightning_rl.arguments import hide_secrets, unsaved
+from lightning_rl.arguments import as_config, hide_secrets, unsaved
 from lightning_rl.checkpoints import models, resume
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
-from lightning_rl.checkpoints.initial_weights import Origin, learned_from_log
+from lightning_rl.checkpoints.initial_weights import Origin, learned_from_log, trained_elsewhere
+from lightning_rl.checkpoints.io import RunIO
 from lightning_rl.compile.parts import PARTS, Part
 from lightning_rl.data.base import ExperienceDataModule, limits_of
 from lightning_rl.data.learner import Limits
@@ -34,6 +35,7 @@ from lightning_rl.state import State
 from lightning_rl.tensors import moved
 from lightning_rl.training import automatic, hooks, setup
 from lightning_rl.training.callback import RunCallback, find_callback
+from lightning_rl.training.diagnosis import Diagnosis
 from lightning_rl.training.files import RunFiles
 from lightning_rl.training.logging import Logging
 from lightning_rl.training.loop import Loop, Plan, plan_run
@@ -89,10 +91,23 @@ class Algorithm(AlgorithmInterface):
                 f"{name} has no replay to mix demonstrations into. Use SAC, TD3, DQN or IQL, or train BC on them and "
                 "give its checkpoint as initial_weights."
             )
+        if self.cost_limit is not None and data.evaluator.maker is None:
+            raise UsageError(
+                "cost_limit holds for the deterministic policy, whose cost only evaluations in an env show. Use a "
+                "RolloutDataModule whose eval_episodes is above 0."
+            )
         data.prepare_for(self)
 
+    def build(self, spaces: Spaces) -> Self:
+        if isinstance(spaces, Spaces) and not self.misfit(spaces):
+            self.take_initial_settings(spaces)
+        return super().build(spaces)
+
     def build_for(self, data: ExperienceDataModule, stage: str) -> None:
-        """Make the networks for the data, or check that those it has fit."""
+        """Make the networks for the data, with the settings of any `ckpt_path`, or check that those it has fit."""
+        io = self.trainer.strategy.checkpoint_io
+        if isinstance(io, RunIO) and (stored := io.read_ahead()) is not None:
+            self.take_run_settings(*stored, resuming=stage == "fit")
         if not self.built:
             # Orthogonal weights are rounded differently by each number of threads.
             with one_thread(), isolated(derive_seed(data.run_seed, "weights")):
@@ -288,7 +303,7 @@ class Algorithm(AlgorithmInterface):
 
     def run_callbacks(self, trainer: L.Trainer) -> list[RunCallback]:
         """Return the callbacks that carry a run, in their order. They come before the user's."""
-        kinds = (setup.Setup, RunState, RunFiles, Updates, Epochs, Logging, Signals, GraphChecks)
+        kinds = (setup.Setup, RunState, RunFiles, Updates, Epochs, Logging, Signals, GraphChecks, Diagnosis)
         return [kind(trainer, self) for kind in kinds]
 
     def setup(self, stage: str) -> None:
@@ -310,7 +325,10 @@ class Algorithm(AlgorithmInterface):
             self._take_initial_weights()
             self._log_outside_training(self.validation_metrics(trainer.datamodule))
         elif not trainer.sanity_checking and (metrics := find_callback(trainer, Logging)):
-            metrics.publish(self.validation_metrics(trainer.datamodule))
+            measured = self.validation_metrics(trainer.datamodule)
+            if self.constraint is not None and "eval/cost" in measured:
+                self.constraint.calibrate(measured["eval/cost"])
+            metrics.publish(measured)
 
     def _log_outside_training(self, metrics: dict[str, float]) -> None:
         """Give the figures of `validate` or `test` to its caller, and to the loggers under tags that no curve has."""
@@ -368,9 +386,9 @@ class Algorithm(AlgorithmInterface):
 
     def run_config(self, trainer: L.Trainer) -> dict[str, Any]:
         """Return the run's settings in the form of a config file."""
-        described = self.describe()
+        described = as_config(self.describe())
         if self.config is not None:
-            return self.config if unsaved(described) else self.config | {"model": described}
+            return self.config | {"model": _completed(described, as_config(self.config["model"]))}
         data = trainer.datamodule.describe()  # type: ignore[attr-defined]
         data["init_args"]["seed"] = trainer.datamodule.run_seed  # type: ignore[attr-defined]
         config = {"trainer": _trainer_settings(trainer), "model": described, "data": data}
@@ -415,9 +433,21 @@ class Algorithm(AlgorithmInterface):
         """Rebuild a model from the contents of a checkpoint, with all its weights or with those of one `part`."""
         model = models.build_described(cls, checkpoint, arguments, strict)
         model.data_identity = checkpoint[SECTION]["data"]
+        model._origin = Origin(from_log=trained_elsewhere(checkpoint))
         model.read_description(checkpoint[SECTION])
         models.load_saved_weights(model, checkpoint, arguments, strict, part)
         return model
+
+
+def _completed(described: Any, written: Any) -> Any:
+    """Return a description with what a config wrote in the place of each part that only a config can name."""
+    if not unsaved(described):
+        return described
+    if not all(isinstance(each, dict) and "init_args" in each for each in (described, written)):
+        return written
+    own = written["init_args"]
+    arguments = {name: _completed(value, own.get(name, value)) for name, value in described["init_args"].items()}
+    return written | {"init_args": own | arguments}
 
 
 def _trainer_settings(trainer: L.Trainer) -> dict[str, Any]:

@@ -5,14 +5,12 @@ from typing import Any
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightning_rl.algorithms.imitation import deviation_fit, imitation_loss
 from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.envs.sizes import check_frame_stack, observation_bytes
 from lightning_rl.errors import check_choice, check_count, optional
-from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.distributions import Joint, Normal
 from lightning_rl.networks.encoder import SCALINGS, Scaling
-from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import Actors, StochasticActor
 from lightning_rl.policy.history import HistoryActor, WindowActor
 from lightning_rl.replay.log import TrainingSplit
@@ -50,7 +48,7 @@ class BC(OfflineAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(batch_size, lr=lr, schedule=schedule, **kwargs)
-        self.network = check_network("actor", actor, MLP((256, 256)))
+        self.network = self.choose_network("actor", actor, MLP((256, 256)))
         self._context = optional(check_count, "context_length", context_length)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
 
@@ -81,7 +79,7 @@ class BC(OfflineAlgorithm):
 
     def adapt(self, split: TrainingSplit) -> None:
         encoder = self.actor.encoder
-        if encoder.moments is not None and encoder.moments.count == 0:
+        if encoder.is_fresh:
             for windows in split.every_window(1 if self.recurrent else self.context_length, self.device):
                 encoder.update(self._steps(windows)["observation"])
 
@@ -99,11 +97,5 @@ class BC(OfflineAlgorithm):
     def loss(self, batch: TensorDict) -> Tensor:
         steps = self._steps(batch)
         policy = self.actor.distribution(self.actor.encoder(steps["observation"]), steps)
-        loss = self.action_loss(policy, steps)
-        reals = policy.reals if isinstance(policy, Joint) else policy
-        if isinstance(reals, Normal):
-            # The deviation is fitted to the errors, for sampling. This term adds its gradient and no value.
-            logged = steps["action"][..., : reals.mean.shape[-1]]
-            surprise = -masked_mean(Normal(reals.mean.detach(), reals.log_std).log_prob(logged), steps["mask"])
-            loss = loss + (surprise - surprise.detach())
-        return loss
+        loss = imitation_loss(policy, steps["action"], steps["mask"], self.record)
+        return loss + deviation_fit(policy, steps["action"], steps["mask"])

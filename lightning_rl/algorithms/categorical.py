@@ -3,7 +3,7 @@
 DQN (as C51), DDPG (as D4PG) and XQC all use it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -27,11 +27,11 @@ STRETCH_STEPS = 2048
 
 
 class CategoricalHead(nn.Module):
-    """Says what a critic's logits stand for: the probabilities of `count` evenly spaced returns, in units of reward.
+    """Says what a critic's logits stand for: the probabilities of `count` evenly spaced returns.
 
     Args:
         value_range: The first and the last atom. By default they lie either side of 0, and follow the largest
-            discounted return seen. That does what scaling the rewards does, but leaves every value in its own units.
+            discounted return seen. That does what scaling the rewards does, so only their centre is taken out.
     """
 
     synced_buffers = ("largest",)
@@ -83,8 +83,12 @@ class CategoricalHead(nn.Module):
         first = expectation(log_probabilities.detach()[0].softmax(-1), atoms)
         return step.critic_loss(cross_entropy(log_probabilities, target), first, expectation(target, atoms))
 
-    def cover_log(self, split: TrainingSplit, gamma: float) -> None:
-        """Take in the discounted returns of logged episodes."""
+    def cover_log(self, split: TrainingSplit, gamma: float, centre: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Take in the discounted returns of logged episodes.
+
+        Args:
+            centre: Gives the rewards as the critics take them, given those of the log and where it terminates.
+        """
         data = split.data
         rows = np.flatnonzero(rows_of(data, split.episodes))
         assert data.rewards is not None
@@ -93,7 +97,7 @@ class CategoricalHead(nn.Module):
         rows = rows[firsts[:, None] + np.arange(steps)]
         reward = torch.tensor(data.rewards[rows], dtype=torch.float32)
         ended = torch.tensor(data.is_last(rows) if split.delayed else data.is_terminal(rows))
-        self.cover(returns_so_far(reward, ended, torch.zeros(len(rows)), gamma), World())
+        self.cover(returns_so_far(centre(reward, ended).cpu(), ended, torch.zeros(len(rows)), gamma), World())
 
     def cover_return(self, value: float) -> None:
         """Take in a return that batches may hold, though no episode has had it."""

@@ -14,10 +14,10 @@ from lightning_rl.networks import CNN, MLP, Network
 from lightning_rl.networks.encoder import Inputs, InputShape, action_codes
 from lightning_rl.networks.given import with_fresh_weights
 from lightning_rl.networks.modes import frozen, is_frozen
-from lightning_rl.networks.normalization import RunningMoments
+from lightning_rl.networks.normalization import RewardUnits, RunningMoments
 from lightning_rl.networks.tower import SharedTower, Tower, build_tower
 from lightning_rl.policy import Actors
-from lightning_rl.spaces import Group
+from lightning_rl.spaces import Group, Spaces
 from lightning_rl.training.update import ParameterGroups
 
 WIDEST_HEAD = 128
@@ -31,18 +31,38 @@ def actor_critic_groups(actors: Actors, critics: nn.Module, lr: float, critic_lr
     return groups | {"encoder": (shared, critic_lr)} if shared else groups
 
 
-class ValueCritic(nn.Module):
-    """V(s) for one group. With `normalize`, its own units are standardised returns."""
+def add_rewards(units: RewardUnits, rollout: TensorDict, spaces: Spaces, world: World) -> None:
+    """Let the critics' units follow the rewards of a rollout's agents."""
+    for group in spaces.groups:
+        outcome = group.of(rollout["next"])
+        units.update(outcome["reward"], outcome["terminated"], group.of(rollout).get("mask", None), world)
 
-    def __init__(self, group: Group, network: Network, shape: InputShape, normalize: bool, shared: bool = True) -> None:
+
+class ValueCritic(nn.Module):
+    """V(s) for one group. With `normalize`, its own units are standardised returns.
+
+    Args:
+        state_key: Where steps hold its memory.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        network: Network,
+        shape: InputShape,
+        normalize: bool,
+        shared: bool = True,
+        state_key: str = "critic_state",
+    ) -> None:
         super().__init__()
-        self.carry_key = f"critic_state/{group.name}"
+        self.state_key = state_key
+        self.carry_key = f"{state_key}/{group.name}"
         self.tower = build_tower(network, shape, 1, separate=0 if shared else len(group.agents))
         self.moments = RunningMoments(1) if normalize else None
 
     def forward(self, inputs: Inputs, data: TensorDict) -> Tensor:
         """Return the values of a batch, in the critic's own units."""
-        return self.tower.run(inputs, data, "critic_state")
+        return self.tower.run(inputs, data, self.state_key)
 
     def values(
         self, now: Inputs, following: Inputs, data: TensorDict, carry: dict[str, Tensor]
@@ -53,7 +73,7 @@ class ValueCritic(nn.Module):
         """
         value, next_value, states = self.tower.now_and_next(now, following, carry.get(self.carry_key), data["is_init"])
         if states is not None:
-            data["critic_state"] = states[:, :-1]
+            data[self.state_key] = states[:, :-1]
             carry[self.carry_key] = states[:, -1]
         return self.to_returns(value), self.to_returns(next_value)
 
@@ -209,14 +229,14 @@ def _side_by_side(values: list[Tensor]) -> Tensor:
     return torch.stack(values) if len(values) > 1 else values[0].unsqueeze(0)
 
 
-def memory_weights(groups: Sequence[QCritics]) -> list[nn.Parameter]:
+def memory_weights(groups: Sequence[Sequence[QCritic]]) -> list[nn.Parameter]:
     """Return the weights of the critics' memories, which is all that comes before the action joins."""
     memories = [critic.memory for critics in groups for critic in critics if critic.memory is not None]
     return [weights for memory in memories for weights in memory.parameters()]
 
 
 def unroll_memories(
-    model: ReplayModel, q_critics: Sequence[QCritics], rollout: TensorDict, carry: Mapping[str, Tensor]
+    model: ReplayModel, q_critics: Sequence[Sequence[QCritic]], rollout: TensorDict, carry: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Run the critics' memories through a rollout, and store each step's state in it.
 

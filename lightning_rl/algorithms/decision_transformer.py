@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightning_rl.algorithms.imitation import imitation_loss
 from lightning_rl.algorithms.offline import OfflineAlgorithm
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.datasets import Trajectories
@@ -68,11 +69,15 @@ class DecisionTransformer(OfflineAlgorithm):
         max_grad_norm: The gradient is scaled down to this norm.
         spread_rewards: For rewards that come only at an episode's end. Each return is spread over its steps by a linear
             model, so that the return-to-go falls as it does with dense rewards. The env's rewards are then ignored.
+        center_rewards: Whether returns-to-go count from those of a usual episode, if none of the log's terminated and
+            `return_scale` is not set. A constant that is added to each reward then changes nothing.
     """
 
     uses_returns = True
     mixed_actions = True
-    fixed_arguments = ("return_scale", "num_heads", "activation", "observation_scaling", "spread_rewards")
+    fixed_arguments = (
+        *("return_scale", "num_heads", "activation", "observation_scaling", "spread_rewards", "center_rewards"),
+    )
     synced_buffers = ("logged_returns", "adapted")
     logged_returns: Tensor
     adapted: Tensor
@@ -96,6 +101,7 @@ class DecisionTransformer(OfflineAlgorithm):
         warmup: float = 0.1,
         max_grad_norm: float | None = 0.25,
         spread_rewards: bool = False,
+        center_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
         optimiser = {"lr": lr, "weight_decay": weight_decay, "warmup": warmup, "max_grad_norm": max_grad_norm}
@@ -114,6 +120,7 @@ class DecisionTransformer(OfflineAlgorithm):
         self.max_timestep = check_count("max_timestep", max_timestep)
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
         self.spread_rewards = spread_rewards
+        self.center_rewards = center_rewards
 
     def build_networks(self, spaces: Spaces) -> None:
         sizes = ", ".join(f"{name}={getattr(self, name):,}" for name in ("hidden_size", "num_layers", "max_timestep"))
@@ -122,7 +129,7 @@ class DecisionTransformer(OfflineAlgorithm):
         transformer = CausalTransformer(
             self.hidden_size, self.num_layers, self.num_heads, self.activation, self.dropout
         )
-        options = (self.context_length, self.max_timestep, self.scaling, self.spread_rewards)
+        options = (self.context_length, self.max_timestep, self.scaling, self.spread_rewards, self.center_rewards)
         self.actors = Actors([DecisionActor(spaces.groups[0], transformer, *options)])
         self.register_buffer("logged_returns", torch.zeros(2))  # The worst and the best.
         self.register_buffer("adapted", torch.tensor(False))
@@ -160,10 +167,23 @@ class DecisionTransformer(OfflineAlgorithm):
             fit_rewards(actor, split)
         if not self.adapted:
             self.adapted.fill_(True)
-            returns_to_go = self.relabel(split).returns_to_go[rows_of(data, split.episodes)]
-            usual = np.sqrt(np.square(returns_to_go, dtype=np.float64).mean())
-            actor.return_scale.fill_(self.return_scale or float(usual) or 1.0)
+            self._take_return_units(split)
         self._judge_targets(split)
+
+    def _take_return_units(self, split: TrainingSplit) -> None:
+        data = self.relabel(split)
+        episodes = split.episodes
+        centres = self.center_rewards and not self.return_scale and not data.terminated[episodes].any()
+        if centres:  # The return of an episode that was cut short says more of its length than of its actions.
+            episodes = episodes[data.lengths[episodes] >= np.median(data.lengths[episodes])]
+        rows = np.flatnonzero(rows_of(data, episodes))
+        returns_to_go = data.returns_to_go[rows].astype(np.float64)
+        if centres:
+            start = data.returns[episodes].mean()
+            fall = 0.0 if split.delayed and not self.spread_rewards else start / data.lengths[episodes].mean()
+            self.actor.usual_return.copy_(torch.tensor([start, fall]))
+            returns_to_go -= start - fall * (rows - data.starts[data.episode_of(rows)])
+        self.actor.return_scale.fill_(self.return_scale or float(np.sqrt(np.square(returns_to_go).mean())) or 1.0)
 
     def _judge_targets(self, split: TrainingSplit) -> None:
         starts, returns = _starts_and_returns(split)
@@ -193,7 +213,7 @@ class DecisionTransformer(OfflineAlgorithm):
         self.reachable = Reachable.saved_in(description)
 
     def loss(self, batch: TensorDict) -> Tensor:
-        return self.action_loss(self.actor.distribution(batch), batch)
+        return imitation_loss(self.actor.distribution(batch), batch["action"], batch["mask"], self.record)
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         targets = self.target_returns

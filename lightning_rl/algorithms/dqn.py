@@ -15,7 +15,6 @@ from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import one_hot
 from lightning_rl.networks.target import Target
-from lightning_rl.networks.tower import check_network
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
 from lightning_rl.spaces import Spaces
@@ -46,6 +45,7 @@ class DQN(OffPolicyAlgorithm):
     action_kinds = ("discrete",)
     for_other_actions = "SAC, TD3, DDPG or PPO"
     fixed_arguments = (*OffPolicyAlgorithm.fixed_arguments, "dueling")
+    mixes_by_scene = False
 
     def __init__(
         self,
@@ -71,17 +71,25 @@ class DQN(OffPolicyAlgorithm):
             max_grad_norm=max_grad_norm,
             **kwargs,
         )
-        self.critic_network = check_network("critic", critic, MLP((128, 128)))
+        self.critic_network = self.choose_network("critic", critic, MLP((128, 128)))
         self.double_q = double
         self.dueling = dueling
         self.use_atoms(atoms, value_range)
         if atoms is not None and self.multi_agent:
             raise UsageError(f"{type(self).__name__} mixes its agents' values, not distributions. Leave atoms out.")
 
+    @classmethod
+    def misfit(cls, spaces: Spaces) -> str | None:
+        if spaces.privileged and not cls.mixes_by_scene:
+            others = "QMIX, MAPPO or MADDPG" if cls.multi_agent else "PPO or DDPG"
+            return f"{cls.__name__} acts by its critic, so it has no use for privileged parts. Use {others}."
+        return super().misfit(spaces)
+
     def build_networks(self, spaces: Spaces) -> None:
         options = self.actor_options | ({} if self.value_head is None else {"atoms": self.value_head.count})
         self.actors = Actors(
-            GreedyActor(group, self.critic_network, self.dueling, **options) for group in spaces.groups
+            GreedyActor(group, self.critic_network, self.dueling, hold=self.epsilon_hold, **options)
+            for group in spaces.groups
         )
         self.targets["critics"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
 
@@ -108,7 +116,8 @@ class DQN(OffPolicyAlgorithm):
             return self._categorical_loss(self.value_head, self.actors[0], self.transitions(batch)[0])
         value, target, mask = self.value_and_target(batch)
         loss = self.weighted_mean(nn.functional.smooth_l1_loss(value, target, reduction="none"), mask, batch)
-        self.record({"loss/critic": loss, "train/q": self.in_rewards(masked_mean(value.detach(), mask))})
+        usual_value = self.in_rewards(masked_mean(value.detach(), mask), agents=len(self.spaces.agents) or 1)
+        self.record({"loss/critic": loss, "train/q": usual_value})
         self.record_errors([(value, target, mask)])
         return loss
 
@@ -149,7 +158,7 @@ class DQN(OffPolicyAlgorithm):
             if self.value_head is None:
                 values.append(self.in_rewards(_value_of(actor.values(outputs), action)))
             else:
-                values.append(_mean_of(actor, self.value_head(actor.logits(outputs)), action))
+                values.append(self.in_rewards(_mean_of(actor, self.value_head(actor.logits(outputs)), action)))
         return values
 
 

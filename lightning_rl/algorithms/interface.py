@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self
 
-import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
@@ -15,13 +14,15 @@ from torch import Tensor
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.arguments import Configurable
+from lightning_rl.algorithms.constraint import CostLimit
 from lightning_rl.checkpoints.initial_weights import Origin, starting_weights
+from lightning_rl.checkpoints.stored_settings import RestorableModule
 from lightning_rl.compile.parts import CompiledParts
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import summarize
 from lightning_rl.distributed import World
+from lightning_rl.envs.episodes import mean_cost
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import (
     NotBuiltError,
@@ -48,7 +49,7 @@ from lightning_rl.training.optimizers import Optimizers, Schedule, ScheduleName
 from lightning_rl.training.update import ParameterGroups, Update
 
 
-class AlgorithmInterface(L.LightningModule, Configurable, ABC):
+class AlgorithmInterface(RestorableModule, ABC):
     """An algorithm is its networks, its `loss`, and a way to turn a rollout into batches.
 
     For each rollout the loop in `training/loop.py` calls `prepare` once. It then makes an update with each batch that
@@ -65,13 +66,14 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         weight_decay: AdamW's weight decay.
         compile: Whether to act, store and update through compiled graphs. "auto" does if the run is long enough to
             repay their build, and no hook of yours could tell the difference.
-        initial_weights: A checkpoint whose weights a new run starts from, or one for each of some teams.
+        initial_weights: A checkpoint whose weights and settings a new run starts from, or one for each of some teams.
 
     Attributes:
         frames: Env steps trained on so far, over all envs and devices.
         updates: Gradient steps so far.
         recorded: What the last call of `loss` recorded.
         carry: Tensors that pass from one rollout to the next on this rank. They are saved with the run.
+        constraint: What keeps the `cost_limit`, for an algorithm that has one.
         config: The command line's resolved config, if the run was started there.
         data_identity: What tells the data that it was last trained on from other data.
         fixed_arguments: Arguments that the saved state depends on, and which a resumed run cannot change.
@@ -89,6 +91,7 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
     off_policy = False
     compile_safe = True
     hindsight_goals = 0
+    cost_limit: float | None = None
     default_num_envs = 1
     adam_eps = 1e-8
     data_module = "RolloutDataModule"
@@ -97,6 +100,7 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
     for_other_actions = "PPO"
     fixed_arguments: tuple[str, ...] = (
         *("actor", "critic", "distribution", "observation_scaling", "normalize_values", "encoder"),
+        *("center_rewards", "cost_limit"),
     )
     group_arguments: tuple[str, ...] = ()
 
@@ -128,6 +132,7 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         self._origin = Origin()
         self.recorded: dict[str, Tensor] = {}
         self.carry: dict[str, Tensor] = {}
+        self.constraint: CostLimit | None = None
         self.config: dict[str, Any] | None = None
         self.data_identity: dict[str, Any] | None = None
         self.run = Run()
@@ -276,7 +281,8 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
 
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
-        return summarize(data.evaluate(self)[0], data.evaluator.spaces)
+        (episodes,) = data.evaluate(self)
+        return summarize(episodes, data.evaluator.spaces) | mean_cost(episodes, self.spaces)
 
     # What an algorithm can call.
 
@@ -401,7 +407,7 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         self, observations: object, actions: object = None, action_mask: object = None, state: object = None
     ) -> Any:
         """Return the critic's value of raw observations, or of actions there. `queries.py` describes the arguments."""
-        return queries.ask(self, self.episode_values, observations, actions, action_mask, state)
+        return queries.ask(self, self.episode_values, observations, actions, action_mask, state, for_critics=True)
 
     def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
         """Return the policy's log-probability of actions, in the env's units, at raw observations."""
@@ -421,12 +427,15 @@ class AlgorithmInterface(L.LightningModule, Configurable, ABC):
         trainer = internals.trainer_of(self)
         if self.built and trainer is not None and trainer.state.finished:
             metadata["spaces"] = self.spaces.to_dict()
+            metadata["model"] = self.describe() | {"class_path": None}  # A spawned process renames a script's classes.
 
     def _load_counts(self, state_dict: dict[str, Tensor], prefix: str, metadata: State, *_: object) -> None:
         """Undo `_save_counts`. Under ddp_spawn the weights come home to a model that only other processes built."""
         if not self.built:
             if "spaces" not in metadata:
                 raise NotBuiltError
+            if "model" in metadata:
+                self.take_settings(metadata["model"])
             with isolated():
                 self.build(Spaces.from_dict(metadata["spaces"]))
         self.frames = int(state_dict.pop(f"{prefix}frames", self.frames))

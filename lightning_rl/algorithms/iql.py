@@ -11,7 +11,6 @@ from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import UsageError, check_number, check_positive
 from lightning_rl.functional.losses import advantage_weight, expectile_error, standardize
 from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import Scaling
 from lightning_rl.policy import Actors, StochasticActor
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.update import ParameterGroups
@@ -46,19 +45,9 @@ class IQL(ActorCritic):
         normalize_advantages: bool = True,
         lr: float = 1e-3,
         critic_lr: float | None = None,
-        observation_scaling: Scaling = "running",
-        normalize_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            actor,
-            critic,
-            critic_lr,
-            lr=lr,
-            observation_scaling=observation_scaling,
-            normalize_rewards=normalize_rewards,
-            **kwargs,
-        )
+        super().__init__(actor, critic, critic_lr, lr=lr, **kwargs)
         self.expectile = check_number("expectile", expectile)
         if not 0 < expectile < 1:
             raise UsageError(f"expectile must lie between 0 and 1, such as 0.7, not {expectile!r}.")

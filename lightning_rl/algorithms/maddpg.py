@@ -10,8 +10,7 @@ from lightning_rl.algorithms.ddpg import DDPG
 from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
 from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import CentralView, Inputs, InputShape, agent_codes, for_each_agent
-from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.encoder import CentralView, InputShape, agent_codes, for_each_agent
 from lightning_rl.spaces import Spaces
 
 
@@ -57,11 +56,7 @@ class MADDPG(DDPG):
 
     def critic_shapes(self, spaces: Spaces) -> list[tuple[InputShape, int]]:
         joint = sum(len(group.agents) * group.action.width for group in spaces.groups)
-        shapes = self.central.shapes([actor.encoder.shape for actor in self.actors])
-        return [(shape, group.action.width + joint) for shape, group in zip(shapes, spaces.groups, strict=True)]
-
-    def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
-        return self.central(data, observed)
+        return [(shape, own + joint) for shape, own in super().critic_shapes(spaces)]
 
     def critic_action(self, index: int, own: Tensor, everyone: list[Tensor], data: TensorDict) -> Tensor:
         """Return each agent's own action, then everyone's, with zeros in its own place and for the absent."""
@@ -74,8 +69,3 @@ class MADDPG(DDPG):
     def rewards(self, outcome: TensorDict) -> list[Tensor]:
         own = super().rewards(outcome)
         return team_rewards(own, self.spaces) if self.reward_kind == "team" else own
-
-    def update_statistics(self, rollout: TensorDict) -> None:
-        if not is_frozen(self.critics):
-            self.central.update(rollout, self.run.world)
-        super().update_statistics(rollout)

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.ppo import PPO
 from lightning_rl.algorithms.teams import REWARDS, Rewards, check_rewards, team_rewards
-from lightning_rl.errors import check_choice
+from lightning_rl.errors import UsageError, check_choice
 from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import CentralView, Inputs, InputShape
-from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.encoder import CentralView
 from lightning_rl.spaces import Spaces
 
 
@@ -54,24 +53,17 @@ class MAPPO(PPO):
         self.share_parameters = share_parameters
         self.agent_ids = agent_ids
         self.reward_kind = check_choice("rewards", rewards, REWARDS)
+        if self.cost_limit is not None:
+            raise UsageError("cost_limit is for one agent. For many, subtract the cost from their rewards in the env.")
 
     def build_networks(self, spaces: Spaces) -> None:
         check_rewards(self.reward_kind, spaces)
-        self.central = CentralView(spaces, self.scaling) if self.critic_view == "central" else None
+        if self.critic_view == "central":
+            self.central = CentralView(spaces, self.scaling)
+        elif spaces.privileged:
+            raise UsageError("With critic_view='local' no critic sees the privileged parts. Leave one of them out.")
         super().build_networks(spaces)
-
-    def critic_shapes(self, spaces: Spaces) -> list[InputShape]:
-        own = super().critic_shapes(spaces)
-        return own if self.central is None else self.central.shapes(own)
-
-    def critic_inputs(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
-        return observed if self.central is None else self.central(data, observed)
 
     def rewards(self, rollout: TensorDict) -> list[Tensor]:
         own = super().rewards(rollout)
         return team_rewards(own, self.spaces) if self.reward_kind == "team" else own
-
-    def prepare(self, rollout: TensorDict) -> TensorDict:
-        if self.central is not None and not is_frozen(self.critics):
-            self.central.update(rollout, self.run.world)
-        return super().prepare(rollout)

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 from lightning_rl import internals
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.algorithms.categorical import CategoricalHead, categorical_head, returns_so_far
-from lightning_rl.algorithms.critics import QCritic, QCritics, check_head, episode_q_values, unroll_memories
+from lightning_rl.algorithms.critics import (
+    QCritic,
+    QCritics,
+    add_rewards,
+    check_head,
+    episode_q_values,
+    unroll_memories,
+)
 from lightning_rl.algorithms.transitions import BatchReader, Transitions
 from lightning_rl.checkpoints.format import PathLike
 from lightning_rl.checkpoints.initial_weights import learned_from_log
@@ -27,12 +34,14 @@ from lightning_rl.data.playing import normalized_score
 from lightning_rl.datasets.fitting import check_same_categories
 from lightning_rl.datasets.selection import require_order
 from lightning_rl.distributed import World
-from lightning_rl.envs.goals import Goals
+from lightning_rl.envs.goals import LONGEST_STAY, Goals
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import masked_mean, window_priority
 from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling, action_codes
+from lightning_rl.networks.encoder import SCALINGS, CentralView, Inputs, InputShape, Scaling, action_codes
 from lightning_rl.networks.given import as_network
+from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.normalization import FIRST_REWARDS, RewardUnits
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.actors import require_bounds
 from lightning_rl.policy.exploration import Decay, Epsilon, EpsilonActor
@@ -95,13 +104,15 @@ class OffPolicyAlgorithm(Algorithm):
         priority_alpha: See `prioritized`.
         priority_beta: The first exponent of the importance weights. It rises to 1 over the run.
         priority_mix: A window's error is this share of its largest error, and the rest its mean error.
-        observation_scaling: By the space's finite "bounds", by "running" statistics, or "none".
+        observation_scaling: By "running" statistics, by the space's finite "bounds", or "none".
         encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
-        normalize_rewards: Whether the critics learn in units of the log's root mean square reward, whatever its scale.
+        normalize_rewards: Whether the critics learn in units of the root mean square reward, whatever its scale.
         handover_updates: When weights from a log go on in an env, the actor is held back for this many updates.
         hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
         critic_memory_lr: The learning rate of the memory in action-value critics; by default `critic_lr`.
         critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
+        center_rewards: Whether those units also take out the first rewards' mean. The task stays the same.
+        epsilon_hold: The most steps for which a random action is held, in the prefill too. Half last only one.
 
     Attributes:
         experience: The run's replay and log, from `begin` on.
@@ -111,6 +122,8 @@ class OffPolicyAlgorithm(Algorithm):
         diverges_offline: Whether its targets value actions that a log may never have tried. It then warns on a log.
         online_arguments: Those that do nothing on a log alone.
         value_head: What the outputs of categorical critics stand for, after `use_atoms`. Otherwise it is None.
+        reward_units: What the critics learn in, with `normalize_rewards`.
+        central: What critics see beyond their actors' observations, if anything.
     """
 
     off_policy = True
@@ -119,18 +132,16 @@ class OffPolicyAlgorithm(Algorithm):
     fixed_arguments = (
         *Algorithm.fixed_arguments,
         *("replay_size", "prioritized", "sequence_length", "burn_in", "normalize_rewards", "atoms", "value_range"),
-        "critic_head",
+        *("critic_head", "epsilon_hold"),
     )
     group_arguments = ("critic_memory_lr",)
     online_arguments: tuple[str, ...] = (
         *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage"),
-        *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay"),
+        *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay", "epsilon_hold"),
     )
     share_parameters = True
     agent_ids = False
     diverges_offline = False
-    synced_buffers = ("reward_unit",)
-    reward_unit: Tensor  # With `normalize_rewards`. It is 0 until training has begun.
     critics: Any
     experience: Experience
 
@@ -157,13 +168,15 @@ class OffPolicyAlgorithm(Algorithm):
         priority_alpha: float = 0.6,
         priority_beta: float = 0.4,
         priority_mix: float = 0.9,
-        observation_scaling: Scaling = "bounds",
+        observation_scaling: Scaling = "running",
         encoder: Network | nn.Module | None = None,
-        normalize_rewards: bool = False,
+        normalize_rewards: bool = True,
         handover_updates: int = 5000,
         hindsight_goals: int = 0,
         critic_memory_lr: float | None = None,
         critic_head: Network | None = None,
+        center_rewards: bool = True,
+        epsilon_hold: int = 30,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -176,6 +189,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.tau = check_positive("tau", tau, high=1)
         self.target_interval = optional(check_count, "target_interval", target_interval)
         self.epsilon = Epsilon(epsilon_start, epsilon_end, epsilon_decay)
+        self.epsilon_hold = check_count("epsilon_hold", epsilon_hold)
         self.epsilon_frames = optional(check_count, "epsilon_frames", epsilon_frames)
         self.replay_size = optional(check_count, "replay_size", replay_size)
         self.replay_storage = check_choice("replay_storage", replay_storage, PLACES)
@@ -189,11 +203,14 @@ class OffPolicyAlgorithm(Algorithm):
         self.scaling = check_choice("observation_scaling", observation_scaling, SCALINGS)
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.normalize_rewards = normalize_rewards
+        self.center_rewards = center_rewards
         self.handover_updates = check_count("handover_updates", handover_updates, low=0)
         self.hindsight_goals = check_count("hindsight_goals", hindsight_goals, low=0)
         self.critic_memory_lr = optional(check_positive, "critic_memory_lr", critic_memory_lr)
         self.critic_head = check_head(critic_head)
         self.value_head: CategoricalHead | None = None
+        self.reward_units: RewardUnits | None = None
+        self.central: CentralView | None = None
         self.q_critics: list[QCritics] = []
         self.targets: Any = nn.ModuleDict()
         self.resolved: ResolvedDefaults | None = None
@@ -214,8 +231,6 @@ class OffPolicyAlgorithm(Algorithm):
     def use_atoms(self, atoms: int | None, value_range: Sequence[float] | None) -> None:
         """Make the critics categorical, unless `atoms` is None."""
         self.value_head = categorical_head(atoms, value_range)
-        if self.value_head is not None and self.normalize_rewards:
-            raise UsageError("A categorical critic's atoms follow the rewards' scale. Leave normalize_rewards off.")
 
     @property
     def actor_options(self) -> dict[str, Any]:
@@ -225,8 +240,9 @@ class OffPolicyAlgorithm(Algorithm):
 
     def build(self, spaces: Spaces) -> Self:
         super().build(spaces)
-        if self.normalize_rewards:
-            self.register_buffer("reward_unit", torch.zeros(()))
+        head = self.value_head
+        if self.normalize_rewards and (head is None or (head.value_range is None and self.center_rewards)):
+            self.reward_units = RewardUnits(self.center_rewards, scales=head is None).to(self.device)
         needs_memory = "unless there is an actor and its critic has memory"
         if not self.critics_remember:
             self.warn_unused(("critic_memory_lr", "critic_head"), needs_memory)
@@ -242,16 +258,27 @@ class OffPolicyAlgorithm(Algorithm):
         """Make `count` action-value networks for each group, once the actors exist, and the `targets` for them."""
         for group in spaces.groups:
             require_bounds(group, type(self).__name__, "use PPO with its Normal policy")
-        shared = self.share_parameters
-        outputs = 1 if self.value_head is None else self.value_head.count
-        self.critics = nn.ModuleList(
-            QCritics(QCritic(group, network, *sizes, shared, n, outputs, self.critic_head) for n in range(count))
-            for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
-        )
+        if spaces.privileged and self.central is None:
+            self.central = CentralView(spaces, self.scaling)
+        self.critics = self.make_critics(spaces, network, range(count))
         self.q_critics = list(self.critics)
         self.targets["critics"] = Target(self.critics)
         if target_actors:
             self.targets["actors"] = Target(nn.ModuleList(actor.tower for actor in self.actors))
+
+    def make_critics(self, spaces: Spaces, network: Network, numbers: Sequence[int]) -> nn.ModuleList:
+        """Return `QCritics` for each group. Their numbers tell their memories apart."""
+        shared = self.share_parameters
+        outputs = 1 if self.value_head is None else self.value_head.count
+        return nn.ModuleList(
+            QCritics(QCritic(group, network, *sizes, shared, number, outputs, self.critic_head) for number in numbers)
+            for group, sizes in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
+        )
+
+    @property
+    def every_critic(self) -> Sequence[Sequence[QCritic]]:
+        """Each group's action-value networks, those that value something else than the reward too."""
+        return [list(critics) for critics in self.q_critics]
 
     @property
     def critics_remember(self) -> bool:
@@ -274,11 +301,18 @@ class OffPolicyAlgorithm(Algorithm):
 
     def critic_shapes(self, spaces: Spaces) -> list[tuple[InputShape, int]]:
         """Return the shape of what each group's critic sees, and the length of the action that it values."""
-        return [(actor.encoder.shape, actor.group.action.width) for actor in self.actors]
+        own = [actor.encoder.shape for actor in self.actors]
+        shapes = own if self.central is None else self.central.shapes(own)
+        return [(shape, group.action.width) for shape, group in zip(shapes, spaces.groups, strict=True)]
 
     def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
         """Return what each group's critic sees, given what its actor does."""
-        return observed
+        return observed if self.central is None else self.central(data, observed)
+
+    @property
+    def sees_scene(self) -> nn.Module:
+        """The network that `central` serves. While that is frozen, so are the scene's statistics."""
+        return self.critics
 
     def critic_action(self, index: int, own: Tensor, everyone: list[Tensor], data: TensorDict) -> Tensor:
         """Return the action input of a group's critic, given each agent's `own` action and those of `everyone`."""
@@ -296,17 +330,18 @@ class OffPolicyAlgorithm(Algorithm):
         """Return the rewards that each group learns from."""
         return [group.of(outcome)["reward"] for group in self.spaces.groups]
 
-    def _unit_in_use(self) -> Tensor:
-        """Return `reward_unit`, or 1 until that has been set."""
-        return torch.where(self.reward_unit > 0, self.reward_unit, 1.0)
+    def in_critic_units(self, reward: Tensor, discount: Tensor, present: Tensor | None) -> Tensor:
+        """Return a reward as `Transitions.reward` has it, given the factor on the value that follows it."""
+        return reward if self.reward_units is None else self.reward_units(reward, discount, self.gamma, present)
 
-    def in_critic_units(self, reward: Tensor) -> Tensor:
-        """Apply `normalize_rewards`, as `Transitions.reward` has it."""
-        return reward / self._unit_in_use() if self.normalize_rewards else reward
+    def _step_in_critic_units(self, reward: Tensor, terminated: Tensor, present: Tensor | None = None) -> Tensor:
+        if self.reward_units is None:
+            return reward
+        return self.in_critic_units(reward.to(self.device), self.gamma * ~terminated.to(self.device), present)
 
-    def in_rewards(self, value: Tensor) -> Tensor:
-        """Undo `in_critic_units`."""
-        return value * self._unit_in_use() if self.normalize_rewards else value
+    def in_rewards(self, value: Tensor, agents: int = 1) -> Tensor:
+        """Turn a critic's value, or the sum of so many agents' values, into units of reward."""
+        return value if self.reward_units is None else self.reward_units.restore(value, self.gamma, agents)
 
     @property
     def uses_next_action(self) -> bool:
@@ -356,7 +391,7 @@ class OffPolicyAlgorithm(Algorithm):
     def memories(self) -> dict[Key, tuple[int, ...]]:
         """Return the key and shape of each recurrent state that the replay stores."""
         sizes = {(actor.group, "actor_state"): actor.tower.state_size for actor in self.actors}
-        for group, critics in zip(self.spaces.groups, self.q_critics, strict=False):
+        for group, critics in zip(self.spaces.groups, self.every_critic, strict=False):
             sizes |= {(group, x.state_key): x.memory.state_size for x in critics if x.memory is not None}
         return {group.key(name): (*group.agent_shape, size) for (group, name), size in sizes.items() if size}
 
@@ -411,7 +446,8 @@ class OffPolicyAlgorithm(Algorithm):
             self.warn_unused(("epsilon_start", "epsilon_end"), "for an actor that explores by itself")
         self._only_stores = not overrides(self, OffPolicyAlgorithm, STORING_HOOKS)
         self._shares_rounds = self._only_stores and not overrides(self, OffPolicyAlgorithm, ["batches", "draws"])
-        self._observes = not self._only_stores or self.scaling == "running" or self.critics_remember
+        keeps_statistics = self.scaling == "running" or self.reward_units is not None or self.constraint is not None
+        self._observes = not self._only_stores or keeps_statistics or self.critics_remember
         self._carries = self.critics_remember or self.value_head is not None
         tells_other_ranks = run.world.size > 1 and (self._observes or self._carries)
         trainer = internals.trainer_of(self)
@@ -437,8 +473,14 @@ class OffPolicyAlgorithm(Algorithm):
     def use_goals(self, goals: Goals) -> None:
         """Take what the env would pay for other goals. The DataModule calls this if there are `hindsight_goals`."""
         self.experience.use_goals(goals, check_goals=self.updates == 0)
+        reward, terminated = goals.outcome_at_goal()
+        if self.reward_units is not None and self.frames == self.updates == 0:  # The env may not pay this for long.
+            steps = torch.ones(FIRST_REWARDS // 2, 1, device=self.device)
+            self.reward_units.update(reward * steps, terminated * steps)
         if self.value_head is not None:
-            self.value_head.cover_return(goals.return_at_goal(self.gamma))
+            ends = torch.tensor(terminated, device=self.device)
+            at_goal = self._step_in_critic_units(torch.tensor(reward, device=self.device), ends).item()
+            self.value_head.cover_return(at_goal if terminated else at_goal / max(1 - self.gamma, 1 / LONGEST_STAY))
 
     # Logs.
 
@@ -458,16 +500,20 @@ class OffPolicyAlgorithm(Algorithm):
 
     def _take_statistics(self, split: TrainingSplit, log: LogSampler) -> None:
         """Take the scales of rewards, returns and observations from a log, unless some came with saved weights."""
-        if self.normalize_rewards and self.reward_unit == 0:
-            self.reward_unit.fill_(split.reward_size() or 1.0)
+        if self.reward_units is not None and self.reward_units.seen.count == 0:
+            rewards, terminated = split.outcomes()
+            self.reward_units.update(rewards.to(self.device), terminated.to(self.device))
         if self.value_head is not None:
-            self.value_head.cover_log(split, self.gamma)
+            self.value_head.cover_log(split, self.gamma, self._step_in_critic_units)
         encoder = self.actors[0].encoder
-        if encoder.moments is not None and encoder.moments.count == 0:
-            for observation in log.every_observation(self.device):
-                encoder.update(observation)
+        if encoder.is_fresh:
+            for steps in log.every_step(self.device):
+                encoder.update(steps["observation"])
                 if self.hindsight_goals:
-                    encoder.update(with_achieved_goals(observation))
+                    encoder.update(with_achieved_goals(steps["observation"]))
+        if self.central is not None and self.central.state_encoder and self.central.state_encoder.is_fresh:
+            for steps in log.every_step(self.device):
+                self.central.update(steps)
 
     def held_out_batches(self, split: TrainingSplit, count: int | None) -> Iterator[TensorDict]:
         """Yield `count` batches of other logged episodes, the same at each call. None gives `HELD_OUT_BATCHES`."""
@@ -513,8 +559,6 @@ class OffPolicyAlgorithm(Algorithm):
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Store the rollout, and return the "updates" that it earns."""
-        if self.normalize_rewards and not self.experience.stored_frames:
-            self.reward_unit.masked_fill_(self.reward_unit == 0, 1.0)  # It stays 1 if a log comes later.
         last = self.run.total is not None and self.frames >= self.run.total
         makes_carry = self._carries and not self.carry  # A graph can only overwrite it.
         store = self._take_in if makes_carry else self._storing
@@ -531,7 +575,7 @@ class OffPolicyAlgorithm(Algorithm):
             if sent is not rollout:  # What the host already has does not come back.
                 rollout = to_tensordict(flatten(sent) | flatten(rollout), rollout.shape)
         if self.value_head is not None:
-            self._cover_returns(self.value_head, rollout["next"])
+            self._cover_returns(self.value_head, sent if self._observes else rollout)
         self.experience.extend(rollout)
 
     def _keep(self, name: str, values: Tensor) -> None:
@@ -545,26 +589,34 @@ class OffPolicyAlgorithm(Algorithm):
         """Take in a rollout before it is stored: update statistics, and add the states of critics with memory."""
         if self.scaling == "running":
             self.update_statistics(rollout)
+        if self.reward_units is not None:
+            add_rewards(self.reward_units, rollout, self.spaces, self.run.world)
+        if self.constraint is not None:
+            self.constraint.observe(rollout, self.run)
         if self.critics_remember:
             with self.without_training():
-                for name, values in unroll_memories(self, self.q_critics, rollout, self.carry).items():
+                for name, values in unroll_memories(self, self.every_critic, rollout, self.carry).items():
                     self._keep(name, values)
 
     def update_statistics(self, rollout: TensorDict) -> None:
         """Add a rollout to the running statistics of the observations."""
         self.actors.update_statistics(rollout, self.run.world)
+        if self.central is not None and not is_frozen(self.sees_scene):
+            self.central.update(rollout, self.run.world)
         if self.hindsight_goals:
             relabelled = {**rollout, "observation": with_achieved_goals(rollout["observation"])}
             self.actors.update_statistics(relabelled, self.run.world)
 
-    def _cover_returns(self, head: CategoricalHead, outcome: TensorDict) -> None:
-        """Let the atoms cover the returns of a rollout's "next", which go on from those of the rollout before."""
+    def _cover_returns(self, head: CategoricalHead, rollout: TensorDict) -> None:
+        """Let the atoms cover the returns of a rollout, which go on from those of the rollout before."""
+        outcome = rollout["next"]
         seen = []
         for index, (group, reward) in enumerate(zip(self.spaces.groups, self.rewards(outcome), strict=True)):
             name = f"return/{index}"
             ended = group.of(outcome)["terminated"]
             before = self.carry.get(name, torch.zeros_like(reward[:, 0])).to(reward.device)
-            returns = returns_so_far(reward, ended, before, self.gamma)
+            present = group.of(rollout).get("mask", None)
+            returns = returns_so_far(self._step_in_critic_units(reward, ended, present), ended, before, self.gamma)
             self._keep(name, returns[:, -1].masked_fill(ended[:, -1], 0.0))
             seen.append(returns.flatten())
         head.cover(torch.cat(seen), self.run.world)

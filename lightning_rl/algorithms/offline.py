@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensordict import TensorDict
-from torch import Tensor
 
 from lightning_rl.algorithms.base import Algorithm
 from lightning_rl.data.base import ExperienceDataModule
@@ -13,10 +12,7 @@ from lightning_rl.data.playing import normalized_score, summarize
 from lightning_rl.datasets import Trajectories
 from lightning_rl.envs.episodes import Episode
 from lightning_rl.errors import check_count
-from lightning_rl.functional.losses import masked_mean
 from lightning_rl.memory import require_memory
-from lightning_rl.networks.distributions import Distribution, Joint
-from lightning_rl.policy.actors import Step
 from lightning_rl.replay.log import TrainingSplit, WindowSampler
 from lightning_rl.replay.sampler import Draw, Sampler, draws_in_blocks
 from lightning_rl.state import State
@@ -83,29 +79,9 @@ class OfflineAlgorithm(Algorithm):
         """Return the log that the windows of these episodes are taken from, which may have other rewards."""
         return split.data
 
-    def action_loss(self, policy: Distribution, batch: Step) -> Tensor:
-        """Return the squared error of continuous parts plus the cross-entropy of choices, over the real steps."""
-        action = batch["action"]
-        mask = batch["mask"]
-        if isinstance(policy, Joint):
-            reals, choices = policy.split(action)
-            return _squared_error(policy.reals, reals, mask) + self._cross_entropy(policy.choices, choices, mask)
-        if self.spaces.groups[0].action.continuous:
-            return _squared_error(policy, action, mask)
-        return self._cross_entropy(policy, action, mask)
-
-    def _cross_entropy(self, policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:
-        hits = (policy.mode() == action).all(-1, keepdim=True)
-        self.record({"train/accuracy": masked_mean(hits.float(), mask)})
-        return masked_mean(-policy.log_prob(action), mask)
-
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         return self.episode_metrics(data.evaluate(self)[0], data)
 
     def episode_metrics(self, episodes: Sequence[Episode], data: ExperienceDataModule) -> dict[str, float]:
         """Summarise episodes, with the normalised score if the data has reference returns."""
         return normalized_score(summarize(episodes, self.spaces), data.reference_returns)
-
-
-def _squared_error(policy: Distribution, action: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((policy.mode() - action).square().mean(-1, keepdim=True), mask)

@@ -9,17 +9,18 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.algorithms.base import Algorithm
-from lightning_rl.algorithms.critics import ValueCritic, actor_critic_groups
+from lightning_rl.algorithms.constraint import CostLimit
+from lightning_rl.algorithms.critics import ValueCritic, actor_critic_groups, add_rewards
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.minibatches import minibatches, split_into_chunks
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.functional.losses import approximate_kl, clipped_surrogate, masked_mean, standardize, value_error
 from lightning_rl.functional.returns import explained_variance, gae, running_returns
 from lightning_rl.networks import MLP, Network
-from lightning_rl.networks.encoder import SCALINGS, Inputs, InputShape, Scaling
+from lightning_rl.networks.encoder import SCALINGS, CentralView, Inputs, InputShape, Scaling
 from lightning_rl.networks.given import as_network
-from lightning_rl.networks.normalization import CLIP, RunningMoments
-from lightning_rl.networks.tower import check_network
+from lightning_rl.networks.modes import is_frozen
+from lightning_rl.networks.normalization import CLIP, RewardUnits, RunningMoments
 from lightning_rl.policy.actors import DISTRIBUTIONS, Actors, DistributionName, StochasticActor
 from lightning_rl.replay.sampler import Draw
 from lightning_rl.spaces import Spaces
@@ -60,6 +61,9 @@ class PPO(Algorithm):
         schedule: How the learning rates fall over the run.
         max_grad_norm: The actor's and the critic's gradients are each scaled down to this norm.
         encoder: A feed-forward network under both the actor and the critic, which both losses train.
+        center_rewards: Whether normalised rewards or values also count from the first rewards' mean, and in their
+            units. The task stays the same.
+        cost_limit: The most that a step of the deterministic policy may cost on average. The data names the `cost`.
     """
 
     compile_safe = True
@@ -96,11 +100,13 @@ class PPO(Algorithm):
         schedule: ScheduleName = "linear",
         max_grad_norm: float | None = 0.5,
         encoder: Network | nn.Module | None = None,
+        center_rewards: bool = True,
+        cost_limit: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, schedule=schedule, max_grad_norm=max_grad_norm, **kwargs)
-        self.actor_network = check_network("actor", actor, MLP((64, 64), "tanh"))
-        self.critic_network = check_network("critic", critic, MLP((64, 64), "tanh"))
+        self.actor_network = self.choose_network("actor", actor, MLP((64, 64), "tanh"))
+        self.critic_network = self.choose_network("critic", critic, MLP((64, 64), "tanh"))
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
         self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
@@ -120,6 +126,10 @@ class PPO(Algorithm):
         self.normalize_rewards = normalize_rewards
         self.normalize_values = normalize_values
         self.normalize_advantages = normalize_advantages
+        self.center_rewards = center_rewards
+        self.cost_limit = optional(check_number, "cost_limit", cost_limit)
+        self.reward_units: RewardUnits | None = None
+        self.central: CentralView | None = None
 
     def build_networks(self, spaces: Spaces) -> None:
         options = (self.distribution, self.initial_std, self.scaling, self.share_parameters, self.agent_ids)
@@ -128,10 +138,20 @@ class PPO(Algorithm):
         )
         if all(actor.kind != "normal" for actor in self.actors):
             self.warn_unused(["initial_std"], "unless the policy is a Normal")
+        if spaces.privileged and self.central is None:
+            self.central = CentralView(spaces, self.scaling)
+        shapes = self.critic_shapes(spaces)
         self.critics: Any = nn.ModuleList(
             ValueCritic(group, self.critic_network, shape, self.normalize_values, self.share_parameters)
-            for group, shape in zip(spaces.groups, self.critic_shapes(spaces), strict=True)
+            for group, shape in zip(spaces.groups, shapes, strict=True)
         )
+        if self.center_rewards and (self.normalize_rewards or self.normalize_values):
+            self.reward_units = RewardUnits()
+        if self.cost_limit is not None:
+            self.constraint = CostLimit(self.cost_limit, spaces)
+            self.cost_critic = ValueCritic(
+                spaces.groups[0], self.critic_network, shapes[0], normalize=True, state_key="cost_critic_state"
+            )
         self.return_moments: Any = nn.ModuleList(RunningMoments(1) for _ in spaces.groups if self.normalize_rewards)
         self.recurrent = any(network.tower.state_size for network in (*self.actors, *self.critics))
         if not self.recurrent:
@@ -139,18 +159,22 @@ class PPO(Algorithm):
 
     def critic_shapes(self, spaces: Spaces) -> list[InputShape]:
         """Return the shape of what each group's critic sees."""
-        return [actor.encoder.shape for actor in self.actors]
+        own = [actor.encoder.shape for actor in self.actors]
+        return own if self.central is None else self.central.shapes(own)
 
     def critic_inputs(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
         """Return what each group's critic sees, given what its actor does."""
-        return observed
+        return observed if self.central is None else self.central(data, observed)
 
     def rewards(self, rollout: TensorDict) -> list[Tensor]:
         """Return the rewards that each group learns from."""
         return [group.of(rollout["next"])["reward"] for group in self.spaces.groups]
 
     def parameter_groups(self) -> ParameterGroups:
-        return actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+        groups = actor_critic_groups(self.actors, self.critics, self.lr, self.critic_lr)
+        if self.constraint is None:
+            return groups
+        return groups | {"cost_critic": (self.cost_critic.parameters(), self.critic_lr)}
 
     def rollout_size(self) -> RolloutSize:
         return RolloutSize(steps=self.rollout_steps or max(16, math.ceil(DEFAULT_ROLLOUT_FRAMES / self.run.num_envs)))
@@ -167,11 +191,14 @@ class PPO(Algorithm):
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Add advantages, value targets and the old policy's log-probabilities, and cut the rollout into items."""
         with self.without_training():
-            self.actors.update_statistics(rollout, self.run.world)
+            self._update_statistics(rollout)
             now, following = (self.critic_inputs(data, self.actors.encode(data)) for data in (rollout, rollout["next"]))
             for index, reward in enumerate(self.rewards(rollout)):
                 self._add_advantages(index, rollout, reward, now[index], following[index])
+            if self.constraint is not None:
+                self._charge_for_costs(self.constraint, rollout, now[0], following[0])
             offered = [group.key(name) for group in self.spaces.groups for name in NEXT_ENTRIES]
+            offered += [("cost",)] if self.spaces.cost else []
             steps = rollout.exclude("next").set("next", rollout["next"].select(*offered))
             experience = split_into_chunks(steps, self._chunk_length(rollout.shape[1]), self.spaces)
             # Taken now, not while acting, so that the ratio starts at 1 under the updated observation statistics.
@@ -180,6 +207,14 @@ class PPO(Algorithm):
                 data["log_prob"] = actor.distribution(inputs, data).log_prob(data["action"])
         self.recorded = {}
         return experience
+
+    def _update_statistics(self, rollout: TensorDict) -> None:
+        world = self.run.world
+        self.actors.update_statistics(rollout, world)
+        if self.central is not None and not is_frozen(self.critics):
+            self.central.update(rollout, world)
+        if self.reward_units is not None:
+            add_rewards(self.reward_units, rollout, self.spaces, world)
 
     def _chunk_length(self, steps: int) -> int | None:
         return min(self.sequence_length, self.batch_size, steps) if self.recurrent else None
@@ -190,17 +225,43 @@ class PPO(Algorithm):
         data = group.of(rollout)
         outcome = group.of(rollout["next"])
         mask = data.get("mask", None)
-        if self.normalize_rewards:
-            before = self.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0]))
-            returns = running_returns(reward, data["is_init"], before, self.gamma)
-            self.carry[f"return/{index}"] = returns[:, -1]
-            self.return_moments[index].update(returns, mask, self.run.world)
-            reward = (reward / self.return_moments[index].deviation).clamp(-CLIP, CLIP)
+        reward = self._in_critic_units(index, reward, data, outcome["terminated"])
         value, next_value = critic.values(now, following, data, self.carry)
         advantage = gae(reward, value, next_value, outcome["terminated"], outcome["done"], self.gamma, self.gae_lambda)
         data["advantage"] = advantage
         data["value"], data["value_target"] = critic.to_own_units(value, value + advantage, mask, self.run.world)
         self.metrics.add({"train/explained_variance": explained_variance(value, value + advantage, mask)})
+
+    def _in_critic_units(self, index: int, reward: Tensor, data: TensorDict, terminated: Tensor) -> Tensor:
+        """Return a group's rewards under `normalize_rewards` and `center_rewards`."""
+        for_ending = torch.zeros_like(reward)
+        if self.reward_units is not None:
+            going_on = self.reward_units(reward, self.gamma, self.gamma)
+            for_ending = self.reward_units(reward, self.gamma * ~terminated, self.gamma) - going_on
+            reward = going_on
+        if not self.normalize_rewards:
+            return reward + for_ending
+        moments = self.return_moments[index]
+        before = self.carry.get(f"return/{index}", torch.zeros_like(reward[:, 0]))
+        returns = running_returns(reward, data["is_init"], before, self.gamma)
+        self.carry[f"return/{index}"] = returns[:, -1]
+        moments.update(returns, data.get("mask", None), self.run.world)
+        # Clipping what an ending is worth would change the task.
+        return (reward / moments.deviation).clamp(-CLIP, CLIP) + for_ending / moments.deviation
+
+    def _charge_for_costs(self, constraint: CostLimit, rollout: TensorDict, now: Inputs, following: Inputs) -> None:
+        """Take the multiplier times the advantage in cost off each advantage, once both are standardised."""
+        outcome = rollout["next"]
+        mask = rollout.get("mask", None)
+        constraint.observe(rollout, self.run)
+        self.metrics.add(constraint.metrics())
+        value, next_value = self.cost_critic.values(now, following, rollout, self.carry)
+        excess = constraint.excess(outcome["cost"])
+        dearer = gae(excess, value, next_value, outcome["terminated"], outcome["done"], self.gamma, self.gae_lambda)
+        _, rollout["cost_target"] = self.cost_critic.to_own_units(value, value + dearer, mask, self.run.world)
+        multiplier = constraint.multiplier
+        mixed = standardize(rollout["advantage"], mask) - multiplier * standardize(dearer, mask)
+        rollout["advantage"] = mixed / (1 + multiplier)
 
     def draws(self, experience: TensorDict) -> Iterator[Draw]:
         items = self.batch_size // experience.shape[1] if self.recurrent else self.batch_size
@@ -255,6 +316,10 @@ class PPO(Algorithm):
             clipped = masked_mean(((ratio - 1).abs() > self.clip_range).float(), mask)
         metrics = {"train/entropy": entropy, "train/kl": kl, "train/clip_fraction": clipped}
         self.record({"loss/actor": actor_loss, "loss/critic": critic_loss, **metrics}, actor.group)
+        if self.constraint is not None:
+            cost_loss = masked_mean((self.cost_critic(seen, data) - data["cost_target"]).square(), mask)
+            self.record({"loss/cost_critic": cost_loss})
+            critic_loss = critic_loss + cost_loss
         return actor_loss + self.critic_weight * critic_loss - self.entropy_weight * entropy
 
     def episode_values(self, episode: TensorDict) -> list[Tensor]:
@@ -262,5 +327,7 @@ class PPO(Algorithm):
         groups = zip(self.spaces.groups, self.critics, seen, strict=True)
         values = [critic.episode_values(inputs, group.of(episode)) for group, critic, inputs in groups]
         if self.normalize_rewards:
-            return [value * moments.deviation for value, moments in zip(values, self.return_moments, strict=True)]
+            values = [value * moments.deviation for value, moments in zip(values, self.return_moments, strict=True)]
+        if self.reward_units is not None:
+            values = [self.reward_units.restore(value, self.gamma) for value in values]
         return values

@@ -12,9 +12,8 @@ from lightning_rl.errors import UsageError, check_count
 from lightning_rl.networks import MLP, Network
 from lightning_rl.networks.encoder import CentralView, Inputs, InputShape
 from lightning_rl.networks.given import Body
-from lightning_rl.networks.modes import is_frozen
 from lightning_rl.networks.target import Target
-from lightning_rl.networks.tower import build_tower, check_network
+from lightning_rl.networks.tower import build_tower
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.update import ParameterGroups
 
@@ -58,6 +57,8 @@ class QMIX(VDN):
 
     compile_safe = True
     fixed_arguments = (*VDN.fixed_arguments, "hypernetwork", "mixer_size")
+    mixes_by_scene = True
+    central: CentralView
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class QMIX(VDN):
         **kwargs: Any,
     ) -> None:
         super().__init__(critic, **kwargs)
-        self.mixer_network = check_network("hypernetwork", hypernetwork, MLP((64,)))
+        self.mixer_network = self.choose_network("hypernetwork", hypernetwork, MLP((64,)))
         self.mixer_size = check_count("mixer_size", mixer_size)
 
     def build_networks(self, spaces: Spaces) -> None:
@@ -79,6 +80,10 @@ class QMIX(VDN):
 
     def parameter_groups(self) -> ParameterGroups:
         return {**super().parameter_groups(), "mixer": (self.mixer.parameters(), self.lr)}
+
+    @property
+    def sees_scene(self) -> nn.Module:
+        return self.mixer
 
     def critic_observations(self, data: TensorDict, observed: list[Inputs]) -> list[Inputs]:
         return [self.central.scene(data, observed)] * len(observed)
@@ -96,8 +101,3 @@ class QMIX(VDN):
             discount = torch.cat([step.discount for step in steps], -2).amax(-2)  # The team lasts while anyone does.
         present = torch.cat([step.data["mask"] for step in steps], -2).any(-2)
         return value, reward + discount * next_value, present
-
-    def update_statistics(self, rollout: TensorDict) -> None:
-        if not is_frozen(self.mixer):
-            self.central.update(rollout, self.run.world)
-        super().update_statistics(rollout)

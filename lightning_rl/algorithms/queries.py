@@ -4,7 +4,7 @@ The arguments are what the env gives and takes: one observation, or many along a
 frame stacks reads those as the steps of one episode, from its start.
 
 With many agents, the observations, actions and masks are dicts over all the agents, and so is the answer. `state` is
-the env's `state()`, which a central critic needs.
+the env's `state()`, which a central critic needs. A critic also needs the privileged parts of an observation.
 """
 
 from collections.abc import Callable, Mapping
@@ -48,6 +48,7 @@ def ask(
     actions: Any,
     masks: Any,
     state: Any = None,
+    for_critics: bool = False,
 ) -> Any:
     """Put the arguments into an episode of `[1, time]`, and return `question`'s number for each step and agent."""
     if not model.built:
@@ -65,9 +66,8 @@ def ask(
         each = [_read(group, observations[x], (actions or {}).get(x), (masks or {}).get(x), size) for x in names]
         for key in each[0]:
             arrays[group.key(*key)] = np.stack([own[key] for own in each], 1) if group.agents else each[0][key]
-    for part in spaces.state if state is not None else ():
-        values = part.read(state, SOURCE, () if size is None else (size,))
-        arrays[part.key("state")] = values.reshape(-1, *part.shape).astype(part.stored_dtype)
+    if for_critics:
+        arrays |= _read_scene(spaces, observations, state, size)
     tensors = {key: torch.as_tensor(values[None], device=model.device) for key, values in arrays.items()}
     with model.without_training():
         answers = question(to_tensordict(tensors, (1, size or 1)))
@@ -76,6 +76,19 @@ def ask(
         for name, values in zip(group.agents or ("",), answer.reshape(size or 1, -1).T.cpu().numpy(), strict=True):
             by_agent[name] = float(values[0]) if size is None else values
     return by_agent if spaces.multi_agent else by_agent[""]
+
+
+def _read_scene(spaces: Spaces, observations: Mapping[str, object], state: object, size: int | None) -> Arrays:
+    """Return the entries under "state": the env's own, and the privileged parts of each agent's observation."""
+    if spaces.state and state is None:
+        return {}
+    leading = () if size is None else (size,)
+    given = {part.key("state"): part.read(state, SOURCE, leading) for part in spaces.state}
+    for group in spaces.groups:
+        for part in group.privileged:
+            each = [part.read(observations[agent], SOURCE, leading) for agent in group.agents or ("",)]
+            given[group.key("observation", part.name)] = np.stack(each, len(leading))
+    return {x.key("state"): given[key].reshape(-1, *x.shape).astype(x.stored_dtype) for key, x in spaces.scene.items()}
 
 
 def _read(group: Group, observation: object, action: object, mask: object, size: int | None) -> Arrays:

@@ -10,7 +10,7 @@ from lightning_rl.algorithms.critics import QCritics
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.errors import check_count, check_number
 from lightning_rl.networks import Network
-from lightning_rl.networks.encoder import Scaling
+from lightning_rl.networks.normalization import horizon
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.policy.exploration import Noise
 
@@ -46,22 +46,9 @@ class TD3BC(DeterministicActorCritic):
         noise: Noise = "gaussian",
         noise_std: float = 0.2,
         ou_theta: float = 0.15,
-        observation_scaling: Scaling = "running",
-        normalize_rewards: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            noise,
-            noise_std,
-            ou_theta,
-            actor=actor,
-            critic=critic,
-            lr=lr,
-            critic_lr=critic_lr,
-            observation_scaling=observation_scaling,
-            normalize_rewards=normalize_rewards,
-            **kwargs,
-        )
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)
         self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
@@ -86,6 +73,9 @@ class TD3BC(DeterministicActorCritic):
         action = actor.propose(step.outputs(actor.tower), step.data)
         value = critics[0].frozen(step, action)
         imitation = step.mean((action - step.action).square().mean(-1, keepdim=True))
-        actor_loss = imitation - self.alpha * step.mean(value) / step.mean(value.detach().abs()).clamp_min(1e-6)
+        size = step.mean(value.detach().abs())
+        if self.reward_units is not None:  # Centred values count as if each step also paid one unit.
+            size = size + horizon(self.gamma) * self.reward_units.centred
+        actor_loss = imitation - self.alpha * step.mean(value) / size.clamp_min(1e-6)
         self.record({"loss/actor": actor_loss, "loss/imitation": imitation}, step.group)
         return critic_loss + actor_loss

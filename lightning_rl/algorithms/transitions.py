@@ -43,7 +43,7 @@ class ReplayModel(Protocol):
 
     def rewards(self, outcome: TensorDict) -> list[Tensor]: ...
 
-    def in_critic_units(self, reward: Tensor) -> Tensor: ...
+    def in_critic_units(self, reward: Tensor, discount: Tensor, present: Tensor | None) -> Tensor: ...
 
     def in_rewards(self, value: Tensor) -> Tensor: ...
 
@@ -79,7 +79,11 @@ class BatchReader:
     @cached_property
     def rewards(self) -> list[Tensor]:
         """The rewards that each group learns from."""
-        return [self.model.in_critic_units(reward) for reward in self.model.rewards(self.batch["next"])]
+        outcome = self.batch["next"]
+        return [
+            self.model.in_critic_units(reward, group.of(outcome)["discount"], group.of(self.batch).get("mask", None))
+            for group, reward in zip(self.model.spaces.groups, self.model.rewards(outcome), strict=True)
+        ]
 
     def inputs(self, view: View, part: Part, target: bool) -> list[Inputs]:
         """Return each group's inputs. With `target` they come through the target network of a shared encoder."""
@@ -159,7 +163,7 @@ class Transitions:
 
     @property
     def reward(self) -> Tensor:
-        """The discounted reward up to `next`."""
+        """The discounted reward up to `next`, in the units that the critics learn in."""
         return self.reader.rewards[self.index]
 
     @property

@@ -61,8 +61,8 @@ class XQC(SoftActorCritic):
         super().__init__(
             temperature,
             target_entropy,
-            actor=MLP((128, 128), batch_norm=True) if actor is None else actor,
-            critic=MLP((256, 256), batch_norm=True) if critic is None else critic,
+            actor=self.choose_network("actor", actor, MLP((128, 128), batch_norm=True)),
+            critic=self.choose_network("critic", critic, MLP((256, 256), batch_norm=True)),
             lr=lr,
             critic_lr=critic_lr,
             tau=tau,

@@ -13,10 +13,12 @@ from lightning_rl.data.playing import (
     as_arrays_by_role,
     metric_names,
     play,
+    play_rule,
     record_agents,
     shares,
     warn_of_missing_infos,
 )
+from lightning_rl.data.rules import Rule
 from lightning_rl.distributed import World
 from lightning_rl.envs.access import Access, JoinedAccess
 from lightning_rl.envs.batch import Envs
@@ -24,7 +26,7 @@ from lightning_rl.envs.episodes import Episode
 from lightning_rl.envs.making import EnvMaker
 from lightning_rl.errors import UsageError
 from lightning_rl.policy import Actors
-from lightning_rl.seeding import isolated
+from lightning_rl.seeding import derive_seed, isolated
 from lightning_rl.spaces import Spaces
 
 MOST_ENVS = 50
@@ -110,6 +112,33 @@ class Evaluator:
         if self._world.rank == 0:
             warn_of_missing_infos(envs, results[0])
         return results
+
+    def play_alike(
+        self,
+        policy: Actors | Rule,
+        seed: int,
+        device: torch.device | str = "cpu",
+        settings: Mapping[str, float] | None = None,
+        explore: bool = False,
+    ) -> list[Episode]:
+        """Play on this rank alone, so that each episode starts as it does for any other policy with this `seed`.
+
+        Separate envs are seeded at each episode. A batch that is one object takes a seed only when all its envs start,
+        so it plays in rounds of one episode for each env.
+        """
+        envs = self.envs()
+        player = policy if isinstance(policy, Rule) else _fitted(policy, envs.spaces)
+        each_round = envs.num_envs if envs.traits.steps_as_a_batch else self.episodes
+        played: list[Episode] = []
+        for first in range(0, self.episodes, each_round):
+            count = min(each_round, self.episodes - first)
+            own_seed = derive_seed(seed, "round", first) if first else seed
+            if isinstance(player, Rule):
+                played += play_rule(envs, player, count, own_seed)
+            else:
+                played += play(envs, player, count, own_seed, device, explore, settings)
+        warn_of_missing_infos(envs, played)
+        return played
 
     def record(self, actors: Actors, seed: int, device: torch.device, number: int) -> dict[str, Any]:
         """Play one deterministic episode, and return its steps as a dict of arrays, or one for each agent.

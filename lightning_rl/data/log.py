@@ -87,7 +87,7 @@ class Log:
 
     def check_fits(self, data: Trajectories, spaces: Spaces, owner: str) -> None:
         """Refuse episodes that cannot be of those spaces, and report what only nearly fits."""
-        report(data, check_fits(data, spaces, owner, self.options.clip_actions))
+        report(data, check_fits(data, spaces.without_privileged(), owner, self.options.clip_actions))
 
     def _with_columns_of(self, spaces: Spaces) -> "Log":
         """A list of columns that the user gave stays. A guess or a pattern gives way."""

@@ -1,12 +1,13 @@
 """Playing whole episodes with a policy, keeping their steps, and the metrics that describe them."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_rl.data.rules import Rule, RulePlayer
 from lightning_rl.datasets.arrays import as_mapping
 from lightning_rl.datasets.container import MASK, PartPath
 from lightning_rl.datasets.formats.writing import RecordedEpisode
@@ -44,21 +45,38 @@ def play(
         settings: Values for the actors' settings: one number, or one for each env.
         first_number: As for `Envs.start`.
     """
-    left = shares(episodes, envs.num_envs)
-    played: list[Episode] = []
     with isolated(seed), evaluating(list(actors.modules())), full_precision(torch.device(device)):
         acting = Acting(actors, envs.num_envs, device, explore, settings)
-        envs.start(seed, first_number, SelfPlay(actors, explore))
-        envs.statistics.take_finished()
-        while len(active := left.nonzero()[0]):
+
+        def step(active: np.ndarray) -> None:
             with torch.inference_mode():
                 actions = acting(envs.seen)
             envs.step(in_env_units(actions, actors, envs.spaces), active)
-            if envs.traits.step_limit is None and envs.progress.longest >= LONGEST_UNLIMITED_EPISODE:
-                _cut_endless(envs, active[envs.progress.lengths[active] >= LONGEST_UNLIMITED_EPISODE])
-            for episode in envs.statistics.take_finished():
-                left[episode.env] -= 1
-                played.append(episode)
+
+        envs.start(seed, first_number, SelfPlay(actors, explore))
+        return _play_out(envs, episodes, step)
+
+
+def play_rule(envs: Envs, rule: Rule, episodes: int, seed: int) -> list[Episode]:
+    """Do as `play` does, with the user's own code as the policy."""
+    with isolated(seed):
+        player = RulePlayer(rule, envs)
+        envs.start(seed, self_play=SelfPlay(Actors(), explore=False, player=player))
+        return _play_out(envs, episodes, lambda active: envs.step(player.actions(active), active, in_env_units=True))
+
+
+def _play_out(envs: Envs, episodes: int, step: Callable[[np.ndarray], None]) -> list[Episode]:
+    """Call `step` with the envs that have yet to finish their share, until there are none."""
+    left = shares(episodes, envs.num_envs)
+    played: list[Episode] = []
+    envs.statistics.take_finished()
+    while len(active := left.nonzero()[0]):
+        step(active)
+        if envs.traits.step_limit is None and envs.progress.longest >= LONGEST_UNLIMITED_EPISODE:
+            _cut_endless(envs, active[envs.progress.lengths[active] >= LONGEST_UNLIMITED_EPISODE])
+        for episode in envs.statistics.take_finished():
+            left[episode.env] -= 1
+            played.append(episode)
     return sorted(played, key=lambda episode: episode.env)
 
 
@@ -141,6 +159,13 @@ def summarize(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
         count = len(episodes) if key == SUCCESS else len(values)  # An episode that does not say so has failed.
         metrics[f"info_{key}" if key in metrics else key] = np.sum(values) / count
     return {name: float(value) for name, value in metrics.items()}
+
+
+def by_episode(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, np.ndarray]:
+    """Return each episode's part in the means of `summarize`, with NaN where it has no value for a metric."""
+    rows = [summarize([episode], spaces) for episode in episodes]
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("return_std", "length_std"))
+    return {name: np.array([row.get(name, 0.0 if name == SUCCESS else np.nan) for row in rows]) for name in names}
 
 
 def record_agents(
@@ -270,6 +295,8 @@ class _Recorder:
         for part in self.group.observation:
             values = arrays[self.group.key("observation", part.name)][self.place]
             parts[part.path] = np.array(values[-1] if self.group.frame_stack > 1 else values, part.dtype)
+        for part in self.group.privileged:
+            parts[part.path] = np.array(arrays[self.group.of_all_agents(part).key("state")][self.place], part.dtype)
         if self.group.masked:
             parts[MASK] = np.array(arrays[self.group.key("action_mask")][self.place], bool)
         return parts

@@ -28,11 +28,15 @@ def rollout_makers(
     eval_fixed_agents: dict[str, Any] | None = None,
     opponent_pool: int = 0,
     opponent_share: float = 0.5,
+    privileged: Sequence[str] = (),
+    cost: str | None = None,
 ) -> tuple[EnvMaker, EnvMaker]:
     """Return the makers of the envs for training and for evaluation."""
     for name, kwargs in (("env_kwargs", env_kwargs), ("eval_env_kwargs", eval_env_kwargs)):
         if not isinstance(kwargs, Mapping | None):
             raise UsageError(f"{name} must be a dict of keyword arguments, not {kwargs!r}.")
+    if cost is not None and not (isinstance(cost, str) and cost):
+        raise UsageError(f"cost must be a key of the env's info, such as 'overheated', not {cost!r}.")
     maker = EnvMaker(
         env,
         env_kwargs or {},
@@ -41,9 +45,11 @@ def rollout_makers(
         action_repeat,
         frame_stack,
         stepping,
-        info_keys=as_info_keys(info_keys),
+        info_keys=(*as_info_keys(info_keys), *([f"{cost}:mean"] if cost else [])),
         drop_observations=drop_observations,
         roles=AgentRoles(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
+        privileged=privileged,
     )
     eval_limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps) or max_episode_steps
-    return maker, replace(maker, kwargs={**maker.kwargs, **(eval_env_kwargs or {})}, max_episode_steps=eval_limit)
+    eval_maker = replace(maker, kwargs={**maker.kwargs, **(eval_env_kwargs or {})}, max_episode_steps=eval_limit)
+    return replace(maker, cost=cost or ""), eval_maker

@@ -78,6 +78,10 @@ class RolloutDataModule(ExperienceDataModule):
         opponent_pool: How many earlier versions of the policy are kept as opponents.
         opponent_share: The share of training episodes in which one side plays against such a version.
         opponent_interval: The frames between two versions. By default they are spread over the whole run.
+        privileged: The parts of a Dict or Tuple observation that only critics and teachers see, such as a simulator's
+            hidden state. Batches hold them under "state".
+        cost: A key under which each step's `info` has a number. Batches hold it as `("next", "cost")`, and an
+            algorithm's `cost_limit` bounds its mean.
     """
 
     fixed_arguments: tuple[str, ...] = (
@@ -125,6 +129,8 @@ class RolloutDataModule(ExperienceDataModule):
         opponent_pool: int = 0,
         opponent_share: float = 0.5,
         opponent_interval: int | None = None,
+        privileged: Sequence[str] = (),
+        cost: str | None = None,
     ) -> None:
         self.maker, eval_maker = rollout_makers(
             env=env,
@@ -143,13 +149,15 @@ class RolloutDataModule(ExperienceDataModule):
             eval_fixed_agents=eval_fixed_agents,
             opponent_pool=opponent_pool,
             opponent_share=opponent_share,
+            privileged=privileged,
+            cost=cost,
         )
         evaluates = check_count("eval_episodes", eval_episodes, low=0) > 0
         super().__init__(
             seed,
             eval_maker if evaluates else None,
             eval_episodes or 1,
-            info_keys,
+            self.maker.info_keys,
             best_metric,
             best_mode,
             only_env=is_ready(env),
@@ -174,6 +182,8 @@ class RolloutDataModule(ExperienceDataModule):
         self.demonstrations = None
         if demonstrations is None:
             self.warn_unused(("demonstration_share", "demonstration_options"), "without demonstrations")
+        elif cost:
+            raise UsageError("A log holds no costs, so cost and demonstrations cannot be used together. Leave one out.")
         else:
             self.demonstrations = Demonstrations(demonstrations, demonstration_share, demonstration_options)
             self.has_log = True

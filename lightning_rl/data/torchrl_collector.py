@@ -428,7 +428,7 @@ class ActorProcesses:
 def _refuse_taken_names(spaces: Spaces) -> None:
     for name in TAKEN_FOR_GROUPS & {group.name for group in spaces.groups}:
         raise UsageError(f"TorchRL's collectors cannot hold a group called {name!r}. Give it another name with teams.")
-    parts = [*spaces.state, *(part for group in spaces.groups for part in group.observation)]
+    parts = [*spaces.scene.values(), *(part for group in spaces.groups for part in group.observation)]
     for name in TAKEN_FOR_PARTS & {part.name for part in parts}:
         raise UsageError(
             f"TorchRL's collectors cannot hold a part of an observation called {name!r}. Rename it in the env."

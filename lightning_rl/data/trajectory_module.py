@@ -19,7 +19,7 @@ from lightning_rl.datasets.options import MAX_GIGABYTES
 from lightning_rl.datasets.reading import listed_paths, named_paths
 from lightning_rl.datasets.selection import split_episodes
 from lightning_rl.datasets.sources import fetch
-from lightning_rl.envs.making import EnvMaker
+from lightning_rl.envs.making import EnvMaker, as_part_names
 from lightning_rl.errors import UsageError, check_choice, check_count, check_number, check_positive, optional
 from lightning_rl.replay.log import TrainingSplit
 from lightning_rl.spaces import Spaces
@@ -98,6 +98,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         clip_actions: Whether actions that lie mostly outside the env's bounds are clipped, and not refused.
         scoring_half: Validate, and estimate the return, on one half of the episodes that would serve. A search chooses
             its winner on the "first" and reports it on the "second".
+        privileged: The parts of a Dict or Tuple observation that only critics see.
     """
 
     has_log = True
@@ -142,11 +143,14 @@ class TrajectoryDataModule(ExperienceDataModule):
         episodes_end: bool | None = None,
         clip_actions: bool = False,
         scoring_half: Literal["first", "second"] | None = None,
+        privileged: Sequence[str] = (),
     ) -> None:
         limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps)
+        self.privileged = as_part_names(privileged)
         maker = None
         if eval_env is not None:
-            maker = EnvMaker(eval_env, eval_env_kwargs or {}, wrappers, limit, drop_observations=drop_observations)
+            parts: dict[str, Any] = {"drop_observations": drop_observations, "privileged": privileged}
+            maker = EnvMaker(eval_env, eval_env_kwargs or {}, wrappers, limit, **parts)
         super().__init__(seed, maker, eval_episodes, info_keys, best_metric, best_mode)
         self.source = _rereadable(source)
         self.validation_source = _rereadable(validation_source)
@@ -226,7 +230,7 @@ class TrajectoryDataModule(ExperienceDataModule):
         check_masks(data, spaces.groups[0], "the logged actions")
         if self.discrete_actions is None:
             report(data, whole_number_notes(data, spaces.groups[0].action))
-        return spaces
+        return spaces.with_privileged(self.privileged, str(data.source))
 
     @property
     def validation(self) -> tuple[Trajectories, np.ndarray]:

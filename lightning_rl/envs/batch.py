@@ -1,7 +1,7 @@
 """A batch of envs of any kind: a backend, followed by the stages that make its steps those of a rollout."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from lightning_rl.envs.old_api import explain_old_api
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.envs.stages import (
     ACTION,
+    Costs,
     EarlyLimit,
     Endings,
     EpisodeStatistics,
@@ -51,6 +52,7 @@ class Envs:
         frames_per_step: The frames that the whole run gains while these envs take a step, if it has others too.
         asked_steps: The step limit that the user asked for. A shorter one of the env's own is warned of.
         self_play: The policy, for envs in which it meets itself.
+        spaces: The backend's, with the privileged parts and the cost, of which a backend knows nothing.
 
     Attributes:
         seen: What the agents see now: a rollout's top-level entries.
@@ -68,8 +70,9 @@ class Envs:
         asked_steps: int | None = None,
         self_play: SelfPlay | None = None,
         watcher: StepWatcher | None = None,
+        spaces: Spaces | None = None,
     ) -> None:
-        traits = backend.traits
+        traits = replace(backend.traits, spaces=spaces or backend.traits.spaces)
         buffers = backend.buffers
         self.backend = backend
         self.traits = traits
@@ -83,6 +86,10 @@ class Envs:
         self.seen = self._endings.seen | self._rewards.seen | self._stacking.seen
         self.outcome = self._endings.outcome | self._rewards.outcome | self._stacking.outcome
         self.statistics = EpisodeStatistics(backend, self.progress, self.seen)
+        self._costs = None
+        if traits.spaces.cost:
+            self._costs = Costs(backend, traits.spaces.cost, self._checks, self.seen)
+            self.outcome |= self._costs.outcome
 
         self._watcher = watcher
         if watcher is not None:
@@ -144,14 +151,14 @@ class Envs:
         self.backend.reset(indices, self.progress.starts(indices))
         self._begin(indices)
 
-    def step(self, actions: Mapping[Key, Array], active: np.ndarray | None = None) -> None:
-        """Apply each group's "action", given in policy units.
+    def step(self, actions: Mapping[Key, Array], active: np.ndarray | None = None, in_env_units: bool = False) -> None:
+        """Apply each group's "action", given in policy units unless `in_env_units` says otherwise.
 
         Args:
             active: The indices of the envs whose results matter. The other rows hold nothing of meaning.
         """
         active = self._everyone if active is None else active
-        sent = self._in_env_units(actions)
+        sent = self._to_send(actions, in_env_units)
         try:
             self.backend.step(sent, active)
         except (ValueError, RunError) as error:
@@ -161,6 +168,8 @@ class Envs:
         self._checks.check(self._checks.step)
         self._stacking.step()
         self._rewards.step()
+        if self._costs is not None:
+            self._costs.step(active)
         self.statistics.step()
         self._endings.step(self.backend.elapsed(self.progress.lengths) >= self._cut_at if self._cut_at else None)
         if self._multi_agent:
@@ -177,10 +186,10 @@ class Envs:
         if len(ended):
             self._finish(ended, active)
 
-    def _in_env_units(self, actions: Mapping[Key, Array]) -> list[Array]:
+    def _to_send(self, actions: Mapping[Key, Array], in_env_units: bool) -> list[Array]:
         sent = []
         for key, space, has_reals in self._actions:
-            action = self._arrays.to_env(space, actions[key])
+            action = self._arrays.of(actions[key]) if in_env_units else self._arrays.to_env(space, actions[key])
             if has_reals:
                 self._checks.check([(ACTION, action)])
             sent.append(action if self.traits.steps_as_a_batch else space.one_by_one(action))

@@ -14,6 +14,7 @@ from lightning_rl.envs.arrays import Array, NumpyArrays, as_index
 from lightning_rl.envs.gym_spaces import MAPPINGS
 from lightning_rl.errors import UsageError
 from lightning_rl.seeding import derive_seed
+from lightning_rl.spaces import Spaces
 from lightning_rl.tensors import move
 
 SUCCESS = "is_success"
@@ -150,6 +151,15 @@ class InfoMetric:
     def name(self) -> str:
         """What it is logged as."""
         return self.key if self.reduction == "last" else f"{self.key}_{self.reduction}"
+
+
+def mean_cost(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
+    """Return the "cost" of a step in the mean over all steps of these episodes, if they have one."""
+    name = InfoMetric(spaces.cost, "mean").name
+    known = [episode for episode in episodes if spaces.cost and name in episode.info]
+    if not known:
+        return {}
+    return {"cost": float(np.average([x.info[name] for x in known], weights=[x.length for x in known]))}
 
 
 def as_info_keys(info_keys: object) -> tuple[str, ...]:

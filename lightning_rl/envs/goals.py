@@ -244,11 +244,10 @@ class Goals:
         if self.learns_endings:
             self.endings.note(self._misses(steps.achieved, steps.desired, steps.infos), steps.terminated)
 
-    def return_at_goal(self, gamma: float) -> float:
-        """Return the discounted return of an agent that arrives at its goal, and stays as long as it may."""
+    def outcome_at_goal(self) -> tuple[float, bool]:
+        """Return the reward of a step that arrives at its goal, and whether the episode then terminates."""
         goal = some_goals(self.achieved)[0][:1]
-        steps = 1 if self.can_terminate and self.terminated(goal, goal)[0] else 1 / max(1 - gamma, 1 / LONGEST_STAY)
-        return float(self.rewards(goal, goal)[0]) * steps
+        return float(self.rewards(goal, goal)[0]), bool(self.can_terminate and self.terminated(goal, goal)[0])
 
     def _mismatch(self, steps: GoalSteps) -> str:
         """Describe the first step that was paid another reward than its goals explain, or return ""."""

@@ -77,7 +77,8 @@ class EnvMaker:
 
     Attributes:
         already_trained: Whether the env is for a policy that was trained in it. A wrapper that would be refused for a
-            new run is then only warned of, since the policy cannot do without it.
+            new run is then only warned of, since the policy cannot do without it. The env need not have the
+            `privileged` parts either.
         device: What a factory with a required `device` argument is given.
         _shared: A ready env's one backend, once it is open. `replace` hands the list on, so all copies share it.
     """
@@ -94,6 +95,8 @@ class EnvMaker:
     info_keys: Sequence[str] = field(default=(), compare=False)
     drop_observations: Sequence[str] = ()
     roles: AgentRoles = field(default_factory=AgentRoles)
+    privileged: Sequence[str] = ()
+    cost: str = ""
     _shared: list[Backend] = field(default_factory=list, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -106,10 +109,8 @@ class EnvMaker:
                 raise UsageError(f"The env's arguments need names, not {key!r}. In YAML, put the name in quotes.")
         if isinstance(self.wrappers, str) or not isinstance(self.wrappers, Sequence):
             object.__setattr__(self, "wrappers", [self.wrappers])
-        dropped = self.drop_observations
-        object.__setattr__(
-            self, "drop_observations", tuple(map(str, dropped if isinstance(dropped, list | tuple) else [dropped]))
-        )
+        for name in ("drop_observations", "privileged"):
+            object.__setattr__(self, name, as_part_names(getattr(self, name)))
 
     @property
     def name(self) -> str:
@@ -189,7 +190,9 @@ class EnvMaker:
                 if not backend.traits.user_owned:
                     on_failure.callback(backend.close)
                 self._check_faults(backend.traits.faults)
-                envs = Envs(backend, reward_fn, frames_per_step, asked_steps, self_play, watcher)
+                spaces = backend.traits.spaces.with_privileged(self.privileged, self.name, not self.already_trained)
+                spaces = replace(spaces, cost=self.cost)
+                envs = Envs(backend, reward_fn, frames_per_step, asked_steps, self_play, watcher, spaces)
                 set_all(envs.attributes, attributes or {}, batch_number)
                 if not backend.traits.user_owned:
                     envs.start(seed)
@@ -232,6 +235,11 @@ class EnvMaker:
             if not self.already_trained:
                 raise RefusedWrapperError(fault)
             warnings.warn(fault, stacklevel=1)
+
+
+def as_part_names(names: object) -> tuple[str, ...]:
+    """Return an argument that names one or several parts of an observation. Those of a Tuple go by number."""
+    return tuple(map(str, names if isinstance(names, list | tuple) else [names]))
 
 
 def _with_step_limit(env: object, steps: int) -> object:
@@ -282,6 +290,8 @@ def _make_registered(env_id: str, kwargs: Mapping[str, Any]) -> gym.Env:
 def _import_simulator(env_id: str) -> None:
     if "gymnasium.envs.mujoco" in str(gym.spec(env_id).entry_point):
         import_extra("mujoco", "mujoco")
+    if "gymnasium.envs.box2d" in str(gym.spec(env_id).entry_point):
+        import_extra("Box2D", "box2d")
 
 
 def _required_arguments(factory: Any) -> list[str]:

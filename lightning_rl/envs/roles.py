@@ -28,7 +28,7 @@ def is_checkpoint(player: object) -> bool:
     return player.endswith(".ckpt") or "/" in player or Path(player).is_file() or bool(runs_in(Location(player)))
 
 
-def _pinned(player: Any) -> PlayerLike:
+def pinned(player: Any) -> PlayerLike:
     """Replace a run's folder by its checkpoint. The run that is about to start may become that folder's newest."""
     if is_checkpoint(player) and Location(player).children():
         return find_checkpoint(player)
@@ -98,7 +98,7 @@ class AgentRoles:
                     f"{name} must give a function, a checkpoint or 'random' for each agent or team, as "
                     f"{{'prey': 'random'}}, not {given!r}."
                 )
-            object.__setattr__(self, name, {key: _pinned(player) for key, player in given.items()})
+            object.__setattr__(self, name, {key: pinned(player) for key, player in given.items()})
 
     @property
     def has_other_players(self) -> bool:

@@ -21,6 +21,7 @@ from lightning_rl.spaces import Group
 from lightning_rl.tensors import Key
 
 ACTION = ("action",)
+COST = ("cost",)
 DONE = ("done",)
 IS_INIT = ("is_init",)
 ALL = slice(None)
@@ -70,6 +71,11 @@ class FiniteChecks:
                 f"The policy gave {traits.name} an action of {values[tuple(index)]} at frame {frames}, so its "
                 "weights have diverged. Try a lower lr, or observations and rewards of a smaller scale."
             )
+        if key is COST:
+            return RunError(
+                f"cost is {traits.spaces.cost!r}, but the info of {traits.name} had no finite number under that key at "
+                f"frame {frames}. Name a key that every step's info has, with 0 where the step costs nothing."
+            )
         entry = repr(".".join(key))
         for group in traits.spaces.groups:
             if group.agents and group.name == key[0]:
@@ -85,13 +91,14 @@ def _floats(arrays: Mapping[Key, Array]) -> list[tuple[Key, Array]]:
 
 
 class Stacking:
-    """Observations, action masks and the state. With `frame_stack`, an observation is a stack of frames."""
+    """Observations, action masks and the scene. With `frame_stack`, an observation is a stack of frames."""
 
     def __init__(self, traits: EnvTraits, buffers: Buffers) -> None:
         self._arrays = buffers.arrays
         masks = {group.key("mask") for group in traits.spaces.groups}
+        self._in_scene = {key: part.key("state") for key, part in traits.spaces.scene.items()}
         # Views of the backend's frame, in which a stacked entry is a stack of one.
-        self._newest = {key: values for key, values in buffers.frame.items() if key not in masks}
+        self._newest = {self._in_scene.get(key, key): x for key, x in buffers.frame.items() if key not in masks}
         self._stacked: dict[Key, Group] = {}
         self.seen = {key: deepcopy(values) for key, values in self._newest.items()}
         for group in traits.spaces.groups:
@@ -132,7 +139,8 @@ class Stacking:
         """Start a new stack for each agent whose "is_init" is set, and end the step of one that left where it left."""
         for key, group in self._stacked.items():
             self._arrays.put(self.seen[key], joined[group.key("is_init")][..., 0], self._newest[key])
-        for key, place, values in farewells:
+        for given_as, place, values in farewells:
+            key = self._in_scene.get(given_as, given_as)
             self.outcome[key][(*place, -1) if key in self._stacked else place] = values
 
 
@@ -172,6 +180,29 @@ class Rewards:
             for key, shaped in self.outcome.items():
                 shaped[...] = self._reward_fn(self._buffers.results[key])
             self._checks.check(self.outcome.items())
+
+
+class Costs:
+    """The "cost" of a step, from `info`. That of a held action is the mean over the env's own steps."""
+
+    def __init__(self, backend: Backend, key: str, checks: FiniteChecks, seen: Mapping[Key, Array]) -> None:
+        self.outcome: dict[Key, Array] = {COST: backend.buffers.zeros((1,), np.float32)}
+        self._backend = backend
+        self._key = key
+        self._checks = checks
+        self._acted = seen.get(("mask",))  # A step that only resets an env has no cost.
+
+    def step(self, active: np.ndarray) -> None:
+        """Take in the newest costs of the envs that were stepped. This comes before `Endings.step`."""
+        arrays = self._backend.buffers.arrays
+        cost = self.outcome[COST]
+        total, count = self._backend.info_totals(self._key)
+        cost[:, 0] = total / count
+        if self._acted is not None:
+            arrays.put(cost, ~self._acted[:, 0], 0.0)
+        if len(active) < len(cost):
+            arrays.put(cost, self._backend.buffers.rows(np.setdiff1d(np.arange(len(cost)), active)), 0.0)
+        self._checks.check(self.outcome.items())
 
 
 class Endings:

@@ -73,7 +73,7 @@ def check_judgeable(policy: Policy, name: str) -> None:
     for refused, reason in (
         (spaces.multi_agent, "it acts for several agents, and a log holds one"),
         (actor.settings, f"it is asked for a return and counts that down, so {remembers}"),
-        (actor.memory.keys() - {"noise"}, f"it has memory, so {remembers}"),
+        (actor.remembers, f"it has memory, so {remembers}"),
         (spaces.groups[0].frame_stack > 1, f"it sees a stack of frames, so {remembers}"),
         (spaces.action_repeat > 1, f"it repeats its actions, so {remembers}"),
     ):

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import lightning as L
 import numpy as np
@@ -25,11 +25,13 @@ from lightning_rl.files import Location
 from lightning_rl.run_layout import BEST, LAST
 from lightning_rl.state import State
 from lightning_rl.training.callback import Model, RunCallback, find_callback, the_callback
+from lightning_rl.training.diagnosis import Diagnosis
 from lightning_rl.training.files import RunCheckpoint, RunFiles
 from lightning_rl.training.logging import Logging
 from lightning_rl.training.metrics import mean_metrics
 from lightning_rl.training.run_state import RunState
 from lightning_rl.training.signals import Signals
+from lightning_rl.training.trends import Trend
 
 # With no save_interval, a round is saved once this many times the last save's duration has passed.
 WORK_PER_SAVE = 10
@@ -46,6 +48,7 @@ class Federation(Model, Protocol):
     log_clients: bool
     clients: dict[int, Client]
     roster: Roster
+    server: Any
 
     @property
     def personal(self) -> bool: ...
@@ -153,6 +156,32 @@ class ClientLogging(Logging):
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if self.fitting:
             self._latest_returns, self.curve = (checkpoint[SECTION]["returns"][key] for key in ("latest", "curve"))
+
+
+class ClientDiagnosis(Diagnosis):
+    """Judges a federation by the means that it has logged, so nothing more leaves a client."""
+
+    model: Federation
+
+    @property
+    def algorithm(self) -> Any:
+        return self.model.server
+
+    @property
+    def learners(self) -> list[Any]:
+        return [client.model for client in self.model.clients.values()]
+
+    @property
+    def can_play(self) -> bool:
+        return False  # Policies are compared episode by episode.
+
+    def note_metrics(self, metrics: Mapping[str, float]) -> None:
+        super().note_metrics(metrics)
+        if "train/return" in metrics:
+            self.history.means.add(self.sign * metrics["train/return"])
+
+    def training_trend(self) -> tuple[str, Trend | None]:
+        return "train/return", self.history.means.trend(1)
 
 
 class ClientFiles(RunCallback):

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from lightning_rl.checkpoints.saving import on_every_rank
 from lightning_rl.data.federated_module import FederatedDataModule, client_name
 from lightning_rl.data.learner import Limits
 from lightning_rl.errors import NotBuiltError, RunError, UsageError, check_count, check_positive, optional
-from lightning_rl.federated.callbacks import ClientFiles, ClientLogging, ClientStates, ClientTimeouts
+from lightning_rl.federated.callbacks import ClientDiagnosis, ClientFiles, ClientLogging, ClientStates, ClientTimeouts
 from lightning_rl.federated.client import Client, small_checkpoint
 from lightning_rl.federated.merging import Contributions, FedAvg, MergeRule
 from lightning_rl.federated.roster import DONE, Roster
@@ -152,7 +152,9 @@ class Federated(Algorithm):
         algorithm = self.arguments["algorithm"]
         if algorithm.built and algorithm.spaces != spaces:
             raise UsageError(f"The algorithm was built for {algorithm.spaces}, but the data has {spaces}.")
-        server = copy_modules(algorithm)
+        if algorithm.initial_weights is not None:
+            self._own_algorithm().take_initial_settings(spaces)
+        server = copy_modules(self.arguments["algorithm"])
         server = server if server.built else server.build(spaces)
         parts = self._parts_of(server)
         parts.check()
@@ -161,6 +163,24 @@ class Federated(Algorithm):
         vars(self)["server"] = server
         for name, part in (*server.named_children(), *server.named_parameters(recurse=False)):
             setattr(self, name, part)
+
+    def _own_algorithm(self) -> Algorithm:
+        """Put a copy in the place of the user's algorithm, so that stored settings leave theirs as it is."""
+        self.arguments["algorithm"] = copy_modules(self.arguments["algorithm"])
+        return self.arguments["algorithm"]
+
+    def take_settings(self, stored: State, keep: Collection[str] = ()) -> None:
+        """Take the unset arguments of the clients' algorithm too."""
+        self.take_over_attributes()
+        inner = stored["init_args"].get("algorithm", stored)  # `test` can also be given a plain run's checkpoint.
+        if self.built:
+            self.server.take_settings(inner, keep)
+        self._own_algorithm().take_settings(inner, keep)
+        super().take_settings(stored, keep)
+
+    def unusual_arguments(self) -> dict[str, Any]:
+        inner = self.arguments["algorithm"].unusual_arguments()
+        return super().unusual_arguments() | {f"algorithm.{name}": value for name, value in inner.items()}
 
     def _parts_of(self, model: Algorithm) -> Parts:
         return Parts(model, self.private, self.average_targets)
@@ -469,7 +489,7 @@ class Federated(Algorithm):
         # clients apply both.
         self.automatic_optimization = True
         kinds = (Setup, ClientStates, RunFiles, Epochs, ClientLogging, ClientTimeouts, ClientFiles, GraphChecks)
-        return [kind(trainer, self) for kind in kinds]
+        return [kind(trainer, self) for kind in (*kinds, ClientDiagnosis)]
 
     def setup(self, stage: str) -> None:
         if not isinstance(self.data, FederatedDataModule):
@@ -512,3 +532,5 @@ def _check_algorithm(algorithm: object) -> None:
             f"Federated needs a single-agent algorithm that learns in an env, not {type(algorithm).__name__}. "
             "Use PPO, REINFORCE, DDPG, TD3, SAC or DQN."
         )
+    if algorithm.cost_limit is not None:
+        raise UsageError("A federation's clients share one policy, and cannot each keep a cost_limit. Leave it out.")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_rl.distributed import World
 from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.networks import Target
-from lightning_rl.networks.normalization import RunningMoments
+from lightning_rl.networks.normalization import RunningMoments, as_unit
 
 
 class Parts:
@@ -130,4 +130,4 @@ def pool_statistics(server: RunningMoments, clients: Iterable[RunningMoments], w
         server.count.copy_(count[0].round())
         server.mean.copy_(centre + first / count)
         server.variance.copy_((second / count - (first / count).square()).clamp(min=0))
-        server.deviation.copy_((server.variance + 1e-8).sqrt())
+        server.deviation.copy_(as_unit(server.variance.sqrt(), server.mean))

@@ -112,6 +112,11 @@ class Encoder(nn.Module):
         self.trunk = trunk
         self.shape = InputShape(features)
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has running statistics that have yet to see an observation."""
+        return self.moments is not None and bool(self.moments.count == 0)
+
     def update(self, observation: Any, mask: Tensor | None = None, world: World | None = None) -> None:
         """Add observations to the running statistics, if there are any."""
         if self.moments is not None:
@@ -189,41 +194,43 @@ def _image_shape(part: Space, frame_stack: int) -> tuple[int, int, int]:
 
 
 class CentralView(nn.Module):
-    """Gives each agent's critic the agent's own observation, its id, and the whole scene.
+    """Gives a critic its agent's own observation and the whole scene, and with many agents also the agent's id.
 
-    The scene is the env's `state()`. Where there is none, it is all agents' observations joined, with zeros for those
-    that are absent.
+    The scene is the env's `state()` and the privileged parts. For many agents whose env has no state, all their
+    observations stand in for one, with zeros for those that are absent.
     """
 
     def __init__(self, spaces: Spaces, scaling: Scaling) -> None:
         super().__init__()
         self.groups = spaces.groups
-        self.state_encoder = Encoder(spaces.state, scaling) if spaces.state else None
+        self.joins_observations = spaces.multi_agent and not spaces.state
+        self.state_encoder = Encoder(tuple(spaces.scene.values()), scaling) if spaces.scene else None
 
-    def update(self, rollout: "TensorDict", world: World) -> None:
-        """Add a rollout's states to the running statistics."""
+    def update(self, steps: Any, world: World | None = None) -> None:
+        """Add the "state" of some steps, such as a rollout's, to the running statistics."""
         if self.state_encoder is not None:
-            self.state_encoder.update(rollout["state"], None, world)
+            self.state_encoder.update(steps["state"], steps.get("mask", None), world)
 
     def scene_shape(self, own: Sequence[InputShape]) -> InputShape:
         """Return the shape of the scene, given the shape of each group's own observation."""
-        if self.state_encoder is not None:
-            return self.state_encoder.shape
-        teams = [(len(group.agents), shape) for group, shape in zip(self.groups, own, strict=True)]
-        images = tuple((count * c, h, w) for count, shape in teams for c, h, w in shape.images)
-        return InputShape(sum(count * shape.vector for count, shape in teams), images)
+        shapes = [] if self.state_encoder is None else [self.state_encoder.shape]
+        for group, shape in zip(self.groups, own, strict=True) if self.joins_observations else ():
+            count = len(group.agents)
+            shapes.append(InputShape(count * shape.vector, tuple((count * c, h, w) for c, h, w in shape.images)))
+        return InputShape(sum(x.vector for x in shapes), tuple(image for x in shapes for image in x.images))
 
     def scene(self, data: "TensorDict", own: Sequence[Inputs]) -> Inputs:
         """Return the scene, which has no agent axis, given each group's own encoded observations."""
+        parts = []
         if self.state_encoder is not None:
             if "state" not in data:
                 raise UsageError("This model's critic sees the env's state. Pass state=env.state() too.")
-            return self.state_encoder(data["state"])
-        teams = [(group.of(data)["mask"], inputs) for group, inputs in zip(self.groups, own, strict=True)]
-        return Inputs(
-            torch.cat([(inputs.vector * mask).flatten(-2) for mask, inputs in teams], -1),
-            tuple((image * mask[..., None, None]).flatten(-4, -3) for mask, inputs in teams for image in inputs.images),
-        )
+            parts.append(self.state_encoder(data["state"]))
+        for group, inputs in zip(self.groups, own, strict=True) if self.joins_observations else ():
+            mask = group.of(data)["mask"]
+            images = tuple((image * mask[..., None, None]).flatten(-4, -3) for image in inputs.images)
+            parts.append(Inputs((inputs.vector * mask).flatten(-2), images))
+        return joined(parts)
 
     def shapes(self, own: Sequence[InputShape]) -> list[InputShape]:
         """Return the shape of each group's view, given the shape of its own observation."""
@@ -234,14 +241,24 @@ class CentralView(nn.Module):
         ]
 
     def forward(self, data: "TensorDict", own: Sequence[Inputs]) -> list[Inputs]:
-        """Return each group's view, `[..., agents, size]`, given its own encoded observations."""
+        """Return each group's view, `[..., (agents), size]`, given its own encoded observations."""
         scene = self.scene(data, own)
+        if not self.groups[0].agents:
+            return [joined([*own, scene])]
         views = []
         for inputs in own:
             agents = inputs.vector.shape[-2]
-            vector = torch.cat([inputs.vector, agent_codes(inputs.vector), for_each_agent(scene.vector, agents, 1)], -1)
-            views.append(Inputs(vector, inputs.images + tuple(for_each_agent(x, agents, 3) for x in scene.images)))
+            images = tuple(for_each_agent(image, agents, 3) for image in scene.images)
+            shared = Inputs(for_each_agent(scene.vector, agents, 1), images)
+            views.append(joined([inputs, Inputs(agent_codes(inputs.vector)), shared]))
         return views
+
+
+def joined(parts: Sequence[Inputs]) -> Inputs:
+    """Return inputs that have the vectors of all parts end to end, and all their images."""
+    if len(parts) == 1:
+        return parts[0]
+    return Inputs(torch.cat([x.vector for x in parts], -1), tuple(image for x in parts for image in x.images))
 
 
 def for_each_agent(values: Tensor, agents: int, trailing: int) -> Tensor:

@@ -174,8 +174,3 @@ def build_tower(network: Body, shape: InputShape, outputs: int | None, gain: flo
     if separate:
         return SeparateTowers([SharedTower(network, shape, outputs, gain) for _ in range(separate)])
     return SharedTower(network, shape, outputs, gain)
-
-
-def check_network(name: str, network: Body | None, default: Network) -> Network:
-    """Return the recipe for what an algorithm was given as `name`, or its default."""
-    return default if network is None else as_network(name, network)

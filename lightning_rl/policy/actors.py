@@ -23,6 +23,8 @@ from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, as_tensors, mo
 
 Step = Mapping[str, Any]
 DistributionName = Literal["auto", "normal", "beta", "categorical"]
+# The memories that only exploration has a use for.
+EXPLORING_MEMORY = ("noise", "held")
 DISTRIBUTIONS = ("auto", "normal", "beta", "categorical")
 
 
@@ -63,6 +65,11 @@ class Actor(nn.Module, ABC):
         self.memory: dict[str, int] = {}
         self.settings: dict[str, float] = {}
         self.interchangeable = True
+
+    @property
+    def remembers(self) -> bool:
+        """Whether its deterministic action depends on what it carries from earlier steps."""
+        return any(name not in EXPLORING_MEMORY for name in self.memory)
 
     @property
     def observation_scaling(self) -> Scaling | None:
@@ -200,10 +207,15 @@ class RandomActor(Actor):
         return {"action": random_action(self.group, step)}
 
 
-def random_action(group: Group, step: Step) -> Tensor:
-    """Draw legal actions uniformly, in policy units."""
+def random_action(group: Group, step: Step, noise: Tensor | None = None) -> Tensor:
+    """Draw legal actions uniformly, in policy units.
+
+    Args:
+        noise: The uniform numbers to make them from: one for each real number and each option.
+    """
     action = group.action
-    noise = torch.rand(*step["is_init"].shape[:-1], action.width, device=step["is_init"].device)
+    if noise is None:
+        noise = torch.rand(*step["is_init"].shape[:-1], action.width, device=step["is_init"].device)
     if action.continuous:
         return 2 * noise - 1
     reals = action.width - action.mask_size

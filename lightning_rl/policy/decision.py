@@ -26,19 +26,22 @@ class DecisionActor(Actor):
 
     Args:
         spread_rewards: Whether the return-to-go falls by an estimate of each step's reward, from `reward_weights`.
+        center_rewards: Whether a return-to-go counts from `usual_return`.
 
     Attributes:
         return_scale: Returns-to-go are divided by this.
+        usual_return: The return-to-go of a usual episode at its start, and how much it falls at each step.
         last_timestep: Later steps share this one's embedding, the last that was trained.
         delayed: Whether it was trained with all reward on the last step, so that the env's rewards are ignored.
     """
 
     compile_safe = True
-    synced_buffers = ("return_scale", "last_timestep", "delayed", "reward_weights")
+    synced_buffers = ("return_scale", "last_timestep", "delayed", "reward_weights", "usual_return")
     return_scale: Tensor
     last_timestep: Tensor
     delayed: Tensor
     reward_weights: Tensor
+    usual_return: Tensor
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class DecisionActor(Actor):
         timesteps: int,
         scaling: Scaling,
         spread_rewards: bool = False,
+        center_rewards: bool = False,
     ) -> None:
         super().__init__(group)
         self.length = length
@@ -64,6 +68,7 @@ class DecisionActor(Actor):
         self.register_buffer("return_scale", torch.ones(()))
         self.register_buffer("last_timestep", torch.tensor(timesteps - 1))
         self.register_buffer("delayed", torch.tensor(False))
+        self.register_buffer("usual_return", torch.zeros(2), persistent=center_rewards)
         self.spread_rewards = spread_rewards
         if spread_rewards:
             self.register_buffer("reward_weights", torch.zeros(self.encoder.shape.vector + group.action.width + 1))
@@ -77,7 +82,7 @@ class DecisionActor(Actor):
     def distribution(self, window: Step) -> Distribution:
         """Return the policy at every step of `[batch, time]` windows."""
         time = self._time(window["timestep"])
-        returns, states = self._prompt(window["return_to_go"], window["observation"], time)
+        returns, states = self._prompt(window["return_to_go"], window["timestep"], window["observation"], time)
         tokens = torch.stack([returns, states, self._action_token(window["action"], time)], 2)
         real = window["mask"].expand(-1, -1, 3)
         # No prediction may see the last action, so its token is left out.
@@ -90,7 +95,8 @@ class DecisionActor(Actor):
         timestep = torch.where(step["is_init"], 0.0, step["timestep"] + 1)
         time = self._time(timestep.long())
         earlier = step["context"].unflatten(1, (-1, self.width))[:, 3:]
-        tokens = torch.cat([earlier, torch.stack(self._prompt(return_to_go, step["observation"], time), 1)], 1)
+        prompt = self._prompt(return_to_go, timestep, step["observation"], time)
+        tokens = torch.cat([earlier, torch.stack(prompt, 1)], 1)
         steps_ago = self.length - 1 - torch.arange(tokens.shape[1], device=tokens.device) // 3
         policy = self._policy(
             self.transformer(tokens, steps_ago <= timestep, LAST_STATE)[:, 0], step.get("action_mask")
@@ -112,9 +118,12 @@ class DecisionActor(Actor):
     def _time(self, timestep: Tensor) -> Tensor:
         return self.embed_timestep(torch.minimum(timestep[..., 0], self.last_timestep))
 
-    def _prompt(self, return_to_go: Tensor, observation: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+    def _prompt(
+        self, return_to_go: Tensor, timestep: Tensor, observation: Tensor, time: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        usual = self.usual_return[0] - self.usual_return[1] * timestep
         with full_precision(time.device):  # bf16 cannot tell a return of 3000 from one of 3010.
-            returns = self.embed_return(return_to_go / self.return_scale)
+            returns = self.embed_return((return_to_go - usual) / self.return_scale)
         return returns + time, self.embed_state(self.encoder(observation))[0] + time
 
     def _action_token(self, action: Tensor, time: Tensor) -> Tensor:

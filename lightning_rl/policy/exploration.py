@@ -59,15 +59,23 @@ def check_noise(noise: Noise, noise_std: float, ou_theta: float) -> tuple[Noise,
 
 
 class EpsilonActor(NetworkActor):
-    """While exploring, each agent's action is a random legal one with probability `epsilon`."""
+    """While exploring, each agent's action is a random legal one with probability `epsilon`.
+
+    Args:
+        hold: The most steps for which the draws behind that are held. They last n steps or more with probability 1/n,
+            as in Dabney et al. (2021). Holding the draws, and not the action, keeps each step's probability and mask.
+    """
 
     synced_buffers = ("epsilon",)
     epsilon: Tensor
     _randomizing: bool | None = None
 
-    def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
+    def __init__(self, group: Group, network: Body, outputs: int, hold: int = 1, **kwargs: Any) -> None:
         super().__init__(group, network, outputs, **kwargs)
         self.register_buffer("epsilon", torch.zeros(()))
+        self.hold = hold
+        if hold > 1:  # The steps that are left, the draw against `epsilon`, and those that make the action.
+            self.memory["held"] = 2 + group.action.width
 
     @abstractmethod
     def prefer(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
@@ -75,9 +83,25 @@ class EpsilonActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         chosen = self.prefer(outputs, step, explore)
-        if explore and self._may_randomize():
-            chosen["action"] = self.randomize(chosen["action"], step)
-        return chosen
+        if self.hold > 1:
+            chosen["held"] = step["held"]
+        if not (explore and self._may_randomize()):
+            return chosen
+        if self.hold == 1:
+            return chosen | {"action": self.randomize(chosen["action"], step)}
+        held = self._next_draws(step)
+        random = random_action(self.group, step, held[..., 2:])
+        return chosen | {"action": torch.where(held[..., 1:2] < self.epsilon, random, chosen["action"]), "held": held}
+
+    def _next_draws(self, step: Step) -> Tensor:
+        """Count the held draws down, and replace those that have run out or are of an earlier episode."""
+        held = step["held"]
+        drawn = torch.rand_like(held)
+        steps = (1 / (1 - drawn[..., :1])).floor().clamp(max=self.hold)
+        goes_on = (held[..., :1] > 1) & ~step["is_init"]
+        return torch.where(
+            goes_on, torch.cat([held[..., :1] - 1, held[..., 1:]], -1), torch.cat([steps, drawn[..., 1:]], -1)
+        )
 
     def _may_randomize(self) -> bool:
         """On a device the choice is always made, since asking whether it is needed would make the host wait."""

@@ -178,7 +178,7 @@ class Policy:
         """Go on with another number of envs, which is possible only where nothing is remembered."""
         sizes = {len(agent.calls) for agent in self._agents.values()} - {envs}
         remembers = self.spaces.action_repeat > 1 or any(
-            actor.memory.keys() - {"noise"} or actor.group.frame_stack > 1 for actor in self.actors
+            actor.remembers or actor.group.frame_stack > 1 for actor in self.actors
         )
         wrong = {len(values) for values in self._settings.values()} - {1, envs}
         if remembers:

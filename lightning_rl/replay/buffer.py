@@ -58,6 +58,15 @@ class Replay(RowSampler):
     def filled(self) -> int:
         return min(self.size, (max(self._heads.tolist()) + 1) * self.num_envs)
 
+    def reward_range(self) -> tuple[float, ...]:
+        """Return the lowest and the highest reward of the stored steps, and 0 if one of them is terminal."""
+        acted = torch.from_numpy(self._acted)
+        found: list[float] = []
+        for group in self.groups if acted.any() else ():
+            rewards, continues = (self._columns[group.key(name)].cpu()[acted] for name in ("reward", "continues"))
+            found += [rewards.min().item(), rewards.max().item()] + [0.0] * (not continues.all())
+        return tuple(found)
+
     def extend(self, rollout: TensorDict) -> None:
         """Add a rollout of `[envs, time]`. On a CPU this can be traced."""
         steps = flatten(rollout)
@@ -262,7 +271,7 @@ def _source(key: Key, spaces: Spaces) -> Key:
             return ("next", *key)
         if key == group.key("continues"):
             return ("next", *group.key("mask" if group.agents else "terminated"))
-    return ("next", *key) if key[0].startswith(KEY_PREFIX) else key
+    return ("next", *key) if key == ("cost",) or key[0].startswith(KEY_PREFIX) else key
 
 
 def _newest_frames(entries: dict[Key, Any]) -> dict[Key, Any]:

@@ -195,6 +195,13 @@ class Experience:
                     goals.require_rewards(steps, source)
                 goals.note_endings(steps)
 
+    def reward_range(self) -> tuple[float, ...]:
+        """Return the lowest and the highest stored reward, or nothing. What follows a terminal state counts as 0."""
+        found = [] if self.replay is None else list(self.replay.reward_range())
+        if self.log is not None and (rewards := self.log.data.rewards) is not None:
+            found += [float(rewards.min()), float(rewards.max())] + [0.0] * bool(self.log.data.terminated.any())
+        return (min(found), max(found)) if found else ()
+
     # Giving batches.
 
     @property

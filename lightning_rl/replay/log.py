@@ -14,6 +14,7 @@ from lightning_rl.datasets import LoggedActions
 from lightning_rl.datasets.container import MASK, Parts, Trajectories
 from lightning_rl.datasets.selection import require_order, require_transitions, rows_of
 from lightning_rl.datasets.windows import Windows
+from lightning_rl.errors import UsageError
 from lightning_rl.replay.rows import RowSampler
 from lightning_rl.replay.sampler import Sampler, Window
 from lightning_rl.replay.storage import replay_layout, row_bytes
@@ -39,10 +40,14 @@ class TrainingSplit:
     delayed: bool
     share: float = 1.0
 
-    def reward_size(self) -> float:
-        """Return the root mean square of the rewards."""
-        assert self.data.rewards is not None
-        return float(np.sqrt(np.square(self.data.rewards[rows_of(self.data, self.episodes)]).mean(dtype=np.float64)))
+    def outcomes(self) -> tuple[Tensor, Tensor]:
+        """Return the reward of each step and whether it terminated, each as `[steps, 1]`."""
+        data = self.data
+        assert data.rewards is not None
+        rows = rows_of(data, self.episodes)
+        terminated = np.zeros(data.steps, bool)
+        terminated[data.last_rows] = data.terminated | self.delayed
+        return torch.tensor(data.rewards[rows, None], dtype=torch.float32), torch.tensor(terminated[rows, None])
 
     def every_window(self, length: int, device: torch.device) -> Iterator[TensorDict]:
         """Yield each window once, in large batches."""
@@ -132,12 +137,15 @@ class LogSampler(RowSampler):
         if self._tree is not None:
             self._tree.set_first(self._starts)
         self._paths = {group.key("observation", part.name): part.path for part in group.observation}
+        self._paths |= {part.key("state"): part.path for part in group.privileged}
         # A policy that will act without masks must learn about every action.
         if data.masks is not None and not group.action.continuous and (group.masked or not data.checked):
             self._paths[MASK] = MASK
             self._layout[MASK] = ((group.action.mask_size,), np.dtype(bool))
             self._observed = list(dict.fromkeys([*self._observed, MASK]))
         if data.observations[group.observation[0].path][0].size > group.observation[0].size:  # It logs whole stacks.
+            if group.privileged:
+                raise UsageError(f"{data.source}: privileged parts cannot be read from stacks. Log single frames.")
             for key in self._paths.keys() - {MASK}:
                 self._layout[key] = ((self._stack, *self._layout[key][0]), self._layout[key][1])
             self._stack = 1
@@ -213,13 +221,13 @@ class LogSampler(RowSampler):
             entries[key] = np.asarray(values, dtype).reshape(*leading, *shape)
         return as_tensors(entries)
 
-    def every_observation(self, device: torch.device) -> Iterator[Any]:
-        """Yield the observation of each step once, in large batches, as an `Encoder` takes them."""
+    def every_step(self, device: torch.device) -> Iterator[dict[str, Any]]:
+        """Yield the "observation" and any "state" of each step once, in large batches, as an `Encoder` takes them."""
         block = max(1, BLOCK_BYTES // (self._stack * row_bytes(self._layout)))
         for start in range(0, self.size, block):
             if len(rows := start + np.flatnonzero(self._acted[start : start + block])):
                 places = {"step": torch.from_numpy(rows), "step_frames": torch.from_numpy(self._frames(rows))}
-                yield nest(move(self._observations(places, "step"), device))["observation"]
+                yield nest(move(self._observations(places, "step"), device))
 
     def state_dict(self) -> State | None:
         """Return the priorities, if there are any. Nothing else changes during a run."""

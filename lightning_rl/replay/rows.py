@@ -51,7 +51,7 @@ class RowSampler(Sampler):
         self._observed = list(observed_layout(spaces))
         self._memories = [key for key in keys if key[-1].endswith("_state") and key not in self._observed]
         self._action_keys = [group.key("action") for group in self.groups]
-        self._reward_keys = [group.key("reward") for group in self.groups]
+        self._summed_keys = [group.key("reward") for group in self.groups] + ([("cost",)] if spaces.cost else [])
         self._continues_keys = [group.key("continues") for group in self.groups]
         self._stack = 1 if spaces.multi_agent else spaces.groups[0].frame_stack
         self._acted = np.zeros(size, bool)
@@ -191,10 +191,13 @@ class RowSampler(Sampler):
 
     def _outcomes(self, places: Mapping[str, Tensor]) -> Tensors:
         """Return the entries under "next"."""
-        sums = self._read(self._reward_keys, places["step"])
+        sums = self._read(self._summed_keys, places["step"])
         for ahead in range(1, self.window.n_steps):
-            for key, reward in self._read(self._reward_keys, places[f"step_{ahead}"]).items():
+            for key, reward in self._read(self._summed_keys, places[f"step_{ahead}"]).items():
                 sums[key] += _spread(places[f"factor_{ahead}"], reward) * reward
+        if ("cost",) in sums:
+            factors = [places[f"factor_{ahead}"].unsqueeze(-1) for ahead in range(1, self.window.n_steps)]
+            sums["steps",] = sum(factors, torch.ones_like(sums["cost",]))
         outcome = self._next_observations(places) | sums
         if self.window.next_action:
             outcome |= self._read(self._action_keys, places["next"])

@@ -27,7 +27,7 @@ FLOAT = np.dtype("float32")
 
 def observed_layout(spaces: Spaces) -> Layout:
     """Return the entries that a final observation has too. With one agent, a stack is stored as its newest frame."""
-    layout: Layout = {p.key("state"): (p.shape, p.stored_dtype) for p in spaces.state}
+    layout: Layout = {p.key("state"): (p.shape, p.stored_dtype) for p in spaces.scene.values()}
     for group in spaces.groups:
         agents = group.agent_shape
         stack = (group.frame_stack,) if agents and group.frame_stack > 1 else ()
@@ -44,6 +44,8 @@ def replay_layout(spaces: Spaces, memories: Mapping[Key, tuple[int, ...]], infos
     """Return all entries of a row, given the keys and shapes of the recurrent states, and what is kept of `info`."""
     layout = observed_layout(spaces) | {key: (shape, FLOAT) for key, shape in memories.items()}
     layout |= {entry.key: ((entry.size,), FLOAT) for entry in infos}
+    if spaces.cost:
+        layout["cost",] = ((1,), FLOAT)
     for group in spaces.groups:
         agents = group.agent_shape
         layout[group.key("action")] = ((*agents, group.action.size), group.action.policy_dtype)

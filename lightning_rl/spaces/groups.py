@@ -1,13 +1,13 @@
 """Groups of agents, and all the spaces of a task."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from lightning_rl.errors import UsageError
+from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.spaces.array import Space, join_key
 from lightning_rl.spaces.composite import from_fields
 
@@ -31,6 +31,7 @@ class Group:
         masked: Whether each observation comes with a mask of the legal actions.
         frame_stack: With more than 1, each part is stored as `[frame_stack, *shape]`, oldest first.
         team: The name of the agents' team, if the env's agents were divided into teams.
+        privileged: The further parts of the env's observation, which no actor sees. They join the `Spaces.scene`.
     """
 
     observation: tuple[Space, ...]
@@ -40,6 +41,7 @@ class Group:
     masked: bool = False
     frame_stack: int = 1
     team: str = ""
+    privileged: tuple[Space, ...] = ()
 
     @cached_property
     def agent_shape(self) -> tuple[int, ...]:
@@ -58,6 +60,14 @@ class Group:
         """Return a raw action mask as `[mask_size]` flags. None means that every action is legal."""
         return self.action.mask_flags(mask, source)
 
+    def of_all_agents(self, part: Space) -> Space:
+        """Return the space of one part of all agents' observations, side by side."""
+        if not self.agents:
+            return part
+        kind = "multi_discrete" if part.kind == "discrete" else part.kind
+        low, high = (bound.reshape(part.shape) for bound in part.bounds)
+        return Space.of(kind, (*self.agent_shape, *part.shape), part.dtype, low, high, (self.name, *part.path))
+
 
 @dataclass(frozen=True)
 class Spaces:
@@ -68,6 +78,7 @@ class Spaces:
         action_repeat: How many of the env's steps each action is held for.
         turn_based: Whether the agents act one at a time. Each then keeps its memory through the others' turns.
         wrappers: Those that the DataModule applied to the env, from `describe_wrappers`.
+        cost: The entry of `info` that each step has as its "cost", if any.
     """
 
     groups: tuple[Group, ...]
@@ -75,6 +86,7 @@ class Spaces:
     action_repeat: int = 1
     turn_based: bool = False
     wrappers: tuple[Any, ...] = field(default=(), compare=False)
+    cost: str = ""
 
     @classmethod
     def single(cls, observation: Space | tuple[Space, ...], action: Space) -> "Spaces":
@@ -90,6 +102,49 @@ class Spaces:
     def agents(self) -> tuple[str, ...]:
         """Every agent's name, group by group."""
         return tuple(agent for group in self.groups for agent in group.agents)
+
+    @property
+    def privileged(self) -> tuple[str, ...]:
+        """The names of the parts of an observation that no actor sees."""
+        return tuple(dict.fromkeys(part.name for group in self.groups for part in group.privileged))
+
+    @cached_property
+    def scene(self) -> dict[tuple[str, ...], Space]:
+        """The parts that a step has under "state", for critics alone, by the keys under which the env gives them."""
+        if not self.privileged:
+            return {part.key("state"): part for part in self.state}
+        scene = {part.key("state"): replace(part, path=("state", *part.path)) for part in self.state}
+        for group in self.groups:
+            scene |= {group.key("observation", part.name): group.of_all_agents(part) for part in group.privileged}
+        return scene
+
+    def with_privileged(self, names: Sequence[str], source: str, must_have: bool = True) -> "Spaces":
+        """Return the spaces in which these parts of the observation of `source`, and all within them, are privileged.
+
+        Args:
+            must_have: Whether to refuse a name that no part has.
+        """
+        known = list(dict.fromkeys(name for x in self.groups for part in x.observation for name in _names_of(part)))
+        for name in names:
+            if must_have and name not in known:
+                parts = f"Its parts are {', '.join(known)}." if known else "Make it a Dict, with the part under a key."
+                raise UsageError(
+                    f"privileged names {name!r}, which the observation of {source} does not have."
+                    f"{suggestion(name, known) or f' {parts}'}"
+                )
+        groups = []
+        for group in self.groups:
+            hidden = tuple(part for part in group.observation if not set(names).isdisjoint(_names_of(part)))
+            shown = tuple(part for part in group.observation if part not in hidden)
+            if not shown:
+                raise UsageError(f"privileged leaves the actor nothing to observe in {source}. Keep at least one part.")
+            groups.append(replace(group, observation=shown, privileged=(*group.privileged, *hidden)))
+        return replace(self, groups=tuple(groups))
+
+    def without_privileged(self) -> "Spaces":
+        """Undo `with_privileged`, but for the order of the parts."""
+        groups = (replace(x, observation=(*x.observation, *x.privileged), privileged=()) for x in self.groups)
+        return replace(self, groups=tuple(groups))
 
     @property
     def categories(self) -> dict[str, tuple[str, ...]]:
@@ -108,15 +163,22 @@ class Spaces:
         def parts(fields: Any) -> tuple[Space, ...]:
             return tuple(Space(**part) for part in fields)
 
-        groups = tuple(
-            Group(**{**group, "observation": parts(group["observation"]), "action": from_fields(group["action"])})
-            for group in plain["groups"]
+        def group(fields: Any) -> Group:
+            spaces = {name: parts(fields.get(name, ())) for name in ("observation", "privileged")}
+            return Group(**{**fields, **spaces, "action": from_fields(fields["action"])})
+
+        return cls(
+            tuple(map(group, plain["groups"])),
+            parts(plain["state"]),
+            plain["action_repeat"],
+            plain["turn_based"],
+            tuple(plain["wrappers"]),
+            plain.get("cost", ""),
         )
-        return cls(groups, parts(plain["state"]), plain["action_repeat"], plain["turn_based"], tuple(plain["wrappers"]))
 
     def check_names(self) -> None:
         """Refuse two parts of an observation or a state that a rollout would store under one key."""
-        for parts in (*(group.observation for group in self.groups), self.state):
+        for parts in (*(group.observation for group in self.groups), self.scene.values()):
             paths: dict[str, object] = {}
             for part in parts:
                 if paths.setdefault(part.name, part.path) != part.path:
@@ -143,7 +205,13 @@ class Spaces:
             own.action.check_codes(given.action, theirs)
 
     def __str__(self) -> str:
-        return "; ".join(map(_describe_group, self.groups))
+        cost = [f"cost {self.cost!r}"] if self.cost else []
+        return "; ".join([*map(_describe_group, self.groups), *cost])
+
+
+def _names_of(part: Space) -> list[str]:
+    """Return the names of a part and of all that hold it."""
+    return [".".join(map(str, part.path[: depth + 1])) for depth in range(len(part.path))]
 
 
 def _describe_group(group: Group) -> str:
@@ -154,6 +222,8 @@ def _describe_group(group: Group) -> str:
     text += f"observation {describe_parts(group.observation)}"
     if group.frame_stack > 1:
         text += f" stacked {group.frame_stack} deep"
+    if group.privileged:
+        text += f", privileged {describe_parts(group.privileged)}"
     text += f", action {group.action}"
     if group.masked:
         text += " with masks"

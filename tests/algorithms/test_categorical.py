@@ -86,14 +86,16 @@ def test_d4pg_learns_whatever_the_size_of_the_rewards(scale):
 
 @pytest.mark.parametrize(("truncate", "largest"), [(False, 1.75), (True, 2)])
 def test_the_atoms_cover_the_returns_which_go_on_through_a_time_limit(truncate, largest):
-    model = lrl.DQN(atoms=5, gamma=0.5, rollout_steps=2)
+    model = lrl.DQN(atoms=5, gamma=0.5, rollout_steps=2, center_rewards=False)
     first_batch(model, partial(Counting, 3, truncate))
     assert model.value_head.atoms("cpu").tolist() == pytest.approx(np.linspace(-1.25, 1.25, 5) * largest)
 
     flags = {"timeouts" if truncate else "terminals": np.arange(90) % 3 == 2}
     log = {"observations": np.zeros(90), "actions": np.arange(90) % 2, "rewards": -np.ones(90)} | flags
     with pytest.warns(UserWarning, match="known to diverge"):
-        trainer(max_steps=1).fit(model := lrl.DQN(atoms=5, gamma=0.5), lrl.TrajectoryDataModule(log))
+        trainer(max_steps=1).fit(
+            model := lrl.DQN(atoms=5, gamma=0.5, center_rewards=False), lrl.TrajectoryDataModule(log)
+        )
     assert model.value_head.largest.item() == pytest.approx(largest)
 
 
@@ -124,7 +126,6 @@ def test_a_run_with_memory_resumes_exactly_and_its_policy_loads(make, env):
         (partial(lrl.DDPG, atoms=5, value_range=[1, 1]), "a low and a higher return"),
         (partial(lrl.DDPG, atoms=5, value_range=10), "a low and a higher return"),
         (partial(lrl.DDPG, atoms=5, value_range=[0, math.inf]), "Each end of value_range"),
-        (partial(lrl.DQN, atoms=5, normalize_rewards=True), "Leave normalize_rewards off"),
         (partial(lrl.VDN, atoms=5), "VDN mixes its agents' values"),
     ],
 )

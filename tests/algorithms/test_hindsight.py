@@ -224,7 +224,7 @@ def test_running_statistics_cover_the_new_goals_where_the_real_one_never_changes
 @pytest.mark.parametrize(("stops", "largest"), [(False, 200), (True, 100)])
 def test_atoms_cover_the_return_at_a_goal_that_was_never_reached(stops, largest):
     bonus = like_walk(compute_reward=lambda self, achieved, desired, info: 100.0 * (achieved == desired).all(-1))
-    model = lrl.DDPG(gamma=GAMMA, atoms=5, hindsight_goals=4, prefill_frames=1)
+    model = lrl.DDPG(gamma=GAMMA, atoms=5, hindsight_goals=4, prefill_frames=1, center_rewards=False)
     after(model, partial(bonus, stops), 2, num_envs=1)
     assert model.frames < 3 and model.value_head.largest == largest
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import lightning_rl as lrl
 from lightning_rl.networks.encoder import Inputs
-from tests.toys import Aim, Lamp, Match, OneLegal, Recall, Shifts, Team, first_batch, same_weights, score
+from tests.toys import RAW, Aim, Lamp, Match, OneLegal, Recall, Shifts, Team, first_batch, same_weights, score
 
 
 class Swarm(Team):
@@ -189,7 +189,7 @@ def test_mappos_loss_equals_a_loop_over_agents(batch_size):
 
 @pytest.mark.parametrize("batch_size", [3, 5])
 def test_maddpgs_loss_equals_a_loop_over_agents(batch_size):
-    model = lrl.MADDPG(batch_size=batch_size, output_penalty=0)
+    model = lrl.MADDPG(batch_size=batch_size, output_penalty=0, **RAW)
     batch = first_batch(model, partial(Team, n=3, length=4))
     for weights in model.parameters():
         weights.data += 0.1 * torch.randn_like(weights)
@@ -214,7 +214,7 @@ def test_maddpgs_loss_equals_a_loop_over_agents(batch_size):
 
 
 def test_vdns_loss_by_hand():
-    model = lrl.VDN(gamma=0.5, n_steps=1, batch_size=64)
+    model = lrl.VDN(gamma=0.5, n_steps=1, batch_size=64, **RAW)
     batch = first_batch(model, Shifts)
     for tower, value in ((model.actors[0].tower, 1.0), (model.targets["critics"].copy[0], 4.0)):
         tower.head.weight.data.zero_()

@@ -12,7 +12,7 @@ import lightning_rl as lrl
 from lightning_rl.networks.distributions import Normal
 from tests import runs
 from tests.algorithms.helpers import SMALL, constant, moves, shake, snapshots
-from tests.toys import Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, same_weights, score, trainer
+from tests.toys import RAW, Aim, Counting, Lamp, Match, OneLegal, Recall, first_batch, same_weights, score, trainer
 
 LINEAR = lrl.MLP([])
 
@@ -68,7 +68,7 @@ class Plain(nn.Module):
 
 
 def test_ddpgs_loss_agrees_with_torchrl():
-    model = lrl.DDPG(gamma=0.9)
+    model = lrl.DDPG(gamma=0.9, **RAW)
     batch = first_batch(model, partial(Aim, length=3))
     shake(model)
     actor = TensorDictModule(Plain(model.actors[0].tower, squash=True), ["observation"], ["action"])
@@ -93,7 +93,7 @@ def test_ddpgs_loss_agrees_with_torchrl():
 @pytest.mark.parametrize(("truncate", "target"), [(True, 10.0), (False, 1.0)])
 @pytest.mark.parametrize("algorithm", [lrl.DQN, lrl.DDPG, lrl.TD3])
 def test_a_time_limit_is_not_an_ending(algorithm, truncate, target):
-    model = algorithm(gamma=0.9)
+    model = algorithm(gamma=0.9, **RAW)
     batch = first_batch(model, partial(Counting, 1, truncate))
     if algorithm is lrl.DQN:
         constant(model.actors[0].tower, 0.0, 0.0)
@@ -112,7 +112,7 @@ def test_a_time_limit_is_not_an_ending(algorithm, truncate, target):
 
 @pytest.mark.parametrize(("double", "next_value"), [(True, 2.0), (False, 4.0)])
 def test_dqn_bootstraps_only_from_legal_actions(double, next_value):
-    model = lrl.DQN(double=double, gamma=0.5, n_steps=1)
+    model = lrl.DQN(double=double, gamma=0.5, n_steps=1, **RAW)
     batch = first_batch(model, partial(OneLegal, n=3))
     batch["action"].fill_(2)
     batch["next", "action_mask"][:] = torch.tensor([False, True, True])
@@ -129,7 +129,7 @@ def test_only_legal_actions_are_explored_and_evaluated(algorithm):
 
 
 def test_sacs_loss_by_hand(monkeypatch):
-    model = lrl.SAC(gamma=0.5, temperature=0.3, target_entropy=-1.0)
+    model = lrl.SAC(gamma=0.5, temperature=0.3, target_entropy=-1.0, **RAW)
     batch = first_batch(model, partial(Aim, length=10**6))
     batch["next", "reward"].fill_(1)
     monkeypatch.setattr(
@@ -156,7 +156,7 @@ def test_the_actors_loss_gives_the_critic_no_gradient(critic):
 
 
 def test_a_critics_memory_advances_on_the_action_that_was_taken():
-    model = lrl.DDPG(lrl.GRU(8), lrl.LSTM(8), sequence_length=3, burn_in=2, rollout_steps=4, noise_std=0.5)
+    model = lrl.DDPG(lrl.GRU(8), lrl.LSTM(8), sequence_length=3, burn_in=2, rollout_steps=4, noise_std=0.5, **RAW)
     batch = first_batch(model, partial(Aim, length=9), num_envs=2)
     rows, memory = model.experience.replay.storage[0:18:2][None], model.critics[0][0].memory  # Env 0's first episode.
     taken = torch.cat([torch.zeros(1, 1, 2), rows["action"][:, :-1]], 1)
@@ -199,7 +199,7 @@ def test_the_action_joins_a_critics_memory_in_its_head(tmp_path):
 
 
 def test_td3s_actor_and_targets_sit_every_other_update_out():
-    seen = snapshots(lrl.TD3(), 4)
+    seen = snapshots(lrl.TD3(**RAW), 4)
     assert moves(seen, "critics") == [True] * 4
     assert moves(seen, "actors") == moves(seen, "targets") == [True, False, True, False]
 
@@ -222,7 +222,7 @@ def test_updates_follow_frames_after_a_random_prefill(rate, envs, updates):
 
 
 def test_priorities_follow_the_errors():
-    model = lrl.DQN(prioritized=True, priority_alpha=1.0, n_steps=1)
+    model = lrl.DQN(prioritized=True, priority_alpha=1.0, n_steps=1, **RAW)
     batch = first_batch(model, Match)
     constant(model.actors[0].tower, 3.0, 3.0, 3.0)
     model.loss(batch)

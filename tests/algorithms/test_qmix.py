@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import lightning_rl as lrl
 from lightning_rl.algorithms.qmix import Mixer
 from lightning_rl.networks.encoder import Inputs, InputShape
-from tests.toys import Aim, Lamp, Match, OneLegal, Shifts, Team, first_batch, score
+from tests.toys import RAW, Aim, Lamp, Match, OneLegal, Shifts, Team, first_batch, score
 
 
 class TwoSteps(Team):
@@ -59,7 +59,7 @@ def test_the_mixer_follows_its_equation_and_never_falls():
 
 
 def test_the_loss_by_hand_while_agents_come_and_go():
-    model = lrl.QMIX(gamma=0.5, n_steps=1, batch_size=64, mixer_size=1)
+    model = lrl.QMIX(gamma=0.5, n_steps=1, batch_size=64, mixer_size=1, **RAW)
     batch = first_batch(model, Shifts)
     for tower, outputs in (
         (model.actors[0].tower, [1.0]),
@@ -78,7 +78,7 @@ def test_the_loss_by_hand_while_agents_come_and_go():
 
 
 def test_nothing_follows_once_every_agent_has_terminated():
-    model = lrl.QMIX(batch_size=16)
+    model = lrl.QMIX(batch_size=16, **RAW)
     batch = first_batch(model, partial(Team, Match))
     assert_close(model.value_and_target(batch)[1], batch["next", "robot", "reward"].sum(-2))
 

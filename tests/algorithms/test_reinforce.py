@@ -39,6 +39,8 @@ def test_the_loss_by_hand():
 @pytest.mark.parametrize(("truncate", "target"), [(True, 10.0), (False, 1.0)])
 def test_the_baseline_stands_in_for_what_a_time_limit_cut(truncate, target):
     env = partial(Counting, 1, truncate)
-    model = lrl.REINFORCE(critic=lrl.MLP([]), baseline=True, gamma=0.9, observation_scaling="none")
+    model = lrl.REINFORCE(
+        critic=lrl.MLP([]), baseline=True, gamma=0.9, observation_scaling="none", center_rewards=False
+    )
     model.build(lrl.RolloutDataModule(env).spaces).critic.tower.head.weight.data.fill_(10)
     assert_close(first_batch(model, env, num_envs=1)["advantage"].item(), target)

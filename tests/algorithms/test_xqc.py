@@ -14,7 +14,7 @@ from tests import runs
 from tests.algorithms.helpers import gives, moves, shake, snapshots
 from tests.compiling import assert_same_as_eager
 from tests.processes import on_ranks
-from tests.toys import Aim, Match, first_batch, same_weights, score
+from tests.toys import RAW, Aim, Match, first_batch, same_weights, score
 
 NET = lrl.MLP([8], batch_norm=True)
 LONG_AIM = partial(Aim, length=10**6)
@@ -45,7 +45,7 @@ def test_the_loss_by_hand(monkeypatch):
 
 
 def test_each_pass_uses_the_statistics_that_it_should_and_only_training_passes_move_them(monkeypatch):
-    model = lrl.XQC(NET, NET, 11, gamma=0.5, temperature=1e-9)
+    model = lrl.XQC(NET, NET, 11, gamma=0.5, temperature=1e-9, **RAW)
     batch = first_batch(model, partial(LONG_AIM, offset=3))
     shake(model)
     monkeypatch.setattr(Normal, "sample", lambda self: self.mean)
@@ -100,7 +100,7 @@ def test_the_traced_update_gives_the_eager_weights_and_statistics(kwargs, traced
 
 
 def first_statistics():
-    model = runs.replaying(lrl.XQC, actor=NET, critic=NET)
+    model = runs.replaying(partial(lrl.XQC, **RAW), actor=NET, critic=NET)
     watch = runs.Watch(lambda trainer, model, batch: batch["observation"].mean(0).numpy())
     runs.fit(model, devices=2, max_steps=1, callbacks=[watch])
     return watch.seen[0], model.actors[0].tower.body[0].running_mean.numpy()
@@ -113,7 +113,9 @@ def test_the_running_statistics_come_from_every_ranks_batches():
 
 
 def test_acting_and_the_exported_graph_use_the_running_statistics():
-    runs.fit(model := runs.replaying(lrl.XQC, actor=NET, critic=NET), runs.data(env_kwargs={"offset": 5}), root="run")
+    runs.fit(
+        model := runs.replaying(lrl.XQC, actor=NET, critic=NET, **RAW), runs.data(env_kwargs={"offset": 5}), root="run"
+    )
     before, seen = copy.deepcopy(model.state_dict()), np.float32([[5.2, 4.9], [4.4, 5.5]])
     tower = copy.deepcopy(model.actors[0].tower).eval()
     expected = model.spaces.groups[0].action.to_env(

@@ -131,7 +131,7 @@ def test_action_values_are_those_that_the_loss_sees(network):
     (step,) = model.transitions(batch := toys.first_batch(model, AIM))
     row = int(step.mask.sum((1, 2)).argmax()) if step.mask is not None else slice(None)
     actions = model.spaces.groups[0].action.to_env(batch["action"][row].numpy())
-    expected = model.critics[0](step, step.action).amin(0)[row][:, 0].detach()
+    expected = model.in_rewards(model.critics[0](step, step.action).amin(0))[row][:, 0].detach()
     np.testing.assert_allclose(model.value_of(batch["observation"][row], actions), expected, atol=1e-4)
 
 

@@ -166,6 +166,7 @@ class SelfPlay:
         training: Whether the coming episodes are for training.
         versions: The earlier versions that opponents are drawn from. The list may grow later.
         shortcut: Lets the policy and those versions act through graphs.
+        player: A `Player` that acts in place of the actors, where the policy is the user's own code.
     """
 
     actors: Actors
@@ -173,6 +174,7 @@ class SelfPlay:
     training: bool = False
     versions: Sequence[Actors] = ()
     shortcut: Shortcut | None = None
+    player: Any = None
 
 
 class Farewell(NamedTuple):
@@ -211,6 +213,10 @@ class Backend(Protocol):
     @abstractmethod
     def close(self) -> None:
         """Release the envs."""
+
+    def raw(self, index: int, agent: str) -> tuple[object, object] | None:
+        """Return an agent's newest observation and `info` as one env gave them, or None if the env is a batch."""
+        return None
 
     # Where episodes begin and end.
 

@@ -47,6 +47,7 @@ class GymListBackend(Backend):
         self._columns = [self.buffers.results[key,][:, 0] for key in ("reward", "terminated", "truncated")]
         self._raw_rewards = self.buffers.raw_rewards.get(group.name)
         self._infos: list[Info] = [{}] * len(envs)
+        self._observations: list[object] = [None] * len(envs)
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
 
@@ -85,6 +86,10 @@ class GymListBackend(Backend):
             if self._group.masked:
                 self.buffers.frame[MASK,][index] = self._group.read_mask(mask, self._name)
         self._infos[index] = info
+        self._observations[index] = observation
+
+    def raw(self, index: int, agent: str) -> tuple[object, object]:
+        return self._observations[index], self._infos[index]
 
     def info(self, index: int, key: str) -> object:
         return find(self._infos[index], key)

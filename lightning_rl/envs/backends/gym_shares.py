@@ -10,6 +10,7 @@ import numpy as np
 from lightning_rl.envs.access import Access, JoinedAccess, RemoteAccess, answer
 from lightning_rl.envs.backends.base import Backend, Buffers, EnvTraits
 from lightning_rl.envs.episodes import SUCCESS, Start
+from lightning_rl.envs.gym_spaces import MASK, raw_mask
 from lightning_rl.envs.processes import EnvProcesses
 from lightning_rl.envs.reward_wrappers import Statistics
 from lightning_rl.errors import ActorDiedError, UsageError
@@ -49,6 +50,10 @@ class Share:
 
     def infos(self, keys: list[str]) -> Infos:
         return {key: [self.backend.info(index, key) for index in range(self.backend.traits.num_envs)] for key in keys}
+
+    def raw(self, index: int) -> tuple[object, object]:
+        observation, info = self.backend.raw(index, "") or (None, None)
+        return observation, {MASK: raw_mask(observation, info)}  # The rest of `info` may not be picklable.
 
     def reach(self, request: bytes) -> bytes:
         return answer(self.backend.access(), request)
@@ -155,6 +160,10 @@ class GymSharesBackend(Backend):
             self._keys.append(key)
         number, row = self._places[index]
         return self._infos[number][key][row]
+
+    def raw(self, index: int, agent: str) -> tuple[object, object]:
+        number, row = self._places[index]
+        return self._ask("raw", {number: (row,)})[number]
 
     def access(self) -> Access:
         return JoinedAccess([self._access_to(number) for number in range(len(self._shares))])

@@ -53,6 +53,7 @@ class Seat:
         self.group = group
         self.slot = slot
         self.source = source
+        self.raw: dict[int, tuple[object, object]] = {}
         arrays = buffers.results | buffers.frame
         self.parts = [(x, arrays[group.key("observation", x.name)][:, slot]) for x in group.observation]
         self.legal = arrays[group.key(MASK)][:, slot] if group.masked else None
@@ -64,6 +65,7 @@ class Seat:
 
     def write(self, index: int, observation: object, info: object) -> None:
         """Write what the agent sees in one env."""
+        self.raw[index] = (observation, info)
         for part, rows in self.parts:
             rows[index] = part.read(observation, self.source)
         if not self.group.action.continuous:
@@ -100,7 +102,7 @@ class PettingZooBackend(Backend):
         self.traits = self._find_traits(settings, groups)
         self.buffers = Buffers(self.traits)
 
-        by_name = {str(agent): agent for agent in learners}
+        self._by_name = by_name = {str(agent): agent for agent in learners}
         self._seats = {
             by_name[agent]: Seat(self.buffers, number, group, slot, f"agent {by_name[agent]!r} in {name}")
             for number, group in enumerate(groups)
@@ -326,6 +328,9 @@ class PettingZooBackend(Backend):
             if (value := find(info, key)) is not None
         }
         return list(values.values()) or find(self._infos[index], key)
+
+    def raw(self, index: int, agent: str) -> tuple[object, object]:
+        return self._seats[self._by_name[agent]].raw[index]
 
     def info_totals(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         sums, counts = self._info_totals[key]

@@ -158,6 +158,8 @@ class MatchBackend(Backend):
         if kind not in self._players:
             policy = self._policy
             assert policy is not None
+            if policy.player is not None:
+                return policy.player
             actors = policy.versions[kind] if isinstance(kind, int) else policy.actors
             by_agent = {name: actor for actor in actors for name in actor.group.agents}
             self._players[kind] = network_players(by_agent, policy.explore, self.traits, policy.shortcut)
@@ -281,6 +283,9 @@ class MatchBackend(Backend):
 
     def info(self, index: int, key: str) -> object:
         return self.inner.info(index, key)
+
+    def raw(self, index: int, agent: str) -> tuple[object, object]:
+        return self.inner.raw(index, agent)
 
     def info_totals(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         return self.inner.info_totals(key)

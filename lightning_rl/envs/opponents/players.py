@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl.envs.arrays import as_numpy
 from lightning_rl.envs.backends.base import EnvTraits
 from lightning_rl.envs.gym_spaces import MASK
 from lightning_rl.envs.lookup import find_function
@@ -27,33 +29,60 @@ class Player(Protocol):
 
 
 class FunctionPlayer:
-    """Calls a function on each raw observation. One with an `action_mask` argument gets that too."""
+    """Calls a function on each raw observation, and refuses an action that is not in the space.
 
-    def __init__(self, function: Callable[..., object], space: gym.Space) -> None:
+    A function with an `action_mask` argument gets the mask too, and one that requires `agent` gets the agent's name.
+
+    Args:
+        name: What messages call the function. By default it goes by the agent that it plays.
+    """
+
+    def __init__(self, function: Callable[..., object], space: gym.Space, name: str = "") -> None:
         self.function = function
         self.space = space
+        self.name = name
         try:
-            self._takes_mask = MASK in inspect.signature(function).parameters
+            parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # Some built-in functions have no signature.
-            self._takes_mask = False
+            parameters = []
+        self._takes_mask = any(each.name == MASK for each in parameters)
+        self._takes_agent = any(each.name == "agent" and each.default is each.empty for each in parameters[1:])
 
     def act(self, turns: Sequence[Turn]) -> list[Any]:
         return [self._act(turn) for turn in turns]
 
     def _act(self, turn: Turn) -> object:
-        action: Any = self.function(turn.observation, **({MASK: turn.mask} if self._takes_mask else {}))
-        if (
-            isinstance(self.space, gym.spaces.Box)
-            and np.size(action) == np.prod(self.space.shape)
-            and action is not None
-        ):
-            action = np.asarray(action, self.space.dtype).reshape(self.space.shape)
-        if not self.space.contains(action):
-            raise UsageError(
-                f"The function that plays {turn.agent!r} returned {action!r}, which is not in {self.space}. Return an "
-                "action of that space."
-            )
+        extras: dict[str, object] = {}
+        if self._takes_mask:
+            extras[MASK] = turn.mask
+        if self._takes_agent:
+            extras["agent"] = turn.agent
+        returned = self.function(turn.observation, **extras)
+        with suppress(ValueError, TypeError):
+            action = _as_typed(returned, self.space)
+            if self.space.contains(action):
+                return action
+        who = self.name or f"The function that plays {turn.agent!r}"
+        shown = " ".join(repr(returned).split())[:100]
+        hint = ", clipped to its bounds" if isinstance(self.space, gym.spaces.Box) else ""
+        raise UsageError(f"{who} returned {shown}, which is not in {self.space}. Return an action of that space{hint}.")
+
+
+def _as_typed(action: Any, space: gym.Space) -> object:
+    """Return an action with the types and shapes of its space. One that would lose by that raises a `ValueError`."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(action, Mapping) and set(action) == set(space.keys()):
+        return {key: _as_typed(action[key], part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(_as_typed(own, part) for own, part in zip(action, space.spaces, strict=True))
+    if space.shape is None:
         return action
+    values = np.asarray(as_numpy(action)).reshape(space.shape)
+    if values.dtype.kind not in "fiub" or not np.isfinite(values).all():
+        raise ValueError("It does not consist of finite numbers.")
+    typed = values.astype(space.dtype)
+    if not isinstance(space, gym.spaces.Box) and (typed != values).any():
+        raise ValueError("A choice is a whole number.")
+    return typed.item() if isinstance(space, gym.spaces.Discrete) else typed
 
 
 def open_players(

@@ -12,7 +12,7 @@ from lightning_rl.distributed import World
 from lightning_rl.federated import Contributions, FisherAvg, MergeRule
 from lightning_rl.results.runs import EVENT_FILES, read_scalars
 from tests.algorithms.federated.tiny import LAST, algorithm, client_models, fit, pendulums, vector
-from tests.toys import same_weights
+from tests.toys import RAW, same_weights
 
 
 class Loud(gym.RewardWrapper):
@@ -82,8 +82,8 @@ def test_server_momentum_resumes_exactly_and_outlasts_a_change_of_what_is_merged
 
 def test_fisher_weights_favour_the_client_with_the_larger_gradients():
     data = pendulums(wrappers=[Loud])
-    quiet, loud = (vector(x.critics) for x in client_models(fit(lrl.Federated(algorithm(), None), data)))
-    merged = vector(fit(lrl.Federated(algorithm(), 12, True, merge_rule=FisherAvg()), data).critics)
+    quiet, loud = (vector(x.critics) for x in client_models(fit(lrl.Federated(algorithm(**RAW), None), data)))
+    merged = vector(fit(lrl.Federated(algorithm(**RAW), 12, True, merge_rule=FisherAvg()), data).critics)
     assert (merged - loud).norm() < 0.05 * (merged - quiet).norm()
     with pytest.raises(lrl.UsageError, match="needs Adam or AdamW, not SGD"):
         fit(lrl.Federated(algorithm(), merge_rule=FisherAvg()).use_optimizer(partial(torch.optim.SGD)))

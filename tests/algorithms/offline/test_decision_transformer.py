@@ -65,7 +65,8 @@ def test_acting_sees_exactly_what_training_does(delayed, expected, context_lengt
     policy, seen = model.policy(), []
     policy.actors[0].embed_return.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].item()))
     actions = np.stack([policy(*step) for step in zip(episode["observations"], [None, *rewards], strict=False)])
-    assert np.multiply(seen, model.actor.return_scale.item()) == pytest.approx(expected)
+    usual, fall = model.actor.usual_return.tolist()
+    assert np.multiply(seen, model.actor.return_scale.item()) + usual - fall * np.arange(5) == pytest.approx(expected)
 
     # The episode as the policy played it, in which each window must predict the action that was taken.
     played = lrl.TrajectoryDataModule([episode | {"actions": actions}], delayed_rewards=delayed, seed=0)
@@ -162,7 +163,8 @@ def test_spread_rewards_are_recovered_from_the_returns_alone_also_for_held_out_e
 
 
 def test_with_spread_rewards_a_loaded_policy_counts_down_by_itself(small_transformer, fit):
-    trainer = fit(small_transformer(spread_rewards=True), paid_by_a_line(30, np.random.default_rng(0)), 2)
+    model = small_transformer(spread_rewards=True, center_rewards=False)
+    trainer = fit(model, paid_by_a_line(30, np.random.default_rng(0)), 2)
     policy, asked, expected = lrl.load_policy(trainer.checkpoint_callback.last_model_path), [], [9.0]
     actor = policy.actors[0]
     actor.embed_return.register_forward_hook(lambda _, x, __: asked.append((x[0] * actor.return_scale).item()))

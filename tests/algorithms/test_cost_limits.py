@@ -1,0 +1,128 @@
+"""Costs from `info`, and limits on their mean."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+
+import lightning_rl as lrl
+from lightning_rl.algorithms.constraint import AIM, CostLimit
+from lightning_rl.data.learner import Run
+from lightning_rl.envs.episodes import Episode, mean_cost
+from tests import runs, toys
+from tests.compiling import fit as short_fit
+from tests.plants import Heater
+
+NET = lrl.MLP([8])
+SPACES = lrl.RolloutDataModule(Heater, cost="watts").spaces
+SEEN = {"gauge": np.float32([0, 0]), "draught": np.float32([0])}
+
+
+@pytest.mark.parametrize("model", [runs.ppo, partial(lrl.SAC, NET, NET), partial(lrl.REINFORCE, NET)])
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_batches_hold_each_steps_cost(model, repeat):
+    batch = toys.first_batch(model(), Heater, env_kwargs={"watts": 50}, cost="watts", action_repeat=repeat)
+    torch.testing.assert_close(batch["next", "cost"], 25 * (batch["action"].clamp(-1, 1) + 1))
+
+
+def test_costs_are_summed_over_several_steps_as_rewards_are():
+    model = lrl.SAC(NET, NET, gamma=0.5, n_steps=3)
+    batch = toys.first_batch(model, Heater, env_kwargs={"watts": 0, "standby": 4}, cost="watts")
+    assert set(batch["next", "cost"].flatten().tolist()) == {4, 6, 7}
+    torch.testing.assert_close(batch["next", "cost"], 4 * batch["next", "steps"])
+
+
+def test_an_evaluations_cost_weighs_each_step_alike():
+    episodes = [Episode(0, np.zeros(1), length, {"watts_mean": cost}) for length, cost in ((1, 1.0), (9, 0.0))]
+    assert mean_cost(episodes, SPACES) == {"cost": pytest.approx(0.1)}
+
+
+def steer(explored, deployed, scale=1.0, shift=0.0):
+    """Return the last multiplier, for costs that are functions of it."""
+    limit, run = CostLimit(0.1 * scale + shift, SPACES), Run(total=400)
+    for step in range(200):
+        costs = torch.tensor([0.0, 2 * explored(limit.multiplier.item())]).view(1, 2, 1) * scale + shift
+        limit.observe(TensorDict({"next": {"cost": costs}}, [1, 2]), run)
+        if step % 10 == 9:
+            limit.calibrate(deployed(limit.multiplier.item()) * scale + shift)
+    return limit.multiplier.item()
+
+
+@pytest.mark.parametrize("ratio", [1 / 3, 1, 3])
+def test_the_multiplier_steers_the_deployed_cost_and_not_that_of_exploring(ratio):
+    multiplier = steer(lambda x: 0.2 / x, lambda x: ratio * 0.2 / x)
+    assert 0.5 * AIM * 0.1 < ratio * 0.2 / multiplier <= 0.11
+
+
+def test_the_multiplier_is_the_same_in_any_units():
+    cost = lambda multiplier: 0.2 / multiplier  # noqa: E731
+    assert steer(cost, cost, scale=1e4, shift=-300) == pytest.approx(steer(cost, cost), rel=1e-3)
+
+
+LEARNERS = {
+    "PPO": (partial(lrl.PPO, NET, NET, gamma=0.0, lr=0.02, rollout_steps=8, batch_size=32, update_epochs=2), 4800),
+    "SAC": (partial(lrl.SAC, NET, NET, gamma=0.0, lr=0.01, batch_size=32, updates_per_frame=0.25), 2000),
+}
+
+
+class Steady(Heater):
+    """More power pays less and less, so each price of a watt has its own best power."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -((1 - float(action[0])) ** 2), *rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LEARNERS)
+def test_the_best_checkpoint_keeps_the_limit_and_uses_most_of_it(name):
+    make, frames = LEARNERS[name]
+    data = lrl.RolloutDataModule(Steady, 4, frames, seed=0, env_kwargs={"watts": 1000}, cost="watts", eval_episodes=4)
+    runs.fit(make(cost_limit=300), data, root="run")
+    watts = 500 * (lrl.load_policy(runs.BEST)(SEEN).item() + 1)
+    assert 200 < watts < 330
+
+
+@pytest.mark.slow
+def test_a_run_says_that_no_checkpoint_kept_the_limit():
+    with pytest.warns(UserWarning, match="No evaluation kept cost_limit=-1"):
+        runs.fit(runs.ppo(cost_limit=-1), runs.data(Heater, cost="watts"), root="run")
+    assert runs.LAST.is_file() and not runs.BEST.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("traced_only")
+@pytest.mark.parametrize("model", [runs.ppo, runs.replaying], ids=["PPO", "SAC"])
+def test_a_traced_run_with_a_limit_and_privileged_parts_is_the_eager_one(model, monkeypatch):
+    make = partial(model, lrl.SAC) if model is runs.replaying else model
+    monkeypatch.setattr(lrl, "RolloutDataModule", partial(lrl.RolloutDataModule, cost="watts", privileged="draught"))
+    eager, traced = (short_fit(make(cost_limit=0.3, compile=choice), Heater).model for choice in (False, True))
+    assert traced.compiled_parts.in_use == {"acting", "storing", "updating"}
+    torch.testing.assert_close(traced.state_dict(), eager.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (lambda: runs.fit(lrl.PPO(cost_limit=0.1), runs.data(Heater)), "needs a cost"),
+        (lambda: runs.fit(lrl.SAC(cost_limit=0.1), runs.data(Heater, cost="watts", eval_episodes=0)), "eval_episodes"),
+        (lambda: lrl.PPO(cost_limit=float("nan")), "cost_limit"),
+        (lambda: lrl.MAPPO(cost_limit=0.1), "one agent"),
+        (lambda: lrl.SAC(cost_limit=0.1, hindsight_goals=4), "hindsight_goals"),
+        (lambda: lrl.Federated(lrl.PPO(cost_limit=0.1)), "cost_limit"),
+        (lambda: runs.data(Heater, cost="watts", demonstrations="log.npz"), "holds no costs"),
+        (lambda: runs.data(Heater, cost=["watts"]), "key of the env's info"),
+    ],
+)
+def test_what_cannot_work_is_refused(start, message):
+    with pytest.raises(lrl.UsageError, match=message):
+        start()
+
+
+def test_a_cost_that_info_lacks_stops_the_run_before_any_update():
+    model = runs.ppo()
+    with pytest.raises(lrl.RunError, match=r"cost is 'wats'.*every step's info"):
+        runs.fit(model, runs.data(Heater, cost="wats", eval_episodes=0))
+    assert model.updates == 0
