@@ -1,0 +1,130 @@
+"""Privileged critics, cost limits and students, each beside what it is to match.
+
+    python -m benchmarks.scores.deploying
+    python -m benchmarks.scores.deploying privileged motor_ppo --seeds 4
+
+Each run is stored as it ends, and one that is stored is not made again. The settings were chosen on seed 0.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+from filelock import FileLock
+
+import lightning_rl as lrl
+from benchmarks.scores.plants import Motor, Sensors, SpeedLimit
+from benchmarks.speed.tables import table
+
+RESULTS = Path(__file__).parent / "results" / "deploying.json"
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+NOISY = partial(Sensors, "Pendulum-v1", visible=[0, 1, 2], noise=[0.3, 0.3, 2.0])
+NOISY_FRAMES = 100_000
+BLIND = partial(Sensors, "InvertedDoublePendulum-v5", visible=[0, 1, 2, 3, 4], noise=0.0)
+TEACHER_FRAMES = 150_000
+# The algorithm, the env, the frames, the limit, the fixed penalties, and the episodes that a policy is scored on.
+LIMITS = {
+    "cheetah_ppo": (lrl.PPO, SpeedLimit, 300_000, 0.025, (0.5, 1.0, 2.0), 10),
+    "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (1.0, 3.0, 10.0), 100),
+    "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (1.0, 3.0, 10.0), 100),
+}
+ROWS = ("privileged", "student", *LIMITS)
+Run = Callable[[], dict[str, float]]
+
+
+def train(model: lrl.Algorithm, env: Callable, frames: int, seed: int, episodes: int, **data: object) -> dict:
+    """Score the last checkpoint on episodes that the run has not seen, or with a `cost_limit` the best one."""
+    limited = model.cost_limit is not None
+    evaluations = {} if limited else {"eval_episodes": 0, "frames_per_epoch": frames}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(default_root_dir=folder, **QUIET)
+        trainer.fit(model, lrl.RolloutDataModule(env, total_frames=frames, seed=seed, **evaluations, **data))
+        scored = lrl.load_model(folder) if limited else model
+    data.pop("env_kwargs", None)
+    fresh = lrl.RolloutDataModule(env, seed=seed, eval_episodes=episodes, **data)
+    (metrics,) = L.Trainer(enable_checkpointing=False, **QUIET).test(scored, fresh, verbose=False)
+    return {name: round(metrics[f"eval/{name}"], 4) for name in ("return", "cost") if f"eval/{name}" in metrics}
+
+
+def teach(seed: int) -> dict[str, float]:
+    teacher = lrl.PPO(compile=True)
+    taught = train(teacher, BLIND, TEACHER_FRAMES, seed, 50)
+    student = lrl.Distill(teacher, lrl.GRU(64), compile=True)
+    return train(student, BLIND, TEACHER_FRAMES // 5, seed, 50, privileged=["hidden"]) | {"teacher": taught["return"]}
+
+
+def runs_of(row: str, seed: int) -> Iterator[tuple[str, Run]]:
+    if row == "student":
+        yield "student", partial(teach, seed)
+    elif row == "privileged":
+        plain = {"drop_observations": ["hidden"]}
+        yield "plain", partial(train, lrl.PPO(compile=True), NOISY, NOISY_FRAMES, seed, 200, **plain)
+        for side, data in (("plain, 0.6", plain), ("privileged, 0.6", {"privileged": ["hidden"]})):
+            yield side, partial(train, lrl.PPO(compile=True), NOISY, NOISY_FRAMES * 6 // 10, seed, 200, **data)
+    else:
+        algorithm, env, frames, limit, penalties, episodes = LIMITS[row]
+        run = partial(train, env=env, frames=frames, seed=seed, episodes=episodes, cost="too_much")
+        yield "cost_limit", partial(run, algorithm(cost_limit=limit, compile=True))
+        for penalty in penalties:
+            yield f"penalty {penalty:g}", partial(run, algorithm(compile=True), env_kwargs={"penalty": penalty})
+
+
+def read(path: Path = RESULTS) -> dict[str, dict[str, dict[str, dict[str, float]]]]:
+    """Return each row's sides, and each side's figures by seed."""
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def by_seed(runs: dict[str, dict[str, float]], figure: str, form: str = ".0f") -> str:
+    return ", ".join(format(run[figure], form) for run in runs.values())
+
+
+def mean_return(runs: dict[str, dict[str, float]]) -> str:
+    return f"{statistics.mean(run['return'] for run in runs.values()):.0f}"
+
+
+def sections() -> dict[str, str]:
+    """Return the manual's tables."""
+    results = read()
+    critics = [[side, mean_return(x), by_seed(x, "return")] for side, x in results.get("privileged", {}).items()]
+    students = results.get("student", {}).get("student", {})
+    taught = [[seed, f"{x['teacher']:.0f}", f"{x['return']:.0f}"] for seed, x in students.items()]
+    limits = [
+        [f"`{row}`", side, mean_return(runs), by_seed(runs, "return"), by_seed(runs, "cost", ".3f")]
+        for row in LIMITS
+        for side, runs in results.get(row, {}).items()
+    ]
+    return {
+        "privileged": table(["Critic, share of the frames", "Return", "By seed"], critics),
+        "students": table(["Seed", "Teacher", "Student"], taught),
+        "limits": table(["Task", "Kept by", "Return", "By seed", "Cost by seed"], limits),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"There is no row {min(unknown)}.")
+    for row in args.rows or ROWS:
+        for seed in args.seeds:
+            for side, run in runs_of(row, seed):
+                if str(seed) in read(args.results).get(row, {}).get(side, {}):
+                    continue
+                figures = run()
+                print(f"{row}, {side}, seed {seed}: {figures}", flush=True)
+                with FileLock(Path(tempfile.gettempdir(), "deploying.lock")):
+                    results = read(args.results)
+                    results.setdefault(row, {}).setdefault(side, {})[str(seed)] = figures
+                    args.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
