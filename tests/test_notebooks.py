@@ -57,7 +57,7 @@ def check_own_algorithm(names):
 def check_controller(names):
     results = {each.name: each for each in names["results"]}
     assert results["learned"].value > results["rule"].value
-    assert results["learned"].metrics["overheated"].value < 2 * names["LIMIT"]
+    assert results["learned"].metrics["overheated_mean"].value < 2 * names["LIMIT"]
     assert len(names["over_cooling"]) == 6 and 0 <= names["power"].item() <= 10
     with Image.open("cooling.png") as picture:
         assert picture.format == "PNG"
