@@ -18,6 +18,7 @@ from lightning_rl.networks.target import Target
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.optimizers import ScheduleName
 from lightning_rl.training.update import ParameterGroups
 
 
@@ -27,8 +28,8 @@ class DQN(OffPolicyAlgorithm):
     It takes all arguments of `OffPolicyAlgorithm`.
 
     Args:
-        critic: The action-value network; two ReLU layers of 128 by default, after a `CNN` for images. A `GRU` or an
-            `LSTM` gives it memory.
+        critic: The action-value network; by default two ReLU layers of 128 with LayerNorm, after a `CNN` for images.
+            A `GRU` or an `LSTM` gives it memory.
         lr: The learning rate.
         double: Whether the trained network picks the next action, and the target network only values it.
         dueling: Whether the values are a state's value plus each action's advantage.
@@ -39,6 +40,7 @@ class DQN(OffPolicyAlgorithm):
         max_grad_norm: The gradient is scaled down to this norm.
         atoms: If set, the network gives the return's distribution over this many values, as in C51. 51 is usual.
         value_range: The lowest and the highest of those values. By default they follow the returns that are seen.
+        schedule: How the learning rate falls over the run.
     """
 
     diverges_offline = True
@@ -60,10 +62,12 @@ class DQN(OffPolicyAlgorithm):
         max_grad_norm: float | None = 10.0,
         atoms: int | None = None,
         value_range: Sequence[float] | None = None,
+        schedule: ScheduleName = "linear",
         **kwargs: Any,
     ) -> None:
         super().__init__(
             lr=lr,
+            schedule=schedule,
             epsilon_start=epsilon_start,
             epsilon_end=epsilon_end,
             updates_per_frame=updates_per_frame,
@@ -71,7 +75,7 @@ class DQN(OffPolicyAlgorithm):
             max_grad_norm=max_grad_norm,
             **kwargs,
         )
-        self.critic_network = self.choose_network("critic", critic, MLP((128, 128)))
+        self.critic_network = self.choose_network("critic", critic, MLP((128, 128), layer_norm=True))
         self.double_q = double
         self.dueling = dueling
         self.use_atoms(atoms, value_range)

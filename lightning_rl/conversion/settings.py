@@ -119,7 +119,7 @@ class Settings:
     def _replay(self) -> Arguments:
         renamed = self._renamed(replay_size="buffer_size", batch_size="batch_size", tau="tau", n_steps="n_steps")
         frames, updates = self._round()
-        arguments: Arguments = {"n_steps": 1, "updates_per_frame": updates / frames} | renamed
+        arguments: Arguments = {"n_steps": 1, "epsilon_hold": 1, "updates_per_frame": updates / frames} | renamed
         if "her_replay_buffer" in str(self.saved.attributes("replay_buffer_class").get("__module__")):
             options = self.data.get("replay_buffer_kwargs") or {}
             arguments["hindsight_goals"] = options.get("n_sampled_goal", 4)
