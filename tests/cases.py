@@ -15,6 +15,7 @@ from tests.plants import Heater
 
 AIM, MATCH = functools.partial(toys.Aim, length=7), functools.partial(toys.Match, length=7)
 AIMING_TEAM, MATCHING_TEAM = (functools.partial(toys.Team, env) for env in (AIM, MATCH))
+MEMORY = lrl.GRU(4, before=lrl.MLP([8]))
 ON_POLICY = {"rollout_steps": 4, "batch_size": 4, "update_epochs": 2, "sequence_length": 2}
 # The replay wraps around, and statistics are running ones, so that both have to be saved and shared.
 REPLAY = {"rollout_steps": 4, "batch_size": 4, "prefill_frames": 16, "updates_per_frame": 0.5, "replay_size": 48}
@@ -94,10 +95,8 @@ CASES = ALGORITHMS | {
     for number, name in enumerate(WITH_NETWORK)
 }
 CASES |= {
-    "PPO-limited": Case(
-        lambda net: lrl.PPO(net, net, cost_limit=0.6, **ON_POLICY), Heater, limited, network=lrl.GRU(4)
-    ),
-    "SAC-limited": Case(lambda net: lrl.SAC(net, net, cost_limit=0.6, **REPLAY), Heater, limited, network=lrl.GRU(4)),
+    "PPO-limited": Case(lambda net: lrl.PPO(net, net, cost_limit=0.6, **ON_POLICY), Heater, limited, network=MEMORY),
+    "SAC-limited": Case(lambda net: lrl.SAC(net, net, cost_limit=0.6, **REPLAY), Heater, limited, network=MEMORY),
 }
 
 

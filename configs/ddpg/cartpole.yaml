@@ -14,6 +14,8 @@ model:
     observation_scaling: running
     compile: true
     normalize_rewards: false
+    prefill_frames: 1000
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -17,6 +17,8 @@ model:
     schedule: linear
     compile: true
     normalize_rewards: false
+    prefill_frames: 1000
+    epsilon_hold: 1
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

@@ -28,6 +28,7 @@ model:
     replay_size: 2.5e5
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

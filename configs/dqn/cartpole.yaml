@@ -1,13 +1,14 @@
-# The falling learning rate keeps the final policy from wandering off.
 model:
   class_path: DQN
   init_args:
-    schedule: linear
     n_steps: 5
     gamma: 0.995
     observation_scaling: running
     rollout_steps: 4
     normalize_rewards: false
+    critic: {class_path: MLP, init_args: {hidden_sizes: [128, 128]}}
+    prefill_frames: 1000
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -4,7 +4,6 @@ model:
   init_args:
     critic: {class_path: CNN, init_args: {hidden_sizes: [128]}}
     lr: 5e-4
-    schedule: linear
     dueling: true
     batch_size: 64
     updates_per_frame: 0.125
@@ -15,6 +14,7 @@ model:
     replay_size: 1e5
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

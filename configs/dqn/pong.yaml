@@ -13,6 +13,8 @@ model:
     replay_size: 1e6
     compile: true
     normalize_rewards: false
+    schedule: constant
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -7,7 +7,6 @@ model:
     dueling: true
     observation_scaling: running
     lr: 5e-4
-    schedule: linear
     gamma: 0.98
     batch_size: 32
     n_steps: 5
@@ -19,6 +18,7 @@ model:
     replay_size: 1e5
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -5,7 +5,6 @@ model:
     algorithm:
       class_path: DQN
       init_args:
-        schedule: linear
         n_steps: 5
         gamma: 0.995
         observation_scaling: running
@@ -15,6 +14,9 @@ model:
         epsilon_frames: 8e3
         epsilon_decay: exponential
         normalize_rewards: false
+        critic: {class_path: MLP, init_args: {hidden_sizes: [128, 128]}}
+        prefill_frames: 1000
+        epsilon_hold: 1
     merge_interval: 50
     log_clients: true
 data:

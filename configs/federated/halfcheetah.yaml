@@ -13,6 +13,7 @@ model:
         rollout_steps: 16
         compile: true
         normalize_rewards: false
+        epsilon_hold: 1
         observation_scaling: bounds
     merge_interval: 20
     merge_rule: {class_path: FisherAvg, init_args: {momentum: 0.5}}

@@ -17,6 +17,7 @@ model:
         updates_per_frame: 0.2
         rollout_steps: 5
         normalize_rewards: false
+        epsilon_hold: 1
         observation_scaling: bounds
     merge_interval: 50
     # The average serves the outlying gravities worst. Each client mends that alone, and the server keeps the average.

@@ -16,6 +16,7 @@ model:
     rewards: team
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

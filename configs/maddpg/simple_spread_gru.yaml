@@ -21,6 +21,7 @@ model:
     noise_std: 0.3
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -18,6 +18,7 @@ model:
     entropy_weight: 0.015
     compile: true
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
     initial_std: 0.8
     rewards: individual
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

@@ -11,6 +11,7 @@ model:
     gamma: 0.98
     gae_lambda: 0.9
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

@@ -8,6 +8,7 @@ model:
     batch_size: 2048
     update_epochs: 5
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

@@ -9,6 +9,7 @@ model:
     batch_size: 64
     compile: true
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
     initial_std: 0.4
     compile: true
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

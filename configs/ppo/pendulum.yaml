@@ -7,6 +7,7 @@ model:
     rollout_steps: 128
     batch_size: 128
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

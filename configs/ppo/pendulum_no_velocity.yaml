@@ -11,6 +11,7 @@ model:
     sequence_length: 8
     compile: true
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

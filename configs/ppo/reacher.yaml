@@ -10,6 +10,7 @@ model:
     compile: true
     gamma: 0.9
     center_rewards: false
+    correlated_share: 0
 data:
   class_path: RolloutDataModule
   init_args:

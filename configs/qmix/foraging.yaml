@@ -14,6 +14,8 @@ model:
     epsilon_frames: 5e5
     compile: true
     normalize_rewards: false
+    schedule: constant
+    epsilon_hold: 1
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

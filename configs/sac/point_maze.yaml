@@ -12,6 +12,8 @@ model:
     prefill_frames: 1e4
     compile: true
     normalize_rewards: false
+    schedule: constant
+    epsilon_hold: 1
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

@@ -12,6 +12,8 @@ model:
     rollout_steps: 16
     compile: true
     normalize_rewards: false
+    schedule: constant
+    epsilon_hold: 1
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

@@ -5,7 +5,6 @@ model:
     agent_ids: true
     gamma: 0.85
     lr: 1e-3
-    schedule: linear
     updates_per_frame: 0.125
     prefill_frames: 5e3
     observation_scaling: running
@@ -14,6 +13,8 @@ model:
     epsilon_frames: 6e4
     compile: true
     normalize_rewards: false
+    critic: {class_path: MLP, init_args: {hidden_sizes: [128, 128]}}
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

@@ -6,7 +6,6 @@ model:
     agent_ids: true
     gamma: 0.85
     lr: 1e-3
-    schedule: linear
     updates_per_frame: 0.125
     prefill_frames: 5e3
     observation_scaling: running
@@ -18,6 +17,7 @@ model:
     epsilon_frames: 5e4
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
 data:
   class_path: RolloutDataModule
   init_args:

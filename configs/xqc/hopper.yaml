@@ -10,6 +10,7 @@ model:
     rollout_steps: 16
     compile: true
     normalize_rewards: false
+    epsilon_hold: 1
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

@@ -16,7 +16,7 @@ from lightning_rl.networks.given import with_fresh_weights
 from lightning_rl.networks.modes import frozen, is_frozen
 from lightning_rl.networks.normalization import RewardUnits, RunningMoments
 from lightning_rl.networks.tower import SharedTower, Tower, build_tower
-from lightning_rl.policy import Actors
+from lightning_rl.policy.actors import EXPLORING_MEMORY, Actors
 from lightning_rl.spaces import Group, Spaces
 from lightning_rl.training.update import ParameterGroups
 
@@ -268,7 +268,8 @@ def episode_q_values(model: ReplayModel, q_critics: Sequence[QCritics], episode:
         data = actor.group.of(episode)
         if "action" not in data:
             outputs = actor.tower.run_episode(inputs, data["is_init"])
-            data["action"] = actor.choose(outputs, {**data, "noise": outputs}, explore=False)["action"]
+            unread = dict.fromkeys(EXPLORING_MEMORY, outputs)
+            data["action"] = actor.choose(outputs, {**data, **unread}, explore=False)["action"]
         data["previous_action"] = data["action"].roll(1, 1)
     taken = [action_codes(group.of(episode)["action"], group.action) for group in model.spaces.groups]
     seen = model.critic_observations(episode, observed)

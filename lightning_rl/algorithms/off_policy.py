@@ -56,6 +56,7 @@ from lightning_rl.tensors import Key, flatten, moved, to_tensordict
 from lightning_rl.training.hooks import STORING_HOOKS, UPDATE_HOOKS, overrides
 
 HELD_OUT_BATCHES = 16
+PREFILL_RANGE = (1000, 10_000)
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -72,11 +73,13 @@ class ResolvedDefaults:
     from_log: bool = False
 
     @classmethod
-    def for_length(cls, total: int | None) -> Self:
+    def for_length(cls, total: int | None, prefill_share: float) -> Self:
         """Return the defaults of a run of so many frames, or of one without a limit."""
+        fewest, most = PREFILL_RANGE
         if not total:
-            return cls(prefill_frames=1000, epsilon_frames=10_000)
-        return cls(prefill_frames=min(1000, total // 4), epsilon_frames=max(1, total // 5))
+            return cls(prefill_frames=fewest, epsilon_frames=10_000)
+        prefill = min(max(round(prefill_share * total), fewest), most, total // 4)
+        return cls(prefill_frames=prefill, epsilon_frames=max(1, total // 5))
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -87,7 +90,7 @@ class OffPolicyAlgorithm(Algorithm):
         batch_size: Transitions per update and device, or windows with memory. By default 128, or 32 windows.
         updates_per_frame: Updates for each frame that a device collects; 0.25 is one every four frames.
         rollout_steps: Steps per env between two rounds of updates. By default the fewest that earn an update.
-        prefill_frames: Frames of random actions before the first update. By default 1000, or a quarter of a short run.
+        prefill_frames: Frames of random actions before the first update. By default they follow from `prefill_share`.
         n_steps: The rewards that are summed before bootstrapping.
         tau: The share by which target networks move after each update.
         target_interval: If set, targets are copied whole after this many updates, and `tau` is not used.
@@ -113,6 +116,7 @@ class OffPolicyAlgorithm(Algorithm):
         critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
         center_rewards: Whether those units also take out the first rewards' mean. The task stays the same.
         epsilon_hold: The most steps for which a random action is held, in the prefill too. Half last only one.
+        prefill_share: The prefill's share of the run. It is held within 1000 to 10,000 frames and a quarter of the run.
 
     Attributes:
         experience: The run's replay and log, from `begin` on.
@@ -137,7 +141,7 @@ class OffPolicyAlgorithm(Algorithm):
     group_arguments = ("critic_memory_lr",)
     online_arguments: tuple[str, ...] = (
         *("updates_per_frame", "rollout_steps", "prefill_frames", "replay_size", "replay_storage"),
-        *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay", "epsilon_hold"),
+        *("epsilon_start", "epsilon_end", "epsilon_frames", "epsilon_decay", "epsilon_hold", "prefill_share"),
     )
     share_parameters = True
     agent_ids = False
@@ -177,6 +181,7 @@ class OffPolicyAlgorithm(Algorithm):
         critic_head: Network | None = None,
         center_rewards: bool = True,
         epsilon_hold: int = 30,
+        prefill_share: float = 0.05,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -185,6 +190,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.updates_per_frame = check_positive("updates_per_frame", updates_per_frame)
         self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
         self.prefill_frames = None if prefill_frames is None else check_count("prefill_frames", prefill_frames, low=0)
+        self.prefill_share = check_number("prefill_share", prefill_share, 0, 1)
         self.n_steps = check_count("n_steps", n_steps)
         self.tau = check_positive("tau", tau, high=1)
         self.target_interval = optional(check_count, "target_interval", target_interval)
@@ -216,6 +222,8 @@ class OffPolicyAlgorithm(Algorithm):
         self.resolved: ResolvedDefaults | None = None
         if not prioritized:
             self.warn_unused(("priority_alpha", "priority_beta", "priority_mix"), "unless prioritized is on")
+        if prefill_frames is not None:
+            self.warn_unused(["prefill_share"], "with prefill_frames")
         if target_interval is not None:
             self.warn_unused(["tau"], "with a target_interval")
         if replay_storage != "memmap":
@@ -438,7 +446,7 @@ class OffPolicyAlgorithm(Algorithm):
             raise UsageError(
                 f"prefill_frames ({self.prefill_frames}) takes up the whole run of {run.total} frames. Lower it."
             )
-        self.resolved = self.resolved or ResolvedDefaults.for_length(run.total)
+        self.resolved = self.resolved or ResolvedDefaults.for_length(run.total, self.prefill_share)
         if from_log:
             self.resolved = replace(self.resolved, from_log=True)
         self._explorers = [actor for actor in self.actors if isinstance(actor, EpsilonActor)]
@@ -467,7 +475,7 @@ class OffPolicyAlgorithm(Algorithm):
     def _pace(self, run: Run, resolved: ResolvedDefaults | None = None) -> Pace:
         prefill = self.prefill_frames
         if prefill is None:
-            prefill = (resolved or ResolvedDefaults.for_length(run.total)).prefill_frames
+            prefill = (resolved or ResolvedDefaults.for_length(run.total, self.prefill_share)).prefill_frames
         return Pace(self.updates_per_frame, prefill, run.world.size, run.total)
 
     def use_goals(self, goals: Goals) -> None:

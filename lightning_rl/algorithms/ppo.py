@@ -29,6 +29,8 @@ from lightning_rl.training.optimizers import ScheduleName
 from lightning_rl.training.update import ParameterGroups
 
 DEFAULT_ROLLOUT_FRAMES = 1024
+# Of one step's noise with the next one's, in the `correlated_share` of a run.
+CORRELATION = 0.8
 # What a batch has under "next". PPO itself does not read them, but an auxiliary loss may.
 NEXT_ENTRIES = ("observation", "reward", "terminated")
 
@@ -64,11 +66,14 @@ class PPO(Algorithm):
         center_rewards: Whether normalised rewards or values also count from the first rewards' mean, and in their
             units. The task stays the same.
         cost_limit: The most that a step of the deterministic policy may cost on average. The data names the `cost`.
+        correlated_share: For this first share of a run, a Normal policy's noise keeps its direction for some steps,
+            which finds rewards that jitter never reaches. It also biases the gradient, so it has to end.
     """
 
     compile_safe = True
     mixed_actions = True
     default_num_envs = 8
+    fixed_arguments = (*Algorithm.fixed_arguments, "correlated_share")
     adam_eps = 1e-5
     for_other_agents = "MAPPO"
     share_parameters = True
@@ -102,6 +107,7 @@ class PPO(Algorithm):
         encoder: Network | nn.Module | None = None,
         center_rewards: bool = True,
         cost_limit: float | None = None,
+        correlated_share: float = 0.05,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, schedule=schedule, max_grad_norm=max_grad_norm, **kwargs)
@@ -128,13 +134,15 @@ class PPO(Algorithm):
         self.normalize_advantages = normalize_advantages
         self.center_rewards = center_rewards
         self.cost_limit = optional(check_number, "cost_limit", cost_limit)
+        self.correlated_share = check_number("correlated_share", correlated_share, 0, 1)
         self.reward_units: RewardUnits | None = None
         self.central: CentralView | None = None
 
     def build_networks(self, spaces: Spaces) -> None:
         options = (self.distribution, self.initial_std, self.scaling, self.share_parameters, self.agent_ids)
+        correlated = self.correlated_share > 0
         self.actors = Actors(
-            StochasticActor(x, self.actor_network, *options, self._encoder_network) for x in spaces.groups
+            StochasticActor(x, self.actor_network, *options, self._encoder_network, correlated) for x in spaces.groups
         )
         if all(actor.kind != "normal" for actor in self.actors):
             self.warn_unused(["initial_std"], "unless the policy is a Normal")
@@ -187,6 +195,13 @@ class PPO(Algorithm):
                 f"batch_size ({self.batch_size}) is larger than the rollout ({run.num_envs} envs x {steps} steps). "
                 "Lower batch_size, or raise num_envs or rollout_steps."
             )
+
+    def before_rollout(self) -> None:
+        done, length = (self.frames, self.run.total) if self.run.total else (self.updates, self.run.max_steps or 0)
+        searching = done < self.correlated_share * length and self.initial_weights is None
+        for actor in self.actors:
+            if "draw" in actor.memory:
+                actor.correlation.fill_(CORRELATION * searching)
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Add advantages, value targets and the old policy's log-probabilities, and cut the rollout into items."""

@@ -15,6 +15,7 @@ from lightning_rl.functional.losses import td_error
 from lightning_rl.networks import Network, Target
 from lightning_rl.policy import SquashedActor
 from lightning_rl.spaces import Spaces
+from lightning_rl.training.optimizers import ScheduleName
 from lightning_rl.training.update import ParameterGroups
 
 
@@ -32,6 +33,7 @@ class SAC(SoftActorCritic):
         lr: The learning rate of the actor and the temperature.
         critic_lr: The critics' learning rate; by default `lr`.
         cost_limit: The most that a step of the deterministic policy may cost on average. The data names the `cost`.
+        schedule: How the learning rates fall over the run.
     """
 
     def __init__(
@@ -44,9 +46,11 @@ class SAC(SoftActorCritic):
         lr: float = 1e-3,
         critic_lr: float | None = None,
         cost_limit: float | None = None,
+        schedule: ScheduleName = "linear",
         **kwargs: Any,
     ) -> None:
-        super().__init__(temperature, target_entropy, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)
+        rates: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule}
+        super().__init__(temperature, target_entropy, actor=actor, critic=critic, **rates, **kwargs)
         self.learn_temperature = learn_temperature
         self.cost_limit = optional(check_number, "cost_limit", cost_limit)
         if cost_limit is not None and self.hindsight_goals:

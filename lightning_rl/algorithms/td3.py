@@ -12,6 +12,7 @@ from lightning_rl.errors import check_count, check_number
 from lightning_rl.networks import Network
 from lightning_rl.policy import DeterministicActor
 from lightning_rl.policy.exploration import Noise
+from lightning_rl.training.optimizers import ScheduleName
 
 
 class TD3(DeterministicActorCritic):
@@ -31,6 +32,7 @@ class TD3(DeterministicActorCritic):
         noise_std: That noise's deviation, in half-widths of the action bounds.
         ou_theta: The share by which "ou" noise falls back to 0 at each step.
         output_penalty: The weight of the actor's squared outputs in its loss, as in `DDPG`.
+        schedule: How the learning rates fall over the run.
     """
 
     diverges_offline = True
@@ -48,9 +50,11 @@ class TD3(DeterministicActorCritic):
         noise_std: float = 0.2,
         ou_theta: float = 0.15,
         output_penalty: float | None = None,
+        schedule: ScheduleName = "linear",
         **kwargs: Any,
     ) -> None:
-        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, lr=lr, critic_lr=critic_lr, **kwargs)
+        rates: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule}
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, **rates, **kwargs)
         self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)

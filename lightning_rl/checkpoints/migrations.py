@@ -38,6 +38,7 @@ EARLIER_DEFAULTS: dict[str, State] = {
         "gamma": 0.99,
         "n_steps": 1,
         "epsilon_hold": 1,
+        "prefill_share": 0.0,
         "tau": 0.01,
         "batch_size": None,
         "batch_size=None": 128,  # Without memory.
@@ -49,6 +50,7 @@ EARLIER_DEFAULTS: dict[str, State] = {
     "DQN": {"n_steps": 3, "critic=None": _mlp(128, 128)},
     "QMIX": {"hypernetwork=None": _mlp(64)},
     "PPO": {
+        "correlated_share": 0.0,
         "observation_scaling": "running",
         "center_rewards": False,
         "schedule": "linear",

@@ -98,7 +98,7 @@ class Settings:
             critic_weight="vf_coef",
             normalize_advantages="normalize_advantage",
         )
-        return renamed | self._clipping()
+        return renamed | self._clipping() | {"correlated_share": 0.0}
 
     def _ppo(self) -> Arguments:
         arguments = self._on_policy() | self._renamed(batch_size="batch_size", update_epochs="n_epochs")
@@ -119,7 +119,8 @@ class Settings:
     def _replay(self) -> Arguments:
         renamed = self._renamed(replay_size="buffer_size", batch_size="batch_size", tau="tau", n_steps="n_steps")
         frames, updates = self._round()
-        arguments: Arguments = {"n_steps": 1, "epsilon_hold": 1, "updates_per_frame": updates / frames} | renamed
+        arguments: Arguments = {"n_steps": 1, "epsilon_hold": 1, "prefill_share": 0.0} | renamed
+        arguments["updates_per_frame"] = updates / frames
         if "her_replay_buffer" in str(self.saved.attributes("replay_buffer_class").get("__module__")):
             options = self.data.get("replay_buffer_kwargs") or {}
             arguments["hindsight_goals"] = options.get("n_sampled_goal", 4)

@@ -43,7 +43,11 @@ class Normal:
     log_std: Tensor
 
     def sample(self) -> Tensor:
-        return torch.addcmul(self.mean, self.log_std.exp(), torch.randn_like(self.mean))
+        return self.at(torch.randn_like(self.mean))
+
+    def at(self, draw: Tensor) -> Tensor:
+        """Return the sample that a standard normal draw stands for."""
+        return torch.addcmul(self.mean, self.log_std.exp(), draw)
 
     def mode(self) -> Tensor:
         return self.mean

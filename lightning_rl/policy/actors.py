@@ -23,8 +23,10 @@ from lightning_rl.tensors import Arrays, Key, Tensors, as_arrays, as_tensors, mo
 
 Step = Mapping[str, Any]
 DistributionName = Literal["auto", "normal", "beta", "categorical"]
+# These memories tie a training run's random draws together. With zeros for them, each step's draw is as likely.
+TRAINING_MEMORY = ("held", "draw")
 # The memories that only exploration has a use for.
-EXPLORING_MEMORY = ("noise", "held")
+EXPLORING_MEMORY = ("noise", *TRAINING_MEMORY)
 DISTRIBUTIONS = ("auto", "normal", "beta", "categorical")
 
 
@@ -154,9 +156,12 @@ class StochasticActor(NetworkActor):
         distribution: For an action that has both kinds of parts, that of the continuous ones.
         initial_std: A Normal's first deviation, in half-widths of the bounds. It is learned, and is the same in every
             state.
+        correlated: Whether a Normal remembers its last draw, so that the next can have a `correlation` with it.
     """
 
     compile_safe = True
+    synced_buffers = ("correlation",)
+    correlation: Tensor
 
     def __init__(
         self,
@@ -168,6 +173,7 @@ class StochasticActor(NetworkActor):
         shared: bool = True,
         agent_ids: bool = False,
         encoder: Body | None = None,
+        correlated: bool = False,
     ) -> None:
         action = group.action
         reals = group.action.size - len(group.action.choices)
@@ -185,6 +191,9 @@ class StochasticActor(NetworkActor):
         if kind == "normal":
             shape = (reals,) if shared else (*group.agent_shape, reals)
             self.log_std = nn.Parameter(torch.full(shape, math.log(initial_std)))
+        if correlated and kind == "normal" and action.continuous:
+            self.memory["draw"] = reals
+            self.register_buffer("correlation", torch.zeros(()), persistent=False)
 
     def distribution_of(self, outputs: Tensor, step: Step) -> Distribution:
         mask = None if self.group.action.continuous else step.get("action_mask")
@@ -195,7 +204,15 @@ class StochasticActor(NetworkActor):
 
     def choose(self, outputs: Tensor, step: Step, explore: bool) -> dict[str, Tensor]:
         distribution = self.distribution_of(outputs, step)
-        return {"action": distribution.sample() if explore else distribution.mode()}
+        if "draw" not in self.memory:
+            return {"action": distribution.sample() if explore else distribution.mode()}
+        if not explore:
+            return {"action": distribution.mode(), "draw": step["draw"]}
+        if not isinstance(distribution, Normal):  # A subclass has another.
+            return {"action": distribution.sample(), "draw": step["draw"]}
+        kept = self.correlation * ~step["is_init"]
+        draw = kept * step["draw"] + (1 - kept.square()).sqrt() * torch.randn_like(distribution.mean)
+        return {"action": distribution.at(draw), "draw": draw}
 
 
 class RandomActor(Actor):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.policy.actors import EXPLORING_MEMORY, Actor
+from lightning_rl.policy.actors import EXPLORING_MEMORY, TRAINING_MEMORY, Actor
 from lightning_rl.spaces import Composite, Space
 from lightning_rl.tensors import Key, Tensors, nest
 
@@ -60,7 +60,8 @@ class GroupGraph(nn.Module):
         self.explore = explore
         group = actor.group
         self.stacked = group.observation if group.frame_stack > 1 else ()
-        self.memory = {name: size for name, size in actor.memory.items() if explore or name not in EXPLORING_MEMORY}
+        forgotten = TRAINING_MEMORY if explore else EXPLORING_MEMORY
+        self.memory = {name: size for name, size in actor.memory.items() if name not in forgotten}
         self.sizes = [*self.memory.values(), *((group.frame_stack - 1) * part.size for part in self.stacked)]
         self.in_env_units = EnvUnits(group.action)
 
@@ -91,7 +92,8 @@ class GroupGraph(nn.Module):
         leading = inputs[part_key(first)].shape[: 1 + len(self.group.agent_shape)]
         step = {key: value for key, value in inputs.items() if key[0] != "observation"}
         step.setdefault(("is_init",), torch.zeros(*leading, 1, dtype=torch.bool))
-        step |= {(name,): torch.zeros(()) for name in EXPLORING_MEMORY}
+        forgotten = {name: size for name, size in self.actor.memory.items() if name not in self.memory}
+        step |= {(name,): torch.zeros(*leading, size) for name, size in forgotten.items()}
         held = list(inputs["state",].split(self.sizes, -1)) if self.sizes else []
         step |= {(name,): held.pop(0) for name in self.memory}
         frames = []

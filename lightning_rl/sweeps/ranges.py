@@ -84,7 +84,7 @@ def _shipped(model: Settings, where: str) -> Settings:
     cls = find(model["class_path"])
     table = read_config(str(SHIPPED))
     ranges = {name: x for base in reversed(cls.__mro__) for name, x in table.get(base.__name__, {}).items()}
-    own = {f"{where}.{name}": x for name, x in ranges.items() if name in argument_defaults(cls)}
+    own = {f"{where}.{name}": x for name, x in ranges.items() if x and name in argument_defaults(cls)}
     inner = model["init_args"].get("algorithm")
     return own | _shipped(inner, f"{where}.algorithm") if inner else own
 

@@ -22,6 +22,7 @@ DDPG:
   noise_std: {low: 0.05, high: 0.5}
 TD3:
   noise_std: {low: 0.05, high: 0.5}
+Distill: {gamma: null, tau: null, n_steps: null, updates_per_frame: [0.125, 0.25, 0.5, 1]}
 IQL:
   expectile: {low: 0.6, high: 0.95}
   beta: {low: 0.5, high: 10, log: true}

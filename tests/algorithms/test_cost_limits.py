@@ -17,7 +17,6 @@ from tests.plants import Heater
 
 NET = lrl.MLP([8])
 SPACES = lrl.RolloutDataModule(Heater, cost="watts").spaces
-SEEN = {"gauge": np.float32([0, 0]), "draught": np.float32([0])}
 
 
 @pytest.mark.parametrize("model", [runs.ppo, partial(lrl.SAC, NET, NET), partial(lrl.REINFORCE, NET)])
@@ -81,8 +80,8 @@ def test_the_best_checkpoint_keeps_the_limit_and_uses_most_of_it(name):
     make, frames = LEARNERS[name]
     data = lrl.RolloutDataModule(Steady, 4, frames, seed=0, env_kwargs={"watts": 1000}, cost="watts", eval_episodes=4)
     runs.fit(make(cost_limit=300), data, root="run")
-    watts = 500 * (lrl.load_policy(runs.BEST)(SEEN).item() + 1)
-    assert 200 < watts < 330
+    (fresh,) = lrl.evaluate(runs.BEST, partial(Steady, watts=1000), episodes=50, info_keys=["watts:mean"])
+    assert 200 < fresh.metrics["watts_mean"].value < 330
 
 
 @pytest.mark.slow

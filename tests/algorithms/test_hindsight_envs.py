@@ -180,7 +180,7 @@ def test_a_log_has_no_info_for_the_reward():
 
 def test_a_resume_keeps_the_stored_info_and_the_endings():
     def train(frames, ckpt_path=None, root="run"):
-        model = runs.replaying(lrl.SAC, hindsight_goals=4)
+        model = runs.replaying(lrl.SAC, hindsight_goals=4, schedule="constant")
         runs.fit(model, runs.data(Tolled, env_kwargs={}, total_frames=frames), ckpt_path, root)
         return model
 

@@ -175,7 +175,8 @@ def test_a_critics_memory_advances_on_the_action_that_was_taken():
 def test_a_critics_memory_learns_at_its_own_rate(algorithm, given, rate):
     """Adam's first step moves a weight by the learning rate."""
     network = lrl.LSTM(8, before=lrl.MLP([8]))
-    model = algorithm(network, network, lr=1e-3, critic_lr=1e-2, critic_memory_lr=given, batch_size=8)
+    chosen = {"lr": 1e-3, "critic_lr": 1e-2, "critic_memory_lr": given, "schedule": "constant"}
+    model = algorithm(network, network, batch_size=8, **chosen)
     before, after = snapshots(model, 1)
     rates = {"actors.0.tower": 1e-3}
     for number in range(model.num_critics):

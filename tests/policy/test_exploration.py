@@ -1,4 +1,4 @@
-"""Random actions that are held for several steps."""
+"""Random actions that are held for several steps, the prefill, and noise that is correlated in time."""
 
 import gymnasium as gym
 import numpy as np
@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 import lightning_rl as lrl
+from tests import runs
 from tests.toys import Aim, Match, score
 
 ENVS = 20_000
@@ -68,3 +69,48 @@ class Corridor(gym.Env):
 def test_only_held_actions_find_the_end_of_a_corridor(hold, expected):
     model = lrl.DQN(epsilon_hold=hold, epsilon_end=1.0, batch_size=32, tau=0.1)
     assert score(model, Corridor, 1500, eval_episodes=1) == expected
+
+
+@pytest.mark.parametrize(
+    ("total", "share", "frames"),
+    [(100_000, 0.05, 5000), (10**6, 0.05, 10_000), (10_000, 0.05, 1000), (2000, 0.05, 500), (100_000, 0, 1000)],
+)
+def test_the_prefill_is_a_share_of_the_run(total, share, frames):
+    model = lrl.DDPG(prefill_share=share, rollout_steps=500, batch_size=2)
+    runs.fit(model, lrl.RolloutDataModule(Aim, total_frames=total, eval_episodes=0), max_steps=1)
+    assert frames <= model.frames <= frames + 500 and model.experience.pace.prefill == frames
+
+
+class Listening(lrl.PPO):
+    """Keeps the actions of each rollout, as `[envs, time]`. They are its noise, since it hardly learns."""
+
+    def prepare(self, rollout):
+        self.heard = [*getattr(self, "heard", []), rollout["action"][..., 0].clone()]
+        return super().prepare(rollout)
+
+
+def noise_of_two_rollouts(**arguments):
+    model = Listening(rollout_steps=250, batch_size=2000, update_epochs=1, lr=1e-9, **arguments)
+    runs.fit(
+        model, runs.data(num_envs=8, env_kwargs={"length": 50}, total_frames=4000, frames_per_epoch=4000), root="a"
+    )
+    return model.heard
+
+
+def correlation(first, second):
+    return np.corrcoef(first.flatten(), second.flatten())[0, 1]
+
+
+def test_ppos_noise_is_correlated_only_early_in_a_run_and_within_an_episode():
+    early, late = noise_of_two_rollouts(correlated_share=0.5)
+    episodes = early.view(-1, 50)
+    assert correlation(episodes[:, :-1], episodes[:, 1:]) == pytest.approx(0.8, abs=0.04)
+    assert abs(correlation(early[:, 49:-1:50], early[:, 50::50])) < 0.45
+    assert correlation(late[:, :-1], late[:, 1:]) == pytest.approx(0, abs=0.06)
+    assert [early.std(), late.std()] == pytest.approx([1, 1], abs=0.1)
+
+
+def test_trained_weights_go_on_without_correlated_noise():
+    noise_of_two_rollouts()
+    early, _ = noise_of_two_rollouts(initial_weights="a/checkpoints/last.ckpt", correlated_share=0.5)
+    assert correlation(early[:, :-1], early[:, 1:]) == pytest.approx(0, abs=0.06)

@@ -22,6 +22,7 @@ NEW_DEFAULTS = (
     "the default of compile was False and is 'auto'",
     "the default of observation_scaling was 'bounds' and is 'running'",
     "the default of normalize_rewards was False and is True",
+    "the default of schedule was 'constant' and is 'linear'",
 )
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 

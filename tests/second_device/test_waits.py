@@ -16,7 +16,7 @@ from lightning_rl.data.rollout_module import RolloutStream
 from lightning_rl.envs.shipped.batched_pendulum import BatchedPendulum
 from lightning_rl.training.logging import Logging
 from tests import toys
-from tests.cases import ALGORITHMS, online
+from tests.cases import ALGORITHMS, online, teacher
 from tests.processes import result_in_child
 from tests.second_device import emulator
 from tests.second_device.checks import PENDULUMS
@@ -38,6 +38,7 @@ ON_CPU_ENVS = {
     "SAC": (partial(lrl.SAC, GRU, GRU, observation_scaling="running", **REPLAY | MEMORY), AIM),
     "XQC": (partial(lrl.XQC, **REPLAY), AIM),
     "DQN": (partial(lrl.DQN, NET, prioritized=True, **REPLAY), MATCH),
+    "Distill": (partial(lrl.Distill, teacher, NET, rollout_steps=1, **REPLAY), AIM),
     "MAPPO": (partial(lrl.MAPPO, GRU, GRU, sequence_length=2, **ROUNDS), toys.Shifts),
     "MADDPG": (partial(lrl.MADDPG, NET, NET, **REPLAY | ON_DEVICE), partial(toys.Team, AIM)),
     "VDN": (partial(lrl.VDN, GRU, **REPLAY | MEMORY), toys.Shifts),

@@ -57,10 +57,10 @@ def log():
 LONG = partial(frames, 100_000)
 CASES = {
     "short": (lrl.SAC, partial(frames, 5000), {}, "eager, because its 4,000 updates are too few"),
-    "long": (lrl.SAC, LONG, {}, "compiled, because its 99,000 updates repay"),
+    "long": (lrl.SAC, LONG, {}, "compiled, because its 95,000 updates repay"),
     "long ppo": (lrl.PPO, partial(frames, 204_800), {}, "compiled, because its 32,000 updates repay"),
     "few steps": (lrl.SAC, LONG, {"max_steps": 50}, "eager, because its 50 updates"),
-    "few epochs": (lrl.SAC, LONG, {"max_epochs": 1}, "eager, because its 4,000 updates"),
+    "few epochs": (lrl.SAC, LONG, {"max_epochs": 2}, "eager, because its 5,000 updates"),
     "few batches": (lrl.SAC, LONG, {"max_epochs": 10, "limit_train_batches": 3}, "eager, because its 30 updates"),
     "little time": (lrl.SAC, LONG, {"max_time": {"seconds": 5}}, "eager, because max_time"),
     "only steps": (lrl.SAC, partial(frames, None), {"max_steps": 30_000}, "compiled, because its 30,000 updates"),

@@ -22,7 +22,7 @@ from lightning_rl.policy import DeterministicActor
 from lightning_rl.training import steps as updates
 from tests.compiling import AIM, MODELS, NET, as_traced, assert_same_as_eager, fit
 from tests.processes import on_ranks
-from tests.toys import Lamp, Match, Team, same_weights, trainer
+from tests.toys import RAW, Lamp, Match, Team, same_weights, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -170,7 +170,7 @@ def count_collectives():
     counts = {}
     for name, make in {
         "PPO": partial(lrl.PPO, NET, NET, rollout_steps=32, batch_size=8, update_epochs=8),
-        "DDPG": partial(lrl.DDPG, NET, NET, batch_size=8, prefill_frames=8, updates_per_frame=0.5),
+        "DDPG": partial(lrl.DDPG, NET, NET, batch_size=8, prefill_frames=8, updates_per_frame=0.5, **RAW),
     }.items():
         for compile in (False, True):
             model, marks = make(compile=compile), []

@@ -19,6 +19,7 @@ from lightning_rl.training.diagnosis import Diagnosis, verdict_of
 from tests import cases, runs, toys
 from tests.cli.conftest import command  # noqa: F401
 from tests.envs.games import Duel
+from tests.plants import Heater
 from tests.processes import on_ranks
 from tests.sweeps.dial import TINY
 
@@ -122,7 +123,7 @@ def test_values_outgrew_any_possible_return(scale):
 
 
 def test_the_policy_stopped_exploring():
-    verdict = said(ppo(lr=2e-3, initial_std=1e-4), data(toys.Aim))
+    verdict = said(ppo(lr=2e-3, initial_std=1e-3), data(toys.Aim))
     assert "the policy stopped exploring: train/entropy is" in verdict
     assert advice(verdict) == {"initial_std": 1, "entropy_weight": 0.05, "lr": 2e-4}
     assert said(ppo(lr=2e-3, initial_std=1), data(toys.Aim)) is None
@@ -172,8 +173,10 @@ def test_a_run_that_learns_and_collapses(eval_episodes):
 def test_the_advice_names_arguments_that_the_algorithm_takes_and_uses(name):
     model, fitter = cases.train(cases.ALGORITHMS[name])
     exploring = causes.to_explore(model) if model.run.num_envs else {}
-    changes = exploring | causes.to_steady(model) | (causes.to_bound_values(model) if model.off_policy else {})
-    assert "lr" in changes and bool(exploring) == bool(model.run.num_envs)
+    imitates = name == "Distill"  # It learns no values, and has no need to explore.
+    bounding = causes.to_bound_values(model) if model.off_policy and not imitates else {}
+    changes = exploring | causes.to_steady(model) | bounding
+    assert "lr" in changes and bool(exploring) == (bool(model.run.num_envs) and not imitates)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         type(model)(**model.arguments | changes).build(fitter.datamodule.spaces)
@@ -247,9 +250,8 @@ def test_a_gain_in_the_best_metric_is_enough():
 
 
 def test_a_return_may_fall_under_a_cost_limit():
-    model = ppo(lr=1e-9)
-    model.cost_limit = 0.1
-    assert said(model) is None
+    assert said(ppo(lr=1e-9), data(Heater)) is not None
+    assert said(ppo(lr=1e-9, cost_limit=0.6), data(Heater, cost="watts")) is None
 
 
 def test_a_team_is_judged_by_its_mean_return():

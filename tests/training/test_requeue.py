@@ -66,7 +66,7 @@ def test_a_run_without_checkpoints_of_its_own_goes_on_in_place_too():
 
 
 def test_a_file_that_names_no_job_is_resumed_by_a_run_with_its_settings():
-    start(ppo(center_rewards=False), (1, 1))  # As the release that wrote such files had it.
+    start(ppo(center_rewards=False, correlated_share=0), (1, 1))  # As the release that wrote such files had it.
     next(Path("run").glob(".requeue*")).unlink()
     checkpoint = torch.load("run/hpc_ckpt_1.ckpt")
     del checkpoint["lightning_rl"]["job"]

@@ -142,7 +142,7 @@ def test_what_cannot_change_is_refused_by_name(before, after, env, message):
 
 @pytest.mark.parametrize(("before", "after"), [(1e-5, None), (None, 1e-5)])
 def test_the_memorys_own_rate_can_change_but_cannot_come_or_go(before, after):
-    make = partial(replaying, lrl.TD3, critic=lrl.GRU(4))
+    make = partial(replaying, lrl.TD3, critic=lrl.GRU(4), schedule="constant")
     fit(make(critic_memory_lr=before), root="run", max_steps=1)
     with pytest.raises(lrl.UsageError, match=r"^critic_memory_lr cannot be turned on or off"):
         fit(make(critic_memory_lr=after), ckpt_path=LAST)
