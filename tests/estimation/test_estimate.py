@@ -137,7 +137,7 @@ def test_the_command_ranks_checkpoints(capfd):
 @pytest.mark.slow
 def test_the_callback_picks_the_best_checkpoint_and_leaves_training_alone():
     def fit(*callbacks):
-        model, logger = lrl.TD3BC(TINY, TINY, lr=0.1, batch_size=16), runs.ListLogger()
+        model, logger = lrl.TD3BC(TINY, TINY, lr=0.3, batch_size=16), runs.ListLogger()
         data = lrl.TrajectoryDataModule(LOG, seed=0, updates_per_epoch=4)
         runs.fit(model, data, root=f"run{len(callbacks)}", max_steps=12, callbacks=list(callbacks), logger=logger)
         return model, logger.curve("estimate/return")
