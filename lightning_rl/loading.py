@@ -44,6 +44,7 @@ def load_policy(
     if policy is None:
         policy = _acting_model(contents, arguments, strict).to(device).policy(deterministic)
     _name_wrappers(policy.spaces)
+    _name_broken_limit(contents, checkpoint)
     return policy
 
 
@@ -52,6 +53,17 @@ def _name_wrappers(spaces: Spaces) -> None:
         warnings.warn(
             f"The policy was trained under wrappers: {', '.join(map(name_wrapper, spaces.wrappers))}. It acts in an "
             "env that has them. If yours does not, use policy.wrap(env).",
+            stacklevel=3,
+        )
+
+
+def _name_broken_limit(contents: State, checkpoint: PathLike) -> None:
+    cost = contents["state_dict"].get("constraint.evaluated")
+    limit = contents[SECTION]["model"]["init_args"].get("cost_limit")
+    if cost is not None and limit is not None and cost > limit:
+        warnings.warn(
+            f"The policy in {checkpoint} did not keep its cost_limit of {limit:g}: by its last evaluation a step may "
+            f"cost {cost:.4g} on average. Deploy a best.ckpt, which a run writes only when it keeps the limit.",
             stacklevel=3,
         )
 

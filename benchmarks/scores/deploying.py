@@ -3,7 +3,7 @@
     python -m benchmarks.scores.deploying
     python -m benchmarks.scores.deploying privileged motor_ppo --seeds 4
 
-Each run is stored as it ends, and one that is stored is not made again. The settings were chosen on seed 0.
+Each run is stored as it ends, and one that is stored is not made again. Seeds 0 to 2 were used to choose settings.
 """
 
 import argparse
@@ -27,21 +27,26 @@ NOISY = partial(Sensors, "Pendulum-v1", visible=[0, 1, 2], noise=[0.3, 0.3, 2.0]
 NOISY_FRAMES = 100_000
 BLIND = partial(Sensors, "InvertedDoublePendulum-v5", visible=[0, 1, 2, 3, 4], noise=0.0)
 TEACHER_FRAMES = 150_000
+# The frames for which each goes on from the student's weights.
+GOING_ON = {"PPO": 10_000, "SAC": 4000}
 # The algorithm, the env, the frames, the limit, the fixed penalties, and the episodes that a policy is scored on.
 LIMITS = {
     "cheetah_ppo": (lrl.PPO, SpeedLimit, 300_000, 0.025, (0.5, 1.0, 2.0), 10),
-    "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (1.0, 3.0, 10.0), 100),
-    "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (1.0, 3.0, 10.0), 100),
+    "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (3.0, 5.0, 10.0), 100),
+    "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (3.0, 5.0, 10.0), 100),
 }
 ROWS = ("privileged", "student", *LIMITS)
 Run = Callable[[], dict[str, float]]
 
 
-def train(model: lrl.Algorithm, env: Callable, frames: int, seed: int, episodes: int, **data: object) -> dict:
+def train(
+    model: lrl.Algorithm, env: Callable, frames: int, seed: int, episodes: int, folder: str = "", **data: object
+) -> dict:
     """Score the last checkpoint on episodes that the run has not seen, or with a `cost_limit` the best one."""
     limited = model.cost_limit is not None
     evaluations = {} if limited else {"eval_episodes": 0, "frames_per_epoch": frames}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = folder or scratch
         trainer = L.Trainer(default_root_dir=folder, **QUIET)
         trainer.fit(model, lrl.RolloutDataModule(env, total_frames=frames, seed=seed, **evaluations, **data))
         scored = lrl.load_model(folder) if limited else model
@@ -55,7 +60,12 @@ def teach(seed: int) -> dict[str, float]:
     teacher = lrl.PPO(compile=True)
     taught = train(teacher, BLIND, TEACHER_FRAMES, seed, 50)
     student = lrl.Distill(teacher, lrl.GRU(64), compile=True)
-    return train(student, BLIND, TEACHER_FRAMES // 5, seed, 50, privileged=["hidden"]) | {"teacher": taught["return"]}
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(train, env=BLIND, seed=seed, episodes=50, privileged=["hidden"])
+        figures = run(student, frames=TEACHER_FRAMES // 5, folder=folder) | {"teacher": taught["return"]}
+        for algorithm, frames in GOING_ON.items():
+            figures[algorithm] = run(getattr(lrl, algorithm)(initial_weights=folder), frames=frames)["return"]
+    return figures
 
 
 def runs_of(row: str, seed: int) -> Iterator[tuple[str, Run]]:
@@ -92,7 +102,7 @@ def sections() -> dict[str, str]:
     results = read()
     critics = [[side, mean_return(x), by_seed(x, "return")] for side, x in results.get("privileged", {}).items()]
     students = results.get("student", {}).get("student", {})
-    taught = [[seed, f"{x['teacher']:.0f}", f"{x['return']:.0f}"] for seed, x in students.items()]
+    taught = [[seed, *(f"{x[name]:.0f}" for name in ("teacher", "return", *GOING_ON))] for seed, x in students.items()]
     limits = [
         [f"`{row}`", side, mean_return(runs), by_seed(runs, "return"), by_seed(runs, "cost", ".3f")]
         for row in LIMITS
@@ -100,7 +110,7 @@ def sections() -> dict[str, str]:
     ]
     return {
         "privileged": table(["Critic, share of the frames", "Return", "By seed"], critics),
-        "students": table(["Seed", "Teacher", "Student"], taught),
+        "students": table(["Seed", "Teacher", "Student", *(f"Then {name}" for name in GOING_ON)], taught),
         "limits": table(["Task", "Kept by", "Return", "By seed", "Cost by seed"], limits),
     }
 
@@ -108,7 +118,7 @@ def sections() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):

@@ -326,8 +326,8 @@ class Algorithm(AlgorithmInterface):
             self._log_outside_training(self.validation_metrics(trainer.datamodule))
         elif not trainer.sanity_checking and (metrics := find_callback(trainer, Logging)):
             measured = self.validation_metrics(trainer.datamodule)
-            if self.constraint is not None and "eval/cost" in measured:
-                self.constraint.calibrate(measured["eval/cost"])
+            if self.constraint is not None and "eval/cost_high" in measured:
+                self.constraint.calibrate(measured["eval/cost_high"])
             metrics.publish(measured)
 
     def _log_outside_training(self, metrics: dict[str, float]) -> None:

@@ -37,13 +37,14 @@ class CostLimit(nn.Module):
     Training explores, and so has another cost than the deterministic policy. Each evaluation measures their ratio.
     """
 
-    synced_buffers = ("lowest", "recent", "weight", "ratio", "integral", "multiplier")
+    synced_buffers = ("lowest", "recent", "weight", "ratio", "integral", "multiplier", "evaluated")
     lowest: Tensor
     recent: Tensor
     weight: Tensor  # The share of `recent`'s memory that is filled.
     ratio: Tensor  # The deployed policy's cost as a multiple of `recent`.
     integral: Tensor
     multiplier: Tensor
+    evaluated: Tensor  # The last evaluation's cost, which loading a checkpoint compares with the limit.
 
     def __init__(self, limit: float, spaces: Spaces) -> None:
         super().__init__()
@@ -59,6 +60,7 @@ class CostLimit(nn.Module):
         self.register_buffer("ratio", torch.ones(()))
         self.register_buffer("integral", torch.tensor(math.log(FIRST_MULTIPLIER)))
         self.register_buffer("multiplier", torch.tensor(FIRST_MULTIPLIER))
+        self.register_buffer("evaluated", torch.tensor(float(limit)))
 
     def excess(self, cost: Tensor, steps: Tensor | float = 1.0) -> Tensor:
         """Return what a cost critic sums: the cost of so many steps beyond the limit, in units of its usual size.
@@ -99,6 +101,7 @@ class CostLimit(nn.Module):
 
     def calibrate(self, deployed_cost: float) -> None:
         """Move the ratio half of the way to an evaluation's. Costs far below the aim say little of it."""
+        self.evaluated.fill_(deployed_cost)
         error = (deployed_cost - self.lowest - self._estimate) / torch.maximum(self._estimate, self._aim)
         self.ratio.copy_((self.ratio * (1 + error.clamp(-1, LARGEST_EXCESS) / 2)).clamp(*RATIOS))
 

@@ -282,7 +282,7 @@ class AlgorithmInterface(RestorableModule, ABC):
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
         (episodes,) = data.evaluate(self)
-        return summarize(episodes, data.evaluator.spaces) | mean_cost(episodes, self.spaces)
+        return summarize(episodes, data.evaluator.spaces) | mean_cost(episodes, data.evaluator.spaces)
 
     # What an algorithm can call.
 

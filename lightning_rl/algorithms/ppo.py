@@ -199,12 +199,16 @@ class PPO(Algorithm):
     def before_rollout(self) -> None:
         done, length = (self.frames, self.run.total) if self.run.total else (self.updates, self.run.max_steps or 0)
         searching = done < self.correlated_share * length and self.initial_weights is None
+        self._correlate(CORRELATION * searching)
+
+    def _correlate(self, correlation: float) -> None:
         for actor in self.actors:
             if "draw" in actor.memory:
-                actor.correlation.fill_(CORRELATION * searching)
+                actor.correlation.fill_(correlation)
 
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Add advantages, value targets and the old policy's log-probabilities, and cut the rollout into items."""
+        self._correlate(0.0)  # It is for rollouts alone, and no part of the policy.
         with self.without_training():
             self._update_statistics(rollout)
             now, following = (self.critic_inputs(data, self.actors.encode(data)) for data in (rollout, rollout["next"]))

@@ -163,7 +163,7 @@ def _check_actors_fit(path: PathLike, saved: dict[str, Tensor], own: dict[str, T
             there, here = (tuple(weights[name].shape) if name in weights else "missing" for weights in (saved, own))
             raise UsageError(
                 f"The actor in {path} does not fit this model: {name} is {there} there and {here} here. "
-                "Use the same actor network and spaces."
+                "Use the same actor network and spaces, with the same privileged and dropped parts."
             )
 
 

@@ -192,7 +192,14 @@ class RestorableModule(L.LightningModule, Restorable, ABC):
         path = next(iter(source.values())) if isinstance(source, Mapping) else source
         checkpoint = read_checkpoint(path)
         settings = self._settings_for(checkpoint, spaces, isinstance(source, Mapping))
+        had_limit = getattr(self, "cost_limit", None) is not None
         self._take_own(settings, OF_THE_RUN, settings)
+        cost = checkpoint[SECTION]["spaces"].get("cost", "")
+        if not had_limit and getattr(self, "cost_limit", None) is not None and cost != spaces.cost:
+            raise UsageError(
+                f"The cost_limit in {path} is for the cost {cost!r}, which this data does not have. Give the "
+                "DataModule that cost, or set cost_limit: to a number for another cost, or to None."
+            )
         self._report(checkpoint, path)
 
     def could_start_from(self, checkpoint: State) -> bool:

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--random", action="store_true", help="play random legal actions; --env can replace the checkpoint"
     )
     parser.add_argument("--info_keys", nargs="+", default=[], help="further entries of info: KEY, KEY:sum or KEY:mean")
+    parser.add_argument("--cost", help="the entry of info that is each step's cost (default: the run's own)")
     parser.add_argument(
         "--fixed_agents", type=parse_mapping_of_names, help="who plays in the policy's place, as '{player_2: random}'"
     )
@@ -107,6 +108,7 @@ def _play_one(args: argparse.Namespace) -> Report:
 
         from lightning_rl.data.evaluation import Evaluator
         from lightning_rl.data.playing import summarize
+        from lightning_rl.envs.episodes import mean_cost
         from lightning_rl.policy.actors import Actors, RandomActor
         from lightning_rl.seeding import derive_seed
 
@@ -114,6 +116,7 @@ def _play_one(args: argparse.Namespace) -> Report:
     seed = derive_seed(args.seed, "after training")
     maker = open_env(args, args.fixed_agents)
     maker = replace(maker, info_keys=[*maker.info_keys, *args.info_keys])
+    maker = maker if args.cost is None else maker.with_cost(args.cost)
     with ExitStack() as stack:
         evaluator = Evaluator(_watched(maker, args, stack), _episodes(args, 20), most_envs=args.num_envs, env_seed=seed)
         stack.callback(evaluator.close)
@@ -125,7 +128,8 @@ def _play_one(args: argparse.Namespace) -> Report:
             actors = policy.actors
         (played,) = evaluator.play(actors, seed, settings=[actor_settings(args)], explore=args.stochastic)
     returns = [float(np.nanmean(episode.returns)) for episode in played]
-    return {"env": envs.name, "episodes": len(played), **summarize(played, envs.spaces), "returns": returns}
+    metrics = summarize(played, envs.spaces) | mean_cost(played, envs.spaces)
+    return {"env": envs.name, "episodes": len(played), **metrics, "returns": returns}
 
 
 def _compare(args: argparse.Namespace, grid: dict[str, list[Any]]) -> Report:
@@ -159,6 +163,7 @@ def _compare(args: argparse.Namespace, grid: dict[str, list[Any]]) -> Report:
         args.drop_observations,
         args.info_keys,
         args.fixed_agents,
+        args.cost,
         args.config,
         from_command=True,
     )

@@ -14,7 +14,7 @@ from lightning_rl.datasets.formats.writing import RecordedEpisode
 from lightning_rl.envs.arrays import Array, as_numpy
 from lightning_rl.envs.backends.base import SelfPlay
 from lightning_rl.envs.batch import Envs
-from lightning_rl.envs.episodes import SUCCESS, Episode, info_metrics
+from lightning_rl.envs.episodes import SUCCESS, Episode, info_metrics, step_costs
 from lightning_rl.errors import UsageError
 from lightning_rl.networks.modes import evaluating, full_precision
 from lightning_rl.policy.actors import Acting, Actors, random_action
@@ -165,7 +165,8 @@ def by_episode(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, np.ndar
     """Return each episode's part in the means of `summarize`, with NaN where it has no value for a metric."""
     rows = [summarize([episode], spaces) for episode in episodes]
     names = dict.fromkeys(name for row in rows for name in row if name not in ("return_std", "length_std"))
-    return {name: np.array([row.get(name, 0.0 if name == SUCCESS else np.nan) for row in rows]) for name in names}
+    columns = {name: np.array([row.get(name, 0.0 if name == SUCCESS else np.nan) for row in rows]) for name in names}
+    return columns | {"cost": step_costs(episodes, spaces)} if spaces.cost else columns
 
 
 def record_agents(

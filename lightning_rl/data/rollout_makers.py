@@ -45,11 +45,11 @@ def rollout_makers(
         action_repeat,
         frame_stack,
         stepping,
-        info_keys=(*as_info_keys(info_keys), *([f"{cost}:mean"] if cost else [])),
+        info_keys=as_info_keys(info_keys),
         drop_observations=drop_observations,
         roles=AgentRoles(teams or {}, fixed_agents or {}, eval_fixed_agents or {}, opponent_pool, opponent_share),
         privileged=privileged,
-    )
+    ).with_cost(cost or "")
     eval_limit = optional(check_count, "eval_max_episode_steps", eval_max_episode_steps) or max_episode_steps
     eval_maker = replace(maker, kwargs={**maker.kwargs, **(eval_env_kwargs or {})}, max_episode_steps=eval_limit)
-    return replace(maker, cost=cost or ""), eval_maker
+    return maker, eval_maker

@@ -1,5 +1,6 @@
 """The user's own function or object as a policy, such as a thermostat or a PID controller."""
 
+import dis
 import functools
 import inspect
 import random
@@ -51,8 +52,8 @@ class Rule:
             )
         if hidden := _hidden_controller(given):
             warnings.warn(
-                f"The function {name} uses {hidden}, which has a reset() and so may keep state. A function serves all "
-                "episodes at once. Give the object itself, or its method, and each episode gets a copy.",
+                f"{name} is a function that may keep state in {hidden}, but it serves all episodes at once. Keep the "
+                "state in an object, and give that or its method. Each episode then gets a copy.",
                 stacklevel=1,
             )
 
@@ -108,9 +109,14 @@ def _reset_of(controller: object) -> Callable[[], object] | None:
 
 
 def _hidden_controller(function: object) -> str:
-    """Return the name of an object with state that a function uses, as in `lambda seen: pid(seen[0])`, or ""."""
+    """Return an outer variable that a function assigns, or an object with state that it uses, or ""."""
     if not inspect.isfunction(function):
         return ""
+    for step in dis.get_instructions(function):
+        if step.opname == "STORE_GLOBAL" or (
+            step.opname == "STORE_DEREF" and step.argval in function.__code__.co_freevars
+        ):
+            return step.argval
     try:
         used = inspect.getclosurevars(function)
     except ValueError:  # One of its variables has no value yet.

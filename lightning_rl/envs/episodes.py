@@ -153,13 +153,24 @@ class InfoMetric:
         return self.key if self.reduction == "last" else f"{self.key}_{self.reduction}"
 
 
+def step_costs(episodes: Sequence[Episode], spaces: Spaces) -> np.ndarray:
+    """Return a number for each episode. Their mean is the cost of a step over all steps, and has their standard error.
+
+    That cost is a ratio of two sums, and each number is an episode's term in its linearisation.
+    """
+    means = np.array([episode.info[InfoMetric(spaces.cost, "mean").name] for episode in episodes])
+    lengths = np.array([episode.length for episode in episodes])
+    cost = np.average(means, weights=lengths)
+    return cost + (means - cost) * lengths / lengths.mean()
+
+
 def mean_cost(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, float]:
-    """Return the "cost" of a step in the mean over all steps of these episodes, if they have one."""
-    name = InfoMetric(spaces.cost, "mean").name
-    known = [episode for episode in episodes if spaces.cost and name in episode.info]
-    if not known:
+    """Return the "cost" of a step over all steps of these episodes, and "cost_high", two standard errors above it."""
+    if not (spaces.cost and episodes):
         return {}
-    return {"cost": float(np.average([x.info[name] for x in known], weights=[x.length for x in known]))}
+    costs = step_costs(episodes, spaces)
+    error = costs.std() / math.sqrt(max(1, len(costs) - 1))
+    return {"cost": float(costs.mean()), "cost_high": float(costs.mean() + 2 * error)}
 
 
 def as_info_keys(info_keys: object) -> tuple[str, ...]:

@@ -122,6 +122,11 @@ class EnvMaker:
         """Whether the env is a ready one, of which no other may be made."""
         return is_ready(self.env) or (self.stepping != "envpool" and is_ready(find_env(self.env)))
 
+    def with_cost(self, key: str) -> "EnvMaker":
+        """Return a maker whose steps must have this entry of `info` as their cost. With "" they have none."""
+        means = [f"{key}:mean"] if key else []
+        return replace(self, cost=key, info_keys=tuple(dict.fromkeys([*self.info_keys, *means])))
+
     def make(self, num_envs: int = 1) -> Any:
         """Make the env as the user described it: with its arguments, step limit and wrappers."""
         found = find_env(self.env)

@@ -73,8 +73,9 @@ class FiniteChecks:
             )
         if key is COST:
             return RunError(
-                f"cost is {traits.spaces.cost!r}, but the info of {traits.name} had no finite number under that key at "
-                f"frame {frames}. Name a key that every step's info has, with 0 where the step costs nothing."
+                f"cost is {traits.spaces.cost!r}, but in the info of {traits.name} that key was missing, NaN or "
+                f"infinite at frame {frames}. Name a key that every step's info has, with 0 where the step costs "
+                "nothing. To evaluate without a cost, give cost=''."
             )
         entry = repr(".".join(key))
         for group in traits.spaces.groups:

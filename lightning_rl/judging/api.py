@@ -36,6 +36,7 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     grid: Mapping[str, Collection[Any]] | None = None,
     info_keys: Sequence[str] = (),
+    cost: str | None = None,
     wrappers: Sequence[WrapperLike] | Mapping[str, Sequence[WrapperLike]] | None = None,
     max_episode_steps: int | None = None,
     drop_observations: Sequence[str] | None = None,
@@ -56,6 +57,7 @@ def evaluate(
         env_kwargs: Keyword arguments for the env.
         grid: Values for the env's arguments. Every combination is played.
         info_keys: Entries of `info` to report, as "key", "key:sum" or "key:mean".
+        cost: The entry of `info` whose mean over all steps is reported as "cost". By default it is that of the runs.
         wrappers: A list for all policies, or lists by a policy's name. By default a trained policy has those that it
             was trained under, and a function has none.
         max_episode_steps: A step limit, in place of the env's own.
@@ -78,7 +80,7 @@ def evaluate(
         raise UsageError(f"env_kwargs must be a dict of keyword arguments, not {env_kwargs!r}.")
     candidates = [open_candidate(name, each, env) for name, each in by_name(given if several else [given]).items()]
     kwargs = {**(env_kwargs or {}), **points[0].kwargs}
-    task = Task(env, kwargs, wrappers, max_episode_steps, drop_observations, info_keys, fixed_agents)
+    task = Task(env, kwargs, wrappers, max_episode_steps, drop_observations, info_keys, fixed_agents, cost)
     results = contest.compare(candidates, task.makers(candidates), points)
     return results if several or grid is not None else results[0]
 

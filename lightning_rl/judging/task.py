@@ -6,6 +6,7 @@ trained to, through its own wrappers, frame stack, action repeat and parts of th
 
 import functools
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from lightning_rl.arguments import to_plain_with_secrets
+from lightning_rl.arguments import to_plain, to_plain_with_secrets
 from lightning_rl.checkpoints.format import read_checkpoint
 from lightning_rl.data.evaluation import Evaluator
 from lightning_rl.data.rollout_makers import rollout_makers
@@ -25,7 +26,7 @@ from lightning_rl.errors import UsageError, suggestion
 from lightning_rl.judging.candidates import Candidate
 from lightning_rl.policy.wrappers import apply_wrappers, describe_wrappers, name_wrapper
 from lightning_rl.settings.played_env import NO_ENV, UnknownEnvError, played_env
-from lightning_rl.settings.saved import saved_settings
+from lightning_rl.settings.saved import Withheld, saved_settings
 from lightning_rl.spaces import Group, Spaces
 
 # Gymnasium's wrappers that change the task. Its others change only how a policy sees the env and acts on it.
@@ -66,6 +67,7 @@ class Task:
     drop_observations: Sequence[str] | None = None
     info_keys: Sequence[str] = ()
     fixed_agents: dict[str, Any] | None = None
+    cost: str | None = None
     config: Sequence[str] = ()
     from_command: bool = False
 
@@ -77,14 +79,14 @@ class Task:
         self._check_wrappers_are_views(candidates, runs)
         shared = replace(next(iter(runs.values())), wrappers=()) if runs else self._given()
         keys = [key for maker in (shared, *runs.values()) for key in maker.info_keys]
-        keys += [f"{each.spaces.cost}:mean" for each in candidates if each.spaces and each.spaces.cost]
+        cost = self._cost([shared.cost, *(each.spaces.cost for each in candidates if each.spaces)])
         common: dict[str, Any] = {"info_keys": list(dict.fromkeys([*keys, *as_info_keys(self.info_keys)]))}
         if len({maker.stepping for maker in runs.values()}) > 1:  # envpool plays other episodes than the rest.
             common["stepping"] = "sync"
         dropped = {each.name: self._dropped_for(each, runs.get(each.name, shared)) for each in candidates}
         makers = []
         for each in candidates:
-            maker = replace(runs.get(each.name, shared), **common, drop_observations=dropped[each.name])
+            maker = replace(runs.get(each.name, shared), **common, drop_observations=dropped[each.name]).with_cost(cost)
             maker = maker_for(self._wrapped(maker, each, is_own_run=each.name in runs), each.spaces)
             if each.spaces is None:
                 maker = _with_all_parts(maker, next(filter(None, dropped.values()), ()))
@@ -93,9 +95,21 @@ class Task:
             makers.append(maker)
         return makers
 
+    def _cost(self, trained: Sequence[str]) -> str:
+        """Return the key of the one cost that all policies are judged by, or ""."""
+        names = list(dict.fromkeys(filter(None, trained))) if self.cost is None else [self.cost]
+        if len(names) > 1:
+            raise UsageError(
+                f"The policies were trained with the costs {' and '.join(map(repr, names))}. Choose one for all with "
+                f"{self._option('cost')}."
+            )
+        return names[0] if names else ""
+
     def _runs(self, candidates: Sequence[Candidate]) -> dict[str, EnvMaker]:
         """Return the envs that the checkpoints name, by policy. In Python, an env that is given stands for itself."""
         if self.env is not None and not self.from_command:
+            for each in candidates:
+                self._warn_of_lost_arguments(each)
             return {}
         runs = {}
         for each in (each for each in candidates if each.checkpoint):
@@ -107,6 +121,19 @@ class Task:
                 advice = f"{error.cause} Give evaluate the env, or the run's DataModule, as its second argument."
                 raise UsageError(f"{each.name}: {error if self.from_command else advice}") from None
         return runs
+
+    def _warn_of_lost_arguments(self, candidate: Candidate) -> None:
+        """Warn if the env that is given is a run's own, but lacks arguments that it had there."""
+        saved = _saved_data(candidate)
+        lost = [name for name in saved.get("env_kwargs") or {} if name not in self.env_kwargs]
+        then = saved.get("env")
+        then = then.value if isinstance(then, Withheld) else then
+        if lost and isinstance(self.env, str | type) and _class_name(to_plain(self.env)) == _class_name(then):
+            warnings.warn(
+                f"{candidate.name} was trained with env_kwargs for {', '.join(lost)}, and plays here without them. To "
+                "play its own env, give them as env_kwargs, or give the run's DataModule as the env.",
+                stacklevel=1,
+            )
 
     def _saved(self, checkpoint: str | None, wrappers: Sequence[WrapperLike] | None) -> EnvMaker:
         maker = played_env(checkpoint, self.config, self.env, dict(self.env_kwargs), self.fixed_agents, wrappers)
@@ -196,11 +223,15 @@ class Task:
     def _dropped_for(self, candidate: Candidate, maker: EnvMaker) -> Sequence[str]:
         if self.drop_observations is not None:
             return self.drop_observations
-        if maker.drop_observations or candidate.checkpoint is None:
-            return maker.drop_observations
-        data = saved_settings(read_checkpoint(candidate.checkpoint)).get("data", {})
-        saved = data.get("init_args", {}).get("drop_observations")
+        saved = maker.drop_observations or _saved_data(candidate).get("drop_observations")
         return saved if isinstance(saved, list | tuple | str) else ()
+
+
+def _saved_data(candidate: Candidate) -> dict[str, Any]:
+    """Return the arguments of the DataModule that a checkpoint was trained with."""
+    if candidate.checkpoint is None:
+        return {}
+    return saved_settings(read_checkpoint(candidate.checkpoint)).get("data", {}).get("init_args", {})
 
 
 def _task_settings(maker: EnvMaker) -> dict[str, object]:

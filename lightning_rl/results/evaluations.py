@@ -178,8 +178,9 @@ def _metric(name: str, played: Played, ordered: Sequence[Played]) -> Metric:
     best = ordered[0]
     values = played.columns[name]
     known = ~np.isnan(values)
-    may_be_rate = name != "length"
-    own = rate(values[known]) if may_be_rate and are_outcomes(values[known]) else estimate(values[known])
+    everyones = np.concatenate([each.columns[name] for each in ordered if name in each.columns])
+    is_rate = name != "length" and are_outcomes(everyones[~np.isnan(everyones)])
+    own = rate(values[known]) if is_rate else estimate(values[known])
     if played is best:
         return Metric(*own, 0.0, 0.0, 0.0)
     theirs = best.columns.get(name, np.full_like(values, np.nan))
@@ -187,8 +188,7 @@ def _metric(name: str, played: Played, ordered: Sequence[Played]) -> Metric:
     in_other_units = name == "length" and played.action_repeat != best.action_repeat
     if in_other_units or not both.any():
         return Metric(*own, None, None, None)
-    of_rates = may_be_rate and are_outcomes(values[both]) and are_outcomes(theirs[both])
-    return Metric(*own, *difference(values[both], theirs[both], len(ordered), of_rates))
+    return Metric(*own, *difference(values[both], theirs[both], len(ordered), is_rate))
 
 
 def describe_ranking(ranking: Sequence[Report]) -> str:

@@ -83,11 +83,11 @@ class RunCheckpoint(internals.KnowsItsLast):
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        cost = trainer.callback_metrics.get("eval/cost")
+        cost = trainer.callback_metrics.get("eval/cost_high")
         if cost is not None and not self.best_model_path and not _keeps_cost_limit(trainer):
             rank_zero_warn(
                 f"No evaluation kept cost_limit={pl_module.cost_limit:g}, so there is no best.ckpt. The last policy's "
-                f"steps cost {cost:.4g} on average. Raise total_frames, or check that any policy can keep the limit."
+                f"steps may cost {cost:.4g} on average. Raise total_frames, or check that any policy can keep it."
             )
 
     def _score_cannot_judge(self, data: ExperienceDataModule) -> bool:
@@ -123,9 +123,9 @@ class RunCheckpoint(internals.KnowsItsLast):
 
 
 def _keeps_cost_limit(trainer: L.Trainer) -> bool:
-    """Whether the model has no `cost_limit`, or the last evaluation kept it."""
+    """Whether the model has no `cost_limit`, or the last evaluation kept it by more than its own noise."""
     limit: Any = trainer.lightning_module.cost_limit
-    cost = trainer.callback_metrics.get("eval/cost")
+    cost = trainer.callback_metrics.get("eval/cost_high")
     return limit is None or (cost is not None and bool(cost <= limit))
 
 

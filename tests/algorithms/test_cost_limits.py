@@ -35,7 +35,8 @@ def test_costs_are_summed_over_several_steps_as_rewards_are():
 
 def test_an_evaluations_cost_weighs_each_step_alike():
     episodes = [Episode(0, np.zeros(1), length, {"watts_mean": cost}) for length, cost in ((1, 1.0), (9, 0.0))]
-    assert mean_cost(episodes, SPACES) == {"cost": pytest.approx(0.1)}
+    # The terms are 0.1 + 0.9 / 5 and 0.1 - 0.9 / 5, so the standard error is 0.18.
+    assert mean_cost(episodes, SPACES) == pytest.approx({"cost": 0.1, "cost_high": 0.46})
 
 
 def steer(explored, deployed, scale=1.0, shift=0.0):
@@ -80,8 +81,8 @@ def test_the_best_checkpoint_keeps_the_limit_and_uses_most_of_it(name):
     make, frames = LEARNERS[name]
     data = lrl.RolloutDataModule(Steady, 4, frames, seed=0, env_kwargs={"watts": 1000}, cost="watts", eval_episodes=4)
     runs.fit(make(cost_limit=300), data, root="run")
-    (fresh,) = lrl.evaluate(runs.BEST, partial(Steady, watts=1000), episodes=50, info_keys=["watts:mean"])
-    assert 200 < fresh.metrics["watts_mean"].value < 330
+    fresh = lrl.evaluate(runs.BEST, partial(Steady, watts=1000), episodes=50)
+    assert 200 < fresh.metrics["cost"].value < 330
 
 
 @pytest.mark.slow
@@ -89,6 +90,48 @@ def test_a_run_says_that_no_checkpoint_kept_the_limit():
     with pytest.warns(UserWarning, match="No evaluation kept cost_limit=-1"):
         runs.fit(runs.ppo(cost_limit=-1), runs.data(Heater, cost="watts"), root="run")
     assert runs.LAST.is_file() and not runs.BEST.exists()
+    with pytest.warns(UserWarning, match="did not keep its cost_limit of -1"):
+        lrl.load_policy("run")
+
+
+class Trip(Heater):
+    """Half of the episodes end after two steps that cost 1. The others have 38 steps that cost nothing."""
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        if self.steps == 1:
+            self.short = self.draught > 0
+        info = {"trip": float(self.short), **({"alarm": 1.0} if self.short else {})}
+        return observation, reward, self.steps >= (2 if self.short else 38), False, info
+
+
+def test_evaluate_gives_the_cost_that_a_limit_bounds():
+    metrics = lrl.evaluate("random", Trip, episodes=10, cost="trip").metrics
+    short = metrics["trip_mean"].value
+    assert 0 < short < 1 and metrics["cost"].value == pytest.approx(2 * short / (2 * short + 38 * (1 - short)))
+    with pytest.raises(lrl.RunError, match="cost is 'alarm'"):
+        lrl.evaluate("random", lrl.RolloutDataModule(Trip, cost="alarm"), episodes=10)
+
+
+def test_an_evaluation_that_keeps_the_limit_only_within_its_noise_gives_no_best_checkpoint():
+    def data():
+        return runs.data(Trip, cost="trip", total_frames=24, eval_episodes=10)
+
+    metrics = runs.fit(runs.ppo(), data()).callback_metrics
+    between = (metrics["eval/cost"] + metrics["eval/cost_high"]).item() / 2
+    with pytest.warns(UserWarning, match="No evaluation kept"):
+        metrics = runs.fit(runs.ppo(cost_limit=between), data(), root="run").callback_metrics
+    assert metrics["eval/cost"] < between and not runs.BEST.exists()
+
+
+def test_a_limit_comes_with_initial_weights_only_for_the_same_cost():
+    runs.fit(runs.ppo(cost_limit=2), runs.data(Heater, cost="watts"), root="run", max_steps=1)
+    same = lrl.PPO(initial_weights=runs.LAST).build(SPACES)
+    other = lrl.RolloutDataModule(Heater, cost="noise").spaces
+    assert same.cost_limit == 2
+    assert lrl.PPO(initial_weights=runs.LAST, cost_limit=None).build(other).constraint is None
+    with pytest.raises(lrl.UsageError, match="is for the cost 'watts'"):
+        lrl.PPO(initial_weights=runs.LAST).build(other)
 
 
 @pytest.mark.slow

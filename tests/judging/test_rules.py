@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import lightning_rl as lrl
-from tests import toys
+from tests import runs, toys
 from tests.envs.games import Nim, Secrets
 from tests.judging.plants import Echo, Ramp, half, idle, model
+from tests.plants import Heater
 from tests.structured import Drive
 from tests.tensor_toys import Relay, TensorCounting
 
@@ -90,7 +91,7 @@ def test_a_controller_that_cannot_be_copied_plays_alone():
 def test_a_function_that_hides_a_controller_is_warned_of():
     plain, remembering = model().policy(), model(network=lrl.GRU(4)).policy()
     lrl.evaluate(lambda seen: plain(seen), Echo, 2)
-    with pytest.warns(UserWarning, match="uses remembering, which has a reset"):
+    with pytest.warns(UserWarning, match="may keep state in remembering"):
         lrl.evaluate(lambda seen: remembering(seen), Echo, 2)
 
 
@@ -215,3 +216,29 @@ def test_a_rule_plays_a_game_against_itself_and_against_others():
     assert itself["return/a"] == -itself["return/b"] > 0.4  # The first player loses only with 6 sticks.
     best, other = lrl.evaluate(["random", perfect], Nim, 60, fixed_agents={"*": "random"})
     assert best.name == "perfect" and other.worse and best["win_rate"] > 0.7
+
+
+def test_a_function_that_assigns_an_outer_variable_is_warned_of():
+    integral = 0.0
+
+    def controller(observation):
+        nonlocal integral
+        integral += 0.01
+        return np.float32([integral])
+
+    with pytest.warns(UserWarning, match="may keep state in integral"):
+        lrl.evaluate(controller, Heater, episodes=2)
+
+
+def test_a_quantity_that_is_1_for_one_policy_is_no_rate():
+    policies = {"full": lambda seen: np.float32([1]), "half": lambda seen: np.float32([0])}
+    full, _ = lrl.evaluate(policies, Heater, episodes=4, info_keys=["watts"])
+    assert (full.metrics["watts"].low, full.metrics["watts"].high) == (1, 1)
+
+
+def test_a_runs_own_env_without_its_arguments_is_warned_of():
+    runs.fit(runs.ppo(), runs.data(Heater), root="run", max_steps=1)
+    with pytest.warns(UserWarning, match="env_kwargs for length, and plays here without them"):
+        lrl.evaluate(runs.LAST, Heater, episodes=1)
+    with warnings.catch_warnings(action="error"):
+        lrl.evaluate(runs.LAST, Heater, episodes=1, env_kwargs={"length": 3})
