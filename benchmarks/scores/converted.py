@@ -30,7 +30,7 @@ RUNS = {
     "ppo_hopper": (4096, 2, 5),
     "ppo_pendulum_gsde": (8192, 2, 10),
     "sac_pendulum": (2400, 4, 10),
-    "dqn_cartpole": (5000, 5, 10),
+    "dqn_cartpole": (9000, 6, 10),
 }
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.scores.deploying
     python -m benchmarks.scores.deploying privileged motor_ppo --seeds 4
 
-Each run is stored as it ends, and one that is stored is not made again. Seeds 0 to 2 were used to choose settings.
+Each run is stored as it ends, and one that is stored is not made again. Seeds 0 to 6 were used to choose settings.
 """
 
 import argparse
@@ -32,8 +32,8 @@ GOING_ON = {"PPO": 10_000, "SAC": 4000}
 # The algorithm, the env, the frames, the limit, the fixed penalties, and the episodes that a policy is scored on.
 LIMITS = {
     "cheetah_ppo": (lrl.PPO, SpeedLimit, 300_000, 0.025, (0.5, 1.0, 2.0), 10),
-    "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (3.0, 5.0, 10.0), 100),
-    "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (3.0, 5.0, 10.0), 100),
+    "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (3.0, 5.0, 10.0), 400),
+    "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (3.0, 5.0, 10.0), 400),
 }
 ROWS = ("privileged", "student", *LIMITS)
 Run = Callable[[], dict[str, float]]
@@ -118,7 +118,7 @@ def sections() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", help=", ".join(ROWS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[7, 8, 9])
     parser.add_argument("--results", type=Path, default=RESULTS)
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):

@@ -74,11 +74,7 @@ class ActorCritic(OffPolicyAlgorithm):
     @property
     def warm_up(self) -> "OnlineWarmUp | None":
         """Where the run is in its warm-up, or None if it has none or is past it."""
-        from_log = self.resolved is not None and self.resolved.from_log
-        if not (from_log and self.handover_updates and self.run.num_envs):
-            return None
-        progress = self.experience.pace.earned(self.frames) / self.handover_updates
-        return OnlineWarmUp(progress) if progress < 1 else None
+        return OnlineWarmUp(self.handed_over) if self.handed_over < 1 else None
 
     def groups_to_freeze(self) -> tuple[str, ...]:
         warm_up = self.warm_up

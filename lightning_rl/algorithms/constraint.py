@@ -5,12 +5,14 @@ Costs count from the lowest that was seen, and time in shares of the run, so tha
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightning_rl.data.learner import Run
+from lightning_rl.envs.episodes import Episode, mean_cost
 from lightning_rl.errors import UsageError, check_number
 from lightning_rl.functional.losses import masked_mean
 from lightning_rl.networks.normalization import RunningMoments, as_unit
@@ -29,6 +31,23 @@ RATIOS = (0.01, 100.0)
 LARGEST_EXCESS = 2.0
 # The length that a run without `total_frames` is taken to have.
 USUAL_FRAMES = 200_000
+FURTHER_ROUNDS = 4
+
+
+def settled_cost(
+    limit: float, episodes: list[Episode], play_more: Callable[[int], list[Episode]], spaces: Spaces
+) -> dict[str, float]:
+    """Return the `mean_cost` of an evaluation, with further episodes while the limit is within four standard errors.
+
+    A run's evaluations all play the same few episodes, which may be cheap ones by chance.
+    """
+    measured = mean_cost(episodes, spaces)
+    for number in range(FURTHER_ROUNDS):
+        if not measured or abs(limit - measured["cost"]) >= 2 * (measured["cost_high"] - measured["cost"]):
+            break
+        episodes = [*episodes, *play_more(number)]
+        measured = mean_cost(episodes, spaces)
+    return measured
 
 
 class CostLimit(nn.Module):

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with the double, duelling and categorical (C51) options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from lightning_rl.networks.encoder import one_hot
 from lightning_rl.networks.target import Target
 from lightning_rl.policy.actors import Actors
 from lightning_rl.policy.exploration import GreedyActor
+from lightning_rl.replay.sampler import Draw, as_batch
 from lightning_rl.spaces import Spaces
 from lightning_rl.training.optimizers import ScheduleName
 from lightning_rl.training.update import ParameterGroups
@@ -123,7 +124,19 @@ class DQN(OffPolicyAlgorithm):
         usual_value = self.in_rewards(masked_mean(value.detach(), mask), agents=len(self.spaces.agents) or 1)
         self.record({"loss/critic": loss, "train/q": usual_value})
         self.record_errors([(value, target, mask)])
-        return loss
+        if (weight := batch.get("margin_weight", None)) is None:
+            return loss
+        error = masked_mean((value - target).detach().abs(), mask)
+        steps = zip(self.actors, self.transitions(batch), strict=True)
+        return loss + weight.flatten()[0] * sum(_margin_loss(actor, step, error) for actor, step in steps)
+
+    def amend(self, draws: Iterator[Draw | TensorDict]) -> Iterator[Draw | TensorDict]:
+        """In a handover, give each batch the falling "margin_weight"."""
+        weight = 1 - self.handed_over
+        if not weight:
+            return draws
+        batches = map(as_batch, draws)
+        return (x.set("margin_weight", torch.full(x.shape, weight, device=self.device)) for x in batches)
 
     def taken_value(self, actor: GreedyActor, step: Transitions) -> Tensor:
         """Return `Q(s, a)` for the action that was taken."""
@@ -164,6 +177,17 @@ class DQN(OffPolicyAlgorithm):
             else:
                 values.append(self.in_rewards(_mean_of(actor, self.value_head(actor.logits(outputs)), action)))
         return values
+
+
+def _margin_loss(actor: GreedyActor, step: Transitions, margin: Tensor) -> Tensor:
+    """Return how far the replay's actions are from leading all others by `margin`, as in Hester et al. (2018).
+
+    A trained network's actions often differ in value by less than its errors, so a few updates would reorder them.
+    """
+    values = actor.values(step.outputs(actor.tower), step.data.get("action_mask", None))
+    taken = step.data["action"].unsqueeze(-1)
+    is_other = torch.arange(values.shape[-1], device=values.device) != taken
+    return step.mean(((values + margin * is_other).amax(-1, keepdim=True) - values.gather(-1, taken)).sum(-2))
 
 
 def _value_of(options: Tensor, action: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
-from lightning_rl.algorithms.constraint import CostLimit
+from lightning_rl.algorithms.constraint import CostLimit, settled_cost
 from lightning_rl.checkpoints.initial_weights import Origin, starting_weights
 from lightning_rl.checkpoints.stored_settings import RestorableModule
 from lightning_rl.compile.parts import CompiledParts
@@ -22,7 +22,7 @@ from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.data.learner import RolloutSize, Run
 from lightning_rl.data.playing import summarize
 from lightning_rl.distributed import World
-from lightning_rl.envs.episodes import mean_cost
+from lightning_rl.envs.episodes import Episode, mean_cost
 from lightning_rl.envs.goals import Goals
 from lightning_rl.errors import (
     NotBuiltError,
@@ -282,7 +282,14 @@ class AlgorithmInterface(RestorableModule, ABC):
     def score(self, data: ExperienceDataModule) -> dict[str, float]:
         """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
         (episodes,) = data.evaluate(self)
-        return summarize(episodes, data.evaluator.spaces) | mean_cost(episodes, data.evaluator.spaces)
+        spaces = data.evaluator.spaces
+        if self.cost_limit is None:
+            return summarize(episodes, spaces) | mean_cost(episodes, spaces)
+
+        def play_more(number: int) -> list[Episode]:
+            return data.evaluate(self, others=(self.frames, number))[0]
+
+        return summarize(episodes, spaces) | settled_cost(self.cost_limit, episodes, play_more, spaces)
 
     # What an algorithm can call.
 

@@ -110,7 +110,7 @@ class OffPolicyAlgorithm(Algorithm):
         observation_scaling: By "running" statistics, by the space's finite "bounds", or "none".
         encoder: A feed-forward network under the actor and its critics. The critics' loss alone trains it.
         normalize_rewards: Whether the critics learn in units of the root mean square reward, whatever its scale.
-        handover_updates: When weights from a log go on in an env, the actor is held back for this many updates.
+        handover_updates: When weights from a log go on in an env, the policy is held back for this many updates.
         hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
         critic_memory_lr: The learning rate of the memory in action-value critics; by default `critic_lr`.
         critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
@@ -648,6 +648,14 @@ class OffPolicyAlgorithm(Algorithm):
             return self.amend(self.experience.draws(updates, self.batch_size, beta))
         sampler = self.sampler
         return self.amend(self.experience.sample(self.batch_size, beta, through=sampler) for _ in range(updates))
+
+    @property
+    def handed_over(self) -> float:
+        """The share of `handover_updates` that has passed. It is 1 in a run that has no handover."""
+        from_log = self.resolved is not None and self.resolved.from_log
+        if not (from_log and self.handover_updates and self.run.num_envs):
+            return 1.0
+        return min(1.0, self.experience.pace.earned(self.frames) / self.handover_updates)
 
     def amend(self, draws: Iterator[Draw | TensorDict]) -> Iterator[Draw | TensorDict]:
         """Return a round's batches with any entries that the algorithm adds. Their number stays."""

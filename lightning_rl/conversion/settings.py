@@ -120,7 +120,7 @@ class Settings:
         renamed = self._renamed(replay_size="buffer_size", batch_size="batch_size", tau="tau", n_steps="n_steps")
         frames, updates = self._round()
         arguments: Arguments = {"n_steps": 1, "epsilon_hold": 1, "prefill_share": 0.0} | renamed
-        arguments["updates_per_frame"] = updates / frames
+        arguments |= {"updates_per_frame": updates / frames, "handover_updates": HANDOVER_UPDATES}
         if "her_replay_buffer" in str(self.saved.attributes("replay_buffer_class").get("__module__")):
             options = self.data.get("replay_buffer_kwargs") or {}
             arguments["hindsight_goals"] = options.get("n_sampled_goal", 4)
@@ -142,11 +142,8 @@ class Settings:
         updates = self.saved.value("gradient_steps") or 1
         return frames, frames if updates < 0 else float(updates)
 
-    def _actor_critic(self) -> Arguments:
-        return self._replay() | {"handover_updates": HANDOVER_UPDATES}
-
     def _sac(self) -> Arguments:
-        arguments = self._actor_critic()
+        arguments = self._replay()
         if "tau" in arguments:
             arguments["tau"] = _share_per_update(arguments["tau"], self.saved.value("target_update_interval") or 1)
         variables = self.saved.variables
@@ -159,7 +156,7 @@ class Settings:
         return arguments
 
     def _ddpg(self) -> Arguments:
-        return self._actor_critic() | self._noise()
+        return self._replay() | self._noise()
 
     def _td3(self) -> Arguments:
         renamed = self._renamed(

@@ -224,12 +224,17 @@ class ExperienceDataModule(Configurable, L.LightningDataModule, ABC):
     def _check_eval_spaces(self, spaces: Spaces) -> None:
         self.spaces.check_fits(spaces, "the training data", "the evaluation env")
 
-    def evaluate(self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+    def evaluate(
+        self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},), others: Sequence[int] = ()
+    ) -> list[list[Episode]]:
         """Play `eval_episodes` deterministic episodes for each choice of settings.
 
         Every call starts from the same states, which training never sees. `Trainer.test` has others again.
+
+        Args:
+            others: Numbers that pick other states.
         """
-        seed = derive_seed(self.run_seed, self._episodes_for, self.world.rank)
+        seed = derive_seed(self.run_seed, self._episodes_for, self.world.rank, *others)
         with blaming_divergence(learner):
             return self.evaluator.play(learner.actors, seed, learner.device, settings)
 

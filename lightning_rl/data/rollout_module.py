@@ -236,12 +236,14 @@ class RolloutDataModule(ExperienceDataModule):
             return super().monitor
         return f"eval/{self._probed.best_metric}", self.best_mode
 
-    def evaluate(self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},)) -> list[list[Episode]]:
+    def evaluate(
+        self, learner: Player, settings: Sequence[Mapping[str, float]] = ({},), others: Sequence[int] = ()
+    ) -> list[list[Episode]]:
         collector = self.stream.collector if isinstance(self.stream, RolloutStream) and not self.stream.closed else None
         if not isinstance(collector, InstanceCollector):
-            return super().evaluate(learner, settings)
+            return super().evaluate(learner, settings, others)
         with blaming_divergence(learner), collector.lent() as free:
-            return super().evaluate(learner, settings) if free else [[] for _ in settings]
+            return super().evaluate(learner, settings, others) if free else [[] for _ in settings]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 import lightning_rl as lrl
-from lightning_rl.algorithms.constraint import AIM, CostLimit
+from lightning_rl.algorithms.constraint import AIM, CostLimit, settled_cost
 from lightning_rl.data.learner import Run
 from lightning_rl.envs.episodes import Episode, mean_cost
 from tests import runs, toys
@@ -113,7 +113,18 @@ def test_evaluate_gives_the_cost_that_a_limit_bounds():
         lrl.evaluate("random", lrl.RolloutDataModule(Trip, cost="alarm"), episodes=10)
 
 
-def test_an_evaluation_that_keeps_the_limit_only_within_its_noise_gives_no_best_checkpoint():
+@pytest.mark.parametrize(("limit", "rounds"), [(9.0, 0), (-2.0, 0), (3.4, 1), (1.5, 4)])
+def test_more_episodes_are_played_while_the_limit_is_within_the_noise(limit, rounds):
+    """Costs of 1 and 2 have a standard error of 0.5, and twice as many have one of 0.29."""
+    pair = [Episode(0, np.zeros(1), 5, {"watts_mean": cost}) for cost in (1.0, 2.0)]
+    asked = []
+    settled_cost(limit, pair, lambda number: asked.append(number) or pair, SPACES)
+    assert asked == list(range(rounds))
+
+
+def test_an_evaluation_that_keeps_the_limit_only_within_its_noise_gives_no_best_checkpoint(monkeypatch):
+    monkeypatch.setattr("lightning_rl.algorithms.constraint.FURTHER_ROUNDS", 0)
+
     def data():
         return runs.data(Trip, cost="trip", total_frames=24, eval_episodes=10)
 
