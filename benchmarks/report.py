@@ -8,7 +8,7 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.scores import suite
+from benchmarks.scores import converted, deploying, suite
 from benchmarks.speed import rounds, tables
 from benchmarks.speed.tables import table
 from lightning_rl.results.curves import Panel, draw_curves
@@ -156,6 +156,7 @@ def speed_sections() -> dict[str, str]:
         "stepping": tables.stepping_table(speed),
         "features": tables.feature_table(features),
         "interfaces": tables.interface_table(interfaces),
+        "default_cost": tables.default_cost_table(read_speed("default_cost")),
         "ddp": tables.ddp_sentence(ddp),
     }
 
@@ -177,6 +178,8 @@ def main() -> None:
         replay=replay_table(read_speed("replay_sampling")),
         jobs=jobs_share(read_speed("sweep")),
         **speed_sections(),
+        **deploying.sections(),
+        **converted.sections(),
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
     draw(scores)

@@ -58,6 +58,7 @@ def replay_arguments(settings: Settings) -> dict[str, Any]:
         "buffer_size": settings["replay_capacity"],
         "learning_starts": settings["random_frames"],
         "train_freq": settings["rollout_steps"],
+        "n_steps": settings.get("n_steps", 1),
         "gradient_steps": settings["updates_per_rollout"],
         "policy_kwargs": torch_network(settings),
     }

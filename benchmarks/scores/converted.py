@@ -22,6 +22,7 @@ import numpy as np
 import lightning_rl as lrl
 from benchmarks.peers import SCRIPTS, peer_arguments
 from benchmarks.peers.sb3_models import PARTS, ZOO, make_env
+from benchmarks.speed.tables import table
 from benchmarks.stored_runs import StoredRuns, quiet_trainer
 
 RESULTS = Path(__file__).parent / "results" / "converted.json"
@@ -79,6 +80,21 @@ def train_on(name: str, zoo: Path, seed: int, **changes: Any) -> dict[str, Any]:
     curve = Curve()
     quiet_trainer(callbacks=[curve], limit_val_batches=0).fit(model, data)
     return {"updates": model.updates, "episodes": episodes, "curve": curve.returns}
+
+
+def sections() -> dict[str, str]:
+    """Return the manual's figures."""
+    rows = json.loads(RESULTS.read_text())
+    (models,) = (row["models"] for row in rows if row["run"] == "actions")
+    largest = max(each["difference"] for each in models.values())
+    lines = []
+    for name, (frames, *_) in RUNS.items():
+        curves = [list(row["curve"].values()) for row in rows if row["run"] == name]
+        points = [[curve[0] for curve in curves], [min(curve[1:]) for curve in curves], [x[-1] for x in curves]]
+        lines.append([f"`{name}`", f"{frames:,}", *(", ".join(f"{x:.0f}" for x in each) for each in points)])
+    sentence = f"Over {len(models)} models, the largest difference from Stable-Baselines3's actions is {largest:.1e}."
+    header = ["Model", "Further frames", "Return at first", "The lowest afterwards", "At the end"]
+    return {"converted": f"{sentence}\n\n{table(header, lines)}"}
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 """Privileged critics, cost limits and students, each beside what it is to match.
 
-    python -m benchmarks.scores.deploying
-    python -m benchmarks.scores.deploying privileged motor_ppo --seeds 4
+    python -m benchmarks.scores.deploying student cheetah_ppo motor_ppo motor_sac
+    python -m benchmarks.scores.deploying privileged --seeds 4 5 6
 
-Each run is stored as it ends, and one that is stored is not made again. Seeds 0 to 6 were used to choose settings.
+Each run is stored as it ends, and one that is stored is not made again. The privileged row's settings were chosen on
+seed 0, and the others' on seeds 0 to 6.
 """
 
 import argparse
@@ -28,7 +29,7 @@ NOISY_FRAMES = 100_000
 BLIND = partial(Sensors, "InvertedDoublePendulum-v5", visible=[0, 1, 2, 3, 4], noise=0.0)
 TEACHER_FRAMES = 150_000
 # The frames for which each goes on from the student's weights.
-GOING_ON = {"PPO": 10_000, "SAC": 4000}
+GOING_ON = {"PPO": 10_000, "SAC": 8000}
 # The algorithm, the env, the frames, the limit, the fixed penalties, and the episodes that a policy is scored on.
 LIMITS = {
     "cheetah_ppo": (lrl.PPO, SpeedLimit, 300_000, 0.025, (0.5, 1.0, 2.0), 10),
@@ -58,10 +59,10 @@ def train(
 
 def teach(seed: int) -> dict[str, float]:
     teacher = lrl.PPO(compile=True)
-    taught = train(teacher, BLIND, TEACHER_FRAMES, seed, 50)
+    taught = train(teacher, BLIND, TEACHER_FRAMES, seed, 400)
     student = lrl.Distill(teacher, lrl.GRU(64), compile=True)
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(train, env=BLIND, seed=seed, episodes=50, privileged=["hidden"])
+        run = partial(train, env=BLIND, seed=seed, episodes=400, privileged=["hidden"])
         figures = run(student, frames=TEACHER_FRAMES // 5, folder=folder) | {"teacher": taught["return"]}
         for algorithm, frames in GOING_ON.items():
             figures[algorithm] = run(getattr(lrl, algorithm)(initial_weights=folder), frames=frames)["return"]

@@ -50,7 +50,6 @@ ROWS = {
     "n_steps": (lrl.SAC, {"n_steps": 5}, PENDULUM),
     "hindsight": (lrl.SAC, {"hindsight_goals": 4}, {"env": Reach}),
     "demonstrations": (lrl.SAC, {}, PENDULUM | {"demonstrations": pendulum_log()}),
-    "running_scaling": (lrl.SAC, {"observation_scaling": "running"}, PENDULUM),
     "maddpg": (lrl.MADDPG, {}, TEAM),
     "federation": (lrl.SAC, {}, PENDULUM | {"client_env_kwargs": [{"g": 9 + each} for each in range(CLIENTS)]}),
     "offline": (lrl.IQL, {}, {"source": pendulum_log(), "validation_fraction": 0}),

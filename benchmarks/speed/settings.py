@@ -150,7 +150,7 @@ STEPPING = {
 # The workloads whose first build is timed.
 BUILDS = {f"build_{name}": name for name in ("dqn_cartpole", "sac_pendulum", "ppo_hopper", "decision_transformer")}
 
-# Our side sets only the env, the frames and the seed. The rest is for Stable-Baselines3, and spells out our defaults.
+# Our side sets only the env, the frames and the seed. The rest is for Stable-Baselines3, and spells out our sizes.
 WHOLE_RUN: dict[str, Any] = {
     "algorithm": "TD3",
     "env": "Pendulum-v1",
@@ -165,9 +165,10 @@ WHOLE_RUN: dict[str, Any] = {
     "lr": 1e-3,
     "gamma": 0.99,
     "tau": 0.01,
-    "exploration_noise": 0.2,
+    "exploration_noise": 0.3,
+    "n_steps": 3,
     "replay_capacity": 1_000_000,
-    "random_frames": 1000,
+    "random_frames": 3000,
     "normalize_observations": False,
     "normalize_rewards": False,
 }
@@ -179,7 +180,6 @@ FEATURES = {
     "n_steps": ("SAC with 5-step returns", "sac"),
     "hindsight": ("SAC with hindsight", "sac"),
     "demonstrations": ("SAC with demonstrations", "sac"),
-    "running_scaling": ("SAC with running observation scaling", "sac"),
     "maddpg": ("MADDPG, 3 agents", "sac"),
     "federation": ("A federation of 3 SAC clients", "sac"),
     "offline": ("IQL on a small log (updates)", "sac"),
@@ -194,6 +194,9 @@ FEATURES = {
     "turns": ("MAPPO, 50 agents in turn", "ppo"),
     "turns_separate": ("MAPPO, 50 agents in turn, with separate weights", "ppo"),
 }
+
+# The algorithms of default_cost.py, and their envs.
+DEFAULT_COSTS = {"PPO": "Pendulum-v1", "DQN": "CartPole-v1", "SAC": "Pendulum-v1", "TD3": "Pendulum-v1"}
 
 # The rows of interfaces.py, and their labels.
 INTERFACES = {

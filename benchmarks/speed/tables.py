@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 
 from benchmarks.speed.rounds import median, rate, ratios
-from benchmarks.speed.settings import BUILDS, FEATURES, INTERFACES, STEPPING, STEPPINGS, WORKLOADS
+from benchmarks.speed.settings import BUILDS, DEFAULT_COSTS, FEATURES, INTERFACES, STEPPING, STEPPINGS, WORKLOADS
 
 PEER_NAMES = {
     "run_rltools": "RLtools",
@@ -48,6 +48,14 @@ def measured(results: dict[str, dict], names: Iterable[str]) -> dict[str, list[d
 def processor_sentence(*results: dict[str, dict]) -> str:
     names = sorted({row["processor"] for each in results for row in each.values()})
     return f"The processor was {' or '.join(names)}." if names else ""
+
+
+def default_cost_table(results: dict[str, dict]) -> str:
+    rows = [
+        [name, *(multiple(rounds, f"earlier_{how}", f"present_{how}") for how in ("compiled", "eager"))]
+        for name, rounds in measured(results, DEFAULT_COSTS).items()
+    ]
+    return table(["Algorithm", "Compiled", "Eager"], rows)
 
 
 def peer_table(results: dict[str, dict]) -> str:

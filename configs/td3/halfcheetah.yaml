@@ -14,6 +14,9 @@ model:
     normalize_rewards: false
     schedule: constant
     epsilon_hold: 1
+    noise: gaussian
+    n_steps: 1
+    output_penalty: 0
     observation_scaling: bounds
 data:
   class_path: RolloutDataModule

@@ -33,6 +33,7 @@ class TD3(DeterministicActorCritic):
         ou_theta: The share by which "ou" noise falls back to 0 at each step.
         output_penalty: The weight of the actor's squared outputs in its loss, as in `DDPG`.
         schedule: How the learning rates fall over the run.
+        n_steps: The rewards that are summed before bootstrapping.
     """
 
     diverges_offline = True
@@ -46,15 +47,16 @@ class TD3(DeterministicActorCritic):
         target_noise_clip: float = 0.5,
         lr: float = 1e-3,
         critic_lr: float | None = None,
-        noise: Noise = "gaussian",
-        noise_std: float = 0.2,
+        noise: Noise = "ou",
+        noise_std: float = 0.3,
         ou_theta: float = 0.15,
-        output_penalty: float | None = None,
+        output_penalty: float | None = 0.01,
         schedule: ScheduleName = "linear",
+        n_steps: int = 3,
         **kwargs: Any,
     ) -> None:
-        rates: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule}
-        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, **rates, **kwargs)
+        own: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule, "n_steps": n_steps}
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, **own, **kwargs)
         self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)

@@ -45,6 +45,7 @@ EARLIER_DEFAULTS: dict[str, State] = {
     },
     "ActorCritic": {"actor=None": _mlp(128, 128), "critic=None": _mlp(128, 128)},
     "XQC": {"tau": 0.03, "actor=None": _mlp(128, 128, batch_norm=True), "critic=None": _mlp(256, 256, batch_norm=True)},
+    "TD3": {"noise": "gaussian", "noise_std": 0.2, "output_penalty": None},
     "IQL": {"observation_scaling": "running", "normalize_rewards": True},
     "TD3BC": {"observation_scaling": "running", "normalize_rewards": True},
     "DQN": {"n_steps": 3, "critic=None": _mlp(128, 128)},

@@ -156,7 +156,7 @@ class Settings:
         return arguments
 
     def _ddpg(self) -> Arguments:
-        return self._replay() | self._noise()
+        return self._replay() | {"noise": "gaussian", "output_penalty": None} | self._noise()
 
     def _td3(self) -> Arguments:
         renamed = self._renamed(

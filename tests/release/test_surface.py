@@ -23,6 +23,10 @@ NEW_DEFAULTS = (
     "the default of observation_scaling was 'bounds' and is 'running'",
     "the default of normalize_rewards was False and is True",
     "the default of schedule was 'constant' and is 'linear'",
+    "TD3: the default of noise was 'gaussian' and is 'ou'",
+    "TD3: the default of noise_std was 0.2 and is 0.3",
+    "TD3: the default of output_penalty was None and is 0.01",
+    "TD3: the default of n_steps was 1 and is 3",
 )
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
 
