@@ -44,6 +44,7 @@ class DQN(OffPolicyAlgorithm):
         schedule: How the learning rate falls over the run.
     """
 
+    compile_safe = True
     diverges_offline = True
     action_kinds = ("discrete",)
     for_other_actions = "SAC, TD3, DDPG or PPO"

@@ -1,5 +1,6 @@
 """`compile="auto"`: what it chooses, what it says, and that a resume keeps it."""
 
+import inspect
 import logging
 from functools import partial
 
@@ -11,8 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback, LearningRateMonitor, Mod
 import lightning_rl as lrl
 from lightning_rl.checkpoints.format import SECTION, read_checkpoint
 from lightning_rl.compile.parts import PARTS
-from lightning_rl.training import automatic
+from lightning_rl.training import automatic, hooks
 from tests import runs, toys
+from tests.later_release import library_classes
 
 
 class ChosenError(Exception):
@@ -58,6 +60,7 @@ LONG = partial(frames, 100_000)
 CASES = {
     "short": (lrl.SAC, partial(frames, 5000), {}, "eager, because its 4,000 updates are too few"),
     "long": (lrl.SAC, LONG, {}, "compiled, because its 95,000 updates repay"),
+    "long dqn": (lrl.DQN, partial(frames, 200_000, toys.Match), {}, "compiled, because its 47,500 updates repay"),
     "long ppo": (lrl.PPO, partial(frames, 204_800), {}, "compiled, because its 32,000 updates repay"),
     "few steps": (lrl.SAC, LONG, {"max_steps": 50}, "eager, because its 50 updates"),
     "few epochs": (lrl.SAC, LONG, {"max_epochs": 2}, "eager, because its 5,000 updates"),
@@ -151,3 +154,11 @@ def test_what_it_had_to_give_up_is_said_without_a_warning_and_is_saved(traced_on
     _, later = said()
     assert "The run goes on eagerly, because its work changes Linear.weight" in later
     assert read_checkpoint("saved/end.ckpt")[SECTION]["run"]["compiled"] == ["storing"]
+
+
+ALGORITHMS = [cls for cls in library_classes() if issubclass(cls, lrl.Algorithm) and not inspect.isabstract(cls)]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_algorithm_of_ours_has_a_hook_that_keeps_it_eager(algorithm):
+    assert not hooks.unsafe([algorithm.__new__(algorithm)], (*hooks.UPDATE_HOOKS, *hooks.ROLLOUT_HOOKS))
