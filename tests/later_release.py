@@ -10,6 +10,7 @@ NETWORK = lrl.MLP([5], "gelu", layer_norm=True)
 
 
 def library_classes(base=lrl.Algorithm.__base__):
+    _ = lrl.PPO, lrl.Federated  # Asking for them defines all classes.
     if base.__module__.startswith("lightning_rl."):
         yield base
         for subclass in base.__subclasses__():

@@ -199,7 +199,7 @@ MEMORY = {"actor": lrl.GRU(4)}
 @follows(
     case("unless schedule is 'step'", train, {"lr_factor": 0.5}, {"schedule": "step"}),
     case("unless noise is 'ou'", partial(train, lrl.DDPG), {"ou_theta": 0.5}, {"noise": "ou"}),
-    case("unless noise is 'ou'", partial(train, lrl.TD3), {"ou_theta": 0.5}, {"noise": "ou"}),
+    case("unless noise is 'ou'", partial(train, lrl.TD3), {"ou_theta": 0.5, "noise": "gaussian"}, {"noise": "ou"}),
     case("unless prioritized is on", partial(train, lrl.SAC), {"priority_beta": 0.9}, {"prioritized": True}),
     case("with a target_interval", partial(train, lrl.SAC, tau=0.5), {"target_interval": 3}, {"target_interval": None}),
     case("unless replay_storage is", partial(train, lrl.SAC), {"replay_folder": "."}, {"replay_storage": "memmap"}),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_rl.algorithms.imitation import deviation_fit, imitation_loss
 from lightning_rl.algorithms.off_policy import OffPolicyAlgorithm
-from lightning_rl.algorithms.teachers import open_teacher
+from lightning_rl.algorithms.teachers import FunctionTeacher, open_teacher
 from lightning_rl.algorithms.transitions import Transitions
 from lightning_rl.arguments import unsaved
 from lightning_rl.data.learner import Run
@@ -21,7 +21,7 @@ from lightning_rl.networks.modes import full_precision
 from lightning_rl.policy import Actors, StochasticActor
 from lightning_rl.spaces import Spaces
 from lightning_rl.state import State
-from lightning_rl.tensors import send
+from lightning_rl.tensors import moved, send
 from lightning_rl.training.optimizers import ScheduleName
 
 FIRST_STD = 0.5
@@ -102,14 +102,16 @@ class Distill(OffPolicyAlgorithm):
         self._teacher = open_teacher(self.arguments["teacher"], self.spaces, run.num_envs, self.device)
         super().begin(run)
 
-    def observe(self, rollout: TensorDict) -> None:
-        """Put the teacher's actions in the place of the student's."""
-        super().observe(rollout)
+    def store(self, rollout: TensorDict) -> TensorDict:
+        """Put the teacher's actions in the place of the student's. A function reads the rollout where it was made."""
+        if not isinstance(self._teacher, FunctionTeacher):
+            rollout = moved(rollout, self.device)
         with torch.no_grad(), full_precision(self.device):
             actions, state = self._teacher.label(rollout, self.carry.get("teacher"))
-        rollout["action"] = send(actions, self.device)
+        rollout["action"] = send(actions, rollout["is_init"].device)
         if state is not None:
             self.carry["teacher"] = state
+        return super().store(rollout)
 
     def group_loss(self, actor: StochasticActor, critics: None, step: Transitions) -> Tensor:
         policy = actor.distribution_of(step.outputs(actor.tower), step.data)

@@ -169,6 +169,8 @@ class TorchRLCollector:
     def update_policy_weights_(self) -> None:
         """Give the collector the learner's weights, normalisers and exploration rate."""
         self.policy.actors.load_state_dict(self.learner.actors.state_dict())
+        for own, learned in zip(self.policy.actors.buffers(), self.learner.actors.buffers(), strict=True):
+            own.copy_(learned)  # Some are not saved.
         self.policy.version.fill_(self._rollouts)
         if hasattr(self._collector, "update_policy_weights_"):
             self._collector.update_policy_weights_()

@@ -10,6 +10,7 @@ import re
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -28,6 +29,9 @@ from lightning_rl.run_layout import find_checkpoint
 from lightning_rl.settings.classes import Settings
 from lightning_rl.settings.played_env import LOG_KEYS
 from lightning_rl.settings.saved import PLAYER_KEYS
+
+# In Python 3.11, two threads that parse at once can raise a SystemError.
+_PARSING = threading.Lock()
 
 # A checksum for each input, under a name such as "log plant.csv" or "module my_env".
 Checksums = dict[str, str]
@@ -130,7 +134,10 @@ class Inputs:
         if spec is None or spec.origin is None:
             return []
         path = Path(spec.origin)
-        return [ast.unparse(ast.parse(path.read_bytes())) if path.suffix == ".py" else self._file(path)]
+        if path.suffix != ".py":
+            return [self._file(path)]
+        with _PARSING:
+            return [ast.unparse(ast.parse(path.read_bytes()))]
 
 
 def script_parts(settings: object) -> tuple[dict[str, object], dict[str, EnvSpec]]:

@@ -74,7 +74,7 @@ def test_c51_learns_the_whole_distribution_and_acts_on_its_mean():
 
 @pytest.mark.slow
 def test_c51_learns_a_multi_discrete_action_with_a_duelling_network():
-    model = lrl.DQN(batch_size=32, epsilon_end=1.0, updates_per_frame=0.5, atoms=21, dueling=True)
+    model = lrl.DQN(batch_size=32, epsilon_end=1.0, updates_per_frame=0.5, atoms=21, dueling=True, schedule="constant")
     assert score(model, Lamp, 600) == 1
 
 

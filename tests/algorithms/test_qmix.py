@@ -42,7 +42,9 @@ class TwoSteps(Team):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "best"), [(lrl.VDN, 7), (lrl.QMIX, 8)])
 def test_only_qmix_finds_the_joint_action_that_a_sum_underrates(kind, best):
-    model = kind(lrl.MLP([32]), agent_ids=True, epsilon_end=1.0, epsilon_hold=1, n_steps=1, lr=1e-2, tau=0.1)
+    model = kind(
+        lrl.MLP([32]), agent_ids=True, epsilon_end=1.0, epsilon_hold=1, n_steps=1, lr=1e-2, tau=0.1, schedule="constant"
+    )
     assert 2 * score(model, TwoSteps, 1600, num_envs=4, eval_episodes=1) == best
 
 

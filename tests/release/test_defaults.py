@@ -39,8 +39,9 @@ def test_each_default_that_has_changed_since_the_release_is_in_the_table(name):
     stored = present | earlier_defaults(cls)
     compared = then.keys() & present.keys() - {"compile", "algorithm"}  # A stored run says whether it compiled.
     assert {key: stored[key] for key in compared} == {key: then[key] for key in compared}
+    defaulted = present.keys() - {"algorithm"}
     if name in WRITTEN_IN_SWEEPS:
-        assert WRITTEN_IN_SWEEPS[name].split() == [key for key in released["positional"] if key in present]
+        assert WRITTEN_IN_SWEEPS[name].split() == [key for key in released["positional"] if key in defaulted]
 
 
 @pytest.mark.parametrize("name", NETWORKS)

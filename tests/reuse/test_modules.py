@@ -210,7 +210,10 @@ def test_a_shared_encoder_learns_from_images(algorithm, encoder):
     if algorithm == "PPO":
         model, frames = lrl.PPO(encoder=encoder(), rollout_steps=32, lr=1e-3, update_epochs=5), 1500
     else:
-        model, frames = lrl.DQN(lrl.MLP([32]), encoder=encoder(), batch_size=32, epsilon_end=0.5), 600
+        model, frames = (
+            lrl.DQN(lrl.MLP([32]), encoder=encoder(), batch_size=32, epsilon_end=0.5, schedule="constant"),
+            600,
+        )
     assert toys.score(model, toys.Lamp, frames, {"default_root_dir": "run"}) == 1
     trained = [x for x in model.modules() if isinstance(x, nn.Conv2d) and x.weight.requires_grad]
     assert len(trained) == 1 and toys.same_weights(lrl.load_model(LAST, encoder=encoder()), model)
