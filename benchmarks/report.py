@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.scores import converted, deploying, suite
 from benchmarks.speed import rounds, tables
+from benchmarks.speed.settings import STEPPING
 from benchmarks.speed.tables import table
 from lightning_rl.results.curves import Panel, draw_curves
 
@@ -147,8 +148,15 @@ def fill(page: Path, **sections: str) -> None:
 
 def speed_sections() -> dict[str, str]:
     speed, features, interfaces, ddp = map(read_speed, ("speed", "features", "interfaces", "ddp"))
+    stepping = {name: row for name, row in speed.items() if name in STEPPING}
+    by_section = {
+        "Beside the peers and the release, a whole run and the first build": {
+            name: row for name, row in speed.items() if name not in stepping
+        },
+        "Features, interfaces, stepping and two ranks": features | interfaces | stepping | ddp,
+    }
     return {
-        "processor": tables.processor_sentence(speed, features, interfaces, ddp),
+        "processor": tables.processor_table(by_section),
         "peers": tables.peer_table(speed),
         "release": tables.release_table(speed),
         "whole_run": tables.whole_run_table(speed),
@@ -156,7 +164,6 @@ def speed_sections() -> dict[str, str]:
         "stepping": tables.stepping_table(speed),
         "features": tables.feature_table(features),
         "interfaces": tables.interface_table(interfaces),
-        "default_cost": tables.default_cost_table(read_speed("default_cost")),
         "ddp": tables.ddp_sentence(ddp),
     }
 

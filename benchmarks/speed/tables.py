@@ -45,9 +45,10 @@ def measured(results: dict[str, dict], names: Iterable[str]) -> dict[str, list[d
     return {name: results[name]["rounds"] for name in names if name in results}
 
 
-def processor_sentence(*results: dict[str, dict]) -> str:
-    names = sorted({row["processor"] for each in results for row in each.values()})
-    return f"The processor was {' or '.join(names)}." if names else ""
+def processor_table(results: dict[str, dict[str, dict]]) -> str:
+    """Name the processors of each section's rows."""
+    rows = [[name, " or ".join(sorted({row["processor"] for row in own.values()}))] for name, own in results.items()]
+    return table(["Figures", "Processor"], rows)
 
 
 def default_cost_table(results: dict[str, dict]) -> str:
