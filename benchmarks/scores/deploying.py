@@ -1,10 +1,11 @@
 """Privileged critics, cost limits and students, each beside what it is to match.
 
-    python -m benchmarks.scores.deploying student cheetah_ppo motor_ppo motor_sac
-    python -m benchmarks.scores.deploying privileged --seeds 4 5 6
+    python -m benchmarks.scores.deploying cheetah_ppo motor_ppo motor_sac
+    python -m benchmarks.scores.deploying student --seeds 10 11 12
+    python -m benchmarks.scores.deploying privileged --seeds 1 2 3 4 5 6
 
 Each run is stored as it ends, and one that is stored is not made again. The privileged row's settings were chosen on
-seed 0, and the others' on seeds 0 to 6.
+seed 0, the limits' on seeds 0 to 6, and the student's on seeds 0 to 9.
 """
 
 import argparse

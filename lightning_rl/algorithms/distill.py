@@ -46,6 +46,7 @@ class Distill(OffPolicyAlgorithm):
         updates_per_frame: Updates for each frame that a device collects.
         rollout_steps: Steps per env between two rounds of updates.
         max_grad_norm: The gradient is scaled down to this norm.
+        weight_decay: AdamW's weight decay.
     """
 
     compile_safe = True
@@ -62,6 +63,7 @@ class Distill(OffPolicyAlgorithm):
         updates_per_frame: float = 0.25,
         rollout_steps: int | None = 8,
         max_grad_norm: float | None = 1.0,
+        weight_decay: float = 0.05,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -70,6 +72,7 @@ class Distill(OffPolicyAlgorithm):
             updates_per_frame=updates_per_frame,
             rollout_steps=rollout_steps,
             max_grad_norm=max_grad_norm,
+            weight_decay=weight_decay,
             **kwargs,
         )
         if not (teacher is None or callable(teacher) or isinstance(teacher, str | os.PathLike)):
