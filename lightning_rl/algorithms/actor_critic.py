@@ -74,7 +74,8 @@ class ActorCritic(OffPolicyAlgorithm):
     @property
     def warm_up(self) -> "OnlineWarmUp | None":
         """Where the run is in its warm-up, or None if it has none or is past it."""
-        return OnlineWarmUp(self.handed_over) if self.handed_over < 1 else None
+        progress = self.handed_over
+        return OnlineWarmUp(progress) if progress < 1 else None
 
     def groups_to_freeze(self) -> tuple[str, ...]:
         warm_up = self.warm_up

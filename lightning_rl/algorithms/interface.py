@@ -283,13 +283,14 @@ class AlgorithmInterface(RestorableModule, ABC):
         """Play the evaluation episodes, and return the metrics that are logged under "eval/"."""
         (episodes,) = data.evaluate(self)
         spaces = data.evaluator.spaces
+        metrics = summarize(episodes, spaces)
         if self.cost_limit is None:
-            return summarize(episodes, spaces) | mean_cost(episodes, spaces)
+            return metrics | mean_cost(episodes, spaces)
 
         def play_more(number: int) -> list[Episode]:
             return data.evaluate(self, others=(self.frames, number))[0]
 
-        return summarize(episodes, spaces) | settled_cost(self.cost_limit, episodes, play_more, spaces)
+        return metrics | settled_cost(self.cost_limit, episodes, play_more, spaces)
 
     # What an algorithm can call.
 
