@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from lightning_rl.estimation.estimator import Estimate, estimate
     from lightning_rl.federated.merging import FedAvg, FisherAvg, MergeRule
     from lightning_rl.federated.module import Federated
+    from lightning_rl.federated.shared_adam import SharedAdam
     from lightning_rl.judging.api import evaluate
     from lightning_rl.loading import load_model, load_policy
     from lightning_rl.networks import CNN, GRU, LSTM, MLP, Memory, Network
@@ -75,6 +76,7 @@ _HOMES = {
     "conversion.api": ["convert"],
     "federated.merging": ["FedAvg", "FisherAvg", "MergeRule"],
     "federated.module": ["Federated"],
+    "federated.shared_adam": ["SharedAdam"],
     "data.federated_module": ["FederatedDataModule"],
     "data.rollout_module": ["RolloutDataModule"],
     "data.trajectory_module": ["TrajectoryDataModule"],

@@ -49,12 +49,21 @@ class Contributions:
 
 
 class MergeRule(Configurable, ABC):
-    """What a user subclasses to merge in another way. The constructor's arguments are saved in checkpoints."""
+    """What a user subclasses to merge in another way. The constructor's arguments are saved in checkpoints.
+
+    Attributes:
+        shares_targets: Whether each merge gives the clients the server's target networks, which trail the merged
+            parameters. Every process can work those out, so nothing more is sent.
+    """
 
     part_of_model = True
+    shares_targets = False
 
     def check(self, optimizer: Optimizer) -> None:
         """Refuse, before training starts, clients whose optimiser the rule cannot work with."""
+
+    def hand_out(self, parameters: Sequence[Tensor], optimizer: Optimizer, state: dict[str, Tensor]) -> None:
+        """Give a client whatever it needs of `state`, before each round that it trains in and that ends in a merge."""
 
     @abstractmethod
     def merge(self, server: Tensor, clients: Contributions, state: dict[str, Tensor]) -> Tensor:
@@ -102,11 +111,16 @@ class FisherAvg(FedAvg):
     """
 
     def check(self, optimizer: Optimizer) -> None:
-        if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-            raise UsageError(f"FisherAvg needs Adam or AdamW, not {type(optimizer).__name__}. Use FedAvg.")
+        require_adam(self, optimizer)
 
     def average(self, clients: Contributions) -> Tensor:
         return clients.mean(lambda weights, adam: _say(weights, adam) * weights) / clients.mean(_say)
+
+
+def require_adam(rule: MergeRule, optimizer: Optimizer) -> None:
+    """Refuse an optimiser that does not keep Adam's moments."""
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        raise UsageError(f"{type(rule).__name__} needs Adam or AdamW, not {type(optimizer).__name__}. Use FedAvg.")
 
 
 def _say(weights: Tensor, adam: Optimizer) -> Tensor:

@@ -60,7 +60,8 @@ class Federated(Algorithm):
         algorithm: What each client runs, such as `DDPG()` or `PPO()`. It is copied, with its weights if it has any.
         merge_interval: A client's updates in each round; an on-policy one goes on to the end of its rollout. With
             None, clients train independently, and the first one's weights stand in for the server's.
-        average_targets: Whether target networks are averaged too. Otherwise each client's trail its own networks.
+        average_targets: Whether target networks are averaged too. Otherwise each client's trail its own networks,
+            or with `SharedAdam` the server's.
         client_weights: Each client's weight in the average. By default they are equal.
         participation: The share of the clients that trains in a round. Those that have trained least are chosen, and
             at random among equals.
@@ -298,7 +299,7 @@ class Federated(Algorithm):
         model = self.clients[number].model
         model.set_counts(*self.counts[number, :DONE].tolist())
         if self.merge_interval is not None:
-            self._parts[model].take_merged(self._parts[self.server])
+            self._parts[model].take_merged(self._parts[self.server], self.merge_rule.shares_targets)
 
     def count_progress(self) -> None:
         """Tell every process how far each client has come."""
@@ -389,8 +390,12 @@ class Federated(Algorithm):
 
         def train() -> None:
             for number in chosen:
-                if number in self.clients:
-                    self.clients[number].train(self._interval)
+                if (client := self.clients.get(number)) is None:
+                    continue
+                if merges:
+                    with torch.no_grad():
+                        self.merge_rule.hand_out(self._parts[client.model].merged, client.optimizer, self.merge_state)
+                client.train(self._interval)
 
         on_every_rank(self.data.world, train)
         self.count_progress()
@@ -427,11 +432,18 @@ class Federated(Algorithm):
             tensor.copy_(values.view(tensor.shape))
         for pooled, *each in zip(server.statistics, *(parts.statistics for parts in own.values()), strict=True):
             pool_statistics(pooled, each, world)
-        for client in self.clients.values():
-            self._parts[client.model].take_merged(server)
         if isinstance(self.server, OffPolicyAlgorithm) and not self.average_targets:
-            self.server.move_targets(1.0)  # For a run or a client that starts from the server's weights.
+            self.server.move_targets(self._target_share(self.server))
+        for client in self.clients.values():
+            self._parts[client.model].take_merged(server, self.merge_rule.shares_targets)
         self.roster.merges += 1
+
+    def _target_share(self, server: OffPolicyAlgorithm) -> float:
+        """Return how far the server's targets move: as far as a client's do in a round, if they are shared."""
+        if not self.merge_rule.shares_targets:
+            return 1.0  # For a run or a client that starts from the server's weights.
+        first = self.roster.merges * self._interval + 1
+        return 1 - math.prod(1 - server.target_share(update) for update in range(first, first + self._interval))
 
     # Evaluation.
 

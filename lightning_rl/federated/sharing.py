@@ -23,7 +23,8 @@ class Parts:
     """
 
     def __init__(self, model: nn.Module, private: Sequence[str], with_targets: bool) -> None:
-        self.model, self.with_targets = model, with_targets
+        self.model = model
+        self.with_targets = with_targets
         targets = [module for module in model.modules() if isinstance(module, Target)]
         self._trailing = {tensor for target in targets for tensor in _tensors(target).values()}
         named = {key: tensor for key, tensor in _tensors(model).items() if tensor not in self._trailing}
@@ -71,8 +72,11 @@ class Parts:
     @property
     def merged(self) -> list[Tensor]:
         """The parameters that the merge rule is given."""
-        trailing = [x for x in self.model.parameters() if x in self._trailing] if self.with_targets else []
-        return [*self.trained, *(x for x in trailing if x not in self._private)]
+        return [*self.trained, *self._shared_targets] if self.with_targets else self.trained
+
+    @cached_property
+    def _shared_targets(self) -> list[Tensor]:
+        return [x for x in self.model.parameters() if x in self._trailing and x not in self._private]
 
     @cached_property
     def statistics(self) -> list[RunningMoments]:
@@ -81,11 +85,14 @@ class Parts:
         return [each for each in found if each.count not in self._private and each.count not in self._trailing]
 
     @torch.no_grad()
-    def take_merged(self, server: "Parts") -> None:
-        """Take over all that a merge gives the server."""
-        own, theirs = ([*x.merged, *(b for each in x.statistics for b in each.buffers())] for x in (self, server))
-        for tensor, values in zip(own, theirs, strict=True):
+    def take_merged(self, server: "Parts", with_targets: bool = False) -> None:
+        """Take over all that a merge gives the server, and if asked its target networks even if they are not merged."""
+        for tensor, values in zip(self._shared(with_targets), server._shared(with_targets), strict=True):
             tensor.copy_(values)
+
+    def _shared(self, with_targets: bool) -> list[Tensor]:
+        targets = self._shared_targets if with_targets or self.with_targets else []
+        return [*self.trained, *targets, *(buffer for each in self.statistics for buffer in each.buffers())]
 
     @torch.no_grad()
     def take_private(self, weights: Mapping[str, Tensor]) -> None:
