@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> Report:
         failed = {label: sum(one.has_failed(metric) for one in group) for label, group in groups.items()}
         panels.append(Panel(curves, title=env, x_label=unit, y_label=metric, failed=failed))
         for label in sorted(groups, key=lambda label: failed[label] / len(groups[label])):
-            rows.append({"env": env, "label": label, **_final_scores(groups[label], metric)})
+            settings = groups[label][0].shared_settings
+            rows.append({"env": env, "label": label, "settings": settings, **_final_scores(groups[label], metric)})
     output = Location(args.output) if args.output else Location(args.folders[0]) / "curves.png"
     draw_curves(*panels, path=output)
     return {"picture": str(output), "metric": metric, "groups": rows, "skipped": skipped, "repeats": repeats}

@@ -21,6 +21,7 @@ from lightning_rl.arguments import hide_secrets
 from lightning_rl.checkpoints.migrations import migrate_settings
 from lightning_rl.errors import UsageError
 from lightning_rl.files import Location
+from lightning_rl.results.labels import MODEL, Experiment, short_key, short_labels
 from lightning_rl.results.statistics import Curve
 from lightning_rl.run_layout import CONFIG
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 
 Scalars = dict[str, dict[int, float]]  # tag -> step -> value
-Experiment = dict[str, str]
 
 EVENT_FILES = "*.tfevents.*"
 CSV_FILES = "metrics.csv"
@@ -51,7 +51,6 @@ _IGNORED_KEYS = (
     "trainer.enable_checkpointing",
 )
 _IGNORED_CALLBACKS = ("ProgressBar", "ModelSummary", "Checkpoint")
-_MODEL = "model.class_path"
 
 
 @dataclass(frozen=True)
@@ -96,6 +95,12 @@ class LoggedRun:
         """The env that scored the run, or "" if the config names none."""
         keys = [key for name in ("data.eval_env", "data.env") for key in (name, f"{name}.not_saved")]
         return str(next(filter(None, map(self.settings.get, keys)), ""))
+
+    @property
+    def shared_settings(self) -> dict[str, object]:
+        """The settings that it shares with the runs of its group, as JSON can hold them."""
+        shared = {key: self.settings[key] for key in _experiment(self)}
+        return json.loads(json.dumps(shared, default=str))
 
     def curve(self, tag: str, against_time: bool = False) -> Curve:
         """A logged metric against steps, or against the seconds trained."""
@@ -277,8 +282,9 @@ def group_runs(runs: Sequence[LoggedRun]) -> dict[str, list[LoggedRun]]:
     for run in runs:
         if run.settings:
             repeats[tuple(sorted(_experiment(run).items()))].append(run)
-    experiments = [dict(items) for items in repeats]
-    groups = {_label(one, experiments): members for one, members in zip(experiments, repeats.values(), strict=True)}
+    experiments: list[Experiment] = [dict(items) for items in repeats]
+    labels = short_labels([_label(one, experiments) for one in experiments], experiments)
+    groups = dict(zip(labels, repeats.values(), strict=True))
     if loose := [run for run in runs if not run.settings]:
         root = Path(os.path.commonpath([run.folder.parent for run in loose]))
         groups |= {f"{run.folder.relative_to(root).as_posix()}/": [run] for run in loose}
@@ -319,23 +325,15 @@ def _only_reports(callback: object) -> bool:
 
 def _label(one: Experiment, rivals: list[Experiment]) -> str:
     """Name classes first. Arguments are then compared only among the experiments that use the same classes."""
-    keys = sorted({key for rival in rivals for key in rival}, key=lambda key: (key != _MODEL, key.count("."), key))
+    keys = sorted({key for rival in rivals for key in rival}, key=lambda key: (key != MODEL, key.count("."), key))
     words = []
     for key in (key for key in keys if key.endswith("class_path")):
         classes = {rival.get(key, "None") for rival in rivals}
-        if len(classes) > 1 or (key == _MODEL and key in one):
+        if len(classes) > 1 or (key == MODEL and key in one):
             path = one.get(key, "None")
             name = path.rpartition(".")[2]
             name = path if sum(other.rpartition(".")[2] == name for other in classes) > 1 else name
-            words.append(name if key == _MODEL else f"{_short(key, keys)}={name}")
+            words.append(name if key == MODEL else f"{short_key(key, keys)}={name}")
             rivals = [rival for rival in rivals if rival.get(key) == one.get(key)]
-    words += [f"{_short(key, keys)}={one.get(key)}" for key in keys if len({rival.get(key) for rival in rivals}) > 1]
+    words += [f"{short_key(key, keys)}={one.get(key)}" for key in keys if len({rival.get(key) for rival in rivals}) > 1]
     return ", ".join(words) or "run"
-
-
-def _short(key: str, keys: list[str]) -> str:
-    """Drop the leading `model.`, `data.` or `trainer.` where the rest says enough."""
-    name = key.removesuffix(".class_path")
-    rest = name.partition(".")[2]
-    shared = sum(other.partition(".")[2] == key.partition(".")[2] for other in keys) > 1
-    return rest if rest and not shared else name

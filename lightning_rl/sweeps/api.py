@@ -22,7 +22,15 @@ from lightning_rl.settings.classes import Settings
 from lightning_rl.sweeps.display import Display
 from lightning_rl.sweeps.folders import Run, is_of_earlier_release, lock
 from lightning_rl.sweeps.inputs import script_definitions
-from lightning_rl.sweeps.plan import Config, Plan, Variant, as_earlier_sweeps_wrote, check_seeds, checksum
+from lightning_rl.sweeps.plan import (
+    Config,
+    Plan,
+    Variant,
+    as_earlier_sweeps_wrote,
+    check_seeds,
+    checksum,
+    group_labels,
+)
 from lightning_rl.sweeps.processes import Processes
 from lightning_rl.sweeps.ranges import Ranges, extremes, read_ranges, warn_of_repeats, with_types
 from lightning_rl.sweeps.runner import Runner, failure
@@ -78,7 +86,7 @@ def sweep(
 
     Args:
         configs: Recipes, config files, mappings such as `{"model.lr": 1e-3}`, an algorithm or a DataModule. Each wins
-            over those before it.
+            over those before it. An algorithm counts only with the arguments that you set.
         seeds: The seeds of each setting. By default the data's own, or else 1, 2 and 3, or 0 for a search's trials.
         grid: The values to compare for each dotted key. The key "config" takes recipes or files.
         search: The ranges to search for each dotted key, a file of them, or "default".
@@ -86,11 +94,15 @@ def sweep(
         final_seeds: The seeds that the search's winner is trained and reported on. By default the next three.
         storage: The URL of an Optuna storage for the search. By default it is a file in the folder.
         prune: Whether a search stops trials that fall behind.
-        jobs: How many runs train at once.
+        jobs: How many runs train at once. Each gets an equal share of torch's threads, and a model that trains on one
+            thread gives the same result with any number.
         episodes: The fresh episodes that score each run's last weights.
-        metric: What to score. By default "eval/return", or the held-out loss where there is no env.
+        metric: What to score. By default "eval/return", or the held-out loss where there is no env. One under "eval/"
+            is measured on the fresh episodes, and any other is read at the run's last evaluation. A federation's score
+            is the mean over its clients' envs.
         mode: Whether the highest or the lowest score is best. By default the lowest only for a "loss/" metric.
-        folder: The sweep's folder, in place of `trainer.default_root_dir`.
+        folder: The sweep's folder, in place of `trainer.default_root_dir`. By default it is `lightning_logs/sweep_` and
+            a checksum of the settings.
 
     Returns:
         What `--json` prints and summary.json holds: "groups", each with its "mean", "interquartile_mean", "rank",
@@ -127,8 +139,7 @@ def sweep(
         report: Report = {"folder": str(root), **asdict(scoring)}
         groups = []
         if search is None:
-            for variant in layout.variants:
-                label = variant.label or variant.algorithm
+            for variant, label in zip(layout.variants, group_labels(layout.variants), strict=True):
                 groups.append(Group(label, variant.values, _runs(variant, root / variant.folder_name, seeds, scoring)))
         else:
             from lightning_rl.sweeps.search import Search

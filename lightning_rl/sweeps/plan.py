@@ -29,6 +29,8 @@ from lightning_rl.arguments import (
 from lightning_rl.checkpoints.migrations import arguments_in_earlier_sweeps, as_named_in_sweeps, earlier_defaults
 from lightning_rl.data.base import ExperienceDataModule
 from lightning_rl.errors import UsageError, check_count
+from lightning_rl.results.labels import short_labels
+from lightning_rl.results.runs import flatten
 from lightning_rl.settings.checks import check_keys
 from lightning_rl.settings.classes import Settings
 from lightning_rl.settings.merging import argument_of, overlay, read_settings
@@ -171,6 +173,12 @@ def check_seeds(name: str, seeds: Sequence[int]) -> list[int]:
     if len(set(checked)) < len(checked) or max(checked) >= 2**32:
         raise UsageError(f"{name} must all differ and be below 2**32, not {checked}.")
     return checked
+
+
+def group_labels(variants: Sequence[Variant]) -> list[str]:
+    """Return a short name for each variant of a grid."""
+    experiments = [{key: as_label(value) for key, value in flatten(each.values).items()} for each in variants]
+    return short_labels([each.label or each.algorithm for each in variants], experiments)
 
 
 def rounded_label(values: Settings) -> str:

@@ -79,6 +79,15 @@ def test_labels_name_only_what_differs_among_the_same_classes(tmp_path, write_ru
     assert list(sizes(tmp_path)) == ["PPO, actor=None, lr=0.1", "PPO, actor=None, lr=0.2", "PPO, actor=GRU", "DDPG"]
 
 
+def test_a_long_label_gives_way_to_the_fewest_settings_that_tell_its_group(tmp_path, write_run):
+    for name, size in (("a", 1), ("b", 2)):
+        write_run(name, lr=size / 10, **dict.fromkeys(["update_epochs", "rollout_steps", "batch_size"], size))
+    write_run("c", model="DDPG", lr=0.3)
+    assert list(sizes(tmp_path)) == ["PPO, lr=0.1, +3 more", "PPO, lr=0.2, +3 more", "DDPG"]
+    (first, *_) = find_runs([tmp_path])
+    assert first.shared_settings["model.update_epochs"] == 1 and "seed_everything" not in first.shared_settings
+
+
 def test_runs_without_a_config_stand_alone(tmp_path, write_events):
     for name in ("a/version_0", "b/version_0"):
         write_events(tmp_path / name, {"eval/return": {1: 1.0}})
