@@ -21,6 +21,7 @@ def load_model(checkpoint: PathLike, device: torch.device | str = "cpu", **argum
 
     Args:
         checkpoint: A file, or a run's folder for the best checkpoint of its newest run. Either may be a URL.
+        device: Where the weights are put.
         arguments: Constructor arguments to give again: plain modules, and code of your own that is not imported.
     """
     model = _algorithm().load_from_checkpoint(checkpoint, device, **arguments)
@@ -33,8 +34,14 @@ def load_policy(
 ) -> Policy:
     """Return a checkpoint's policy: raw observations in, actions in the env's own units out.
 
+    It imports neither Lightning nor TorchRL, nor an algorithm of your own whose policy is just its actors as their
+    constructors made them. The whole model is rebuilt, which takes seconds longer, for a plain module, for a layer or a
+    hook that was added to an actor afterwards, and for a checkpoint of another release.
+
     Args:
         checkpoint: As for `load_model`.
+        deterministic: Whether the policy takes its likeliest action, or samples as in training.
+        device: Where the policy computes.
         arguments: As for `load_model`. A critic that was a plain module is needed only where it also acts, as DQN's.
     """
     contents = read_checkpoint(checkpoint)

@@ -51,7 +51,7 @@ COUNTS = ("frames", "updates")
 class Algorithm(AlgorithmInterface):
     """An algorithm is its networks, its `loss`, and a way to turn a rollout into batches.
 
-    `interface.py` has the arguments and the methods to override.
+    Its base class `AlgorithmInterface` has the arguments and the methods to override.
 
     Attributes:
         loop: The run in progress, or the last one.

@@ -24,6 +24,10 @@ RECURRENT_CONTEXT = 20
 class BC(OfflineAlgorithm):
     """Predicts the logged action from the last observations. PPO can start from its actor.
 
+    A recurrent actor reads its last `context_length` observations from an empty state, so they must span all that it
+    has to remember. For continuous actions, the policy's standard deviation is fitted to the errors without affecting
+    its mean.
+
     Args:
         actor: The policy's network; two ReLU layers of 256 by default. A `GRU` or an `LSTM` gives it memory.
         context_length: The observations that a feed-forward actor sees side by side, by default 1. With memory, the

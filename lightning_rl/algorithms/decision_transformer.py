@@ -50,6 +50,13 @@ MOST_COMPARED_STARTS = 500
 class DecisionTransformer(OfflineAlgorithm):
     """Predicts logged actions from the return that followed them, and is then asked for a return.
 
+    Where the start decides much of the return, the log's best return cannot be reached from most starts, and asking for
+    it can make the policy worse than the log. So a target is compared with the fifth of the episodes whose first
+    observations are nearest, and is far beyond them if it passes their best return by their standard deviation plus 5%.
+    Training warns if that holds for more than a quarter of the log's starts. A checkpoint holds no rows of the log,
+    only a linear function of the start that lies above those limits, and a `Policy` warns at the first episode whose
+    target passes it.
+
     Args:
         context_length: The steps that the transformer sees.
         target_returns: The returns to ask for in evaluation, each logged apart. The first is the policy's default and
@@ -67,8 +74,9 @@ class DecisionTransformer(OfflineAlgorithm):
         weight_decay: AdamW's weight decay.
         warmup: The share of the run over which the rate rises from 0.
         max_grad_norm: The gradient is scaled down to this norm.
-        spread_rewards: For rewards that come only at an episode's end. Each return is spread over its steps by a linear
-            model, so that the return-to-go falls as it does with dense rewards. The env's rewards are then ignored.
+        spread_rewards: For rewards that come only at an episode's end. A ridge regression on the observation, less its
+            images, and the action spreads each return over its steps, so that the return-to-go falls as it does with
+            dense rewards. Its penalty is chosen by leaving episodes out. The env's rewards are then ignored.
         center_rewards: Whether returns-to-go count from those of a usual episode, if none of the log's terminated and
             `return_scale` is not set. A constant that is added to each reward then changes nothing.
     """

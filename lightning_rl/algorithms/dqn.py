@@ -28,6 +28,9 @@ class DQN(OffPolicyAlgorithm):
 
     It takes all arguments of `OffPolicyAlgorithm`.
 
+    A multi-discrete action's value is the sum of its choices' values. With `atoms`, each choice has its own
+    distribution of the whole return, and the target is their average.
+
     Args:
         critic: The action-value network; by default two ReLU layers of 128 with LayerNorm, after a `CNN` for images.
             A `GRU` or an `LSTM` gives it memory.

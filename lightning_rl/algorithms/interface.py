@@ -56,13 +56,14 @@ class AlgorithmInterface(RestorableModule, ABC):
     `batches` yields. Subclass `Algorithm`, which adds all that runs and saves it.
 
     Args:
-        lr: Adam's learning rate.
-        schedule: How the rate falls over the run: "constant", "linear" or "cosine" to 0, or "step".
+        lr: The learning rate of AdamW, which has a parameter group for each network.
+        schedule: How the rate falls over the run: "constant", "linear" or "cosine" to 0, or "step". The run is measured
+            in frames, or offline in updates.
         warmup: The share of the run over which the rate first rises from 0.
         lr_milestones: The shares of the run at which a "step" schedule multiplies the rate by `lr_factor`.
-        lr_factor: See `lr_milestones`.
+        lr_factor: What a "step" schedule multiplies the rate by.
         max_grad_norm: Each parameter group's gradient is scaled down to this norm. The logged `grad_norm/...`
-            percentiles show what is usual.
+            percentiles show what is usual. `Trainer(gradient_clip_val=...)` overrides it.
         weight_decay: AdamW's weight decay.
         compile: Whether to act, store and update through compiled graphs. "auto" does if the run is long enough to
             repay their build, and no hook of yours could tell the difference.
@@ -414,11 +415,27 @@ class AlgorithmInterface(RestorableModule, ABC):
     def value_of(
         self, observations: object, actions: object = None, action_mask: object = None, state: object = None
     ) -> Any:
-        """Return the critic's value of raw observations, or of actions there. `queries.py` describes the arguments."""
+        """Return the critic's value of raw observations, or of actions there.
+
+        With many agents, the arguments and the result are dicts over all agents. A model with no critic refuses.
+
+        Args:
+            observations: One, or many along a leading axis. A network with memory reads that axis as the steps of one
+                episode, from its start. With `frame_stack`, pass whole stacks or an episode's frames in order.
+            actions: The actions to value, which needs a replay algorithm. By default an action-value critic values the
+                policy's own. With two critics, the lower value is returned.
+            action_mask: The legal actions, which a model that was trained with masks needs.
+            state: The env's `state()`, for a central critic.
+        """
         return queries.ask(self, self.episode_values, observations, actions, action_mask, state, for_critics=True)
 
     def log_prob_of(self, observations: object, actions: object, action_mask: object = None) -> Any:
-        """Return the policy's log-probability of actions, in the env's units, at raw observations."""
+        """Return the policy's log-probability of actions, in the env's units, at raw observations.
+
+        For continuous actions it is a density. The arguments are read as in `value_of`. DQN and VDN refuse, as do DDPG,
+        TD3 and MADDPG with continuous actions, the Decision Transformer, and a feed-forward BC with a context of
+        several steps.
+        """
         return queries.ask(self, partial(queries.log_probs, self), observations, actions, action_mask)
 
     def load_weights(self, checkpoint: PathLike | Mapping[str, PathLike]) -> None:

@@ -21,6 +21,8 @@ class IQL(ActorCritic):
 
     It takes all arguments of `OffPolicyAlgorithm`.
 
+    It logs `loss/value`, `loss/critic`, `loss/actor` and the mean weight, `train/weight`.
+
     Args:
         actor: The policy's network; two ReLU layers of 128 by default. A `GRU` or an `LSTM` gives it memory.
         critic: The network of each of the two critics and of the state's value, with the same default.
@@ -28,6 +30,7 @@ class IQL(ActorCritic):
         beta: An action is imitated with the weight `exp(beta * advantage)`. With 0 the actor clones the log.
         max_weight: The largest such weight.
         normalize_advantages: Whether the advantages are standardised in each batch, so that one `beta` suits any task.
+            The paper does not do this.
         lr: The actor's learning rate.
         critic_lr: The learning rate of the critics and the state's value; by default `lr`.
     """

@@ -24,7 +24,8 @@ class MADDPG(DDPG):
         critic: The action-value networks, which see the env's `state()`, or all observations where it has none.
         share_parameters: Whether the agents of a group use the same weights.
         agent_ids: Whether each agent is told which of its group it is. Then the weights fit only this team size.
-        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over its team.
+        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over the learning agents of
+            its team, or of the env if there are no teams. An absent agent counts as 0.
         updates_per_frame: Updates for each frame that a device collects.
         output_penalty: The weight of the actor's squared outputs in its loss.
     """

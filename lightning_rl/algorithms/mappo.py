@@ -25,7 +25,8 @@ class MAPPO(PPO):
             own observation alone, which is IPPO.
         share_parameters: Whether the agents of a group use the same weights.
         agent_ids: Whether each agent is told which of its group it is. Then the weights fit only this team size.
-        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over its team.
+        rewards: "individual" to learn from each agent's own reward, or "team" from the mean over the learning agents of
+            its team, or of the env if there are no teams. An absent agent counts as 0.
         normalize_rewards: Whether to divide rewards by the running deviation of the discounted return.
         normalize_values: Whether the critic predicts standardised returns.
     """

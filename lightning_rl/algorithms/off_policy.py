@@ -85,6 +85,17 @@ class ResolvedDefaults:
 class OffPolicyAlgorithm(Algorithm):
     """Trains on samples of a replay, a log or both. A subclass makes its networks and has a `group_loss`.
 
+    The replay holds each observation once, in its own type, and puts a single agent's frame stacks together when they
+    are sampled. No sample reaches across the end of an episode, or from the newest step to the oldest.
+
+    | Metric | Meaning |
+    |---|---|
+    | `loss/critic`, `loss/actor` | The two losses |
+    | `train/q` | The mean value of the sampled actions. If it grows past any possible return, the critic is diverging |
+    | `train/epsilon` | The chance of a random action, if one is set |
+    | `train/entropy`, `train/temperature` | SAC's and XQC's entropy and temperature |
+    | `train/clipped` | With `atoms`, the target's probability beyond them. Above a few per cent, widen `value_range` |
+
     Args:
         gamma: The discount.
         batch_size: Transitions per update and device, or windows with memory. By default 128, or 32 windows.
@@ -94,17 +105,19 @@ class OffPolicyAlgorithm(Algorithm):
         n_steps: The rewards that are summed before bootstrapping.
         tau: The share by which target networks move after each update.
         target_interval: If set, targets are copied whole after this many updates, and `tau` is not used.
-        epsilon_start: The probability of a random action after the prefill.
+        epsilon_start: The probability of a random legal action after the prefill.
         epsilon_end: The floor that it falls to.
         epsilon_frames: The frames that it takes to fall. By default a fifth of the run.
         epsilon_decay: "linear" or "exponential".
-        replay_size: Steps kept per device. By default a million, or as many as 2 GiB hold.
+        replay_size: Steps kept per device. By default a million, or as many as 2 GiB hold. A replay that cannot fit is
+            refused at the start.
         replay_storage: In "memory", on the training "device", or in "memmap" files.
         replay_folder: Where "memmap" files go; by default the temporary folder.
         sequence_length: With memory, the steps of a window that are learned from.
         burn_in: With memory, the steps before those, which refresh the stored state.
-        prioritized: Whether to sample in proportion to `error ** priority_alpha`.
-        priority_alpha: See `prioritized`.
+        prioritized: Whether to sample in proportion to `error ** priority_alpha`, with importance weights in the
+            critic's loss.
+        priority_alpha: The exponent of a step's error in its priority.
         priority_beta: The first exponent of the importance weights. It rises to 1 over the run.
         priority_mix: A window's error is this share of its largest error, and the rest its mean error.
         observation_scaling: By "running" statistics, by the space's finite "bounds", or "none".
@@ -112,10 +125,15 @@ class OffPolicyAlgorithm(Algorithm):
         normalize_rewards: Whether the critics learn in units of the root mean square reward, whatever its scale.
         handover_updates: When weights from a log go on in an env, the policy is held back for this many updates.
         hindsight_goals: For each sampled item that keeps its goal, this many get one that their episode achieved later.
-        critic_memory_lr: The learning rate of the memory in action-value critics; by default `critic_lr`.
-        critic_head: The `MLP` after that memory, where the action joins. By default it has two ReLU layers.
-        center_rewards: Whether those units also take out the first rewards' mean. The task stays the same.
-        epsilon_hold: The most steps for which a random action is held, in the prefill too. Half last only one.
+        critic_memory_lr: The learning rate of the memory in action-value critics; by default `critic_lr`. If set, those
+            weights form the parameter group `critic_memory`, which is clipped and logged apart, and a shared `encoder`
+            keeps `critic_lr`. A resumed run may change it, but not turn it on or off.
+        critic_head: The `MLP` after that memory, without `batch_norm`. It takes the observation, the memory's outputs
+            and the action. By default it has two ReLU layers, as wide as the memory's state and at most 128. With
+            another head, `initial_weights` keeps the actor and the whole critic starts afresh.
+        center_rewards: Whether the critics' units also take out the first rewards' mean. The task stays the same.
+        epsilon_hold: The most steps for which a random action is held, in the prefill too. It lasts n steps or more
+            with probability 1/n, and 1 draws anew at each step.
         prefill_share: The prefill's share of the run. It is held within 1000 to 10,000 frames and a quarter of the run.
 
     Attributes:

@@ -24,6 +24,21 @@ class OfflineAlgorithm(Algorithm):
     A batch has "observation", "action" in policy units, "timestep", "mask", and the raw "return_to_go" if
     `uses_returns`.
 
+    Each window ends at a step that is drawn uniformly from the training episodes, so a longer episode is sampled more
+    often. Each device draws its own batches. Metrics are logged against updates.
+
+    | Metric | Meaning |
+    |---|---|
+    | `loss/validation` | The loss on up to 16 batches of windows, spread evenly over the held-out episodes |
+    | `train/accuracy` | With discrete actions, the share of steps at which the likeliest action is the logged one |
+    | `eval/normalized_score` | 100 (return - low) / (high - low), if the `reference_returns` are known |
+    | `eval/target_<R>/...` | Each `eval/` figure for the target return R. The plain ones are the first target's |
+    | `grad_norm/all_p50`, `_p90`, `_p99`, `lr/all` | Those of the one parameter group |
+    | `time/updates_per_second` | The speed |
+
+    Args:
+        batch_size: Windows per update and device.
+
     Attributes:
         sampler: What the batches are drawn from, once `learn_from_log` has opened it.
     """

@@ -38,10 +38,23 @@ NEXT_ENTRIES = ("observation", "reward", "terminated")
 class PPO(Algorithm):
     """Collects a rollout, estimates advantages, and takes clipped policy-gradient steps on it.
 
+    The old log-probabilities are computed after the statistics have been updated, so the ratio is exactly 1 at a
+    rollout's first update, in mixed precision too. Dropout or BatchNorm in the actor moves it away from 1. There are 8
+    envs unless the data sets `num_envs`.
+
+    | Metric | Meaning |
+    |---|---|
+    | `loss/actor`, `loss/critic` | The clipped objective, and the critic's squared error before it is weighted |
+    | `train/kl` | An estimate of KL(old, new). If it is well above 0.02, lower `lr` or `update_epochs` |
+    | `train/clip_fraction` | The share of ratios outside the clip range |
+    | `train/entropy` | The entropy, with the action bounds at -1 and 1. If it falls early, the policy explores little |
+    | `train/explained_variance` | The share of the value targets' variance that the critic predicted |
+
     Args:
         actor: The policy's network; two tanh layers of 64 by default. A `GRU` or an `LSTM` gives it memory.
         critic: The value function's network, with the same default.
-        distribution: "normal" or "beta" where actions have continuous parts, "categorical" for others, or "auto".
+        distribution: "normal" or "beta" where actions have continuous parts, "categorical" for others, or "auto". A
+            Normal's actions are clipped to the bounds, and a Beta needs finite bounds.
         lr: The actor's learning rate.
         critic_lr: The critic's learning rate; by default `lr`.
         gamma: The discount.
@@ -49,7 +62,8 @@ class PPO(Algorithm):
         rollout_steps: Steps per env in a rollout. By default enough for 1024 frames per device.
         batch_size: Frames per minibatch and device. Frames left over are spread among the minibatches.
         update_epochs: Passes over each rollout.
-        sequence_length: With memory, the steps that gradients flow back through.
+        sequence_length: With memory, the steps that gradients flow back through. Each such chunk starts from the state
+            that was stored with it, and `batch_size` still counts frames.
         clip_range: How far the probability ratio may move from 1 before it stops paying.
         value_clip_range: If set, how far a value may move in one rollout before it stops paying.
         entropy_weight: The weight of the entropy bonus.
@@ -57,7 +71,8 @@ class PPO(Algorithm):
         target_kl: If set, a rollout's updates stop once a minibatch's KL divergence passes this.
         initial_std: A Normal policy's first deviation, in half-widths of the action bounds.
         observation_scaling: By "running" statistics, by the space's "bounds", or "none".
-        normalize_rewards: Whether to divide rewards by the running deviation of the discounted return.
+        normalize_rewards: Whether to divide rewards by the running deviation of the discounted return, and clip them at
+            10.
         normalize_values: Whether the critic predicts standardised returns.
         normalize_advantages: Whether to standardise advantages in each minibatch.
         schedule: How the learning rates fall over the run.
@@ -66,8 +81,9 @@ class PPO(Algorithm):
         center_rewards: Whether normalised rewards or values also count from the first rewards' mean, and in their
             units. The task stays the same.
         cost_limit: The most that a step of the deterministic policy may cost on average. The data names the `cost`.
-        correlated_share: For this first share of a run, a Normal policy's noise keeps its direction for some steps,
-            which finds rewards that jitter never reaches. It also biases the gradient, so it has to end.
+        correlated_share: For this first share of a run, a Normal policy's noise has a correlation of 0.8 from step to
+            step, which finds rewards that need a steady push. It also biases the gradient, so it has to end. A run with
+            `initial_weights` or of unknown length has none.
     """
 
     compile_safe = True

@@ -26,6 +26,9 @@ from lightning_rl.training.update import ParameterGroups
 class REINFORCE(Algorithm):
     """Plays whole episodes, then takes one step up `log_prob(action) * return`.
 
+    It logs `loss/actor` and `train/entropy`, and with a baseline `loss/critic`. With memory, each sequence is a whole
+    episode.
+
     Args:
         actor: The policy's network; two tanh layers of 64 by default.
         critic: The baseline's network, with the same default.
@@ -36,7 +39,8 @@ class REINFORCE(Algorithm):
         episodes_per_update: Whole episodes from each env in one update.
         baseline: Whether to subtract a learned value from the return. That value also stands in for the rest of an
             episode that a time limit cut; without it, the return is that of the steps played.
-        normalize_returns: Whether to standardise the returns of each update.
+        normalize_returns: Whether to standardise the returns of each update. Without it the rewards are not centred
+            either.
         entropy_weight: The weight of the entropy bonus.
         initial_std: A Normal policy's first deviation, in half-widths of the action bounds.
         observation_scaling: By "running" statistics, by the space's "bounds", or "none".

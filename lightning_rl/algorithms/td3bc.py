@@ -18,13 +18,23 @@ from lightning_rl.policy.exploration import Noise
 class TD3BC(DeterministicActorCritic):
     """TD3 whose actor also stays near the logged action: it climbs `alpha * Q / mean|Q| - (actor(s) - a)^2`.
 
-    It takes all arguments of `OffPolicyAlgorithm`. Those that are not listed here mean what they do in `TD3`.
+    It takes all arguments of `OffPolicyAlgorithm`.
 
     Args:
+        actor: The policy's network; two ReLU layers of 128 by default. A `GRU` or an `LSTM` gives it memory.
         critic: The network of each of the two critics. ReBRAC's is `MLP([256] * 3, layer_norm=True)`.
-        alpha: The weight of the value against imitation. With 0 the actor clones the log.
+        alpha: The weight of the value against imitation. With 0 the actor clones the log. The imitation is logged as
+            `loss/imitation`.
         critic_penalty: ReBRAC's second penalty. This times the squared distance between the next action and the logged
             one is taken off the next value.
+        actor_interval: The actor, and the targets with it, move once in this many updates.
+        target_noise_std: The deviation of the noise on the next action, in half-widths of the bounds.
+        target_noise_clip: That noise's largest size.
+        lr: The actor's learning rate.
+        critic_lr: The critics' learning rate; by default `lr`.
+        noise: Exploration in an env, by "gaussian" or Ornstein-Uhlenbeck ("ou") noise.
+        noise_std: That noise's deviation, in half-widths of the action bounds.
+        ou_theta: The share by which "ou" noise falls back to 0 at each step.
     """
 
     action_kinds = ("continuous",)

@@ -28,6 +28,17 @@ class XQC(SoftActorCritic):
 
     It takes all arguments of `OffPolicyAlgorithm`.
 
+    - BatchNorm acts on the inputs and on every layer. The replay's actions and the policy's next actions go through the
+        critics, and through their targets, as one batch, so both are normalised alike.
+    - After each update, the weights into each unit of a network with BatchNorm are scaled back to length 1.
+    - The target is the distribution of the target critic whose mean is lower.
+
+    Acting, exported graphs and the critics' values in the actor's loss use BatchNorm's running statistics. On several
+    devices each normalises its own batch, and the running statistics are averaged after every update.
+
+    As published (arXiv:2509.25174), the networks are deeper and wider, the targets move after every update, and the
+    atoms are fixed while the rewards are scaled.
+
     Args:
         actor: The policy's network; by default `MLP([128, 128], batch_norm=True)`.
         critic: The network of each of the two critics; by default `MLP([256, 256], batch_norm=True)`.

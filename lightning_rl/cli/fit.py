@@ -12,7 +12,8 @@ Any setting of a config file is also a flag, and flags win:
   --trainer.devices 4 --trainer.precision bf16-mixed --trainer.default_root_dir runs/first
   --optimizer SGD --optimizer.momentum 0.9 --lr_scheduler OneCycleLR --lr_scheduler.max_lr 0.01
 
---model.help PPO, --data.help RolloutDataModule and --optimizer.help SGD list a class's settings.
+These list a class's settings, also of your own module.Class:
+  --model.help PPO, --model.actor.help GRU, --data.help RolloutDataModule, --optimizer.help SGD
 """
 
 

@@ -36,14 +36,32 @@ def convert(
 
     That library is not needed, and nothing in the files is run. Whatever does not carry over gets a warning.
 
+    The critics, SAC's temperature, the scale of the rewards and the arguments carry over. These things differ when
+    training goes on:
+
+    - AdamW starts afresh. A replay algorithm begins with a handover of 1,000 updates, in which its own policy fills the
+        replay.
+    - A constant learning rate and a linear fall to 0 are recognised. Any other goes on at its last value, and a
+        scheduled `clip_range` at its first.
+    - A2C is a `PPO` that makes one update with each whole rollout, which gives A2C's gradient.
+    - DQN explores at `exploration_final_eps` from the start.
+    - Gaussian noise takes gSDE's place, of the size that gSDE's had at the last saved observations.
+    - PPO's actor and critic each get a copy of the layers that they shared, and only the first two critics are kept.
+    - SAC's log deviation is clipped at -10, not -20.
+    - PPO's actions are in half-widths of the bounds. Where one is above 4, the actor's `lr` is multiplied by 4 over it.
+    - With a `clip_obs` other than 10, or `norm_obs_keys` that leave a Box out, the statistics stay fixed.
+    - In place of `clip_reward`, PPO clips rewards at 10 deviations, and the replay algorithms do not clip them.
+
     Args:
         source: The zip of a PPO, A2C, SAC, TD3, DDPG or DQN with an MlpPolicy or a MultiInputPolicy.
         env: The env that it was trained in, as a `RolloutDataModule` takes it. Its spaces are checked, and the
             checkpoint names it. Without one, the spaces are those in the file.
         output: Where the checkpoint goes; by default beside the zip. No file is replaced.
-        normalizer: What `VecNormalize.save` wrote, or False to say that its observations were not normalised.
+        normalizer: What `VecNormalize.save` wrote, or False to say that its observations were not normalised. The
+            checkpoint holds the statistics, so the policy takes raw observations.
         env_kwargs: Keyword arguments for the env.
-        wrappers: Those that it was trained under, as a `RolloutDataModule` takes them.
+        wrappers: Those that it was trained under, as a `RolloutDataModule` takes them. For `VecFrameStack`, the error
+            names those to give.
         max_episode_steps: Replaces the env's step limit.
     """
     target = _free_output(source, output)

@@ -40,29 +40,36 @@ class RolloutDataModule(ExperienceDataModule):
     Args:
         env: A Gymnasium id, an import path, a class or a factory. It gives a Gymnasium env or vector env, a PettingZoo
             env or a TorchRL env. A ready env is used as the only one, for training and evaluation alike.
-        num_envs: Envs per device. By default a vector env's own number, or the number that suits the algorithm.
+        num_envs: Envs per device. By default a vector env's own number, or the number that suits the algorithm. It is
+            at most 500,000, or 4,096 with `stepping="subprocess"`.
         total_frames: The run ends at the first rollout boundary at or past this, counted over all devices.
         seed: Decides the weights, envs and sampling. By default it is drawn from torch's global generator.
         env_kwargs: Keyword arguments for the env.
         wrappers: Applied in order. Each is a class or function, an import path, the name of one of Gymnasium's, or
-            `{name: arguments}`.
-        max_episode_steps: Replaces the env's step limit.
-        action_repeat: Hold each action for this many steps. They count as one frame.
-        frame_stack: Show the networks this many of the latest observations.
+            `{name: arguments}`. On a vector env, a name stands for the version in `gymnasium.wrappers.vector`.
+        max_episode_steps: Replaces the env's step limit. Reaching it is a truncation, so values still bootstrap. It can
+            lengthen episodes under Gymnasium's `TimeLimit`, PettingZoo's `max_cycles`, VMAS's `max_steps` and TorchRL's
+            `StepCounter`. Raise any other limit through `env_kwargs`.
+        action_repeat: Hold each action for this many steps, or until a mask forbids it. Their rewards are summed, and
+            they count as one frame.
+        frame_stack: Show the networks this many of the latest observations, oldest first, and at most 100,000. An
+            outermost `FrameStackObservation` is turned into this.
         reward_scale: Training sees `reward_fn(reward) * reward_scale + reward_shift`. Logged returns stay raw.
-        reward_shift: See `reward_scale`.
+        reward_shift: What is added to each reward in training, after `reward_scale`.
         reward_fn: A function from one reward to another, or its import path.
         stepping: "sync" in this process; "cores" to deal the envs out among one process per core; "subprocess" for one
             process per env; "threads" for simulators that release the GIL; "envpool" for that package's own build.
-        num_workers: If not 0, this many actor processes share the envs and collect while the learner trains. Only
-            for algorithms with a replay, unless `collector` is one that waits for each update.
+        num_workers: If not 0, this many actor processes share the envs and collect while the learner trains. Only for
+            algorithms with a replay, unless `collector` is one that waits for each update.
         refresh_interval: The rollouts between two refreshes of the actor processes' weights.
         frames_per_epoch: Frames between evaluations and checkpoints. By default a twentieth of the run.
         eval_episodes: Episodes per evaluation. With 0 there is none.
         eval_env_kwargs: Keyword arguments for the evaluation envs, on top of `env_kwargs`.
-        eval_max_episode_steps: The evaluation envs' step limit. By default as in training.
+        eval_max_episode_steps: The evaluation envs' step limit. By default as in training. With no known limit,
+            episodes are cut after 10,000 steps, with a warning.
         info_keys: Entries of `info` to log: "key" as it is at an episode's last step, or "key:sum" or "key:mean" over
-            the episode. Dots lead into nested dicts. "is_success" is logged unasked.
+            the episode, as `key_sum` and `key_mean`. A step without the entry counts as 0 in a sum, and not in a mean.
+            Dots lead into nested dicts. "is_success" is logged unasked, and an episode that ends without it has failed.
         collector: A collector's class, a function that makes one, or its import path. It is called as TorchRL's
             `Collector` is. With `num_workers` above 1 it gets a list of that many env makers.
         demonstrations: Logged episodes of this env, as any source of a `TrajectoryDataModule`, for a replay algorithm.
@@ -71,17 +78,22 @@ class RolloutDataModule(ExperienceDataModule):
         best_metric: The evaluation's metric that picks best.ckpt, such as "eval/is_success". By default the return.
         best_mode: Whether its "max" or its "min" is best.
         drop_observations: The parts of a Dict or Tuple observation to leave out, such as "mission" or "camera.depth".
-        teams: Each team's agents, by name or by a pattern such as "red_*". Teams share no weights and no rewards.
+            The policy still takes whole observations.
+        teams: Each team's agents, by name or by a pattern such as "red_*". Teams share no weights and no rewards. Each
+            agent must be in exactly one, and a TorchRL env's group within one.
         fixed_agents: Who plays the agents that do not learn, by agent, team or pattern: a function from an observation
-            to an action, its import path, a checkpoint, a policy, or "random".
+            to an action, its import path, a checkpoint, a policy, or "random". Where entries overlap, the one that
+            covers fewer agents wins.
         eval_fixed_agents: The same, for evaluation alone. If it names all agents, the policy takes each side in turn.
-        opponent_pool: How many earlier versions of the policy are kept as opponents.
+        opponent_pool: How many earlier versions of the policy are kept as opponents. The first is taken at the start,
+            and a new one replaces the oldest.
         opponent_share: The share of training episodes in which one side plays against such a version.
         opponent_interval: The frames between two versions. By default they are spread over the whole run.
         privileged: The parts of a Dict or Tuple observation that only critics and teachers see, such as a simulator's
             hidden state. Batches hold them under "state".
         cost: A key under which each step's `info` has a number. Batches hold it as `("next", "cost")`, and an
-            algorithm's `cost_limit` bounds its mean.
+            algorithm's `cost_limit` bounds its mean. A flag counts as 0 or 1, an array as its mean, and a frame of
+            repeated actions as the mean of its steps. Dots lead into nested dicts.
     """
 
     fixed_arguments: tuple[str, ...] = (

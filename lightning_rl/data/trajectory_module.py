@@ -58,10 +58,12 @@ class TrajectoryDataModule(ExperienceDataModule):
             arrays, or a list of episodes or of transitions.
         eval_env: A Gymnasium id, an import path, a class or a factory. It also gives the spaces.
         top_fraction: Train on the episodes of highest return that make up this share of the steps that are not held
-            out. 0.1 gives 10% BC.
-        validation_fraction: The share of all episodes that is held out, or of all groups if `columns` names a
-            "group". It is by default 0.1, or none with an env.
-        delayed_rewards: Whether to move all of each episode's reward to its last step.
+            out. 0.1 gives 10% BC. If it leaves out every episode of a group, a warning names the group.
+        validation_fraction: The share of all episodes that is held out, or of all groups if `columns` names a "group".
+            It is by default 0.1, or none with an env. They are held out before `top_fraction` applies. A log of one
+            episode holds none out, and `loss/total` then picks best.ckpt.
+        delayed_rewards: Whether to move all of each episode's reward to its last step. The policy then ignores the
+            rewards that it is given.
         seed: Decides the weights, batches and evaluation. By default it is drawn from torch's global generator.
         split_seed: Decides which episodes are held out, so that runs with different seeds are compared on the same.
         updates_per_epoch: Updates between evaluations and checkpoints. By default a twentieth of the run.
@@ -72,21 +74,28 @@ class TrajectoryDataModule(ExperienceDataModule):
         info_keys: Entries of `info` to log, as for `RolloutDataModule`.
         reference_returns: The returns that count as a normalised score of 0 and 100. By default D4RL's for Hopper,
             Walker2d and HalfCheetah, or those in a Minari dataset.
-        discrete_actions: Whether the actions are choices, where there is no env to say and the guess is wrong.
+        discrete_actions: Whether whole-numbered actions are choices, or may be any number, where there is no env to
+            say. By default they are choices if they span at most 32 values together with 0, or up to 256 if the log has
+            ten steps for each and the algorithm can learn choices, or up to 4,096 in an array of integers that is not
+            part of a table. Beyond that, and beside real numbers, the policy rounds.
         columns: For each role that cannot be guessed ("observations", "actions", "rewards", "episode", "step",
-            "terminals", "timeouts", "dones", "episode_starts", "next_observations", "action_mask",
-            "next_action_mask", "group"), its columns or keys. `*` matches any text.
-        decimal: A CSV file's decimal mark, where its numbers do not show it.
-        episode_steps: The time limit of a log that does not flag it. Longer episodes are cut there.
+            "terminals", "timeouts", "dones", "episode_starts", "next_observations", "action_mask", "next_action_mask",
+            "group"), its columns or keys. `*` matches any text.
+        decimal: A CSV file's decimal mark, where its first 2,000 rows do not show it.
+        episode_steps: The time limit of a log that does not flag it. Longer episodes are cut there. That holds for any
+            source, so one site's rows can be cut into days.
         max_gigabytes: A source that declares larger arrays is refused before they are allocated.
-        missing: What to do about a missing value: "drop" its row, repeat the "previous" value, or put in a number.
-            A mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
+        missing: What to do about a missing value. "drop" leaves its row out, and cuts the episode there. "previous"
+            repeats the last value above it in the episode, or drops the row if there is none. A number is put in. A
+            mapping gives a rule for each of "observations", "actions" and "rewards". With no rule it is refused.
         missing_values: Numbers or texts that stand for a missing value, such as -9999.
-        max_gap: A longer wait between two rows ends an episode: seconds, step numbers, or a text such as "20min".
+        max_gap: A longer wait between two rows ends an episode: seconds, step numbers, or a text such as "20min". By
+            default it is one and a half times the median interval.
         time_format: How timestamps are written, such as "%d/%m/%Y %H:%M", where they do not show it.
-        categories: For a column of categories, its words in the order of their codes, or an empty list for those that
-            the log has.
-        encoding: A text file's encoding, where it is not recognised.
+        categories: For a column of categories, its words in the order of their codes, or an empty list for up to 1,000
+            that the log has. It makes categories of any column, and keeps the listed spellings apart.
+        encoding: A text file's encoding, such as "cp1251", if it is not UTF-8, UTF-16, UTF-32 or Windows-1252. Without
+            it another alphabet is refused, but another Latin code page may pass with only a note.
         cache_dir: Where the source is converted to memory-mapped arrays. By default that is done only above 1 GB.
         validation_groups: The groups that are held out, in place of a share of them.
         validation_source: A second source, read in the same way, that is validated on in place of held-out episodes.
@@ -95,7 +104,8 @@ class TrajectoryDataModule(ExperienceDataModule):
         drop_observations: The parts of the `eval_env`'s observation to leave out.
         episodes_end: True says that the task is over at the end of every episode, whatever the flags say. False lets
             values be learned without the last steps of episodes that are cut off, even if their rewards stand out.
-        clip_actions: Whether actions that lie mostly outside the env's bounds are clipped, and not refused.
+        clip_actions: Whether actions that lie mostly outside the env's bounds are clipped, and not refused. That is
+            over half of the values, or nine tenths of one element's.
         scoring_half: Validate, and estimate the return, on one half of the episodes that would serve. A search chooses
             its winner on the "first" and reports it on the "second".
         privileged: The parts of a Dict or Tuple observation that only critics see.

@@ -16,6 +16,8 @@ from lightning_rl.training.logging import Logging
 class EstimateReturn(L.Callback):
     """Logs `estimate/return` at each validation. Where there is no env to evaluate in, it picks `best.ckpt`.
 
+    It also logs `low`, `high`, `uncovered` and `log_return` under `estimate/`.
+
     Args:
         source: Another log to estimate from, as a source or a `TrajectoryDataModule`. By default the run's own.
         horizon: The most steps of an episode; by default those of the log's longest.

@@ -230,11 +230,24 @@ def estimate(
 ) -> Any:
     """Estimate from a log what a policy would return, by fitted Q evaluation. It warns if that cannot be trusted.
 
+    Fitted Q evaluation starts from Q = 0, and fits Q(s, a) to r + Q(s', policy(s')) on the logged steps, once for each
+    step of the horizon. The fit is a weighted mean over the 8 most similar steps, which cannot diverge. Two steps are
+    similar if a small network, trained on the log, expects them to lead to the same place. A last step with no final
+    observation counts with its reward. What follows it is taken from the similar steps, and is nothing if the log stops
+    at nearly all of those. All this is done on 6 bootstrap samples of the episodes, whose spread gives the interval. Of
+    a larger log, 100,000 random steps are used.
+
+    A step is uncovered if the policy's action is unlike all those at the 48 nearest logged observations. There is a
+    warning if over 20% of the steps are, if the interval is wider than the range of the logged returns, if there are
+    fewer than 10 episodes, if the horizon goes past the log's episodes, or if an observation has more than 12 numbers.
+
     Args:
         policies: A checkpoint, a model, a `Policy`, or a function from a batch of observations to their actions.
-            Several go in a list, or in a dict by name.
+            Several go in a list, or in a dict by name. A function sees words as one-hot codes and may give a word or
+            its index. If it has an argument `action_mask`, it gets the log's masks.
         data: A `TrajectoryDataModule`, or any source of one. All of its episodes are used.
         horizon: The most steps of an episode; by default those of the log's longest.
+        seed: Decides the fits and the samples.
 
     Returns:
         An `Estimate`, or for several policies a list of them with the best first.

@@ -47,17 +47,37 @@ def evaluate(
 ) -> Any:
     """Play policies on the same seeded episodes, and return what each scored, with 95% intervals.
 
+    A mean, and a paired difference of means, has a t interval. A rate is any metric but `length` whose values are all 0
+    or 1 for all policies. It has Clopper and Pearson's interval, so 100 successes in 100 episodes give 0.96 to 1, and a
+    difference of rates has Bonett and Price's. The differences' intervals are widened to hold for all pairs of policies
+    at once (Bonferroni), for each metric and each combination of a grid.
+
+    An episode starts alike for all policies if the env draws from the seed of its `reset`, or is a batch that is seeded
+    as a whole. Otherwise the intervals still hold, but those of the differences are wider. With `action_repeat`, a
+    policy's `length` counts its actions, and so has no difference from a policy with another.
+
+    Your own code gets the env's whole observation, and in a vector env or a TorchRL env one env's row as numpy values
+    of float32's precision. With many agents it plays each in turn. An action outside the env's space is refused, and
+    one that only the mask forbids is passed on with a warning. The copies of an object share its random generators, so
+    their draws differ. An object that has a `reset` and cannot be copied plays with `num_envs=1`. A `Policy` acts as it
+    was loaded, and its own memory is not touched.
+
     Args:
         policy: A checkpoint, a run's folder, a model, a `Policy`, "random", or a function from one raw observation to
             an action. An object is copied for each episode, and reset if it has a `reset` method. Several policies go
             in a list, or in a dict by name.
-        env: Any env that a `RolloutDataModule` takes, or a DataModule for the env that it evaluates in. By default it
-            is the one that the checkpoints' runs were evaluated in.
+        env: Any env that a `RolloutDataModule` takes, which is played with only the `env_kwargs` given here. A
+            DataModule stands for the env that it evaluates in, gives all policies its `wrappers`, and is the way to
+            give `teams`. By default it is the one that the checkpoints' runs were evaluated in, with its arguments,
+            step limit, opponents and `info_keys`.
+        episodes: How many each policy plays.
         seed: Picks the episodes. Training saw none of them.
         env_kwargs: Keyword arguments for the env.
-        grid: Values for the env's arguments. Every combination is played.
+        grid: Values for the env's arguments. Every combination, up to 1,000, is played from the same seeds and ranked
+            apart.
         info_keys: Entries of `info` to report, as "key", "key:sum" or "key:mean".
         cost: The entry of `info` whose mean over all steps is reported as "cost". By default it is that of the runs.
+            With "" there is none.
         wrappers: A list for all policies, or lists by a policy's name. By default a trained policy has those that it
             was trained under, and a function has none.
         max_episode_steps: A step limit, in place of the env's own.

@@ -119,11 +119,13 @@ ATARI_SMALLEST_SIDE = 36
 class CNN(MLP):
     """Convolutions over each image in the observation, then fully connected layers over those and the other parts.
 
+    Any other network gets the default convolutions in front of it when there are images.
+
     Args:
-        layers: The channels, kernel size and stride of each convolution. By default DQN's three for Atari, or one of
-            16 channels for an image under 36 pixels a side.
+        layers: The channels, kernel size and stride of each convolution. By default DQN's three for Atari, or one of 16
+            channels for an image under 36 pixels a side.
         hidden_sizes: The width of each fully connected layer.
-        activation: As for `MLP`.
+        activation: The activation of every layer, named as for `MLP`.
     """
 
     def __init__(

@@ -83,6 +83,9 @@ class RecurrentCore(Memory):
 class Recurrent(Network):
     """Recurrent layers. Choosing them as an actor or a critic is all it takes to give that network memory.
 
+    Each env and each agent has its own state, which is zeroed when its episode starts, even in the middle of a training
+    sequence. The layers always run in float32.
+
     Args:
         hidden_size: The width of each layer.
         num_layers: How many are stacked.

@@ -50,6 +50,14 @@ class Policy:
     training, so it is called once for each step of the plain env. Observations with a leading axis stand for that many
     envs, and each has its own memory.
 
+    A shape that could be one observation or a batch, such as four frames under `frame_stack=4`, is read as one, unless
+    `reset(mask)` has announced a batch of that size. A policy with memory, a frame stack or repeated actions refuses a
+    batch of another size until `reset()`. It stops repeating an action as soon as the mask forbids it.
+
+    A policy that learned from named columns takes a dict, a named tuple, a numpy record or a pandas row with those
+    names in any order, and ignores other entries. A DataFrame, a structured array or a list of such rows is a batch. A
+    plain array is read in the order of training, which `lightning-rl inspect` shows.
+
     Args:
         reachable: For a Decision Transformer, the returns that its log achieved. A target far beyond gets one warning.
     """
@@ -133,6 +141,10 @@ class Policy:
 
     def as_module(self, env: "EnvBase | None" = None) -> "PolicyModule":
         """Return the policy as a `TensorDictModule`, for `env.rollout` and TorchRL's collectors.
+
+        It keeps its memory, frame stack and context in the entry "policy_state". Each env of a batch forgets when its
+        episode ends or a reset changes its observation, and with an `InitTracker` at every reset. Use one module for
+        one env or collector at a time.
 
         Args:
             env: The TorchRL env that it will act in, whose action spec it then follows. Discrete actions need it,

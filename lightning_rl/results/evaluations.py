@@ -44,7 +44,8 @@ class Evaluation(Metric):
     """One policy's return in one env. `evaluation["return"]` reads it by the names that the command prints.
 
     Attributes:
-        env_kwargs: The values that the grid gave the env.
+        env_kwargs: The values that the grid gave the env. A secret is shown as "secret_1", and an object by its type
+            and its place.
         metrics: "return", "length" and those from `info`, by the names that training logs them under.
         returns: Each episode's, in the same order for all policies.
         notes: How the policy met the env, where that differs from the plain env.
@@ -117,7 +118,11 @@ class Comparison(list[Evaluation]):
         return pd.concat([pd.DataFrame(labels), numbers], axis=1)
 
     def plot(self, path: PathLike | None = None, metric: str = "return") -> "Figure":
-        """Draw a metric's means and intervals, over the grid if there is one. Write the picture if `path` is given."""
+        """Draw a metric's means and intervals, over the grid if there is one. Write the picture if `path` is given.
+
+        The argument with the most values runs along the axis, with a panel for each combination of the others, up to
+        30.
+        """
         return draw_ranking([each.to_dict() for each in self], metric, path)
 
     def __repr__(self) -> str:

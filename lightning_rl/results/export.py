@@ -27,7 +27,25 @@ def export_policy(
 
     The description is also stored in the file, under "lightning_rl": in ONNX's metadata, or as an extra file.
 
+    It lists the inputs and outputs, the order of named `columns` and of `categories`, and the env's `wrappers`, which
+    the graph does not hold.
+
+    | Input | Present | Meaning |
+    |---|---|---|
+    | `observation`, or `observation_KEY` | Always | Raw values: float32, int64 if discrete, or an image's own type |
+    | `action_mask` | If trained with masks | True for each legal action, with all parts in one flat array |
+    | `previous_reward`, `target_return` | For a Decision Transformer | The last reward, and the return to ask for |
+    | `is_init` | With memory, a context or a frame stack | True at an episode's first step |
+    | `state` | Likewise | Zero at first, and then the last `next_state` |
+
+    The outputs are `action`, or `action_KEY` for each part, and `next_state` if there is a state. Nested keys are
+    joined by `_`. Words go in as one-hot codes and come out as an index. Tensors are `[batch, ...]`. With many agents
+    they are `[batch, agents, ...]`, and each name starts with its group's.
+
     Args:
+        model: A model or a `Policy`.
+        path: The file, whose suffix chooses the format.
+        batch_size: The size of the leading axis, which is fixed.
         agent: With many agents, the one to export. Its inputs and outputs then have no agent axis.
     """
     path = Location(path)

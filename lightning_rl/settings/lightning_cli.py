@@ -41,6 +41,7 @@ from lightning_rl.settings.checks import check_keys, check_optimizer_values, che
 from lightning_rl.settings.classes import OPTIMIZER_KINDS, Settings, build_value, find
 from lightning_rl.settings.command_line import hidden_arguments, split_flags
 from lightning_rl.settings.config_files import parse_names
+from lightning_rl.settings.help import asks_for_help, class_help
 from lightning_rl.settings.merging import gather, read_flags, type_at
 from lightning_rl.settings.names import disguise, holds_names, read_flag, reveal
 from lightning_rl.settings.saved import find_missing, saved_settings, with_defaults_of_its_time
@@ -248,9 +249,9 @@ def _sort_flags(words: Sequence[str]) -> tuple[list[tuple[str, str]], list[tuple
     _quieten()
     flags = split_flags(words)
     for key, name in flags:
-        if key in (f"{section}.help" for section in ("model", "data", *OPTIMIZER_KINDS)):
-            cls = find(name, key.removesuffix(".help"))
-            _instantiate({}, [(key, f"{cls.__module__}.{cls.__name__}")], print_config=False)
+        if asks_for_help(key):
+            print(class_help(key.removesuffix(".help"), name))
+            sys.exit(0)
     passed = [(key, value) for key, value in flags if key.startswith(PARSER_FLAGS)]
     check_trainer_keys(key.split(".")[1].rstrip("+") for key, _ in passed)
     return [flag for flag in flags if flag not in passed], passed

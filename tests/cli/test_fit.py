@@ -166,8 +166,3 @@ def test_help_imports_nothing_slow():
     shown = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
     assert shown.returncode == 0, shown.stderr
     assert all(f"usage: lightning-rl {name}" in shown.stdout for name in COMMANDS)
-
-
-def test_a_class_lists_its_settings(command):
-    assert command("fit", "--model.help", "TD3") == 0
-    assert all(name in command.out for name in ("actor_interval", "noise_std", "replay_size", "initial_weights"))

@@ -21,6 +21,8 @@ class KeyToDoor(gym.Env[np.ndarray, np.int64]):
     The observation is the room as a one-hot code, the share of its steps that are left, the agent's row and column, and
     the offset to the key or the door if one is there. After the first room it does not show whether the key was taken.
 
+    `info["has_key"]` reports the key.
+
     Args:
         size: The cells along each side of a room.
         wait_steps: The steps in the empty room.

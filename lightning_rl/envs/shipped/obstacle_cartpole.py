@@ -44,15 +44,41 @@ def draw_obstacles(generator: np.random.Generator, count: int) -> world.Centres:
 class ObstacleCartPole(gym.Env[np.ndarray, np.ndarray]):
     """Drive from x = -20 to x = 20 without leaving the track or touching an obstacle with the pole.
 
-    The action is the force on the cart, as a share of 300 N. The reward is 0.1 for each metre gained, plus 20 at
-    the goal or minus 10 for a collision; both end the episode. The observation, scaled to [-1, 1], is the position,
-    the speed, the angle's cosine and sine, the angular speed, and the offsets (x, y) to the next two obstacles.
+    The action is the force on the cart, as a share of 300 N, and is clipped to [-1, 1]. The reward is 0.1 for each
+    metre gained, plus 20 at the goal or minus 10 for a collision, so a success returns about 24. Both end the episode,
+    and `info` reports them as "is_success" and "collision". The registered id truncates after 200 steps. There is a
+    collision when the cart passes x = ±30, or when any point of the pole, its pivot included, touches a square. The
+    cart starts at rest with the pole upright, and each of the four state variables gets uniform noise of ±0.05.
+
+    | Index | Observation, clipped to [-1, 1] |
+    |---|---|
+    | 0, 1 | The cart's position / 30, and its speed / 40 |
+    | 2, 3, 4 | The cosine and the sine of the pole's angle θ, and its angular speed / 2 |
+    | 5, 6 | The offset from the pivot to the next obstacle's centre, as Δx / 20 and Δy / 5 |
+    | 7, 8 | The same for the obstacle after that one |
+
+    An obstacle stays the next one until its centre is 4.5 m behind the cart. Where there is no further one, its two
+    numbers are (1, 0). A random layout divides x from -12 to 18 into equal stretches with one square each, above or
+    below the track, whose nearest edge is 1.5 to 2.2 m from the pivot's height. A pole within 36° of horizontal clears
+    them all. The present layout is the attribute `obstacles`.
+
+    The cart's mass M is 10 kg. The pole's length L is 2.5 m, from a pivot at height 0.5 m. Its mass m of 5 kg is
+    centred on the tip, with an inertia I of 10 kg m² about that point. Gravity g is 9.8 m/s², there is no friction, and
+    squares have a side of 4 m.
+
+    ```text
+    (M + m) x'' + m L cos θ θ''      = F + m L sin θ θ'²
+    m L cos θ x'' + (I + m L²) θ''   = m g L sin θ
+    ```
+
+    A step lasts 0.05 s, in five midpoint substeps with a collision test after each. The speed is limited to ±40 m/s and
+    the angular speed to ±2 rad/s. The pole can turn all the way round, passing through the track.
 
     Args:
-        obstacles: The squares' centres, as [x, y] pairs. Without them, centres are drawn.
+        obstacles: The squares' centres, as `[x, y]` pairs. Without them, centres are drawn.
         obstacle_seed: Draws one layout for all episodes. Without it, each reset draws a new one.
         num_obstacles: How many to draw.
-        render_mode: "rgb_array", which needs no screen, or "human".
+        render_mode: "rgb_array", which needs no screen, or "human". Both need the `video` extra.
     """
 
     metadata = {"render_modes": ["human", "rgb_array"], "render_fps": round(1 / STEP_SECONDS)}  # noqa: RUF012
