@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-quick lint install-check gpu-check
+.PHONY: demo test test-quick lint docs serve-docs install-check gpu-check
 
 demo: $(VENV)/.core  ## Train PPO on CartPole, then play 20 fresh episodes.
 	rm -rf runs/demo
@@ -21,6 +21,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev  ## Build the manual into site/. A broken link or anchor fails it.
+	$(BIN)/mkdocs build --strict
+
+serve-docs: $(VENV)/.dev  ## Show the manual on localhost.
+	$(BIN)/mkdocs serve
 
 install-check: $(VENV)/.dev  ## Train from a built wheel and from a git URL, outside the checkout.
 	bash .ci/install-check $(BIN)/python

@@ -10,12 +10,20 @@ import lightning as L
 import lightning_rl.algorithms  # noqa: F401  (before the Trainer is replaced)
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
+# An example whose first line names a file, as "# rooms.py" does, can be imported by the others.
+MODULES = {named[1]: code for code in EXAMPLES.values() if (named := re.match(r"# (\w+)\.py\n", code))}
+
+
+def provide_modules(monkeypatch):
+    for name, code in MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module := types.ModuleType(name))
+        exec(compile(code, name, "exec"), vars(module))
 
 
 def run_example(name, code, monkeypatch):
@@ -27,6 +35,7 @@ def run_example(name, code, monkeypatch):
         trainers.append(original(**arguments | limits))
         return trainers[-1]
 
+    provide_modules(monkeypatch)
     monkeypatch.setattr(L, "Trainer", trainer)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     exec(compile(code, name, "exec"), vars(module))

@@ -3,7 +3,6 @@ import pickle
 from pathlib import Path
 
 import gymnasium as gym
-import lightning as L
 import numpy as np
 import pytest
 import yaml
@@ -102,11 +101,3 @@ def test_inspect_takes_the_reading_options(command):
     assert figures == [2, 2, 1.5, 1.75, 2, 0.5]
     assert "over the limit" in command("inspect log.txt --max_gigabytes 1e-9 --columns", columns)
     assert "no such file" in command("inspect missing.h5")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["offline.md", "your-data.md"])
-def test_the_example_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    L.seed_everything(0)
-    exec((ROOT / "docs" / page).read_text().split("```python")[1].split("```")[0], {})
