@@ -2,6 +2,8 @@
 model:
   class_path: SAC
   init_args:
+    gamma: 0.99
+    n_steps: 1
     actor: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     critic: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     lr: 3e-4

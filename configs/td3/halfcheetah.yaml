@@ -2,6 +2,7 @@
 model:
   class_path: TD3
   init_args:
+    gamma: 0.99
     actor: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     critic: {class_path: MLP, init_args: {hidden_sizes: [256, 256]}}
     lr: 3e-4

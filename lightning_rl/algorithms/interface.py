@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_rl import internals
 from lightning_rl.algorithms import queries
 from lightning_rl.algorithms.constraint import CostLimit, settled_cost
+from lightning_rl.algorithms.horizon import discount_for, n_steps_for
 from lightning_rl.checkpoints.initial_weights import Origin, starting_weights
 from lightning_rl.checkpoints.stored_settings import RestorableModule
 from lightning_rl.compile.parts import CompiledParts
@@ -47,6 +48,8 @@ from lightning_rl.training.hooks import UPDATE_HOOKS, overrides
 from lightning_rl.training.metrics import MetricMeans, as_metric
 from lightning_rl.training.optimizers import Optimizers, Schedule, ScheduleName
 from lightning_rl.training.update import ParameterGroups, Update
+
+T = TypeVar("T")
 
 
 class AlgorithmInterface(RestorableModule, ABC):
@@ -95,6 +98,8 @@ class AlgorithmInterface(RestorableModule, ABC):
     cost_limit: float | None = None
     default_num_envs = 1
     adam_eps = 1e-8
+    discount_range = (0.9, 0.99)  # Where a `gamma` of None may lie.
+    _awaiting_horizon: tuple[str, ...] = ()
     data_module = "RolloutDataModule"
     # The algorithms to suggest when this one does not fit the env's agents or actions.
     for_other_agents = "MAPPO, MADDPG or VDN"
@@ -167,6 +172,28 @@ class AlgorithmInterface(RestorableModule, ABC):
             refuse_batch_norm_with_memory(self)
             self.spaces.check_names()
         self.run = run
+        self.settle_horizon(run.step_limit)
+
+    def or_by_horizon(self, name: str, value: T | None) -> T:
+        """Return `gamma` or `n_steps`. None follows from the env's step limit, once the first run begins."""
+        if value is not None:
+            return value
+        self._awaiting_horizon += (name,)
+        return self.stored_or(name, self._horizon_defaults(None)[name])
+
+    def settle_horizon(self, step_limit: int | None) -> None:
+        """Work out the arguments that wait for a step limit. From here on they stay, also in checkpoints."""
+        if not self._awaiting_horizon:
+            return
+        self.take_over_attributes()
+        for name in self._awaiting_horizon:
+            if self.arguments.get(name) is None:  # Or it has been assigned since.
+                setattr(self, name, self.or_default(name, None, self._horizon_defaults(step_limit)[name]))
+        self._awaiting_horizon = ()
+        self.forget_assignments()
+
+    def _horizon_defaults(self, step_limit: int | None) -> dict[str, Any]:
+        return {"gamma": discount_for(step_limit, *self.discount_range), "n_steps": n_steps_for(step_limit)}
 
     def learn_from_log(self, split: TrainingSplit) -> None:
         """Take the logged episodes that the run's batches come from. This follows `begin`."""

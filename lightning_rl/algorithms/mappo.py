@@ -45,10 +45,11 @@ class MAPPO(PPO):
         rewards: Rewards = "individual",
         normalize_rewards: bool = False,
         normalize_values: bool = True,
+        gamma: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            actor, critic, normalize_rewards=normalize_rewards, normalize_values=normalize_values, **kwargs
+            actor, critic, normalize_rewards=normalize_rewards, normalize_values=normalize_values, gamma=gamma, **kwargs
         )
         self.critic_view = check_choice("critic_view", critic_view, ("central", "local"))
         self.share_parameters = share_parameters

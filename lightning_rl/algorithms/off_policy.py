@@ -97,12 +97,12 @@ class OffPolicyAlgorithm(Algorithm):
     | `train/clipped` | With `atoms`, the target's probability beyond them. Above a few per cent, widen `value_range` |
 
     Args:
-        gamma: The discount.
+        gamma: The discount. None is `1 - 2.5 / T` for an env whose step limit is T, within 0.9 and 0.99.
         batch_size: Transitions per update and device, or windows with memory. By default 128, or 32 windows.
         updates_per_frame: Updates for each frame that a device collects; 0.25 is one every four frames.
         rollout_steps: Steps per env between two rounds of updates. By default the fewest that earn an update.
         prefill_frames: Frames of random actions before the first update. By default they follow from `prefill_share`.
-        n_steps: The rewards that are summed before bootstrapping.
+        n_steps: The rewards that are summed before bootstrapping. None is 3 from a step limit of 500, and else 1.
         tau: The share by which target networks move after each update.
         target_interval: If set, targets are copied whole after this many updates, and `tau` is not used.
         epsilon_start: The probability of a random legal action after the prefill.
@@ -169,12 +169,12 @@ class OffPolicyAlgorithm(Algorithm):
 
     def __init__(
         self,
-        gamma: float = 0.99,
+        gamma: float | None = 0.99,
         batch_size: int | None = None,
         updates_per_frame: float = 1.0,
         rollout_steps: int | None = None,
         prefill_frames: int | None = None,
-        n_steps: int = 1,
+        n_steps: int | None = 1,
         tau: float = 0.01,
         target_interval: int | None = None,
         epsilon_start: float = 0.0,
@@ -203,13 +203,13 @@ class OffPolicyAlgorithm(Algorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.gamma = check_number("gamma", gamma, 0, 1)
+        self.gamma = check_number("gamma", self.or_by_horizon("gamma", gamma), 0, 1)
         self.batch_size = optional(check_count, "batch_size", batch_size)
         self.updates_per_frame = check_positive("updates_per_frame", updates_per_frame)
         self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
         self.prefill_frames = None if prefill_frames is None else check_count("prefill_frames", prefill_frames, low=0)
         self.prefill_share = check_number("prefill_share", prefill_share, 0, 1)
-        self.n_steps = check_count("n_steps", n_steps)
+        self.n_steps = check_count("n_steps", self.or_by_horizon("n_steps", n_steps))
         self.tau = check_positive("tau", tau, high=1)
         self.target_interval = optional(check_count, "target_interval", target_interval)
         self.epsilon = Epsilon(epsilon_start, epsilon_end, epsilon_decay)

@@ -57,7 +57,7 @@ class PPO(Algorithm):
             Normal's actions are clipped to the bounds, and a Beta needs finite bounds.
         lr: The actor's learning rate.
         critic_lr: The critic's learning rate; by default `lr`.
-        gamma: The discount.
+        gamma: The discount. None is `1 - 2.5 / T` for an env whose step limit is T, within 0.9 and 0.99.
         gae_lambda: From 0 (one-step advantages: biased, steady) to 1 (whole returns: unbiased, noisy).
         rollout_steps: Steps per env in a rollout. By default enough for 1024 frames per device.
         batch_size: Frames per minibatch and device. Frames left over are spread among the minibatches.
@@ -102,7 +102,7 @@ class PPO(Algorithm):
         distribution: DistributionName = "auto",
         lr: float = 5e-4,
         critic_lr: float | None = None,
-        gamma: float = 0.99,
+        gamma: float | None = 0.99,
         gae_lambda: float = 0.95,
         rollout_steps: int | None = None,
         batch_size: int = 64,
@@ -132,7 +132,7 @@ class PPO(Algorithm):
         self._encoder_network = None if encoder is None else as_network("encoder", encoder)
         self.distribution = check_choice("distribution", distribution, DISTRIBUTIONS)
         self.critic_lr = optional(check_positive, "critic_lr", critic_lr)
-        self.gamma = check_number("gamma", gamma, 0, 1)
+        self.gamma = check_number("gamma", self.or_by_horizon("gamma", gamma), 0, 1)
         self.gae_lambda = check_number("gae_lambda", gae_lambda, 0, 1)
         self.rollout_steps = optional(check_count, "rollout_steps", rollout_steps)
         self.batch_size = check_count("batch_size", batch_size)

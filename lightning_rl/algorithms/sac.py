@@ -34,7 +34,10 @@ class SAC(SoftActorCritic):
         critic_lr: The critics' learning rate; by default `lr`.
         cost_limit: The most that a step of the deterministic policy may cost on average. The data names the `cost`.
         schedule: How the learning rates fall over the run.
+        gamma: The discount. None is `1 - 2.5 / T` for an env whose step limit is T, within 0.99 and 0.995.
     """
+
+    discount_range = (0.99, 0.995)
 
     def __init__(
         self,
@@ -47,10 +50,13 @@ class SAC(SoftActorCritic):
         critic_lr: float | None = None,
         cost_limit: float | None = None,
         schedule: ScheduleName = "linear",
+        gamma: float | None = None,
+        n_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
         rates: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule}
-        super().__init__(temperature, target_entropy, actor=actor, critic=critic, **rates, **kwargs)
+        returns: dict[str, Any] = {"gamma": gamma, "n_steps": n_steps}
+        super().__init__(temperature, target_entropy, actor=actor, critic=critic, **rates, **returns, **kwargs)
         self.learn_temperature = learn_temperature
         self.cost_limit = optional(check_number, "cost_limit", cost_limit)
         if cost_limit is not None and self.hindsight_goals:

@@ -34,9 +34,11 @@ class TD3(DeterministicActorCritic):
         output_penalty: The weight of the actor's squared outputs in its loss, as in `DDPG`.
         schedule: How the learning rates fall over the run.
         n_steps: The rewards that are summed before bootstrapping.
+        gamma: The discount. None is `1 - 2.5 / T` for an env whose step limit is T, within 0.99 and 0.995.
     """
 
     diverges_offline = True
+    discount_range = (0.99, 0.995)
 
     def __init__(
         self,
@@ -53,10 +55,11 @@ class TD3(DeterministicActorCritic):
         output_penalty: float | None = 0.01,
         schedule: ScheduleName = "linear",
         n_steps: int = 3,
+        gamma: float | None = None,
         **kwargs: Any,
     ) -> None:
         own: dict[str, Any] = {"lr": lr, "critic_lr": critic_lr, "schedule": schedule, "n_steps": n_steps}
-        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, **own, **kwargs)
+        super().__init__(noise, noise_std, ou_theta, actor=actor, critic=critic, gamma=gamma, **own, **kwargs)
         self.output_penalty = None if output_penalty is None else check_number("output_penalty", output_penalty, 0)
         self.actor_interval = check_count("actor_interval", actor_interval)
         self.target_noise_std = check_number("target_noise_std", target_noise_std, 0)

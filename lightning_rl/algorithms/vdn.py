@@ -31,9 +31,10 @@ class VDN(DQN):
         critic: Network | nn.Module | None = None,
         share_parameters: bool = True,
         agent_ids: bool = False,
+        gamma: float | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(critic, **kwargs)
+        super().__init__(critic, gamma=gamma, **kwargs)
         self.share_parameters = share_parameters
         self.agent_ids = agent_ids
 

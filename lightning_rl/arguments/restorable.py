@@ -78,13 +78,18 @@ class Restorable(Configurable):
         record[name] = value
         return value
 
+    def stored_or(self, name: str, default: T) -> T:
+        """Return what an argument of None stood for in the stored run, or else `default`."""
+        stored: T = self._construction.stand_ins.get(name + FOR_NONE, default)
+        return stored
+
     def or_default(self, name: str, value: T | None, default: T) -> T:
         """Return an argument, or for None the default that the class works out. That is recorded as its value."""
         made = self._construction
         made.usual.setdefault(name + FOR_NONE, default)
         if value is not None:
             return value
-        resolved: T = made.stand_ins.get(name + FOR_NONE, default)
+        resolved = self.stored_or(name, default)
         is_none = name in self.arguments and self.arguments[name] is None
         if is_none:
             made.chosen.discard(name)

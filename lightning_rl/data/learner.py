@@ -38,6 +38,7 @@ class Run:
         total: Where the run ends, in frames (offline: in updates), if that is known.
         epoch_length: An epoch's length in the same unit, if it is not a share of the run.
         max_steps: The updates that schedules follow where there is no total.
+        step_limit: The steps after which the envs cut an episode, where that is known.
         progress: The share of the run that is done, from 0 to 1, taken at the middle of the present rollout.
         rng: The generator for shuffling and sampling batches. Each rank has its own.
     """
@@ -48,6 +49,7 @@ class Run:
     total: int | None = None
     epoch_length: int | None = None
     max_steps: int | None = None
+    step_limit: int | None = None
     progress: float = 0.0
     rng: np.random.Generator = field(init=False)
 

@@ -226,6 +226,11 @@ class RolloutDataModule(ExperienceDataModule):
     def spaces(self) -> Spaces:
         return self._probed.spaces
 
+    @property
+    def step_limit(self) -> int | None:
+        """The steps after which the env cuts an episode, where that is known."""
+        return self._probed.step_limit
+
     def join(self, world: World) -> None:
         super().join(world)
         self._check_instance(world)
@@ -288,7 +293,8 @@ class RolloutDataModule(ExperienceDataModule):
             epoch_length = epoch_length or DEFAULT_FRAMES_PER_EPOCH
             total = limits.max_epochs * epoch_length
         own = self._probed.own_batch * max(1, self.num_workers) or self.num_workers or learner.default_num_envs
-        return Run(self.run_seed, self.world, self.num_envs or own, total, epoch_length, limits.max_steps)
+        lengths = (total, epoch_length, limits.max_steps, self.step_limit)
+        return Run(self.run_seed, self.world, self.num_envs or own, *lengths)
 
     def planned_run(self, learner: Learner, limits: Limits) -> Run | None:
         run = self._make_run(learner, limits)

@@ -238,6 +238,7 @@ class Probe:
         plays_itself: As for `EnvTraits`.
         is_instance: Whether the env is the user's only one.
         best_metric: The evaluation's metric that picks the best checkpoint, unless the user names one.
+        step_limit: As for `EnvTraits`.
     """
 
     spaces: Spaces
@@ -250,6 +251,7 @@ class Probe:
     plays_itself: bool
     is_instance: bool
     best_metric: str
+    step_limit: int | None
 
     @classmethod
     def of(cls, envs: Envs) -> "Probe":
@@ -268,4 +270,5 @@ class Probe:
             plays_itself=traits.plays_itself,
             is_instance=traits.user_owned,
             best_metric=traits.scoreboard.best_metric if traits.scoreboard else "return",
+            step_limit=traits.step_limit,
         )

@@ -67,10 +67,12 @@ class Federated(Algorithm):
             at random among equals.
         save_interval: The rounds between saves of last.ckpt and the clients' files, besides the end of each epoch. By
             default every round, as far as saving then takes under a tenth of the time.
-        timeout: The seconds that a process waits for the others before it stops with an error.
+        timeout: The seconds that a process waits for the others before it stops with an error. It must exceed the
+            difference between the lengths of two processes' rounds.
         private: The parts that never leave a client, by words from the keys of `state_dict`: "critics", "head".
-        merge_rule: How the server's parameters follow from the clients'. By default `FedAvg()`.
-        fine_tune_frames: So many of a client's `total_frames` come after the last merge.
+        merge_rule: How the server's parameters follow from the clients'. `SharedAdam()` learns best, with a
+            `merge_interval` of 10. The default is `FedAvg()`, which sends the least.
+        fine_tune_frames: So many of a client's `total_frames` come after the last merge, rounded up to whole rollouts.
         drop_failed_clients: Whether a client whose env raises an error is left out from then on, with a warning.
         log_clients: Whether each client's own metrics and replay size are logged, beside their means.
         keep_interval: If set, the server's weights are kept in a file of their own after every so many merges.
@@ -252,6 +254,7 @@ class Federated(Algorithm):
         Return the updates that all clients together will make, if the Trainer's `max_steps` says so.
         """
         self.roster.admit(len(data.clients), data.left_out)
+        self._settle_clients_horizon(data)
         earlier = self.client_models
         self.clients = {}
         self.client_models = {}
@@ -274,6 +277,13 @@ class Federated(Algorithm):
         for client in self.clients.values():
             client.choose_compiling(each, len(self.clients))
         return updates
+
+    def _settle_clients_horizon(self, data: FederatedDataModule) -> None:
+        """Give the server, and so all clients, the defaults that follow from the longest of their step limits."""
+        own = [each.step_limit or 0 for each in data.own.values()]
+        longest = max((limit for rank in data.world.gather(own) for limit in rank), default=0)
+        for algorithm in (self._built_server(), self._own_algorithm()):
+            algorithm.settle_horizon(longest or None)
 
     def choose_compiling(self, limits: Limits, copies: int = 1) -> None:
         """Leave it to each client."""

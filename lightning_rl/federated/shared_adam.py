@@ -11,6 +11,9 @@ from lightning_rl.errors import UsageError
 from lightning_rl.federated.merging import Contributions, MergeRule, require_adam
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# From so many updates in a round, a client's steps are no longer than its own noise allows. With longer ones it would
+# drift too far before the merge.
+LONG_ROUND = 50
 
 
 class SharedAdam(MergeRule):
@@ -91,7 +94,9 @@ def _message(
     gradient = _mean_gradient(first, state["exp_avg"], fresh_first)
     variance = second - (1 - fresh_second) * state["exp_avg_sq"] - fresh_second * gradient.square()
     # The clients' batches are independent, so their variances enter the mean's with the squares of their shares.
-    return torch.cat([pull, first, share * variance.clamp(min=0), numbers.flatten()])
+    updates = max(row[0] - step for row, step in zip(rows, before, strict=True))
+    kept = max(share, min(1.0, updates / LONG_ROUND))
+    return torch.cat([pull, first, kept * variance.clamp(min=0), numbers.flatten()])
 
 
 def _numbers(group: dict | None, own: dict[str, Tensor] | None, step_before: float) -> tuple[float, ...]:

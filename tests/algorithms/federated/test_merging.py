@@ -120,10 +120,11 @@ def noted_pendulum(g):
 
 
 @pytest.mark.slow
-def test_two_processes_equal_one_and_make_only_their_own_envs(tmp_path):
+@pytest.mark.parametrize("rule", [lrl.FedAvg, lrl.SharedAdam])
+def test_two_processes_equal_one_and_make_only_their_own_envs(tmp_path, rule):
     def run(folder, **settings):
         data = lrl.FederatedDataModule(noted_pendulum, [{"g": 7}, {"g": 10}, {"g": 13}], None, [{"g": 5}], **SHARED)
-        model = lrl.Federated(algorithm(), 3, client_weights=[1, 2, 3], participation=0.67)
+        model = lrl.Federated(algorithm(), 3, client_weights=[1, 2, 3], participation=0.67, merge_rule=rule())
         fitter = trainer(default_root_dir=tmp_path / folder, **settings)
         fitter.fit(model, data)
         files = sorted((tmp_path / folder).glob("checkpoints/clients/*.ckpt"))

@@ -79,12 +79,13 @@ def test_clients_that_agree_step_as_one_of_them_would_alone():
     torch.testing.assert_close(merged, parameters_to_vector(alone).detach())
 
 
-def test_the_shared_second_moment_has_the_noise_of_the_mean_gradient():
+@pytest.mark.parametrize("interval, noise", [(10, 4**2 / 4), (50, 4**2)])
+def test_the_shared_second_moment_has_the_noise_of_the_mean_gradient_unless_rounds_are_long(interval, noise):
     torch.manual_seed(0)
     losses = [lambda x: x @ (1 + 4 * torch.randn_like(x))] * 4
-    _, state = federate(lrl.SharedAdam(), losses, [0.25] * 4, 40, 10)
+    _, state = federate(lrl.SharedAdam(), losses, [0.25] * 4, 400 // interval, interval)
     assert state["step"].tolist() == [400, 400]
-    assert state["exp_avg_sq"].mean() / (1 - 0.999**400) == pytest.approx(1 + 4**2 / 4, rel=0.1)
+    assert state["exp_avg_sq"].mean() / (1 - 0.999**400) == pytest.approx(1 + noise, rel=0.1)
 
 
 def test_between_merges_a_client_with_more_at_stake_keeps_more_say():
@@ -130,6 +131,13 @@ def test_all_clients_targets_trail_the_merged_weights(inner, share):
     assert not torch.equal(first[0], vector(model.critics))
     for each in (model, *client_models(model)):
         torch.testing.assert_close(vector(each.targets["critics"]), first[0].lerp(vector(model.critics), share))
+
+
+def test_a_process_sends_three_numbers_for_each_parameter_however_many_clients_it_has(monkeypatch):
+    sent = []
+    monkeypatch.setattr(World, "sum", lambda world, values: sent.append(values.numel()) or values)
+    federate(lrl.SharedAdam(), [torch.sum] * 5, [0.2] * 5, 1, 10)
+    assert sent == [3 * 10 + 6 * 2]
 
 
 def test_a_client_that_joins_starts_with_the_shared_adam():
