@@ -32,6 +32,7 @@ class Client:
     Args:
         fine_tune_frames: The frames at the end of its run that no merge follows.
         may_fail: Whether an error from its envs is noted in `failure`, and not raised.
+        merges_within_rollouts: Whether an on-policy algorithm's round may end before its rollout is used up.
 
     Attributes:
         episodes: The return and the length of every training episode so far.
@@ -48,12 +49,14 @@ class Client:
         limits: Limits,
         fine_tune_frames: int = 0,
         may_fail: bool = False,
+        merges_within_rollouts: bool = False,
     ) -> None:
         self.name = name
         self.model = model
         self.data = data
         self.accumulate = limits.accumulate
         self.may_fail = may_fail
+        self._stops_anywhere = model.off_policy or merges_within_rollouts
         self.failure: str | None = None
         self.took_all = True
         model.trainer = trainer  # For its precision and clipping.
@@ -106,17 +109,17 @@ class Client:
 
     def round_length(self, interval: int) -> int:
         """Return the most updates that `train` makes."""
-        batches_of = None if self.model.off_policy else self.model.planned_batches(self.loop.run)
+        batches_of = None if self._stops_anywhere else self.model.planned_batches(self.loop.run)
         rollout = 1 if batches_of is None else math.lcm(batches_of(1), self.accumulate) // self.accumulate
         return math.ceil(interval / rollout) * rollout
 
     def train(self, interval: int) -> None:
         """Act and learn for `interval` updates, or until the run is over or its fine-tuning is due.
 
-        An on-policy algorithm goes on to the end of its rollout, since a merge would make the rest of that stale.
+        An on-policy algorithm usually goes on to the end of its rollout, since a merge would make the rest stale.
         """
         updates = self.model.updates
-        goal = (updates // interval + 1) * interval if self.model.off_policy else updates + interval
+        goal = (updates // interval + 1) * interval if self._stops_anywhere else updates + interval
         with isolated():
             restore_globals(self._random_state)
             try:
@@ -137,7 +140,7 @@ class Client:
             updated = count % self.accumulate == 0 or loop.done
             model.updater.run(drawn, updated, self.accumulate, self._scaler)
             loop.look_ahead()
-            if model.updates >= goal and model.off_policy:
+            if model.updates >= goal and self._stops_anywhere:
                 return
             if updated and loop.between_rounds and (model.updates >= goal or merging != self.merging):
                 return

@@ -54,10 +54,12 @@ class MergeRule(Configurable, ABC):
     Attributes:
         shares_targets: Whether each merge gives the clients the server's target networks, which trail the merged
             parameters. Every process can work those out, so nothing more is sent.
+        within_rollouts: Whether PPO's clients are merged between a rollout's updates too, and not only after the last.
     """
 
     part_of_model = True
     shares_targets = False
+    within_rollouts = False
 
     def check(self, optimizer: Optimizer) -> None:
         """Refuse, before training starts, clients whose optimiser the rule cannot work with."""

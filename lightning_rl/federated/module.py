@@ -58,8 +58,8 @@ class Federated(Algorithm):
 
     Args:
         algorithm: What each client runs, such as `DDPG()` or `PPO()`. It is copied, with its weights if it has any.
-        merge_interval: A client's updates in each round; an on-policy one goes on to the end of its rollout. With
-            None, clients train independently, and the first one's weights stand in for the server's.
+        merge_interval: A client's updates in each round; an on-policy one goes on to the end of its rollout, unless
+            the rule is `SharedAdam`. With None, clients train independently, and the first stands in for the server.
         average_targets: Whether target networks are averaged too. Otherwise each client's trail its own networks,
             or with `SharedAdam` the server's.
         client_weights: Each client's weight in the average. By default they are equal.
@@ -259,7 +259,8 @@ class Federated(Algorithm):
         self.clients = {}
         self.client_models = {}
         self._parts = {self.server: self._parts_of(self._built_server())}
-        options = (self.fine_tune_frames if self.merge_interval else 0, self.drop_failed_clients)
+        merges = self.merge_interval is not None
+        options = (self.fine_tune_frames * merges, self.drop_failed_clients, self.merge_rule.within_rollouts and merges)
         for number, own in data.own.items():
             model = self.client_models[number] = copy_modules(self.server).to(self.device)
             if self.optimizer_choice.optimizer is not None:

@@ -28,6 +28,7 @@ class SharedAdam(MergeRule):
     """
 
     shares_targets = True
+    within_rollouts = True
 
     def check(self, optimizer: Optimizer) -> None:
         require_adam(self, optimizer)

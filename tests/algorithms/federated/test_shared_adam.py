@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 import lightning_rl as lrl
 from lightning_rl.distributed import World
 from lightning_rl.federated import Contributions
-from tests.algorithms.federated.tiny import LAST, BeforeMerge, algorithm, client_models, fit, pendulums, vector
+from tests.algorithms.federated.tiny import LAST, BeforeMerge, algorithm, client_models, fit, pendulums, ppo, vector
 from tests.toys import same_weights
 
 
@@ -138,6 +138,16 @@ def test_a_process_sends_three_numbers_for_each_parameter_however_many_clients_i
     monkeypatch.setattr(World, "sum", lambda world, values: sent.append(values.numel()) or values)
     federate(lrl.SharedAdam(), [torch.sum] * 5, [0.2] * 5, 1, 10)
     assert sent == [3 * 10 + 6 * 2]
+
+
+def test_ppo_merges_between_a_rollouts_updates_and_resumes_there():
+    def run(**trainer):
+        return fit(lrl.Federated(ppo(), 3, merge_rule=lrl.SharedAdam()), pendulums(num_envs=1), **trainer)
+
+    assert run(default_root_dir="run", max_steps=2).updates == 2 * 6
+    whole = run()
+    assert (whole.roster.merges, whole.updates) == (7, 2 * 20)
+    assert same_weights(run(ckpt_path=LAST), whole)
 
 
 def test_a_client_that_joins_starts_with_the_shared_adam():
