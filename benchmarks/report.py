@@ -8,7 +8,7 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.scores import converted, deploying, suite
+from benchmarks.scores import converted, deploying, federated, suite
 from benchmarks.speed import rounds, tables
 from benchmarks.speed.settings import STEPPING
 from benchmarks.speed.tables import table
@@ -163,6 +163,8 @@ def speed_sections() -> dict[str, str]:
         "build": tables.build_table(speed),
         "stepping": tables.stepping_table(speed),
         "features": tables.feature_table(features),
+        "joined": tables.joined_table(read_speed("joined")),
+        "default_cost": tables.default_cost_table(read_speed("default_cost")),
         "interfaces": tables.interface_table(interfaces),
         "ddp": tables.ddp_sentence(ddp),
     }
@@ -181,6 +183,7 @@ def main() -> None:
         scores=score_table({name: saved for name, saved in scores.items() if name not in (*on_mujoco, *MEASURES)}),
         measures=measure_table(scores),
         defaults=suite.score_table(suite.Results().read()),
+        federated=federated.score_table(),
         race=race_table(read_speed("time_to_return")),
         replay=replay_table(read_speed("replay_sampling")),
         jobs=jobs_share(read_speed("sweep")),
@@ -190,6 +193,7 @@ def main() -> None:
     )
     fill(ROOT / "README.md", headline=score_table({name: scores[name] for name in HEADLINE if name in scores}))
     draw(scores)
+    federated.draw_traffic(ROOT / "docs" / "images" / "federated.png")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Privileged critics, cost limits and students, each beside what it is to match.
 
     python -m benchmarks.scores.deploying cheetah_ppo motor_ppo motor_sac
-    python -m benchmarks.scores.deploying student --seeds 10 11 12
+    python -m benchmarks.scores.deploying student student_pendulum --seeds 10 11 12
     python -m benchmarks.scores.deploying privileged --seeds 1 2 3 4 5 6
 
 Each run is stored as it ends, and one that is stored is not made again. The privileged row's settings were chosen on
@@ -28,7 +28,11 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 NOISY = partial(Sensors, "Pendulum-v1", visible=[0, 1, 2], noise=[0.3, 0.3, 2.0])
 NOISY_FRAMES = 100_000
 BLIND = partial(Sensors, "InvertedDoublePendulum-v5", visible=[0, 1, 2, 3, 4], noise=0.0)
-TEACHER_FRAMES = 150_000
+# The env, the teacher's frames, of which the student has a fifth, and the episodes that a policy is scored on.
+STUDENTS = {
+    "student": (BLIND, 150_000, 400),
+    "student_pendulum": (partial(Sensors, "Pendulum-v1", visible=[0, 1], noise=0.0), 100_000, 100),
+}
 # The frames for which each goes on from the student's weights.
 GOING_ON = {"PPO": 10_000, "SAC": 8000}
 # The algorithm, the env, the frames, the limit, the fixed penalties, and the episodes that a policy is scored on.
@@ -37,7 +41,7 @@ LIMITS = {
     "motor_ppo": (lrl.PPO, Motor, 100_000, 0.02, (3.0, 5.0, 10.0), 400),
     "motor_sac": (lrl.SAC, Motor, 15_000, 0.02, (3.0, 5.0, 10.0), 400),
 }
-ROWS = ("privileged", "student", *LIMITS)
+ROWS = ("privileged", *STUDENTS, *LIMITS)
 Run = Callable[[], dict[str, float]]
 
 
@@ -58,21 +62,21 @@ def train(
     return {name: round(metrics[f"eval/{name}"], 4) for name in ("return", "cost") if f"eval/{name}" in metrics}
 
 
-def teach(seed: int) -> dict[str, float]:
+def teach(env: Callable, teacher_frames: int, episodes: int, seed: int) -> dict[str, float]:
     teacher = lrl.PPO(compile=True)
-    taught = train(teacher, BLIND, TEACHER_FRAMES, seed, 400)
+    taught = train(teacher, env, teacher_frames, seed, episodes)
     student = lrl.Distill(teacher, lrl.GRU(64), compile=True)
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(train, env=BLIND, seed=seed, episodes=400, privileged=["hidden"])
-        figures = run(student, frames=TEACHER_FRAMES // 5, folder=folder) | {"teacher": taught["return"]}
+        run = partial(train, env=env, seed=seed, episodes=episodes, privileged=["hidden"])
+        figures = run(student, frames=teacher_frames // 5, folder=folder) | {"teacher": taught["return"]}
         for algorithm, frames in GOING_ON.items():
             figures[algorithm] = run(getattr(lrl, algorithm)(initial_weights=folder), frames=frames)["return"]
     return figures
 
 
 def runs_of(row: str, seed: int) -> Iterator[tuple[str, Run]]:
-    if row == "student":
-        yield "student", partial(teach, seed)
+    if row in STUDENTS:
+        yield "student", partial(teach, *STUDENTS[row], seed)
     elif row == "privileged":
         plain = {"drop_observations": ["hidden"]}
         yield "plain", partial(train, lrl.PPO(compile=True), NOISY, NOISY_FRAMES, seed, 200, **plain)
@@ -103,8 +107,11 @@ def sections() -> dict[str, str]:
     """Return the manual's tables."""
     results = read()
     critics = [[side, mean_return(x), by_seed(x, "return")] for side, x in results.get("privileged", {}).items()]
-    students = results.get("student", {}).get("student", {})
-    taught = [[seed, *(f"{x[name]:.0f}" for name in ("teacher", "return", *GOING_ON))] for seed, x in students.items()]
+    taught = [
+        [f"`{row}`", seed, *(f"{run[name]:.0f}" for name in ("teacher", "return", *GOING_ON))]
+        for row in STUDENTS
+        for seed, run in results.get(row, {}).get("student", {}).items()
+    ]
     limits = [
         [f"`{row}`", side, mean_return(runs), by_seed(runs, "return"), by_seed(runs, "cost", ".3f")]
         for row in LIMITS
@@ -112,7 +119,7 @@ def sections() -> dict[str, str]:
     ]
     return {
         "privileged": table(["Critic, share of the frames", "Return", "By seed"], critics),
-        "students": table(["Seed", "Teacher", "Student", *(f"Then {name}" for name in GOING_ON)], taught),
+        "students": table(["Task", "Seed", "Teacher", "Student", *(f"Then {name}" for name in GOING_ON)], taught),
         "limits": table(["Task", "Kept by", "Return", "By seed", "Cost by seed"], limits),
     }
 

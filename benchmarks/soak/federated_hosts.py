@@ -23,7 +23,6 @@ SETTINGS = {
     "model.algorithm.compile": "false",
     "model.algorithm.updates_per_frame": 0.25,
     "model.merge_interval": 5,
-    "model.fine_tune_frames": 0,
     "model.save_interval": 1,
     "model.timeout": TIMEOUT,
     "data.total_frames": 1000,

@@ -39,7 +39,7 @@ def measure(clients: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"enable_progress_bar": False, "enable_model_summary": False}
         trainer = L.Trainer(accelerator="cpu", default_root_dir=folder, **quiet)
-        trainer.fit(lrl.Federated(algorithm, merge_interval=10, save_interval=100), data)
+        trainer.fit(lrl.Federated(algorithm, merge_interval=10, merge_rule=lrl.SharedAdam(), save_interval=100), data)
     return {"cpu_seconds": round(time.process_time() - started, 2), "peak_megabytes": round(peak_megabytes(), 1)}
 
 

@@ -195,6 +195,12 @@ FEATURES = {
     "turns_separate": ("MAPPO, 50 agents in turn, with separate weights", "ppo"),
 }
 
+# The rows of joined.py: each one's label, and the parts whose graphs it joins.
+JOINED = {
+    "sac_pendulum": ("A frame of SAC on Pendulum", ("storing", "updating", "acting")),
+    "ppo_pendulum": ("Four updates of PPO on Pendulum", ("updating",) * 4),
+}
+
 # The algorithms of default_cost.py, and their envs.
 DEFAULT_COSTS = {"PPO": "Pendulum-v1", "DQN": "CartPole-v1", "SAC": "Pendulum-v1", "TD3": "Pendulum-v1"}
 

@@ -1,4 +1,4 @@
-"""The time and memory that small but awkward tables take to read, for docs/tables.md. It needs Linux.
+"""The time and memory that small but awkward tables take to read, for docs/offline-results.md. It needs Linux.
 
     python -m benchmarks.speed.table_costs [--only TEXT] [--other FOLDER]
 

@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 
 from benchmarks.speed.rounds import median, rate, ratios
-from benchmarks.speed.settings import BUILDS, DEFAULT_COSTS, FEATURES, INTERFACES, STEPPING, STEPPINGS, WORKLOADS
+from benchmarks.speed.settings import (
+    BUILDS,
+    DEFAULT_COSTS,
+    FEATURES,
+    INTERFACES,
+    JOINED,
+    STEPPING,
+    STEPPINGS,
+    WORKLOADS,
+)
 
 PEER_NAMES = {
     "run_rltools": "RLtools",
@@ -57,6 +66,14 @@ def default_cost_table(results: dict[str, dict]) -> str:
         for name, rounds in measured(results, DEFAULT_COSTS).items()
     ]
     return table(["Algorithm", "Compiled", "Eager"], rows)
+
+
+def joined_table(results: dict[str, dict]) -> str:
+    rows = []
+    for name, rounds in measured(results, JOINED).items():
+        times = [duration(median(rounds, side, SECONDS)) for side in ("apart", "joined")]
+        rows.append([JOINED[name][0], *times, multiple(rounds, "joined", "apart")])
+    return table(["Work", "A call for each graph", "One call", "Speed of the one call"], rows)
 
 
 def peer_table(results: dict[str, dict]) -> str:

@@ -5,19 +5,12 @@ model:
     algorithm:
       class_path: DQN
       init_args:
-        n_steps: 5
-        gamma: 0.995
-        observation_scaling: running
         rollout_steps: 4
-        epsilon_start: 1.0
         epsilon_end: 0.02
         epsilon_frames: 8e3
         epsilon_decay: exponential
-        normalize_rewards: false
-        critic: {class_path: MLP, init_args: {hidden_sizes: [128, 128]}}
-        prefill_frames: 1000
-        epsilon_hold: 1
-    merge_interval: 50
+    merge_interval: 10
+    merge_rule: {class_path: SharedAdam}
     log_clients: true
 data:
   class_path: FederatedDataModule

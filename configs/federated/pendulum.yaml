@@ -9,6 +9,7 @@ model:
         critic: {class_path: MLP, init_args: {hidden_sizes: [64, 64]}}
         lr: 3e-3
         critic_lr: 1e-2
+        schedule: linear
         gamma: 0.98
         tau: 0.1
         output_penalty: 0.01
@@ -16,12 +17,8 @@ model:
         prefill_frames: 1000
         updates_per_frame: 0.2
         rollout_steps: 5
-        normalize_rewards: false
-        epsilon_hold: 1
-        observation_scaling: bounds
-    merge_interval: 50
-    # The average serves the outlying gravities worst. Each client mends that alone, and the server keeps the average.
-    fine_tune_frames: 3000
+    merge_interval: 10
+    merge_rule: {class_path: SharedAdam}
 data:
   class_path: FederatedDataModule
   init_args:

@@ -99,7 +99,7 @@ class AlgorithmInterface(RestorableModule, ABC):
     default_num_envs = 1
     adam_eps = 1e-8
     discount_range = (0.9, 0.99)  # Where a `gamma` of None may lie.
-    _awaiting_horizon: tuple[str, ...] = ()
+    awaiting_horizon: tuple[str, ...] = ()  # The arguments that `settle_horizon` has yet to work out.
     data_module = "RolloutDataModule"
     # The algorithms to suggest when this one does not fit the env's agents or actions.
     for_other_agents = "MAPPO, MADDPG or VDN"
@@ -178,18 +178,19 @@ class AlgorithmInterface(RestorableModule, ABC):
         """Return `gamma` or `n_steps`. None follows from the env's step limit, once the first run begins."""
         if value is not None:
             return value
-        self._awaiting_horizon += (name,)
+        self.awaiting_horizon += (name,)
+        self.count_none_as_unset(name)
         return self.stored_or(name, self._horizon_defaults(None)[name])
 
     def settle_horizon(self, step_limit: int | None) -> None:
         """Work out the arguments that wait for a step limit. From here on they stay, also in checkpoints."""
-        if not self._awaiting_horizon:
+        if not self.awaiting_horizon:
             return
         self.take_over_attributes()
-        for name in self._awaiting_horizon:
+        for name in self.awaiting_horizon:
             if self.arguments.get(name) is None:  # Or it has been assigned since.
                 setattr(self, name, self.or_default(name, None, self._horizon_defaults(step_limit)[name]))
-        self._awaiting_horizon = ()
+        self.awaiting_horizon = ()
         self.forget_assignments()
 
     def _horizon_defaults(self, step_limit: int | None) -> dict[str, Any]:

@@ -78,6 +78,13 @@ class Restorable(Configurable):
         record[name] = value
         return value
 
+    def count_none_as_unset(self, name: str) -> bool:
+        """Return whether an argument is None. A stored run's value then takes its place, as if it were left out."""
+        is_none = name in self.arguments and self.arguments[name] is None
+        if is_none:
+            self._construction.chosen.discard(name)
+        return is_none
+
     def stored_or(self, name: str, default: T) -> T:
         """Return what an argument of None stood for in the stored run, or else `default`."""
         stored: T = self._construction.stand_ins.get(name + FOR_NONE, default)
@@ -90,10 +97,7 @@ class Restorable(Configurable):
         if value is not None:
             return value
         resolved = self.stored_or(name, default)
-        is_none = name in self.arguments and self.arguments[name] is None
-        if is_none:
-            made.chosen.discard(name)
-        if is_none and name in made.ours:
+        if self.count_none_as_unset(name) and name in made.ours:
             self.arguments[name] = resolved
         else:
             made.inner[name + FOR_NONE] = resolved

@@ -56,10 +56,15 @@ class Estimate:
     uncovered: float
     warnings: tuple[str, ...]
 
+    @property
+    def trusted(self) -> bool:
+        """Whether there is no reason to doubt it."""
+        return not self.warnings
+
     def to_dict(self) -> dict[str, Any]:
         """Return the estimate as JSON can hold it."""
         fields = {{"value": "return"}.get(name, name): value for name, value in vars(self).items()}
-        return fields | {"warnings": list(self.warnings), "trusted": not self.warnings}
+        return fields | {"warnings": list(self.warnings), "trusted": self.trusted}
 
     def __getitem__(self, name: str) -> Any:
         return self.to_dict()[name]

@@ -104,8 +104,11 @@ class Client:
 
     @property
     def merging(self) -> bool:
-        """Whether it has yet to reach its fine-tuning."""
-        return self.model.frames <= self._last_merged_start
+        """Whether it has yet to reach its fine-tuning. A rollout that is merged is so to its end."""
+        frames = self.model.frames
+        if self.loop.mid_round and not self.model.off_policy:
+            frames -= self.model.rollout_size().steps * self.loop.run.num_envs
+        return frames <= self._last_merged_start
 
     def round_length(self, interval: int) -> int:
         """Return the most updates that `train` makes."""

@@ -281,10 +281,12 @@ class Federated(Algorithm):
 
     def _settle_clients_horizon(self, data: FederatedDataModule) -> None:
         """Give the server, and so all clients, the defaults that follow from the longest of their step limits."""
-        own = [each.step_limit or 0 for each in data.own.values()]
-        longest = max((limit for rank in data.world.gather(own) for limit in rank), default=0)
-        for algorithm in (self._built_server(), self._own_algorithm()):
-            algorithm.settle_horizon(longest or None)
+        if not self._built_server().awaiting_horizon:
+            return
+        own = max((each.step_limit or math.inf for each in data.own.values()), default=0)
+        longest = max(data.world.gather(own))
+        for algorithm in (self.server, self._own_algorithm()):
+            algorithm.settle_horizon(None if longest == math.inf else int(longest))
 
     def choose_compiling(self, limits: Limits, copies: int = 1) -> None:
         """Leave it to each client."""
@@ -309,6 +311,8 @@ class Federated(Algorithm):
         """Bring a client that has been away to the roster's counts and the latest merge."""
         model = self.clients[number].model
         model.set_counts(*self.counts[number, :DONE].tolist())
+        if not model.off_policy:  # The rest of its last rollout is of a policy that is long gone.
+            self.clients[number].loop.end_round()
         if self.merge_interval is not None:
             self._parts[model].take_merged(self._parts[self.server], self.merge_rule.shares_targets)
 

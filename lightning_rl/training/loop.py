@@ -68,7 +68,7 @@ class Loop:
             if self._round.look_ahead() is None:
                 if self.stream.finished:
                     return
-                start = self._end_round()
+                start = self.end_round()
                 rollout = self.stream.collect()
                 experience = self.learner.store(rollout)
                 del rollout
@@ -84,7 +84,7 @@ class Loop:
         """Iterate, and read each batch."""
         return map(as_batch, self)
 
-    def _end_round(self) -> int:
+    def end_round(self) -> int:
         """Free the last round's experience, and return the position at which the next one starts."""
         self._round = _Round()
         self.latest = None

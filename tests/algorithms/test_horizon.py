@@ -1,5 +1,6 @@
 """The defaults that follow from an env's step limit."""
 
+import gymnasium as gym
 import pytest
 
 import lightning_rl as lrl
@@ -33,6 +34,18 @@ def test_a_teams_discount_follows_the_step_limit_and_stays_with_its_weights(algo
     assert not model.off_policy or model.experience.settings.window.gamma == 0.95
     assert fit(algorithm(**TEAMS[algorithm]), spread(50, 64), LAST).gamma == 0.95
     assert fit(algorithm(initial_weights=LAST, **TEAMS[algorithm]), spread(25)).gamma == 0.95
+    assert fit(algorithm(initial_weights=LAST, gamma=None, **TEAMS[algorithm]), spread(25)).gamma == 0.95
+
+
+def test_the_limit_counts_frames():
+    data = lrl.RolloutDataModule("mpe2/simple_spread_v4", env_kwargs={"max_cycles": 41}, action_repeat=4)
+    assert data.step_limit == 11
+
+
+def test_a_client_with_no_limit_has_the_longest():
+    envs = [lambda: gym.make("Pendulum-v1", max_episode_steps=8), lambda: gym.make("Pendulum-v1").unwrapped]
+    data = lrl.FederatedDataModule(envs, total_frames=32, eval_episodes=0)
+    assert fit(lrl.Federated(lrl.DDPG(gamma=None, **REPLAY), 4), data).server.gamma == 0.99
 
 
 def test_a_discount_that_is_given_or_assigned_stays():

@@ -121,13 +121,14 @@ class PettingZooBackend(Backend):
         asked = settings.roles
         spaces = Spaces(groups, _state_parts(env, self._name), turn_based=isinstance(env, Turns))
         cut_at = settings.max_episode_steps and math.ceil(settings.max_episode_steps / settings.action_repeat)
+        own_limit = getattr(getattr(env, "unwrapped", env), "max_cycles", None)
         competitive = bool(asked.teams or spaces.turn_based or asked.opponent_pool or self.roles.rotates)
         is_scored = competitive or asked.has_other_players
         shapes_rewards = isinstance(env, TupleAgents) and env.wraps_rewards
         return settings.traits(
             spaces,
             len(self.envs),
-            step_limit=cut_at or getattr(getattr(env, "unwrapped", env), "max_cycles", None),
+            step_limit=cut_at or (own_limit and math.ceil(own_limit / settings.action_repeat)),
             cut_at=cut_at,
             shapes_rewards=shapes_rewards,
             normalizes_rewards=shapes_rewards and bool(statistics_of(env.env)),

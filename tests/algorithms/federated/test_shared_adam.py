@@ -150,6 +150,21 @@ def test_ppo_merges_between_a_rollouts_updates_and_resumes_there():
     assert same_weights(run(ckpt_path=LAST), whole)
 
 
+def test_ppos_last_shared_rollout_is_merged_to_its_end():
+    model = lrl.Federated(ppo(), 1, merge_rule=lrl.SharedAdam(), fine_tune_frames=8)
+    assert fit(model, pendulums(num_envs=1)).roster.merges == 16
+
+
+def test_a_ppo_client_that_returns_collects_anew_before_it_updates():
+    def run(left_out, rounds, ckpt_path=LAST):
+        model = lrl.Federated(ppo(), 1, merge_rule=lrl.SharedAdam())
+        return fit(model, pendulums(num_envs=1, left_out=left_out), ckpt_path, default_root_dir="run", max_steps=rounds)
+
+    run([], 1, None)
+    run([1], 8)
+    assert [client.frames for client in client_models(run([], 9))] == [24, 24]
+
+
 def test_a_client_that_joins_starts_with_the_shared_adam():
     def federation(**arguments):
         return lrl.Federated(algorithm(), 3, merge_rule=lrl.SharedAdam(), **arguments)
