@@ -164,7 +164,6 @@ def speed_sections() -> dict[str, str]:
         "stepping": tables.stepping_table(speed),
         "features": tables.feature_table(features),
         "joined": tables.joined_table(read_speed("joined")),
-        "default_cost": tables.default_cost_table(read_speed("default_cost")),
         "interfaces": tables.interface_table(interfaces),
         "ddp": tables.ddp_sentence(ddp),
     }

@@ -12,7 +12,6 @@ from lightning_rl.errors import check_choice
 from lightning_rl.networks import Network
 from lightning_rl.networks.encoder import CentralView, InputShape, agent_codes, for_each_agent
 from lightning_rl.spaces import Spaces
-from lightning_rl.training.optimizers import ScheduleName
 
 
 class MADDPG(DDPG):
@@ -45,12 +44,10 @@ class MADDPG(DDPG):
         updates_per_frame: float = 0.25,
         output_penalty: float | None = 1e-3,
         gamma: float | None = None,
-        n_steps: int = 3,
-        schedule: ScheduleName = "linear",
         **kwargs: Any,
     ) -> None:
         own: dict[str, Any] = {"updates_per_frame": updates_per_frame, "output_penalty": output_penalty}
-        super().__init__(actor, critic, gamma=gamma, n_steps=n_steps, schedule=schedule, **own, **kwargs)
+        super().__init__(actor, critic, gamma=gamma, **own, **kwargs)
         self.share_parameters = share_parameters
         self.agent_ids = agent_ids
         self.reward_kind = check_choice("rewards", rewards, REWARDS)

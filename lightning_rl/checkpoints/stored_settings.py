@@ -46,7 +46,7 @@ OF_THE_RUN = ("initial_weights", "compile", "replay_storage", "replay_folder")
 OF_THE_ACTOR = ("encoder", "distribution", "context_length", "dueling", "share_parameters", "agent_ids")
 # What a critic's weights depend on, beside its network.
 OF_THE_CRITIC = (
-    *("critic_head", "critic_view", "atoms", "value_range", "gamma"),
+    *("critic_head", "critic_view", "atoms", "value_range"),
     *("normalize_rewards", "center_rewards", "normalize_values"),
 )
 CRITICS = {"critic", "critics"}

@@ -171,7 +171,10 @@ class TanhActor(EpsilonActor):
     Attributes:
         cloned: Whether its network was trained to give the actions themselves, as `BC`'s is. Its outputs then first go
             through the inverse of `tanh`, so that it goes on acting as it did. The flag is saved with the weights.
+        slope_beyond: That inverse's slope beyond the bounds, by default the same as just within them.
     """
+
+    slope_beyond = 1 / (1 - LARGEST_CLONED**2)
 
     def __init__(self, group: Group, network: Body, outputs: int, **kwargs: Any) -> None:
         super().__init__(group, network, outputs, **kwargs)
@@ -184,7 +187,7 @@ class TanhActor(EpsilonActor):
         if not self.cloned:
             return outputs
         inside = outputs.clamp(-LARGEST_CLONED, LARGEST_CLONED)
-        return inside.atanh() + (outputs - inside) / (1 - LARGEST_CLONED**2)
+        return inside.atanh() + (outputs - inside) * self.slope_beyond
 
 
 def _save_cloned(actor: TanhActor, state_dict: dict[str, Tensor], prefix: str, _: object) -> None:
@@ -262,6 +265,9 @@ class SquashedActor(TanhActor):
     """`tanh` of a Gaussian whose deviation depends on the observation."""
 
     compile_safe = True
+    # A log-probability grows with the mean. With a steep slope, a clone's few outputs beyond the bounds would rule the
+    # critics' targets and the temperature.
+    slope_beyond = 1.0
 
     def __init__(self, group: Group, network: Body, **kwargs: Any) -> None:
         super().__init__(group, network, 2 * group.action.size, **kwargs)

@@ -114,3 +114,12 @@ def test_trained_weights_go_on_without_correlated_noise():
     noise_of_two_rollouts()
     early, _ = noise_of_two_rollouts(initial_weights="a/checkpoints/last.ckpt", correlated_share=0.5)
     assert correlation(early[:, :-1], early[:, 1:]) == pytest.approx(0, abs=0.06)
+
+
+def test_a_clones_output_beyond_the_bounds_keeps_sacs_log_probability_small():
+    actor = lrl.SAC().build(lrl.RolloutDataModule("Pendulum-v1").spaces).actors[0]
+    actor.cloned = True
+    gaussian = actor.gaussian(torch.tensor([[1.5, -10.0], [0.5, -10.0]]))
+    action, log_prob = gaussian.squashed_sample()
+    assert action.flatten().tolist() == pytest.approx([1, 0.5], abs=1e-3)
+    assert log_prob[0] - log_prob[1] < 15

@@ -28,7 +28,6 @@ NEW_DEFAULTS = (
     "TD3: the default of output_penalty was None and is 0.01",
     "TD3: the default of n_steps was 1 and is 3",
     "SAC: the default of n_steps was 1 and is None",
-    "MADDPG: the default of n_steps was 1 and is 3",
     "the default of gamma was 0.99 and is None",
 )
 OWNERS = [section.removeprefix("members of ") for section in RELEASE if section.startswith("members of ")]
