@@ -38,10 +38,11 @@ RESULTS = Path(__file__).parent / "results" / "federated.json"
 BASELINES = {"federated": {}, "independent": {"merge_interval": None, "merge_rule": None}, "pooled": {"pooled": True}}
 # The vectors of the parameters' size that a process sends in a merge.
 VECTORS = {"FedAvg": 1, "FisherAvg": 2, "SharedAdam": 3}
+INTERVALS = (5, 10, 20, 50)
 RULES = {
     f"{rule} {interval}": {"merge_rule": {"class_path": rule}, "merge_interval": interval}
     for rule in VECTORS
-    for interval in (5, 10, 20, 50)
+    for interval in INTERVALS
     if (rule, interval) != ("SharedAdam", 10)  # That is the recipes'.
 }
 # Of 4, 8 and 16 updates a frame, 8 served independent learners best.
@@ -210,7 +211,7 @@ def draw_traffic(picture: Path, path: Path = RESULTS) -> None:
     for number, rule in enumerate(VECTORS):
         colour, _ = line_style(number)
         points = []
-        for interval in (5, 10, 20, 50):
+        for interval in INTERVALS:
             mode = f"{rule} {interval}" if f"{rule} {interval}" in RULES else "federated"
             if own := returns(mode):
                 megabytes = next(iter(seeds_of(path, "few_frames", mode).values()))["bytes"] / 1e6

@@ -260,7 +260,8 @@ class Federated(Algorithm):
         self.client_models = {}
         self._parts = {self.server: self._parts_of(self._built_server())}
         merges = self.merge_interval is not None
-        options = (self.fine_tune_frames * merges, self.drop_failed_clients, self.merge_rule.within_rollouts and merges)
+        fine_tune_frames = self.fine_tune_frames if merges else 0
+        options = (fine_tune_frames, self.drop_failed_clients, merges and self.merge_rule.within_rollouts)
         for number, own in data.own.items():
             model = self.client_models[number] = copy_modules(self.server).to(self.device)
             if self.optimizer_choice.optimizer is not None:

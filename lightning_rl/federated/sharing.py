@@ -85,7 +85,7 @@ class Parts:
         return [each for each in found if each.count not in self._private and each.count not in self._trailing]
 
     @torch.no_grad()
-    def take_merged(self, server: "Parts", with_targets: bool = False) -> None:
+    def take_merged(self, server: "Parts", with_targets: bool) -> None:
         """Take over all that a merge gives the server, and if asked its target networks even if they are not merged."""
         for tensor, values in zip(self._shared(with_targets), server._shared(with_targets), strict=True):
             tensor.copy_(values)
